@@ -1,0 +1,50 @@
+// Stoker routes LLM requests to the engine whose cache already holds their prefix.
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/alecthomas/kong"
+)
+
+// A command's Run method may ask for a context.Context, which ends on SIGINT
+// or SIGTERM, and a *slog.Logger, which writes to standard error.
+type cli struct {
+	LogLevel slog.Level `default:"info" placeholder:"LEVEL" help:"Least severe messages to log: debug, info, warn or error."`
+}
+
+func main() {
+	if err := run(os.Args[1:]); err != nil {
+		fmt.Fprintln(os.Stderr, "stoker:", strings.ReplaceAll(err.Error(), "\n", "; "))
+		os.Exit(1)
+	}
+}
+
+func run(args []string) error {
+	var root cli
+	parser, err := kong.New(&root,
+		kong.Name("stoker"),
+		kong.Description("A KV-cache-aware router for fleets of LLM engines."),
+		kong.DefaultEnvars("STOKER"))
+	if err != nil {
+		return err
+	}
+	if len(args) == 0 {
+		args = []string{"--help"}
+	}
+	command, err := parser.Parse(args)
+	if err != nil {
+		return err
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	context.AfterFunc(ctx, stop) // A second signal ends the process at once.
+	command.BindTo(ctx, (*context.Context)(nil))
+	return command.Run(slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: root.LogLevel})))
+}

@@ -1,0 +1,54 @@
+// Package testenv finds the outside parts that some tests compare against.
+// `make test-deps` installs them. A test is skipped when its part is missing,
+// unless STOKER_TEST_STRICT is set, as it is in CI: then it fails.
+package testenv
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+)
+
+// Families lists the folders that Tokenizer knows.
+var Families = []string{"smollm2", "gpt2", "llama2", "llama3", "qwen3", "deepseek", "gemma3", "gptoss"}
+
+// Python returns an interpreter that has the packages in scripts/requirements.txt.
+func Python(tb testing.TB) string {
+	tb.Helper()
+	return Installed(tb, "py", "bin", "python")
+}
+
+// Tokenizer returns the folder with the Hugging Face files of a model family.
+func Tokenizer(tb testing.TB, family string) string {
+	tb.Helper()
+	return Installed(tb, "tokenizers", family)
+}
+
+// Installed returns a path inside the repository's ignored .cache folder.
+func Installed(tb testing.TB, elem ...string) string {
+	tb.Helper()
+	path := filepath.Join(Root(tb), ".cache", filepath.Join(elem...))
+	if _, err := os.Stat(path); err != nil {
+		if os.Getenv("STOKER_TEST_STRICT") != "" {
+			tb.Fatal(err)
+		}
+		tb.Skipf("%s is missing: run make test-deps", path)
+	}
+	return path
+}
+
+// Root returns the top folder of the repository.
+func Root(tb testing.TB) string {
+	tb.Helper()
+	dir, err := os.Getwd()
+	if err != nil {
+		tb.Fatal(err)
+	}
+	for ; dir != filepath.Dir(dir); dir = filepath.Dir(dir) {
+		if _, err := os.Stat(filepath.Join(dir, "go.mod")); err == nil {
+			return dir
+		}
+	}
+	tb.Fatal("the test does not run inside the repository")
+	return ""
+}
