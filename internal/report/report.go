@@ -1,0 +1,115 @@
+package report
+
+import (
+	"encoding/json/jsontext"
+	"encoding/json/v2"
+	"fmt"
+	"io"
+	"slices"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/dustin/go-humanize"
+)
+
+// A Report is a set of runs to compare.
+type Report struct {
+	// Title names the workload and the set-up in one line.
+	Title string `json:"-"`
+	// Notes are sentences that follow the table.
+	Notes []string `json:"notes,omitempty"`
+	Runs  []Run    `json:"runs"`
+	// Sweep may hold runs of the same policies at other loads. They make the
+	// plot of goodput against load, which otherwise compares parts of each run.
+	Sweep []Run `json:"sweep,omitempty"`
+	// Extra holds further top-level fields for the JSON.
+	Extra map[string]any `json:",embed"`
+}
+
+// WriteJSON writes {"runs":[…]}, indented.
+func (r *Report) WriteJSON(w io.Writer) error {
+	text, err := json.Marshal(r, json.Deterministic(true), jsontext.WithIndent("  "), jsontext.AllowInvalidUTF8(true))
+	if err != nil {
+		return err
+	}
+	_, err = w.Write(append(text, '\n'))
+	return err
+}
+
+// WriteTable writes the title, a row for each run and the notes, as plain text.
+func (r *Report) WriteTable(w io.Writer) error {
+	rows := [][]string{columns}
+	for _, run := range r.Runs {
+		rows = append(rows, run.cells())
+	}
+	widths := make([]int, len(columns))
+	for _, row := range rows {
+		for i, cell := range row {
+			widths[i] = max(widths[i], utf8.RuneCountInString(cell))
+		}
+	}
+	var b strings.Builder
+	if r.Title != "" {
+		fmt.Fprintf(&b, "%s\n\n", printable(r.Title))
+	}
+	for _, row := range rows {
+		fmt.Fprintf(&b, "%-*s", widths[0], row[0])
+		for i := 1; i < len(row); i++ {
+			fmt.Fprintf(&b, "  %*s", widths[i], row[i])
+		}
+		b.WriteByte('\n')
+	}
+	b.WriteByte('\n')
+	for _, note := range r.footnotes() {
+		fmt.Fprintln(&b, printable(note))
+	}
+	_, err := io.WriteString(w, b.String())
+	return err
+}
+
+var columns = []string{"policy", "requests", "errors", "hit rate", "TTFT mean", "p50", "p90", "p99", "E2E mean", "p99", "goodput"}
+
+func (run *Run) cells() []string {
+	cells := []string{printable(run.Policy), humanize.Comma(int64(run.Requests)), humanize.Comma(int64(run.Errors)), percent(run.HitRate)}
+	for _, ms := range []float64{run.TTFT.Mean, run.TTFT.P50, run.TTFT.P90, run.TTFT.P99, run.E2E.Mean, run.E2E.P99} {
+		switch {
+		case run.Errors == run.Requests:
+			cells = append(cells, "-")
+		case ms < 100:
+			cells = append(cells, strconv.FormatFloat(ms, 'f', 1, 64))
+		default:
+			cells = append(cells, humanize.Comma(int64(ms+0.5)))
+		}
+	}
+	return append(cells, percent(run.Goodput))
+}
+
+func (r *Report) simulated() bool {
+	return slices.ContainsFunc(r.Runs, func(run Run) bool { return run.Simulated })
+}
+
+func (r *Report) footnotes() []string {
+	var notes []string
+	if len(r.Runs) > 0 {
+		o := r.Runs[0].objective
+		notes = append(notes, fmt.Sprintf("Times are in ms. Goodput is the share of requests with TTFT within %v and %v between tokens.", o.TTFT, o.ITL))
+	}
+	if r.simulated() {
+		notes = append(notes, "These are simulated engines, not measured GPUs.")
+	}
+	return append(notes, r.Notes...)
+}
+
+func percent(x float64) string { return strconv.FormatFloat(100*x, 'f', 1, 64) + "%" }
+
+// printable keeps a name from moving the cursor or breaking a line.
+func printable(s string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) {
+			return ' '
+		}
+		return r
+	}, s)
+}
