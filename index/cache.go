@@ -1,0 +1,189 @@
+package index
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// A cache mirrors the KV cache of one source. Events change its runs under its
+// own lock, and settle then publishes the outcome to the tree, which is all
+// that queries read.
+type cache struct {
+	source kv.Source
+	index  *Index
+	blocks atomic.Int64 // tally.held + tally.orphans, for readers without the lock
+
+	mu      sync.Mutex
+	closed  bool // it has left the index
+	table   table
+	orphans orphans
+	dirty   []*run
+	last    block // the latest block that an event named; the next is usually beside it
+	tally   tally
+	counted tally // the part of tally that is in the index's totals
+}
+
+// A tally holds the figures behind Stats.
+type tally struct {
+	held     int // blocks in runs that have a copy
+	entries  int // blocks in runs, with the holes
+	orphans  int
+	runBytes int
+	bytes    int
+
+	stored, removed, unknown, dropped, invalid uint64
+}
+
+// apply applies the leading events that are for this source, and returns the rest.
+func (c *cache) apply(events []kv.Event) []kv.Event {
+	for len(events) > 0 && events[0].Source == c.source {
+		e, done := &events[0], 1
+		switch {
+		case int(e.Tier) >= tiers:
+			c.tally.invalid++
+		case e.Kind == kv.Removed:
+			if done = c.removeTail(events); done == 0 {
+				c.remove(e.Blocks, e.Tier)
+				done = 1
+			}
+		case e.Kind == kv.Stored && len(e.Hashes) == 0:
+			c.copyToTier(e)
+		case e.Kind == kv.Stored && len(e.Hashes) == len(e.Blocks):
+			c.store(e)
+		case e.Kind == kv.Cleared:
+			c.clear(onTier[e.Tier])
+		default:
+			c.tally.invalid++
+		}
+		events = events[done:]
+	}
+	return events
+}
+
+// find returns a block with this hash and a copy within mask, or the zero block.
+func (c *cache) find(hash kv.EngineHash, mask copies) block {
+	for _, step := range [...]int32{-1, 1, 0} {
+		if b := (block{c.last.run, c.last.offset + step}); b.is(hash) && b.copies()&mask != 0 {
+			c.last = b
+			return b
+		}
+	}
+	c.last = c.table.find(hash, func(b block) bool { return b.copies()&mask != 0 })
+	return c.last
+}
+
+// setCopies changes the copies of a block or hole.
+func (c *cache) setCopies(b block, now copies) {
+	r, old := b.run, b.copies()
+	if now == old {
+		return
+	}
+	c.touch(r)
+	if old == 0 {
+		c.tally.held++
+	}
+	if now == 0 {
+		c.tally.held--
+		if int(b.offset) == len(r.blocks)-1 && int(b.offset) >= r.pinned() {
+			c.cut(r, int(b.offset))
+			return
+		}
+	}
+	r.countCopies()
+	r.copies[b.offset] = now
+	for tier, mask := range upToTier {
+		if now&mask == 0 {
+			r.reach[tier] = min(r.reach[tier], b.offset)
+		}
+	}
+}
+
+// cut keeps at most the first n blocks of r, and then drops the holes that lead
+// to nothing any more. The caller corrects tally.held.
+func (c *cache) cut(r *run, n int) {
+	for len(r.blocks) > 0 {
+		for pinned := r.pinned(); r.copies != nil && n > pinned && r.copies[n-1] == 0; {
+			n--
+		}
+		if n == len(r.blocks) {
+			return
+		}
+		c.tally.entries -= len(r.blocks) - n
+		r.cut(n)
+		c.touch(r)
+		if n > 0 || r.parent == nil {
+			return
+		}
+		i, _ := slices.BinarySearch(r.parent.forks, r.fork())
+		r = r.parent
+		r.forks = slices.Delete(r.forks, i, i+1)
+		n = len(r.blocks)
+	}
+}
+
+func (c *cache) touch(r *run) {
+	if !r.dirty {
+		r.dirty = true
+		c.dirty = append(c.dirty, r)
+	}
+}
+
+// settle makes the tree agree with the runs that have changed.
+func (c *cache) settle() {
+	if len(c.dirty) == 0 {
+		return
+	}
+	// Parents go first, so that a query never sees depths worked out from stale ones.
+	slices.SortFunc(c.dirty, func(a, b *run) int { return cmp.Compare(a.start, b.start) })
+	t := &c.index.tree
+	t.writer.Lock()
+	for _, r := range c.dirty {
+		if len(r.blocks) > 0 {
+			c.publish(r)
+		} else {
+			t.release(r.node, c.source, r.id)
+		}
+	}
+	t.writer.Unlock()
+
+	for _, r := range c.dirty {
+		c.table.freePages(r)
+		c.tally.runBytes -= int(r.size)
+		if len(r.blocks) == 0 {
+			*r = run{} // c.last may still point here.
+			continue
+		}
+		r.blocks, r.copies, r.forks = fit(r.blocks), fit(r.copies), fit(r.forks)
+		r.size, r.dirty = r.bytes(), false
+		c.tally.runBytes += int(r.size)
+	}
+	clear(c.dirty)
+	c.dirty = c.dirty[:0]
+}
+
+// publish writes the depths of r to the tree, and those of the descendants that
+// the change cuts off or revives. The caller holds the tree's writer lock.
+func (c *cache) publish(r *run) {
+	old := r.depth
+	r.depth = r.measure()
+	c.index.tree.hold(r.node, c.holder(r, r.end()))
+
+	low, high := r.end(), int32(0)
+	for tier, now := range r.depth {
+		if now != old[tier] {
+			low, high = min(low, now, old[tier]), max(high, now, old[tier])
+		}
+	}
+	i, _ := slices.BinarySearch(r.forks, forkAt(low+1))
+	for ; i < len(r.forks) && r.forks[i].start() <= high; i++ {
+		c.publish(c.table.pages[r.forks[i].id()].run)
+	}
+}
+
+func (c *cache) holder(r *run, end int32) holder {
+	return holder{worker: c.source.Worker, rank: c.source.Rank, id: r.id, end: end, depth: r.depth}
+}

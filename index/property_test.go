@@ -1,0 +1,180 @@
+package index
+
+import (
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// A world makes random prompts that share prefixes, and random events about them.
+type world struct {
+	*rand.Rand
+	sources []kv.Source
+	prompts []prompt
+	names   map[name]kv.EngineHash
+	tiers   int
+}
+
+// A prompt has a variant for each block. Equal contents in another variant get another engine hash.
+type prompt struct {
+	hashes   []kv.LocalHash
+	variants []int
+}
+
+type name struct {
+	source   kv.Source
+	parent   kv.EngineHash
+	contents kv.LocalHash
+	variant  int
+}
+
+func newWorld(seed uint64) *world {
+	w := &world{Rand: rand.New(rand.NewPCG(seed, 1)), names: map[name]kv.EngineHash{}}
+	w.tiers = 1 + w.IntN(tiers)
+	for i := range 1 + w.IntN(6) {
+		w.sources = append(w.sources, kv.Source{Worker: kv.WorkerID(i / 2), Rank: uint32(i % 2)})
+	}
+	stretch := 1 + w.IntN(8)
+	if seed%16 == 0 {
+		stretch = 2 * pageBlocks
+	}
+	w.prompts = []prompt{{}}
+	for range 2 + w.IntN(12) {
+		base := w.prompts[w.IntN(len(w.prompts))]
+		n := min(w.IntN(2*len(base.hashes)+1), len(base.hashes))
+		p := prompt{slices.Clone(base.hashes[:n]), slices.Clone(base.variants[:n])}
+		if n > 0 && w.IntN(4) == 0 {
+			p.variants[w.IntN(n)]++
+		}
+		for range 1 + w.IntN(stretch) {
+			p.hashes, p.variants = append(p.hashes, kv.LocalHash(w.IntN(3))), append(p.variants, 0)
+		}
+		w.prompts = append(w.prompts, p)
+	}
+	w.prompts = w.prompts[1:]
+	return w
+}
+
+func (w *world) source() kv.Source { return w.sources[w.IntN(len(w.sources))] }
+func (w *world) prompt() prompt    { return w.prompts[w.IntN(len(w.prompts))] }
+
+// engineHashes names a prompt's blocks with small consecutive integers.
+func (w *world) engineHashes(source kv.Source, p prompt) (blocks []kv.EngineHash) {
+	parent := ^kv.EngineHash(0)
+	for i, contents := range p.hashes {
+		key := name{source, parent, contents, p.variants[i]}
+		if _, ok := w.names[key]; !ok {
+			w.names[key] = kv.EngineHash(len(w.names))
+		}
+		parent = w.names[key]
+		blocks = append(blocks, parent)
+	}
+	return blocks
+}
+
+func (w *world) events() []kv.Event {
+	p := w.prompt()
+	e := kv.Event{Source: w.source(), Tier: kv.Tier(w.IntN(w.tiers))}
+	blocks := w.engineHashes(e.Source, p)
+	from, to := w.IntN(2)*w.IntN(len(blocks)), len(blocks)
+	to -= w.IntN(2) * w.IntN(to-from)
+	e.Blocks = blocks[from:to]
+
+	switch dice := w.IntN(100); {
+	case dice < 45:
+		e.Repeat = w.IntN(2) == 0
+		if dice >= 5 {
+			e.Hashes = p.hashes[from:to]
+		}
+		if from > 0 {
+			e.HasParent, e.Parent = true, blocks[from-1]
+		}
+	case dice < 75:
+		var events []kv.Event
+		for i := to - 1; i >= from; i-- {
+			events = append(events, kv.Event{Source: e.Source, Tier: e.Tier, Kind: kv.Removed, Blocks: blocks[i : i+1]})
+		}
+		return events
+	case dice < 98:
+		w.Shuffle(len(e.Blocks), func(i, j int) { e.Blocks[i], e.Blocks[j] = e.Blocks[j], e.Blocks[i] })
+		e.Kind, e.Blocks = kv.Removed, e.Blocks[:1+w.IntN(2)*w.IntN(len(e.Blocks))]
+	default:
+		e.Kind, e.Blocks = kv.Cleared, nil
+	}
+	return []kv.Event{e}
+}
+
+func (w *world) batch() (events []kv.Event) {
+	for range 1 + w.IntN(4) {
+		events = append(events, w.events()...)
+	}
+	return events
+}
+
+func TestIndexEqualsModel(t *testing.T) {
+	for seed := range uint64(200) {
+		w, x, m := newWorld(seed), New(Config{}), model{}
+		for step := range 100 {
+			switch source := w.source(); w.IntN(60) {
+			case 0:
+				x.RemoveRank(source)
+				delete(m, source)
+			case 1:
+				x.RemoveWorker(source.Worker)
+				maps.DeleteFunc(m, func(s kv.Source, _ map[kv.EngineHash]*modelBlock) bool { return s.Worker == source.Worker })
+			default:
+				batch := w.batch()
+				x.Apply(batch)
+				for _, e := range batch {
+					m.apply(e)
+				}
+			}
+			if expectModel(t, x, m, w.sources, w.prompt().hashes); t.Failed() {
+				t.Fatalf("seed %d, step %d", seed, step)
+			}
+		}
+		if expectNothingLeft(t, x, w.sources); t.Failed() {
+			t.Fatalf("seed %d", seed)
+		}
+	}
+}
+
+func expectModel(t *testing.T, x *Index, m model, sources []kv.Source, prompt []kv.LocalHash) {
+	t.Helper()
+	want := m.match(prompt)
+	if got := x.Match(nil, prompt); !slices.Equal(got, want) {
+		t.Errorf("Match = %v, want %v", got, want)
+	}
+	total := 0
+	for _, source := range sources {
+		one := Match{Source: source}
+		if i := slices.IndexFunc(want, func(m Match) bool { return m.Source == source }); i >= 0 {
+			one = want[i]
+		}
+		if got := x.Overlap(source, prompt); got != one {
+			t.Errorf("Overlap = %v, want %v", got, one)
+		}
+		if got := x.Blocks(source); got != len(m[source]) {
+			t.Errorf("Blocks(%v) = %d, want %d", source, got, len(m[source]))
+		}
+		total += len(m[source])
+	}
+	if got := x.Stats().Blocks; got != total {
+		t.Errorf("Stats().Blocks = %d, want %d", got, total)
+	}
+}
+
+// expectNothingLeft removes the sources, and checks that nothing has leaked.
+func expectNothingLeft(t *testing.T, x *Index, sources []kv.Source) {
+	t.Helper()
+	for _, source := range sources {
+		x.RemoveRank(source)
+	}
+	s := x.Stats()
+	if s.Blocks != 0 || s.Bytes != 0 || x.total.entries != 0 || len(x.caches) != 0 || len(x.tree.edges) != 0 || x.tree.root.child != nil {
+		t.Errorf("with no source left: %+v, %d entries, %d caches, %d edges", s, x.total.entries, len(x.caches), len(x.tree.edges))
+	}
+}

@@ -1,0 +1,63 @@
+package index
+
+import "github.com/stoker-llm/stoker/kv"
+
+// removeTail is the fast path for an engine that evicts a prompt from its end,
+// one block an event. It applies the leading events that do so to the run that
+// the previous event named, and returns how many there were.
+func (c *cache) removeTail(events []kv.Event) int {
+	r := c.last.run
+	if r == nil || r.copies != nil {
+		return 0
+	}
+	tail, source, n := r.blocks[r.pinned():], c.source, 0
+	for limit := min(len(events), len(tail)); n < limit; n++ {
+		e := &events[n]
+		if len(e.Blocks) != 1 || e.Blocks[0] != tail[len(tail)-1-n] ||
+			e.Kind != kv.Removed || e.Tier != kv.Device || e.Source != source {
+			break
+		}
+	}
+	if n > 0 {
+		c.tally.removed += uint64(n)
+		c.tally.held -= n
+		c.cut(r, len(r.blocks)-n)
+	}
+	return n
+}
+
+// remove takes one copy of each block out of a tier.
+func (c *cache) remove(blocks []kv.EngineHash, tier kv.Tier) {
+	for _, hash := range blocks {
+		if b := c.find(hash, onTier[tier]); b.run != nil {
+			c.setCopies(b, b.copies()-oneCopy[tier])
+		} else if o := c.orphans.byHash[hash]; o != nil && o.copies&onTier[tier] != 0 {
+			c.orphans.setCopies(o, o.copies-oneCopy[tier])
+		} else {
+			c.tally.unknown++
+			continue
+		}
+		c.tally.removed++
+	}
+}
+
+// clear takes away every copy within mask.
+func (c *cache) clear(mask copies) {
+	for _, o := range c.orphans.byHash {
+		c.orphans.setCopies(o, o.copies&^mask)
+	}
+	for r := range c.table.runs {
+		if r.copies == nil && mask&onTier[kv.Device] == 0 {
+			continue
+		}
+		r.countCopies()
+		for i, old := range r.copies {
+			if r.copies[i] &^= mask; old != 0 && r.copies[i] == 0 {
+				c.tally.held--
+			}
+		}
+		r.reach = [tiers]int32{}
+		c.touch(r)
+		c.cut(r, len(r.blocks))
+	}
+}

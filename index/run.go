@@ -1,0 +1,153 @@
+package index
+
+import (
+	"slices"
+	"unsafe"
+
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// A run is a chain of one source's blocks that lie in one node of the tree.
+//
+// A block that has lost its last copy stays in its run, as a hole, for as long
+// as a descendant has one. Storing it again then revives the descendants.
+type run struct {
+	blocks []kv.EngineHash
+	// copies has an element for each block. While it is nil, each block has one
+	// copy on the device and no other.
+	copies []copies
+	forks  []fork // the runs that branch off this one, sorted
+	parent *run   // nil when the run starts a prompt
+	node   *node
+	start  int32
+	// reach counts, for each tier, leading blocks that are on it or a faster
+	// one. It may be too low while the run is dirty.
+	reach    [tiers]int32
+	depth    depths // as last published to the tree
+	id       uint32 // its first page
+	lastPage uint32
+	size     int32 // bytes, as last counted
+	dirty    bool
+}
+
+// A fork holds the start of a run in its upper half, and the run's id in its lower.
+type fork uint64
+
+func forkAt(start int32) fork { return fork(start) << 32 }
+func (f fork) start() int32   { return int32(f >> 32) }
+func (f fork) id() uint32     { return uint32(f) }
+
+// copies counts a block's copies: 16 bits for the device, 8 for each other tier.
+// A full count stays full, so that a block can be forgotten early but never late.
+type copies uint32
+
+var (
+	oneCopy  = [tiers]copies{1, 1 << 16, 1 << 24}
+	onTier   = [tiers]copies{0xffff, 0xff << 16, 0xff << 24}
+	upToTier = [tiers]copies{0xffff, 0xffffff, 0xffffffff}
+)
+
+// plus returns c with more copies. A repeat adds none to a tier that has one.
+func (c copies) plus(more copies, repeat bool) copies {
+	for _, mask := range onTier {
+		if have := c & mask; have == 0 || !repeat {
+			c += min(more&mask, mask-have)
+		}
+	}
+	return c
+}
+
+// A block is a place in a run. The zero block stands before every prompt.
+type block struct {
+	run    *run
+	offset int32
+}
+
+func (b block) copies() copies {
+	if b.run.copies == nil {
+		return oneCopy[kv.Device]
+	}
+	return b.run.copies[b.offset]
+}
+
+func (b block) is(hash kv.EngineHash) bool {
+	return b.run != nil && uint(b.offset) < uint(len(b.run.blocks)) && b.run.blocks[b.offset] == hash
+}
+
+// next returns the position after b.
+func (b block) next() int32 {
+	if b.run == nil {
+		return 0
+	}
+	return b.run.start + b.offset + 1
+}
+
+func (b block) parent() block {
+	switch r := b.run; {
+	case b.offset > 0:
+		return block{r, b.offset - 1}
+	case r.parent != nil:
+		return block{r.parent, r.start - r.parent.start - 1}
+	}
+	return block{}
+}
+
+func (r *run) end() int32 { return r.start + int32(len(r.blocks)) }
+func (r *run) fork() fork { return forkAt(r.start) | fork(r.id) }
+
+// pinned returns how many leading blocks have a descendant in another run.
+func (r *run) pinned() int {
+	if len(r.forks) == 0 {
+		return 0
+	}
+	return int(r.forks[len(r.forks)-1].start() - r.start)
+}
+
+// countCopies makes r.copies explicit.
+func (r *run) countCopies() {
+	if r.copies == nil {
+		r.copies = slices.Repeat([]copies{oneCopy[kv.Device]}, len(r.blocks))
+	}
+}
+
+// push appends blocks that have these copies each.
+func (r *run) push(blocks []kv.EngineHash, each copies) {
+	if r.copies != nil || each != oneCopy[kv.Device] {
+		r.countCopies()
+		r.copies = extend(r.copies, slices.Repeat([]copies{each}, len(blocks)))
+	}
+	r.blocks = extend(r.blocks, blocks)
+}
+
+// cut keeps the first n blocks.
+func (r *run) cut(n int) {
+	r.blocks = r.blocks[:n]
+	if r.copies != nil {
+		r.copies = r.copies[:n]
+	}
+	for tier := range r.reach {
+		r.reach[tier] = min(r.reach[tier], int32(n))
+	}
+}
+
+// measure brings r.reach up to date, and returns the depths that follow from it
+// and from the parent's.
+func (r *run) measure() (depth depths) {
+	for tier, mask := range upToTier {
+		n := len(r.blocks)
+		if r.copies != nil {
+			for n = int(r.reach[tier]); n < len(r.copies) && r.copies[n]&mask != 0; {
+				n++
+			}
+		}
+		r.reach[tier] = int32(n)
+		if r.parent == nil || r.parent.depth[tier] >= r.start {
+			depth[tier] = r.start + int32(n)
+		}
+	}
+	return depth
+}
+
+func (r *run) bytes() int32 {
+	return int32(int(unsafe.Sizeof(*r)) + hashBytes*(cap(r.blocks)+cap(r.forks)) + cap(r.copies)*int(unsafe.Sizeof(copies(0))))
+}
