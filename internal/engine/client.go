@@ -1,0 +1,160 @@
+package engine
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/tidwall/gjson"
+)
+
+// RankHeader addresses a request to one data-parallel rank of vLLM or SGLang.
+const RankHeader = "X-Data-Parallel-Rank"
+
+const (
+	// getTimeout and postTimeout bound one exchange, whatever the context allows.
+	getTimeout  = 10 * time.Second
+	postTimeout = 30 * time.Second
+	// maxReply bounds a reply. The tokens of a prompt of two million fit.
+	maxReply = 32 << 20
+)
+
+// A Client asks one engine about itself. It is safe for concurrent use.
+type Client struct {
+	spec Spec
+	http *http.Client
+
+	noHealthRoute atomic.Bool
+	loads         atomic.Pointer[loadReader] // Chosen by Probe.
+}
+
+// NewClient returns a client for the engine that spec names. A nil client
+// means http.DefaultClient.
+func NewClient(spec Spec, client *http.Client) *Client {
+	return &Client{spec: spec, http: cmp.Or(client, http.DefaultClient)}
+}
+
+// Health returns nil when the engine can serve. An engine with no /health is
+// healthy when it lists its models. SGLang takes at least a second to answer.
+func (c *Client) Health(ctx context.Context) error {
+	if !c.noHealthRoute.Load() {
+		if err := c.get(ctx, "/health", nil); !isAbsent(err) {
+			return err
+		}
+		c.noHealthRoute.Store(true)
+	}
+	return c.get(ctx, "/v1/models", nil)
+}
+
+// Post sends a JSON body to a path of the engine. Any status is a reply, not an error.
+func (c *Client) Post(ctx context.Context, path string, body []byte) (status int, reply []byte, err error) {
+	ctx, cancel := context.WithTimeout(ctx, postTimeout)
+	defer cancel()
+	var buffer bytes.Buffer
+	status, _, err = c.exchange(ctx, http.MethodPost, path, body, &buffer)
+	return status, buffer.Bytes(), err
+}
+
+// pages holds the buffers that replies are read into, so that polling a fleet
+// does not make garbage at the rate of its metrics pages.
+var pages = sync.Pool{New: func() any { return new(bytes.Buffer) }}
+
+// get passes a successful reply to use, which may be nil and must not keep the body.
+func (c *Client) get(ctx context.Context, path string, use func(http.Header, []byte)) error {
+	ctx, cancel := context.WithTimeout(ctx, getTimeout)
+	defer cancel()
+	page := pages.Get().(*bytes.Buffer)
+	defer pages.Put(page)
+	page.Reset()
+	status, header, err := c.exchange(ctx, http.MethodGet, path, nil, page)
+	switch {
+	case err != nil:
+		return err
+	case status/100 != 2:
+		return &statusError{url: c.spec.URL + path, status: status}
+	case use != nil:
+		use(header, page.Bytes())
+	}
+	return nil
+}
+
+func (c *Client) getJSON(ctx context.Context, path string) (gjson.Result, error) {
+	var text string
+	if err := c.get(ctx, path, func(_ http.Header, body []byte) { text = string(body) }); err != nil {
+		return gjson.Result{}, err
+	}
+	// gjson reads what it can, which suits Python's habit of writing NaN and Infinity.
+	reply := gjson.Parse(text)
+	if reply.Type != gjson.JSON {
+		return gjson.Result{}, fmt.Errorf("GET %s%s: %w", c.spec.URL, path, errNotJSON)
+	}
+	return reply, nil
+}
+
+func (c *Client) exchange(ctx context.Context, method, path string, body []byte, reply *bytes.Buffer) (int, http.Header, error) {
+	request, err := http.NewRequestWithContext(ctx, method, c.spec.URL+path, bytes.NewReader(body))
+	if err != nil {
+		return 0, nil, err
+	}
+	request.Header.Set("Accept-Encoding", "identity") // Compressing costs the engine more than the bytes cost us.
+	if method == http.MethodPost {
+		request.Header.Set("Content-Type", "application/json")
+	}
+	if c.spec.authorization != "" {
+		request.Header.Set("Authorization", c.spec.authorization)
+	}
+	response, err := c.http.Do(request)
+	if err != nil {
+		return 0, nil, err
+	}
+	defer response.Body.Close()
+	n, err := reply.ReadFrom(io.LimitReader(response.Body, maxReply+1))
+	if n > maxReply {
+		err = fmt.Errorf("the reply is over %d MiB", maxReply>>20)
+	}
+	if err != nil {
+		reply.Reset()
+		return 0, nil, fmt.Errorf("%s %s%s: %w", method, c.spec.URL, path, err)
+	}
+	return response.StatusCode, response.Header, nil
+}
+
+var errNotJSON = errors.New("the reply is not JSON")
+
+type statusError struct {
+	url    string
+	status int
+}
+
+func (e *statusError) Error() string {
+	text := fmt.Sprintf("GET %s: %d %s", e.url, e.status, http.StatusText(e.status))
+	if e.status == http.StatusUnauthorized {
+		text += " (give the engine's key as api-key= in the worker's spec)"
+	}
+	return text
+}
+
+// isAbsent reports whether err means that the engine does not offer a route,
+// as opposed to a failure that may pass.
+func isAbsent(err error) bool {
+	if e, ok := errors.AsType[*statusError](err); ok {
+		passing := e.status == http.StatusRequestTimeout || e.status == http.StatusTooManyRequests
+		return e.status < 500 && !passing || e.status == http.StatusNotImplemented
+	}
+	return errors.Is(err, errNotJSON)
+}
+
+// unlessAbsent returns err, or nil if it only means that a route is not offered.
+func unlessAbsent(err error) error {
+	if isAbsent(err) {
+		return nil
+	}
+	return err
+}

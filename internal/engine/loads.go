@@ -1,0 +1,171 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"time"
+)
+
+// A Load is what one rank is doing now, for all of its clients.
+type Load struct {
+	Rank, Running, Waiting int
+	// KVUsage is the share of the KV cache that running requests hold, from 0
+	// to 1, or -1 if unknown.
+	KVUsage float64
+	// Started is as in Info, so that polling notices a restart.
+	Started time.Time
+}
+
+// A loadReader asks an engine for its loads in one way.
+type loadReader func(context.Context, *Client) ([]Load, error)
+
+// loadReaders lists each kind's ways, cheapest first.
+var loadReaders = map[Kind][]loadReader{
+	VLLM:     {vllmLoads.from(vllmLoads.filteredPath()), vllmLoads.from("/metrics")},
+	SGLang:   {readSGLangLoads, sglangLoads.from("/metrics")},
+	LlamaCpp: {llamaLoads.from("/metrics"), readSlots},
+}
+
+// Loads returns the load of each rank, in order of rank. It returns none, at no
+// cost, for an engine that reports none. It probes first if Probe has not succeeded.
+func (c *Client) Loads(ctx context.Context) ([]Load, error) {
+	if c.loads.Load() == nil {
+		if _, err := c.Probe(ctx); err != nil {
+			return nil, err
+		}
+	}
+	if read := *c.loads.Load(); read != nil {
+		return read(ctx, c)
+	}
+	return nil, nil
+}
+
+// chooseLoads picks the first way of reading loads that gives any.
+func (c *Client) chooseLoads(ctx context.Context, info *Info) error {
+	var failure error
+	for _, read := range loadReaders[info.Kind] {
+		loads, err := read(ctx, c)
+		if len(loads) > 0 {
+			c.loads.Store(&read)
+			info.Started = cmp.Or(loads[0].Started, info.Started)
+			return nil
+		}
+		failure = cmp.Or(failure, unlessAbsent(err))
+	}
+	if failure == nil {
+		c.loads.Store(new(loadReader))
+	}
+	return failure
+}
+
+// loadMetrics names an engine's gauges of load.
+type loadMetrics struct {
+	rankLabel        string
+	running, waiting string
+	usage, oldUsage  string
+}
+
+var (
+	vllmLoads = loadMetrics{
+		rankLabel: "engine", running: "vllm:num_requests_running", waiting: "vllm:num_requests_waiting",
+		usage: "vllm:kv_cache_usage_perc", oldUsage: "vllm:gpu_cache_usage_perc",
+	}
+	sglangLoads = loadMetrics{rankLabel: "dp_rank", running: "sglang:num_running_reqs", waiting: "sglang:num_queue_reqs", usage: "sglang:token_usage"}
+	llamaLoads  = loadMetrics{running: "llamacpp:requests_processing", waiting: "llamacpp:requests_deferred"}
+)
+
+// filteredPath asks Python's Prometheus client for these gauges alone, which
+// spares the engine from writing out its histograms. In vLLM that handler is
+// behind the trailing slash. With several API servers it gives an empty page.
+func (m loadMetrics) filteredPath() string {
+	return "/metrics/?" + url.Values{"name[]": {m.running, m.waiting, m.usage, m.oldUsage, startMetric}}.Encode()
+}
+
+func (m loadMetrics) from(path string) loadReader {
+	return func(ctx context.Context, c *Client) (loads []Load, err error) {
+		err = c.get(ctx, path, func(header http.Header, page []byte) {
+			started := startTime(page)
+			if stamp := header.Get("Process-Start-Time-Unix"); stamp != "" { // llama.cpp's way.
+				seconds, _ := strconv.ParseFloat(stamp, 64)
+				started = unixTime(seconds)
+			}
+			loads = m.read(page, started)
+		})
+		return loads, err
+	}
+}
+
+// read returns the loads on a page. Where a rank has several samples, as with
+// one for each tensor-parallel process or priority, the largest is its total.
+func (m loadMetrics) read(page []byte, started time.Time) []Load {
+	var loads []Load
+	find := func(s sample) *Load {
+		rank := min(s.count(m.rankLabel), maxRanks-1)
+		i, found := slices.BinarySearchFunc(loads, rank, func(l Load, rank int) int { return l.Rank - rank })
+		if !found {
+			loads = slices.Insert(loads, i, Load{Rank: rank, KVUsage: -1, Started: started})
+		}
+		return &loads[i]
+	}
+	for s := range samples(page, m.running) {
+		load := find(s)
+		load.Running = max(load.Running, plausible(s.value))
+	}
+	for s := range samples(page, m.waiting) {
+		load := find(s)
+		load.Waiting = max(load.Waiting, plausible(s.value))
+	}
+	for _, name := range []string{m.usage, m.oldUsage} {
+		for s := range samples(page, name) {
+			load := find(s)
+			load.KVUsage = max(load.KVUsage, share(s.value))
+		}
+		if len(loads) > 0 && loads[0].KVUsage >= 0 {
+			break
+		}
+	}
+	if m == vllmLoads { // Its ranks need not start at 0: see probeVLLM.
+		for i := range slices.Backward(loads) {
+			loads[i].Rank -= loads[0].Rank
+		}
+	}
+	return loads
+}
+
+func readSGLangLoads(ctx context.Context, c *Client) ([]Load, error) {
+	reply, err := c.getJSON(ctx, "/v1/loads?include=core")
+	if err != nil {
+		return nil, err
+	}
+	started := unixTime(reply.Get("process_start_time").Num)
+	var loads []Load
+	for _, rank := range reply.Get("loads").Array() {
+		load := Load{
+			Rank: count(rank.Get("dp_rank")), Running: count(rank.Get("num_running_reqs")),
+			Waiting: count(rank.Get("num_waiting_reqs")), KVUsage: -1, Started: started,
+		}
+		if capacity := count(rank.Get("max_total_num_tokens")); capacity > 0 {
+			load.KVUsage = share(float64(count(rank.Get("num_used_tokens"))) / float64(capacity))
+		}
+		if load.Rank < maxRanks {
+			loads = append(loads, load)
+		}
+	}
+	slices.SortFunc(loads, func(a, b Load) int { return a.Rank - b.Rank })
+	return loads, nil
+}
+
+// readSlots counts the busy slots of a llama.cpp server that has no --metrics.
+func readSlots(ctx context.Context, c *Client) ([]Load, error) {
+	slots, err := c.getJSON(ctx, "/slots")
+	if err != nil || !slots.IsArray() {
+		return nil, err
+	}
+	return []Load{{Running: len(slots.Get("#(is_processing==true)#").Array()), KVUsage: -1}}, nil
+}
+
+func share(x float64) float64 { return min(max(x, 0), 1) }

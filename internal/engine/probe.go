@@ -1,0 +1,304 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tidwall/gjson"
+)
+
+// A Kind is a family of engines.
+type Kind string
+
+// The kinds. Generic is anything else that lists its models at /v1/models.
+const (
+	VLLM     Kind = "vllm"
+	SGLang   Kind = "sglang"
+	LlamaCpp Kind = "llama.cpp"
+	Ollama   Kind = "ollama"
+	Generic  Kind = "generic"
+)
+
+// maxRanks bounds the data-parallel ranks of one worker.
+const maxRanks = 1024
+
+// A Model is a name that an engine answers to.
+type Model struct {
+	ID string
+	// Aliases are further names that the engine takes for it.
+	Aliases []string
+	// Root is where the weights came from, and Parent is an adapter's base model.
+	Root, Parent string
+	// MaxContext is the most tokens that a request may have, or 0 if unknown.
+	MaxContext int
+	// JSON is the model's entry in /v1/models.
+	JSON []byte
+}
+
+// Info describes an engine. A zero field is unknown.
+type Info struct {
+	Kind    Kind
+	Version string
+	// Started changes when the engine's process restarts.
+	Started time.Time
+	Models  []Model
+	// Tokenizer is a hub name, or a folder on the engine's machine.
+	Tokenizer string
+	// BlockSize and CapacityTokens describe the KV cache of each rank.
+	BlockSize, CapacityTokens int
+	// Ranks is the number of data-parallel ranks, at least 1.
+	Ranks int
+	// Slots is how many requests a rank runs at once.
+	Slots int
+	// Eagle is set when each block also covers the next block's first token.
+	Eagle bool
+	// NoPrefixCache is set when the engine is known not to reuse prefixes.
+	NoPrefixCache bool
+	// Sources lists the event sockets that can be read, by rank.
+	Sources []EventSource
+	// Warnings has a line for each thing that will cost cache hits, with its cure.
+	Warnings []string
+}
+
+func (i *Info) warnf(format string, args ...any) {
+	if line := fmt.Sprintf(format, args...); !slices.Contains(i.Warnings, line) {
+		i.Warnings = append(i.Warnings, line)
+	}
+}
+
+// Models returns the models and adapters that the engine serves now.
+func (c *Client) Models(ctx context.Context) ([]Model, error) {
+	models, _, err := c.listModels(ctx)
+	return models, err
+}
+
+// Probe finds out what the engine is and applies the spec's overrides. It fails
+// if the engine is not ready, so that a passing fault is never taken for a
+// missing feature.
+func (c *Client) Probe(ctx context.Context) (Info, error) {
+	models, owner, err := c.listModels(ctx)
+	if err != nil {
+		return Info{}, err
+	}
+	info := Info{Kind: Generic, Models: models}
+	var publishers []publisher
+	switch owner {
+	case "vllm":
+		publishers, err = c.probeVLLM(ctx, &info)
+	case "sglang":
+		publishers, err = c.probeSGLang(ctx, &info)
+	case "llamacpp":
+		err = c.probeLlamaCpp(ctx, &info)
+	default:
+		c.probeOllama(ctx, &info)
+	}
+	if err != nil {
+		return Info{}, err
+	}
+	if err := c.chooseLoads(ctx, &info); err != nil {
+		return Info{}, err
+	}
+	c.noHealthRoute.Store(false)
+	info.Ranks = min(max(info.Ranks, 1), maxRanks)
+	info.BlockSize = min(cmp.Or(c.spec.BlockSize, info.BlockSize), maxBlockSize)
+	info.CapacityTokens = cmp.Or(c.spec.CacheTokens, info.CapacityTokens)
+	if info.NoPrefixCache {
+		info.warnf("the engine's prefix cache is switched off, so no request can reuse another's work")
+	}
+	c.findSources(ctx, &info, publishers)
+	return info, nil
+}
+
+// listModels also returns the models' owner, where engines put their own name.
+func (c *Client) listModels(ctx context.Context) (models []Model, owner string, err error) {
+	reply, err := c.getJSON(ctx, "/v1/models")
+	if err != nil {
+		return nil, "", err
+	}
+	if !reply.IsArray() {
+		reply = reply.Get("data")
+	}
+	for _, entry := range reply.Array() {
+		model := Model{
+			ID:         entry.Get("id").Str,
+			Root:       entry.Get("root").Str,
+			Parent:     entry.Get("parent").Str,
+			MaxContext: count(entry.Get("max_model_len")),
+			JSON:       []byte(entry.Raw),
+		}
+		if model.ID == "" || !gjson.Valid(entry.Raw) {
+			continue
+		}
+		for _, alias := range entry.Get("aliases").Array() {
+			if alias.Str != "" && alias.Str != model.ID {
+				model.Aliases = append(model.Aliases, alias.Str)
+			}
+		}
+		if name, ok := strings.CutSuffix(model.ID, ":latest"); ok { // Ollama's default tag.
+			model.Aliases = append(model.Aliases, name)
+		}
+		if entry.Get("owned_by").Str == "llamacpp" {
+			model.MaxContext = count(entry.Get("meta.n_ctx"))
+		}
+		owner = cmp.Or(owner, entry.Get("owned_by").Str)
+		models = append(models, model)
+	}
+	if len(models) == 0 {
+		return nil, "", fmt.Errorf("GET %s/v1/models: no model is listed", c.spec.URL)
+	}
+	contexts := map[string]int{}
+	for _, model := range models {
+		contexts[model.ID] = model.MaxContext
+	}
+	for i, model := range models {
+		models[i].MaxContext = cmp.Or(model.MaxContext, contexts[model.Parent])
+	}
+	return models, owner, nil
+}
+
+func (c *Client) probeVLLM(ctx context.Context, info *Info) ([]publisher, error) {
+	info.Kind = VLLM
+	if i := slices.IndexFunc(info.Models, func(m Model) bool { return m.Parent == "" }); i >= 0 {
+		info.Tokenizer = cmp.Or(info.Models[i].Root, info.Models[i].ID)
+	}
+	version, err := c.getJSON(ctx, "/version")
+	if unlessAbsent(err) != nil {
+		return nil, err
+	}
+	info.Version = version.Get("version").Str
+
+	// A server that fronts part of a data-parallel group numbers its ranks as the
+	// whole group does, except in RankHeader.
+	var ranks []int
+	err = c.get(ctx, "/metrics", func(_ http.Header, page []byte) { ranks = readVLLMCache(page, info) })
+	if unlessAbsent(err) != nil {
+		return nil, err
+	}
+	sources, err := c.getJSON(ctx, "/kv_event_sources")
+	if unlessAbsent(err) != nil {
+		return nil, err
+	}
+	var publishers []publisher
+	for key, config := range sources.Map() {
+		rank, err := strconv.Atoi(key)
+		if err != nil || rank < 0 || rank >= maxRanks || config.Get("publisher").Str == "null" || config.Get("endpoint").Str == "" {
+			continue
+		}
+		events := config.Get("endpoint").Str
+		publishers = append(publishers, publisher{rank: rank, events: events, replay: config.Get("replay_endpoint").Str, binds: bindsByName(events)})
+		ranks = append(ranks, rank)
+	}
+	if len(ranks) > 0 {
+		first := slices.Min(ranks)
+		info.Ranks = slices.Max(ranks) - first + 1
+		for i := range publishers {
+			publishers[i].firstRank = first
+			publishers[i].rank -= first
+		}
+	}
+	return publishers, nil
+}
+
+// readVLLMCache fills in what vLLM's metrics say of its cache, and returns the ranks that they name.
+func readVLLMCache(page []byte, info *Info) (ranks []int) {
+	for s := range samples(page, vllmLoads.running) {
+		ranks = append(ranks, s.count("engine"))
+	}
+	for s := range samples(page, "vllm:cache_config_info") {
+		ranks = append(ranks, s.count("engine"))
+	}
+	slices.Sort(ranks)
+	ranks = slices.Compact(ranks)
+	for s := range samples(page, "vllm:cache_config_info") {
+		info.BlockSize = cmp.Or(s.count("effective_attention_block_size"), s.count("block_size"))
+		// The number of blocks is summed over the ranks; the number of tokens is not.
+		info.CapacityTokens = cmp.Or(s.count("kv_cache_size_tokens"), s.count("num_gpu_blocks")/len(ranks)*s.count("block_size"))
+		info.NoPrefixCache = string(s.label("enable_prefix_caching")) == "False"
+	}
+	info.Started = startTime(page)
+	return ranks
+}
+
+func (c *Client) probeSGLang(ctx context.Context, info *Info) ([]publisher, error) {
+	info.Kind = SGLang
+	server, err := c.getJSON(ctx, "/server_info")
+	if isAbsent(err) {
+		server, err = c.getJSON(ctx, "/get_server_info")
+	}
+	if unlessAbsent(err) != nil {
+		return nil, err
+	}
+	described := server.Get("kv_events")
+	info.Version = server.Get("version").Str
+	info.Tokenizer = cmp.Or(server.Get("tokenizer_path").Str, server.Get("model_path").Str, info.Models[0].ID)
+	info.BlockSize = cmp.Or(count(described.Get("block_size")), count(server.Get("page_size")))
+	info.CapacityTokens = count(server.Get("max_total_num_tokens"))
+	info.Ranks = min(cmp.Or(count(described.Get("dp_size")), count(server.Get("dp_size")), 1), maxRanks)
+	info.Slots = count(server.Get("internal_states.0.effective_max_running_requests_per_dp"))
+	info.Eagle = slices.Contains([]string{"EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP"}, server.Get("speculative_algorithm").Str)
+	info.NoPrefixCache = server.Get("disable_radix_cache").Bool()
+
+	// The launch argument says more than the description: which side binds, the
+	// replay socket's host, and ipc paths. Older releases have only the argument.
+	config := gjson.Parse(server.Get("kv_events_config").String())
+	first := publisher{events: config.Get("endpoint").Str, replay: config.Get("replay_endpoint").Str}
+	if host := described.Get("endpoint_host").Str; host != "" && first.events == "" {
+		first.events = tcpAddress(host, count(described.Get("endpoint_port_base")))
+		if port := count(described.Get("replay_endpoint_port_base")); port > 0 && first.replay == "" {
+			first.replay = tcpAddress(host, port)
+		}
+	} else if config.Get("publisher").Str != "zmq" {
+		return nil, nil
+	}
+	first.events = cmp.Or(first.events, "tcp://*:5557")
+	first.binds = !config.IsObject() || bindsByName(first.events) || strings.Contains(first.events, "//0.0.0.0:")
+	if bind := config.Get("bind"); bind.IsBool() {
+		first.binds = bind.Bool()
+	}
+	publishers := make([]publisher, info.Ranks)
+	for rank := range publishers {
+		publishers[rank] = publisher{rank: rank, events: forRank(first.events, rank), replay: forRank(first.replay, rank), binds: first.binds}
+	}
+	return publishers, nil
+}
+
+func (c *Client) probeLlamaCpp(ctx context.Context, info *Info) error {
+	info.Kind = LlamaCpp
+	props, err := c.getJSON(ctx, "/props")
+	if unlessAbsent(err) != nil {
+		return err
+	}
+	slotTokens := count(props.Get("default_generation_settings.n_ctx"))
+	info.Version = props.Get("build_info").Str
+	info.Slots = count(props.Get("total_slots"))
+	info.CapacityTokens = info.Slots * slotTokens
+	for i := range info.Models {
+		info.Models[i].MaxContext = cmp.Or(slotTokens, info.Models[i].MaxContext)
+	}
+	return nil
+}
+
+// probeOllama leaves info generic on any failure, since an unknown server may
+// answer an unknown route in any way.
+func (c *Client) probeOllama(ctx context.Context, info *Info) {
+	if reply, err := c.getJSON(ctx, "/api/version"); err == nil && reply.Get("version").Str != "" {
+		info.Kind, info.Version = Ollama, reply.Get("version").Str
+	}
+}
+
+// count returns a JSON number as a count, or 0 if it is not a plausible one.
+func count(number gjson.Result) int { return plausible(number.Num) }
+
+func plausible(n float64) int {
+	if n >= 0 && n <= math.MaxInt32 {
+		return int(n)
+	}
+	return 0
+}

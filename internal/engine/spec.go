@@ -1,0 +1,254 @@
+// Package engine speaks to LLM engines: it finds out what one serves, reads its
+// load, and follows the events of its KV cache.
+package engine
+
+import (
+	"cmp"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"net/url"
+	"regexp"
+	"strconv"
+	"strings"
+	"unicode"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/stoker-llm/stoker/internal/zmtp"
+)
+
+// Off is the value of Spec.Events or Spec.Replay that leaves the socket unused.
+const Off = "off"
+
+// bindPrefix before an address in Spec.Events says that we bind it.
+const bindPrefix = "bind:"
+
+// maxBlockSize bounds a block's tokens. The largest in use are a few thousand.
+const maxBlockSize = 1 << 20
+
+// A Spec names a worker, and overrides what probing it would find.
+type Spec struct {
+	// URL is the engine's base, with no credentials, trailing slash or /v1.
+	URL string
+	// ID names the worker. By default it is the host and port of Advertise.
+	ID string
+	// Events is the first rank's event socket, after "bind:" if we bind it; or
+	// Off; or empty to ask the engine. Replay is the same for the replay socket.
+	Events, Replay string
+	// Advertise is the URL that routers should use. By default it is URL.
+	Advertise string
+	// Store is the path of the block store's socket, or empty.
+	Store string
+	// BlockSize and CacheTokens (per rank) replace the engine's figures unless 0.
+	BlockSize, CacheTokens int
+	// Repeats is set for an engine that announces blocks again without holding
+	// another copy, so that one removal ends them.
+	Repeats bool
+
+	authorization string
+}
+
+// Authorization returns the Authorization header that the engine needs, from
+// the URL's credentials or api-key=, or "". Nothing else in a Spec reveals it.
+func (s Spec) Authorization() string { return s.authorization }
+
+// String returns the spec as ParseSpec reads it, less credentials and defaults.
+func (s Spec) String() string {
+	text := s.URL
+	add := func(key, value, fallback string) {
+		if value != "" && value != fallback {
+			text += "," + key + "=" + value
+		}
+	}
+	add("id", s.ID, hostPort(cmp.Or(s.Advertise, s.URL)))
+	add("events", s.Events, "")
+	add("replay", s.Replay, "")
+	add("advertise", s.Advertise, s.URL)
+	add("store", s.Store, "")
+	add("block-size", strconv.Itoa(s.BlockSize), "0")
+	add("cache-tokens", strconv.Itoa(s.CacheTokens), "0")
+	if s.Repeats {
+		add("duplicates", "set", "")
+	}
+	return text
+}
+
+// GoString keeps credentials out of the %#v format too.
+func (s Spec) GoString() string { return strconv.Quote(s.String()) }
+
+// apiKeys matches an api-key override, and any misspelling that has "key" in it.
+var apiKeys = regexp.MustCompile(`(?i)(key[^,=]*=)[^,]*`)
+
+// ParseSpec reads a URL and its overrides, such as
+// "10.0.0.5:8000,events=tcp://10.0.0.5:5557". An error is one line, which
+// never holds credentials.
+func ParseSpec(text string) (Spec, error) {
+	spec, err := parseSpec(text)
+	if err == nil {
+		return spec, nil
+	}
+	// A password may hold any character and so land in any part of the error.
+	// Find the mistake again in a text that has nothing secret.
+	public := apiKeys.ReplaceAllString(text, "${1}...")
+	if at := strings.LastIndexByte(public, '@'); at >= 0 {
+		public = public[at+1:]
+	}
+	if query := strings.IndexAny(public, "?#"); query >= 0 {
+		public = public[:query+1]
+	}
+	if _, err = parseSpec(public); err == nil {
+		err = errors.New("its credentials or scheme are malformed: percent-encode a password, and give it once, in the first URL")
+	}
+	return Spec{}, fmt.Errorf("worker %.200q: %w", public, err)
+}
+
+func parseSpec(text string) (Spec, error) {
+	parts := strings.Split(text, ",")
+	base, user, err := parseURL(strings.TrimSpace(parts[0]))
+	if err != nil {
+		return Spec{}, err
+	}
+	spec := Spec{URL: base, Advertise: base}
+	if user != nil {
+		password, _ := user.Password()
+		spec.authorization = "Basic " + base64.StdEncoding.EncodeToString([]byte(user.Username()+":"+password))
+	}
+	seen := map[string]bool{}
+	for _, part := range parts[1:] {
+		key, value, ok := strings.Cut(part, "=")
+		key, value = strings.TrimSpace(key), strings.TrimSpace(value)
+		switch {
+		case !ok && key == "":
+			continue
+		case !ok:
+			return Spec{}, fmt.Errorf("%.80q is not KEY=VALUE (each worker needs its own --worker)", key)
+		case seen[key]:
+			return Spec{}, fmt.Errorf("%s= is given twice", key)
+		}
+		seen[key] = true
+		if err := spec.override(key, value); err != nil {
+			return Spec{}, fmt.Errorf("%.40q: %w", key, err)
+		}
+	}
+	if spec.Events == Off && spec.Replay != "" && spec.Replay != Off {
+		return Spec{}, errors.New("replay= has no use with events=off")
+	}
+	spec.ID = cmp.Or(spec.ID, hostPort(spec.Advertise))
+	return spec, nil
+}
+
+func (s *Spec) override(key, value string) (err error) {
+	switch key {
+	case "id":
+		s.ID = value
+		if len(value) > 255 || strings.ContainsFunc(value, func(r rune) bool { return r > unicode.MaxASCII }) {
+			err = errors.New("want at most 255 ASCII characters, as it is sent in a header")
+		}
+	case "events":
+		address, bind := strings.CutPrefix(value, bindPrefix)
+		if s.Events, err = parseSocket(address); bind && s.Events != Off {
+			s.Events = bindPrefix + s.Events
+		}
+	case "replay":
+		s.Replay, err = parseSocket(value)
+	case "advertise":
+		var user *url.Userinfo
+		if s.Advertise, user, err = parseURL(value); user != nil {
+			err = errors.New("an advertised URL cannot hold credentials")
+		}
+	case "store":
+		s.Store = value
+	case "block-size":
+		if s.BlockSize, err = strconv.Atoi(value); err != nil || s.BlockSize < 1 || s.BlockSize > maxBlockSize {
+			err = fmt.Errorf("want a number of tokens from 1 to %d", maxBlockSize)
+		}
+	case "cache-tokens":
+		tokens, bad := humanize.ParseBytes(value)
+		if s.CacheTokens = int(tokens); bad != nil || tokens < 1 || tokens > math.MaxInt32 || strings.ContainsAny(value, "bB") {
+			err = errors.New("want a number of tokens, such as 500000 or 2M")
+		}
+	case "duplicates":
+		if s.Repeats = value == "set"; !s.Repeats && value != "count" {
+			err = errors.New("want count or set")
+		}
+	case "api-key":
+		if s.authorization != "" {
+			err = errors.New("the URL already holds credentials")
+		}
+		s.authorization = "Bearer " + value
+	default:
+		return errors.New("unknown override: want id, events, replay, advertise, store, block-size, cache-tokens, duplicates or api-key")
+	}
+	if value == "" || strings.ContainsFunc(value, unicode.IsControl) {
+		return errors.New("want a value, with no control characters")
+	}
+	return err
+}
+
+// parseURL returns the base URL that text stands for, and its credentials.
+func parseURL(text string) (string, *url.Userinfo, error) {
+	if text == "" {
+		return "", nil, errors.New("the URL is missing")
+	}
+	if !strings.Contains(text, "://") {
+		text = "http://" + text
+	}
+	u, err := url.Parse(text)
+	if err != nil {
+		return "", nil, fmt.Errorf("bad URL: %w", errors.Unwrap(err))
+	}
+	port, portErr := strconv.ParseUint(cmp.Or(u.Port(), "80"), 10, 16)
+	switch {
+	case u.Scheme != "http" && u.Scheme != "https":
+		return "", nil, fmt.Errorf("the scheme is %q: want http or https", u.Scheme)
+	case u.Hostname() == "" || strings.HasSuffix(u.Host, ":") || strings.Contains(u.Host, "="):
+		return "", nil, errors.New("want a URL such as http://HOST:PORT")
+	case strings.Trim(u.Host, "0123456789") == "":
+		return "", nil, fmt.Errorf("the host is missing: did you mean 127.0.0.1:%s?", u.Host)
+	case portErr != nil || port == 0:
+		return "", nil, errors.New("want a port from 1 to 65535")
+	case strings.ContainsAny(text, "?#") || strings.Contains(u.Path, "@"):
+		return "", nil, errors.New("the URL cannot have a query, a fragment or an @ in its path")
+	}
+	path := strings.TrimRight(u.EscapedPath(), "/")
+	for strings.HasSuffix(path, "/v1") {
+		path = strings.TrimRight(strings.TrimSuffix(path, "/v1"), "/")
+	}
+	origin := url.URL{Scheme: u.Scheme, Host: u.Host}
+	return origin.String() + path, u.User, nil
+}
+
+// parseSocket returns the full form of a socket's address, or Off. The scheme
+// may be left out, and the host too, which then means "*".
+func parseSocket(text string) (string, error) {
+	switch {
+	case text == Off:
+		return Off, nil
+	case strings.Contains(text, "://"):
+	case strings.LastIndexByte(text, ':') <= 0:
+		text = "tcp://*:" + strings.TrimPrefix(text, ":")
+	default:
+		text = "tcp://" + text
+	}
+	endpoint, err := zmtp.ParseEndpoint(text)
+	if err != nil {
+		return "", errors.New("want tcp://HOST:PORT, ipc://PATH or off")
+	}
+	return endpoint.String(), nil
+}
+
+// hostPort returns the host and port of a base URL, the scheme's port if it has none.
+func hostPort(base string) string {
+	u, err := url.Parse(base)
+	if err != nil {
+		return ""
+	}
+	port := "80"
+	if u.Scheme == "https" {
+		port = "443"
+	}
+	return net.JoinHostPort(u.Hostname(), cmp.Or(u.Port(), port))
+}
