@@ -1,0 +1,129 @@
+// Package tokenizer turns text into the token ids that transformers'
+// AutoTokenizer gives for a Hugging Face BPE tokenizer, byte-level or
+// SentencePiece style.
+//
+// Text passes through four steps: added tokens are taken out (added.go), the
+// rest is normalized (normalize.go) and split into words (split.go), and each
+// word is looked up (words.go, cache.go) or else merged pair by pair (merge.go).
+package tokenizer
+
+import (
+	"fmt"
+	"io/fs"
+	"sync"
+)
+
+// A Tokenizer is safe for concurrent use. Its memory does not grow after Load.
+type Tokenizer struct {
+	pipeline
+	vocab  *vocab
+	merges *merges
+	words  wordTable
+	cache  wordCache
+	// wholeWords is ignore_merges: a word in the vocabulary is that token, whatever merging would give.
+	wholeWords bool
+	// rawAdded is matched before normalizing, and normalizedAdded after.
+	rawAdded, normalizedAdded *addedSet
+	before, after             []uint32
+	encoders                  sync.Pool
+}
+
+// Load reads tokenizer.json and, where they exist, tokenizer_config.json,
+// config.json, special_tokens_map.json and added_tokens.json. It refuses a
+// tokenizer that it cannot follow exactly.
+func Load(files fs.FS) (*Tokenizer, error) {
+	spec, err := readSpec(files)
+	if err != nil {
+		return nil, err
+	}
+	if err := applyConfig(spec, files); err != nil {
+		return nil, err
+	}
+	t, err := build(spec)
+	if err != nil {
+		return nil, fmt.Errorf("%s: %w", specFile, err)
+	}
+	return t, nil
+}
+
+func build(spec *spec) (*Tokenizer, error) {
+	t := &Tokenizer{vocab: spec.vocab, wholeWords: spec.model.IgnoreMerges, cache: make(wordCache, cacheSlots)}
+	t.encoders.New = func() any { return &encoder{Tokenizer: t} }
+	var err error
+	if t.pipeline, err = newPipeline(spec); err != nil {
+		return nil, err
+	}
+	if t.before, t.after, err = spec.postProcessor.specials(); err != nil {
+		return nil, err
+	}
+	rules, err := t.vocab.resolve(spec.merges)
+	if err != nil {
+		return nil, err
+	}
+	added := numberAdded(spec.added, t.vocab)
+	alphabet, err := newAlphabet(t.vocab, spec.model, t.byteLevel)
+	if err != nil {
+		return nil, err
+	}
+	spelled := t.vocab.spell(t.byteLevel)
+	if t.merges, err = newMerges(rules, alphabet, t.vocab, spelled); err != nil {
+		return nil, err
+	}
+	if !t.byteLevel && len(t.splitters) == 0 {
+		t.splitters = []splitter{splitUnjoined(rules, t.vocab)}
+	}
+	t.words = newWordTable(t, spelled)
+	t.vocab.setAdded(added)
+	t.rawAdded, t.normalizedAdded, err = newAddedSets(added, &t.pipeline)
+	return t, err
+}
+
+// Append appends the ids of text to dst, as with add_special_tokens=False.
+// Added tokens in the text are recognised. Bytes that are not valid UTF-8 are
+// encoded as those bytes.
+func (t *Tokenizer) Append(dst []uint32, text []byte) []uint32 {
+	return t.encode(dst, text, true)
+}
+
+// AppendRest is Append for text that follows a cut (see NextCut):
+// Append(text[:cut]) and then AppendRest(text[cut:]) give the ids of Append(text).
+func (t *Tokenizer) AppendRest(dst []uint32, text []byte) []uint32 {
+	return t.encode(dst, text, false)
+}
+
+// NextCut returns the first cut after from, which is 0 or an earlier cut, or
+// len(text) if there is none. A cut is the end of an added token such that no
+// text after it can change the ids before it. A result of len(text) need not be a cut.
+func (t *Tokenizer) NextCut(text []byte, from int) int {
+	scan := t.rawAdded.scan(text[from:])
+	for {
+		_, token := scan.next()
+		switch {
+		case token == nil:
+			return len(text)
+		case token.cuts:
+			return from + scan.done
+		}
+	}
+}
+
+// Specials returns what add_special_tokens=True puts round a text. The caller must not change them.
+func (t *Tokenizer) Specials() (before, after []uint32) {
+	return t.before, t.after
+}
+
+// AppendText appends the bytes that ids stand for, added tokens included, and
+// skips unknown ids. A space that encoding put before the text is kept.
+func (t *Tokenizer) AppendText(dst []byte, ids []uint32) []byte {
+	for _, id := range ids {
+		if int(id) < t.vocab.size() {
+			dst = append(dst, t.vocab.token(id)...)
+		}
+	}
+	return dst
+}
+
+// VocabSize returns one more than the highest id, added tokens included.
+func (t *Tokenizer) VocabSize() int {
+	return t.vocab.size()
+}
