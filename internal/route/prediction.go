@@ -1,0 +1,152 @@
+package route
+
+import (
+	"slices"
+
+	"github.com/stoker-llm/stoker/index"
+)
+
+const (
+	// A rank is routed by prediction once its events have confirmed nothing of
+	// this many served requests in a row.
+	missesIfSilent, missesIfHeard = 3, 8
+	// confirmWindow bounds the index look-ups for one batch of events. Engines
+	// prefill in about the order of arrival, so later requests have nothing stored yet.
+	confirmWindow = 16
+	// eventSeconds is how long after a prefill its events are awaited, at least.
+	eventSeconds = 2
+)
+
+// A prediction is a reservation's claim that its target will hold its prompt.
+type prediction struct {
+	ticket index.Ticket
+	life   int
+	// kept is set when no event can confirm all of the prompt. The claim then
+	// stands until newer ones push it out.
+	kept       bool
+	watched    bool
+	stored     int // Blocks of the prompt that events place on the target.
+	grew       bool
+	watchTimer timer
+}
+
+// blind reports whether the target's events cannot be relied on.
+func (t *target) blind() bool {
+	return !t.worker.config.Events || t.misses >= missesIfHeard || t.misses >= missesIfSilent && !t.heard
+}
+
+// predict records the decision, and starts to watch for its events.
+func (res *Reservation) predict() {
+	t, r, prompt := res.target, res.Worker.router, &res.prompt
+	res.life, res.stored = t.life, int(t.device)
+	if res.stored >= len(prompt.Hashes) {
+		return
+	}
+	res.kept = t.blind() || prompt.Exact < len(prompt.Hashes)
+	if r.config.PredictedTTL > 0 && (res.kept || !r.policy.trustsEvents) {
+		res.ticket = res.space.predictions.Record(t.source, prompt.Hashes)
+		if !res.kept && r.policy.guessSeconds > 0 {
+			res.space.predictions.Expire(res.ticket, r.clock(r.now+r.policy.guessSeconds))
+		}
+	}
+	if t.worker.config.Events && res.stored < prompt.Exact {
+		res.watched, t.watched = true, append(t.watched, res)
+	}
+}
+
+// startTTL is called at the end of the request's prefill.
+func (res *Reservation) startTTL() {
+	r := res.Worker.router
+	if res.watched && res.checkStored() || !res.watched {
+		return
+	}
+	ttl := r.config.PredictedTTL.Seconds()
+	if !res.kept && r.policy.guessSeconds == 0 {
+		res.space.predictions.Expire(res.ticket, r.clock(r.now+ttl))
+	}
+	res.watchTimer.fire = func() {
+		// Only a prefill that is known to be over can have been missed.
+		if !res.grew && (res.decoding || res.released) {
+			res.target.misses++
+		}
+		if res.decoding || res.released {
+			res.unwatch()
+		}
+	}
+	r.timers.set(&res.watchTimer, r.now+max(ttl, eventSeconds))
+}
+
+// settlePrediction is called when the request is released.
+func (res *Reservation) settlePrediction(served bool) {
+	r := res.Worker.router
+	switch {
+	case !served || res.life != res.target.life:
+		res.space.predictions.Drop(res.ticket)
+		res.unwatch()
+		return
+	case res.kept:
+		res.space.predictions.Keep(res.ticket)
+	}
+	if res.watched && res.watchTimer.place == 0 {
+		r.timers.set(&res.watchTimer, r.now+eventSeconds)
+	}
+}
+
+func (res *Reservation) unwatch() {
+	if res.watched {
+		res.watched, res.target.watched = false, remove(res.target.watched, res)
+		res.Worker.router.timers.stop(&res.watchTimer)
+	}
+}
+
+// checkStored asks the index how much of a watched prompt has been stored. When
+// it is all there, it retires the prediction and returns true.
+func (res *Reservation) checkStored() bool {
+	t, exact := res.target, res.prompt.Exact
+	stored := res.space.index.Overlap(t.source, res.prompt.Hashes[:exact]).Device
+	if stored > res.stored {
+		res.stored, res.grew = stored, true
+		if t.blind() {
+			t.dropPredictions()
+		}
+		t.misses = 0
+	}
+	if stored < exact {
+		return false
+	}
+	if exact == len(res.prompt.Hashes) {
+		res.space.predictions.Drop(res.ticket)
+	}
+	res.unwatch()
+	return true
+}
+
+// confirm follows up a batch of store events. It reports whether the target's
+// prefill is further on than it was.
+func (t *target) confirm() (progress bool) {
+	var window [confirmWindow]*Reservation
+	for _, res := range window[:copy(window[:], t.watched)] {
+		if !res.watched {
+			continue
+		}
+		before := res.stored
+		complete := res.checkStored()
+		switch {
+		case res.decoding || res.released:
+		case complete && !res.stream:
+			t.sawPrefillEnd(res)
+			res.decoding, res.decodeFrom, res.busyBefore = true, t.worker.router.now, t.busySeconds()
+			progress = true
+		case res.stored > before && slices.Index(t.prefilling, res) == 0:
+			t.sawChunk(res)
+			progress = true
+		}
+	}
+	return progress
+}
+
+// dropPredictions withdraws every prediction for the target.
+func (t *target) dropPredictions() {
+	t.space.predictions.RemoveRank(t.source)
+	t.boundPredictions()
+}

@@ -1,0 +1,310 @@
+package route
+
+import (
+	"cmp"
+	"container/heap"
+	"slices"
+	"time"
+)
+
+const (
+	// patience trades mean waiting time against the worst: a request lets
+	// shorter ones pass for this many times the difference in their prefill.
+	patience = 5
+	// A pass over the queue plans for at most lookAhead requests of a model, and
+	// for fewer when that would take more than passCosts evaluations of a target.
+	lookAhead, minLookAhead, passCosts = 32, 4, 4096
+	// tickSeconds is the longest that a waiting request goes without a fresh look.
+	tickSeconds = 0.02
+)
+
+// A Waiter is a request in the queue.
+type Waiter struct {
+	router *Router
+	req    *Request
+	ready  func(*Reservation, error)
+	lane   *lane   // Nil once it has left the queue.
+	due    float64 // Orders a lane.
+	work   float64 // Seconds of prefill on the target that it wants.
+	wants  *target
+
+	res *Reservation
+	err error
+}
+
+// A lane holds the waiters of one tenant at one priority for one model.
+type lane struct {
+	laneKey
+	waiters []*Waiter // By due.
+	served  float64   // Seconds of prefill sent, on the queue's clock.
+
+	next    int     // Scratch: the first waiter that this pass has not planned for.
+	planned float64 // Scratch: served, with the work that this pass has planned.
+}
+
+type laneKey struct {
+	pool     *pool
+	tenant   string
+	priority int
+}
+
+// A queue holds requests until a worker is ready for them. Higher priorities go
+// first, tenants of one priority share by weighted fair queueing, and one
+// tenant's short prompts go before its long ones.
+type queue struct {
+	lanes           []*lane
+	byKey           map[laneKey]*lane
+	length          int
+	clock           float64 // The service that the lane last served had had.
+	waited, refused uint64
+
+	pass    int
+	order   laneHeap
+	touched []*target
+	done    []*Waiter // Those to call once the lock is free.
+}
+
+// Submit is Reserve, except that a policy with a queue may hold the request
+// until a worker is ready for it. It then returns a Waiter, and later calls
+// ready exactly once, unless the Waiter is cancelled. That call comes from
+// inside some other method of the router, with no lock held, and must not block.
+// Besides the errors of Reserve, either may report a *QueueFullError.
+func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, error)) (*Reservation, *Waiter, error) {
+	r.lock(now)
+	q := &r.queue
+	c, err := r.survey(req)
+	if err != nil {
+		r.mu.Unlock()
+		return nil, nil, err
+	}
+	t := r.pick(c)
+	if !r.policy.queues || req.Light || req.Pin != "" || q.length == 0 && t.ready(r.now) {
+		defer r.mu.Unlock()
+		return r.reserve(c, t), nil, nil
+	}
+	w := &Waiter{router: r, req: req, work: t.own(), wants: t}
+	w.due = r.now + patience*w.work
+	q.push(w, laneKey{c.pool, req.Tenant, req.Priority})
+	r.serve()
+	if q.length > r.config.MaxQueue {
+		q.refused++
+		loser := q.leastDeserving(w)
+		q.finish(loser, nil, &QueueFullError{RetryAfter: loser.lane.pool.drainTime(q)})
+	}
+	if w.lane == nil {
+		r.unlock()
+		return w.res, nil, w.err
+	}
+	q.waited++
+	w.ready = ready
+	r.unlock()
+	return nil, w, nil
+}
+
+// Cancel takes the request out of the queue. It returns false when it is too
+// late: ready has been called or is about to be.
+func (w *Waiter) Cancel() bool {
+	w.router.mu.Lock()
+	defer w.router.mu.Unlock()
+	if w.lane == nil {
+		return false
+	}
+	w.router.queue.remove(w)
+	return true
+}
+
+// Tick sends on the waiting requests that time alone has made ready. It returns
+// when to call it next, or the zero time when nothing waits. Call it also after
+// a Submit that returned a Waiter.
+func (r *Router) Tick(now time.Time) (next time.Time) {
+	r.lock(now)
+	defer r.unlock()
+	r.serve()
+	if r.queue.length == 0 {
+		return time.Time{}
+	}
+	return r.clock(r.now + tickSeconds)
+}
+
+func (r *Router) serveAndUnlock() {
+	r.serve()
+	r.unlock()
+}
+
+// unlock frees the lock, and then tells the waiters that have left the queue.
+func (r *Router) unlock() {
+	done := r.queue.done
+	r.queue.done = nil
+	r.mu.Unlock()
+	for _, w := range done {
+		w.ready(w.res, w.err)
+	}
+}
+
+// serve plans a target for each waiter at the front of the queue, in order, as
+// if those before it had been sent. It sends the ones whose target is ready.
+func (r *Router) serve() {
+	q := &r.queue
+	if q.length == 0 {
+		return
+	}
+	q.pass++
+	q.order = q.order[:0]
+	for _, l := range q.lanes {
+		l.next, l.planned = 0, l.served
+		if p := l.pool; p.pass != q.pass {
+			p.pass, p.budget = q.pass, p.lookAhead(r.now)
+		}
+		if l.pool.budget > 0 {
+			q.order = append(q.order, l)
+		}
+	}
+	heap.Init(&q.order)
+	for len(q.order) > 0 {
+		l := q.order[0]
+		if w := l.waiters[l.next]; l.pool.budget > 0 {
+			l.pool.budget--
+			r.plan(w)
+		} else if t := w.wants; t.planned == 0 && t.ready(r.now) && l.pool.budget > -minLookAhead {
+			// Beyond the look-ahead, only a waiter whose target would stand idle gets a look.
+			l.pool.budget--
+			r.plan(w)
+		} else {
+			l.next++
+		}
+		if l.next == len(l.waiters) {
+			heap.Pop(&q.order)
+		} else {
+			heap.Fix(&q.order, 0)
+		}
+	}
+	for _, t := range q.touched {
+		t.planned = 0
+	}
+	q.touched = q.touched[:0]
+}
+
+// lookAhead returns how many of the pool's waiters a pass should plan for.
+func (p *pool) lookAhead(now float64) int {
+	p.refresh()
+	if len(p.targets) == 0 {
+		return int(^uint(0) >> 1) // All must be told.
+	}
+	if !slices.ContainsFunc(p.targets, func(t *target) bool { return t.ready(now) }) {
+		return 0
+	}
+	return min(max(passCosts/len(p.targets), minLookAhead), lookAhead)
+}
+
+// plan sends the next waiter of a lane to its best target, or books time there for it.
+func (r *Router) plan(w *Waiter) {
+	q, l := &r.queue, w.lane
+	c, err := r.survey(w.req)
+	if err == ErrUnknownModel {
+		err = ErrNoWorker // It was known when the request came.
+	}
+	if err != nil {
+		q.finish(w, nil, err)
+		return
+	}
+	t := r.pick(c)
+	w.wants, w.work = t, t.own()
+	l.planned += w.work
+	if t.planned == 0 && t.ready(r.now) {
+		q.clock = max(q.clock, l.served)
+		l.served += w.work
+		q.finish(w, r.reserve(c, t), nil)
+		return
+	}
+	l.next++
+	t.planned += w.work + 1e-9
+	q.touched = append(q.touched, t)
+}
+
+func (q *queue) push(w *Waiter, key laneKey) {
+	l := q.byKey[key]
+	if l == nil {
+		if q.byKey == nil {
+			q.byKey = map[laneKey]*lane{}
+		}
+		l = &lane{laneKey: key, served: q.clock}
+		q.byKey[key], q.lanes = l, append(q.lanes, l)
+	}
+	i, _ := slices.BinarySearchFunc(l.waiters, w.due, func(other *Waiter, due float64) int {
+		return cmp.Or(cmp.Compare(other.due, due), -1)
+	})
+	w.lane, l.waiters = l, slices.Insert(l.waiters, i, w)
+	q.length++
+}
+
+func (q *queue) remove(w *Waiter) {
+	l := w.lane
+	i := slices.Index(l.waiters, w)
+	w.lane, l.waiters = nil, slices.Delete(l.waiters, i, i+1)
+	q.length--
+	if len(l.waiters) == 0 {
+		delete(q.byKey, l.laneKey)
+		i := slices.Index(q.lanes, l)
+		q.lanes = slices.Delete(q.lanes, i, i+1)
+	}
+}
+
+// finish takes a waiter out of the queue with its answer.
+func (q *queue) finish(w *Waiter, res *Reservation, err error) {
+	q.remove(w)
+	w.res, w.err = res, err
+	if w.ready != nil { // Otherwise its Submit is still running, and returns the answer.
+		q.done = append(q.done, w)
+	}
+}
+
+// leastDeserving returns the waiter to turn away from a full queue: the
+// newcomer, unless that would let a lower priority or one tenant keep it full.
+func (q *queue) leastDeserving(newcomer *Waiter) *Waiter {
+	worst := newcomer.lane
+	for _, l := range q.lanes {
+		if worst == nil || l.priority < worst.priority || l.priority == worst.priority && len(l.waiters) > len(worst.waiters) {
+			worst = l
+		}
+	}
+	if worst == newcomer.lane {
+		return newcomer
+	}
+	return worst.waiters[len(worst.waiters)-1]
+}
+
+// drainTime estimates how long the pool needs for the requests that wait for it.
+func (p *pool) drainTime(q *queue) time.Duration {
+	work := 0.0
+	for _, l := range q.lanes {
+		if l.pool == p {
+			for _, w := range l.waiters {
+				work += w.work
+			}
+		}
+	}
+	seconds := min(max(work/float64(max(len(p.targets), 1)), 1), 60)
+	return time.Duration(seconds+0.5) * time.Second
+}
+
+// A laneHeap has on top the lane whose next waiter should go first.
+type laneHeap []*lane
+
+func (h laneHeap) Len() int      { return len(h) }
+func (h laneHeap) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
+func (h *laneHeap) Push(x any)   { *h = append(*h, x.(*lane)) }
+
+func (h laneHeap) Less(i, j int) bool {
+	a, b := h[i], h[j]
+	if a.priority != b.priority {
+		return a.priority > b.priority
+	}
+	return a.planned+a.waiters[a.next].work < b.planned+b.waiters[b.next].work
+}
+
+func (h *laneHeap) Pop() any {
+	last := len(*h) - 1
+	l := (*h)[last]
+	*h = (*h)[:last]
+	return l
+}

@@ -1,0 +1,85 @@
+package route
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// A Space is a way of cutting prompts into blocks. Workers in one Space share
+// an index.
+type Space struct {
+	Model     string
+	BlockSize int
+	Eagle     bool
+}
+
+// A Prompt is a request's prompt as the workers of one Space see it.
+type Prompt struct {
+	Space  Space
+	Tokens int
+	// Counted says that Tokens is no overestimate, so it may rule out a worker
+	// whose context is too short.
+	Counted bool
+	// Hashes names the whole blocks. The router retains it and never changes it.
+	Hashes []kv.LocalHash
+	// Exact is the number of leading hashes that engine events can confirm.
+	Exact int
+}
+
+// A Request is what the router knows of a request before it is sent. It must
+// not change while it waits in the queue.
+type Request struct {
+	Model string
+	// Prompts has one entry for each Space that serves Model. A worker whose
+	// Space has none is judged by its load alone.
+	Prompts []Prompt
+	// MaxTokens is the client's limit on the output, or 0.
+	MaxTokens int
+	// Stream promises a call to FirstToken.
+	Stream bool
+	// Light marks a request that generates nothing. It counts as load, but it
+	// never waits, predicts nothing and teaches nothing.
+	Light bool
+	// Pin names the worker that must serve the request, and PinRank its rank.
+	// A pinned request never waits.
+	Pin     string
+	PinRank *uint32
+	// Priority orders the queue, higher first. Within one priority, tenants get
+	// equal shares of prefill time.
+	Priority int
+	Tenant   string
+}
+
+// An Outcome says how a request ended.
+type Outcome struct {
+	// Served is false when the request failed, was refused or was cancelled.
+	Served bool
+	// OutputTokens is the length of the reply, or 0 to go by Progress.
+	OutputTokens int
+	// CachedTokens is the engine's count of prompt tokens that it did not
+	// compute, or -1 when the reply has none.
+	CachedTokens int
+}
+
+// The reasons why a request has no worker.
+var (
+	ErrUnknownModel   = errors.New("no worker serves this model")
+	ErrUnknownPin     = errors.New("the pinned worker or rank is not known for this model")
+	ErrPinNotRoutable = errors.New("the pinned worker is not routable now")
+	ErrNoWorker       = errors.New("no worker of this model is routable now")
+	ErrTooLong        = errors.New("the prompt is longer than any worker's context")
+)
+
+// A QueueFullError refuses a request because too many are waiting.
+type QueueFullError struct {
+	// RetryAfter is about how long the queue will take to drain: at least a
+	// second and at most a minute.
+	RetryAfter time.Duration
+}
+
+func (e *QueueFullError) Error() string {
+	return fmt.Sprintf("the queue is full; retry after %v", e.RetryAfter)
+}

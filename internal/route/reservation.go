@@ -1,0 +1,145 @@
+package route
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/stoker-llm/stoker/index"
+)
+
+// A Reservation counts a request against a worker until Release is called. Its
+// methods may be called from any goroutine. A nil Reservation holds nothing, so
+// it is always safe to defer Release.
+type Reservation struct {
+	Worker *Worker
+	Rank   uint32
+	// Candidates is the number of ranks that could have served the request.
+	Candidates int
+	// Occupancy is the number of requests in flight on the rank, with this one.
+	Occupancy    int
+	PromptTokens int
+	// ConfirmedTokens is the prefix that events place on the rank's device.
+	// PredictedTokens is the larger of that and the predicted prefix.
+	ConfirmedTokens, PredictedTokens int
+
+	output atomic.Int64
+
+	target        *target
+	space         *space // The target's, when it was reserved.
+	prompt        Prompt
+	stream, light bool
+	released      bool
+	sentAt        float64
+	running       index.Ticket
+	prefill
+	prediction
+}
+
+// reserve counts the surveyed request against one of its targets.
+func (r *Router) reserve(c *choice, t *target) *Reservation {
+	s := t.space
+	t.worker.inFlight++
+	t.inFlight++
+	res := &Reservation{
+		Worker: t.worker, Rank: t.source.Rank, Candidates: len(c.targets), Occupancy: t.inFlight,
+		PromptTokens: s.prompt.Tokens, PredictedTokens: t.cached(),
+		ConfirmedTokens: min(int(t.device)*s.key.BlockSize, s.prompt.Tokens),
+
+		target: t, space: s, prompt: s.prompt, stream: c.req.Stream, light: c.req.Light, sentAt: r.now,
+	}
+	if !res.light {
+		res.running = s.running.Record(t.source, res.prompt.Hashes)
+		t.addContext(res.PromptTokens)
+		s.traffic.admit(c, t)
+		res.predict()
+		t.beginPrefill(res)
+	}
+	t.peakInFlight, t.peakHeld = max(t.peakInFlight, t.inFlight), max(t.peakHeld, t.held)
+	return res
+}
+
+func (t *target) addContext(tokens int) {
+	t.context += float64(tokens)
+	t.held = float64(t.space.running.Blocks(t.source) * t.space.key.BlockSize)
+}
+
+// FirstToken marks the end of the request's prefill. Only the first call counts.
+func (res *Reservation) FirstToken(now time.Time) {
+	if res == nil {
+		return
+	}
+	r := res.Worker.router
+	r.lock(now)
+	if !res.released && !res.light && !res.decoding {
+		res.target.sawPrefillEnd(res)
+		res.decoding, res.decodeFrom, res.busyBefore = true, r.now, res.target.busySeconds()
+	}
+	r.serveAndUnlock()
+}
+
+// Progress records how many tokens the reply has so far. It takes no lock.
+func (res *Reservation) Progress(tokens int) {
+	if res != nil {
+		res.output.Store(int64(tokens))
+	}
+}
+
+// Release ends the reservation. Only the first call counts.
+func (res *Reservation) Release(now time.Time, outcome Outcome) {
+	if res == nil {
+		return
+	}
+	r, t := res.Worker.router, res.target
+	r.lock(now)
+	defer r.serveAndUnlock()
+	if res.released {
+		return
+	}
+	res.released = true
+	if !res.light {
+		if outcome.OutputTokens <= 0 {
+			outcome.OutputTokens = int(res.output.Load())
+		}
+		if outcome.Served {
+			res.learnFromReply(outcome)
+		}
+		t.endPrefill(res)
+		res.settlePrediction(outcome.Served)
+		res.space.running.Drop(res.running)
+		t.addContext(-res.PromptTokens)
+	}
+	t.inFlight--
+	res.Worker.inFlight--
+}
+
+// learnFromReply learns the decoding speed from a reply whose prefill was seen
+// to end, and both speeds from one that came in a single piece.
+func (res *Reservation) learnFromReply(outcome Outcome) {
+	t, now := res.target, res.Worker.router.now
+	res.space.traffic.finish(outcome.OutputTokens, now-res.sentAt)
+	steps := float64(outcome.OutputTokens - 1)
+	if steps < 0 {
+		return
+	}
+	switch {
+	case res.decoding:
+		// Time that the engine gave to other requests' prefill is not decoding time.
+		seconds, stalled := now-res.decodeFrom, t.busySeconds()-res.busyBefore
+		if steps >= minDecodeSteps && stalled < seconds/2 {
+			res.space.speed.learn(usage{perStep: steps, perStepContext: steps * t.context}, seconds-stalled, &t.decodePace)
+		}
+	case res.Occupancy == 1 && t.inFlight == 1:
+		cached := res.PredictedTokens
+		if outcome.CachedTokens >= 0 {
+			cached = min(outcome.CachedTokens, res.PromptTokens)
+		}
+		u := prefillUsage(cached, res.PromptTokens-cached)
+		u[perRequest], u[perStep], u[perStepContext] = 1, steps, steps*t.context
+		res.space.speed.learn(u, now-res.sentAt, &t.prefillPace)
+		t.decodePace = t.prefillPace
+	}
+}
+
+// minDecodeSteps is the shortest reply whose timing says more about the engine
+// than about the network.
+const minDecodeSteps = 8

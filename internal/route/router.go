@@ -1,0 +1,194 @@
+// Package route chooses a worker for each request and keeps count of the load.
+//
+// It does no I/O, reads no clock and starts no goroutine: the proxy and the
+// simulator pass in the time and what they saw. Inside the package, times are
+// seconds since the first call.
+package route
+
+import (
+	"cmp"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/stoker-llm/stoker/index"
+)
+
+// defaultMaxQueue bounds the requests, and so the bodies, that wait in the router.
+const defaultMaxQueue = 4096
+
+// A Config sets up a Router. Zero values are defaults, except for PredictedTTL.
+type Config struct {
+	// Policy is one of Policies.
+	Policy string
+	Seed   uint64
+	// PredictedTTL is how long after its prefill a routing decision stands in
+	// for the engine's events. Zero switches prediction off.
+	PredictedTTL time.Duration
+	// MaxIndexBlocks and MaxPredictedBlocks cap each Space's two indexes.
+	MaxIndexBlocks, MaxPredictedBlocks int
+	// MaxQueue caps the requests that wait.
+	MaxQueue int
+}
+
+// A Router places the requests of every model. It is safe for concurrent use.
+type Router struct {
+	config Config
+	policy policy
+
+	mu      sync.Mutex
+	epoch   time.Time
+	started bool
+	now     float64 // Never goes back, though callers' clocks may arrive out of order.
+	random  rand.PCG
+	workers map[string]*Worker
+	slots   []*Worker // By the low half of the index id; nil when free.
+	added   uint64
+	spaces  map[Space]*space
+	pools   map[string]*pool
+	timers  timers
+	queue   queue
+	choice  choice // Scratch for the decision being made.
+}
+
+// New returns a Router with no workers.
+func New(config Config) (*Router, error) {
+	config.Policy = cmp.Or(config.Policy, policies[0].name)
+	config.MaxQueue = cmp.Or(config.MaxQueue, defaultMaxQueue)
+	i := slices.IndexFunc(policies, func(p policy) bool { return p.name == config.Policy })
+	switch {
+	case i < 0:
+		return nil, fmt.Errorf("unknown policy %q: choose from %s", config.Policy, strings.Join(Policies(), ", "))
+	case config.PredictedTTL < 0:
+		return nil, fmt.Errorf("the predicted TTL is negative: %v", config.PredictedTTL)
+	case min(config.MaxQueue, config.MaxIndexBlocks, config.MaxPredictedBlocks) < 0:
+		return nil, fmt.Errorf("a limit is negative: queue %d, index %d, predictions %d",
+			config.MaxQueue, config.MaxIndexBlocks, config.MaxPredictedBlocks)
+	}
+	return &Router{
+		config:  config,
+		policy:  policies[i],
+		random:  *rand.NewPCG(config.Seed, 0x53746f6b6572),
+		workers: map[string]*Worker{},
+		spaces:  map[Space]*space{},
+		pools:   map[string]*pool{},
+	}, nil
+}
+
+// Reserve selects a worker and counts the request against it, as one step. It
+// never waits. It fails with ErrUnknownModel, ErrUnknownPin, ErrPinNotRoutable,
+// ErrNoWorker or ErrTooLong.
+func (r *Router) Reserve(now time.Time, req *Request) (*Reservation, error) {
+	r.lock(now)
+	defer r.mu.Unlock()
+	c, err := r.survey(req)
+	if err != nil {
+		return nil, err
+	}
+	return r.reserve(c, r.pick(c)), nil
+}
+
+// An Explanation shows how a request would be placed.
+type Explanation struct {
+	PromptTokens int
+	// Chosen and ChosenRank name the candidate that Reserve would take.
+	Chosen     string
+	ChosenRank uint32
+	Workers    []Candidate
+}
+
+// A Candidate is one rank of a worker that could serve a request.
+type Candidate struct {
+	ID       string
+	Rank     uint32
+	InFlight int
+	// CostMS is the predictive policy's cost, whichever policy chooses.
+	CostMS float64
+	// Device is the prefix that events confirm, in tokens. Host and Disk are
+	// the further tokens in those tiers. Predicted is the prefix that routing
+	// decisions imply.
+	Device, Host, Disk, Predicted int
+}
+
+// Peek explains what Reserve would do. It changes no later choice.
+func (r *Router) Peek(now time.Time, req *Request) (Explanation, error) {
+	r.lock(now)
+	defer r.mu.Unlock()
+	c, err := r.survey(req)
+	if err != nil {
+		return Explanation{}, err
+	}
+	random, cursor := r.random, c.pool.cursor
+	chosen := r.pick(c)
+	r.random, c.pool.cursor = random, cursor
+
+	e := Explanation{
+		PromptTokens: chosen.space.prompt.Tokens,
+		Chosen:       chosen.worker.id,
+		ChosenRank:   chosen.source.Rank,
+		Workers:      make([]Candidate, len(c.targets)),
+	}
+	for i, t := range c.targets {
+		size := t.space.key.BlockSize
+		e.Workers[i] = Candidate{
+			ID: t.worker.id, Rank: t.source.Rank, InFlight: t.inFlight, CostMS: 1000 * c.cost(t),
+			Device: size * int(t.device), Host: size * int(t.host), Disk: size * int(t.disk), Predicted: size * int(t.predicted),
+		}
+	}
+	return e, nil
+}
+
+// Stats counts what a Router holds and has done.
+type Stats struct {
+	// Queued is the number of requests that wait now.
+	Queued int
+	// Waited and Refused count the requests that ever entered the queue, and
+	// those turned away because it was full.
+	Waited, Refused uint64
+	Spaces          []SpaceStats
+}
+
+// SpaceStats describes the two indexes of one Space.
+type SpaceStats struct {
+	Space              Space
+	Index, Predictions index.Stats
+}
+
+// Stats returns the current counts, with the spaces in a fixed order.
+func (r *Router) Stats() Stats {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	stats := Stats{Queued: r.queue.length, Waited: r.queue.waited, Refused: r.queue.refused}
+	for key, s := range r.spaces {
+		stats.Spaces = append(stats.Spaces, SpaceStats{key, s.index.Stats(), s.predictions.Stats()})
+	}
+	slices.SortFunc(stats.Spaces, func(a, b SpaceStats) int {
+		return cmp.Compare(fmt.Sprint(a.Space), fmt.Sprint(b.Space))
+	})
+	return stats
+}
+
+// lock takes the lock and brings the state up to now. Every call that is told
+// the time starts here, so it makes no difference which call fires a timer.
+func (r *Router) lock(now time.Time) {
+	r.mu.Lock()
+	if !r.started {
+		r.epoch, r.started = now, true
+	}
+	until := max(r.now, now.Sub(r.epoch).Seconds())
+	for len(r.timers) > 0 && r.timers[0].at <= until {
+		t := r.timers[0]
+		r.now = max(r.now, t.at)
+		r.timers.stop(t)
+		t.fire()
+	}
+	r.now = until
+}
+
+// clock converts seconds since the first call to the callers' time, rounding up.
+func (r *Router) clock(seconds float64) time.Time {
+	return r.epoch.Add(time.Duration(seconds*float64(time.Second)) + time.Microsecond)
+}

@@ -1,0 +1,170 @@
+package route
+
+import (
+	"math"
+	"slices"
+
+	"github.com/stoker-llm/stoker/index"
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// A pool is the workers that answer to one model name.
+type pool struct {
+	workers []*Worker // In the order added, so that choices repeat.
+	cursor  int       // Round-robin's next turn.
+
+	stale      bool // The fields below need refresh.
+	targets    []*target
+	spaces     []*space
+	minContext int
+
+	pass, budget int // The queue's pass that last met this pool, and the look-ahead that it has left.
+}
+
+// refresh lists the ranks of the routable workers.
+func (p *pool) refresh() {
+	if !p.stale {
+		return
+	}
+	p.stale, p.targets, p.spaces, p.minContext = false, nil, nil, math.MaxInt
+	for _, w := range p.workers {
+		if !w.routable {
+			continue
+		}
+		p.targets = append(p.targets, w.ranks...)
+		if !slices.Contains(p.spaces, w.space) {
+			p.spaces = append(p.spaces, w.space)
+		}
+		if w.config.MaxContext > 0 {
+			p.minContext = min(p.minContext, w.config.MaxContext)
+		}
+	}
+}
+
+// A choice is one decision: a request and the targets that could serve it. Each
+// target's overlap and each space's prompt are the request's until the next survey.
+type choice struct {
+	router  *Router
+	req     *Request
+	pool    *pool
+	targets []*target
+
+	fitting   []*target
+	matches   []index.Match
+	predicted []index.Prediction
+}
+
+// An overlap counts the blocks of a prompt that a target holds.
+type overlap struct {
+	device, host, disk, predicted int32
+}
+
+// survey finds a request's candidates and what each holds of its prompt.
+func (r *Router) survey(req *Request) (*choice, error) {
+	c := &r.choice
+	p := r.pools[req.Model]
+	if p == nil {
+		return nil, ErrUnknownModel
+	}
+	p.refresh()
+	c.router, c.req, c.pool, c.targets = r, req, p, p.targets
+	if req.Pin != "" {
+		var err error
+		if c.targets, err = r.pinned(req); err != nil {
+			return nil, err
+		}
+	}
+	if len(c.targets) == 0 {
+		return nil, ErrNoWorker
+	}
+	longest := 0
+	for _, s := range p.spaces {
+		s.prompt = req.promptFor(s.key)
+		longest = max(longest, s.prompt.Tokens)
+	}
+	if longest > p.minContext {
+		c.fitting = c.fitting[:0]
+		for _, t := range c.targets {
+			if limit, prompt := t.worker.config.MaxContext, &t.space.prompt; limit <= 0 || !prompt.Counted || prompt.Tokens <= limit {
+				c.fitting = append(c.fitting, t)
+			}
+		}
+		if c.targets = c.fitting; len(c.targets) == 0 {
+			return nil, ErrTooLong
+		}
+	}
+	for _, t := range c.targets {
+		t.overlap = overlap{}
+	}
+	for _, s := range p.spaces {
+		c.match(s)
+	}
+	return c, nil
+}
+
+func (r *Router) pinned(req *Request) ([]*target, error) {
+	w := r.workers[req.Pin]
+	switch {
+	case w == nil || !w.serves(req.Model) || req.PinRank != nil && w.rank(*req.PinRank) == nil:
+		return nil, ErrUnknownPin
+	case !w.routable:
+		return nil, ErrPinNotRoutable
+	case req.PinRank != nil:
+		return w.ranks[*req.PinRank:][:1], nil
+	}
+	return w.ranks, nil
+}
+
+// promptFor returns the request's prompt in a space, with its counts made
+// consistent. Without one it returns a prompt of about the right length.
+func (req *Request) promptFor(key Space) Prompt {
+	tokens := 0
+	for _, p := range req.Prompts {
+		if p.Space == key && key.BlockSize > 0 {
+			p.Tokens, p.Exact = max(p.Tokens, 0), min(max(p.Exact, 0), len(p.Hashes))
+			return p
+		}
+		tokens = max(tokens, p.Tokens)
+	}
+	return Prompt{Space: key, Tokens: tokens}
+}
+
+func (c *choice) match(s *space) {
+	hashes, r := s.prompt.Hashes, c.router
+	if len(hashes) == 0 {
+		return
+	}
+	c.matches = s.index.Match(c.matches[:0], hashes[:s.prompt.Exact])
+	for i := range c.matches {
+		m := &c.matches[i]
+		if t := r.target(m.Source); t != nil {
+			t.device, t.host, t.disk = int32(m.Device), int32(m.Host), int32(m.Disk)
+		}
+	}
+	c.predicted = s.predictions.Match(c.predicted[:0], r.clock(r.now), hashes)
+	for i := range c.predicted {
+		p := &c.predicted[i]
+		if t := r.target(p.Source); t != nil {
+			t.predicted = int32(p.Blocks)
+		}
+	}
+}
+
+// target returns the target that an index entry belongs to, or nil.
+func (r *Router) target(source kv.Source) *target {
+	if slot := uint64(uint32(source.Worker)); slot < uint64(len(r.slots)) {
+		if w := r.slots[slot]; w != nil && w.indexID == source.Worker {
+			return w.rank(source.Rank)
+		}
+	}
+	return nil
+}
+
+// cached returns the tokens of the surveyed prompt that the target is expected
+// to find on its device.
+func (t *target) cached() int {
+	return min(int(max(t.device, t.predicted))*t.space.key.BlockSize, t.space.prompt.Tokens)
+}
+
+// uncached returns the rest of the surveyed prompt's tokens.
+func (t *target) uncached() int { return t.space.prompt.Tokens - t.cached() }

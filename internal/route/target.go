@@ -1,0 +1,109 @@
+package route
+
+import (
+	"slices"
+
+	"github.com/stoker-llm/stoker/kv"
+)
+
+const (
+	// assumedCapacityTokens stands in for a cache of unknown size. It errs high:
+	// returning to a worker that has lost the prefix costs no more than going elsewhere.
+	assumedCapacityTokens = 1 << 20
+	// reportSeconds is how long an engine's report of its load is believed.
+	reportSeconds = 10
+)
+
+// A target is one rank of a worker: one cache and one batch.
+type target struct {
+	space *space
+	overlap
+	planned float64 // Scratch: seconds of prefill that the queue means to send.
+	shared  int     // Scratch: blocks of the prompt that running requests hold.
+
+	prefillPace, decodePace pace
+	capacity                float64 // In tokens.
+	slots                   int
+
+	inFlight int
+	held     float64 // Prompt tokens that requests in flight pin, shared ones counted once.
+	context  float64 // The same, with shared ones counted each time.
+	churn    float64 // See traffic.admit.
+
+	// What the engine reports beyond this router's requests.
+	foreign, foreignWaiting int
+	foreignHeld             float64
+	peakInFlight            int // Since the last report.
+	peakHeld                float64
+	reportTimer             timer
+
+	prefills
+
+	// watched lists the requests whose blocks events have yet to confirm, oldest first.
+	watched []*Reservation
+	heard   bool // The rank has published an event.
+	misses  int  // Requests in a row of which events confirmed nothing.
+	// life counts the times that the cache was forgotten. A ticket of an
+	// earlier life is void.
+	life int
+
+	worker *Worker
+	source kv.Source
+}
+
+func newTarget(w *Worker, rank uint32) *target {
+	t := &target{worker: w, source: kv.Source{Worker: w.indexID, Rank: rank}, prefillPace: newPace(), decodePace: newPace()}
+	t.reportTimer.fire = func() { t.foreign, t.foreignWaiting, t.foreignHeld = 0, 0, 0 }
+	t.prefillTimer.fire = t.prefillDue
+	return t
+}
+
+// configure takes up the worker's configuration.
+func (t *target) configure() {
+	config := &t.worker.config
+	t.space, t.slots, t.capacity = t.worker.space, max(config.Slots, 0), assumedCapacityTokens
+	if config.CapacityTokens > 0 {
+		t.capacity = float64(config.CapacityTokens)
+	}
+	t.boundPredictions()
+}
+
+// forget empties the router's picture of the target's cache.
+func (t *target) forget() {
+	t.space.index.RemoveRank(t.source)
+	t.space.predictions.RemoveRank(t.source)
+	t.boundPredictions()
+	t.life++
+	t.misses = 0
+	for len(t.watched) > 0 {
+		t.watched[len(t.watched)-1].unwatch()
+	}
+}
+
+func (t *target) boundPredictions() {
+	t.space.predictions.SetCapacity(t.source, max(1, int(t.capacity)/max(t.space.key.BlockSize, 1)))
+}
+
+// requests returns how many requests the engine has, from any sender.
+func (t *target) requests() int { return t.inFlight + t.foreign }
+
+// report takes what the engine has beyond the most that this router had there
+// since the last report, because the engine counted at some unknown moment between.
+func (t *target) report(load Load) {
+	t.foreign = max(0, load.Running+load.Waiting-t.peakInFlight)
+	t.foreignWaiting, t.foreignHeld = min(t.foreign, max(load.Waiting, 0)), 0
+	if t.foreign > 0 && load.KVUsage > 0 {
+		t.foreignHeld = max(0, min(load.KVUsage, 1)*t.capacity-t.peakHeld)
+	}
+	t.peakInFlight, t.peakHeld = t.inFlight, t.held
+	r := t.worker.router
+	r.timers.set(&t.reportTimer, r.now+reportSeconds)
+}
+
+// remove takes a reservation out of a list, keeping the order.
+func remove(list []*Reservation, res *Reservation) []*Reservation {
+	if i := slices.Index(list, res); i >= 0 {
+		return slices.Delete(list, i, i+1)
+	}
+	return list
+}

@@ -1,0 +1,348 @@
+package route
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/stoker-llm/stoker/index"
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// maxRanks bounds what one engine's description can make the router allocate.
+const maxRanks = 1024
+
+// A WorkerConfig describes an engine. A number is 0 when it is unknown.
+type WorkerConfig struct {
+	ID string
+	// Models lists every name that the worker answers to, adapters too.
+	Models []string
+	Space  Space
+	// Ranks is the number of data-parallel ranks, each with a cache of
+	// CapacityTokens and room for Slots requests at once.
+	Ranks, CapacityTokens, MaxContext, Slots int
+	// Events says that the engine publishes its cache's changes.
+	Events bool
+	// Owner is the caller's own value, which Worker.Owner returns.
+	Owner any
+}
+
+// A Worker is the router's record of one engine. Once it is removed, its
+// methods change nothing, and its reservations can still be released.
+type Worker struct {
+	router  *Router
+	id      string
+	indexID kv.WorkerID
+
+	// feed is held for reading while events enter the index, which happens
+	// outside the router's lock. It is taken before that lock. The fields
+	// below change only with both held.
+	feed    sync.RWMutex
+	config  WorkerConfig
+	space   *space
+	ranks   []*target
+	removed bool
+
+	routable bool
+	inFlight int
+}
+
+// Add registers a worker, which is not routable until SetRoutable says so.
+func (r *Router) Add(config WorkerConfig) (*Worker, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if config.ID == "" {
+		return nil, errors.New("a worker needs an id")
+	}
+	if r.workers[config.ID] != nil {
+		return nil, fmt.Errorf("two workers have the id %q", config.ID)
+	}
+	slot := slices.Index(r.slots, nil)
+	if slot < 0 {
+		slot, r.slots = len(r.slots), append(r.slots, nil)
+	}
+	r.added++
+	w := &Worker{router: r, id: config.ID, indexID: kv.WorkerID(r.added<<32 | uint64(slot))}
+	r.workers[w.id], r.slots[slot] = w, w
+	w.configure(config)
+	return w, nil
+}
+
+// ID returns the id that the worker was added with.
+func (w *Worker) ID() string { return w.id }
+
+// IndexID returns the id that the worker's events must carry.
+func (w *Worker) IndexID() kv.WorkerID { return w.indexID }
+
+// Owner returns the Owner of the worker's latest configuration.
+func (w *Worker) Owner() any {
+	w.feed.RLock()
+	defer w.feed.RUnlock()
+	return w.config.Owner
+}
+
+// Update replaces the worker's configuration, except for its ID. A new Space
+// forgets the worker's blocks.
+func (w *Worker) Update(config WorkerConfig) {
+	w.change(func() { w.configure(config) })
+}
+
+// SetRoutable says whether the worker may be given new requests.
+func (w *Worker) SetRoutable(routable bool) {
+	w.change(func() {
+		if w.routable != routable {
+			w.routable = routable
+			for _, model := range w.config.Models {
+				w.router.pools[model].stale = true
+			}
+		}
+	})
+}
+
+// Remove forgets the worker and its blocks, and frees its id.
+func (w *Worker) Remove() {
+	w.change(func() {
+		r := w.router
+		w.setModels(nil)
+		for _, t := range w.ranks {
+			t.forget()
+		}
+		w.leaveSpace()
+		delete(r.workers, w.id)
+		r.slots[uint32(w.indexID)] = nil
+		w.removed, w.routable = true, false
+	})
+}
+
+// ResetRank forgets the blocks of one rank, confirmed and predicted.
+func (w *Worker) ResetRank(rank uint32) {
+	w.change(func() {
+		w.space.index.RemoveRank(kv.Source{Worker: w.indexID, Rank: rank})
+		if t := w.rank(rank); t != nil {
+			t.forget()
+		}
+	})
+}
+
+// change runs edit with both locks held, and then serves the queue.
+func (w *Worker) change(edit func()) {
+	w.feed.Lock()
+	w.router.mu.Lock()
+	if !w.removed {
+		edit()
+	}
+	w.feed.Unlock()
+	w.router.serveAndUnlock()
+}
+
+// Apply feeds the index with one rank's events, in order. Each must carry the
+// worker's IndexID. The slices are not retained.
+func (w *Worker) Apply(now time.Time, events []kv.Event) {
+	w.feed.RLock()
+	if w.removed || len(events) == 0 {
+		w.feed.RUnlock()
+		return
+	}
+	w.space.index.Apply(events)
+	w.feed.RUnlock()
+
+	r := w.router
+	r.lock(now)
+	freed, stored := false, false
+	for i := range events {
+		e := &events[i]
+		t := w.rank(e.Rank)
+		if t == nil {
+			continue
+		}
+		t.heard = true
+		stored = stored || e.Kind == kv.Stored
+		if e.Kind == kv.Cleared && e.Tier == kv.Device {
+			t.dropPredictions()
+		}
+		if stored && (i+1 == len(events) || events[i+1].Rank != e.Rank) {
+			freed, stored = t.confirm() || freed, false
+		}
+	}
+	if freed {
+		r.serveAndUnlock()
+	} else {
+		r.mu.Unlock()
+	}
+}
+
+// A Load is an engine's own account of one rank.
+type Load struct {
+	Rank             uint32
+	Running, Waiting int
+	// KVUsage is the share of the cache that running requests hold, or -1.
+	KVUsage float64
+}
+
+// ReportLoad tells the router of requests that it did not send itself.
+func (w *Worker) ReportLoad(now time.Time, load Load) {
+	w.router.lock(now)
+	if t := w.rank(load.Rank); t != nil {
+		t.report(load)
+	}
+	w.router.serveAndUnlock()
+}
+
+// A WorkerStatus is a snapshot of a worker, summed over its ranks.
+type WorkerStatus struct {
+	Routable bool
+	// InFlight counts reservations that are not yet released, and Foreign the
+	// further requests that the engine reports.
+	InFlight, Foreign              int
+	IndexedBlocks, PredictedBlocks int
+	// SilentRanks lists the ranks that should publish events, have served
+	// requests, and have published nothing. MismatchedRanks lists those whose
+	// events keep failing to match the prompts sent to them, which points to a
+	// wrong tokenizer or template. Both kinds are routed by prediction.
+	SilentRanks, MismatchedRanks []uint32
+	// PrefillTokensPerSecond and DecodeTokensPerSecond are the learned speeds
+	// of one short request on an idle rank, or 0 before anything is learned.
+	PrefillTokensPerSecond, DecodeTokensPerSecond float64
+}
+
+// Status returns a snapshot of the worker.
+func (w *Worker) Status() WorkerStatus {
+	w.router.mu.Lock()
+	defer w.router.mu.Unlock()
+	status := WorkerStatus{Routable: w.routable, InFlight: w.inFlight}
+	if w.removed {
+		return status
+	}
+	for _, t := range w.ranks {
+		status.Foreign += t.foreign
+		status.IndexedBlocks += w.space.index.Blocks(t.source)
+		status.PredictedBlocks += w.space.predictions.Blocks(t.source)
+		switch {
+		case !w.config.Events || !t.blind():
+		case t.heard:
+			status.MismatchedRanks = append(status.MismatchedRanks, t.source.Rank)
+		default:
+			status.SilentRanks = append(status.SilentRanks, t.source.Rank)
+		}
+		if m := &w.space.speed; m.samples > 0 {
+			status.PrefillTokensPerSecond += 1 / (m.seconds[perToken] * t.prefillPace.factor * float64(len(w.ranks)))
+			status.DecodeTokensPerSecond += 1 / (m.seconds[perStep] * t.decodePace.factor * float64(len(w.ranks)))
+		}
+	}
+	return status
+}
+
+// rank returns the target for a rank, or nil when there is none.
+func (w *Worker) rank(rank uint32) *target {
+	if w.removed || uint64(rank) >= uint64(len(w.ranks)) {
+		return nil
+	}
+	return w.ranks[rank]
+}
+
+func (w *Worker) configure(config WorkerConfig) {
+	r := w.router
+	w.setModels(config.Models)
+	config.Models = w.config.Models
+	startsEvents := config.Events && !w.config.Events
+	w.config = config
+
+	if w.space == nil || w.space.key != config.Space {
+		for _, t := range w.ranks {
+			t.forget()
+		}
+		w.leaveSpace()
+		if r.spaces[config.Space] == nil {
+			r.spaces[config.Space] = newSpace(config.Space, r.config)
+		}
+		w.space = r.spaces[config.Space]
+		w.space.workers++
+	}
+	ranks := min(max(config.Ranks, 1), maxRanks)
+	for len(w.ranks) > ranks {
+		last := len(w.ranks) - 1
+		w.ranks[last].forget()
+		w.ranks = w.ranks[:last]
+	}
+	for len(w.ranks) < ranks {
+		w.ranks = append(w.ranks, newTarget(w, uint32(len(w.ranks))))
+	}
+	for _, t := range w.ranks {
+		t.configure()
+		if startsEvents {
+			t.dropPredictions()
+		}
+	}
+}
+
+func (w *Worker) leaveSpace() {
+	s := w.space
+	if s == nil {
+		return
+	}
+	s.index.RemoveWorker(w.indexID)
+	s.predictions.RemoveWorker(w.indexID)
+	s.running.RemoveWorker(w.indexID)
+	if s.workers--; s.workers == 0 {
+		delete(w.router.spaces, s.key)
+	}
+}
+
+// setModels moves the worker into the pools of these models and out of the rest.
+func (w *Worker) setModels(models []string) {
+	pools := w.router.pools
+	models = slices.Compact(slices.Sorted(slices.Values(models)))
+	for _, model := range w.config.Models {
+		if _, stays := slices.BinarySearch(models, model); !stays {
+			p := pools[model]
+			p.workers, p.stale = slices.DeleteFunc(p.workers, func(other *Worker) bool { return other == w }), true
+			if len(p.workers) == 0 {
+				delete(pools, model)
+			}
+		}
+	}
+	for _, model := range models {
+		if pools[model] == nil {
+			pools[model] = &pool{}
+		}
+		p := pools[model]
+		if !w.serves(model) {
+			p.workers = append(p.workers, w)
+		}
+		p.stale = true
+	}
+	w.config.Models = models
+}
+
+func (w *Worker) serves(model string) bool {
+	_, found := slices.BinarySearch(w.config.Models, model)
+	return found
+}
+
+// A space holds what the workers of one Space share.
+type space struct {
+	key         Space
+	workers     int
+	index       *index.Index
+	predictions *index.Predictions
+	// running holds the prompts of the requests in flight, to count the blocks
+	// that they pin only once.
+	running *index.Predictions
+	speed   speedModel
+	traffic traffic
+
+	prompt Prompt // Scratch: the prompt being placed.
+}
+
+func newSpace(key Space, config Config) *space {
+	return &space{
+		key:         key,
+		index:       index.New(index.Config{MaxBlocks: config.MaxIndexBlocks}),
+		predictions: index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
+		running:     index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
+		speed:       newSpeedModel(),
+		traffic:     newTraffic(),
+	}
+}
