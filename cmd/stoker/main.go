@@ -17,6 +17,8 @@ import (
 // or SIGTERM, and a *slog.Logger, which writes to standard error.
 type cli struct {
 	LogLevel slog.Level `default:"info" placeholder:"LEVEL" help:"Least severe messages to log: debug, info, warn or error."`
+
+	Sim simCommand `cmd:"" help:"Replay a trace through the router in virtual time, against simulated engines."`
 }
 
 func main() {

@@ -1,0 +1,145 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/stoker-llm/stoker/internal/report"
+	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/sim"
+	"github.com/stoker-llm/stoker/internal/simengine"
+	"github.com/stoker-llm/stoker/internal/trace"
+)
+
+type simCommand struct {
+	Load   trace.Flags  `embed:""`
+	Output report.Flags `embed:""`
+
+	Policy       []string          `default:"predictive" help:"Policies to compare, or all: predictive, round-robin, random, power-of-two, least-loaded, dynamo, llm-d, sglang, lmetric."`
+	Workers      int               `default:"8" help:"Number of workers."`
+	CacheTokens  []tokenCount      `default:"1Mi" help:"Size of each worker's KV cache, such as 500k. A list is dealt to the workers in turn."`
+	WorkerSpeed  []float64         `default:"1" help:"How many times faster than the profile each worker is. A list is dealt to the workers in turn."`
+	BlockSize    int               `default:"64" help:"Tokens in a KV block."`
+	Profile      simengine.Profile `default:"reference" help:"Engine timing: reference or dynamo-mocker."`
+	Events       bool              `default:"true" negatable:"" help:"Engines publish KV events."`
+	EventLag     time.Duration     `default:"5ms" help:"Time for an event to reach the router."`
+	Stream       bool              `default:"true" negatable:"" help:"Replies are streamed, so the router sees each first token."`
+	PredictedTTL time.Duration     `name:"predicted-ttl" default:"5s" help:"How long after its prefill a routing decision stands in for events; 0 switches prediction off."`
+	Find         string            `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput."`
+	Goodput      float64           `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
+}
+
+// A tokenCount is a number of tokens, which may have a unit: 500k, 1Mi.
+type tokenCount int
+
+func (n *tokenCount) UnmarshalText(text []byte) error {
+	tokens, err := humanize.ParseBytes(string(text))
+	if err != nil || tokens < 1 || tokens > 1<<40 {
+		return fmt.Errorf("%q is not a number of tokens from 1 to 1Ti, such as 1048576 or 500k", text)
+	}
+	*n = tokenCount(tokens)
+	return nil
+}
+
+func (c *simCommand) Run(ctx context.Context) error {
+	if err := c.Output.Check(); err != nil {
+		return err
+	}
+	configs, err := c.configs()
+	if err != nil {
+		return err
+	}
+	requests, err := c.Load.Load()
+	if err != nil {
+		return err
+	}
+	result := &report.Report{Runs: make([]report.Run, len(configs))}
+	sizings := make([]sim.Sizing, len(configs))
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(runtime.GOMAXPROCS(0))
+	for i, config := range configs {
+		group.Go(func() (err error) {
+			switch c.Find {
+			case "rate":
+				sizings[i], err = sim.HighestRate(ctx, config, requests, c.Goodput)
+			case "workers":
+				sizings[i], err = sim.FewestWorkers(ctx, config, requests, c.Goodput)
+			default:
+				sizings[i].Run, err = sim.Run(ctx, config, requests)
+			}
+			result.Runs[i] = sizings[i].Run
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	result.Title = fmt.Sprintf("%s at speed-up %g, %d workers, profile %s", c.Load.Name(), c.Load.Speedup, c.Workers, c.Profile)
+	if c.Find != "" {
+		c.addSizings(result, sizings)
+	}
+	return c.Output.Write(os.Stdout, result)
+}
+
+// configs returns the simulation's settings for each policy.
+func (c *simCommand) configs() ([]sim.Config, error) {
+	if slices.Equal(c.Policy, []string{"all"}) {
+		c.Policy = route.Policies()
+	}
+	if len(c.Policy) == 0 {
+		return nil, errors.New("--policy is empty: choose from " + strings.Join(route.Policies(), ", "))
+	}
+	config := sim.Config{
+		Workers: c.Workers, Speeds: c.WorkerSpeed, BlockSize: c.BlockSize, Profile: c.Profile,
+		EventLag: c.EventLag, PredictedTTL: c.PredictedTTL, NoEvents: !c.Events, NoStream: !c.Stream,
+		Seed: c.Load.Seed, Objective: c.Output.Objective,
+	}
+	for _, tokens := range c.CacheTokens {
+		config.CacheTokens = append(config.CacheTokens, int(tokens))
+	}
+	configs := make([]sim.Config, len(c.Policy))
+	for i, policy := range c.Policy {
+		config.Policy = policy
+		if err := config.Check(); err != nil {
+			return nil, err
+		}
+		configs[i] = config
+	}
+	return configs, nil
+}
+
+// addSizings puts the answer for each policy into the report.
+func (c *simCommand) addSizings(result *report.Report, sizings []sim.Sizing) {
+	result.Title = fmt.Sprintf("%s, profile %s, each policy at its answer to --find %s", c.Load.Name(), c.Profile, c.Find)
+	goal := fmt.Sprintf("%.4g%% of requests inside the objective", 100*c.Goodput)
+	for i := range sizings {
+		s := &sizings[i]
+		s.Speedup *= c.Load.Speedup
+		load := fmt.Sprintf("%.3g requests/s (--speedup %.3g)", s.Rate, s.Speedup)
+		var answer string
+		switch {
+		case !s.Found:
+			answer = fmt.Sprintf("cannot keep %s, even with --workers %d at %s", goal, s.Workers, load)
+		case c.Find == "workers":
+			answer = fmt.Sprintf("needs --workers %d to keep %s at %s", s.Workers, goal, load)
+		case s.AtLimit:
+			answer = fmt.Sprintf("keeps %s at every rate tried, up to %s; the trace is too short to fill the fleet", goal, load)
+		default:
+			answer = fmt.Sprintf("keeps %s up to %s with --workers %d", goal, load, s.Workers)
+		}
+		result.Notes = append(result.Notes, s.Policy+" "+answer+".")
+		if c.Find == "rate" {
+			result.Sweep = append(result.Sweep, s.Tried...)
+		}
+	}
+	result.Extra = map[string]any{"sizing": sizings}
+}

@@ -1,0 +1,289 @@
+// Package sim replays a trace in virtual time through the product's router,
+// against modelled engines.
+//
+// The router gets the calls that the proxy would make and nothing more. It is
+// told neither a reply's length before its end nor the engine's count of cached
+// tokens, which a live stream seldom carries.
+package sim
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/report"
+	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/simengine"
+	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/kv"
+)
+
+const (
+	// maxWorkers bounds a fleet, and maxBlocks its caches, which take about 100
+	// bytes a block in the engines and the index.
+	maxWorkers = 4096
+	maxBlocks  = 1 << 26
+
+	// DefaultEventLag and DefaultPredictedTTL are the defaults of the command's flags.
+	DefaultEventLag     = 5 * time.Millisecond
+	DefaultPredictedTTL = 5 * time.Second
+
+	// hop is the time between router and engine, each way. Without it, holding
+	// a request until the last moment would look free.
+	hop   = 500 * time.Microsecond
+	model = "model"
+)
+
+// A Config describes a fleet and its router.
+type Config struct {
+	Policy  string
+	Workers int
+	// CacheTokens and Speeds are dealt to the workers in turn. Either may be
+	// empty, for the engine's default.
+	CacheTokens []int
+	Speeds      []float64
+	BlockSize   int
+	Profile     simengine.Profile
+	// EventLag is how long cache events take to reach the router.
+	EventLag, PredictedTTL time.Duration
+	// NoEvents makes the engines publish nothing, and NoStream makes each reply
+	// reach the router in one piece. TTFT is then still the engine's.
+	NoEvents, NoStream bool
+	Seed               uint64
+	Objective          report.Objective
+}
+
+// A simulation is one run. Everything that is on its way somewhere takes a
+// fixed time, so each kind waits in a plain first-in, first-out line.
+type simulation struct {
+	Config
+	router  *route.Router
+	space   route.Space
+	workers agenda
+	now     time.Duration
+	tick    time.Duration
+
+	requests line[*request]
+	replies  line[reply]
+	batches  line[*batch]
+	spare    []*batch
+}
+
+type request struct {
+	simengine.Request
+	res    *route.Reservation
+	sample *report.Sample
+}
+
+type reply struct {
+	*request
+	first, last bool
+}
+
+// A batch is a copy of one step's events.
+type batch struct {
+	from   *route.Worker
+	events []kv.Event
+	blocks []kv.EngineHash
+}
+
+// Run replays the trace. One Config gives one result.
+func Run(ctx context.Context, config Config, requests trace.Trace) (report.Run, error) {
+	s, err := newSimulation(config)
+	if err != nil {
+		return report.Run{}, err
+	}
+	samples := make([]report.Sample, len(requests))
+	for arrived, steps := 0, 0; ; steps++ {
+		if steps%4096 == 0 && ctx.Err() != nil {
+			return report.Run{}, ctx.Err()
+		}
+		arrival, step := simengine.Never, s.workers[0].next
+		if arrived < len(requests) {
+			arrival = requests[arrived].Arrival
+		}
+		s.now = min(step, s.requests.due(), s.batches.due(), s.replies.due(), s.tick, arrival)
+		switch s.now {
+		case simengine.Never:
+			run := report.Summarize(config.Policy, samples, config.Objective)
+			run.Simulated = true
+			return run, nil
+		case step:
+			s.step(s.workers[0])
+		case s.requests.due():
+			s.start(s.requests.pop())
+		case s.batches.due():
+			b := s.batches.pop()
+			b.from.Apply(s.clock(), b.events)
+			s.spare = append(s.spare, b)
+		case s.replies.due():
+			s.relay(s.replies.pop())
+		case s.tick:
+			s.tickRouter()
+		default:
+			s.submit(&requests[arrived], &samples[arrived])
+			arrived++
+		}
+	}
+}
+
+// Check reports what is wrong with the settings, if anything.
+func (c Config) Check() error {
+	switch {
+	case c.Workers < 1 || c.Workers > maxWorkers:
+		return fmt.Errorf("a fleet has 1 to %d workers, not %d", maxWorkers, c.Workers)
+	case c.BlockSize < 1:
+		return fmt.Errorf("block size %d is not positive", c.BlockSize)
+	case c.EventLag < 0 || c.EventLag > time.Hour:
+		return fmt.Errorf("the event lag is from 0 to 1h, not %v", c.EventLag)
+	case c.FleetTokens()/c.BlockSize > maxBlocks:
+		return fmt.Errorf("the fleet's caches have %d blocks in all, and at most %d can be simulated", c.FleetTokens()/c.BlockSize, maxBlocks)
+	}
+	for _, speed := range c.Speeds {
+		if !(speed >= 1e-3 && speed <= 1e3) {
+			return fmt.Errorf("a worker's speed is from 0.001 to 1000, not %v", speed)
+		}
+	}
+	_, err := c.newRouter()
+	return err
+}
+
+func (c Config) newRouter() (*route.Router, error) {
+	return route.New(route.Config{Policy: c.Policy, Seed: c.Seed, PredictedTTL: c.PredictedTTL, MaxIndexBlocks: maxBlocks})
+}
+
+func newSimulation(config Config) (*simulation, error) {
+	if err := config.Check(); err != nil {
+		return nil, err
+	}
+	router, err := config.newRouter()
+	if err != nil {
+		return nil, err
+	}
+	s := &simulation{Config: config, router: router, space: route.Space{Model: model, BlockSize: config.BlockSize}, tick: simengine.Never}
+	for i := range config.Workers {
+		w := &worker{next: simengine.Never, place: i}
+		capacity := dealt(config.CacheTokens, i, simengine.DefaultCacheTokens)
+		if w.Worker, err = router.Add(route.WorkerConfig{
+			ID: strconv.Itoa(i), Models: []string{model}, Space: s.space, CapacityTokens: capacity, Events: !config.NoEvents, Owner: w,
+		}); err != nil {
+			return nil, err
+		}
+		if w.engine, err = simengine.New(simengine.Config{
+			Profile: config.Profile, BlockSize: config.BlockSize, CacheTokens: capacity, Speed: dealt(config.Speeds, i, 1),
+			Source: kv.Source{Worker: w.IndexID()}, Seed: uint64(i),
+		}); err != nil {
+			return nil, err
+		}
+		w.SetRoutable(true)
+		s.workers = append(s.workers, w)
+	}
+	return s, nil
+}
+
+// FleetTokens returns the size of all the caches together.
+func (c Config) FleetTokens() (tokens int) {
+	for i := range c.Workers {
+		tokens += dealt(c.CacheTokens, i, simengine.DefaultCacheTokens)
+	}
+	return tokens
+}
+
+func dealt[T any](values []T, i int, otherwise T) T {
+	if len(values) == 0 {
+		return otherwise
+	}
+	return values[i%len(values)]
+}
+
+var epoch = time.Unix(0, 0)
+
+func (s *simulation) clock() time.Time { return epoch.Add(s.now) }
+
+// submit brings a request to the router.
+func (s *simulation) submit(line *trace.Request, sample *report.Sample) {
+	*sample = report.Sample{Arrival: s.now, PromptTokens: line.InputTokens, OutputTokens: line.OutputTokens}
+	hashes := line.AppendHashes(nil, s.BlockSize)
+	r := &request{sample: sample}
+	r.Request = simengine.Request{PromptTokens: line.InputTokens, OutputTokens: line.OutputTokens, Hashes: hashes, Owner: r}
+	send := func(res *route.Reservation, err error) {
+		if sample.Failed = err != nil; err == nil {
+			r.res = res
+			s.requests.push(s.now+hop, r)
+		}
+	}
+	res, waiter, err := s.router.Submit(s.clock(), &route.Request{
+		Model: model, Stream: !s.NoStream,
+		Prompts: []route.Prompt{{Space: s.space, Tokens: line.InputTokens, Counted: true, Hashes: hashes, Exact: len(hashes)}},
+	}, send)
+	if waiter == nil {
+		send(res, err)
+	} else {
+		s.tickRouter()
+	}
+}
+
+func (s *simulation) tickRouter() {
+	s.tick = simengine.Never
+	if next := s.router.Tick(s.clock()); !next.IsZero() {
+		s.tick = next.Sub(epoch)
+	}
+}
+
+// start brings a request to its engine.
+func (s *simulation) start(r *request) {
+	w := r.res.Worker.Owner().(*worker)
+	if err := w.engine.Add(s.now, &r.Request); errors.Is(err, simengine.ErrTooLong) {
+		r.sample.Failed = true
+		s.replies.push(s.now+hop, reply{request: r, last: true})
+	}
+	s.workers.reschedule(w)
+}
+
+func (s *simulation) step(w *worker) {
+	step := w.engine.Step()
+	if len(step.Events) > 0 && !s.NoEvents {
+		s.batches.push(s.now+s.EventLag, s.copyEvents(w, step.Events))
+	}
+	for _, r := range step.First {
+		s.replies.push(s.now+hop, reply{request: r.Owner.(*request), first: true})
+	}
+	for _, r := range step.Finished {
+		s.replies.push(s.now+hop, reply{request: r.Owner.(*request), last: true})
+	}
+	s.workers.reschedule(w)
+}
+
+// copyEvents copies events out of the engine's buffers, joining each run of removals.
+func (s *simulation) copyEvents(w *worker, events []kv.Event) *batch {
+	b := new(batch)
+	if last := len(s.spare) - 1; last >= 0 {
+		b, s.spare = s.spare[last], s.spare[:last]
+	}
+	b.from, b.events, b.blocks = w.Worker, b.events[:0], b.blocks[:0]
+	start := 0
+	for i := range events {
+		if i == 0 || events[i].Kind != kv.Removed || events[i-1].Kind != kv.Removed {
+			b.events, start = append(b.events, events[i]), len(b.blocks)
+		}
+		b.blocks = append(b.blocks, events[i].Blocks...)
+		b.events[len(b.events)-1].Blocks = b.blocks[start:]
+	}
+	return b
+}
+
+// relay brings the start or the end of a reply back to the router.
+func (s *simulation) relay(r reply) {
+	if r.first {
+		r.sample.TTFT, r.sample.CachedTokens = s.now-r.sample.Arrival, r.CachedTokens
+		if !s.NoStream {
+			r.res.FirstToken(s.clock())
+		}
+	}
+	if r.last {
+		r.sample.E2E = s.now - r.sample.Arrival
+		r.res.Release(s.clock(), route.Outcome{Served: !r.sample.Failed, OutputTokens: r.Generated, CachedTokens: -1})
+	}
+}
