@@ -1,0 +1,79 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/schollz/progressbar/v3"
+	"golang.org/x/term"
+
+	"github.com/stoker-llm/stoker/internal/lexicon"
+	"github.com/stoker-llm/stoker/internal/loadgen"
+	"github.com/stoker-llm/stoker/internal/report"
+	"github.com/stoker-llm/stoker/internal/trace"
+)
+
+type benchCommand struct {
+	URL           string        `name:"url" required:"" help:"Base URL of an OpenAI-compatible endpoint."`
+	Model         string        `help:"Model to ask for. The default is the first that the endpoint lists."`
+	APIKey        string        `name:"api-key" placeholder:"KEY" help:"Bearer token for the endpoint."`
+	API           string        `name:"api" enum:"chat,completions" default:"chat" help:"Route to call: chat or completions."`
+	Source        trace.Flags   `embed:""`
+	IgnoreEOS     bool          `name:"ignore-eos" default:"true" negatable:"" help:"Ask the engine for each reply's full length."`
+	Timeout       time.Duration `default:"30m" help:"Give up on a request after this long."`
+	EngineSpeedup float64       `default:"1" help:"The --speedup of the mock engines behind the URL: send that much faster, and report in their time."`
+	Label         string        `default:"live" help:"Name of the run in the report."`
+	Simulated     bool          `help:"Mark the engines as simulated. The built-in mock model and --engine-speedup imply it."`
+	Output        report.Flags  `embed:""`
+}
+
+func (c *benchCommand) Run(ctx context.Context) error {
+	if !(c.EngineSpeedup >= 1e-3 && c.EngineSpeedup <= 1000) {
+		return fmt.Errorf("--engine-speedup must be from 0.001 to 1000, not %v", c.EngineSpeedup)
+	}
+	if c.Timeout <= 0 {
+		return fmt.Errorf("--timeout must be above 0, not %v", c.Timeout)
+	}
+	if err := c.Output.Check(); err != nil {
+		return err
+	}
+	requests, err := c.Source.Load()
+	if err != nil {
+		return err
+	}
+
+	bar := progressbar.NewOptions(len(requests),
+		progressbar.OptionSetWriter(os.Stderr), progressbar.OptionSetVisibility(term.IsTerminal(int(os.Stderr.Fd()))),
+		progressbar.OptionSetDescription("requests"), progressbar.OptionShowCount(), progressbar.OptionSetWidth(30),
+		progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionSetRenderBlankState(true), progressbar.OptionClearOnFinish())
+	result, err := loadgen.Run(ctx, loadgen.Config{
+		URL: c.URL, Model: c.Model, APIKey: c.APIKey, Completions: c.API == "completions", AllowEOS: !c.IgnoreEOS,
+		EngineSpeedup: c.EngineSpeedup, Timeout: c.Timeout,
+		Progress: func(ended, failed int) {
+			if failed > 0 {
+				bar.Describe(fmt.Sprintf("requests (%d failed)", failed))
+			}
+			_ = bar.Set(ended) // A bar that cannot be drawn is no reason to stop.
+		},
+	}, requests)
+	_ = bar.Clear()
+	if err != nil {
+		return err
+	}
+
+	run := report.Summarize(c.Label, result.Samples, c.Output.Objective)
+	run.Simulated = c.Simulated || c.EngineSpeedup != 1 || result.Model == lexicon.Model
+	if err := c.Output.Write(os.Stdout, &report.Report{
+		Title: fmt.Sprintf("%s at speed-up %v, against %s", c.Source.Name(), c.Source.Speedup, result.Model),
+		Runs:  []report.Run{run}, Notes: result.Notes(),
+	}); err != nil {
+		return err
+	}
+	if run.Errors == run.Requests {
+		return fmt.Errorf("no request succeeded: %s", cmp.Or(append(result.Causes(), "stopped early")...))
+	}
+	return nil
+}
