@@ -23,6 +23,7 @@ type layout struct {
 // A shape is what has been learned of one publisher from its batches so far.
 type shape struct {
 	layout
+	probed    layout
 	confirmed bool // The layout is from an event, not from probing.
 	// A hybrid model has several cache groups, which announce the same hashes.
 	// Only the group that says most about prefix hits is followed.
@@ -233,7 +234,7 @@ func (d *decoder) learnGroup(r *record) {
 	if worth := worthOf(r.groupKind); r.group >= 0 && worth > d.shape.groupWorth {
 		if d.shape.groupWorth > 0 && r.group != d.shape.group {
 			d.startOver()
-			d.shape.confirmed = false
+			d.shape.layout, d.shape.confirmed = d.shape.probed, false
 		}
 		d.shape.group, d.shape.groupWorth = r.group, worth
 	}
@@ -245,7 +246,7 @@ func (d *decoder) learnLayout(r *record, seen layout) {
 	if r.blocks == 1 && seen.blockSize < d.shape.blockSize && (d.shape.confirmed || r.group >= 0) {
 		return
 	}
-	if seen != d.shape.layout {
+	if seen != d.shape.layout && d.shape.blockSize > 0 {
 		d.startOver()
 	}
 	d.shape.layout, d.shape.confirmed = seen, true

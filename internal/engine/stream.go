@@ -310,7 +310,8 @@ func (s *Stream) reset() {
 func (s *Stream) rewind() {
 	s.next, s.liveNext = 0, 0
 	clear(s.digests[:])
-	s.shape = shape{layout: layout{s.config.Source.BlockSize, s.config.Source.Eagle}}
+	probed := layout{s.config.Source.BlockSize, s.config.Source.Eagle}
+	s.shape = shape{layout: probed, probed: probed}
 }
 
 func (s *Stream) skip(err error) {
