@@ -16,7 +16,7 @@ var filters = map[string]function{
 	"upper":      textMethods["upper"],
 	"capitalize": textMethods["capitalize"],
 	"title": mapper(func(s string) string {
-		return titleCase(s, func(r rune) bool { return !isSpace(r) && !strings.ContainsRune("-({[<", r) })
+		return titleCase(s, func(r rune) bool { return !IsSpace(r) && !strings.ContainsRune("-({[<", r) })
 	}),
 	"string":     func(m *machine, v Value, _ arguments) Value { return m.text(v) },
 	"safe":       func(m *machine, v Value, _ arguments) Value { return m.text(v) },
@@ -142,7 +142,7 @@ func toReal(m *machine, v Value, args arguments) Value {
 		failf("cannot convert %s", typeName(v))
 	}
 	if is[*Text](v) {
-		if f, err := strconv.ParseFloat(strings.TrimFunc(m.string(v), isSpace), 64); err == nil {
+		if f, err := strconv.ParseFloat(strings.TrimFunc(m.string(v), IsSpace), 64); err == nil {
 			return f
 		}
 	}

@@ -92,10 +92,10 @@ func (l *lexer) data(n int, open string) {
 	text := l.take(n)
 	switch open {
 	case "{{-", "{%-", "{#-":
-		text = strings.TrimRightFunc(text, isSpace)
+		text = strings.TrimRightFunc(text, IsSpace)
 	case "{%", "{#":
 		last := strings.LastIndexByte(text, '\n') + 1
-		if (last > 0 || lineStart) && strings.TrimFunc(text[last:], isSpace) == "" {
+		if (last > 0 || lineStart) && strings.TrimFunc(text[last:], IsSpace) == "" {
 			text = text[:last]
 		}
 	}
@@ -115,7 +115,7 @@ func (l *lexer) close(mark string) {
 	}
 }
 
-func (l *lexer) skipSpace() { l.take(len(l.rest) - len(strings.TrimLeftFunc(l.rest, isSpace))) }
+func (l *lexer) skipSpace() { l.take(len(l.rest) - len(strings.TrimLeftFunc(l.rest, IsSpace))) }
 
 func (l *lexer) comment() {
 	end := strings.Index(l.rest, "#}")

@@ -48,7 +48,7 @@ var textMethods = map[string]function{
 	"capitalize": mapper(func(s string) string { return titleCase(s, func(rune) bool { return true }) }),
 	"isdigit":    classTest(unicode.IsDigit),
 	"isalpha":    classTest(unicode.IsLetter),
-	"isspace":    classTest(isSpace),
+	"isspace":    classTest(IsSpace),
 	"format":     braceFormat,
 	"replace":    replace,
 	"join": func(m *machine, separator Value, args arguments) Value {
@@ -282,7 +282,7 @@ func splitter(fromRight bool) function {
 				failf("splitting at whitespace with a limit is not supported")
 			}
 			m.spend(s.(*Text).Size() / 2)
-			return m.textList(strings.FieldsFunc(m.string(s), isSpace))
+			return m.textList(strings.FieldsFunc(m.string(s), IsSpace))
 		}
 		if !Truth(separator) {
 			failf("the separator is empty")

@@ -177,7 +177,7 @@ func (m *machine) equalTexts(a, b *Text) bool {
 
 // strip removes chars, or whitespace if that is nil, from the ends of t.
 func (m *machine) strip(t *Text, chars Value, left, right bool) *Text {
-	drop := isSpace
+	drop := IsSpace
 	if chars != nil {
 		set := m.string(chars)
 		drop = func(r rune) bool { return strings.ContainsRune(set, r) }
@@ -202,8 +202,8 @@ func (m *machine) strip(t *Text, chars Value, left, right bool) *Text {
 	return m.piece(p)
 }
 
-// isSpace is Python's str.isspace.
-func isSpace(r rune) bool { return unicode.IsSpace(r) || 0x1c <= r && r <= 0x1f }
+// IsSpace is Python's str.isspace.
+func IsSpace(r rune) bool { return unicode.IsSpace(r) || 0x1c <= r && r <= 0x1f }
 
 // joined returns v, which must be a string, as a text of one piece.
 func (m *machine) joined(v Value) *Text {

@@ -1,0 +1,92 @@
+package prompt
+
+import (
+	"github.com/stoker-llm/stoker/internal/jinja"
+	"github.com/stoker-llm/stoker/internal/jsonscan"
+	"github.com/stoker-llm/stoker/internal/tokenizer"
+)
+
+// A Codec is one model's tokenizer and chat templates. It is safe for concurrent use.
+type Codec struct {
+	tokenizer       *tokenizer.Tokenizer
+	plain, forTools *chatTemplate
+	id              uint64 // keeps its entries in a Cache apart from other codecs'
+}
+
+// Tokenizer returns the model's tokenizer.
+func (c *Codec) Tokenizer() *tokenizer.Tokenizer { return c.tokenizer }
+
+// Tokens appends the tokens that vLLM would make of r, or of the first prompt
+// of a batch (see Request.Split). It uses no cache. For images and the like it
+// gives stand-ins (see IsMedia). An Other request is read as a chat.
+func (c *Codec) Tokens(dst []uint32, r *Request) ([]uint32, error) {
+	start := len(dst)
+	var before, after []uint32
+	if r.hasIDs() {
+		var ok bool
+		if dst, ok = r.prompt.AppendUint32s(dst); !ok {
+			return dst[:start], errBadIDs
+		}
+	} else {
+		w := newWorkspace()
+		defer w.release()
+		if err := c.render(w, r); err != nil {
+			return dst, err
+		}
+		before, after = c.specials(r)
+		w.text = jinja.Append(w.text[:0], w.pieces...)
+		dst = append(c.encode(append(dst, before...), w.text, true, w.hasMedia), after...)
+	}
+	return dst[:start+len(r.truncate(dst[start:], len(before), len(after)))], nil
+}
+
+func (c *Codec) specials(r *Request) (before, after []uint32) {
+	if !r.addsSpecials() {
+		return nil, nil
+	}
+	return c.tokenizer.Specials()
+}
+
+// render leaves the text of r in w.pieces.
+func (c *Codec) render(w *workspace, r *Request) error {
+	if !r.isChat() {
+		return w.readText(r)
+	}
+	if err := w.read(r); err != nil {
+		return err
+	}
+	if r.body.Get("chat_template").Text() != "" {
+		return errOwnTemplate
+	}
+	if w.tools != nil {
+		return c.forTools.render(w)
+	}
+	return c.plain.render(w)
+}
+
+func (w *workspace) readText(r *Request) error {
+	if r.prompt.Kind() != jsonscan.String {
+		return errNoPrompt
+	}
+	w.pieces = w.JSONText(r.prompt).AppendPieces(w.pieces)
+	return nil
+}
+
+// encode tokenizes text that is the first of a prompt or follows a cut.
+func (c *Codec) encode(dst []uint32, text []byte, first, hasMedia bool) []uint32 {
+	for ; ; first = false {
+		var digest, rest []byte
+		if hasMedia {
+			text, digest, rest = cutMedia(text)
+		}
+		if first {
+			dst = c.tokenizer.Append(dst, text)
+		} else {
+			dst = c.tokenizer.AppendRest(dst, text)
+		}
+		if digest == nil {
+			return dst
+		}
+		dst, text = appendStandIns(dst, digest), rest
+	}
+}

@@ -1,0 +1,178 @@
+package prompt
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"github.com/stoker-llm/stoker/internal/hub"
+	"github.com/stoker-llm/stoker/internal/jinja"
+	"github.com/stoker-llm/stoker/internal/jsonscan"
+	"github.com/stoker-llm/stoker/internal/lexicon"
+	"github.com/stoker-llm/stoker/internal/tokenizer"
+)
+
+const (
+	tokenizerFile    = "tokenizer.json"
+	configFile       = "tokenizer_config.json"
+	specialsFile     = "special_tokens_map.json"
+	templateFile     = "chat_template.jinja"
+	toolTemplateFile = "additional_chat_templates/tool_use.jinja"
+	processorFile    = "chat_template.json"
+	// maxTemplateBytes is fifty times the longest published template.
+	maxTemplateBytes = 1 << 20
+)
+
+// modelFiles are all that the tokenizer and the templates read. Only the first must exist.
+var modelFiles = []string{
+	tokenizerFile, configFile, "config.json", specialsFile, "added_tokens.json", templateFile, toolTemplateFile, processorFile,
+}
+
+var builtIn = sync.OnceValues(func() (*Codec, error) { return loadFiles(lexicon.Files()) })
+
+// IsPath reports whether Load takes nameOrDir for a path: it exists, or it
+// cannot be the name of a model on the hub.
+func IsPath(nameOrDir string) bool {
+	_, err := os.Stat(nameOrDir)
+	return nameOrDir != lexicon.Model && (err == nil || !hub.IsName(nameOrDir))
+}
+
+// Load reads a model's tokenizer and chat templates from a folder, from the
+// Hugging Face hub (OWNER/MODEL, with an optional @REVISION), or for
+// lexicon.Model from the binary. A template that is missing or not understood
+// is no error here; Tokens reports it for each chat.
+func Load(ctx context.Context, nameOrDir string) (*Codec, error) {
+	if nameOrDir == lexicon.Model {
+		return builtIn()
+	}
+	files, err := openModel(ctx, nameOrDir)
+	var codec *Codec
+	if err == nil {
+		codec, err = loadFiles(files)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("tokenizer %q: %w", nameOrDir, err)
+	}
+	return codec, nil
+}
+
+func openModel(ctx context.Context, nameOrDir string) (fs.FS, error) {
+	if !IsPath(nameOrDir) {
+		files, err := hub.FromEnv().Fetch(ctx, nameOrDir, modelFiles)
+		if err != nil {
+			return nil, fmt.Errorf("no such folder, and on the hub: %w", err)
+		}
+		return files, nil
+	}
+	dir := nameOrDir
+	if rest, ok := strings.CutPrefix(dir, "~/"); ok { // A shell leaves the tilde in MODEL=~/dir.
+		if home, err := os.UserHomeDir(); err == nil {
+			dir = filepath.Join(home, rest)
+		}
+	}
+	switch info, err := os.Stat(dir); {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, errors.New("no such folder")
+	case err != nil:
+		return nil, err
+	case !info.IsDir() && filepath.Base(dir) == tokenizerFile:
+		dir = filepath.Dir(dir)
+	case !info.IsDir():
+		return nil, fmt.Errorf("expected a folder with a %s, not a file", tokenizerFile)
+	}
+	if _, err := os.Stat(filepath.Join(dir, tokenizerFile)); errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("the folder has no %s", tokenizerFile)
+	}
+	return os.DirFS(dir), nil
+}
+
+func loadFiles(files fs.FS) (*Codec, error) {
+	tok, err := tokenizer.Load(files)
+	if err != nil {
+		return nil, err
+	}
+	r := fileReader{files: files}
+	config := r.json(configFile)
+	specials := specialTokens(config)
+	if !config.Get("added_tokens_decoder").Present() { // Only older folders use the second file.
+		specials = append(specials, specialTokens(r.json(specialsFile))...)
+	}
+	plain, forTools := r.text(templateFile), r.text(toolTemplateFile)
+	if plain == "" {
+		plain = namedTemplate(config.Get("chat_template"), "default")
+		forTools = cmp.Or(forTools, namedTemplate(config.Get("chat_template"), "tool_use"))
+	}
+	// vLLM prefers a multimodal processor's template, unless there are tools.
+	processor := r.json(processorFile).Get("chat_template").Text()
+	plain, forTools = cmp.Or(processor, plain), cmp.Or(forTools, plain, processor)
+	if r.err != nil {
+		return nil, r.err
+	}
+	if max(len(plain), len(forTools)) > maxTemplateBytes {
+		return nil, fmt.Errorf("the chat template is longer than %d bytes", maxTemplateBytes)
+	}
+	c := &Codec{tokenizer: tok, id: rand.Uint64(), plain: newChatTemplate(plain, specials)}
+	if c.forTools = c.plain; forTools != plain {
+		c.forTools = newChatTemplate(forTools, specials)
+	}
+	return c, nil
+}
+
+// A fileReader reads files that may be missing, and keeps the first error.
+type fileReader struct {
+	files fs.FS
+	err   error
+}
+
+func (r *fileReader) text(name string) string {
+	data, err := fs.ReadFile(r.files, name)
+	if !errors.Is(err, fs.ErrNotExist) {
+		r.err = cmp.Or(r.err, err)
+	}
+	return string(data)
+}
+
+func (r *fileReader) json(name string) jsonscan.Value {
+	// Python writes an unbounded length as Infinity, which is not JSON.
+	text := strings.ReplaceAll(r.text(name), `": Infinity`, `": null`)
+	v, err := jsonscan.Parse(cmp.Or(strings.TrimPrefix(text, "\ufeff"), "null"))
+	if err != nil {
+		r.err = cmp.Or(r.err, fmt.Errorf("%s: %w", name, err))
+	}
+	return v
+}
+
+// namedTemplate picks from a list of templates. A lone one is the default.
+func namedTemplate(templates jsonscan.Value, name string) string {
+	for t := range templates.Elements() {
+		if t.Get("name").Text() == name {
+			return strings.Clone(t.Get("template").Text())
+		}
+	}
+	if name == "default" {
+		return strings.Clone(templates.Text())
+	}
+	return ""
+}
+
+// specialTokens returns the variables such as bos_token that a file defines.
+func specialTokens(config jsonscan.Value) (tokens []jinja.Entry) {
+	for _, object := range []jsonscan.Value{config, config.Get("extra_special_tokens")} {
+		for name, v := range object.Members() {
+			if v.Kind() == jsonscan.Object {
+				v = v.Get("content")
+			}
+			if strings.HasSuffix(name, "_token") && v.Kind() == jsonscan.String {
+				tokens = append(tokens, jinja.Entry{Key: strings.Clone(name), Value: jinja.NewText(strings.Clone(v.Text()))})
+			}
+		}
+	}
+	return tokens
+}

@@ -1,0 +1,151 @@
+package prompt
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/stoker-llm/stoker/internal/jinja"
+	"github.com/stoker-llm/stoker/internal/jsonscan"
+)
+
+// billingHeader starts a line that Claude Code changes with every request.
+// vLLM drops it from system prompts, to keep their prefix cacheable.
+const billingHeader = "x-anthropic-billing-header"
+
+// readChat reads a request of OpenAI's chat API.
+func (w *workspace) readChat(body jsonscan.Value, generate bool) error {
+	messages := body.Get("messages")
+	if messages.Kind() != jsonscan.Array {
+		return errNoMessages
+	}
+	for v := range messages.Elements() {
+		if err := w.readMessage(v); err != nil {
+			return err
+		}
+	}
+	if tools := body.Get("tools"); tools.Present() {
+		w.tools = w.List(8)
+		for tool := range tools.Elements() {
+			function := tool.Get("function")
+			if function.Kind() != jsonscan.Object {
+				return errBadTool
+			}
+			added := w.addTool(w.JSONText(function.Get("name")), function, w.FromJSON(function.Get("parameters")))
+			if deferred := tool.Get("defer_loading"); deferred.Present() {
+				added.Set("defer_loading", flag(deferred, false))
+				if inner, _ := added.Get("function"); !function.Get("defer_loading").Present() {
+					inner.(*jinja.Dict).Set("defer_loading", flag(deferred, false))
+				}
+			}
+		}
+	}
+	w.generate = flag(body.Get("add_generation_prompt"), generate)
+	w.resume = flag(body.Get("continue_final_message"), false)
+	w.readOptions(body, body.Get("reasoning_effort"))
+	if documents := body.Get("documents"); documents.Present() {
+		w.options = append(w.options, jinja.Entry{Key: "documents", Value: w.FromJSON(documents)})
+	}
+	return nil
+}
+
+func (w *workspace) readMessage(v jsonscan.Value) (err error) {
+	var m message
+	var content, calls jsonscan.Value
+	var olderReasoning *jinja.Text
+	for key, member := range v.Members() {
+		switch key {
+		case "role":
+			m.role = w.role(member)
+		case "content":
+			content = member
+		case "tool_calls":
+			calls = member
+		case "tool_call_id":
+			m.callID = w.optionalText(member)
+		case "name":
+			m.name = w.optionalText(member)
+		case "reasoning":
+			m.reasoning = w.optionalText(member)
+		case "reasoning_content":
+			olderReasoning = w.optionalText(member)
+		}
+	}
+	if m.role == nil {
+		return errBadMessage
+	}
+	if m.parts, err = w.readContent(content); err != nil {
+		return err
+	}
+	if m.reasoning == nil {
+		m.reasoning = olderReasoning
+	}
+	for call := range calls.Elements() {
+		function := call.Get("function")
+		if function.Kind() != jsonscan.Object {
+			return errBadTool
+		}
+		m.calls = append(m.calls, toolCall{w.optionalText(call.Get("id")), w.JSONText(function.Get("name")), w.arguments(function.Get("arguments"))})
+	}
+	if m.role != roleAssistant {
+		m.calls, m.reasoning = nil, nil
+	}
+	if m.role != roleTool {
+		m.callID = nil
+	}
+	if m.role == roleSystem {
+		m.parts = w.withoutBillingHeader(m.parts)
+	}
+	w.messages = append(w.messages, m)
+	return nil
+}
+
+func (w *workspace) withoutBillingHeader(parts []part) []part {
+	for i, p := range parts {
+		if p.kind == textPart && p.text.HasPrefix(billingHeader) {
+			_, rest, _ := strings.Cut(p.text.String(), "\n")
+			if parts[i].text = w.Text(rest); rest == "" {
+				parts[i].text = nil
+			}
+		}
+	}
+	return slices.DeleteFunc(parts, func(p part) bool { return p.text == nil })
+}
+
+// mediaKinds maps a part's type to the type that templates see.
+var mediaKinds = map[string]string{
+	"image_url": "image", "input_image": "image", "image_embeds": "image", "prompt_embeds": "image",
+	"audio_url": "audio", "input_audio": "audio", "audio_embeds": "audio",
+	"video_url": "video", "video_embeds": "video",
+}
+
+func (w *workspace) readContent(content jsonscan.Value) (parts []part, err error) {
+	if content.Kind() == jsonscan.String {
+		return w.addPart(nil, textPart, w.JSONText(content)), nil
+	}
+	if content.Present() && content.Kind() != jsonscan.Array {
+		return nil, errBadMessage
+	}
+	for v := range content.Elements() {
+		switch kind := v.Get("type").Text(); {
+		case v.Kind() == jsonscan.String:
+			parts = w.addPart(parts, textPart, w.JSONText(v))
+		case kind == "text" || kind == "input_text" || kind == "output_text" || kind == "refusal" || kind == "thinking":
+			if text := v.Get(kind[strings.IndexByte(kind, '_')+1:]); text.Present() {
+				parts = w.addPart(parts, textPart, w.JSONText(text))
+			}
+		case kind == referencePart:
+			parts = w.addPart(parts, referencePart, w.JSONText(v.Get("name")))
+		default:
+			for key := range v.Members() { // A part may leave out its type.
+				if kind == "" && mediaKinds[key] != "" {
+					kind = key
+				}
+			}
+			if mediaKinds[kind] == "" {
+				return nil, errBadMessage
+			}
+			parts = w.addMedia(parts, mediaKinds[kind], v)
+		}
+	}
+	return parts, nil
+}

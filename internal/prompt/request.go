@@ -1,0 +1,204 @@
+// Package prompt predicts the tokens and block hashes that an engine will make
+// of a request.
+//
+// Parse indexes the body. The readers (read_*.go) turn each API's request into
+// one form, a chat, as vLLM's adapters do. A Codec renders and tokenizes that
+// (template.go, codec.go), skipping what a Cache has seen (blocks.go). A Hasher
+// chooses between a Codec, the engine's own answer (remote.go) and the
+// request's bytes.
+package prompt
+
+import (
+	"errors"
+	"strings"
+	"unsafe"
+
+	"github.com/stoker-llm/stoker/internal/jsonscan"
+)
+
+// An API is the route that a request came by.
+type API uint8
+
+// Of an Other request (rerank, score, tokenize, count_tokens) only the model is read.
+const (
+	Chat API = iota
+	Completion
+	Responses
+	Messages
+	Embeddings
+	Other
+)
+
+func (a API) String() string {
+	return [...]string{"chat", "completions", "responses", "messages", "embeddings", "other"}[min(a, Other)]
+}
+
+// A Request is a parsed body. Its exported fields are copies; a field that is
+// absent or of the wrong type is zero.
+type Request struct {
+	API                  API
+	Model                string
+	Stream, IncludeUsage bool
+	// MaxTokens is the limit on each choice's output, and Choices is at least 1.
+	MaxTokens, Choices       int
+	Salt, PreviousResponseID string
+
+	body jsonscan.Value
+	// prompt is the text or ids to tokenize, if the request is no chat. Of a
+	// batch it is the first, and batch is the whole.
+	prompt, batch jsonscan.Value
+}
+
+// Parse reads a request's body. The body must not change while the Request is
+// passed to this package, which never writes to it or keeps it.
+//
+// It fails only for malformed or too deeply nested JSON, or a body that is not
+// an object: other faults are the engine's to refuse.
+func Parse(api API, body []byte) (*Request, error) {
+	return parse(api, unsafe.String(unsafe.SliceData(body), len(body)))
+}
+
+func parse(api API, body string) (*Request, error) {
+	root, err := jsonscan.Parse(strings.TrimPrefix(body, "\ufeff")) // Python's decoder skips a byte order mark.
+	if err != nil {
+		return nil, err
+	}
+	if root.Kind() != jsonscan.Object {
+		return nil, errors.New("the request is not a JSON object")
+	}
+	text := func(name string) string { return strings.Clone(root.Get(name).Text()) }
+	r := &Request{API: api, Model: text("model"), Choices: 1, body: root}
+	if api >= Other {
+		return r, nil
+	}
+	r.Salt = text("cache_salt")
+	r.Stream = flag(root.Get("stream"), false)
+	r.IncludeUsage = flag(root.Get("stream_options").Get("include_usage"), false)
+	r.Choices = max(count(root.Get("n")), 1)
+	limit := root.Get("max_tokens")
+	switch api {
+	case Chat:
+		if newer := root.Get("max_completion_tokens"); newer.Present() {
+			limit = newer
+		}
+	case Responses:
+		limit, r.PreviousResponseID = root.Get("max_output_tokens"), text("previous_response_id")
+	case Completion:
+		r.setPrompt(root.Get("prompt"))
+	case Embeddings:
+		r.setPrompt(root.Get("input"))
+	}
+	r.MaxTokens = count(limit)
+	return r, nil
+}
+
+func (r *Request) setPrompt(v jsonscan.Value) {
+	r.prompt = v
+	if first := v.First(); first.Kind() == jsonscan.String || first.Kind() == jsonscan.Array {
+		r.prompt = first
+		for element := range v.Elements() {
+			if element != first {
+				r.batch = v
+				break
+			}
+		}
+	}
+}
+
+// Split returns a request for each prompt of a batch, or else r alone.
+func (r *Request) Split() []*Request {
+	if !r.batch.Present() {
+		return []*Request{r}
+	}
+	var all []*Request
+	for prompt := range r.batch.Elements() {
+		one := *r
+		one.prompt, one.batch = prompt, jsonscan.Value{}
+		all = append(all, &one)
+	}
+	return all
+}
+
+// flag reads a boolean as leniently as the engines' validators do.
+func flag(v jsonscan.Value, fallback bool) bool {
+	if !v.Present() {
+		return fallback
+	}
+	switch strings.ToLower(strings.Trim(v.Raw(), `"`)) {
+	case "true", "1", "1.0", "yes", "on", "t", "y":
+		return true
+	}
+	return false
+}
+
+// count reads a number that is not negative, and caps it so that sums and
+// products of counts cannot overflow.
+func count(v jsonscan.Value) int {
+	n, _ := v.Int()
+	return min(max(n, 0), 1<<30)
+}
+
+func (r *Request) isChat() bool {
+	return r.API != Completion && (r.API != Embeddings || !r.prompt.Present() && r.body.Get("messages").Present())
+}
+
+func (r *Request) hasIDs() bool { return r.prompt.Kind() == jsonscan.Array }
+
+// addsSpecials reports whether the engine puts the tokenizer's special tokens round the text.
+func (r *Request) addsSpecials() bool {
+	if r.API == Responses {
+		return false
+	}
+	return flag(r.body.Get("add_special_tokens"), !r.isChat())
+}
+
+// tokenLimit returns truncate_prompt_tokens, or 0 if the request gives no length.
+func (r *Request) tokenLimit() int { return count(r.body.Get("truncate_prompt_tokens")) }
+
+// truncate cuts a prompt to the request's limit. Unless the request names a
+// side, the tokenizer does the cutting and spares the special tokens that it added.
+func (r *Request) truncate(tokens []uint32, before, after int) []uint32 {
+	limit := r.tokenLimit()
+	if limit == 0 || len(tokens) <= limit {
+		return tokens
+	}
+	side := r.body.Get("truncation_side").Text()
+	if side != "" || before+after > limit {
+		before, after = 0, 0
+	}
+	head := before
+	if side == "right" || side == "" && r.API == Embeddings {
+		head = limit - after
+	}
+	return append(tokens[:head], tokens[len(tokens)-(limit-head):]...)
+}
+
+// lengthIsKnown reports whether the engine will need room for every token that
+// we find, whatever its settings.
+func (r *Request) lengthIsKnown() bool {
+	limit, _ := r.body.Get("truncate_prompt_tokens").Int()
+	choice := r.body.Get("tool_choice")
+	dropsTools := (choice.Text() == "none" || choice.Get("type").Text() == "none") && r.body.Get("tools").First().Present()
+	return limit >= 0 && !dropsTools && !r.batch.Present() && r.body.Get("truncation").Text() != "auto"
+}
+
+// ParseAny is Parse for a body whose route is not known. One with "prompt" is
+// a Completion; one with "messages" a Chat, or with "system" too a Messages
+// request; and one with "input" a Responses request.
+func ParseAny(body []byte) (*Request, error) {
+	r, err := Parse(Chat, body)
+	if err != nil {
+		return nil, err
+	}
+	switch has := func(name string) bool { return r.body.Get(name).Present() }; {
+	case has("messages") && has("system"):
+		return Parse(Messages, body)
+	case has("messages"):
+		return r, nil
+	case has("prompt"):
+		return Parse(Completion, body)
+	case has("input"):
+		return Parse(Responses, body)
+	}
+	return nil, errors.New(`the request has neither "prompt" nor "messages"`)
+}

@@ -1,0 +1,257 @@
+package prompt
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/stoker-llm/stoker/internal/jinja"
+)
+
+// A chatTemplate is a model's template and the ways in which vLLM adapts a chat to it.
+type chatTemplate struct {
+	*jinja.Template
+	err            error         // why there is no Template
+	specials       []jinja.Entry // bos_token and the like
+	wantsParts     bool          // content is a list, not a string
+	knowsDeveloper bool          // else that role becomes system
+	systemFirst    bool          // it refuses a system message after the first turn
+	offEffort      string        // the reasoning effort that stands for no thinking
+}
+
+var (
+	errNoTemplate  = errors.New("the model has no chat template")
+	errOwnTemplate = errors.New("the request brings its own chat template")
+	errNoResume    = errors.New("continue_final_message is set, but the template does not end with that message's text")
+)
+
+func newChatTemplate(source string, specials []jinja.Entry) *chatTemplate {
+	if source == "" {
+		return &chatTemplate{err: errNoTemplate}
+	}
+	parsed, err := jinja.Parse(source)
+	if err != nil {
+		return &chatTemplate{err: fmt.Errorf("the chat template is not understood: %w", err)}
+	}
+	t := &chatTemplate{
+		Template:       parsed,
+		specials:       specials,
+		wantsParts:     parsed.LoopsOverContent(),
+		knowsDeveloper: strings.Contains(source, `"developer"`) || strings.Contains(source, `'developer'`),
+		offEffort:      "none",
+	}
+	t.systemFirst = t.try(nil, roleSystem, roleUser, roleSystem, roleUser) == ""
+	off := t.try(withEffort(nil, "none"), roleUser)
+	for _, effort := range []string{"low", "medium", "high", "xhigh", "max"} {
+		if off == "" || off == t.try(withEffort(nil, effort), roleUser) {
+			t.offEffort = "low"
+		}
+	}
+	return t
+}
+
+// try renders a chat with these roles. It returns "" if that fails.
+func (t *chatTemplate) try(options []jinja.Entry, roles ...*jinja.Text) string {
+	w := newWorkspace()
+	defer w.release()
+	w.options, w.generate = options, true
+	for _, role := range roles {
+		w.addMessage(role, w.Text("Hi"))
+	}
+	if t.render(w) != nil {
+		return ""
+	}
+	return string(jinja.Append(nil, w.pieces...))
+}
+
+// render turns w.chat into w.pieces.
+func (t *chatTemplate) render(w *workspace) error {
+	if t.err != nil {
+		return t.err
+	}
+	messages := w.messages
+	if t.systemFirst && slices.ContainsFunc(messages, func(m message) bool { return m.inline }) {
+		messages = w.gatherSystem(messages, noText)
+	}
+	if !t.knowsDeveloper && slices.ContainsFunc(messages, func(m message) bool { return m.role == roleDeveloper }) {
+		messages = w.developerAsSystem(messages)
+	}
+	if w.resume {
+		if messages = w.tagLastText(messages); messages == nil {
+			return errNoResume
+		}
+	}
+	list := w.List(len(messages))
+	for i := range messages {
+		list.Items = append(list.Items, w.messageDict(&messages[i], t.wantsParts))
+	}
+	options := w.options
+	if w.thinkingOff {
+		options = withEffort(options, t.offEffort)
+	}
+	var tools jinja.Value
+	if w.tools != nil {
+		tools = w.tools
+	}
+	w.variables = append(append(w.variables, t.specials...), jinja.Entry{Key: "tools", Value: tools}, jinja.Entry{Key: "documents"})
+	w.variables = append(append(w.variables, options...), jinja.Entry{Key: "messages", Value: list}, jinja.Entry{Key: "add_generation_prompt", Value: w.generate})
+	var err error
+	if w.pieces, err = t.Render(w.pieces, &w.Arena, w.variables); err != nil {
+		return fmt.Errorf("the chat template fails: %w", err)
+	}
+	if w.resume {
+		return w.cutAtTag()
+	}
+	return nil
+}
+
+func (w *workspace) messageDict(m *message, wantsParts bool) *jinja.Dict {
+	d := w.Dict(3)
+	if m.reasoning != nil {
+		d.Set("thinking", m.reasoning)
+	}
+	d.Set("role", m.role)
+	isText := func(p part) bool { return p.kind == textPart }
+	switch {
+	case !wantsParts:
+		d.Set("content", w.flatten(m.parts, false))
+	case m.role == roleTool && !slices.ContainsFunc(m.parts, func(p part) bool { return !isText(p) }):
+		d.Set("content", w.flatten(m.parts, true))
+	default:
+		d.Set("content", w.partList(m.parts))
+	}
+	if len(m.calls) > 0 {
+		d.Set("tool_calls", w.callList(m.calls, func(arguments *jinja.Dict) jinja.Value { return arguments }))
+	}
+	if m.reasoning != nil {
+		d.Set("reasoning", m.reasoning)
+		d.Set("reasoning_content", m.reasoning)
+	}
+	if m.callID != nil {
+		d.Set("tool_call_id", m.callID)
+	}
+	if m.name != nil {
+		d.Set("name", m.name)
+	}
+	if m.role == roleDeveloper {
+		d.Set("tools", nil)
+	}
+	return d
+}
+
+// flatten joins parts with newlines. Media go first, where vLLM puts their placeholders.
+func (w *workspace) flatten(parts []part, keepEmpty bool) *jinja.Text {
+	if len(parts) == 1 {
+		return parts[0].text
+	}
+	var joined *jinja.Text
+	for _, media := range [...]bool{true, false} {
+		for _, p := range parts {
+			if p.isMedia() == media && (keepEmpty || p.text.Size() > 0) {
+				joined = w.join(joined, newline, p.text)
+			}
+		}
+	}
+	return cmp.Or(joined, noText)
+}
+
+func (w *workspace) partList(parts []part) *jinja.List {
+	list := w.List(len(parts))
+	for _, p := range parts {
+		if p.kind == referencePart {
+			list.Items = append(list.Items, w.dict("type", w.Text(p.kind), "name", p.text))
+			continue
+		}
+		list.Items = append(list.Items, w.dict("type", w.Text(textPart), "text", p.text))
+		if p.isMedia() { // Its marker has just gone in as text.
+			media := w.Dict(1)
+			media.Set("type", w.Text(p.kind))
+			list.Items = append(list.Items, media)
+		}
+	}
+	return list
+}
+
+// callList lists calls with their keys in the order that vLLM's validation leaves.
+func (w *workspace) callList(calls []toolCall, encode func(arguments *jinja.Dict) jinja.Value) *jinja.List {
+	list := w.List(len(calls))
+	for _, call := range calls {
+		d := w.Dict(3)
+		if call.id != nil {
+			d.Set("id", call.id)
+		}
+		d.Set("function", w.dict("arguments", encode(call.arguments), "name", call.name))
+		d.Set("type", wordFunction)
+		list.Items = append(list.Items, d)
+	}
+	return list
+}
+
+func (w *workspace) developerAsSystem(messages []message) []message {
+	messages = slices.Clone(messages)
+	late := false
+	for i := range messages {
+		if m := &messages[i]; m.role == roleDeveloper || m.role == roleSystem {
+			m.role, late = roleSystem, i > 0
+		}
+	}
+	if late {
+		return w.gatherSystem(messages, w.Text("\n\n"))
+	}
+	return messages
+}
+
+// gatherSystem joins every system message into one at the start.
+func (w *workspace) gatherSystem(messages []message, separator *jinja.Text) []message {
+	var joined *jinja.Text
+	gathered := make([]message, 1, len(messages)+1)
+	for _, m := range messages {
+		if m.role != roleSystem {
+			gathered = append(gathered, m)
+		} else if text := w.flatten(m.parts, false); text.Size() > 0 {
+			joined = w.join(joined, separator, text)
+		}
+	}
+	gathered[0] = message{role: roleSystem, parts: w.addPart(nil, textPart, cmp.Or(joined, noText))}
+	return gathered
+}
+
+// To continue a message, transformers puts this tag after its text and cuts
+// the output there. The space tells whether the template trims the text.
+const resumeTag = "CONTINUE_FINAL_MESSAGE_TAG "
+
+// tagLastText returns a copy of messages with resumeTag at the end, or nil if there are none.
+func (w *workspace) tagLastText(messages []message) []message {
+	if len(messages) == 0 {
+		return nil
+	}
+	messages = slices.Clone(messages)
+	last := &messages[len(messages)-1]
+	last.parts = slices.Clone(last.parts)
+	for i, p := range slices.Backward(last.parts) {
+		if p.kind == textPart {
+			last.parts[i].text = w.Concat(p.text, w.Text(resumeTag))
+			return messages
+		}
+	}
+	last.parts = append(last.parts, part{textPart, w.Text(resumeTag)})
+	return messages
+}
+
+func (w *workspace) cutAtTag() error {
+	w.text = jinja.Append(w.text[:0], w.pieces...)
+	at := bytes.LastIndex(w.text, []byte(strings.TrimSpace(resumeTag)))
+	if at < 0 {
+		return errNoResume
+	}
+	text := string(w.text[:at])
+	if !bytes.HasPrefix(w.text[at:], []byte(resumeTag)) {
+		text = strings.TrimRightFunc(text, jinja.IsSpace)
+	}
+	clear(w.pieces)
+	w.pieces = append(w.pieces[:0], jinja.Piece{Data: text})
+	return nil
+}
