@@ -18,8 +18,9 @@ import (
 type cli struct {
 	LogLevel slog.Level `default:"info" placeholder:"LEVEL" help:"Least severe messages to log: debug, info, warn or error."`
 
-	Sim   simCommand   `cmd:"" help:"Replay a trace through the router in virtual time, against simulated engines."`
-	Bench benchCommand `cmd:"" help:"Replay a trace against a live OpenAI-compatible endpoint."`
+	Sim      simCommand      `cmd:"" help:"Replay a trace through the router in virtual time, against simulated engines."`
+	Bench    benchCommand    `cmd:"" help:"Replay a trace against a live OpenAI-compatible endpoint."`
+	Tokenize tokenizeCommand `cmd:"" help:"Print the token ids that an engine would make of each request on standard input."`
 }
 
 func main() {

@@ -92,7 +92,8 @@ func (w *workspace) flatName(namespace, name jsonscan.Value) *jinja.Text {
 }
 
 // customToolSchema is the parameters that vLLM gives a tool that takes free text.
-var customToolSchema, _ = jsonscan.Parse(`{"type":"object","properties":{"input":{"type":"string"}},"required":["input"]}`)
+var customToolSchema, _ = jsonscan.Parse(`{"type":"object","properties":{"input":{"type":"string",
+	"description":"The freeform text payload for this tool."}},"required":["input"],"additionalProperties":false}`)
 
 // readResponsesTool skips hosted tools, which the model is not shown.
 func (w *workspace) readResponsesTool(tool jsonscan.Value) {
