@@ -90,9 +90,8 @@ func (c *Client) getJSON(ctx context.Context, path string) (gjson.Result, error)
 	if err := c.get(ctx, path, func(_ http.Header, body []byte) { text = string(body) }); err != nil {
 		return gjson.Result{}, err
 	}
-	// gjson reads what it can, which suits Python's habit of writing NaN and Infinity.
 	reply := gjson.Parse(text)
-	if reply.Type != gjson.JSON {
+	if reply.Type != gjson.JSON || !gjson.Valid(text) {
 		return gjson.Result{}, fmt.Errorf("GET %s%s: %w", c.spec.URL, path, errNotJSON)
 	}
 	return reply, nil

@@ -203,6 +203,32 @@ func TestDecodingAllocatesNothing(t *testing.T) {
 	}
 }
 
+// BenchmarkTokens compares our loop with the library's, on a mix of widths like that of real text.
+func BenchmarkTokens(b *testing.B) {
+	const n = 100_000
+	random := rand.New(rand.NewPCG(1, 2))
+	data, dst := msgp.AppendArrayHeader(nil, n), make([]uint32, n+1)
+	for range n {
+		data = msgp.AppendUint32(data, random.Uint32N([]uint32{200, 68_000, 68_000, 68_000, 68_000}[random.IntN(5)]))
+	}
+	for name, read := range map[string]func(){
+		"ours": func() { (&cursor{data: data}).tokens(dst) },
+		"msgp": func() {
+			_, rest, _ := msgp.ReadArrayHeaderBytes(data)
+			for i := range n {
+				dst[i], rest, _ = msgp.ReadUint32Bytes(rest)
+			}
+		},
+	} {
+		b.Run(name, func(b *testing.B) {
+			for b.Loop() {
+				read()
+			}
+			b.ReportMetric(float64(b.Elapsed())/float64(b.N)/n, "ns/token")
+		})
+	}
+}
+
 // FuzzDecode checks that what is accepted is well formed, and that a used
 // decoder and one without the short cut for removals both agree with a fresh one.
 func FuzzDecode(f *testing.F) {

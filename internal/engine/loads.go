@@ -89,9 +89,9 @@ func (m loadMetrics) from(path string) loadReader {
 	return func(ctx context.Context, c *Client) (loads []Load, err error) {
 		err = c.get(ctx, path, func(header http.Header, page []byte) {
 			started := startTime(page)
-			if stamp := header.Get("Process-Start-Time-Unix"); stamp != "" { // llama.cpp's way.
-				seconds, _ := strconv.ParseFloat(stamp, 64)
-				started = unixTime(seconds)
+			// Despite its name, llama.cpp's header counts microseconds from the machine's boot.
+			if stamp, err := strconv.ParseInt(header.Get("Process-Start-Time-Unix"), 10, 64); err == nil {
+				started = time.UnixMicro(stamp)
 			}
 			loads = m.read(page, started)
 		})

@@ -46,7 +46,8 @@ type Model struct {
 type Info struct {
 	Kind    Kind
 	Version string
-	// Started changes when the engine's process restarts.
+	// Started changes when the engine's process restarts. It is for comparing:
+	// llama.cpp's is no real date.
 	Started time.Time
 	Models  []Model
 	// Tokenizer is a hub name, or a folder on the engine's machine.
@@ -133,7 +134,7 @@ func (c *Client) listModels(ctx context.Context) (models []Model, owner string, 
 			MaxContext: count(entry.Get("max_model_len")),
 			JSON:       []byte(entry.Raw),
 		}
-		if model.ID == "" || !gjson.Valid(entry.Raw) {
+		if model.ID == "" {
 			continue
 		}
 		for _, alias := range entry.Get("aliases").Array() {
@@ -185,41 +186,41 @@ func (c *Client) probeVLLM(ctx context.Context, info *Info) ([]publisher, error)
 	if unlessAbsent(err) != nil {
 		return nil, err
 	}
-	var publishers []publisher
-	for key, config := range sources.Map() {
-		rank, err := strconv.Atoi(key)
-		if err != nil || rank < 0 || rank >= maxRanks || config.Get("publisher").Str == "null" || config.Get("endpoint").Str == "" {
-			continue
+	for key := range sources.Map() {
+		if rank, err := strconv.ParseUint(key, 10, 16); err == nil {
+			ranks = append(ranks, int(rank))
 		}
-		events := config.Get("endpoint").Str
-		publishers = append(publishers, publisher{rank: rank, events: events, replay: config.Get("replay_endpoint").Str, binds: bindsByName(events)})
-		ranks = append(ranks, rank)
 	}
-	if len(ranks) > 0 {
-		first := slices.Min(ranks)
-		info.Ranks = slices.Max(ranks) - first + 1
-		for i := range publishers {
-			publishers[i].firstRank = first
-			publishers[i].rank -= first
-		}
+	if len(ranks) == 0 {
+		return nil, nil
+	}
+	first := slices.Min(ranks)
+	info.Ranks = min(slices.Max(ranks)-first+1, maxRanks)
+	publishers := make([]publisher, info.Ranks)
+	for rank := range publishers {
+		config := sources.Get(strconv.Itoa(first + rank))
+		events := config.Get("endpoint").Str
+		publishers[rank] = publisher{firstRank: first, events: events, replay: config.Get("replay_endpoint").Str, binds: bindsByName(events)}
 	}
 	return publishers, nil
 }
 
 // readVLLMCache fills in what vLLM's metrics say of its cache, and returns the ranks that they name.
 func readVLLMCache(page []byte, info *Info) (ranks []int) {
-	for s := range samples(page, vllmLoads.running) {
-		ranks = append(ranks, s.count("engine"))
-	}
-	for s := range samples(page, "vllm:cache_config_info") {
-		ranks = append(ranks, s.count("engine"))
+	const config = "vllm:cache_config_info"
+	for _, name := range []string{vllmLoads.running, config} {
+		for s := range samples(page, name) {
+			if len(s.label(vllmLoads.rankLabel)) > 0 {
+				ranks = append(ranks, s.count(vllmLoads.rankLabel))
+			}
+		}
 	}
 	slices.Sort(ranks)
 	ranks = slices.Compact(ranks)
-	for s := range samples(page, "vllm:cache_config_info") {
+	for s := range samples(page, config) {
 		info.BlockSize = cmp.Or(s.count("effective_attention_block_size"), s.count("block_size"))
 		// The number of blocks is summed over the ranks; the number of tokens is not.
-		info.CapacityTokens = cmp.Or(s.count("kv_cache_size_tokens"), s.count("num_gpu_blocks")/len(ranks)*s.count("block_size"))
+		info.CapacityTokens = cmp.Or(s.count("kv_cache_size_tokens"), s.count("num_gpu_blocks")/max(len(ranks), 1)*s.count("block_size"))
 		info.NoPrefixCache = string(s.label("enable_prefix_caching")) == "False"
 	}
 	info.Started = startTime(page)
@@ -264,7 +265,7 @@ func (c *Client) probeSGLang(ctx context.Context, info *Info) ([]publisher, erro
 	}
 	publishers := make([]publisher, info.Ranks)
 	for rank := range publishers {
-		publishers[rank] = publisher{rank: rank, events: forRank(first.events, rank), replay: forRank(first.replay, rank), binds: first.binds}
+		publishers[rank] = publisher{events: forRank(first.events, rank), replay: forRank(first.replay, rank), binds: first.binds}
 	}
 	return publishers, nil
 }

@@ -13,49 +13,62 @@ import (
 // endOfReplay is the sequence number of a replay's last reply, which has no batch.
 const endOfReplay = math.MaxUint64
 
-// errHole means that a replay skipped batches. An engine's replay socket drops
-// what does not fit in its queue of 1,000 replies, and even its end mark.
-var errHole = errors.New("the replay skipped batches")
+var (
+	// errHole means that a replay skipped batches. An engine's replay socket drops
+	// what does not fit in its queue of 1,000 replies, and even its end mark.
+	errHole = errors.New("the replay skipped batches")
+	// errRestarted ends a request, or a connection, that began with a process that is gone.
+	errRestarted = errors.New("the engine has restarted")
+)
 
 // catchUp applies the batches that the replay socket holds beyond the cursor.
-// With verify it first checks that they are from the process whose batches were
-// applied, and reports whether that was settled, one way or the other.
-func (s *Stream) catchUp(ctx context.Context, verify bool) (settled bool) {
-	r := replay{Stream: s, unverified: verify && s.next > 0}
-	for {
-		before := r.progress
-		err := r.request(ctx)
-		if ctx.Err() != nil {
-			break
-		}
-		if err != nil && r.progress > before {
-			continue // Ask again from where it broke off.
-		}
-		if err != nil {
-			s.warn("the replay socket does not answer, so lost cache events cannot be recovered",
-				"replay", s.config.Source.Replay.String(), "error", err)
-		}
-		break
-	}
-	if r.recovered {
-		s.count(func(n *StreamStats) { n.Replays++ })
-	}
+// It first checks that they are from the process whose batches were applied, and
+// reports whether that was settled, one way or the other.
+func (s *Stream) catchUp(ctx context.Context) (settled bool) {
+	r := replay{Stream: s, unverified: s.next > 0, witness: endOfReplay}
+	r.run(ctx)
 	return !r.unverified
+}
+
+// fillGap replays the batches before a live one, and any after it. It fails if
+// the live batch turns out to be from a process that has since been replaced.
+func (s *Stream) fillGap(ctx context.Context, sequence uint64, payload []byte) error {
+	r := replay{Stream: s, witness: sequence, witnessDigest: digest(sequence, payload)}
+	if r.run(ctx); r.contradicted {
+		s.restart()
+		return errRestarted
+	}
+	return nil
 }
 
 // A replay is one attempt to catch up, which may take several requests.
 type replay struct {
 	*Stream
 	unverified bool // The batch before the cursor has yet to be compared with the publisher's.
-	recovered  bool // A batch was applied.
-	progress   int  // Grows with each step that makes another request worth its while.
+	// witness is the number of a batch that came live, which the replay must agree with.
+	witness, witnessDigest uint64
+	contradicted           bool
+	recovered              bool // A batch was applied.
+	advanced               bool // The last request got somewhere, so another is worth its while.
 }
 
-// errRestarted ends a request that has found a new process.
-var errRestarted = errors.New("the engine has restarted")
+func (r *replay) run(ctx context.Context) {
+	err := r.request(ctx)
+	for err != nil && r.advanced && ctx.Err() == nil {
+		err = r.request(ctx)
+	}
+	if err != nil && ctx.Err() == nil {
+		r.warn("the replay socket does not answer, so lost cache events cannot be recovered",
+			"replay", r.config.Source.Replay.String(), "error", err)
+	}
+	if r.recovered {
+		r.count(func(n *StreamStats) { n.Replays++ })
+	}
+}
 
 // request asks for the batches from the cursor on, and applies them.
 func (r *replay) request(ctx context.Context) error {
+	r.advanced = false
 	conn, err := zmtp.Dial(ctx, r.config.Source.Replay, zmtp.Dealer, r.timing.socket)
 	if err != nil {
 		return err
@@ -68,16 +81,14 @@ func (r *replay) request(ctx context.Context) error {
 	if err := conn.Send(nil, binary.BigEndian.AppendUint64(nil, from)); err != nil {
 		return err
 	}
-	deadline := time.Now().Add(r.timing.replayWait)
 	for first := true; ; first = false {
-		sequence, payload, err := nextReply(conn, from, deadline)
+		sequence, payload, err := nextReply(conn, from, time.Now().Add(r.timing.replayWait))
 		if err != nil {
 			return err
 		}
 		if r.unverified {
+			r.unverified, r.advanced = false, true
 			// The same process still has the last batch applied, or has only later ones.
-			r.unverified = false
-			r.progress++
 			if sequence == endOfReplay || sequence == from && !r.remembers(sequence, payload) {
 				r.restart()
 				return errRestarted
@@ -90,15 +101,16 @@ func (r *replay) request(ctx context.Context) error {
 		switch {
 		case sequence == endOfReplay:
 			return nil
+		case sequence == r.witness && digest(sequence, payload) != r.witnessDigest:
+			r.contradicted = true
+			return nil
 		case sequence > from && !first:
 			return errHole
 		case sequence > from:
 			r.lose("the engine's replay buffer does not reach back far enough: raise its buffer_steps")
 		}
 		r.apply(sequence, payload)
-		from, deadline = r.next, time.Now().Add(r.timing.replayWait)
-		r.recovered = true
-		r.progress++
+		from, r.recovered, r.advanced = r.next, true, true
 	}
 }
 

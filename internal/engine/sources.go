@@ -34,9 +34,9 @@ type EventSource struct {
 
 // A publisher is a rank's sockets as its engine describes them.
 type publisher struct {
-	rank, firstRank int
-	events, replay  string
-	binds           bool // The engine binds events. It always binds replay.
+	firstRank      int
+	events, replay string // Empty for none.
+	binds          bool   // The engine binds events. It always binds replay.
 }
 
 // bindsByName is the rule by which engines choose to bind an address.
@@ -62,12 +62,12 @@ func forRank(address string, rank int) string {
 }
 
 // findSources sets info.Sources from the spec and from what the engine
-// described, and warns of each socket that cannot be read from here.
+// described, by rank, and warns of each socket that cannot be read from here.
 func (c *Client) findSources(ctx context.Context, info *Info, publishers []publisher) {
 	switch {
 	case c.spec.Events == Off:
 		return
-	case c.spec.Events == "" && len(publishers) == 0:
+	case c.spec.Events == "" && !slices.ContainsFunc(publishers, func(p publisher) bool { return p.events != "" }):
 		if (info.Kind == VLLM || info.Kind == SGLang) && !info.NoPrefixCache {
 			info.warnf("the engine names no event socket, so its cache is predicted: start it with --kv-events-config, or give the socket as events=")
 		}
@@ -77,8 +77,8 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 	place := locator{ctx: ctx, workerHost: host}
 	for rank := range info.Ranks {
 		var described publisher
-		if i := slices.IndexFunc(publishers, func(p publisher) bool { return p.rank == rank }); i >= 0 {
-			described = publishers[i]
+		if rank < len(publishers) {
+			described = publishers[rank]
 		}
 		source := EventSource{
 			Rank: uint32(rank), Ranks: uint32(info.Ranks), FirstRank: uint32(described.firstRank),

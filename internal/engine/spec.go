@@ -80,7 +80,7 @@ func (s Spec) String() string {
 func (s Spec) GoString() string { return strconv.Quote(s.String()) }
 
 // apiKeys matches an api-key override, and any misspelling that has "key" in it.
-var apiKeys = regexp.MustCompile(`(?i)(key[^,=]*=)[^,]*`)
+var apiKeys = regexp.MustCompile(`(?i)(,[^,=:]*key[^,=:]*[=:])[^,]*`)
 
 // ParseSpec reads a URL and its overrides, such as
 // "10.0.0.5:8000,events=tcp://10.0.0.5:5557". An error is one line, which
@@ -102,7 +102,8 @@ func ParseSpec(text string) (Spec, error) {
 	if _, err = parseSpec(public); err == nil {
 		err = errors.New("its credentials or scheme are malformed: percent-encode a password, and give it once, in the first URL")
 	}
-	return Spec{}, fmt.Errorf("worker %.200q: %w", public, err)
+	name, _, _ := strings.Cut(public, ",")
+	return Spec{}, fmt.Errorf("worker %.200q: %w", name, err)
 }
 
 func parseSpec(text string) (Spec, error) {

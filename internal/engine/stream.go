@@ -165,7 +165,7 @@ func (s *Stream) follow(ctx context.Context, conn *zmtp.Conn) error {
 	pause := s.timing.firstPoll
 	if s.canReplay() {
 		s.liveNext = 0
-		if !s.catchUp(ctx, true) && s.next > 0 && ctx.Err() == nil {
+		if !s.catchUp(ctx) && s.next > 0 && ctx.Err() == nil {
 			s.lose("no replay vouches for what was read before the connection was lost")
 			s.rewind()
 		}
@@ -175,7 +175,7 @@ func (s *Stream) follow(ctx context.Context, conn *zmtp.Conn) error {
 		frames, err := conn.Recv(poll)
 		switch {
 		case errors.Is(err, zmtp.ErrIdle):
-			s.catchUp(ctx, true)
+			s.catchUp(ctx)
 			pause = min(2*pause, s.timing.lastPoll)
 			poll = time.Now().Add(pause)
 		case err != nil:
@@ -184,13 +184,15 @@ func (s *Stream) follow(ctx context.Context, conn *zmtp.Conn) error {
 			s.skip(errors.New("a message is not a topic, a sequence number and a payload"))
 		default:
 			poll = time.Time{}
-			s.live(ctx, binary.BigEndian.Uint64(frames[1]), frames[2])
+			if err := s.live(ctx, binary.BigEndian.Uint64(frames[1]), frames[2]); err != nil {
+				return err
+			}
 		}
 	}
 }
 
-// live handles a message from the publisher.
-func (s *Stream) live(ctx context.Context, sequence uint64, payload []byte) {
+// live handles a message from the publisher. An error ends the connection.
+func (s *Stream) live(ctx context.Context, sequence uint64, payload []byte) error {
 	rising := sequence >= s.liveNext
 	if sequence < s.next {
 		// A replay can run ahead of the live messages. Numbers that fall back,
@@ -198,7 +200,7 @@ func (s *Stream) live(ctx context.Context, sequence uint64, payload []byte) {
 		if rising || s.remembers(sequence, payload) {
 			s.liveNext = max(s.liveNext, sequence+1)
 			s.count(func(n *StreamStats) { n.Duplicates++ })
-			return
+			return nil
 		}
 		s.restart()
 	}
@@ -206,10 +208,9 @@ func (s *Stream) live(ctx context.Context, sequence uint64, payload []byte) {
 	if sequence > s.next {
 		s.count(func(n *StreamStats) { n.Gaps++ })
 		if s.canReplay() {
-			s.catchUp(ctx, false)
-		}
-		if ctx.Err() != nil {
-			return
+			if err := cmp.Or(s.fillGap(ctx, sequence, payload), ctx.Err()); err != nil {
+				return err
+			}
 		}
 		if sequence > s.next {
 			s.lose("batches are missing and no replay has them")
@@ -218,6 +219,7 @@ func (s *Stream) live(ctx context.Context, sequence uint64, payload []byte) {
 	if sequence >= s.next {
 		s.apply(sequence, payload)
 	}
+	return nil
 }
 
 // apply gives a batch to the sink and moves the cursor past it.

@@ -73,12 +73,31 @@ func TestEngineRestartIsSeenWithNoLiveMessage(t *testing.T) {
 	}
 }
 
+// A reader that lags may find a gap in the old process's messages when the new
+// process already answers replays.
+func TestEngineRestartBehindAGap(t *testing.T) {
+	f := newFakeRank(t)
+	r := f.read()
+	f.publish(storeP)
+	r.waitFor(StreamStats{Batches: 1})
+	f.record()
+	f.record()
+	late := f.history[2]
+	f.forget()
+	f.record(storeQ)
+	f.recordUpTo(4)
+	f.sendFrames(nil, sequenceFrame(2), late)
+	r.waitFor(StreamStats{Batches: 6, Gaps: 1, Replays: 2, Restarts: 1})
+	r.wantOverlap(promptP, 0)
+	r.wantOverlap(promptQ, 3)
+}
+
 func TestLostConnection(t *testing.T) {
 	start := func(t *testing.T, options ...option) (*fakeRank, *reader) {
 		f := newFakeRank(t)
 		r := f.read(options...)
 		f.publish(storeP)
-		r.waitFor(StreamStats{Batches: 1})
+		eventually(t, "the batch", func() bool { return r.Stats().Batches == 1 })
 		return f, r
 	}
 	t.Run("replay vouches", func(t *testing.T) {
