@@ -158,34 +158,42 @@ func (c *cursor) tokens(dst []uint32) (_ []uint32, pairs bool) {
 
 // plainTokens reads unsigned integers of up to 32 bits into dst, and returns
 // how many it could. Token ids are most of an event's bytes, and their widths
-// vary at random, so it does not branch on the width.
+// vary at random, so it does not branch on the width. It takes each next tag
+// from the word that it has already loaded, to shorten the chain of loads.
 func (c *cursor) plainTokens(dst []uint32) int {
-	data, at := c.data, 0
-	for i := range dst {
-		if at+8 > len(data) || tokenForms[data[at]].size == 0 {
-			c.data = data[at:]
-			return i
+	data, at, n := c.data, uint(0), 0
+	if len(data) < 8 {
+		return 0
+	}
+	forms, last := &tokenForms, uint(len(data)-8)
+	for tag := data[0]; n < len(dst) && at <= last; n++ {
+		form := &forms[tag]
+		if form.size == 0 {
+			break
 		}
-		form := tokenForms[data[at]]
-		dst[i] = uint32(binary.BigEndian.Uint64(data[at:])>>(form.shift&63)) & form.mask
-		at += int(form.size)
+		word := binary.BigEndian.Uint64(data[at:at+8]) >> (form.shift & 63)
+		tag, dst[n] = byte(word), uint32(word>>8)&form.mask
+		at += uint(form.size)
 	}
 	c.data = data[at:]
-	return len(dst)
+	return n
 }
 
-// tokenForms says, for each tag, how to cut an unsigned integer out of the 8
-// bytes that start at the tag. Other tags have size 0.
-var tokenForms = func() (forms [256]struct {
+// A tokenForm says how to cut an unsigned integer, and the byte after it, out
+// of the 8 bytes that start at its tag.
+type tokenForm struct {
 	size, shift uint8
 	mask        uint32
-}) {
+}
+
+// tokenForms has the form of each tag. A size of 0 marks any other kind of value.
+var tokenForms = func() (forms [256]tokenForm) {
 	for tag := range 0x80 {
-		forms[tag].size, forms[tag].shift, forms[tag].mask = 1, 56, 0x7f
+		forms[tag] = tokenForm{size: 1, shift: 48, mask: 0x7f}
 	}
 	for tag := tagUint8; tag <= tagUint32; tag++ {
 		width := uint8(1) << (tag - tagUint8)
-		forms[tag].size, forms[tag].shift, forms[tag].mask = 1+width, 56-8*width, uint32(uint64(1)<<(8*width)-1)
+		forms[tag] = tokenForm{size: 1 + width, shift: 48 - 8*width, mask: uint32(uint64(1)<<(8*width) - 1)}
 	}
 	return forms
 }()

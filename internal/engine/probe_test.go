@@ -315,7 +315,7 @@ func TestLlamaCppRestartShows(t *testing.T) {
 	stamps <- "900000000000"
 	stamps <- "900007000000"
 	first := must(client.Probe(t.Context())).Started
-	if same, later := must(client.Loads(t.Context()))[0].Started, must(client.Loads(t.Context()))[0].Started; first.IsZero() || same != first || later == first {
+	if same, later := must(client.Loads(t.Context()))[0].Started, must(client.Loads(t.Context()))[0].Started; first.IsZero() || !same.Equal(first) || later.Equal(first) {
 		t.Errorf("the starts are %v, %v and %v", first, same, later)
 	}
 }

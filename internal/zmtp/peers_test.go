@@ -142,6 +142,9 @@ func TestZmq4Publisher(t *testing.T) {
 	// The address is taken, so this subscriber connects.
 	s := Subscriber{Endpoint: listenZmq4(t, pub), Mode: BindOrConnect}
 	conn := must(s.Next(t.Context()))
+	if s.Mode != Connect {
+		t.Error("the subscriber would bind the publisher's address during a restart")
+	}
 	for deadline := soon(); len(pub.(zmq4.Topics).Topics()) == 0; time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatal("no subscription came")

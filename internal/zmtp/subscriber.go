@@ -25,7 +25,7 @@ const (
 	Connect Mode = iota
 	// Bind binds the endpoint and waits for a publisher to connect.
 	Bind
-	// BindOrConnect binds the endpoint, or dials it when it is already bound.
+	// BindOrConnect binds the endpoint, or turns into Connect if a publisher has bound it.
 	BindOrConnect
 )
 
@@ -64,6 +64,7 @@ func (s *Subscriber) Next(ctx context.Context) (*Conn, error) {
 	if err := s.bind(ctx, options); err != nil {
 		if errors.Is(err, ErrTaken) && s.Mode == BindOrConnect {
 			if conn, err := Dial(ctx, s.Endpoint, Sub, options); err == nil {
+				s.Mode = Connect // Never take the address from a publisher that is restarting.
 				return conn, nil
 			}
 		}
