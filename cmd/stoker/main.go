@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"github.com/alecthomas/kong"
+
+	"github.com/stoker-llm/stoker/internal/route"
 )
 
 // A command's Run method may ask for a context.Context, which ends on SIGINT
@@ -18,6 +20,7 @@ import (
 type cli struct {
 	LogLevel slog.Level `default:"info" placeholder:"LEVEL" help:"Least severe messages to log: debug, info, warn or error."`
 
+	Serve    serveCommand    `cmd:"" help:"Route OpenAI requests to the engines that will answer soonest."`
 	Sim      simCommand      `cmd:"" help:"Replay a trace through the router in virtual time, against simulated engines."`
 	Bench    benchCommand    `cmd:"" help:"Replay a trace against a live OpenAI-compatible endpoint."`
 	Tokenize tokenizeCommand `cmd:"" help:"Print the token ids that an engine would make of each request on standard input."`
@@ -35,6 +38,7 @@ func run(args []string) error {
 	parser, err := kong.New(&root,
 		kong.Name("stoker"),
 		kong.Description("A KV-cache-aware router for fleets of LLM engines."),
+		kong.Vars{"policies": strings.Join(route.Policies(), ",")},
 		kong.DefaultEnvars("STOKER"))
 	if err != nil {
 		return err

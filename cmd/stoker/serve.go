@@ -1,0 +1,161 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"math/rand/v2"
+	"runtime/debug"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/proxy"
+	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/trace"
+)
+
+// Addresses are the router's two ports.
+type Addresses struct {
+	Listen string `default:"127.0.0.1:8080" help:"Address of the OpenAI-compatible front door."`
+	Admin  string `default:"127.0.0.1:8081" help:"Address of /workers, /explain and /metrics. It has no authentication."`
+}
+
+// Values of the repeatable flags hold commas, so their variables separate them with spaces.
+type serveCommand struct {
+	Addresses `embed:""`
+	Worker    []string `sep:"none" placeholder:"SPEC" help:"An engine's URL, with optional overrides: URL,id=NAME,events=tcp://HOST:PORT (repeatable)."`
+	Tokenizer []string `sep:"none" placeholder:"[MODEL=]NAME_OR_DIR" help:"Hugging Face name or folder of a tokenizer (repeatable). The default is the one that the engine names."`
+	APIKey    []string `name:"api-key" sep:"none" placeholder:"KEY[,pin][,priority]" help:"Admit only clients with this key, which may be given the right to pin or to set priority (repeatable)."`
+	Record    string   `placeholder:"FILE" help:"Write traffic as a trace of lengths and keyed hashes, with no text."`
+
+	Policy       string        `default:"predictive" enum:"${policies}" help:"How to choose a worker: ${enum}."`
+	PredictedTTL time.Duration `name:"predicted-ttl" default:"5s" help:"How long after prefill a routing decision stands in for the engine's events; 0 switches prediction off."`
+	EventThreads int           `placeholder:"N" help:"Event streams that may be applied at once. The default is one for each CPU."`
+
+	MaxBody            byteSize      `default:"64MiB" help:"Largest request body."`
+	MaxQueue           int           `placeholder:"N" help:"Most requests that may wait at the router; more get 429."`
+	MaxIndexBlocks     int           `placeholder:"N" help:"Cap on the blocks in each model's index."`
+	MaxPredictedBlocks int           `placeholder:"N" help:"Cap on the blocks in each model's predictions."`
+	PromptCache        byteSize      `default:"64MiB" help:"Memory for the hashes of recent prompts, which saves tokenizing a history again."`
+	StreamIdleTimeout  time.Duration `default:"2m" help:"End a stream that has begun to give tokens and then stalls this long; 0 means never."`
+	ShutdownGrace      time.Duration `default:"30s" help:"How long running requests may take to finish after SIGTERM."`
+}
+
+func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
+	config, err := c.config(ctx, log)
+	if err != nil {
+		return err
+	}
+	if c.Record != "" {
+		if config.Proxy.Recorder, err = trace.OpenRecorder(c.Record); err != nil {
+			return fmt.Errorf("--record: %w", err)
+		}
+		defer func() { err = errors.Join(err, config.Proxy.Recorder.Close()) }()
+	}
+	router, err := server.Start(config)
+	if err != nil {
+		return err
+	}
+	log.Info("serving", "url", router.URL, "admin", router.AdminURL, "policy", c.Policy)
+	if len(config.Workers) == 0 {
+		log.Warn("no workers yet; name them with --worker, or POST /workers on the admin port")
+	}
+	<-ctx.Done()
+	log.Info("shutting down", "grace", c.ShutdownGrace)
+	grace, cancel := context.WithTimeout(context.Background(), c.ShutdownGrace)
+	defer cancel()
+	if !router.Shutdown(grace) {
+		log.Warn("requests were still running at the end of --shutdown-grace")
+	}
+	return nil
+}
+
+func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Config, error) {
+	config := server.Config{
+		Listen: c.Listen, Admin: c.Admin, Log: log,
+		Route: route.Config{
+			Policy: c.Policy, Seed: rand.Uint64(), PredictedTTL: c.PredictedTTL,
+			MaxQueue: c.MaxQueue, MaxIndexBlocks: c.MaxIndexBlocks, MaxPredictedBlocks: c.MaxPredictedBlocks,
+		},
+		Fleet: fleet.Config{EventThreads: c.EventThreads, PromptCacheBytes: int(c.PromptCache), Codecs: map[string]*prompt.Codec{}},
+		Proxy: proxy.Config{MaxBody: int64(c.MaxBody), StreamIdleTimeout: c.StreamIdleTimeout},
+	}
+	for flag, value := range map[string]int64{
+		"predicted-ttl": int64(c.PredictedTTL), "stream-idle-timeout": int64(c.StreamIdleTimeout), "shutdown-grace": int64(c.ShutdownGrace),
+		"event-threads": int64(c.EventThreads), "max-queue": int64(c.MaxQueue),
+		"max-index-blocks": int64(c.MaxIndexBlocks), "max-predicted-blocks": int64(c.MaxPredictedBlocks),
+	} {
+		if value < 0 {
+			return config, fmt.Errorf("--%s must not be negative", flag)
+		}
+	}
+	for _, text := range words(c.Worker) {
+		spec, err := engine.ParseSpec(text)
+		if err != nil {
+			return config, fmt.Errorf("--worker: %w", err)
+		}
+		config.Workers = append(config.Workers, spec)
+	}
+	for _, text := range words(c.APIKey) {
+		key, err := proxy.ParseKey(text)
+		if err != nil {
+			return config, fmt.Errorf("--api-key: %w", err)
+		}
+		config.Proxy.Keys = append(config.Proxy.Keys, key)
+	}
+	for _, text := range c.Tokenizer {
+		model, source, ok := strings.Cut(text, "=")
+		if !ok {
+			model, source = "", text
+		}
+		if config.Fleet.Codecs[model] != nil {
+			return config, fmt.Errorf("--tokenizer %q is the second for its model; write each as MODEL=NAME_OR_DIR", text)
+		}
+		codec, err := prompt.Load(ctx, source)
+		if err != nil {
+			return config, fmt.Errorf("--tokenizer: %w", err)
+		}
+		config.Fleet.Codecs[model] = codec
+		debug.FreeOSMemory() // Loading needs several times what the tokenizer keeps.
+	}
+	return config, nil
+}
+
+// words splits each value at spaces that do not follow a comma. A blank value
+// stays, so that an unset shell variable is an error and not an absent flag.
+func words(values []string) (all []string) {
+	for _, value := range values {
+		start := len(all)
+		for _, field := range strings.Fields(value) {
+			if last := len(all) - 1; last >= start && strings.HasSuffix(all[last], ",") {
+				all[last] += field
+			} else {
+				all = append(all, field)
+			}
+		}
+		if len(all) == start {
+			all = append(all, "")
+		}
+	}
+	return all
+}
+
+// A byteSize is a flag such as 8GiB or 8G.
+type byteSize int64
+
+func (s *byteSize) UnmarshalText(text []byte) error {
+	n, err := humanize.ParseBytes(string(text))
+	if err != nil || n == 0 || n > math.MaxInt64/2 {
+		return fmt.Errorf("%q is not a size such as 64MiB", text)
+	}
+	*s = byteSize(n)
+	return nil
+}

@@ -1,0 +1,65 @@
+package admin
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+// An Explanation is the reply of POST /explain.
+type Explanation struct {
+	PromptTokens int         `json:"prompt_tokens"`
+	Chosen       string      `json:"chosen"`
+	ChosenRank   uint32      `json:"chosen_rank"`
+	Workers      []Candidate `json:"workers"`
+}
+
+// A Candidate is one rank that could serve the request.
+type Candidate struct {
+	ID           string       `json:"id"`
+	Rank         uint32       `json:"rank"`
+	InFlight     int          `json:"in_flight"`
+	CostMS       float64      `json:"cost_ms"`
+	CachedTokens CachedTokens `json:"cached_tokens"`
+}
+
+// CachedTokens says how much of the prompt a rank holds, and where.
+type CachedTokens struct {
+	Device    int `json:"device"`
+	Host      int `json:"host"`
+	Disk      int `json:"disk"`
+	Predicted int `json:"predicted"`
+}
+
+func (a admin) explain(r *http.Request) (int, any) {
+	body, status, err := readBody(r, a.MaxBody)
+	if err != nil {
+		return status, err
+	}
+	parsed, err := prompt.ParseAny(body)
+	if err != nil {
+		return http.StatusBadRequest, err
+	}
+	var peeked route.Explanation
+	req, err := a.Fleet.Describe(r.Context(), parsed)
+	if err == nil {
+		peeked, err = a.Fleet.Router.Peek(time.Now(), req)
+	}
+	switch {
+	case errors.Is(err, route.ErrUnknownModel):
+		return http.StatusNotFound, fmt.Errorf("no worker serves the model %.200q", parsed.Model)
+	case errors.Is(err, route.ErrTooLong):
+		return http.StatusBadRequest, err
+	case err != nil:
+		return http.StatusServiceUnavailable, err
+	}
+	reply := Explanation{PromptTokens: peeked.PromptTokens, Chosen: peeked.Chosen, ChosenRank: peeked.ChosenRank}
+	for _, c := range peeked.Workers {
+		reply.Workers = append(reply.Workers, Candidate{c.ID, c.Rank, c.InFlight, c.CostMS, CachedTokens{c.Device, c.Host, c.Disk, c.Predicted}})
+	}
+	return http.StatusOK, reply
+}

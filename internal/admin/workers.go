@@ -1,0 +1,99 @@
+package admin
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/fleet"
+)
+
+const maxSpecBody = 64 << 10
+
+// A Worker is one entry of GET /workers.
+type Worker struct {
+	ID            string      `json:"id"`
+	URL           string      `json:"url"`
+	Models        []string    `json:"models"`
+	State         fleet.State `json:"state"`
+	InFlight      int         `json:"in_flight"`
+	IndexedBlocks int         `json:"indexed_blocks"`
+	Index         string      `json:"index"`
+
+	Engine          engine.Kind `json:"engine,omitempty"`
+	Ranks           int         `json:"ranks,omitempty"`
+	BlockSize       int         `json:"block_size,omitempty"`
+	CacheTokens     int         `json:"cache_tokens,omitempty"`
+	Problem         string      `json:"problem,omitempty"`
+	Warnings        []string    `json:"warnings,omitempty"`
+	SilentRanks     []uint32    `json:"silent_ranks,omitempty"`
+	MismatchedRanks []uint32    `json:"mismatched_ranks,omitempty"`
+}
+
+func describe(w *fleet.Worker) Worker {
+	s := w.Status()
+	worker := Worker{
+		ID: w.ID, URL: w.URL, Models: append([]string{}, s.Models...), State: s.State, InFlight: s.InFlight,
+		IndexedBlocks: s.IndexedBlocks, Index: "events",
+		Engine: s.Info.Kind, Ranks: s.Info.Ranks, CacheTokens: s.Info.CapacityTokens,
+		Problem: s.Problem, Warnings: s.Info.Warnings, SilentRanks: s.SilentRanks, MismatchedRanks: s.MismatchedRanks,
+	}
+	if s.Info.Kind != "" {
+		worker.BlockSize = s.BlockSize
+	}
+	if !s.Events {
+		worker.IndexedBlocks, worker.Index = s.PredictedBlocks, "predicted"
+	}
+	return worker
+}
+
+func (a admin) listWorkers(*http.Request) (int, any) {
+	workers := []Worker{}
+	for _, w := range a.Fleet.Workers() {
+		workers = append(workers, describe(w))
+	}
+	return http.StatusOK, map[string][]Worker{"workers": workers}
+}
+
+func (a admin) addWorker(r *http.Request) (int, any) {
+	body, status, err := readBody(r, maxSpecBody)
+	if err != nil {
+		return status, err
+	}
+	var req struct {
+		Spec string `json:"spec"`
+	}
+	if json.Unmarshal(body, &req) != nil || req.Spec == "" {
+		return http.StatusBadRequest, errors.New(`the body must be JSON of the form {"spec":"http://HOST:PORT"}`)
+	}
+	spec, err := engine.ParseSpec(req.Spec)
+	if err != nil {
+		return http.StatusBadRequest, err
+	}
+	w, err := a.Fleet.Add(spec)
+	switch {
+	case errors.Is(err, fleet.ErrDuplicate):
+		return http.StatusConflict, err
+	case err != nil:
+		return http.StatusServiceUnavailable, err
+	}
+	return http.StatusCreated, describe(w)
+}
+
+// removeWorker answers 200 when the worker has gone, and 202 while it drains.
+func (a admin) removeWorker(r *http.Request) (int, any) {
+	w := a.Fleet.Worker(r.PathValue("id"))
+	if w == nil {
+		return http.StatusNotFound, fmt.Errorf("there is no worker %.200q", r.PathValue("id"))
+	}
+	gone := w.Drain()
+	worker := describe(w)
+	if worker.InFlight > 0 {
+		return http.StatusAccepted, worker
+	}
+	<-gone
+	worker.State = "removed"
+	return http.StatusOK, worker
+}

@@ -1,0 +1,167 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+const (
+	checkTimeout = 5 * time.Second
+	// maxTimeouts is how many health checks in a row may time out. A busy
+	// engine answers late; a dead one refuses, or says that it is unhealthy.
+	maxTimeouts = 3
+)
+
+var errRestarted = errors.New("the engine restarted")
+
+// watch follows the engine for the worker's whole life.
+func (w *Worker) watch() {
+	defer w.leave()
+	defer func() { w.feed.close() }()
+	first := w.fleet.PollInterval / 10
+	for delay := first; ; delay = min(2*delay, w.fleet.PollInterval) {
+		info, err := w.client.Probe(w.ctx)
+		if err == nil {
+			w.adopt(info)
+			err, delay = w.follow(info), first
+		}
+		if w.ctx.Err() != nil {
+			return
+		}
+		if errors.Is(err, errRestarted) {
+			continue
+		}
+		w.setDown(err)
+		if !sleep(w.ctx, delay, nil) {
+			return
+		}
+	}
+}
+
+// adopt makes the worker ready, as the probe found it.
+func (w *Worker) adopt(info engine.Info) {
+	// Only this goroutine writes info and feed, so it may read them with no lock.
+	old, next := w.info, w.feed
+	sameProcess := !info.Started.IsZero() && info.Started.Equal(old.Started)
+	// Streams notice a restart by themselves, and exactly.
+	keep := slices.Equal(info.Sources, old.Sources) && (len(info.Sources) > 0 || sameProcess)
+	if !keep {
+		w.feed.close()
+		for rank := range old.Ranks {
+			w.route.ResetRank(uint32(rank))
+		}
+		next = w.newFeed(info.Sources)
+	}
+	w.change(func() {
+		w.info, w.feed, w.problem = info, next, ""
+		if w.state != Draining {
+			w.state = Ready
+		}
+	})
+	if !keep {
+		next.start(w.ctx)
+	}
+	w.log.Info("worker ready", "engine", info.Kind, "model", info.Models[0].ID, "block_size", info.BlockSize, "ranks", info.Ranks, "events", len(info.Sources) > 0)
+	if !slices.Equal(info.Warnings, old.Warnings) {
+		for _, warning := range info.Warnings {
+			w.log.Warn(warning)
+		}
+	}
+}
+
+// follow polls a ready engine until it fails or restarts.
+func (w *Worker) follow(info engine.Info) error {
+	ctx, stop := context.WithCancelCause(w.ctx)
+	var polls sync.WaitGroup
+	// A health check can take seconds, and must not hold up the readings of load.
+	polls.Go(func() { stop(w.pollLoad(ctx, info.Started)) })
+	stop(w.pollHealth(ctx))
+	polls.Wait()
+	return context.Cause(ctx)
+}
+
+func (w *Worker) pollLoad(ctx context.Context, started time.Time) error {
+	var flagged route.WorkerStatus
+	for sleep(ctx, w.fleet.PollInterval, nil) {
+		loads, err := w.client.Loads(ctx)
+		if err != nil {
+			w.log.Debug("cannot read the load", "error", err) // The router's own counts still serve.
+		}
+		for _, load := range loads {
+			if !load.Started.IsZero() && !started.IsZero() && !load.Started.Equal(started) {
+				return errRestarted
+			}
+			w.route.ReportLoad(time.Now(), route.Load{Rank: uint32(load.Rank), Running: load.Running, Waiting: load.Waiting, KVUsage: load.KVUsage})
+		}
+		w.checkFeed()
+		flagged = w.reportRanks(flagged)
+		w.Conns.Prune()
+	}
+	return ctx.Err()
+}
+
+// reportRanks logs ranks whose events have newly stopped being of use.
+func (w *Worker) reportRanks(before route.WorkerStatus) route.WorkerStatus {
+	now := w.route.Status()
+	if len(now.SilentRanks) > len(before.SilentRanks) {
+		w.log.Warn("ranks serve requests but publish no events, so they are routed by prediction; check that prefix caching is on and each rank has its own event port", "ranks", now.SilentRanks)
+	}
+	if len(now.MismatchedRanks) > len(before.MismatchedRanks) {
+		w.log.Warn("events never match the prompts that were sent, so the ranks are routed by prediction; give --tokenizer the engine's own tokenizer and chat template", "ranks", now.MismatchedRanks)
+	}
+	return now
+}
+
+func (w *Worker) pollHealth(ctx context.Context) error {
+	for timeouts := 0; sleep(ctx, 2*w.fleet.PollInterval, w.recheck); {
+		if status := w.Status(); status.State == Down {
+			return errors.New(status.Problem)
+		}
+		err := w.check(ctx)
+		timeout, _ := errors.AsType[net.Error](err)
+		switch replied := w.replied.Swap(false); {
+		case err == nil:
+			timeouts = 0
+		case timeout == nil || !timeout.Timeout():
+			return err
+		case replied:
+			timeouts = 0
+		default:
+			if timeouts++; timeouts == maxTimeouts {
+				return fmt.Errorf("%d health checks in a row timed out: %w", maxTimeouts, err)
+			}
+		}
+	}
+	return ctx.Err()
+}
+
+// check asks after the engine's health, and picks up adapters that came or went.
+func (w *Worker) check(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	if err := w.client.Health(ctx); err != nil {
+		return err
+	}
+	if models, err := w.client.Models(ctx); err == nil && len(models) > 0 {
+		w.change(func() { w.info.Models = models })
+	}
+	return nil
+}
+
+// sleep waits for d or for wake, and reports whether ctx is still live.
+func sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
+	select {
+	case <-ctx.Done():
+	case <-wake:
+	case <-time.After(d):
+	}
+	return ctx.Err() == nil
+}

@@ -1,0 +1,123 @@
+package proxy
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+// statusHungUp is the status that metrics give a request whose client left. It is never sent.
+const statusHungUp = 499
+
+// A failure is an error of the router's own. Its message is safe to show a client.
+type failure struct {
+	status     int
+	code       string
+	message    string
+	retryAfter time.Duration
+}
+
+func (f *failure) Error() string { return f.message }
+
+func fail(status int, code, format string, args ...any) *failure {
+	return &failure{status: status, code: code, message: fmt.Sprintf(format, args...)}
+}
+
+var errHungUp = fail(statusHungUp, "client_closed_request", "the client hung up")
+
+// routingFailure says why a request found no worker.
+func routingFailure(err error, req *route.Request) *failure {
+	if full, ok := errors.AsType[*route.QueueFullError](err); ok {
+		f := fail(http.StatusTooManyRequests, "queue_full", "every worker is busy and the router's queue is full")
+		f.retryAfter = max(full.RetryAfter, time.Second)
+		return f
+	}
+	switch {
+	case errors.Is(err, route.ErrUnknownModel):
+		return fail(http.StatusNotFound, "model_not_found", "the model %.200q does not exist; GET /v1/models lists those that do", req.Model)
+	case errors.Is(err, route.ErrUnknownPin):
+		return fail(http.StatusBadRequest, "unknown_worker", "%s names %.200q, which is not a worker of this model", workerHeader, req.Pin)
+	case errors.Is(err, route.ErrPinNotRoutable):
+		return fail(http.StatusServiceUnavailable, "worker_unavailable", "worker %.200q cannot take the request now", req.Pin)
+	case errors.Is(err, route.ErrNoWorker):
+		return fail(http.StatusServiceUnavailable, "no_worker", "no worker can take the request now")
+	case errors.Is(err, route.ErrTooLong):
+		return fail(http.StatusBadRequest, "context_length_exceeded", "the prompt is longer than every worker's maximum context length")
+	}
+	return errHungUp
+}
+
+// A dialect is the API family of a route, which decides the shape of its errors.
+type dialect uint8
+
+const (
+	openAI dialect = iota
+	anthropic
+)
+
+func (f *failure) write(w http.ResponseWriter, d dialect) {
+	w.Header().Set("Content-Type", "application/json")
+	if f.retryAfter > 0 {
+		w.Header().Set("Retry-After", strconv.Itoa(int(math.Ceil(f.retryAfter.Seconds()))))
+	}
+	w.WriteHeader(f.status)
+	_, _ = w.Write(f.body(d)) // A client that has left needs no error.
+}
+
+func (f *failure) body(d dialect) []byte {
+	if d == anthropic {
+		return marshal(object{"type": "error", "error": object{"type": f.kind(d), "message": f.message}})
+	}
+	return marshal(object{"error": f.detail()})
+}
+
+func (f *failure) detail() object {
+	return object{"message": f.message, "type": f.kind(openAI), "param": nil, "code": f.code}
+}
+
+// event ends a stream that has already begun.
+func (f *failure) event(api prompt.API) []byte {
+	switch api {
+	case prompt.Messages:
+		return fmt.Appendf(nil, "event: error\ndata: %s\n\n", f.body(anthropic))
+	case prompt.Responses:
+		// The API documents the flat fields; the official clients raise on the nested ones.
+		data := object{"type": "error", "code": f.code, "message": f.message, "param": nil, "error": f.detail()}
+		return fmt.Appendf(nil, "event: error\ndata: %s\n\n", marshal(data))
+	}
+	return fmt.Appendf(nil, "data: %s\n\ndata: [DONE]\n\n", f.body(openAI))
+}
+
+func (f *failure) kind(d dialect) string {
+	switch {
+	case f.status == http.StatusUnauthorized:
+		return "authentication_error"
+	case f.status == http.StatusForbidden:
+		return "permission_error"
+	case f.status == http.StatusTooManyRequests:
+		return "rate_limit_error"
+	case f.status == http.StatusNotFound && d == anthropic:
+		return "not_found_error"
+	case f.status == http.StatusRequestEntityTooLarge && d == anthropic:
+		return "request_too_large"
+	case f.status < http.StatusInternalServerError:
+		return "invalid_request_error"
+	case d == anthropic:
+		return "api_error"
+	}
+	return "server_error"
+}
+
+type object = map[string]any
+
+func marshal(v object) []byte {
+	data, _ := json.Marshal(v) // Callers pass only strings, nil and valid JSON.
+	return data
+}

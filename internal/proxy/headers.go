@@ -1,0 +1,107 @@
+package proxy
+
+import (
+	"net/http"
+	"net/textproto"
+	"strconv"
+	"strings"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+const (
+	workerHeader    = "X-Stoker-Worker"
+	predictedHeader = "X-Stoker-Predicted-Tokens"
+	priorityHeader  = "X-Stoker-Priority"
+	tenantHeader    = "X-Stoker-Tenant"
+
+	maxPriority = 100
+)
+
+// steer reads the headers with which a client steers its request.
+func steer(req *route.Request, header http.Header, key *Key) *failure {
+	req.Pin, req.Tenant = header.Get(workerHeader), tenant(header, key)
+	if req.Pin != "" && key != nil && !key.MayPin {
+		return forbidden(workerHeader)
+	}
+	// A rank means something only on a chosen worker.
+	if rank, err := strconv.ParseUint(header.Get(engine.RankHeader), 10, 32); err == nil && req.Pin != "" {
+		req.PinRank = new(uint32(rank))
+	}
+	text := header.Get(priorityHeader)
+	if text == "" {
+		return nil
+	}
+	if key != nil && !key.MayPrioritize {
+		return forbidden(priorityHeader)
+	}
+	priority, err := strconv.Atoi(text)
+	if err != nil || priority < -maxPriority || priority > maxPriority {
+		return fail(http.StatusBadRequest, "invalid_priority", "%s is %.40q; it must be an integer from %d to %d", priorityHeader, text, -maxPriority, maxPriority)
+	}
+	req.Priority = priority
+	return nil
+}
+
+func forbidden(header string) *failure {
+	return fail(http.StatusForbidden, "header_not_allowed", "this API key may not send %s", header)
+}
+
+// hopByHop reports whether a header is about one connection rather than the message.
+func hopByHop(name string, header http.Header) bool {
+	switch name {
+	case "Connection", "Keep-Alive", "Proxy-Authenticate", "Proxy-Authorization", "Proxy-Connection",
+		"Te", "Trailer", "Transfer-Encoding", "Upgrade", "Content-Length":
+		return true
+	}
+	for _, list := range header["Connection"] {
+		for listed := range strings.SplitSeq(list, ",") {
+			if strings.EqualFold(textproto.TrimString(listed), name) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// appendRequestHeader appends the header lines for the engine. net/http has
+// already refused names and values that could break a line.
+func (p *Proxy) appendRequestHeader(dst []byte, header http.Header, authorization string, rank int) []byte {
+	for name, values := range header {
+		switch name {
+		case workerHeader, priorityHeader, tenantHeader, engine.RankHeader, "Expect",
+			"Accept-Encoding": // The router reads replies, so they must not be compressed.
+			continue
+		case "Authorization", "X-Api-Key":
+			if len(p.Keys) > 0 || authorization != "" {
+				continue
+			}
+		}
+		if !hopByHop(name, header) {
+			for _, value := range values {
+				dst = appendLine(dst, name, value)
+			}
+		}
+	}
+	if authorization != "" {
+		dst = appendLine(dst, "Authorization", authorization)
+	}
+	if rank >= 0 {
+		dst = appendLine(dst, engine.RankHeader, strconv.Itoa(rank))
+	}
+	return dst
+}
+
+func appendLine(dst []byte, name, value string) []byte {
+	dst = append(append(dst, name...), ": "...)
+	return append(append(dst, value...), "\r\n"...)
+}
+
+func copyReplyHeader(dst, src http.Header) {
+	for name, values := range src {
+		if !hopByHop(name, src) && name != workerHeader && name != predictedHeader {
+			dst[name] = values
+		}
+	}
+}

@@ -1,0 +1,108 @@
+package proxy
+
+import (
+	"bytes"
+	"strings"
+	"unsafe"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/stoker-llm/stoker/internal/prompt"
+)
+
+// A replyReader picks out of a reply the little that routing learns from. It
+// changes nothing, and what it cannot read stays unknown.
+type replyReader struct {
+	api prompt.API
+
+	generating bool   // The first token has come.
+	ended      bool   // The stream's last event has come.
+	chunks     int    // Events since the first token: about one a token.
+	response   string // The id of a Responses reply.
+
+	// From the reply's usage. Prompt and cached are -1 until reported.
+	prompt, cached, output int
+}
+
+func (r *replyReader) outputTokens() int {
+	if r.output > 0 {
+		return r.output
+	}
+	return r.chunks
+}
+
+// readEvents reads whole server-sent events.
+func (r *replyReader) readEvents(events []byte) {
+	for line := range bytes.Lines(events) {
+		if data, ok := bytes.CutPrefix(line, []byte("data:")); ok {
+			r.readEvent(view(bytes.TrimSpace(data)))
+		}
+	}
+}
+
+func (r *replyReader) readEvent(data string) {
+	if data == "[DONE]" {
+		r.ended = true
+		return
+	}
+	token := true
+	if r.api == prompt.Responses || r.api == prompt.Messages {
+		// These APIs open a stream before prefill is over, and end it with a typed event.
+		kind := gjson.Get(data, "type").Str
+		token = strings.HasSuffix(kind, "delta")
+		switch kind {
+		case "response.created", "response.queued":
+			r.response = strings.Clone(gjson.Get(data, "response.id").Str)
+		case "response.completed", "response.incomplete", "response.failed", "message_stop":
+			r.ended = true
+		}
+	}
+	if token {
+		r.generating = true
+		r.chunks++
+	}
+	// Inside generated text the quote would be escaped, so this finds only keys.
+	if strings.Contains(data, `_tokens"`) {
+		for _, path := range []string{"usage", "response.usage", "message.usage"} {
+			r.readUsage(gjson.Get(data, path))
+		}
+	}
+}
+
+// readDocument reads an unstreamed reply, or as much of its start as is given.
+func (r *replyReader) readDocument(body []byte) {
+	if r.api == prompt.Responses {
+		r.response = strings.Clone(gjson.Get(view(body), "id").Str)
+	}
+	if r.api != prompt.Other {
+		r.readUsage(gjson.Get(view(body), "usage"))
+	}
+}
+
+func (r *replyReader) readUsage(usage gjson.Result) {
+	if !usage.IsObject() {
+		return
+	}
+	readCount(&r.output, usage, "completion_tokens", "output_tokens")
+	readCount(&r.cached, usage, "prompt_tokens_details.cached_tokens", "input_tokens_details.cached_tokens", "cache_read_input_tokens")
+	if readCount(&r.prompt, usage, "prompt_tokens", "input_tokens") && r.api == prompt.Messages {
+		// Anthropic's input_tokens leaves out what was read from the cache or written to it.
+		written := 0
+		readCount(&written, usage, "cache_creation_input_tokens")
+		r.prompt += max(r.cached, 0) + written
+	}
+}
+
+// readCount sets dst from the first of the paths that holds a plausible count.
+func readCount(dst *int, usage gjson.Result, paths ...string) bool {
+	for _, path := range paths {
+		if v := usage.Get(path); v.Type == gjson.Number && v.Num >= 0 && v.Num < 1<<31 {
+			*dst = int(v.Num)
+			return true
+		}
+	}
+	return false
+}
+
+// view reads bytes as a string without a copy. Nothing cut from it may be kept.
+func view(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
