@@ -19,7 +19,7 @@ type cache struct {
 
 	mu      sync.Mutex
 	closed  bool // it has left the index
-	table   table
+	dir     directory
 	orphans orphans
 	dirty   []*run
 	last    block // the latest block that an event named; the next is usually beside it
@@ -72,7 +72,7 @@ func (c *cache) find(hash kv.EngineHash, mask copies) block {
 			return b
 		}
 	}
-	c.last = c.table.find(hash, func(b block) bool { return b.copies()&mask != 0 })
+	c.last = c.dir.find(hash, func(b block) bool { return b.copies()&mask != 0 })
 	return c.last
 }
 
@@ -119,6 +119,7 @@ func (c *cache) cut(r *run, n int) {
 			return
 		}
 		i, _ := slices.BinarySearch(r.parent.forks, r.fork())
+		c.last = block{r, 0}.parent()
 		r = r.parent
 		r.forks = slices.Delete(r.forks, i, i+1)
 		n = len(r.blocks)
@@ -151,13 +152,14 @@ func (c *cache) settle() {
 	t.writer.Unlock()
 
 	for _, r := range c.dirty {
-		c.table.freePages(r)
+		c.dir.settle(r)
 		c.tally.runBytes -= int(r.size)
 		if len(r.blocks) == 0 {
+			replace(&r.blocks, nil)
 			*r = run{} // c.last may still point here.
 			continue
 		}
-		r.blocks, r.copies, r.forks = fit(r.blocks), fit(r.copies), fit(r.forks)
+		r.shrink()
 		r.size, r.dirty = r.bytes(), false
 		c.tally.runBytes += int(r.size)
 	}
@@ -180,7 +182,7 @@ func (c *cache) publish(r *run) {
 	}
 	i, _ := slices.BinarySearch(r.forks, forkAt(low+1))
 	for ; i < len(r.forks) && r.forks[i].start() <= high; i++ {
-		c.publish(c.table.pages[r.forks[i].id()].run)
+		c.publish(c.dir.pages[r.forks[i].id()].run)
 	}
 }
 

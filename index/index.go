@@ -8,7 +8,6 @@ package index
 
 import (
 	"maps"
-	"math/rand/v2"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -97,7 +96,7 @@ func (x *Index) open(source kv.Source) *cache {
 	defer x.mu.Unlock()
 	c := x.caches[source]
 	if c == nil {
-		c = &cache{source: source, index: x, table: table{seed: rand.Uint64()}}
+		c = &cache{source: source, index: x, dir: newDirectory()}
 		x.caches[source] = c
 	}
 	return c
@@ -114,11 +113,11 @@ func (x *Index) update(c *cache, change func()) (over bool) {
 	change()
 	c.settle()
 	if c.tally.entries == 0 {
-		c.table = table{seed: c.table.seed}
+		c.dir = newDirectory()
 	}
 	now, old := &c.tally, &c.counted
 	now.orphans = len(c.orphans.byHash)
-	now.bytes = now.runBytes + c.table.bytes() + now.orphans*orphanBytes
+	now.bytes = now.runBytes + c.dir.bytes() + now.orphans*orphanBytes
 	c.blocks.Store(int64(now.held + now.orphans))
 
 	x.mu.Lock()

@@ -46,7 +46,7 @@ func (c *cache) clear(mask copies) {
 	for _, o := range c.orphans.byHash {
 		c.orphans.setCopies(o, o.copies&^mask)
 	}
-	for r := range c.table.runs {
+	for r := range c.dir.runs {
 		if r.copies == nil && mask&onTier[kv.Device] == 0 {
 			continue
 		}

@@ -28,6 +28,12 @@ type run struct {
 	lastPage uint32
 	size     int32 // bytes, as last counted
 	dirty    bool
+
+	// These belong to the directory.
+	backlogged   bool
+	entered      int32 // leading blocks that are in the table
+	tail         int32 // the run's length when its last block was entered
+	older, newer *run
 }
 
 // A fork holds the start of a run in its upper half, and the run's id in its lower.
@@ -114,9 +120,9 @@ func (r *run) countCopies() {
 func (r *run) push(blocks []kv.EngineHash, each copies) {
 	if r.copies != nil || each != oneCopy[kv.Device] {
 		r.countCopies()
-		r.copies = extend(r.copies, slices.Repeat([]copies{each}, len(blocks)))
+		r.copies = append(r.copies, slices.Repeat([]copies{each}, len(blocks))...)
 	}
-	r.blocks = extend(r.blocks, blocks)
+	replace(&r.blocks, extend(r.blocks, blocks))
 }
 
 // cut keeps the first n blocks.
@@ -125,6 +131,7 @@ func (r *run) cut(n int) {
 	if r.copies != nil {
 		r.copies = r.copies[:n]
 	}
+	r.entered = min(r.entered, int32(n))
 	for tier := range r.reach {
 		r.reach[tier] = min(r.reach[tier], int32(n))
 	}
@@ -146,6 +153,17 @@ func (r *run) measure() (depth depths) {
 		}
 	}
 	return depth
+}
+
+// shrink gives back memory that the run has outgrown.
+func (r *run) shrink() {
+	replace(&r.blocks, fit(r.blocks))
+	if loose(r.copies) {
+		r.copies = slices.Clone(r.copies)
+	}
+	if loose(r.forks) {
+		r.forks = slices.Clone(r.forks)
+	}
 }
 
 func (r *run) bytes() int32 {

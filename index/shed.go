@@ -74,12 +74,12 @@ func (c *cache) appendVictims(victims []victim, now uint32) []victim {
 	visit = func(r *run) int32 {
 		age := int32(now - r.node.used.Load())
 		for _, f := range r.forks {
-			age = min(age, visit(c.table.pages[f.id()].run))
+			age = min(age, visit(c.dir.pages[f.id()].run))
 		}
 		victims = append(victims, victim{c, r, age, r.start})
 		return age
 	}
-	for r := range c.table.runs {
+	for r := range c.dir.runs {
 		if r.parent == nil {
 			visit(r)
 		}

@@ -29,7 +29,7 @@ func (c *cache) store(e *kv.Event) {
 	var parent block
 	if e.HasParent {
 		if parent = c.find(e.Parent, anyTier); parent.run == nil {
-			parent = c.table.find(e.Parent, func(block) bool { return true }) // A hole will do.
+			parent = c.dir.find(e.Parent, func(block) bool { return true }) // A hole will do.
 		}
 		if parent.run == nil {
 			c.orphans.add(e.Parent, ch)
@@ -64,7 +64,7 @@ func (c *cache) attach(parent block, ch chain) block {
 		ch = ch.from(n)
 	}
 	for len(ch.blocks) > 0 {
-		if !c.table.canAdd(len(ch.blocks)) {
+		if !c.dir.canAdd(len(ch.blocks)) {
 			c.tally.dropped += uint64(len(ch.blocks))
 			return block{}
 		}
@@ -72,7 +72,7 @@ func (c *cache) attach(parent block, ch chain) block {
 		r.push(ch.blocks[:n], ch.copies)
 		c.tally.held += n
 		c.tally.entries += n
-		c.table.add(r, len(r.blocks)-n, c.tally.entries)
+		c.dir.add(r, n, c.tally.entries)
 		parent, ch = block{r, int32(len(r.blocks) - 1)}, ch.from(n)
 	}
 	return parent
@@ -82,7 +82,7 @@ func (c *cache) attach(parent block, ch chain) block {
 // its run already has. Parent and contents must agree as well as the hash, so
 // an engine that gives a removed block's hash to another revives nothing.
 func (c *cache) known(parent block, ch chain) (first block, n int) {
-	first = c.table.find(ch.blocks[0], func(b block) bool {
+	continues := func(b block) bool {
 		if b.parent() != parent {
 			return false
 		}
@@ -92,7 +92,11 @@ func (c *cache) known(parent block, ch chain) (first block, n int) {
 		defer t.readers.RUnlock()
 		n = commonPrefix(node.hashes[parent.next()-node.start():], ch.hashes[:n])
 		return n > 0
-	})
+	}
+	// A child is next in its parent's run, or else starts a run and so is in the table.
+	if first = (block{parent.run, parent.offset + 1}); !first.is(ch.blocks[0]) || !continues(first) {
+		first = c.dir.lookup(ch.blocks[0], continues)
+	}
 	return first, n
 }
 
@@ -112,7 +116,7 @@ func (c *cache) place(parent block, hashes []kv.LocalHash) (r *run, n int) {
 	node, n = t.place(node, at, hashes)
 	if r == nil || r.node != node || r.end() != at {
 		r = &run{parent: r, node: node, start: at}
-		r.id = c.table.newPage(r, 0)
+		r.id = c.dir.newPage(r, 0)
 		if p := r.parent; p != nil {
 			i, _ := slices.BinarySearch(p.forks, r.fork())
 			p.forks = slices.Insert(p.forks, i, r.fork())

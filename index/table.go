@@ -8,7 +8,7 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
-// A table finds one source's blocks by engine hash.
+// A table maps engine hashes to one source's blocks. A directory decides which are entered.
 //
 // An entry holds no key, only a byte of it and a 32-bit reference to a place in
 // a run, where a lookup checks the hash. So a removal need not touch the table:
@@ -68,8 +68,8 @@ func (t *table) resolve(ref uint32) block {
 	return block{p.run, p.offset + int32(ref%pageBlocks)}
 }
 
-// find returns a block or hole with this hash that is accepted, or the zero block.
-func (t *table) find(hash kv.EngineHash, accept func(block) bool) block {
+// lookup returns an entered block or hole with this hash that is accepted, or the zero block.
+func (t *table) lookup(hash kv.EngineHash, accept func(block) bool) block {
 	if len(t.groups) == 0 {
 		return block{}
 	}
@@ -111,6 +111,13 @@ func (t *table) newPage(r *run, offset int32) uint32 {
 	return id
 }
 
+// addPages gives r the pages that it has grown into.
+func (t *table) addPages(r *run) {
+	for next := t.pages[r.lastPage].offset + pageBlocks; int(next) < len(r.blocks); next += pageBlocks {
+		t.newPage(r, next)
+	}
+}
+
 // freePages takes back the pages that r has shrunk out of.
 func (t *table) freePages(r *run) {
 	for p := &t.pages[r.lastPage]; p.run == r && int(p.offset) >= len(r.blocks); p = &t.pages[r.lastPage] {
@@ -119,38 +126,25 @@ func (t *table) freePages(r *run) {
 	}
 }
 
-// add enters the blocks of r from offset on. The source has total blocks and holes, with these.
-func (t *table) add(r *run, offset, total int) {
-	t.room -= len(r.blocks) - offset
-	for offset < len(r.blocks) {
-		if offset >= int(t.pages[r.lastPage].offset)+pageBlocks {
-			t.newPage(r, int32(offset))
-		}
-		end := min(len(r.blocks), offset-offset%pageBlocks+pageBlocks)
-		if t.room >= 0 {
-			t.insert(r.blocks[offset:end], r.lastPage<<pageBits|uint32(offset%pageBlocks))
-		}
-		offset = end
-	}
-	if t.room < 0 {
-		t.rebuild(total)
-	}
-}
-
-// rebuild sizes the table for total entries, and enters every block afresh.
-func (t *table) rebuild(total int) {
-	// Free pages are visited too, so they must lengthen the time to the next rebuild.
-	size := max(total, len(t.pages))/builtLoad + 1
+// reset empties the table, and sizes it for n entries and as many again.
+func (t *table) reset(n int) {
+	size := n/builtLoad + 1
 	if size > len(t.groups)+len(t.groups)/8 || size < len(t.groups)-len(t.groups)/8 {
 		t.groups = make([]group, size)
 	} else {
 		clear(t.groups)
 	}
-	t.room = len(t.groups)*fullLoad - total
-	for id, p := range t.pages {
-		if p.run != nil && int(p.offset) < len(p.run.blocks) {
-			blocks := p.run.blocks[p.offset:]
-			t.insert(blocks[:min(len(blocks), pageBlocks)], uint32(id)<<pageBits)
+	t.room = len(t.groups) * fullLoad
+}
+
+// enter adds the blocks of r between two offsets, for which there must be room.
+func (t *table) enter(r *run, from, to int32) {
+	t.room -= int(to - from)
+	for id := r.lastPage; from < to; id = t.pages[id].previous {
+		if first := t.pages[id].offset; first < to {
+			start := max(first, from)
+			t.insert(r.blocks[start:to], id<<pageBits|uint32(start-first))
+			to = start
 		}
 	}
 }

@@ -140,16 +140,12 @@ func (t *tree) place(n *node, at int32, hashes []kv.LocalHash) (*node, int) {
 	if shared == len(hashes) || at+int32(shared) < n.end() || t.branch(n, n.end(), hashes[shared]) != nil {
 		return n, shared
 	}
-	size, longer := n.size(), extend(n.hashes, hashes[shared:])
-	t.readers.Lock()
-	n.hashes = longer
-	t.readers.Unlock()
-	t.bytes.Add(int64(n.size() - size))
+	t.setHashes(n, extend(n.hashes, hashes[shared:]))
 	return n, len(hashes)
 }
 
 func (t *tree) sprout(from edge, hashes []kv.LocalHash) *node {
-	n := &node{from: from, hashes: slices.Clone(hashes)}
+	n := &node{from: from, hashes: extend(nil, hashes)}
 	n.holders = n.first[:0]
 	t.bytes.Add(int64(n.size()))
 
@@ -215,17 +211,21 @@ func (t *tree) trim(n *node) {
 			return
 		}
 	}
-	size, shorter := n.size(), fit(n.hashes[:end-n.start()])
+	t.setHashes(n, fit(n.hashes[:end-n.start()]))
+}
+
+func (t *tree) setHashes(n *node, hashes []kv.LocalHash) {
+	t.bytes.Add(int64((cap(hashes) - cap(n.hashes)) * hashBytes))
 	t.readers.Lock()
-	n.hashes = shorter
-	t.readers.Unlock()
-	t.bytes.Add(int64(n.size() - size))
+	defer t.readers.Unlock()
+	replace(&n.hashes, hashes)
 }
 
 func (t *tree) prune(n *node) {
 	t.bytes.Add(int64(-n.size()))
 	t.readers.Lock()
 	defer t.readers.Unlock()
+	replace(&n.hashes, nil)
 	if parent := n.from.parent; parent.child == n {
 		parent.child, parent.childEdge = nil, edge{}
 	} else {

@@ -30,9 +30,11 @@ func answerTerm(worker kv.WorkerID, blocks int) uint64 {
 // appendEvents appends the step's events as vLLM sends them: one for each
 // removed block, and then one for the stored blocks.
 func (s *step) appendEvents(dst []kv.Event) []kv.Event {
-	source := kv.Source{Worker: s.worker}
+	source, base := kv.Source{Worker: s.worker}, len(dst)
+	dst = slices.Grow(dst, len(s.removed))[:base+len(s.removed)]
 	for i := range s.removed {
-		dst = append(dst, kv.Event{Source: source, Kind: kv.Removed, Blocks: s.removed[i : i+1]})
+		e := &dst[base+i] // Filling it in place is quicker than appending.
+		e.Source, e.Kind, e.Blocks, e.Hashes = source, kv.Removed, s.removed[i:i+1], nil
 	}
 	if held := len(s.prompt) - len(s.stored); len(s.stored) > 0 {
 		dst = append(dst, kv.Event{Source: source, HasParent: held > 0, Parent: s.parent, Blocks: s.stored, Hashes: s.prompt[held:]})

@@ -1,0 +1,88 @@
+package index
+
+import (
+	"math/bits"
+	"sync"
+	"unsafe"
+)
+
+// commonPrefix returns how many leading hashes a and b share.
+func commonPrefix[H ~uint64](a, b []H) int {
+	n, i := min(len(a), len(b)), 0
+	// Comparing strings uses the runtime's vector code, but does not say where they differ.
+	for _, stride := range [...]int{256, 16} {
+		for i+stride <= n && asString(a[i:i+stride]) == asString(b[i:i+stride]) {
+			i += stride
+		}
+	}
+	for i < n && a[i] == b[i] {
+		i++
+	}
+	return i
+}
+
+func asString[H ~uint64](hashes []H) string {
+	return unsafe.String((*byte)(unsafe.Pointer(unsafe.SliceData(hashes))), hashBytes*len(hashes))
+}
+
+// lastIndex returns the index of the last h in s, or -1.
+func lastIndex[H ~uint64](s []H, h H) int {
+	i := len(s)
+	for ; i >= 4; i -= 4 {
+		if four := s[i-4 : i : i]; four[0] == h || four[1] == h || four[2] == h || four[3] == h {
+			break
+		}
+	}
+	for i--; i >= 0 && s[i] != h; {
+		i--
+	}
+	return i
+}
+
+// spare holds arrays of hashes that are out of use, by size class. A full cache
+// frees as much as it stores, so reusing them leaves the collector little to do.
+var spare [4 * 32]sync.Pool
+
+// sizeClass rounds n up to one of four sizes for each power of two.
+func sizeClass(n int) (class, size int) {
+	shift := max(bits.Len(uint(n-1))-3, 0)
+	steps := (n-1)>>shift + 1
+	return 4*shift + steps, steps << shift
+}
+
+// newHashes returns an empty slice with room for n hashes, which is at least 1.
+func newHashes[H ~uint64](n int) []H {
+	class, size := sizeClass(n)
+	if first, ok := spare[class].Get().(*uint64); ok {
+		return unsafe.Slice((*H)(unsafe.Pointer(first)), size)[:0]
+	}
+	return make([]H, 0, size)
+}
+
+// replace sets *s, and recycles the array that this leaves behind, if any.
+// Both slices come from extend or fit, or are nil.
+func replace[H ~uint64](s *[]H, with []H) {
+	if first := unsafe.SliceData(*s); first != nil && first != unsafe.SliceData(with) {
+		class, _ := sizeClass(cap(*s))
+		spare[class].Put((*uint64)(unsafe.Pointer(first)))
+	}
+	*s = with
+}
+
+// extend is append, with less to spare.
+func extend[H ~uint64](s, more []H) []H {
+	if n := len(s) + len(more); n > cap(s) {
+		s = append(newHashes[H](n), s...)
+	}
+	return append(s, more...)
+}
+
+// fit returns s, in a smaller array if its own is loose.
+func fit[H ~uint64](s []H) []H {
+	if loose(s) {
+		return extend(nil, s)
+	}
+	return s
+}
+
+func loose[T any](s []T) bool { return cap(s) > len(s)+len(s)/2+8 }
