@@ -22,7 +22,9 @@ type cache struct {
 	dir     directory
 	orphans orphans
 	dirty   []*run
-	last    block // the latest block that an event named; the next is usually beside it
+	// The blocks that events last stored and removed. The next is usually beside them.
+	storing, removing block
+
 	tally   tally
 	counted tally // the part of tally that is in the index's totals
 }
@@ -64,16 +66,17 @@ func (c *cache) apply(events []kv.Event) []kv.Event {
 	return events
 }
 
-// find returns a block with this hash and a copy within mask, or the zero block.
-func (c *cache) find(hash kv.EngineHash, mask copies) block {
+// seek moves a cursor to a block with this hash and a copy within mask, and
+// reports whether there is one.
+func (c *cache) seek(cursor *block, hash kv.EngineHash, mask copies) bool {
 	for _, step := range [...]int32{-1, 1, 0} {
-		if b := (block{c.last.run, c.last.offset + step}); b.is(hash) && b.copies()&mask != 0 {
-			c.last = b
-			return b
+		if b := (block{cursor.run, cursor.offset + step}); b.is(hash) && b.copies()&mask != 0 {
+			*cursor = b
+			return true
 		}
 	}
-	c.last = c.dir.find(hash, func(b block) bool { return b.copies()&mask != 0 })
-	return c.last
+	*cursor = c.dir.find(hash, func(b block) bool { return b.copies()&mask != 0 })
+	return cursor.run != nil
 }
 
 // setCopies changes the copies of a block or hole.
@@ -114,12 +117,13 @@ func (c *cache) cut(r *run, n int) {
 		}
 		c.tally.entries -= len(r.blocks) - n
 		r.cut(n)
+		c.removing = block{r, int32(n)}
 		c.touch(r)
 		if n > 0 || r.parent == nil {
 			return
 		}
 		i, _ := slices.BinarySearch(r.parent.forks, r.fork())
-		c.last = block{r, 0}.parent()
+		c.removing = block{r, 0}.parent()
 		r = r.parent
 		r.forks = slices.Delete(r.forks, i, i+1)
 		n = len(r.blocks)
@@ -156,7 +160,7 @@ func (c *cache) settle() {
 		c.tally.runBytes -= int(r.size)
 		if len(r.blocks) == 0 {
 			replace(&r.blocks, nil)
-			*r = run{} // c.last may still point here.
+			*r = run{} // A cursor may still point here.
 			continue
 		}
 		r.shrink()

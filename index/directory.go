@@ -115,6 +115,15 @@ func (d *directory) enterBacklog() {
 	d.credit = 0
 }
 
+// shrink gives back memory that a source with total entries no longer needs.
+func (d *directory) shrink(total int) {
+	if total == 0 {
+		*d = newDirectory()
+	} else if len(d.groups) > 2*total+len(d.pages)+64 {
+		d.rebuild()
+	}
+}
+
 // rebuild rids the table of stale entries, and makes room.
 func (d *directory) rebuild() {
 	// A rebuild visits every page, so they all lengthen the time to the next.

@@ -53,10 +53,15 @@ func sizeClass(n int) (class, size int) {
 // newHashes returns an empty slice with room for n hashes, which is at least 1.
 func newHashes[H ~uint64](n int) []H {
 	class, size := sizeClass(n)
-	if first, ok := spare[class].Get().(*uint64); ok {
-		return unsafe.Slice((*H)(unsafe.Pointer(first)), size)[:0]
+	first, ok := spare[class].Get().(*uint64)
+	if !ok {
+		class, larger := sizeClass(size + 1)
+		if first, ok = spare[class].Get().(*uint64); !ok {
+			return make([]H, 0, size)
+		}
+		size = larger
 	}
-	return make([]H, 0, size)
+	return unsafe.Slice((*H)(unsafe.Pointer(first)), size)[:0]
 }
 
 // replace sets *s, and recycles the array that this leaves behind, if any.
@@ -85,4 +90,4 @@ func fit[H ~uint64](s []H) []H {
 	return s
 }
 
-func loose[T any](s []T) bool { return cap(s) > len(s)+len(s)/2+8 }
+func loose[T any](s []T) bool { return cap(s) > 2*len(s)+8 }

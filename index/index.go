@@ -112,9 +112,7 @@ func (x *Index) update(c *cache, change func()) (over bool) {
 	}
 	change()
 	c.settle()
-	if c.tally.entries == 0 {
-		c.dir = newDirectory()
-	}
+	c.dir.shrink(c.tally.entries)
 	now, old := &c.tally, &c.counted
 	now.orphans = len(c.orphans.byHash)
 	now.bytes = now.runBytes + c.dir.bytes() + now.orphans*orphanBytes

@@ -59,22 +59,25 @@ func (x *Index) Overlap(source kv.Source, prompt []kv.LocalHash) Match {
 	return m
 }
 
+// appendHolders appends a match for each source that holds a prompt's first node.
 func appendHolders(dst []Match, holders []holder, end int32) []Match {
-	base := len(dst)
 	dst = slices.Grow(dst, len(holders))
+	added, n := dst[len(dst):len(dst)+len(holders)], 0
 	for i := range holders {
-		switch h := &holders[i]; {
-		case h.depth[kv.Disk] == 0:
-		case len(dst) > base && dst[len(dst)-1].Source == h.source():
-			dst[len(dst)-1].raise(h, end)
-		default:
-			device, host, disk := min(h.depth[kv.Device], end), min(h.depth[kv.Host], end), min(h.depth[kv.Disk], end)
-			dst = dst[:len(dst)+1]
-			m := &dst[len(dst)-1]
-			m.Source, m.Device, m.Host, m.Disk = h.source(), int(device), int(host-device), int(disk-host)
+		h := &holders[i]
+		if h.depth[kv.Disk] == 0 {
+			continue
 		}
+		if n > 0 && added[n-1].Worker == h.worker && added[n-1].Rank == h.rank {
+			added[n-1].raise(h, end)
+			continue
+		}
+		device, host, disk := min(h.depth[kv.Device], end), min(h.depth[kv.Host], end), min(h.depth[kv.Disk], end)
+		m := &added[n]
+		m.Worker, m.Rank, m.Device, m.Host, m.Disk = h.worker, h.rank, int(device), int(host-device), int(disk-host)
+		n++
 	}
-	return dst
+	return dst[:len(dst)+n]
 }
 
 // raise lengthens m to what a holder has of a prompt that leaves its node at end.

@@ -89,5 +89,6 @@ func (s *orphans) dropOldest() int {
 	for _, o := range all[:n] {
 		s.delete(o)
 	}
+	s.byHash, s.byParent = maps.Collect(maps.All(s.byHash)), maps.Collect(maps.All(s.byParent))
 	return n
 }

@@ -178,3 +178,74 @@ func expectNothingLeft(t *testing.T, x *Index, sources []kv.Source) {
 		t.Errorf("with no source left: %+v, %d entries, %d caches, %d edges", s, x.total.entries, len(x.caches), len(x.tree.edges))
 	}
 }
+
+// At its cap the index may know less than the model, but never more.
+func TestCappedIndexHasNoFalseMatch(t *testing.T) {
+	for seed := range uint64(150) {
+		limit := 1 + int(seed)%40
+		w, x, m := newWorld(seed+1), New(Config{MaxBlocks: limit}), model{}
+		for step := range 60 {
+			batch := w.batch()
+			x.Apply(batch)
+			for _, e := range batch {
+				m.apply(e)
+			}
+			if n := x.total.entries + x.total.orphans; n > limit {
+				t.Fatalf("seed %d, step %d: %d entries", seed, step, n)
+			}
+			prompt := w.prompt().hashes
+			truth := map[kv.Source]Match{}
+			for _, match := range m.match(prompt) {
+				truth[match.Source] = match
+			}
+			for _, got := range x.Match(nil, prompt) {
+				want := truth[got.Source]
+				if got.Device > want.Device || got.Device+got.Host > want.Device+want.Host ||
+					got.Device+got.Host+got.Disk > want.Device+want.Host+want.Disk {
+					t.Fatalf("seed %d, step %d: got %v, but the truth is %v", seed, step, got, want)
+				}
+			}
+		}
+		expectNothingLeft(t, x, w.sources)
+	}
+}
+
+// An engine may break the rule that a hash names one block. Answers are then
+// anyone's guess, but nothing may crash or leak.
+func FuzzLawlessEvents(f *testing.F) {
+	random := rand.NewChaCha8([32]byte{})
+	for range 100 {
+		data := make([]byte, 1000)
+		random.Read(data)
+		f.Add(data)
+	}
+	f.Fuzz(func(t *testing.T, data []byte) {
+		take := func(n int) int {
+			if len(data) == 0 {
+				return 0
+			}
+			v := int(data[0]) % n
+			data = data[1:]
+			return v
+		}
+		x, sources := New(Config{MaxBlocks: 4 * take(32)}), []kv.Source{a, b}
+		var batch []kv.Event
+		for len(data) > 0 {
+			e := kv.Event{Source: sources[take(2)], Tier: kv.Tier(take(5) / 2), Repeat: take(4) == 0, HasParent: take(3) > 0, Parent: kv.EngineHash(take(12))}
+			e.Kind = kv.EventKind(take(21) / 10)
+			for range take(5) {
+				e.Blocks, e.Hashes = append(e.Blocks, kv.EngineHash(take(12))), append(e.Hashes, kv.LocalHash(take(2)))
+			}
+			if batch = append(batch, e); take(2) == 0 {
+				x.Apply(batch)
+				batch = nil
+				for _, m := range x.Match(nil, e.Hashes) {
+					if n := m.Device + m.Host + m.Disk; min(m.Device, m.Host, m.Disk) < 0 || n > len(e.Hashes) || n > x.Blocks(m.Source) {
+						t.Fatalf("impossible match %v", m)
+					}
+				}
+			}
+		}
+		expectNothingLeft(t, x, sources)
+	})
+}

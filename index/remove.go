@@ -4,9 +4,9 @@ import "github.com/stoker-llm/stoker/kv"
 
 // removeTail is the fast path for an engine that evicts a prompt from its end,
 // one block an event. It applies the leading events that do so to the run that
-// the previous event named, and returns how many there were.
+// the previous removal named, and returns how many there were.
 func (c *cache) removeTail(events []kv.Event) int {
-	r := c.last.run
+	r := c.removing.run
 	if r == nil || r.copies != nil {
 		return 0
 	}
@@ -29,8 +29,8 @@ func (c *cache) removeTail(events []kv.Event) int {
 // remove takes one copy of each block out of a tier.
 func (c *cache) remove(blocks []kv.EngineHash, tier kv.Tier) {
 	for _, hash := range blocks {
-		if b := c.find(hash, onTier[tier]); b.run != nil {
-			c.setCopies(b, b.copies()-oneCopy[tier])
+		if c.seek(&c.removing, hash, onTier[tier]) {
+			c.setCopies(c.removing, c.removing.copies()-oneCopy[tier])
 		} else if o := c.orphans.byHash[hash]; o != nil && o.copies&onTier[tier] != 0 {
 			c.orphans.setCopies(o, o.copies-oneCopy[tier])
 		} else {

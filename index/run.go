@@ -155,7 +155,7 @@ func (r *run) measure() (depth depths) {
 	return depth
 }
 
-// shrink gives back memory that the run has outgrown.
+// shrink gives back memory that the run no longer needs.
 func (r *run) shrink() {
 	replace(&r.blocks, fit(r.blocks))
 	if loose(r.copies) {

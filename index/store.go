@@ -28,10 +28,9 @@ func (c *cache) store(e *kv.Event) {
 	ch := chain{e.Blocks, e.Hashes, oneCopy[e.Tier], e.Repeat}
 	var parent block
 	if e.HasParent {
-		if parent = c.find(e.Parent, anyTier); parent.run == nil {
-			parent = c.dir.find(e.Parent, func(block) bool { return true }) // A hole will do.
-		}
-		if parent.run == nil {
+		if c.seek(&c.storing, e.Parent, anyTier) {
+			parent = c.storing
+		} else if parent = c.dir.find(e.Parent, func(block) bool { return true }); parent.run == nil { // Not even a hole.
 			c.orphans.add(e.Parent, ch)
 			return
 		}
@@ -46,7 +45,7 @@ func (c *cache) store(e *kv.Event) {
 		c.adopt(parent)
 		ch = ch.from(n)
 	}
-	c.last = parent
+	c.storing = parent
 }
 
 // attach stores a chain after parent, and returns its last block. It returns
@@ -131,8 +130,8 @@ func (c *cache) place(parent block, hashes []kv.LocalHash) (r *run, n int) {
 // copyToTier applies a Stored event that names its blocks by engine hash alone.
 func (c *cache) copyToTier(e *kv.Event) {
 	for _, hash := range e.Blocks {
-		if b := c.find(hash, anyTier); b.run != nil {
-			c.setCopies(b, b.copies().plus(oneCopy[e.Tier], e.Repeat))
+		if c.seek(&c.storing, hash, anyTier) {
+			c.setCopies(c.storing, c.storing.copies().plus(oneCopy[e.Tier], e.Repeat))
 		} else if o := c.orphans.byHash[hash]; o != nil {
 			o.copies = o.copies.plus(oneCopy[e.Tier], e.Repeat)
 		} else {

@@ -128,8 +128,8 @@ func (t *table) freePages(r *run) {
 
 // reset empties the table, and sizes it for n entries and as many again.
 func (t *table) reset(n int) {
-	size := n/builtLoad + 1
-	if size > len(t.groups)+len(t.groups)/8 || size < len(t.groups)-len(t.groups)/8 {
+	size := n/builtLoad + 8
+	if slack := len(t.groups)/8 + 8; size > len(t.groups)+slack/2 || size < len(t.groups)-slack || t.groups == nil {
 		t.groups = make([]group, size)
 	} else {
 		clear(t.groups)

@@ -47,15 +47,16 @@ func compare(w workload, f fleet) (_ []measure.Row, err error) {
 	}
 
 	name := f.describe(w)
-	if f.shuffled {
-		return []measure.Row{measure.Rate(name+": throughput", "M block-ops/CPU-s", ours.rate, theirs.rate, 1)}, nil
+	// The target is the ratio at which Stoker is just at the limit.
+	heap := measure.Cost(name+": heap", "B/entry", ours.heap, theirs.heap, theirs.heap.Median()/heapLimit)
+	if f.shuffled || f.replies {
+		return []measure.Row{measure.Rate(name+": throughput", "M block-ops/CPU-s", ours.rate, theirs.rate, 1), heap}, nil
 	}
 	return []measure.Row{
 		measure.Rate(name+": throughput", "M block-ops/CPU-s", ours.rate, theirs.rate, throughputTarget),
 		measure.Cost(name+": query mean", "µs", ours.mean, theirs.mean, 1),
 		measure.Cost(name+": query p99", "µs", ours.p99, theirs.p99, 1),
-		// The target is the ratio at which Stoker is just at the limit.
-		measure.Cost(name+": heap", "B/entry", ours.heap, theirs.heap, theirs.heap.Median()/heapLimit),
+		heap,
 	}, nil
 }
 
@@ -63,6 +64,9 @@ func (f fleet) describe(w workload) string {
 	name := fmt.Sprintf("%s, %d workers, block %d", w.name, f.workers, f.blockSize)
 	if f.shuffled {
 		name += ", shuffled removals"
+	}
+	if f.replies {
+		name += ", replies stored block by block"
 	}
 	return name
 }

@@ -19,9 +19,11 @@ type fleet struct {
 	workers, blockSize int
 	// shuffled puts the removals of each batch in random order.
 	shuffled bool
+	// replies caches each reply too, which takes a batch of events for each block.
+	replies bool
 }
 
-// serve yields one step for each request. A step is valid until the next.
+// serve yields the steps of each request. A step is valid until the next.
 func (f fleet) serve(requests trace.Trace) func(yield func(step) bool) {
 	return func(yield func(step) bool) {
 		capacity, random, turn := cacheTokens/f.blockSize, rand.New(rand.NewPCG(1, 1)), 0
@@ -35,6 +37,10 @@ func (f fleet) serve(requests trace.Trace) func(yield func(step) bool) {
 		for _, r := range requests {
 			s.prompt = r.AppendHashes(s.prompt[:0], f.blockSize)
 			s.prompt = s.prompt[:min(len(s.prompt), capacity)]
+			promptBlocks := len(s.prompt)
+			for f.replies && len(s.prompt) < min((r.InputTokens+r.OutputTokens)/f.blockSize, capacity) {
+				s.prompt = append(s.prompt, kv.LocalHash(random.Uint64()))
+			}
 			chain, names = kv.AppendSequence(chain[:0], s.prompt), names[:0]
 			for _, h := range chain {
 				// Opaque, but the same on every worker, which Dynamo needs to be exact.
@@ -63,10 +69,33 @@ func (f fleet) serve(requests trace.Trace) func(yield func(step) bool) {
 			if f.shuffled {
 				random.Shuffle(len(s.removed), func(i, j int) { s.removed[i], s.removed[j] = s.removed[j], s.removed[i] })
 			}
-			if !yield(s) {
+			if !s.split(promptBlocks, yield) {
 				return
 			}
 		}
+	}
+}
+
+// split yields a step whose prompt ends with a reply as one step for the first
+// n blocks, and one for each block after.
+func (s step) split(n int, yield func(step) bool) bool {
+	for next := s; ; n++ {
+		later := len(s.prompt) - n
+		stored, removed := len(s.stored)-later, max(len(s.removed)-later, 0)
+		next.prompt, next.stored, next.removed = s.prompt[:n], s.stored[:stored], s.removed[:removed]
+		if next.answer == noQuery {
+			next.prompt = next.prompt[max(n-2, 0):]
+		}
+		if !yield(next) {
+			return false
+		}
+		if later == 0 {
+			return true
+		}
+		if next.answer = noQuery; stored > 0 {
+			next.parent = s.stored[stored-1]
+		}
+		s.stored, s.removed = s.stored[stored:], s.removed[removed:]
 	}
 }
 

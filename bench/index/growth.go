@@ -137,8 +137,33 @@ func manyWorkers() ([]measure.Row, error) {
 		if err != nil {
 			return nil, err
 		}
-		return []figure{{"query mean", "µs", mean(micros)}, {"query p99", "µs", p99(micros)}}, nil
+		dropped, kept := predict(workers, (*index.Predictions).Drop), predict(workers, (*index.Predictions).Keep)
+		return []figure{
+			{"query mean", "µs", mean(micros)}, {"query p99", "µs", p99(micros)},
+			{"match, record and drop a prediction", "µs", dropped}, {"match, record and keep a prediction", "µs", kept},
+		}, nil
 	})
+}
+
+// predict returns the mean microseconds that a request spends in Predictions,
+// with one request in flight on each worker.
+func predict(workers int, finish func(*index.Predictions, index.Ticket)) float64 {
+	const rounds = 10
+	p, tickets := index.NewPredictions(index.Config{}), make([]index.Ticket, workers)
+	var s step
+	var found []index.Prediction
+	var spent time.Duration
+	for id := range rounds * workers {
+		source := kv.Source{Worker: kv.WorkerID(id % workers)}
+		p.SetCapacity(source, rounds/2*ownBlocks)
+		s.conversation(id, 0, ownBlocks, true)
+		spent += timed(func() {
+			finish(p, tickets[source.Worker])
+			found = p.Match(found[:0], time.Time{}, s.prompt)
+			tickets[source.Worker] = p.Record(source, s.prompt)
+		})
+	}
+	return spent.Seconds() * 1e6 / float64(rounds*workers)
 }
 
 func filledIndex(millions int) ([]figure, error) {

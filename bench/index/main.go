@@ -32,6 +32,7 @@ var fleets = []fleet{
 	{workers: 128, blockSize: 64},
 	{workers: 16, blockSize: 16, shuffled: true},
 	{workers: 128, blockSize: 64, shuffled: true},
+	{workers: 128, blockSize: 64, replies: true},
 }
 
 func main() {

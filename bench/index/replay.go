@@ -46,16 +46,17 @@ func (sc *script) replay(m mode) (outcome, error) {
 	cpu, epoch := measure.CPU(), time.Now()
 	for i := range sc.steps {
 		s.copyFrom(&sc.steps[i])
-		start := time.Since(epoch)
-		if m != timeIdle {
-			matches = x.Match(matches[:0], s.prompt)
-		}
-		out.QueryNanos = append(out.QueryNanos, float64(time.Since(epoch)-start))
-		events = s.appendEvents(events[:0])
-		if m != timeIdle {
-			if answer(matches) != s.answer {
+		if s.answer != noQuery {
+			start := time.Since(epoch)
+			if m != timeIdle {
+				matches = x.Match(matches[:0], s.prompt)
+			}
+			out.QueryNanos = append(out.QueryNanos, float64(time.Since(epoch)-start))
+			if m != timeIdle && answer(matches) != s.answer {
 				out.Wrong++
 			}
+		}
+		if events = s.appendEvents(events[:0]); m != timeIdle {
 			x.Apply(events)
 		}
 	}
@@ -76,6 +77,7 @@ func answer(matches []index.Match) (sum uint64) {
 
 func liveHeap() float64 {
 	runtime.GC()
+	runtime.GC() // What a sync.Pool holds takes two.
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
 	return float64(stats.HeapAlloc)

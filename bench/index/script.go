@@ -12,15 +12,18 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
-// A step is one request: a query, and then one batch of events from the worker that served it.
+// A step is one batch of events from a worker, and the query that led to it, if any.
 type step struct {
 	worker kv.WorkerID
-	answer uint64        // the sum of answerTerm over the query's true answer
+	answer uint64        // the sum of answerTerm over the query's true answer, or noQuery
 	parent kv.EngineHash // of the stored blocks, unless they start the prompt
+	// With noQuery, the prompt may begin with the parent.
 	prompt []kv.LocalHash
 	// The stored blocks are the last of the prompt.
 	removed, stored []kv.EngineHash
 }
+
+const noQuery = ^uint64(0)
 
 func answerTerm(worker kv.WorkerID, blocks int) uint64 {
 	weight := uint64(worker+1) * 0x9e3779b97f4a7c15
@@ -83,7 +86,9 @@ func newScript(steps iter.Seq[step]) (_ *script, err error) {
 		header := []uint64{uint64(s.worker), s.answer, uint64(s.parent), uint64(len(s.prompt)), uint64(len(s.removed)), uint64(len(s.stored))}
 		n, _ := w.Write(slices.Concat(cast[byte](header), cast[byte](s.prompt), cast[byte](s.removed), cast[byte](s.stored))) // Flush reports it.
 		size += n
-		sc.blockOps += len(s.prompt) + len(s.stored) + len(s.removed)
+		if sc.blockOps += len(s.stored) + len(s.removed); s.answer != noQuery {
+			sc.blockOps += len(s.prompt)
+		}
 		sc.entries += len(s.stored) - len(s.removed)
 	}
 	if err := w.Flush(); err != nil {

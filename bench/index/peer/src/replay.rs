@@ -4,7 +4,8 @@
 //! step's events are followed by a flush, whose reply runs the next step from inside
 //! that loop. So queries and events keep their order, and no thread ever sleeps.
 
-use crate::{heap, script::Step};
+use crate::heap;
+use crate::script::{NO_QUERY, Step};
 use dynamo_kv_router::ConcurrentRadixTreeCompressed;
 use dynamo_kv_router::indexer::{SyncIndexer, WorkerTask};
 use dynamo_kv_router::protocols::LocalBlockHash;
@@ -96,7 +97,9 @@ impl Wake for Player {
         let Some(step) = progress.steps.next() else {
             return self.finish(&mut progress.outcome);
         };
-        self.query(step, progress);
+        if step.answer != NO_QUERY {
+            self.query(step, progress);
+        }
         step.events().for_each(|e| self.send(WorkerTask::Event(e)));
 
         let (reply, flushed) = oneshot::channel();

@@ -8,6 +8,9 @@ use dynamo_kv_router::protocols::{
 /// The publisher merges removals until it has this many. It never splits a store.
 const MERGED_BLOCKS: usize = 128;
 
+/// The answer of a step that has only events.
+pub const NO_QUERY: u64 = u64::MAX;
+
 pub struct Step {
     worker: u64,
     pub answer: u64,
