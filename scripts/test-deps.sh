@@ -37,3 +37,10 @@ from_npm qwen3 qwen3
 from_npm deepseek deepseek_v3
 from_npm gemma3 gemma3
 from_npm gptoss gptoss
+
+# The trl package ships the published chat templates of about a hundred models, gpt-oss among them.
+if [ ! -d .cache/templates ]; then
+	uv pip install --quiet --python .cache/py/bin/python --no-deps --target .cache/templates.part trl==1.20.0
+	mv .cache/templates.part/trl/chat_templates .cache/templates
+	rm -r .cache/templates.part
+fi

@@ -10,6 +10,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"unicode/utf8"
 
 	"github.com/stoker-llm/stoker/internal/prompt"
 )
@@ -86,6 +87,9 @@ func splitLongLines() bufio.SplitFunc {
 
 // appendAnswer appends a request's ids, or for a batch an array of each prompt's.
 func appendAnswer(dst []byte, codec *prompt.Codec, body []byte) ([]byte, error) {
+	if !utf8.Valid(body) {
+		return nil, errors.New("the text is not UTF-8")
+	}
 	request, err := prompt.ParseAny(body)
 	if err != nil {
 		return nil, err

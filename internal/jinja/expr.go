@@ -1,5 +1,7 @@
 package jinja
 
+import "slices"
+
 type expr interface{ eval(*machine) Value }
 
 type constant struct{ value Value }
@@ -220,6 +222,7 @@ type method struct {
 type argumentExprs struct {
 	values []expr
 	names  []string
+	spread expr // the dict after **, or nil
 }
 
 // A function must not keep its arguments' values slice.
@@ -257,7 +260,15 @@ func (m *machine) call(f function, self Value, args *argumentExprs) Value {
 		value := arg.eval(m)
 		m.stack = append(m.stack, value)
 	}
-	result := f(m, self, arguments{m.stack[top:], args.names})
+	names := args.names
+	if args.spread != nil {
+		for _, pair := range m.pairs(args.spread.eval(m)) {
+			pair := pair.(*List).Items
+			names, m.stack = append(slices.Clip(names), m.string(pair[0])), append(m.stack, pair[1])
+			m.spend(len(names) / 4)
+		}
+	}
+	result := f(m, self, arguments{m.stack[top:], names})
 	m.stack = m.stack[:top]
 	return result
 }

@@ -177,6 +177,13 @@ func (p *parser) test(of expr) expr {
 
 func (p *parser) arguments() (args argumentExprs) {
 	p.list(")", func() {
+		if args.spread != nil {
+			p.failf("an argument follows one with **")
+		}
+		if p.accept("**") {
+			args.spread = p.expression()
+			return
+		}
 		if p.peek().isName() && p.tokens[1].is("=") {
 			args.names = append(args.names, p.name())
 			p.next()
