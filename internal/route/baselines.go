@@ -8,7 +8,6 @@ import "math"
 // pickDynamo minimises, in blocks, the prefill that the worker would have
 // queued plus the distinct blocks that its running requests would hold.
 func pickDynamo(c *choice) *target {
-	const hostCredit, diskCredit = 0.75, 0.25
 	now := c.router.clock(c.router.now)
 	for _, t := range c.targets {
 		t.shared = 0
@@ -23,9 +22,7 @@ func pickDynamo(c *choice) *target {
 	}
 	return c.least(func(t *target) float64 {
 		size, prompt := float64(max(t.space.key.BlockSize, 1)), &t.space.prompt
-		credit := float64(max(t.device, t.predicted)) + hostCredit*float64(t.host) + diskCredit*float64(t.disk)
-		prefill := max(0, float64(t.prefillTokens+prompt.Tokens)/size-credit)
-		return prefill + t.held/size + float64(len(prompt.Hashes)-t.shared)
+		return (float64(t.prefillTokens+prompt.Tokens)-t.credit+t.held)/size + float64(len(prompt.Hashes)-t.shared)
 	})
 }
 

@@ -1,10 +1,6 @@
 package route
 
-import (
-	"slices"
-
-	"github.com/stoker-llm/stoker/index"
-)
+import "github.com/stoker-llm/stoker/index"
 
 const (
 	// A rank is routed by prediction once its events have confirmed nothing of
@@ -20,7 +16,6 @@ const (
 // A prediction is a reservation's claim that its target will hold its prompt.
 type prediction struct {
 	ticket index.Ticket
-	life   int
 	// kept is set when no event can confirm all of the prompt. The claim then
 	// stands until newer ones push it out.
 	kept       bool
@@ -38,7 +33,7 @@ func (t *target) blind() bool {
 // predict records the decision, and starts to watch for its events.
 func (res *Reservation) predict() {
 	t, r, prompt := res.target, res.Worker.router, &res.prompt
-	res.life, res.stored = t.life, int(t.device)
+	res.stored = int(t.device)
 	if res.stored >= len(prompt.Hashes) {
 		return
 	}
@@ -57,7 +52,7 @@ func (res *Reservation) predict() {
 // startTTL is called at the end of the request's prefill.
 func (res *Reservation) startTTL() {
 	r := res.Worker.router
-	if res.watched && res.checkStored() || !res.watched {
+	if !res.watched || res.checkStored() {
 		return
 	}
 	ttl := r.config.PredictedTTL.Seconds()
@@ -66,10 +61,10 @@ func (res *Reservation) startTTL() {
 	}
 	res.watchTimer.fire = func() {
 		// Only a prefill that is known to be over can have been missed.
-		if !res.grew && (res.decoding || res.released) {
-			res.target.misses++
-		}
 		if res.decoding || res.released {
+			if !res.grew {
+				res.target.misses++
+			}
 			res.unwatch()
 		}
 	}
@@ -80,7 +75,7 @@ func (res *Reservation) startTTL() {
 func (res *Reservation) settlePrediction(served bool) {
 	r := res.Worker.router
 	switch {
-	case !served || res.life != res.target.life:
+	case !served:
 		res.space.predictions.Drop(res.ticket)
 		res.unwatch()
 		return
@@ -135,9 +130,8 @@ func (t *target) confirm() (progress bool) {
 		case res.decoding || res.released:
 		case complete && !res.stream:
 			t.sawPrefillEnd(res)
-			res.decoding, res.decodeFrom, res.busyBefore = true, t.worker.router.now, t.busySeconds()
 			progress = true
-		case res.stored > before && slices.Index(t.prefilling, res) == 0:
+		case res.stored > before && res.prefilling && t.prefilling[0] == res:
 			t.sawChunk(res)
 			progress = true
 		}

@@ -2,36 +2,87 @@ package route
 
 import "math"
 
-// traffic sums up the recent requests of a space.
-type traffic struct {
-	outputTokens float64 // The mean length of a reply.
-	seconds      float64 // The mean time from sending a request to its end.
-	work         float64 // The mean seconds of prefill.
-	admitted     int
-	finished     int
+// The predictive policy sends a request where it costs the fewest seconds: its
+// own wait and prefill, and the delay that it brings on others. The prices below
+// are ratios of times, so they hold on an engine of any speed. Each can be halved
+// or doubled for a few percent of mean TTFT.
+const (
+	// A second of prefill costs later requests basePrice on an idle fleet, and
+	// up to busyPrice more as the chance grows that they find no worker free.
+	basePrice, busyPrice = 0.25, 7
+	// It evicts blocks, which are the likelier to be wanted the younger they
+	// are. Before any cache is full, spreadPrice keeps them filling evenly.
+	evictionPrice, spreadPrice = 1, 0.125
+	// It holds up the requests that come back for this target's cache meanwhile,
+	// though some will go elsewhere instead.
+	returnPrice = 0.5
+	// Seconds lost by replies that are already flowing count for less than
+	// seconds before a first token: those that a prefill stalls them, those that
+	// this reply adds to their steps, and those that they add to its steps.
+	stallPrice, crowdPrice, decodePrice = 0.03, 0.05, 0.1
+	// stepShare is what one more request adds to a step, its context aside.
+	stepShare = 0.02
+	// A conversation stays with a target that has up to loyalty more requests
+	// like it than another, however little it would have to recompute there.
+	loyalty = 2
+
+	// A prefix is hot once more than hotUses recent requests have forked from
+	// it; fewer may be one burst. Each further one is taken to promise
+	// usesPerUse more, which share the cost of a copy. At freeUses for each
+	// holder the copy is free, so holders grow in step with the prefix's traffic.
+	hotUses, usesPerUse, freeUses = 7, 16, 18
+
+	// slackPerWaiter is how many latencies earlier a target is sent its next
+	// request, for each waiter a target, up to maxSlack.
+	slackPerWaiter, maxSlack = 3, 8
+)
+
+// An outlook is what a choice's candidates have in common.
+type outlook struct {
+	busy       float64 // The share of them that are prefilling.
+	meanCredit float64
+	holder     *target // The first of those with the most credit.
+	fork       uint64  // Names the point where the holder's prefix ends; 0 if it has none.
+	// rebate is the share of the cost of copying that prefix that later requests
+	// are expected to pay back. private says that it is one conversation's own.
+	rebate  float64
+	private bool
+	output  float64 // Tokens that the reply is expected to have.
 }
 
-func newTraffic() traffic { return traffic{outputTokens: 256, seconds: 4} }
-
-const trafficMemory = 256
-
-func (f *traffic) admit(c *choice, t *target) {
-	f.admitted++
-	f.work += (t.space.speed.prefill(float64(t.cached()), float64(t.uncached())) - f.work) / float64(min(f.admitted, trafficMemory))
-	share := float64(t.uncached()) / t.capacity
-	t.churn += share
-	keep := math.Exp(-share / float64(len(c.pool.targets)))
-	for _, other := range c.pool.targets {
-		other.churn *= keep
+// assess works out each candidate's credit, and the outlook.
+func (c *choice) assess() {
+	holder := c.targets[0]
+	var most, holders, busy, sum float64
+	for _, t := range c.targets {
+		blocks := max(float64(t.device)+hostCredit*float64(t.host)+diskCredit*float64(t.disk), float64(t.predicted))
+		t.credit = min(blocks*float64(t.space.key.BlockSize), float64(t.space.prompt.Tokens))
+		if sum += t.credit; t.credit > most {
+			holder, most, holders = t, t.credit, 1
+		} else if t.credit == most {
+			holders++
+		}
+		if len(t.prefilling) > 0 {
+			busy++
+		}
 	}
-}
-
-func (f *traffic) finish(outputTokens int, seconds float64) {
-	f.finished++
-	weight := 1 / float64(min(f.finished, trafficMemory))
-	f.seconds += (seconds - f.seconds) * weight
-	if outputTokens > 0 {
-		f.outputTokens += (float64(outputTokens) - f.outputTokens) * weight
+	s, n := holder.space, float64(len(c.targets))
+	c.outlook = outlook{holder: holder, busy: busy / n, meanCredit: sum / n, output: s.traffic.outputTokens}
+	if c.req.MaxTokens > 0 {
+		c.output = min(c.output, float64(c.req.MaxTokens))
+	}
+	if most == 0 {
+		return
+	}
+	hashes, blocks := s.prompt.Hashes, int(max(holder.device+holder.host+holder.disk, holder.predicted))
+	c.fork = (uint64(hashes[0])*31 + uint64(hashes[blocks-1]) + uint64(blocks)) * 0x9e3779b97f4a7c15
+	switch uses := s.traffic.forkUses(c.fork, len(c.pool.targets)); {
+	case uses >= freeUses*holders && blocks < len(hashes):
+		c.rebate = 1
+	case uses > hotUses:
+		c.rebate = 1 - holders/(holders+usesPerUse*(uses-hotUses))
+	default:
+		c.private = holders == 1 && uses <= 1
 	}
 }
 
@@ -39,37 +90,95 @@ func pickPredictive(c *choice) *target {
 	if c.req.Light {
 		return pickLeastLoaded(c)
 	}
-	return c.least(c.cost)
+	// The search starts at a random place, which settles ties.
+	start := c.draw(len(c.targets))
+	best, bestFree := c.targets[start], (*target)(nil)
+	lowest, lowestFree, quickestFree := math.Inf(1), math.Inf(1), math.Inf(1)
+	for _, part := range [...][]*target{c.targets[start:], c.targets[:start]} {
+		for _, t := range part {
+			cost, wait, own := c.cost(t)
+			if cost < lowest {
+				best, lowest = t, cost
+			}
+			if wait == 0 {
+				if quickestFree = min(quickestFree, own); cost < lowestFree {
+					bestFree, lowestFree = t, cost
+				}
+			}
+		}
+	}
+	// A request waits only for a target that will prefill it faster than any free one.
+	if bestFree != nil && !c.sends(best) && quickestFree <= 1.01*best.own() {
+		return bestFree
+	}
+	return best
 }
 
 // own returns the seconds that the target would take to compute the surveyed prompt.
 func (t *target) own() float64 {
-	return t.space.speed.prefill(float64(t.cached()), float64(t.uncached())) * t.prefillPace.factor
+	return t.space.speed.prefill(t.credit, float64(t.space.prompt.Tokens)) * t.prefillPace.factor
 }
 
-// cost returns the seconds that sending the surveyed request to t would cost it and others.
-func (c *choice) cost(t *target) float64 {
-	s := t.space
-	wait, slowness := t.backlog(c.router.now)
-	own := s.speed.prefill(float64(t.cached()), float64(t.uncached())) * slowness
-	wait += t.planned + float64(t.foreignWaiting)*s.traffic.work*slowness
+// cost returns the seconds that sending the surveyed request to t would cost it
+// and others. Of those, wait would pass before its prefill, which would take own.
+func (c *choice) cost(t *target) (cost, wait, own float64) {
+	s, now := t.space, c.router.now
+	f, seconds := &s.traffic, &s.speed.seconds
+	tokens, requests := float64(s.prompt.Tokens), float64(t.requests())
+
+	wait, slowness := t.backlog(now)
+	wait += t.planned + float64(t.foreignWaiting)*f.work*slowness
 	if t.slots > 0 && t.requests() >= t.slots {
-		wait += float64(t.requests()-t.slots+1) * s.traffic.seconds / float64(t.slots)
+		// The longer no slot has come free, the longer the next is likely to take.
+		wait += (requests - float64(t.slots) + 1) * max(f.seconds/float64(t.slots), (now-t.changedAt)/2)
 	}
-	if over := t.held + t.foreignHeld + float64(t.uncached()) - t.capacity; over > 0 && t.requests() > 0 {
-		wait += over / t.capacity * s.traffic.seconds
+	if over := t.held + t.foreignHeld + tokens - t.credit - t.capacity; over > 0 && requests > 0 {
+		wait += over / t.capacity * f.seconds
 	}
-	decode := (s.speed.seconds[perStepContext]*t.context + s.speed.seconds[perStep]*0.02*float64(t.requests())) * t.decodePace.factor
-	return wait + own*(3+0.3*t.churn) + decode*s.traffic.outputTokens*0.02
+
+	own = s.speed.prefill(t.credit, tokens) * slowness
+	charged := own
+	if c.rebate > 0 {
+		charged -= c.rebate * s.speed.prefill(t.credit, min(c.holder.credit, tokens)) * slowness
+	}
+	others := basePrice + busyPrice*f.busy*f.busy +
+		evictionPrice*t.churn + spreadPrice*min(t.churn*f.perMeanChurn, 2) +
+		returnPrice*t.returns*(wait+charged/2) + stallPrice*requests
+
+	mine := seconds[perStepContext] * tokens
+	each := decodePrice*stepShare*seconds[perStep] + crowdPrice*mine
+	step := each*requests + decodePrice*seconds[perStepContext]*(t.context+t.foreignHeld)
+	if c.private && t == c.holder {
+		step = max(0, step-loyalty*(each+decodePrice*mine))
+	}
+	decode := step * c.output
+	if requests > 0 {
+		decode += seconds[perStep] / 2 // The rest of the step in progress.
+	}
+	return wait + charged*(1+others) + decode*t.decodePace.factor, wait, own
 }
 
-// ready reports whether a request sent to the target now would start at once.
-func (t *target) ready(now float64) bool {
+// sends reports whether the surveyed request should go to t now.
+func (c *choice) sends(t *target) bool {
+	return t.planned == 0 && t.ready(c.pool, t.own())
+}
+
+// ready reports whether it is time to send the target a prefill of own seconds.
+// Sent early, it could not be overtaken by shorter ones, and it might lengthen
+// the step that gives another its first token. Sent late, it costs the engine a
+// step with no prefill in it, which matters more the more requests wait.
+func (t *target) ready(p *pool, own float64) bool {
 	if t.slots > 0 && t.inFlight >= t.slots {
 		return false
 	}
 	if len(t.prefilling) == 0 || t.overdue {
 		return true
 	}
-	return t.work*t.prefillPace.factor-(now-t.headSince) <= t.space.speed.seconds[perRequest]
+	elapsed, latency := t.worker.router.now-t.headSince, t.latency()
+	slack := latency * (1 + min(slackPerWaiter*float64(p.waiting)/float64(max(len(p.targets), 1)), maxSlack))
+	unstarted := len(t.prefilling)
+	if elapsed > latency {
+		unstarted--
+	}
+	return t.work*t.prefillPace.factor-elapsed <= slack && float64(unstarted)*own <= 2*slack
 }

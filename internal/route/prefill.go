@@ -3,8 +3,14 @@ package route
 // A prefill is a reservation's place in its target's line of prompts to compute.
 type prefill struct {
 	prefilling bool
-	computed   int     // Prompt tokens known or expected to be in the cache.
+	credit     float64 // Prompt tokens that were expected to be in the cache.
+	computed   float64 // The same, with those that events show to be done since.
 	work       float64 // Seconds that the rest takes a typical worker.
+
+	// crowded says that it may wait for a slot, for memory or behind strangers,
+	// so that its time teaches nothing.
+	crowded    bool
+	sentBefore usage // The target's sent, up to and with this prompt.
 
 	decoding   bool // The end of the prefill was seen, not estimated.
 	decodeFrom float64
@@ -17,6 +23,7 @@ type prefills struct {
 	prefilling    []*Reservation
 	prefillTokens int     // Their uncached tokens, as expected when each was sent.
 	work          float64 // The sum of their work.
+	sent          usage   // All the prefill ever sent.
 	headWork      float64
 	headSince     float64 // When the first of them last made progress.
 	// overdue is set when the first has taken so long that its end may never be signalled.
@@ -32,24 +39,28 @@ type prefills struct {
 	busy       float64 // Seconds of all earlier spells.
 }
 
-// maxSpellEnds cuts a spell short on a target that is never idle.
-const maxSpellEnds = 8
+const (
+	// maxSpellEnds cuts a spell short on a target that is never idle.
+	maxSpellEnds = 8
+	// A new request waits out half a step, and then has one of its own.
+	latencySteps = 1.5
+)
 
 func (t *target) beginPrefill(res *Reservation) {
-	now, uncached := t.worker.router.now, res.PromptTokens-res.PredictedTokens
-	res.prefilling, res.computed = true, res.PredictedTokens
-	res.work = t.space.speed.prefill(float64(res.computed), float64(uncached))
+	now, tokens := t.worker.router.now, float64(res.PromptTokens)
+	res.prefilling, res.credit, res.computed = true, t.credit, t.credit
+	res.work = t.space.speed.prefill(res.credit, tokens)
 	t.prefilling = append(t.prefilling, res)
-	t.prefillTokens += uncached
+	t.prefillTokens += res.PromptTokens - res.PredictedTokens
 	t.work += res.work
+	t.sent.addPrefill(res.credit, tokens)
+	res.sentBefore = t.sent
 	if len(t.prefilling) == 1 {
-		t.spell, t.spellSince, t.spellEnds, t.spoiled = usage{perRequest: 1}, now, 0, false
+		t.spell, t.spellSince, t.spellEnds, t.spoiled = usage{perRequest: 1, perStepContext: latencySteps * t.context}, now, 0, false
 		t.restartHead()
 	}
-	// Time spent waiting for a slot, for memory or behind strangers is not prefill.
-	if t.foreignWaiting > 0 || t.slots > 0 && t.requests() > t.slots || t.held > t.capacity {
-		t.spoiled = true
-	}
+	res.crowded = t.foreignWaiting > 0 || t.slots > 0 && t.requests() > t.slots || t.held > t.capacity
+	t.spoiled = t.spoiled || res.crowded
 }
 
 // restartHead notes that the first prompt in line starts, or resumes, now.
@@ -62,38 +73,49 @@ func (t *target) restartHead() {
 		return
 	}
 	head, speed := t.prefilling[0], &t.space.speed
-	t.headWork = speed.prefill(float64(head.computed), float64(head.PromptTokens-head.computed))
+	t.headWork = speed.prefill(head.computed, float64(head.PromptTokens))
 	t.work, head.work = t.work+t.headWork-head.work, t.headWork
-	due := (head.work + speed.seconds[perRequest]) * t.prefillPace.factor
-	if head.stream || head.watched && t.heard {
+	due := t.headSeconds()
+	if head.signals() {
 		due *= 2
 	}
 	r.timers.set(&t.prefillTimer, r.now+due)
 }
 
+// headSeconds returns how long the first prompt in line should take from headSince.
+func (t *target) headSeconds() float64 { return (t.headWork + t.latency()) * t.prefillPace.factor }
+
+// signals reports whether a first token or an event should mark the end of the prefill.
+func (res *Reservation) signals() bool { return res.stream || res.watched && !res.target.blind() }
+
 // prefillDue is called when the first prompt in line should have been computed.
 func (t *target) prefillDue() {
-	if head := t.prefilling[0]; head.stream {
+	switch head := t.prefilling[0]; {
+	case head.stream:
 		t.overdue = true
-	} else {
+	case head.signals() && !t.overdue:
+		t.overdue = true
+		t.worker.router.timers.set(&t.prefillTimer, t.headSince+t.headSeconds()*t.space.speed.margin())
+	default:
 		t.endPrefill(head)
 	}
 }
 
 // sawChunk notes that events place more of the first prompt in the cache.
 func (t *target) sawChunk(res *Reservation) {
-	res.computed = min(max(res.computed, res.stored*res.space.key.BlockSize), res.PromptTokens)
+	res.computed = max(res.computed, float64(min(res.stored*res.space.key.BlockSize, res.PromptTokens)))
 	t.restartHead()
 }
 
 // sawPrefillEnd ends a prefill that is known to be over, and learns from its time.
 func (t *target) sawPrefillEnd(res *Reservation) {
 	now := t.worker.router.now
-	u := prefillUsage(res.PredictedTokens, res.PromptTokens-res.PredictedTokens)
+	res.decoding, res.decodeFrom, res.busyBefore = true, now, t.busySeconds()
 	if !res.prefilling {
 		// The estimate ended it too soon. Its time still tells if it had the engine to itself.
 		if res.Occupancy == 1 {
-			u[perRequest] = 1
+			u := usage{perRequest: 1}
+			u.addPrefill(res.credit, float64(res.PromptTokens))
 			res.space.speed.learn(u, now-res.sentAt, &t.prefillPace)
 		}
 		return
@@ -102,8 +124,7 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 	if head := t.prefilling[0]; t.overdue && head != res {
 		t.endPrefill(head)
 	}
-	t.spell[perToken] += u[perToken]
-	t.spell[perPair] += u[perPair]
+	t.spell.addPrefill(res.credit, float64(res.PromptTokens))
 	t.spellEnds++
 	if len(t.prefilling) == 1 || t.spellEnds == maxSpellEnds {
 		if !t.spoiled {
@@ -137,6 +158,11 @@ func (t *target) leaveLine(res *Reservation) {
 	res.startTTL()
 }
 
+// latency returns the seconds that a first token takes beyond the prefill itself.
+func (t *target) latency() float64 {
+	return t.space.speed.seconds[perRequest] + latencySteps*t.space.speed.seconds[perStepContext]*t.context
+}
+
 // busySeconds returns how long the target has had prompts to compute, in all.
 func (t *target) busySeconds() float64 {
 	if len(t.prefilling) == 0 {
@@ -154,7 +180,7 @@ func (t *target) backlog(now float64) (seconds, slowness float64) {
 	if len(t.prefilling) == 0 {
 		return 0, slowness
 	}
-	elapsed, latency := now-t.headSince, t.space.speed.seconds[perRequest]
+	elapsed, latency := now-t.headSince, t.latency()
 	slowness = max(slowness, elapsed/(t.headWork+latency))
-	return max(t.work*slowness-elapsed, 0) + max(0, elapsed-(t.headWork+latency)*t.prefillPace.factor)/2, slowness
+	return latency + max(t.work*slowness-elapsed, 0) + max(0, elapsed-(t.headWork+latency)*t.prefillPace.factor)/2, slowness
 }

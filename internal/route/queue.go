@@ -2,7 +2,6 @@ package route
 
 import (
 	"cmp"
-	"container/heap"
 	"slices"
 	"time"
 )
@@ -11,9 +10,6 @@ const (
 	// patience trades mean waiting time against the worst: a request lets
 	// shorter ones pass for this many times the difference in their prefill.
 	patience = 5
-	// A pass over the queue plans for at most lookAhead requests of a model, and
-	// for fewer when that would take more than passCosts evaluations of a target.
-	lookAhead, minLookAhead, passCosts = 32, 4, 4096
 	// tickSeconds is the longest that a waiting request goes without a fresh look.
 	tickSeconds = 0.02
 )
@@ -36,7 +32,10 @@ type Waiter struct {
 type lane struct {
 	laneKey
 	waiters []*Waiter // By due.
-	served  float64   // Seconds of prefill sent, on the queue's clock.
+	// served counts the seconds of prefill sent from the lane. It starts at clock,
+	// the most that any lane of the same model and priority has reached.
+	served float64
+	clock  *float64
 
 	next    int     // Scratch: the first waiter that this pass has not planned for.
 	planned float64 // Scratch: served, with the work that this pass has planned.
@@ -55,13 +54,14 @@ type queue struct {
 	lanes           []*lane
 	byKey           map[laneKey]*lane
 	length          int
-	clock           float64 // The service that the lane last served had had.
 	waited, refused uint64
 
-	pass    int
+	// Scratch for a pass.
 	order   laneHeap
+	pools   []*pool
 	touched []*target
-	done    []*Waiter // Those to call once the lock is free.
+
+	done []*Waiter // Those to call once the lock is free.
 }
 
 // Submit is Reserve, except that a policy with a queue may hold the request
@@ -77,8 +77,10 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 		r.mu.Unlock()
 		return nil, nil, err
 	}
+	c.arrive()
 	t := r.pick(c)
-	if !r.policy.queues || req.Light || req.Pin != "" || q.length == 0 && t.ready(r.now) {
+	passesNobody := q.length == 0 || t.wanted == 0 && (c.pool.waiting == 0 || c.pool.spare)
+	if !r.policy.queues || req.Light || req.Pin != "" || passesNobody && c.sends(t) {
 		defer r.mu.Unlock()
 		return r.reserve(c, t), nil, nil
 	}
@@ -141,93 +143,16 @@ func (r *Router) unlock() {
 	}
 }
 
-// serve plans a target for each waiter at the front of the queue, in order, as
-// if those before it had been sent. It sends the ones whose target is ready.
-func (r *Router) serve() {
-	q := &r.queue
-	if q.length == 0 {
-		return
-	}
-	q.pass++
-	q.order = q.order[:0]
-	for _, l := range q.lanes {
-		l.next, l.planned = 0, l.served
-		if p := l.pool; p.pass != q.pass {
-			p.pass, p.budget = q.pass, p.lookAhead(r.now)
-		}
-		if l.pool.budget > 0 {
-			q.order = append(q.order, l)
-		}
-	}
-	heap.Init(&q.order)
-	for len(q.order) > 0 {
-		l := q.order[0]
-		if w := l.waiters[l.next]; l.pool.budget > 0 {
-			l.pool.budget--
-			r.plan(w)
-		} else if t := w.wants; t.planned == 0 && t.ready(r.now) && l.pool.budget > -minLookAhead {
-			// Beyond the look-ahead, only a waiter whose target would stand idle gets a look.
-			l.pool.budget--
-			r.plan(w)
-		} else {
-			l.next++
-		}
-		if l.next == len(l.waiters) {
-			heap.Pop(&q.order)
-		} else {
-			heap.Fix(&q.order, 0)
-		}
-	}
-	for _, t := range q.touched {
-		t.planned = 0
-	}
-	q.touched = q.touched[:0]
-}
-
-// lookAhead returns how many of the pool's waiters a pass should plan for.
-func (p *pool) lookAhead(now float64) int {
-	p.refresh()
-	if len(p.targets) == 0 {
-		return int(^uint(0) >> 1) // All must be told.
-	}
-	if !slices.ContainsFunc(p.targets, func(t *target) bool { return t.ready(now) }) {
-		return 0
-	}
-	return min(max(passCosts/len(p.targets), minLookAhead), lookAhead)
-}
-
-// plan sends the next waiter of a lane to its best target, or books time there for it.
-func (r *Router) plan(w *Waiter) {
-	q, l := &r.queue, w.lane
-	c, err := r.survey(w.req)
-	if err == ErrUnknownModel {
-		err = ErrNoWorker // It was known when the request came.
-	}
-	if err != nil {
-		q.finish(w, nil, err)
-		return
-	}
-	t := r.pick(c)
-	w.wants, w.work = t, t.own()
-	l.planned += w.work
-	if t.planned == 0 && t.ready(r.now) {
-		q.clock = max(q.clock, l.served)
-		l.served += w.work
-		q.finish(w, r.reserve(c, t), nil)
-		return
-	}
-	l.next++
-	t.planned += w.work + 1e-9
-	q.touched = append(q.touched, t)
-}
-
 func (q *queue) push(w *Waiter, key laneKey) {
 	l := q.byKey[key]
 	if l == nil {
 		if q.byKey == nil {
 			q.byKey = map[laneKey]*lane{}
 		}
-		l = &lane{laneKey: key, served: q.clock}
+		l = &lane{laneKey: key, clock: new(float64)}
+		if i := slices.IndexFunc(q.lanes, func(l *lane) bool { return l.pool == key.pool && l.priority == key.priority }); i >= 0 {
+			l.clock, l.served = q.lanes[i].clock, *q.lanes[i].clock
+		}
 		q.byKey[key], q.lanes = l, append(q.lanes, l)
 	}
 	i, _ := slices.BinarySearchFunc(l.waiters, w.due, func(other *Waiter, due float64) int {
@@ -235,6 +160,8 @@ func (q *queue) push(w *Waiter, key laneKey) {
 	})
 	w.lane, l.waiters = l, slices.Insert(l.waiters, i, w)
 	q.length++
+	l.pool.waiting++
+	w.wants.wanted++
 }
 
 func (q *queue) remove(w *Waiter) {
@@ -242,6 +169,8 @@ func (q *queue) remove(w *Waiter) {
 	i := slices.Index(l.waiters, w)
 	w.lane, l.waiters = nil, slices.Delete(l.waiters, i, i+1)
 	q.length--
+	l.pool.waiting--
+	w.wants.wanted--
 	if len(l.waiters) == 0 {
 		delete(q.byKey, l.laneKey)
 		i := slices.Index(q.lanes, l)
@@ -285,26 +214,4 @@ func (p *pool) drainTime(q *queue) time.Duration {
 	}
 	seconds := min(max(work/float64(max(len(p.targets), 1)), 1), 60)
 	return time.Duration(seconds+0.5) * time.Second
-}
-
-// A laneHeap has on top the lane whose next waiter should go first.
-type laneHeap []*lane
-
-func (h laneHeap) Len() int      { return len(h) }
-func (h laneHeap) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
-func (h *laneHeap) Push(x any)   { *h = append(*h, x.(*lane)) }
-
-func (h laneHeap) Less(i, j int) bool {
-	a, b := h[i], h[j]
-	if a.priority != b.priority {
-		return a.priority > b.priority
-	}
-	return a.planned+a.waiters[a.next].work < b.planned+b.waiters[b.next].work
-}
-
-func (h *laneHeap) Pop() any {
-	last := len(*h) - 1
-	l := (*h)[last]
-	*h = (*h)[:last]
-	return l
 }

@@ -30,6 +30,7 @@ type Reservation struct {
 	stream, light bool
 	released      bool
 	sentAt        float64
+	contextBefore float64 // The target's contextSeconds at sentAt.
 	running       index.Ticket
 	prefill
 	prediction
@@ -38,24 +39,31 @@ type Reservation struct {
 // reserve counts the surveyed request against one of its targets.
 func (r *Router) reserve(c *choice, t *target) *Reservation {
 	s := t.space
-	t.worker.inFlight++
-	t.inFlight++
+	t.count(1)
 	res := &Reservation{
 		Worker: t.worker, Rank: t.source.Rank, Candidates: len(c.targets), Occupancy: t.inFlight,
 		PromptTokens: s.prompt.Tokens, PredictedTokens: t.cached(),
 		ConfirmedTokens: min(int(t.device)*s.key.BlockSize, s.prompt.Tokens),
 
-		target: t, space: s, prompt: s.prompt, stream: c.req.Stream, light: c.req.Light, sentAt: r.now,
+		target: t, space: s, prompt: s.prompt, stream: c.req.Stream, light: c.req.Light, sentAt: r.now, contextBefore: t.contextSeconds,
 	}
 	if !res.light {
 		res.running = s.running.Record(t.source, res.prompt.Hashes)
 		t.addContext(res.PromptTokens)
-		s.traffic.admit(c, t)
+		s.admit(c, t)
 		res.predict()
 		t.beginPrefill(res)
 	}
 	t.peakInFlight, t.peakHeld = max(t.peakInFlight, t.inFlight), max(t.peakHeld, t.held)
 	return res
+}
+
+// count changes the number of requests in flight.
+func (t *target) count(change int) {
+	now := t.worker.router.now
+	t.contextSeconds += t.context * (now - t.changedAt)
+	t.inFlight, t.changedAt = t.inFlight+change, now
+	t.worker.inFlight += change
 }
 
 func (t *target) addContext(tokens int) {
@@ -72,7 +80,6 @@ func (res *Reservation) FirstToken(now time.Time) {
 	r.lock(now)
 	if !res.released && !res.light && !res.decoding {
 		res.target.sawPrefillEnd(res)
-		res.decoding, res.decodeFrom, res.busyBefore = true, r.now, res.target.busySeconds()
 	}
 	r.serveAndUnlock()
 }
@@ -96,6 +103,7 @@ func (res *Reservation) Release(now time.Time, outcome Outcome) {
 		return
 	}
 	res.released = true
+	t.count(-1)
 	if !res.light {
 		if outcome.OutputTokens <= 0 {
 			outcome.OutputTokens = int(res.output.Load())
@@ -108,8 +116,6 @@ func (res *Reservation) Release(now time.Time, outcome Outcome) {
 		res.space.running.Drop(res.running)
 		t.addContext(-res.PromptTokens)
 	}
-	t.inFlight--
-	res.Worker.inFlight--
 }
 
 // learnFromReply learns the decoding speed from a reply whose prefill was seen
@@ -118,23 +124,28 @@ func (res *Reservation) learnFromReply(outcome Outcome) {
 	t, now := res.target, res.Worker.router.now
 	res.space.traffic.finish(outcome.OutputTokens, now-res.sentAt)
 	steps := float64(outcome.OutputTokens - 1)
-	if steps < 0 {
+	if steps < 0 || now <= res.sentAt {
 		return
 	}
+	context := (t.contextSeconds - res.contextBefore) / (now - res.sentAt)
 	switch {
 	case res.decoding:
 		// Time that the engine gave to other requests' prefill is not decoding time.
 		seconds, stalled := now-res.decodeFrom, t.busySeconds()-res.busyBefore
 		if steps >= minDecodeSteps && stalled < seconds/2 {
-			res.space.speed.learn(usage{perStep: steps, perStepContext: steps * t.context}, seconds-stalled, &t.decodePace)
+			res.space.speed.learn(usage{perStep: steps, perStepContext: steps * context}, seconds-stalled, &t.decodePace)
 		}
-	case res.Occupancy == 1 && t.inFlight == 1:
-		cached := res.PredictedTokens
+	case !res.crowded:
+		cached := res.credit
 		if outcome.CachedTokens >= 0 {
-			cached = min(outcome.CachedTokens, res.PromptTokens)
+			cached = float64(min(outcome.CachedTokens, res.PromptTokens))
 		}
-		u := prefillUsage(cached, res.PromptTokens-cached)
-		u[perRequest], u[perStep], u[perStepContext] = 1, steps, steps*t.context
+		// The reply also sat through the prefill of every request sent after it.
+		u := usage{
+			perRequest: 1, perStep: steps, perStepContext: steps * context,
+			perToken: t.sent[perToken] - res.sentBefore[perToken], perPair: t.sent[perPair] - res.sentBefore[perPair],
+		}
+		u.addPrefill(cached, float64(res.PromptTokens))
 		res.space.speed.learn(u, now-res.sentAt, &t.prefillPace)
 		t.decodePace = t.prefillPace
 	}

@@ -88,6 +88,7 @@ func (r *Router) Reserve(now time.Time, req *Request) (*Reservation, error) {
 	if err != nil {
 		return nil, err
 	}
+	c.arrive()
 	return r.reserve(c, r.pick(c)), nil
 }
 
@@ -133,8 +134,9 @@ func (r *Router) Peek(now time.Time, req *Request) (Explanation, error) {
 	}
 	for i, t := range c.targets {
 		size := t.space.key.BlockSize
+		cost, _, _ := c.cost(t)
 		e.Workers[i] = Candidate{
-			ID: t.worker.id, Rank: t.source.Rank, InFlight: t.inFlight, CostMS: 1000 * c.cost(t),
+			ID: t.worker.id, Rank: t.source.Rank, InFlight: t.inFlight, CostMS: 1000 * cost,
 			Device: size * int(t.device), Host: size * int(t.host), Disk: size * int(t.disk), Predicted: size * int(t.predicted),
 		}
 	}

@@ -15,10 +15,10 @@ const (
 // A usage holds an amount of each term.
 type usage [terms]float64
 
-// prefillUsage is the work of computing the rest of a prompt after its cached tokens.
-func prefillUsage(cached, uncached int) usage {
-	n := float64(uncached)
-	return usage{perToken: n, perPair: n * (float64(cached) + n/2)}
+// addPrefill adds the work of computing a prompt's tokens from one position to another.
+func (u *usage) addPrefill(from, to float64) {
+	u[perToken] += to - from
+	u[perPair] += (to - from) * (from + to) / 2
 }
 
 // firstGuess is a mid-sized model on one GPU. Only its proportions matter for
@@ -32,6 +32,7 @@ const (
 	termDrift   = 1e-5 // Added to each term by each sample, so that learning never stops.
 	paceDoubt   = 0.25 // Of one worker against its fleet.
 	paceDrift   = 2e-4
+	paceAgeing  = 0.01 // The share of a pace that is forgotten in one period of traffic.
 	sampleNoise = 0.04
 )
 
@@ -42,6 +43,7 @@ type speedModel struct {
 	seconds    usage
 	covariance [terms]usage
 	samples    int
+	streak     streak
 }
 
 func newSpeedModel() speedModel {
@@ -55,9 +57,14 @@ func newSpeedModel() speedModel {
 	return m
 }
 
-// prefill returns the seconds to compute the rest of a prompt.
-func (m *speedModel) prefill(cached, uncached float64) float64 {
-	return uncached * (m.seconds[perToken] + m.seconds[perPair]*(cached+uncached/2))
+// prefill returns the seconds to compute a prompt's tokens from one position to another.
+func (m *speedModel) prefill(from, to float64) float64 {
+	return (to - from) * (m.seconds[perToken] + m.seconds[perPair]*(from+to)/2)
+}
+
+// margin returns how many times longer than expected a prefill may well take.
+func (m *speedModel) margin() float64 {
+	return max(2, math.Exp(2*math.Sqrt(m.covariance[perToken][perToken])))
 }
 
 func (m *speedModel) time(u usage) (seconds float64) {
@@ -84,11 +91,13 @@ func (m *speedModel) learn(u usage, seconds float64, p *pace) {
 	}
 	// One stall or one wrong guess at the cache must not undo what is known.
 	limit := 3 * math.Sqrt(spread)
-	surprise := min(max(math.Log(seconds/expected)-p.log, -limit), limit)
+	raw := math.Log(seconds/expected) - p.log
+	surprise := min(max(raw, -limit), limit)
+	fleetDoubt, workerDoubt := m.streak.doubt(raw-surprise), p.streak.doubt(raw-surprise)
 	for i := range terms {
 		m.seconds[i] *= math.Exp(gain[i] / spread * surprise)
 		for j := range terms {
-			m.covariance[i][j] -= gain[i] * gain[j] / spread
+			m.covariance[i][j] += fleetDoubt - gain[i]*gain[j]/spread
 		}
 		if u[i] > 0 {
 			m.covariance[i][i] += termDrift
@@ -96,8 +105,29 @@ func (m *speedModel) learn(u usage, seconds float64, p *pace) {
 	}
 	m.samples++
 	p.log += p.variance / spread * surprise
-	p.variance += paceDrift - p.variance*p.variance/spread
+	p.variance += workerDoubt + paceDrift - p.variance*p.variance/spread
 	p.settle()
+}
+
+// A streak counts the latest samples that were all far too slow, or all far too
+// fast when it is negative.
+type streak int
+
+// doubt takes in how far a sample lay beyond belief. From the third in a row it
+// returns a variance to add: the engine has changed, or was still warming up.
+func (s *streak) doubt(excess float64) float64 {
+	switch {
+	case excess > 0:
+		*s = max(*s, 0) + 1
+	case excess < 0:
+		*s = min(*s, 0) - 1
+	default:
+		*s = 0
+	}
+	if -3 < *s && *s < 3 {
+		return 0
+	}
+	return min(excess*excess, scaleDoubt)
 }
 
 // A pace is how much longer than its fleet one worker takes.
@@ -106,9 +136,18 @@ type pace struct {
 	// draw all traffic to one of several equal workers.
 	factor        float64
 	log, variance float64
+	streak        streak
 }
 
 func newPace() pace { return pace{factor: 1, variance: paceDoubt} }
+
+// age makes the pace less sure, so that a worker that was once found slow, and
+// has had no work since, is tried again.
+func (p *pace) age(periods float64) {
+	p.log *= 1 - paceAgeing*periods
+	p.variance += paceAgeing * periods * max(0, paceDoubt-p.variance)
+	p.settle()
+}
 
 func (p *pace) settle() {
 	p.factor = 1

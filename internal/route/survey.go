@@ -18,7 +18,7 @@ type pool struct {
 	spaces     []*space
 	minContext int
 
-	pass, budget int // The queue's pass that last met this pool, and the look-ahead that it has left.
+	poolQueue
 }
 
 // refresh lists the ranks of the routable workers.
@@ -27,6 +27,7 @@ func (p *pool) refresh() {
 		return
 	}
 	p.stale, p.targets, p.spaces, p.minContext = false, nil, nil, math.MaxInt
+	p.spare = false
 	for _, w := range p.workers {
 		if !w.routable {
 			continue
@@ -49,6 +50,8 @@ type choice struct {
 	pool    *pool
 	targets []*target
 
+	outlook
+
 	fitting   []*target
 	matches   []index.Match
 	predicted []index.Prediction
@@ -57,7 +60,13 @@ type choice struct {
 // An overlap counts the blocks of a prompt that a target holds.
 type overlap struct {
 	device, host, disk, predicted int32
+	// credit is the tokens of prefill that they save.
+	credit float64
 }
+
+// The share of a block's prefill that a copy in a lower tier saves. Dynamo's
+// rule has these values, and the predictive policy borrows them.
+const hostCredit, diskCredit = 0.75, 0.25
 
 // survey finds a request's candidates and what each holds of its prompt.
 func (r *Router) survey(req *Request) (*choice, error) {
@@ -99,6 +108,7 @@ func (r *Router) survey(req *Request) (*choice, error) {
 	for _, s := range p.spaces {
 		c.match(s)
 	}
+	c.assess()
 	return c, nil
 }
 

@@ -19,16 +19,19 @@ type target struct {
 	space *space
 	overlap
 	planned float64 // Scratch: seconds of prefill that the queue means to send.
+	wanted  int     // Waiters whose latest plan is this target.
 	shared  int     // Scratch: blocks of the prompt that running requests hold.
 
 	prefillPace, decodePace pace
 	capacity                float64 // In tokens.
 	slots                   int
 
-	inFlight int
-	held     float64 // Prompt tokens that requests in flight pin, shared ones counted once.
-	context  float64 // The same, with shared ones counted each time.
-	churn    float64 // See traffic.admit.
+	inFlight       int
+	held           float64 // Prompt tokens that requests in flight pin, shared ones counted once.
+	context        float64 // The same, with shared ones counted each time.
+	changedAt      float64 // When inFlight last changed.
+	contextSeconds float64 // The integral of context up to changedAt.
+	share
 
 	// What the engine reports beyond this router's requests.
 	foreign, foreignWaiting int
@@ -43,16 +46,13 @@ type target struct {
 	watched []*Reservation
 	heard   bool // The rank has published an event.
 	misses  int  // Requests in a row of which events confirmed nothing.
-	// life counts the times that the cache was forgotten. A ticket of an
-	// earlier life is void.
-	life int
 
 	worker *Worker
 	source kv.Source
 }
 
 func newTarget(w *Worker, rank uint32) *target {
-	t := &target{worker: w, source: kv.Source{Worker: w.indexID, Rank: rank}, prefillPace: newPace(), decodePace: newPace()}
+	t := &target{worker: w, source: kv.Source{Worker: w.indexID, Rank: rank}}
 	t.reportTimer.fire = func() { t.foreign, t.foreignWaiting, t.foreignHeld = 0, 0, 0 }
 	t.prefillTimer.fire = t.prefillDue
 	return t
@@ -61,6 +61,10 @@ func newTarget(w *Worker, rank uint32) *target {
 // configure takes up the worker's configuration.
 func (t *target) configure() {
 	config := &t.worker.config
+	if t.space != t.worker.space {
+		// These are all relative to a space's other workers.
+		t.prefillPace, t.decodePace, t.share = newPace(), newPace(), share{}
+	}
 	t.space, t.slots, t.capacity = t.worker.space, max(config.Slots, 0), assumedCapacityTokens
 	if config.CapacityTokens > 0 {
 		t.capacity = float64(config.CapacityTokens)
@@ -73,7 +77,6 @@ func (t *target) forget() {
 	t.space.index.RemoveRank(t.source)
 	t.space.predictions.RemoveRank(t.source)
 	t.boundPredictions()
-	t.life++
 	t.misses = 0
 	for len(t.watched) > 0 {
 		t.watched[len(t.watched)-1].unwatch()
@@ -100,9 +103,9 @@ func (t *target) report(load Load) {
 	r.timers.set(&t.reportTimer, r.now+reportSeconds)
 }
 
-// remove takes a reservation out of a list, keeping the order.
-func remove(list []*Reservation, res *Reservation) []*Reservation {
-	if i := slices.Index(list, res); i >= 0 {
+// remove takes an item out of a list, keeping the order.
+func remove[T comparable](list []T, item T) []T {
+	if i := slices.Index(list, item); i >= 0 {
 		return slices.Delete(list, i, i+1)
 	}
 	return list

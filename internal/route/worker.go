@@ -203,7 +203,7 @@ type WorkerStatus struct {
 	// wrong tokenizer or template. Both kinds are routed by prediction.
 	SilentRanks, MismatchedRanks []uint32
 	// PrefillTokensPerSecond and DecodeTokensPerSecond are the learned speeds
-	// of one short request on an idle rank, or 0 before anything is learned.
+	// of one request of 4,096 tokens on an idle rank, or 0 before anything is learned.
 	PrefillTokensPerSecond, DecodeTokensPerSecond float64
 }
 
@@ -215,6 +215,7 @@ func (w *Worker) Status() WorkerStatus {
 	if w.removed {
 		return status
 	}
+	const typicalPrompt = 4096
 	for _, t := range w.ranks {
 		status.Foreign += t.foreign
 		status.IndexedBlocks += w.space.index.Blocks(t.source)
@@ -227,8 +228,8 @@ func (w *Worker) Status() WorkerStatus {
 			status.SilentRanks = append(status.SilentRanks, t.source.Rank)
 		}
 		if m := &w.space.speed; m.samples > 0 {
-			status.PrefillTokensPerSecond += 1 / (m.seconds[perToken] * t.prefillPace.factor * float64(len(w.ranks)))
-			status.DecodeTokensPerSecond += 1 / (m.seconds[perStep] * t.decodePace.factor * float64(len(w.ranks)))
+			status.PrefillTokensPerSecond += typicalPrompt / (m.prefill(0, typicalPrompt) * t.prefillPace.factor * float64(len(w.ranks)))
+			status.DecodeTokensPerSecond += 1 / (m.time(usage{perStep: 1, perStepContext: typicalPrompt}) * t.decodePace.factor * float64(len(w.ranks)))
 		}
 	}
 	return status
@@ -258,7 +259,7 @@ func (w *Worker) configure(config WorkerConfig) {
 			r.spaces[config.Space] = newSpace(config.Space, r.config)
 		}
 		w.space = r.spaces[config.Space]
-		w.space.workers++
+		w.space.workers = append(w.space.workers, w)
 	}
 	ranks := min(max(config.Ranks, 1), maxRanks)
 	for len(w.ranks) > ranks {
@@ -285,7 +286,7 @@ func (w *Worker) leaveSpace() {
 	s.index.RemoveWorker(w.indexID)
 	s.predictions.RemoveWorker(w.indexID)
 	s.running.RemoveWorker(w.indexID)
-	if s.workers--; s.workers == 0 {
+	if s.workers = remove(s.workers, w); len(s.workers) == 0 {
 		delete(w.router.spaces, s.key)
 	}
 }
@@ -297,7 +298,7 @@ func (w *Worker) setModels(models []string) {
 	for _, model := range w.config.Models {
 		if _, stays := slices.BinarySearch(models, model); !stays {
 			p := pools[model]
-			p.workers, p.stale = slices.DeleteFunc(p.workers, func(other *Worker) bool { return other == w }), true
+			p.workers, p.stale = remove(p.workers, w), true
 			if len(p.workers) == 0 {
 				delete(pools, model)
 			}
@@ -324,7 +325,7 @@ func (w *Worker) serves(model string) bool {
 // A space holds what the workers of one Space share.
 type space struct {
 	key         Space
-	workers     int
+	workers     []*Worker
 	index       *index.Index
 	predictions *index.Predictions
 	// running holds the prompts of the requests in flight, to count the blocks
@@ -343,6 +344,6 @@ func newSpace(key Space, config Config) *space {
 		predictions: index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
 		running:     index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
 		speed:       newSpeedModel(),
-		traffic:     newTraffic(),
+		traffic:     traffic{outputTokens: 256, seconds: 4},
 	}
 }

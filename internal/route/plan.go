@@ -1,0 +1,146 @@
+package route
+
+import (
+	"container/heap"
+	"errors"
+	"math"
+	"slices"
+)
+
+// A pass over the queue books time for at most lookAhead waiters of a model, and
+// for fewer when that would take more than passCosts evaluations of a target.
+// Beyond those it looks only at waiters whose own target has become ready, and
+// gives up after minLookAhead of them have chosen to wait on.
+const lookAhead, minLookAhead, passCosts = 32, 4, 4096
+
+// poolQueue is the queue's state for one pool.
+type poolQueue struct {
+	waiting int
+	// spare says that the look-ahead at plannedAt left a target idle. Another
+	// idle one then interests only the waiters that want it, until the next tick.
+	spare     bool
+	plannedAt float64
+
+	inPass, looksAhead bool
+	budget             int // Waiters left to book time for; negative beyond the look-ahead.
+}
+
+// serve plans a target for each waiter at the front of the queue, in order, as
+// if those before it had been sent. It sends the ones whose target is ready.
+func (r *Router) serve() {
+	q := &r.queue
+	for _, l := range q.lanes {
+		if p := l.pool; !p.inPass {
+			p.beginPass(r.now)
+			q.pools = append(q.pools, p)
+		}
+		if l.next, l.planned = 0, l.served; l.findNext() {
+			q.order = append(q.order, l)
+		}
+	}
+	heap.Init(&q.order)
+	for len(q.order) > 0 {
+		l := q.order[0]
+		if l.findNext() {
+			r.plan(l.waiters[l.next])
+		}
+		if l.findNext() {
+			heap.Fix(&q.order, 0)
+		} else {
+			heap.Pop(&q.order)
+		}
+	}
+	for _, p := range q.pools {
+		if p.inPass = false; p.looksAhead {
+			p.plannedAt = r.now
+			p.spare = slices.ContainsFunc(p.targets, func(t *target) bool {
+				return t.planned == 0 && len(t.prefilling) == 0 && t.ready(p, 0)
+			})
+		}
+	}
+	for _, t := range q.touched {
+		t.planned = 0
+	}
+	q.pools, q.touched = q.pools[:0], q.touched[:0]
+}
+
+// beginPass decides how far the pass looks for the pool.
+func (p *pool) beginPass(now float64) {
+	p.refresh()
+	p.inPass, p.looksAhead = true, false
+	switch {
+	case len(p.targets) == 0:
+		p.budget = math.MaxInt // All must be told.
+	case p.spare && now-p.plannedAt < tickSeconds:
+		p.budget = 0
+	case slices.ContainsFunc(p.targets, func(t *target) bool { return t.ready(p, 0) }):
+		p.budget, p.looksAhead = min(max(passCosts/len(p.targets), minLookAhead), lookAhead), true
+	default:
+		p.budget, p.spare = -minLookAhead, false
+	}
+}
+
+// findNext moves next to a waiter that the pass should plan for, if there is one.
+func (l *lane) findNext() bool {
+	if l.pool.budget <= -minLookAhead {
+		return false
+	}
+	for ; l.next < len(l.waiters); l.next++ {
+		if w := l.waiters[l.next]; l.pool.budget > 0 || w.wants.planned == 0 && w.wants.ready(l.pool, w.work) {
+			return true
+		}
+	}
+	return false
+}
+
+// plan sends the next waiter of a lane to its best target, or books time there for it.
+func (r *Router) plan(w *Waiter) {
+	q, l := &r.queue, w.lane
+	c, err := r.survey(w.req)
+	if errors.Is(err, ErrUnknownModel) {
+		err = ErrNoWorker // It was known when the request came.
+	}
+	if err != nil {
+		q.finish(w, nil, err)
+		return
+	}
+	t := r.pick(c)
+	w.wants.wanted--
+	t.wanted++
+	w.wants, w.work = t, t.own()
+	// Even a prompt that is all cached takes a turn.
+	turn := w.work + t.latency()
+	l.planned += turn
+	if c.sends(t) {
+		l.served += turn
+		*l.clock = max(*l.clock, l.served)
+		q.finish(w, r.reserve(c, t), nil)
+		return
+	}
+	l.next++
+	l.pool.budget--
+	t.planned += max(w.work, 1e-9)
+	q.touched = append(q.touched, t)
+}
+
+// A laneHeap has on top the lane whose next waiter should go first.
+type laneHeap []*lane
+
+func (h laneHeap) Len() int      { return len(h) }
+func (h laneHeap) Swap(i, j int) { h[i], h[j] = h[j], h[i] }
+func (h *laneHeap) Push(x any)   { *h = append(*h, x.(*lane)) }
+
+func (h laneHeap) Less(i, j int) bool {
+	a, b := h[i], h[j]
+	if a.priority != b.priority {
+		return a.priority > b.priority
+	}
+	return a.planned+a.waiters[a.next].work < b.planned+b.waiters[b.next].work
+}
+
+func (h *laneHeap) Pop() any {
+	last := len(*h) - 1
+	l := (*h)[last]
+	*h = (*h)[:last]
+	return l
+}

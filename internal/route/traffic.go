@@ -1,0 +1,118 @@
+package route
+
+import "math"
+
+const (
+	// Means cover about the last meanMemory requests, and the share of busy
+	// targets about the last busyMemory.
+	meanMemory, busyMemory = 256, 64
+	// A period of traffic is returnMemory times as long as a request. Forks are
+	// remembered for forkMemory requests a target.
+	returnMemory, forkMemory = 4, 64
+	// fadeStep is the least decay worth a pass over the fleet.
+	fadeStep = 0.02
+	forkBits = 12
+)
+
+// traffic sums up the recent requests of a space.
+type traffic struct {
+	outputTokens float64 // The mean length of a reply.
+	seconds      float64 // The mean time from sending a request to its end.
+	work         float64 // The mean seconds of prefill.
+	busy         float64 // The mean share of targets that an arrival finds prefilling.
+	churn        float64 // The sum of the targets' churn.
+	perMeanChurn float64 // One over their mean churn.
+
+	admitted, finished int
+	fadedAt, churnOwed float64
+
+	// forks counts the requests that lately left the known prefixes at each
+	// point. A conversation leaves at a new point every turn; a system prompt
+	// is left at the same point again and again.
+	forks [1 << forkBits]fork
+}
+
+type fork struct {
+	key  uint64
+	uses float64
+	at   int // The count of admitted requests when uses was right.
+}
+
+// A target's share of the traffic.
+type share struct {
+	// churn is the new tokens that the target took while the fleet last filled
+	// its caches once, in caches. The higher it is, the younger the blocks that
+	// the target evicts.
+	churn float64
+	// returns is the rate of requests that came for what only this target held.
+	returns float64
+}
+
+// arrive notes that the surveyed request has come.
+func (c *choice) arrive() {
+	if c.req.Pin == "" && !c.req.Light {
+		f := &c.holder.space.traffic
+		f.busy += (c.busy - f.busy) / busyMemory
+		f.useFork(c.fork, len(c.pool.targets))
+	}
+}
+
+// admit notes that the surveyed request goes to t.
+func (s *space) admit(c *choice, t *target) {
+	f, targets, tokens := &s.traffic, float64(len(c.pool.targets)), float64(s.prompt.Tokens)
+	f.admitted++
+	f.work += (s.speed.prefill(t.credit, tokens) - f.work) / float64(min(f.admitted, meanMemory))
+
+	memory := returnMemory * f.seconds
+	if owed := (c.router.now - f.fadedAt) / memory; owed > fadeStep || f.churnOwed > fadeStep {
+		returns, churn := math.Exp(-owed), math.Exp(-f.churnOwed)
+		f.fadedAt, f.churnOwed, f.churn = c.router.now, 0, 0
+		for _, w := range s.workers {
+			for _, t := range w.ranks {
+				t.returns, t.churn = t.returns*returns, t.churn*churn
+				f.churn += t.churn
+				t.prefillPace.age(min(owed, 1))
+				t.decodePace.age(min(owed, 1))
+			}
+		}
+	}
+	if extra := t.credit - c.meanCredit; extra > 0 {
+		t.returns += extra / tokens / memory
+	}
+	churn := min((tokens-t.credit)/t.capacity, 1)
+	t.churn, f.churn, f.churnOwed = t.churn+churn, f.churn+churn, f.churnOwed+churn/targets
+	f.perMeanChurn = targets / (f.churn + 1e-12)
+}
+
+// finish notes a request that was served.
+func (f *traffic) finish(outputTokens int, seconds float64) {
+	f.finished++
+	weight := 1 / float64(min(f.finished, meanMemory))
+	f.seconds += (max(seconds, 1e-3) - f.seconds) * weight
+	if outputTokens > 0 {
+		f.outputTokens += (float64(outputTokens) - f.outputTokens) * weight
+	}
+}
+
+// forkUses returns how many recent requests forked at key.
+func (f *traffic) forkUses(key uint64, targets int) float64 {
+	e := &f.forks[key>>(64-forkBits)]
+	if e.key != key {
+		return 0
+	}
+	return e.uses * math.Exp(-float64(f.admitted-e.at)/(forkMemory*float64(targets)))
+}
+
+// useFork counts a use of key. Where two keys want one entry, each use of the
+// newcomer wears the other down by one, so a popular fork keeps its place.
+func (f *traffic) useFork(key uint64, targets int) {
+	if key == 0 {
+		return
+	}
+	e := &f.forks[key>>(64-forkBits)]
+	if uses := f.forkUses(e.key, targets); e.key != key && uses > 2 {
+		*e = fork{e.key, uses - 1, f.admitted}
+	} else {
+		*e = fork{key, f.forkUses(key, targets) + 1, f.admitted}
+	}
+}
