@@ -91,9 +91,11 @@ func (m *speedModel) learn(u usage, seconds float64, p *pace) {
 	}
 	// One stall or one wrong guess at the cache must not undo what is known.
 	limit := 3 * math.Sqrt(spread)
-	raw := math.Log(seconds/expected) - p.log
-	surprise := min(max(raw, -limit), limit)
-	fleetDoubt, workerDoubt := m.streak.doubt(raw-surprise), p.streak.doubt(raw-surprise)
+	// The fleet answers for all that the worker's factor leaves unexplained, so
+	// that a bias common to all workers cannot hide in their doubtful paces.
+	ratio := math.Log(seconds / expected)
+	surprise, fleetDoubt := m.streak.clip(ratio-math.Log(p.factor), limit)
+	workerSurprise, workerDoubt := p.streak.clip(ratio-p.log, limit)
 	for i := range terms {
 		m.seconds[i] *= math.Exp(gain[i] / spread * surprise)
 		for j := range terms {
@@ -104,7 +106,7 @@ func (m *speedModel) learn(u usage, seconds float64, p *pace) {
 		}
 	}
 	m.samples++
-	p.log += p.variance / spread * surprise
+	p.log += p.variance / spread * workerSurprise
 	p.variance += workerDoubt + paceDrift - p.variance*p.variance/spread
 	p.settle()
 }
@@ -113,9 +115,11 @@ func (m *speedModel) learn(u usage, seconds float64, p *pace) {
 // fast when it is negative.
 type streak int
 
-// doubt takes in how far a sample lay beyond belief. From the third in a row it
-// returns a variance to add: the engine has changed, or was still warming up.
-func (s *streak) doubt(excess float64) float64 {
+// clip limits a surprise. From the third in a row that is beyond the limit, it
+// also returns a variance to add: the engine has changed, or was still warming up.
+func (s *streak) clip(surprise, limit float64) (clipped, doubt float64) {
+	clipped = min(max(surprise, -limit), limit)
+	excess := surprise - clipped
 	switch {
 	case excess > 0:
 		*s = max(*s, 0) + 1
@@ -125,9 +129,9 @@ func (s *streak) doubt(excess float64) float64 {
 		*s = 0
 	}
 	if -3 < *s && *s < 3 {
-		return 0
+		return clipped, 0
 	}
-	return min(excess*excess, scaleDoubt)
+	return clipped, min(excess*excess, scaleDoubt)
 }
 
 // A pace is how much longer than its fleet one worker takes.
@@ -151,7 +155,7 @@ func (p *pace) age(periods float64) {
 
 func (p *pace) settle() {
 	p.factor = 1
-	if doubt := 9 * p.variance; p.log*p.log > doubt {
-		p.factor = math.Exp(p.log - doubt/p.log)
+	if doubt := 4 * p.variance / (p.log * p.log); doubt < 1 {
+		p.factor = math.Exp(p.log * (1 - doubt*doubt))
 	}
 }

@@ -265,6 +265,7 @@ func (w *Worker) configure(config WorkerConfig) {
 	for len(w.ranks) > ranks {
 		last := len(w.ranks) - 1
 		w.ranks[last].forget()
+		w.space.running.RemoveRank(w.ranks[last].source)
 		w.ranks = w.ranks[:last]
 	}
 	for len(w.ranks) < ranks {
