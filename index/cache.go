@@ -66,16 +66,20 @@ func (c *cache) apply(events []kv.Event) []kv.Event {
 	return events
 }
 
-// seek moves a cursor to a block with this hash and a copy within mask, and
-// reports whether there is one.
-func (c *cache) seek(cursor *block, hash kv.EngineHash, mask copies) bool {
+// seek moves the cursor for a purpose to a block with this hash and a copy
+// within mask, and reports whether there is one.
+func (c *cache) seek(why purpose, hash kv.EngineHash, mask copies) bool {
+	cursor := &c.storing
+	if why == toRemove {
+		cursor = &c.removing
+	}
 	for _, step := range [...]int32{-1, 1, 0} {
 		if b := (block{cursor.run, cursor.offset + step}); b.is(hash) && b.copies()&mask != 0 {
 			*cursor = b
 			return true
 		}
 	}
-	*cursor = c.dir.find(hash, func(b block) bool { return b.copies()&mask != 0 })
+	*cursor = c.dir.find(hash, why, func(b block) bool { return b.copies()&mask != 0 })
 	return cursor.run != nil
 }
 

@@ -11,15 +11,16 @@ import (
 // Entering a block in a hash table costs a cache miss, and most blocks are
 // never looked up: an event names the end of a run, and then its neighbours. So
 // only the first and last block of a run are entered at once. The rest wait in
-// a backlog, which is searched, newest first, when the table has no answer.
+// a backlog, which is searched when the table has no answer.
 //
 // Each block that waits earns the credit that entering it would have cost, and
 // searches spend it. When none is left, the whole backlog is entered. So no
 // order of events costs much over twice what entering every block would.
 type directory struct {
 	table
-	backlog *run // the newest of a list of runs with blocks that are not entered
-	credit  int
+	// The backlog is a list of the runs with blocks that are not entered.
+	oldest, newest *run
+	credit         int
 }
 
 // Costs, in blocks searched.
@@ -30,25 +31,57 @@ const (
 
 func newDirectory() directory { return directory{table: table{seed: rand.Uint64()}} }
 
+// A purpose says why a block is wanted, and so where it probably is.
+type purpose bool
+
+const (
+	toStore  purpose = false // in a new run
+	toRemove purpose = true  // in an old one
+)
+
 // find returns a block or hole with this hash that is accepted, or the zero block.
-func (d *directory) find(hash kv.EngineHash, accept func(block) bool) block {
+func (d *directory) find(hash kv.EngineHash, why purpose, accept func(block) bool) block {
 	if b := d.lookup(hash, accept); b.run != nil {
 		return b
 	}
-	for r := d.backlog; r != nil; r = r.older {
+	for r := range d.backlog(why) {
 		waiting := r.blocks[r.entered:]
 		if d.credit -= visitCost + len(waiting); d.credit < 0 {
-			d.enterBacklog()
+			for d.oldest != nil {
+				d.enterRun(d.oldest)
+			}
+			d.credit = 0
 			return d.lookup(hash, accept)
 		}
 		for i := lastIndex(waiting, hash); i >= 0; i = lastIndex(waiting[:i], hash) {
-			if b := (block{r, r.entered + int32(i)}); accept(b) {
-				d.enterOne(b) // Where one prompt forks, others will.
-				return b
+			b := block{r, r.entered + int32(i)}
+			if !accept(b) {
+				continue
 			}
+			if why == toRemove {
+				d.enterRun(r) // It is being evicted in some other order than from its end.
+			} else {
+				d.enterOne(b) // Where one prompt forks, others will.
+			}
+			return b
 		}
 	}
 	return block{}
+}
+
+// backlog yields the runs to search, the likeliest first.
+func (d *directory) backlog(why purpose) func(yield func(*run) bool) {
+	return func(yield func(*run) bool) {
+		if why == toRemove {
+			for r := d.oldest; r != nil && yield(r); {
+				r = r.newer
+			}
+		} else {
+			for r := d.newest; r != nil && yield(r); {
+				r = r.older
+			}
+		}
+	}
 }
 
 // add takes in the last n blocks of r. With them, the source has total entries.
@@ -56,10 +89,12 @@ func (d *directory) add(r *run, n, total int) {
 	d.addPages(r)
 	d.credit = min(d.credit+n*enterCost, total*enterCost)
 	d.unlink(r)
-	if r.backlogged, r.older = true, d.backlog; r.older != nil {
+	if r.backlogged, r.older = true, d.newest; r.older != nil {
 		r.older.newer = r
+	} else {
+		d.oldest = r
 	}
-	d.backlog = r
+	d.newest = r
 	if n == len(r.blocks) {
 		d.enterOne(block{r, 0})
 	}
@@ -83,11 +118,13 @@ func (d *directory) unlink(r *run) {
 	}
 	if r.older != nil {
 		r.older.newer = r.newer
+	} else {
+		d.oldest = r.newer
 	}
 	if r.newer != nil {
 		r.newer.older = r.older
 	} else {
-		d.backlog = r.older
+		d.newest = r.older
 	}
 	r.backlogged, r.older, r.newer = false, nil, nil
 }
@@ -99,20 +136,15 @@ func (d *directory) enterOne(b block) {
 	d.enter(b.run, b.offset, b.offset+1)
 }
 
-func (d *directory) enterBacklog() {
-	full := false
-	for r := d.backlog; r != nil; r = d.backlog {
-		n := int32(len(r.blocks))
-		if full = full || int(n-r.entered) > d.room; !full {
-			d.enter(r, r.entered, n)
-		}
-		r.entered = n
-		d.unlink(r)
-	}
-	if full {
+func (d *directory) enterRun(r *run) {
+	from := r.entered
+	r.entered = int32(len(r.blocks))
+	d.unlink(r)
+	if int(r.entered-from) > d.room {
 		d.rebuild()
+	} else {
+		d.enter(r, from, r.entered)
 	}
-	d.credit = 0
 }
 
 // shrink gives back memory that a source with total entries no longer needs.

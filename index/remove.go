@@ -29,7 +29,7 @@ func (c *cache) removeTail(events []kv.Event) int {
 // remove takes one copy of each block out of a tier.
 func (c *cache) remove(blocks []kv.EngineHash, tier kv.Tier) {
 	for _, hash := range blocks {
-		if c.seek(&c.removing, hash, onTier[tier]) {
+		if c.seek(toRemove, hash, onTier[tier]) {
 			c.setCopies(c.removing, c.removing.copies()-oneCopy[tier])
 		} else if o := c.orphans.byHash[hash]; o != nil && o.copies&onTier[tier] != 0 {
 			c.orphans.setCopies(o, o.copies-oneCopy[tier])

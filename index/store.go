@@ -28,9 +28,9 @@ func (c *cache) store(e *kv.Event) {
 	ch := chain{e.Blocks, e.Hashes, oneCopy[e.Tier], e.Repeat}
 	var parent block
 	if e.HasParent {
-		if c.seek(&c.storing, e.Parent, anyTier) {
+		if c.seek(toStore, e.Parent, anyTier) {
 			parent = c.storing
-		} else if parent = c.dir.find(e.Parent, func(block) bool { return true }); parent.run == nil { // Not even a hole.
+		} else if parent = c.dir.find(e.Parent, toStore, func(block) bool { return true }); parent.run == nil { // Not even a hole.
 			c.orphans.add(e.Parent, ch)
 			return
 		}
@@ -130,7 +130,7 @@ func (c *cache) place(parent block, hashes []kv.LocalHash) (r *run, n int) {
 // copyToTier applies a Stored event that names its blocks by engine hash alone.
 func (c *cache) copyToTier(e *kv.Event) {
 	for _, hash := range e.Blocks {
-		if c.seek(&c.storing, hash, anyTier) {
+		if c.seek(toStore, hash, anyTier) {
 			c.setCopies(c.storing, c.storing.copies().plus(oneCopy[e.Tier], e.Repeat))
 		} else if o := c.orphans.byHash[hash]; o != nil {
 			o.copies = o.copies.plus(oneCopy[e.Tier], e.Repeat)

@@ -43,7 +43,7 @@ const (
 	groupSize = 12
 	countTag  = 15
 	// A rebuild leaves builtLoad entries in the mean group, and is due at fullLoad.
-	builtLoad = 4
+	builtLoad = 5
 	fullLoad  = 9
 )
 
@@ -126,7 +126,7 @@ func (t *table) freePages(r *run) {
 	}
 }
 
-// reset empties the table, and sizes it for n entries and as many again.
+// reset empties the table, and sizes it for n entries and nearly as many again.
 func (t *table) reset(n int) {
 	size := n/builtLoad + 8
 	if slack := len(t.groups)/8 + 8; size > len(t.groups)+slack/2 || size < len(t.groups)-slack || t.groups == nil {
