@@ -1,13 +1,16 @@
 package tokenizer
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json/jsontext"
 	"encoding/json/v2"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -70,21 +73,36 @@ func (t tokenJSON) added() addedToken {
 	return addedToken{Content: t.Content, SingleWord: t.SingleWord, LStrip: t.LStrip, RStrip: t.RStrip, Normalized: normalized}
 }
 
+// pythonNumber matches the numbers that Python writes and JSON lacks, and also strings, so as to step over them.
+var pythonNumber = regexp.MustCompile(`"(?:[^"\\]|\\.)*"|-?Infinity|NaN`)
+
 // readOptional decodes a file into each of outs, if the file exists.
 func readOptional(files fs.FS, name string, outs ...any) error {
-	err := readJSON(files, name, func(dec *jsontext.Decoder) error {
-		value, err := dec.ReadValue()
-		for _, out := range outs {
-			if err == nil {
-				err = json.Unmarshal(value, out, jsontext.AllowDuplicateNames(true))
-			}
-		}
-		return err
-	})
+	file, err := files.Open(name)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
+	} else if err != nil {
+		return err
 	}
-	return err
+	defer file.Close()
+	text, err := io.ReadAll(asText(file))
+	if err != nil {
+		return err
+	}
+	if !jsontext.Value(text).IsValid() {
+		text = pythonNumber.ReplaceAllFunc(text, func(match []byte) []byte {
+			if match[0] == '"' {
+				return match
+			}
+			return []byte("null")
+		})
+	}
+	for _, out := range outs {
+		if err := readJSON(name, bytes.NewReader(text), func(dec *jsontext.Decoder) error { return json.UnmarshalDecode(dec, out) }); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // applyConfig changes s as transformers does when it loads the files round tokenizer.json.

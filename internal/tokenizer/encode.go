@@ -20,6 +20,7 @@ type encoder struct {
 	bounds     []int                   // the waiting words: word i is text[bounds[i]:bounds[i+1]]
 	found      [batchWords]uint32
 	missed     [batchWords]uint8
+	keys       [batchWords]cacheKey // of the missed words
 }
 
 // encode appends the ids of text, which is the start of the prompt if first is set.
@@ -99,11 +100,17 @@ func (e *encoder) flush(text []byte) {
 	for len(bounds) > 1 {
 		n := min(len(bounds)-1, batchWords)
 		misses := e.words.probe(&e.found, &e.missed, text, bounds[:n+1])
+		for j, miss := range e.missed[:misses] {
+			if start, end := bounds[miss], bounds[int(miss)+1]; end-start <= maxCachedBytes {
+				e.keys[j].set(text[start:], end-start)
+				e.cache.slot(&e.keys[j]).state.Load() // Fetch the slots together, not one by one below.
+			}
+		}
 		done := 0
-		for _, miss := range e.missed[:misses] {
+		for j, miss := range e.missed[:misses] {
 			i := int(miss)
 			e.out = append(e.out, e.found[done:i]...)
-			e.encodeWord(text[bounds[i]:], bounds[i+1]-bounds[i])
+			e.encodeWord(text[bounds[i]:bounds[i+1]], &e.keys[j])
 			done = i + 1
 		}
 		e.out = append(e.out, e.found[done:n]...)
@@ -112,24 +119,23 @@ func (e *encoder) flush(text []byte) {
 	e.bounds = append(e.bounds[:0], bounds[0])
 }
 
-// encodeWord encodes the first n bytes of text as one word.
-func (e *encoder) encodeWord(text []byte, n int) {
+// encodeWord encodes a word that the probe missed. Its key is set if it is short enough to have one.
+func (e *encoder) encodeWord(word []byte, key *cacheKey) {
+	n := len(word)
 	if n > maxCachedBytes {
-		e.mergeWord(text[:n])
+		e.mergeWord(word)
 		return
 	}
-	var key cacheKey
-	key.set(text, n)
 	if n <= maxWordBytes {
 		if id, ok := e.words.find(key[0], key[1], n); ok {
 			e.out = append(e.out, id)
 			return
 		}
 	}
-	slot, start := e.cache.slot(&key), len(e.out)
-	if e.out = slot.appendIDs(e.out, &key); len(e.out) == start {
-		e.mergeWord(text[:n])
-		slot.store(&key, e.out[start:])
+	slot, start := e.cache.slot(key), len(e.out)
+	if e.out = slot.appendIDs(e.out, key); len(e.out) == start {
+		e.mergeWord(word)
+		slot.store(key, e.out[start:])
 	}
 }
 

@@ -13,14 +13,18 @@ type merges struct {
 	alphabet
 	vocab *vocab
 	// pairs is open-addressed. A slot holds the left id, the right id and the rank, from the high end.
-	pairs  []uint64
+	pairs []uint64
+	// filter has two bits set for each pair. It is small enough to stay in cache, and most pairs have no rule.
+	filter []uint64
 	merged []uint32 // the token that each rank makes
+	chars  *charTable
 }
 
 const emptyPair = ^uint64(0)
 
 func newMerges(rules []rule, a alphabet, v *vocab, spelled []bool) (*merges, error) {
 	m := &merges{alphabet: a, vocab: v, pairs: make([]uint64, 2*len(rules)+1), merged: make([]uint32, len(rules))}
+	m.filter = make([]uint64, len(rules)/6+1)
 	for i := range m.pairs {
 		m.pairs[i] = emptyPair
 	}
@@ -32,8 +36,11 @@ func newMerges(rules []rule, a alphabet, v *vocab, spelled []bool) (*merges, err
 		}
 		key := pairKey(r.left, r.right)
 		*m.slot(key) = key<<rankBits | uint64(rank)
+		word, bits := m.filterBits(key)
+		*word |= bits
 		m.merged[rank] = r.merged
 	}
+	m.chars = newCharTable(m, rules, spelled)
 	return m, nil
 }
 
@@ -52,12 +59,36 @@ func (m *merges) slot(key uint64) *uint64 {
 
 // rank returns the rank of the rule that merges two tokens, or noRank.
 func (m *merges) rank(left, right uint32) uint32 {
-	return uint32(*m.slot(pairKey(left, right)) & noRank)
+	key := pairKey(left, right)
+	if m.mayHave(key) == 0 {
+		return noRank
+	}
+	return uint32(*m.slot(key) & noRank)
+}
+
+// mayHave returns 0 if no rule has the key, and otherwise 1.
+func (m *merges) mayHave(key uint64) int {
+	if word, bits := m.filterBits(key); *word&bits == bits {
+		return 1
+	}
+	return 0
+}
+
+func (m *merges) filterBits(key uint64) (word *uint64, bits uint64) {
+	hash := key * mix2
+	return &m.filter[reduce(hash, len(m.filter))], 1<<(hash>>32&63) | 1<<(hash>>38&63)
 }
 
 // appendSymbols appends the tokens that merging a word starts from.
 func (m *merges) appendSymbols(dst []uint32, word []byte) []uint32 {
 	for i := 0; i < len(word); {
+		if word[i] >= 0xe0 {
+			if id, ok := m.chars.find(word, i); ok {
+				dst = append(dst, id)
+				i += 3
+				continue
+			}
+		}
 		if !m.byteLevel && word[i] >= utf8.RuneSelf {
 			_, size := utf8.DecodeRune(word[i:])
 			if id, ok := m.vocab.find(word[i : i+size]); ok {

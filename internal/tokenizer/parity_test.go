@@ -37,10 +37,18 @@ type parityJob struct {
 }
 
 func TestIDsEqualAutoTokenizer(t *testing.T) {
+	t.Parallel()
 	var jobs []parityJob
 	for i, name := range testenv.Families {
 		ours := family(t, name)
-		jobs = append(jobs, parityJob{name, ours, testenv.Tokenizer(t, name), mixedTexts(uint64(i), 600, addedContents(ours))})
+		jobs = append(jobs, parityJob{name, ours, testenv.Tokenizer(t, name), mixedTexts(uint64(i), 400, addedContents(ours))})
+	}
+	for i, s := range smalls {
+		dir, ours := t.TempDir(), s.load(t)
+		if err := os.CopyFS(dir, s.files()); err != nil {
+			t.Fatal(err)
+		}
+		jobs = append(jobs, parityJob{s.name, ours, dir, append(mixedTexts(uint64(i), 80, addedContents(ours)), s.text)})
 	}
 	answers := askPython(t, jobs)
 	for _, job := range jobs {

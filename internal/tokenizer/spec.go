@@ -46,16 +46,15 @@ type mergeList struct {
 	ends [][2]uint32
 }
 
-// readJSON hands read a decoder for a file. Its error is one line that names the file.
-func readJSON(files fs.FS, name string, read func(*jsontext.Decoder) error) error {
-	file, err := files.Open(name)
-	if err != nil {
-		return err
-	}
-	defer file.Close()
-	text := transform.NewReader(io.LimitReader(file, maxFileBytes), unicode.BOMOverride(transform.Nop))
+// asText bounds a file and heeds its byte-order mark.
+func asText(file io.Reader) io.Reader {
+	return transform.NewReader(io.LimitReader(file, maxFileBytes), unicode.BOMOverride(transform.Nop))
+}
+
+// readJSON hands read a decoder for the text of a file. Its error is one line that names the file.
+func readJSON(name string, text io.Reader, read func(*jsontext.Decoder) error) error {
 	dec := jsontext.NewDecoder(text, jsontext.AllowDuplicateNames(true))
-	err = read(dec)
+	err := read(dec)
 	var syntax *jsontext.SyntacticError
 	var semantic *json.SemanticError
 	switch {
@@ -79,7 +78,12 @@ func readJSON(files fs.FS, name string, read func(*jsontext.Decoder) error) erro
 // readSpec streams tokenizer.json, making no string for a token or a merge.
 func readSpec(files fs.FS) (*spec, error) {
 	s := &spec{vocab: &vocab{}, merges: &mergeList{}}
-	err := readJSON(files, specFile, func(dec *jsontext.Decoder) error {
+	file, err := files.Open(specFile)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	err = readJSON(specFile, asText(file), func(dec *jsontext.Decoder) error {
 		err := readObject(dec, func(name []byte) error {
 			switch string(name) {
 			case "normalizer":

@@ -32,9 +32,9 @@ const (
 
 var knownPatterns = map[string]splitter{
 	gpt2Pattern:     each(gpt2End),
-	llama3Pattern:   each(llamaStyle{letters: letter, digits: 3}.end),
-	qwen2Pattern:    each(llamaStyle{letters: letter, digits: 1}.end),
-	qwen35Pattern:   each(llamaStyle{letters: letter | mark, digits: 1}.end),
+	llama3Pattern:   llamaStyle{letters: letter, digits: 3}.split,
+	qwen2Pattern:    llamaStyle{letters: letter, digits: 1}.split,
+	qwen35Pattern:   llamaStyle{letters: letter | mark, digits: 1}.split,
 	gptOSSPattern:   each(casedStyle{contractions: true, digits: 3}.end),
 	tekkenPattern:   each(casedStyle{digits: 1}.end),
 	digitPattern:    each(numberEnd(1)),

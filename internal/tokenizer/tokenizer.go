@@ -73,6 +73,7 @@ func build(spec *spec) (*Tokenizer, error) {
 		t.splitters = []splitter{splitUnjoined(rules, t.vocab)}
 	}
 	t.words = newWordTable(t, spelled)
+	t.gatherTables()
 	t.vocab.setAdded(added)
 	t.rawAdded, t.normalizedAdded, err = newAddedSets(added, &t.pipeline)
 	return t, err
