@@ -47,19 +47,30 @@ func decision(map[string]trace.Trace) ([]measure.Row, error) {
 	if err != nil {
 		return nil, err
 	}
-	var micros measure.Samples
+	var medians [2]measure.Samples
 	for range 1 + measure.Runs {
-		took := make([]time.Duration, decisions)
-		for i := range took {
-			if took[i], err = f.request(); err != nil {
+		var micros [2]measure.Samples
+		for i := range decisions {
+			kind, history := 0, f.histories[f.random.IntN(conversations)]
+			if i%4 == 0 {
+				kind, history = 1, history[:systemBlocks]
+			}
+			took, err := f.request(history)
+			if err != nil {
 				return nil, err
 			}
+			micros[kind] = append(micros[kind], took.Seconds()*1e6)
 		}
-		slices.Sort(took) // The median leaves out the times that another process had the CPU.
-		micros = append(micros, took[decisions/2].Seconds()*1e6)
+		for kind := range micros { // The median leaves out the times that another process had the CPU.
+			medians[kind] = append(medians[kind], micros[kind].Median())
+		}
 	}
-	name := fmt.Sprintf("median decision at %d busy workers v a limit", fleetSize)
-	return []measure.Row{measure.Cost(name, "µs", micros[1:], measure.Samples{50}, 1)}, nil // The first run fills the fleet.
+	var rows []measure.Row
+	for kind, what := range []string{"a later turn", "a new conversation"} {
+		name := fmt.Sprintf("median decision for %s at %d busy workers v a limit", what, fleetSize)
+		rows = append(rows, measure.Cost(name, "µs", medians[kind][1:], measure.Samples{50}, 1)) // The first run fills the fleet.
+	}
+	return rows, nil
 }
 
 func newBusyFleet() (*busyFleet, error) {
@@ -101,8 +112,8 @@ func (f *busyFleet) store(w *route.Worker, hashes []kv.LocalHash) {
 }
 
 // request places one request and moves older ones on. It returns the time that placing took.
-func (f *busyFleet) request() (time.Duration, error) {
-	hashes := f.extend(f.histories[f.random.IntN(conversations)], turnBlocks)
+func (f *busyFleet) request(history []kv.LocalHash) (time.Duration, error) {
+	hashes := f.extend(history, turnBlocks)
 	req := &route.Request{Model: space.Model, Stream: true, Prompts: []route.Prompt{{
 		Space: space, Tokens: len(hashes) * space.BlockSize, Counted: true, Hashes: hashes, Exact: len(hashes),
 	}}}

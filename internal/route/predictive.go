@@ -42,10 +42,12 @@ type outlook struct {
 	busy       float64 // The share of them that are prefilling.
 	meanCredit float64
 	holder     *target // The first of those with the most credit.
+	holders    float64 // How many have that much.
 	fork       uint64  // Names the point where the holder's prefix ends; 0 if it has none.
 	// rebate is the share of the cost of copying that prefix that later requests
 	// are expected to pay back. private says that it is one conversation's own.
 	rebate  float64
+	hot     float64 // Tokens of the prefix, which no candidate's prompt is shorter than.
 	private bool
 	output  float64 // Tokens that the reply is expected to have.
 }
@@ -55,8 +57,8 @@ func (c *choice) assess() {
 	holder := c.targets[0]
 	var most, holders, busy, sum float64
 	for _, t := range c.targets {
-		blocks := max(float64(t.device)+hostCredit*float64(t.host)+diskCredit*float64(t.disk), float64(t.predicted))
-		t.credit = min(blocks*float64(t.space.key.BlockSize), float64(t.space.prompt.Tokens))
+		quarters := max(4*t.device+hostQuarters*t.host+diskQuarters*t.disk, 4*t.predicted)
+		t.credit = float64(min(int(quarters)*t.space.key.BlockSize/4, t.space.prompt.Tokens))
 		if sum += t.credit; t.credit > most {
 			holder, most, holders = t, t.credit, 1
 		} else if t.credit == most {
@@ -67,7 +69,7 @@ func (c *choice) assess() {
 		}
 	}
 	s, n := holder.space, float64(len(c.targets))
-	c.outlook = outlook{holder: holder, busy: busy / n, meanCredit: sum / n, output: s.traffic.outputTokens}
+	c.outlook = outlook{holder: holder, holders: holders, busy: busy / n, meanCredit: sum / n, output: s.traffic.outputTokens}
 	if c.req.MaxTokens > 0 {
 		c.output = min(c.output, float64(c.req.MaxTokens))
 	}
@@ -76,6 +78,10 @@ func (c *choice) assess() {
 	}
 	hashes, blocks := s.prompt.Hashes, int(max(holder.device+holder.host+holder.disk, holder.predicted))
 	c.fork = (uint64(hashes[0])*31 + uint64(hashes[blocks-1]) + uint64(blocks)) * 0x9e3779b97f4a7c15
+	c.hot = most
+	for _, s := range c.pool.spaces {
+		c.hot = min(c.hot, float64(s.prompt.Tokens))
+	}
 	switch uses := s.traffic.forkUses(c.fork, len(c.pool.targets)); {
 	case uses >= freeUses*holders && blocks < len(hashes):
 		c.rebate = 1
@@ -90,28 +96,44 @@ func pickPredictive(c *choice) *target {
 	if c.req.Light {
 		return pickLeastLoaded(c)
 	}
-	// The search starts at a random place, which settles ties.
-	start := c.draw(len(c.targets))
-	best, bestFree := c.targets[start], (*target)(nil)
-	lowest, lowestFree, quickestFree := math.Inf(1), math.Inf(1), math.Inf(1)
-	for _, part := range [...][]*target{c.targets[start:], c.targets[:start]} {
+	best := c.cheapest(math.Inf(1), false)
+	// A request waits only for a target that will prefill it faster than any free one.
+	if !c.sends(best) {
+		if free := c.cheapest(1.01*best.own(), true); free != nil {
+			return free
+		}
+	}
+	return best
+}
+
+// cheapest returns the target of least cost among those that would prefill the
+// prompt within limit seconds and, if onlyFree is set, could start on it now.
+func (c *choice) cheapest(limit float64, onlyFree bool) (best *target) {
+	// The holder goes first, as it often rules out the rest at a glance. They
+	// start at a random place, which settles ties.
+	start, lowest := c.draw(len(c.targets)), math.Inf(1)
+	first := [1]*target{c.targets[start]}
+	if c.holders == 1 {
+		first[0] = c.holder
+	}
+	for _, part := range [...][]*target{first[:], c.targets[start:], c.targets[:start]} {
 		for _, t := range part {
-			cost, wait, own := c.cost(t)
-			if cost < lowest {
-				best, lowest = t, cost
+			if onlyFree && t.own() > limit || c.charged(t)*t.prefillPace.factor*t.space.traffic.price >= lowest {
+				continue
 			}
-			if wait == 0 {
-				if quickestFree = min(quickestFree, own); cost < lowestFree {
-					bestFree, lowestFree = t, cost
-				}
+			if cost, wait := c.cost(t); cost < lowest && (wait == 0 || !onlyFree) {
+				best, lowest = t, cost
 			}
 		}
 	}
-	// A request waits only for a target that will prefill it faster than any free one.
-	if bestFree != nil && !c.sends(best) && quickestFree <= 1.01*best.own() {
-		return bestFree
-	}
 	return best
+}
+
+// charged returns the seconds of a typical worker's prefill that the surveyed
+// request has to answer for on t.
+func (c *choice) charged(t *target) float64 {
+	speed := &t.space.speed
+	return speed.prefill(t.credit, float64(t.space.prompt.Tokens)) - c.rebate*speed.prefill(t.credit, c.hot)
 }
 
 // own returns the seconds that the target would take to compute the surveyed prompt.
@@ -120,8 +142,8 @@ func (t *target) own() float64 {
 }
 
 // cost returns the seconds that sending the surveyed request to t would cost it
-// and others. Of those, wait would pass before its prefill, which would take own.
-func (c *choice) cost(t *target) (cost, wait, own float64) {
+// and others. Of those, wait would pass before its prefill.
+func (c *choice) cost(t *target) (cost, wait float64) {
 	s, now := t.space, c.router.now
 	f, seconds := &s.traffic, &s.speed.seconds
 	tokens, requests := float64(s.prompt.Tokens), float64(t.requests())
@@ -136,13 +158,8 @@ func (c *choice) cost(t *target) (cost, wait, own float64) {
 		wait += over / t.capacity * f.seconds
 	}
 
-	own = s.speed.prefill(t.credit, tokens) * slowness
-	charged := own
-	if c.rebate > 0 {
-		charged -= c.rebate * s.speed.prefill(t.credit, min(c.holder.credit, tokens)) * slowness
-	}
-	others := basePrice + busyPrice*f.busy*f.busy +
-		evictionPrice*t.churn + spreadPrice*min(t.churn*f.perMeanChurn, 2) +
+	charged := c.charged(t) * slowness
+	price := f.price + evictionPrice*t.churn + spreadPrice*min(t.churn*f.perMeanChurn, 2) +
 		returnPrice*t.returns*(wait+charged/2) + stallPrice*requests
 
 	mine := seconds[perStepContext] * tokens
@@ -155,7 +172,7 @@ func (c *choice) cost(t *target) (cost, wait, own float64) {
 	if requests > 0 {
 		decode += seconds[perStep] / 2 // The rest of the step in progress.
 	}
-	return wait + charged*(1+others) + decode*t.decodePace.factor, wait, own
+	return wait + charged*price + decode*t.decodePace.factor, wait
 }
 
 // sends reports whether the surveyed request should go to t now.

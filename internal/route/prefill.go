@@ -21,12 +21,12 @@ type prefill struct {
 // through them in the order sent.
 type prefills struct {
 	prefilling    []*Reservation
-	prefillTokens int     // Their uncached tokens, as expected when each was sent.
 	work          float64 // The sum of their work.
-	sent          usage   // All the prefill ever sent.
 	headWork      float64
 	headSince     float64 // When the first of them last made progress.
-	// overdue is set when the first has taken so long that its end may never be signalled.
+	prefillTokens int     // Their uncached tokens, as expected when each was sent.
+	sent          usage   // All the prefill ever sent.
+	// overdue is set when the first may be over with no signal to say so. It then holds nobody up.
 	overdue      bool
 	prefillTimer timer
 
@@ -75,9 +75,11 @@ func (t *target) restartHead() {
 	head, speed := t.prefilling[0], &t.space.speed
 	t.headWork = speed.prefill(head.computed, float64(head.PromptTokens))
 	t.work, head.work = t.work+t.headWork-head.work, t.headWork
-	due := t.headSeconds()
-	if head.signals() {
-		due *= 2
+	// With a signal to wait for, err late. With none, err early while the speed
+	// is unsure, or the engine might stand idle.
+	due := 2 * t.headSeconds()
+	if !head.signals() {
+		due /= speed.margin()
 	}
 	r.timers.set(&t.prefillTimer, r.now+due)
 }
@@ -90,14 +92,17 @@ func (res *Reservation) signals() bool { return res.stream || res.watched && !re
 
 // prefillDue is called when the first prompt in line should have been computed.
 func (t *target) prefillDue() {
-	switch head := t.prefilling[0]; {
-	case head.stream:
-		t.overdue = true
-	case head.signals() && !t.overdue:
-		t.overdue = true
-		t.worker.router.timers.set(&t.prefillTimer, t.headSince+t.headSeconds()*t.space.speed.margin())
-	default:
+	head, again := t.prefilling[0], t.overdue
+	switch t.overdue = true; {
+	case head.stream: // Only its first token or its end takes it out of the line.
+	case again:
 		t.endPrefill(head)
+	default:
+		r, end := t.worker.router, t.headSeconds()
+		if head.signals() {
+			end *= t.space.speed.margin()
+		}
+		r.timers.set(&t.prefillTimer, t.headSince+end)
 	}
 }
 
@@ -181,6 +186,12 @@ func (t *target) backlog(now float64) (seconds, slowness float64) {
 		return 0, slowness
 	}
 	elapsed, latency := now-t.headSince, t.latency()
-	slowness = max(slowness, elapsed/(t.headWork+latency))
-	return latency + max(t.work*slowness-elapsed, 0) + max(0, elapsed-(t.headWork+latency)*t.prefillPace.factor)/2, slowness
+	if late := elapsed - (t.headWork+latency)*slowness; late > 0 {
+		slowness = elapsed / (t.headWork + latency)
+		seconds = late / 2
+	}
+	if left := t.work*slowness - elapsed; left > 0 {
+		seconds += left
+	}
+	return seconds + latency, slowness
 }

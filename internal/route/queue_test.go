@@ -179,6 +179,7 @@ func TestLostSignalHoldsNobodyForEver(t *testing.T) {
 	for _, stream := range []bool{true, false} {
 		for _, events := range []bool{true, false} {
 			f := newFleet(t, "", 1, func(c *WorkerConfig) { c.Events = events })
+			f.teach(f.w[0], 20, true, 10_000, 50)
 			first := ask(text(1, 9600))
 			first.Stream = stream
 			f.mustReserve(first)

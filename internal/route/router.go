@@ -45,7 +45,7 @@ type Router struct {
 	now     float64 // Never goes back, though callers' clocks may arrive out of order.
 	random  rand.PCG
 	workers map[string]*Worker
-	slots   []*Worker // By the low half of the index id; nil when free.
+	slots   []slot // By the low half of the index id.
 	added   uint64
 	spaces  map[Space]*space
 	pools   map[string]*pool
@@ -134,7 +134,7 @@ func (r *Router) Peek(now time.Time, req *Request) (Explanation, error) {
 	}
 	for i, t := range c.targets {
 		size := t.space.key.BlockSize
-		cost, _, _ := c.cost(t)
+		cost, _ := c.cost(t)
 		e.Workers[i] = Candidate{
 			ID: t.worker.id, Rank: t.source.Rank, InFlight: t.inFlight, CostMS: 1000 * cost,
 			Device: size * int(t.device), Host: size * int(t.host), Disk: size * int(t.disk), Predicted: size * int(t.predicted),

@@ -101,7 +101,7 @@ func (m *speedModel) learn(u usage, seconds float64, p *pace) {
 		for j := range terms {
 			m.covariance[i][j] += fleetDoubt - gain[i]*gain[j]/spread
 		}
-		if u[i] > 0 {
+		if u[i] > 0 && m.covariance[i][i] < termDoubt {
 			m.covariance[i][i] += termDrift
 		}
 	}

@@ -64,9 +64,9 @@ type overlap struct {
 	credit float64
 }
 
-// The share of a block's prefill that a copy in a lower tier saves. Dynamo's
+// The quarters of a block's prefill that a copy in a lower tier saves. Dynamo's
 // rule has these values, and the predictive policy borrows them.
-const hostCredit, diskCredit = 0.75, 0.25
+const hostQuarters, diskQuarters = 3, 1
 
 // survey finds a request's candidates and what each holds of its prompt.
 func (r *Router) survey(req *Request) (*choice, error) {
@@ -160,11 +160,20 @@ func (c *choice) match(s *space) {
 	}
 }
 
+// A slot leads from an index entry to its target without a visit to the worker.
+type slot struct {
+	id    kv.WorkerID // 0 when the slot is free.
+	first *target
+	ranks []*target
+}
+
 // target returns the target that an index entry belongs to, or nil.
 func (r *Router) target(source kv.Source) *target {
-	if slot := uint64(uint32(source.Worker)); slot < uint64(len(r.slots)) {
-		if w := r.slots[slot]; w != nil && w.indexID == source.Worker {
-			return w.rank(source.Rank)
+	if i := uint32(source.Worker); int(i) < len(r.slots) && r.slots[i].id == source.Worker {
+		if source.Rank == 0 {
+			return r.slots[i].first
+		} else if ranks := r.slots[i].ranks; int(source.Rank) < len(ranks) {
+			return ranks[source.Rank]
 		}
 	}
 	return nil

@@ -14,39 +14,39 @@ const (
 	reportSeconds = 10
 )
 
-// A target is one rank of a worker: one cache and one batch.
+// A target is one rank of a worker: one cache and one batch. A decision reads
+// every target, so the fields that it needs come first, in few cache lines.
 type target struct {
 	space *space
 	overlap
 	planned float64 // Scratch: seconds of prefill that the queue means to send.
-	wanted  int     // Waiters whose latest plan is this target.
-	shared  int     // Scratch: blocks of the prompt that running requests hold.
 
-	prefillPace, decodePace pace
-	capacity                float64 // In tokens.
-	slots                   int
-
-	inFlight       int
-	held           float64 // Prompt tokens that requests in flight pin, shared ones counted once.
-	context        float64 // The same, with shared ones counted each time.
-	changedAt      float64 // When inFlight last changed.
-	contextSeconds float64 // The integral of context up to changedAt.
+	inFlight, slots int
+	capacity        float64 // In tokens.
+	held            float64 // Prompt tokens that requests in flight pin, shared ones counted once.
+	context         float64 // The same, with shared ones counted each time.
 	share
 
 	// What the engine reports beyond this router's requests.
 	foreign, foreignWaiting int
 	foreignHeld             float64
-	peakInFlight            int // Since the last report.
-	peakHeld                float64
-	reportTimer             timer
 
+	decodePace, prefillPace pace
 	prefills
+
+	changedAt      float64 // When inFlight last changed.
+	contextSeconds float64 // The integral of context up to then.
+	peakInFlight   int     // Since the engine's last report.
+	peakHeld       float64
+	reportTimer    timer
 
 	// watched lists the requests whose blocks events have yet to confirm, oldest first.
 	watched []*Reservation
 	heard   bool // The rank has published an event.
 	misses  int  // Requests in a row of which events confirmed nothing.
 
+	wanted int // Waiters whose latest plan is this target.
+	shared int // Scratch: blocks of the prompt that running requests hold.
 	worker *Worker
 	source kv.Source
 }

@@ -20,6 +20,7 @@ type traffic struct {
 	seconds      float64 // The mean time from sending a request to its end.
 	work         float64 // The mean seconds of prefill.
 	busy         float64 // The mean share of targets that an arrival finds prefilling.
+	price        float64 // What a second of prefill costs on any target, itself included.
 	churn        float64 // The sum of the targets' churn.
 	perMeanChurn float64 // One over their mean churn.
 
@@ -53,6 +54,7 @@ func (c *choice) arrive() {
 	if c.req.Pin == "" && !c.req.Light {
 		f := &c.holder.space.traffic
 		f.busy += (c.busy - f.busy) / busyMemory
+		f.price = 1 + basePrice + busyPrice*f.busy*f.busy
 		f.useFork(c.fork, len(c.pool.targets))
 	}
 }

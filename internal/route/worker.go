@@ -59,13 +59,13 @@ func (r *Router) Add(config WorkerConfig) (*Worker, error) {
 	if r.workers[config.ID] != nil {
 		return nil, fmt.Errorf("two workers have the id %q", config.ID)
 	}
-	slot := slices.Index(r.slots, nil)
-	if slot < 0 {
-		slot, r.slots = len(r.slots), append(r.slots, nil)
+	free := slices.IndexFunc(r.slots, func(s slot) bool { return s.id == 0 })
+	if free < 0 {
+		free, r.slots = len(r.slots), append(r.slots, slot{})
 	}
 	r.added++
-	w := &Worker{router: r, id: config.ID, indexID: kv.WorkerID(r.added<<32 | uint64(slot))}
-	r.workers[w.id], r.slots[slot] = w, w
+	w := &Worker{router: r, id: config.ID, indexID: kv.WorkerID(r.added<<32 | uint64(free))}
+	r.workers[w.id] = w
 	w.configure(config)
 	return w, nil
 }
@@ -111,7 +111,7 @@ func (w *Worker) Remove() {
 		}
 		w.leaveSpace()
 		delete(r.workers, w.id)
-		r.slots[uint32(w.indexID)] = nil
+		r.slots[uint32(w.indexID)] = slot{}
 		w.removed, w.routable = true, false
 	})
 }
@@ -271,6 +271,7 @@ func (w *Worker) configure(config WorkerConfig) {
 	for len(w.ranks) < ranks {
 		w.ranks = append(w.ranks, newTarget(w, uint32(len(w.ranks))))
 	}
+	r.slots[uint32(w.indexID)] = slot{w.indexID, w.ranks[0], w.ranks}
 	for _, t := range w.ranks {
 		t.configure()
 		if startsEvents {
@@ -345,6 +346,6 @@ func newSpace(key Space, config Config) *space {
 		predictions: index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
 		running:     index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
 		speed:       newSpeedModel(),
-		traffic:     traffic{outputTokens: 256, seconds: 4},
+		traffic:     traffic{outputTokens: 256, seconds: 4, price: 1 + basePrice},
 	}
 }
