@@ -21,6 +21,7 @@ type cli struct {
 	LogLevel slog.Level `default:"info" placeholder:"LEVEL" help:"Least severe messages to log: debug, info, warn or error."`
 
 	Serve    serveCommand    `cmd:"" help:"Route OpenAI requests to the engines that will answer soonest."`
+	Mock     mockCommand     `cmd:"" help:"Run simulated engines that speak the protocols of vLLM."`
 	Sim      simCommand      `cmd:"" help:"Replay a trace through the router in virtual time, against simulated engines."`
 	Bench    benchCommand    `cmd:"" help:"Replay a trace against a live OpenAI-compatible endpoint."`
 	Tokenize tokenizeCommand `cmd:"" help:"Print the token ids that an engine would make of each request on standard input."`

@@ -3,6 +3,7 @@ package trace
 import (
 	"errors"
 	"fmt"
+	"path/filepath"
 )
 
 // Flags are the command-line flags that choose a trace. Embed them in a command.
@@ -16,8 +17,8 @@ type Flags struct {
 	Seed     uint64  `default:"1" help:"Seed for everything that is random."`
 }
 
-// Name returns the file or workload that the flags name.
-func (f *Flags) Name() string { return f.Trace + f.Workload }
+// Name returns the workload, or the file without its folder.
+func (f *Flags) Name() string { return filepath.Base(f.Trace + f.Workload) }
 
 // Load returns the trace that the flags describe, already sped up.
 func (f *Flags) Load() (t Trace, err error) {

@@ -1,0 +1,93 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"strconv"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/lexicon"
+	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/simengine"
+)
+
+type mockCommand struct {
+	Listen      string            `default:"127.0.0.1:8000" help:"Address of the first engine; the others take the next ports. With port 0, each takes a free one."`
+	Count       int               `default:"1" help:"Number of engines."`
+	Model       string            `default:"stoker-mock" help:"Model name to serve."`
+	Tokenizer   string            `placeholder:"NAME_OR_DIR" help:"Hugging Face name or folder of the tokenizer and chat template. The default is built in."`
+	Adapter     []string          `placeholder:"NAME" help:"LoRA adapter to serve too (repeatable)."`
+	APIKey      string            `name:"api-key" env:"STOKER_MOCK_API_KEY" placeholder:"KEY" help:"Require this key on the routes under /v1."`
+	BlockSize   int               `default:"64" help:"Tokens in a KV block."`
+	CacheTokens tokenCount        `default:"1Mi" help:"Size of each rank's KV cache, such as 500k."`
+	MaxContext  int               `placeholder:"TOKENS" help:"Longest prompt plus output (262144, or the cache if that is smaller)."`
+	Ranks       int               `default:"1" help:"Data-parallel ranks in each engine."`
+	Profile     simengine.Profile `default:"reference" help:"Timing: reference or dynamo-mocker."`
+	Speedup     float64           `default:"1" help:"Run this many times faster than the profile; 0 means no delay at all."`
+	Coalesce    time.Duration     `default:"5ms" help:"Least time between two writes in the middle of a stream. More saves CPU."`
+	Events      bool              `default:"true" negatable:"" help:"Publish KV events over ZMQ."`
+	Replay      bool              `default:"true" negatable:"" help:"Offer a replay socket for missed events."`
+	EventsPort  int               `placeholder:"PORT" help:"First of the consecutive ports for events, one for each rank. The default is free ports."`
+	ReplayPort  int               `placeholder:"PORT" help:"The same for replay."`
+	EventLag    time.Duration     `help:"Delay every event by this long."`
+}
+
+func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
+	host, portText, err := net.SplitHostPort(c.Listen)
+	port, portErr := strconv.ParseUint(portText, 10, 16)
+	switch {
+	case err != nil || portErr != nil:
+		return fmt.Errorf("--listen %q is not HOST:PORT", c.Listen)
+	case c.Count < 1 || c.Count > 1024:
+		return fmt.Errorf("--count must be from 1 to 1024, not %d", c.Count)
+	case min(c.BlockSize, c.Ranks) < 1:
+		return fmt.Errorf("--block-size and --ranks must be at least 1, not %d and %d", c.BlockSize, c.Ranks)
+	}
+	config := mock.Config{
+		Model: c.Model, Tokenizer: cmp.Or(c.Tokenizer, lexicon.Model), Adapters: c.Adapter, APIKey: c.APIKey,
+		Profile: c.Profile, BlockSize: c.BlockSize, CacheTokens: int(c.CacheTokens), MaxContext: c.MaxContext, Ranks: c.Ranks,
+		Speedup: c.Speedup, NoDelay: c.Speedup == 0, Coalesce: c.Coalesce,
+		NoEvents: !c.Events, NoReplay: !c.Replay, EventLag: c.EventLag,
+	}
+	if config.Codec, err = prompt.Load(ctx, config.Tokenizer); err != nil {
+		return fmt.Errorf("--tokenizer: %w", err)
+	}
+
+	var urls []string
+	for i := range c.Count {
+		config.Listen = net.JoinHostPort(host, strconv.Itoa(nthPort(int(port), i)))
+		config.Events, config.Replay = c.endpoints(c.EventsPort, i), c.endpoints(c.ReplayPort, i)
+		engine, err := mock.Start(config)
+		if err != nil {
+			return err
+		}
+		defer engine.Close()
+		urls = append(urls, engine.URL())
+	}
+	for _, url := range urls {
+		fmt.Println(url)
+	}
+	log.Info("serving simulated engines", "count", c.Count, "model", c.Model, "profile", c.Profile)
+	<-ctx.Done()
+	return nil
+}
+
+// endpoints returns the ZMQ endpoints of one engine's ranks.
+func (c *mockCommand) endpoints(first, engine int) (endpoints []string) {
+	for rank := range min(c.Ranks, 1<<16) {
+		endpoints = append(endpoints, fmt.Sprintf("tcp://*:%d", nthPort(first, engine*c.Ranks+rank)))
+	}
+	return endpoints
+}
+
+// nthPort counts on from a port, except from 0, which asks for a free one.
+func nthPort(first, n int) int {
+	if first == 0 {
+		return 0
+	}
+	return first + n
+}

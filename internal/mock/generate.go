@@ -1,0 +1,268 @@
+package mock
+
+import (
+	"cmp"
+	"crypto/rand"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/kv"
+)
+
+const (
+	maxSequences = 1024    // in one request
+	maxJobTokens = 1 << 24 // in all the prompts and outputs of one request
+)
+
+// A job is the engine's work for one HTTP request.
+type job struct {
+	*call
+	request   *prompt.Request
+	id, model string
+	created   int64
+	adapter   adapter
+	choices   int // sequences for each prompt
+	sequences []*sequence
+	limit     int // on each output, or 0
+	wake      chan struct{}
+}
+
+// newJob parses a request and finds its model.
+func (s *Server) newJob(c *call, api prompt.API, idPrefix string, required ...string) (*job, error) {
+	request, err := c.parse(api)
+	if err != nil {
+		return nil, err
+	}
+	j := &job{
+		call: c, request: request, id: idPrefix + cmp.Or(c.Header.Get("X-Request-Id"), newID()),
+		model: cmp.Or(request.Model, s.config.Model), created: time.Now().Unix(), choices: 1, wake: make(chan struct{}, 1),
+	}
+	if j.adapter, err = s.findModel(j.model); err != nil {
+		return nil, err
+	}
+	return j, c.require(required...)
+}
+
+func newID() string { return strings.ToLower(rand.Text()) }
+
+// tokens returns the prompt of a request.
+func (s *Server) tokens(request *prompt.Request, bodyBytes int) ([]uint32, error) {
+	tokens, err := s.config.Codec.Tokens(make([]uint32, 0, bodyBytes/4+64), request)
+	if err != nil {
+		return nil, badRequest("", "%v", err)
+	}
+	if request.API == prompt.Completion {
+		return tokens, s.checkIDs(tokens)
+	}
+	for i, token := range tokens {
+		if prompt.IsMedia(token) { // An image becomes ordinary tokens that depend on its digest.
+			tokens[i] %= uint32(len(s.author.tokens))
+		}
+	}
+	return tokens, nil
+}
+
+func (s *Server) checkIDs(tokens []uint32) error {
+	if len(tokens) > 0 && int(slices.Max(tokens)) >= len(s.author.tokens) {
+		return badRequest("", "Token id %d is out of vocabulary", slices.Max(tokens))
+	}
+	return nil
+}
+
+// prompts returns the tokens of a field that holds a text, a list of token ids,
+// or a list of either.
+func (s *Server) prompts(j *job, name string) (prompts [][]uint32, err error) {
+	items := []gjson.Result{j.fields[name]}
+	if first := items[0].Get("0"); items[0].IsArray() && first.Exists() && first.Type != gjson.Number {
+		items = items[0].Array()
+	}
+	for _, item := range items {
+		request := j.request
+		if len(items) > 1 || request.API != prompt.Completion {
+			body := `{"add_special_tokens":` + cmp.Or(j.fields["add_special_tokens"].Raw, "true") + `,"prompt":` + item.Raw + "}"
+			if request, err = prompt.Parse(prompt.Completion, []byte(body)); err != nil {
+				return nil, err
+			}
+		}
+		tokens, err := s.tokens(request, len(item.Raw))
+		if err != nil {
+			return nil, err
+		}
+		prompts = append(prompts, tokens)
+	}
+	return prompts, nil
+}
+
+// addChat adds the sequences of a request that has one templated prompt. Its
+// output is bounded by the first of limits that the body has.
+func (s *Server) addChat(j *job, limits ...string) (err error) {
+	if j.limit, err = j.count(limits...); err != nil {
+		return err
+	}
+	tokens, err := s.tokens(j.request, len(j.body))
+	if err != nil {
+		return err
+	}
+	return s.add(j, tokens)
+}
+
+// add writes the outputs for these prompts. With a limit an output always
+// reaches it; without one it stops by itself, unless the request ignores that.
+func (s *Server) add(j *job, prompts ...[]uint32) error {
+	if len(prompts)*j.choices > maxSequences {
+		return badRequest("n", "A request may have at most %d sequences.", maxSequences)
+	}
+	hasher := kv.Hasher{BlockSize: s.config.BlockSize, Adapter: j.adapter.name, Salt: j.request.Salt}
+	total := 0
+	for _, tokens := range prompts {
+		room := s.config.MaxContext - len(tokens)
+		if len(tokens) == 0 {
+			return badRequest("", "The decoder prompt cannot be empty")
+		}
+		if room < max(j.limit, 1) {
+			return badRequest("input_tokens",
+				"This model's maximum context length is %d tokens. However, you requested %d output tokens and your prompt contains %d input tokens.",
+				s.config.MaxContext, j.limit, len(tokens))
+		}
+		for choice := range j.choices {
+			q := &sequence{tokens: tokens, adapter: j.adapter, salt: j.request.Salt, wake: j.wake}
+			if choice > 0 {
+				q.tokens = slices.Clone(tokens)
+			}
+			s.author.write(q, choice, cmp.Or(j.limit, room), j.limit == 0 && !j.fields["ignore_eos"].Bool())
+			if total += len(q.tokens); total > max(maxJobTokens, s.config.MaxContext) {
+				return badRequest("n", "A request may have at most %d tokens in all its sequences.", maxJobTokens)
+			}
+			q.PromptTokens, q.OutputTokens, q.Hashes = len(tokens), len(q.words), hasher.AppendSaltedOnce(nil, q.tokens)
+			q.cut = j.limit > 0 || len(q.words) == room
+			j.sequences = append(j.sequences, q)
+		}
+	}
+	return nil
+}
+
+// usage counts each prompt once, however many choices it has. It may be called
+// once every sequence has a token.
+func (j *job) usage() (prompt, cached, output int) {
+	for i, q := range j.sequences {
+		if output += len(q.words); i%j.choices == 0 {
+			prompt, cached = prompt+q.PromptTokens, cached+q.CachedTokens
+		}
+	}
+	return prompt, cached, output
+}
+
+// chooseRank honours the rank header, and otherwise takes the least loaded rank.
+func (s *Server) chooseRank(c *call) (*rank, error) {
+	if i, err := strconv.Atoi(c.Header.Get("X-Data-Parallel-Rank")); err == nil {
+		if i < 0 || i >= len(s.ranks) {
+			return nil, badRequest("", "data_parallel_rank %d is out of range [0, %d).", i, len(s.ranks))
+		}
+		return s.ranks[i], nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	best, least := s.ranks[0], math.MaxInt
+	for i := range s.ranks {
+		r := s.ranks[(s.turn+i)%len(s.ranks)]
+		if stats, _, _ := r.stats(); 4*stats.Waiting+stats.Running < least {
+			best, least = r, 4*stats.Waiting+stats.Running
+		}
+	}
+	s.turn = best.index + 1
+	return best, nil
+}
+
+// A dialect words a job's reply in one API.
+type dialect interface {
+	// whole returns the body of a reply that is not streamed.
+	whole() any
+	// appendToken appends the server-sent events for one token of a sequence,
+	// with those that open or close the sequence if it is the first or last.
+	appendToken(dst []byte, sequence, token int) []byte
+	// appendEnd appends the events that follow every sequence.
+	appendEnd(dst []byte) []byte
+}
+
+// generate runs a job, streamed if its request says so.
+func (s *Server) generate(j *job, d dialect) error {
+	if j.request.Stream {
+		return s.run(j, nil, d)
+	}
+	return s.run(j, d.whole, nil)
+}
+
+// run gives the job to the engine and answers the client, with a stream in d or,
+// if that is nil, with whole. If the client hangs up, the engine drops the job.
+func (s *Server) run(j *job, whole func() any, d dialect) error {
+	stream := d != nil
+	r, err := s.chooseRank(j.call)
+	if err != nil {
+		return err
+	}
+	r.submit(j.sequences)
+	sent, unfinished := make([]int, len(j.sequences)), len(j.sequences)
+	var events []byte
+	if stream {
+		j.w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
+		j.flush(nil)
+	}
+	for unfinished > 0 {
+		select {
+		case <-j.wake:
+		case <-j.Context().Done():
+			r.abort(j.sequences)
+			return nil
+		}
+		for i, q := range j.sequences {
+			for ready := int(q.ready.Load()); sent[i] < ready; sent[i]++ {
+				if sent[i] == len(q.words)-1 {
+					unfinished--
+				}
+				if stream {
+					events = d.appendToken(events, i, sent[i])
+				}
+				if len(events) > 64<<10 {
+					events = j.flush(events)
+				}
+			}
+		}
+		if len(events) > 0 && unfinished > 0 {
+			events = j.flush(events)
+		}
+	}
+	if !stream {
+		return j.reply(whole())
+	}
+	_, _ = j.w.Write(d.appendEnd(events)) // The work is done, whoever is listening.
+	return nil
+}
+
+// flush sends events and returns the emptied buffer. A write that fails ends
+// the request's context.
+func (c *call) flush(events []byte) []byte {
+	_, _ = c.w.Write(events)
+	c.w.(interface{ Flush() }).Flush()
+	return events[:0]
+}
+
+// appendEvent appends a server-sent event, named by its type if it has one.
+func appendEvent(dst []byte, data object) []byte {
+	if name, ok := data["type"].(string); ok {
+		dst = appendText(dst, "event: ", name, "\n")
+	}
+	return append(appendJSON(append(dst, "data: "...), data), "\n\n"...)
+}
+
+func appendText(dst []byte, parts ...string) []byte {
+	for _, part := range parts {
+		dst = append(dst, part...)
+	}
+	return dst
+}
