@@ -11,7 +11,8 @@ const (
 // pages. On small pages, most lookups would also miss the address translation cache.
 func (t *Tokenizer) gatherTables() {
 	m := t.merges
-	size := tableBytes(t.words) + tableBytes(t.cache) + tableBytes(m.pairs) + tableBytes(m.filter) + tableBytes(m.merged) + tableBytes(m.chars[:])
+	size := tableBytes(t.words) + tableBytes(t.cache) + tableBytes(m.pairs) + tableBytes(m.filter) + tableBytes(m.merged) +
+		tableBytes(m.chars[:]) + tableBytes(m.lowRanks[:])
 	block := make([]byte, size+hugePageBytes)
 	block = block[-uintptr(unsafe.Pointer(&block[0]))%hugePageBytes:]
 	adviseHugePages(block[:size])
@@ -19,6 +20,7 @@ func (t *Tokenizer) gatherTables() {
 	m.filter = moveTable(&block, m.filter)
 	m.merged = moveTable(&block, m.merged)
 	m.chars = (*charTable)(moveTable(&block, m.chars[:]))
+	m.lowRanks = (*[1 << 16]uint32)(moveTable(&block, m.lowRanks[:]))
 	m.pairs = moveTable(&block, m.pairs)
 	t.cache = moveTable(&block, t.cache)
 }

@@ -52,10 +52,11 @@ func (k *cacheKey) set(text []byte, n int) {
 	k[3] = binary.LittleEndian.Uint64(word[24:])&mask[3] | uint64(n)<<56
 }
 
-func (c wordCache) slot(k *cacheKey) *cacheSlot {
-	hash := (k[0]*mix1+k[2])*mix2 + (k[1]*mix2+k[3])*mix1
-	return &c[reduce(hash, len(c))]
-}
+func (k *cacheKey) hash() uint64 { return (k[0]*mix1+k[2])*mix2 + (k[1]*mix2+k[3])*mix1 }
+
+func (k *cacheKey) tag() uint8 { return uint8(k.hash() >> 56) }
+
+func (c wordCache) slot(k *cacheKey) *cacheSlot { return &c[reduce(k.hash(), len(c))] }
 
 // appendIDs appends the ids of a word if the slot holds it.
 func (s *cacheSlot) appendIDs(dst []uint32, k *cacheKey) []uint32 {

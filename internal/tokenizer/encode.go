@@ -18,10 +18,22 @@ type encoder struct {
 	prefixed   []byte
 	pieces     [maxSplitters - 1][]int // the output of each splitter but the last
 	bounds     []int                   // the waiting words: word i is text[bounds[i]:bounds[i+1]]
-	found      [batchWords]uint32
-	missed     [batchWords]uint8
-	keys       [batchWords]cacheKey // of the missed words
+	probe      probe
+	keys       [batchWords]cacheKey // of the words that the probe missed
+	slots      [batchWords]*cacheSlot
+
+	batch   mergeBatch
+	batched [mergeBatchWords]struct { // where to cache each word of the batch
+		key  cacheKey
+		slot *cacheSlot
+	}
+	recent [256]uint8 // the last word of the batch with each tag, so that a repeated word is merged once
+	gaps   []gap
+	tail   []uint32
 }
+
+// A gap is a place in the output that waits for a word of the batch.
+type gap struct{ at, word int }
 
 // encode appends the ids of text, which is the start of the prompt if first is set.
 func (t *Tokenizer) encode(dst []uint32, text []byte, first bool) []uint32 {
@@ -35,6 +47,7 @@ func (t *Tokenizer) encode(dst []uint32, text []byte, first bool) []uint32 {
 		}
 		e.out = append(e.out, token.id)
 	}
+	e.fillGaps()
 	dst, e.out = e.out, nil
 	if len(text) <= maxPooledBytes {
 		t.encoders.Put(e)
@@ -99,53 +112,94 @@ func (e *encoder) flush(text []byte) {
 	bounds := e.bounds
 	for len(bounds) > 1 {
 		n := min(len(bounds)-1, batchWords)
-		misses := e.words.probe(&e.found, &e.missed, text, bounds[:n+1])
-		for j, miss := range e.missed[:misses] {
-			if start, end := bounds[miss], bounds[int(miss)+1]; end-start <= maxCachedBytes {
+		missed := e.probe.run(e.words, text, bounds[:n+1])
+		for j, i := range missed {
+			e.slots[j] = nil
+			if start, end := bounds[i], bounds[int(i)+1]; end-start <= maxCachedBytes {
 				e.keys[j].set(text[start:], end-start)
-				e.cache.slot(&e.keys[j]).state.Load() // Fetch the slots together, not one by one below.
+				e.slots[j] = e.cache.slot(&e.keys[j])
+			}
+		}
+		for _, slot := range e.slots[:len(missed)] {
+			if slot != nil {
+				slot.state.Load() // Fetch the slots together, not one by one below.
 			}
 		}
 		done := 0
-		for j, miss := range e.missed[:misses] {
+		for j, miss := range missed {
 			i := int(miss)
-			e.out = append(e.out, e.found[done:i]...)
-			e.encodeWord(text[bounds[i]:bounds[i+1]], &e.keys[j])
+			e.out = append(e.out, e.probe.ids[done:i]...)
+			e.encodeWord(text[bounds[i]:bounds[i+1]], &e.keys[j], e.slots[j])
 			done = i + 1
 		}
-		e.out = append(e.out, e.found[done:n]...)
+		e.out = append(e.out, e.probe.ids[done:n]...)
 		bounds = bounds[n:]
 	}
 	e.bounds = append(e.bounds[:0], bounds[0])
 }
 
-// encodeWord encodes a word that the probe missed. Its key is set if it is short enough to have one.
-func (e *encoder) encodeWord(word []byte, key *cacheKey) {
-	n := len(word)
-	if n > maxCachedBytes {
-		e.mergeWord(word)
-		return
-	}
-	if n <= maxWordBytes {
-		if id, ok := e.words.find(key[0], key[1], n); ok {
+// encodeWord encodes a word that the probe missed. If it is too long for the cache, slot is nil and key is not set.
+func (e *encoder) encodeWord(word []byte, key *cacheKey, slot *cacheSlot) {
+	if len(word) <= maxWordBytes {
+		if id, ok := e.words.find(key[0], key[1], len(word)); ok {
 			e.out = append(e.out, id)
 			return
 		}
 	}
-	slot, start := e.cache.slot(key), len(e.out)
-	if e.out = slot.appendIDs(e.out, key); len(e.out) == start {
-		e.mergeWord(word)
-		slot.store(key, e.out[start:])
+	start := len(e.out)
+	if slot != nil {
+		if e.out = slot.appendIDs(e.out, key); len(e.out) > start {
+			return
+		}
+		if i := int(e.recent[key.tag()]); i < e.batch.count && e.batched[i].slot == slot && e.batched[i].key == *key {
+			e.leaveGap(i)
+			return
+		}
+	}
+	if e.wholeWords && len(word) > maxWordBytes {
+		if id, ok := e.vocab.find(word); ok {
+			if e.out = append(e.out, id); slot != nil {
+				slot.store(key, e.out[start:])
+			}
+			return
+		}
+	}
+	e.symbols = e.merges.appendSymbols(e.symbols[:0], word)
+	if len(e.symbols) == 0 || len(e.symbols) > maxBatchSymbols {
+		e.out = e.appendMerged(e.out, e.merges)
+		return
+	}
+	i := e.batch.count
+	e.batch.add(e.merges, e.symbols)
+	e.batched[i].key, e.batched[i].slot, e.recent[key.tag()] = *key, slot, uint8(i)
+	e.leaveGap(i)
+}
+
+// leaveGap notes that the ids of a word in the batch belong at the end of e.out.
+func (e *encoder) leaveGap(word int) {
+	if e.gaps = append(e.gaps, gap{len(e.out), word}); e.batch.count == mergeBatchWords || len(e.gaps) == batchWords {
+		e.fillGaps()
 	}
 }
 
-// mergeWord encodes a word that is in neither the word table nor the cache.
-func (e *encoder) mergeWord(word []byte) {
-	if e.wholeWords && len(word) > maxWordBytes {
-		if id, ok := e.vocab.find(word); ok {
-			e.out = append(e.out, id)
-			return
+// fillGaps merges the batch, puts the ids in their places and caches them.
+func (e *encoder) fillGaps() {
+	if len(e.gaps) == 0 {
+		return
+	}
+	e.batch.run(e.merges)
+	first := e.gaps[0].at
+	e.tail, e.out = append(e.tail[:0], e.out[first:]...), e.out[:first]
+	done := 0
+	for _, g := range e.gaps {
+		e.out, done = append(e.out, e.tail[done:g.at-first]...), g.at-first
+		start := len(e.out)
+		e.out = e.batch.words[g.word].appendIDs(e.out)
+		if word := &e.batched[g.word]; word.slot != nil {
+			word.slot.store(&word.key, e.out[start:])
+			word.slot = nil
 		}
 	}
-	e.out = e.merger.appendWord(e.out, e.merges, word)
+	e.out = append(e.out, e.tail[done:]...)
+	e.gaps, e.batch.count = e.gaps[:0], 0
 }

@@ -27,6 +27,11 @@ type part struct{ id, prev, next uint32 }
 // appendWord appends the tokens that merging makes of word.
 func (m *merger) appendWord(dst []uint32, rules *merges, word []byte) []uint32 {
 	m.symbols = rules.appendSymbols(m.symbols[:0], word)
+	return m.appendMerged(dst, rules)
+}
+
+// appendMerged appends the tokens that merging makes of m.symbols.
+func (m *merger) appendMerged(dst []uint32, rules *merges) []uint32 {
 	switch n := len(m.symbols); {
 	case n <= 1:
 		return append(dst, m.symbols...)
@@ -51,17 +56,11 @@ func (m *merger) merge(rules *merges, symbols []uint32) []part {
 	for i, id := range symbols {
 		parts[i] = part{id, uint32(i) - 1, uint32(i) + 1}
 	}
-	// The pairs that pass the filter are listed first, in the room of the inner nodes, so that their lookups overlap.
-	listed := 0
 	for i := range n - 1 {
-		tree[listed] = uint64(i)
-		listed += rules.mayHave(pairKey(symbols[i], symbols[i+1]))
+		tree[leaves+i] = uint64(rules.rank(symbols[i], symbols[i+1]))<<32 | uint64(i)
 	}
-	for i := range leaves {
+	for i := n - 1; i < leaves; i++ {
 		tree[leaves+i] = none
-	}
-	for _, i := range tree[:listed] {
-		tree[uint64(leaves)+i] = *rules.slot(pairKey(symbols[i], symbols[i+1]))&noRank<<32 | i
 	}
 	for i := leaves - 1; i > 0; i-- {
 		tree[i] = min(tree[2*i], tree[2*i+1])

@@ -18,6 +18,8 @@ type merges struct {
 	filter []uint64
 	merged []uint32 // the token that each rank makes
 	chars  *charTable
+	// lowRanks holds the rank of each pair of ids below 256, which in most byte-level models are the bytes.
+	lowRanks *[1 << 16]uint32
 }
 
 const emptyPair = ^uint64(0)
@@ -40,14 +42,20 @@ func newMerges(rules []rule, a alphabet, v *vocab, spelled []bool) (*merges, err
 		*word |= bits
 		m.merged[rank] = r.merged
 	}
+	m.lowRanks = new([1 << 16]uint32)
+	for i := range m.lowRanks {
+		m.lowRanks[i] = m.rank(uint32(i>>8), uint32(i&0xff))
+	}
 	m.chars = newCharTable(m, rules, spelled)
 	return m, nil
 }
 
 func pairKey(left, right uint32) uint64 { return uint64(left)<<idBits | uint64(right) }
 
+func (m *merges) home(key uint64) int { return reduce(key*mix1, len(m.pairs)) }
+
 func (m *merges) slot(key uint64) *uint64 {
-	for i := reduce(key*mix1, len(m.pairs)); ; i++ {
+	for i := m.home(key); ; i++ {
 		if i == len(m.pairs) {
 			i = 0
 		}
@@ -68,10 +76,8 @@ func (m *merges) rank(left, right uint32) uint32 {
 
 // mayHave returns 0 if no rule has the key, and otherwise 1.
 func (m *merges) mayHave(key uint64) int {
-	if word, bits := m.filterBits(key); *word&bits == bits {
-		return 1
-	}
-	return 0
+	word, bits := m.filterBits(key)
+	return 1 - nonzero(bits&^*word)
 }
 
 func (m *merges) filterBits(key uint64) (word *uint64, bits uint64) {

@@ -55,12 +55,12 @@ func TestChatMarkersAreCuts(t *testing.T) {
 	}
 }
 
-// Whole characters and windows must give what merging all the bytes at once gives.
+// Whole characters, windows and batches must give what merging all the bytes at once gives.
 func TestShortcutsChangeNoID(t *testing.T) {
 	eachTokenizer(t, func(t *testing.T, tok *Tokenizer) {
 		plain, rng := *tok.merges, rand.New(rand.NewPCG(3, 4))
 		plain.chars = new(charTable)
-		var m merger
+		m, batch := new(merger), new(mergeBatch)
 		for range 100 {
 			var word []byte
 			for size := 2 + rng.IntN(1000); len(word) < size; {
@@ -78,6 +78,12 @@ func TestShortcutsChangeNoID(t *testing.T) {
 				want = append(want, parts[i].id)
 			}
 			checkIDs(t, tok, string(word), m.appendWord(nil, tok.merges, word), want)
+
+			symbols = symbols[:min(len(symbols), maxBatchSymbols)]
+			batch.count, m.symbols = 0, symbols
+			batch.add(&plain, symbols)
+			batch.run(&plain)
+			checkIDs(t, tok, string(word), batch.words[0].appendIDs(nil), m.appendMerged(nil, &plain))
 		}
 	})
 }

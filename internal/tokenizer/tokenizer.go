@@ -4,7 +4,8 @@
 //
 // Text passes through four steps: added tokens are taken out (added.go), the
 // rest is normalized (normalize.go) and split into words (split.go), and each
-// word is looked up (words.go, cache.go) or else merged pair by pair (merge.go).
+// word is looked up (words.go, cache.go) or else merged pair by pair
+// (merge_batch.go, and merge.go for long words).
 package tokenizer
 
 import (

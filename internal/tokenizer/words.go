@@ -1,7 +1,6 @@
 package tokenizer
 
 import (
-	"encoding/binary"
 	"math/bits"
 )
 
@@ -14,8 +13,8 @@ const (
 	wordIDShift  = 64 - idBits
 
 	// Odd constants that spread a key over the high bits of a product.
-	mix1 = 0x9e3779b97f4a7c15
-	mix2 = 0xc2b2ae3d27d4eb4f
+	mix1 = 0x4f1bbcdcbfa53e0b
+	mix2 = 0x42b2ae3d27d4eb4f
 )
 
 // A wordTable holds every short word that encodes as one token. It is
@@ -29,6 +28,8 @@ type wordSlot struct{ lo, hi uint64 }
 
 // wordMasks turns 16 bytes of text into the key of the word in its first n.
 // The last entry stands for all longer words, and matches no slot.
+//
+//nolint:unused // On amd64 only assembly reads it.
 var wordMasks = func() (masks [maxWordBytes + 2]struct{ lo, hi, length, _ uint64 }) {
 	for n := range masks {
 		masks[n].lo, masks[n].hi, masks[n].length = lowBytes(n), lowBytes(min(n, maxWordBytes)-8), lengthBits(n)
@@ -74,7 +75,7 @@ func newWordTable(t *Tokenizer, spelled []bool) wordTable {
 func (t wordTable) home(lo, hi uint64) int { return reduce(lo*mix1+hi*mix2, len(t)) }
 
 // differs is zero if the slot holds the key.
-func (s *wordSlot) differs(lo, hi uint64) uint64 { return (s.lo ^ lo) | (s.hi^hi)<<idBits }
+func (s wordSlot) differs(lo, hi uint64) uint64 { return (s.lo ^ lo) | (s.hi^hi)<<idBits }
 
 // slot returns the slot that holds a key, or the empty one where it belongs.
 func (t wordTable) slot(lo, hi uint64) *wordSlot {
@@ -94,25 +95,29 @@ func (t wordTable) find(lo, hi uint64, n int) (uint32, bool) {
 	return uint32(s.hi >> wordIDShift), s.hi != 0
 }
 
-// probe tries the first slot for each word of a batch. It sets found[i] for a
-// word that is there, lists the others in missed and returns their count. No
-// branch depends on a slot, so the processor overlaps the cache misses.
-func (t wordTable) probe(found *[batchWords]uint32, missed *[batchWords]uint8, text []byte, bounds []int) int {
-	misses, i := 0, 0
-	for ; i+1 < len(bounds) && bounds[i]+16 <= len(text); i++ {
-		word := (*[16]byte)(text[bounds[i]:])
-		mask := &wordMasks[min(uint(bounds[i+1]-bounds[i]), maxWordBytes+1)]
-		lo := binary.LittleEndian.Uint64(word[:]) & mask.lo
-		hi := binary.LittleEndian.Uint64(word[8:])&mask.hi | mask.length
-		s := &t[t.home(lo, hi)]
-		found[uint8(i)] = uint32(s.hi >> wordIDShift)
-		missed[uint8(misses)] = uint8(i)
-		differs := s.differs(lo, hi)
-		misses += int((differs | -differs) >> 63)
+// A probe tries the first slot of the word table for a batch of words.
+//
+//nolint:unused // On amd64 only assembly uses keys and homes.
+type probe struct {
+	ids    [batchWords]uint32 // of the words that were there
+	keys   [batchWords]wordSlot
+	homes  [batchWords]uint32
+	missed [batchWords]uint8
+}
+
+// run returns the indexes of the words that were not there.
+func (p *probe) run(t wordTable, text []byte, bounds []int) (missed []uint8) {
+	n := len(bounds) - 1
+	for n > 0 && bounds[n-1]+16 > len(text) {
+		n--
 	}
-	for ; i+1 < len(bounds); i++ {
-		missed[misses] = uint8(i)
+	misses := 0
+	if n > 0 {
+		misses = lookUp(p, t, text, bounds[:n+1])
+	}
+	for ; n < len(bounds)-1; n++ { // These are too near the end to read 16 bytes.
+		p.missed[misses] = uint8(n)
 		misses++
 	}
-	return misses
+	return p.missed[:misses]
 }

@@ -1,4 +1,4 @@
-//go:build !amd64
+//go:build !amd64 || purego
 
 package tokenizer
 
@@ -24,4 +24,23 @@ func classify(masks *blockMasks, block *[blockBytes]byte) {
 		masks.newline |= gather(between(x, '\n', '\n') | between(x, '\r', '\r'))
 		masks.quote |= gather(between(x, '\'', '\''))
 	}
+}
+
+// lookUp fills p.ids and p.missed, and returns the number of misses. The loop that
+// reads the table is short and has no branch on it, so that many cache misses overlap.
+func lookUp(p *probe, table wordTable, text []byte, bounds []int) (misses int) {
+	start := bounds[0]
+	for i, end := range bounds[1:] {
+		word := (*[16]byte)(text[start : start+16])
+		mask := &wordMasks[min(uint(end-start), maxWordBytes+1)]
+		lo := binary.LittleEndian.Uint64(word[:]) & mask.lo
+		hi := binary.LittleEndian.Uint64(word[8:])&mask.hi | mask.length
+		p.keys[uint8(i)], p.homes[uint8(i)], start = wordSlot{lo, hi}, uint32(table.home(lo, hi)), end
+	}
+	for i, home := range p.homes[:len(bounds)-1] {
+		s := table[home]
+		p.ids[i], p.missed[uint8(misses)] = uint32(s.hi>>wordIDShift), uint8(i)
+		misses += nonzero(s.differs(p.keys[i].lo, p.keys[i].hi))
+	}
+	return misses
 }

@@ -1,3 +1,5 @@
+//go:build !purego
+
 #include "go_asm.h"
 #include "textflag.h"
 
@@ -61,4 +63,71 @@ TEXT ·classify(SB), NOSPLIT, $0-16
 	VPOR    Y6, Y1, Y1
 	RANGE(4, 5, blockMasks_letter)
 	VZEROUPPER
+	RET
+
+// func lookUp(p *probe, table wordTable, text []byte, bounds []int) (misses int)
+TEXT ·lookUp(SB), NOSPLIT, $0-88
+	MOVQ p+0(FP), DI
+	MOVQ table_base+8(FP), R8
+	MOVQ text_base+32(FP), SI
+	MOVQ bounds_base+56(FP), R9
+	MOVQ bounds_len+64(FP), R10
+	DECQ R10
+	LEAQ ·wordMasks(SB), R11
+	MOVQ $const_mix1, R12
+	MOVQ $const_mix2, R13
+	MOVQ $(const_maxWordBytes+1), R14
+	LEAQ probe_keys(DI), R15
+	XORL CX, CX
+
+keys:
+	MOVQ       (R9)(CX*8), DX
+	MOVQ       8(R9)(CX*8), BX
+	SUBQ       DX, BX
+	CMPQ       BX, R14
+	CMOVQHI    R14, BX
+	SHLQ       $5, BX
+	MOVQ       (SI)(DX*1), AX
+	MOVQ       8(SI)(DX*1), DX
+	ANDQ       (R11)(BX*1), AX
+	ANDQ       8(R11)(BX*1), DX
+	ORQ        16(R11)(BX*1), DX
+	MOVQ       AX, wordSlot_lo(R15)
+	MOVQ       DX, wordSlot_hi(R15)
+	IMULQ      R12, AX
+	IMULQ      R13, DX
+	ADDQ       DX, AX
+	MULQ       table_len+16(FP)
+	SHLQ       $4, DX                  // Here a home is an offset in bytes.
+	PREFETCHT0 (R8)(DX*1)
+	MOVL       DX, probe_homes(DI)(CX*4)
+	ADDQ       $wordSlot__size, R15
+	INCQ       CX
+	CMPQ       CX, R10
+	JB         keys
+
+	LEAQ probe_keys(DI), R15
+	XORL CX, CX
+	XORL SI, SI
+
+compare:
+	MOVL probe_homes(DI)(CX*4), DX
+	MOVQ wordSlot_lo(R8)(DX*1), AX
+	MOVQ wordSlot_hi(R8)(DX*1), BX
+	MOVQ BX, DX
+	SHRQ $const_wordIDShift, DX
+	MOVL DX, probe_ids(DI)(CX*4)
+	MOVB CX, probe_missed(DI)(SI*1)
+	XORQ wordSlot_lo(R15), AX
+	XORQ wordSlot_hi(R15), BX
+	SHLQ $const_idBits, BX
+	ORQ  BX, AX
+	NEGQ AX                         // It sets the carry if the keys differ.
+	ADCQ $0, SI
+	ADDQ $wordSlot__size, R15
+	INCQ CX
+	CMPQ CX, R10
+	JB   compare
+
+	MOVQ SI, misses+80(FP)
 	RET
