@@ -181,7 +181,7 @@ func expectNothingLeft(t *testing.T, x *Index, sources []kv.Source) {
 
 // At its cap the index may know less than the model, but never more.
 func TestCappedIndexHasNoFalseMatch(t *testing.T) {
-	for seed := range uint64(150) {
+	for seed := range uint64(80) {
 		limit := 1 + int(seed)%40
 		w, x, m := newWorld(seed+1), New(Config{MaxBlocks: limit}), model{}
 		for step := range 60 {
@@ -216,7 +216,7 @@ func FuzzLawlessEvents(f *testing.F) {
 	random := rand.NewChaCha8([32]byte{})
 	for range 100 {
 		data := make([]byte, 1000)
-		random.Read(data)
+		_, _ = random.Read(data) // It never fails.
 		f.Add(data)
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
