@@ -77,6 +77,17 @@ type binaryExpr struct {
 
 func (e *binaryExpr) eval(m *machine) Value { return e.apply(m, e.left.eval(m), e.right.eval(m)) }
 
+// An equalsExpr is the commonest condition, as in message.role == "user".
+type equalsExpr struct {
+	left  expr
+	right *Text
+}
+
+func (e *equalsExpr) eval(m *machine) Value {
+	left, ok := e.left.eval(m).(*Text)
+	return ok && m.equalTexts(left, e.right)
+}
+
 type sumExpr struct{ terms []expr }
 
 func (e *sumExpr) eval(m *machine) Value {
@@ -100,7 +111,12 @@ func newAttr(of expr, name string, subscript bool) *attrExpr {
 	return &attrExpr{of, name, subscript, methodsNamed(name)}
 }
 
-func (e *attrExpr) eval(m *machine) Value { return e.get(e.of.eval(m)) }
+func (e *attrExpr) eval(m *machine) Value {
+	if slot, ok := e.of.(variable); ok {
+		return e.get(m.vars[slot])
+	}
+	return e.get(e.of.eval(m))
+}
 
 func (e *attrExpr) get(of Value) Value {
 	switch of := of.(type) {
@@ -305,7 +321,12 @@ type filterExpr struct {
 	args   argumentExprs
 }
 
-func (e *filterExpr) eval(m *machine) Value { return m.call(e.filter, e.of.eval(m), &e.args) }
+func (e *filterExpr) eval(m *machine) Value {
+	if len(e.args.values) == 0 && e.args.spread == nil {
+		return e.filter(m, e.of.eval(m), arguments{})
+	}
+	return m.call(e.filter, e.of.eval(m), &e.args)
+}
 
 // lookUp finds a filter or a test. As in Jinja, an unknown one is an error only
 // if it is reached.

@@ -131,7 +131,7 @@ func length(m *machine, v Value, _ arguments) Value {
 	if isGenerator(v) {
 		failf("a generator has no length")
 	}
-	return len(m.iterate(v))
+	return intValue(len(m.iterate(v)))
 }
 
 func toReal(m *machine, v Value, args arguments) Value {

@@ -137,7 +137,7 @@ func AppendJSON(dst []byte, v Value) (_ []byte, err error) {
 
 // toJSON is transformers' filter, which unlike Jinja's neither sorts keys nor escapes HTML.
 func toJSON(m *machine, v Value, args arguments) Value {
-	e := jsonEncoder{machine: m, comma: ", ", colon: ": ", data: make([]byte, 0, 256)}
+	e := jsonEncoder{machine: m, comma: ", ", colon: ": "}
 	e.ascii, e.sortKeys = Truth(args.get(0, "ensure_ascii", nil)), Truth(args.get(3, "sort_keys", nil))
 	if indent := args.get(1, "indent", nil); indent != nil {
 		e.comma, e.indent = ",", new(m.indentation(indent))
@@ -146,6 +146,11 @@ func toJSON(m *machine, v Value, args arguments) Value {
 		pair := m.iterate(separators)
 		e.comma, e.colon = m.string(at(pair, 0)), m.string(at(pair, 1))
 	}
+	if t, ok := v.(*Text); ok && e.keeps(t) {
+		quote := m.Text(`"`)
+		return m.concat(m.concat(quote, m.Text(t.Data)), quote)
+	}
+	e.data = make([]byte, 0, 1024)
 	e.value(v, 0)
 	return m.Text(unsafe.String(unsafe.SliceData(e.data), len(e.data)))
 }
@@ -157,6 +162,9 @@ func (m *machine) indentation(width Value) string {
 	}
 	return m.string(width)
 }
+
+// keeps reports whether t is already encoded as e would encode it.
+func (e *jsonEncoder) keeps(t *Text) bool { return t.Escapes == jsonscan.ShortEscapes && !e.ascii }
 
 func (e *jsonEncoder) write(s string) {
 	e.reserve(len(s))
@@ -175,7 +183,7 @@ func (e *jsonEncoder) value(v Value, depth int) {
 	case float64:
 		e.write(strings.Replace(strings.Replace(formatFloat(v), "inf", "Infinity", 1), "nan", "NaN", 1))
 	case *Text:
-		if v.Escapes == jsonscan.ShortEscapes && !e.ascii { // It is already written as we would write it.
+		if e.keeps(v) {
 			e.data = append(e.data, '"')
 			e.write(v.Data)
 			e.data = append(e.data, '"')

@@ -42,7 +42,7 @@ func arithmetic(a, b Value, result float64) Value {
 	if max(math.Abs(result), math.Abs(toFloat(a)), math.Abs(toFloat(b))) >= 1<<53 {
 		failf("arithmetic on integers past 2^53 is not supported")
 	}
-	return int(result)
+	return intValue(int(result))
 }
 
 func asFloat(v Value) (float64, bool) {

@@ -73,6 +73,9 @@ func (p *parser) comparison() expr {
 		}
 		right := p.sum()
 		var link expr = &binaryExpr{left, right, operators[op]}
+		if c, ok := right.(*constant); ok && op == "==" && is[*Text](c.value) {
+			link = &equalsExpr{left, c.value.(*Text)}
+		}
 		if negated {
 			link = &notExpr{link}
 		}
@@ -202,7 +205,11 @@ func (p *parser) unary() expr {
 		if op == "-" {
 			sign = -1
 		}
-		return &binaryExpr{&constant{sign}, p.unary(), multiplyNumbers}
+		operand := p.unary()
+		if c, ok := operand.(*constant); ok && is[int](c.value) {
+			return &constant{sign * c.value.(int)}
+		}
+		return &binaryExpr{&constant{sign}, operand, multiplyNumbers}
 	}
 	return p.postfix()
 }

@@ -139,19 +139,19 @@ func (s *forStmt) run(m *machine) flow {
 func (l *loopState) attribute(name string) Value {
 	switch name {
 	case "index":
-		return l.index + 1
+		return intValue(l.index + 1)
 	case "index0":
-		return l.index
+		return intValue(l.index)
 	case "first":
 		return l.index == 0
 	case "last":
 		return l.index == len(l.items)-1
 	case "length":
-		return len(l.items)
+		return intValue(len(l.items))
 	case "revindex":
-		return len(l.items) - l.index
+		return intValue(len(l.items) - l.index)
 	case "revindex0":
-		return len(l.items) - l.index - 1
+		return intValue(len(l.items) - l.index - 1)
 	case "previtem":
 		return at(l.items, l.index-1)
 	case "nextitem":

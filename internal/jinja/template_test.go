@@ -102,7 +102,9 @@ func TestPublishedTemplatesEqualPython(t *testing.T) {
 	paths := must(filepath.Glob(filepath.Join(testenv.Installed(t, "templates"), "*.jinja")))
 	var names, templates, variables []string
 	for _, path := range paths {
-		names, templates = append(names, filepath.Base(path)), append(templates, string(must(os.ReadFile(path))))
+		if !strings.HasSuffix(path, "_training.jinja") { // Those are trl's own edits of the others.
+			names, templates = append(names, filepath.Base(path)), append(templates, string(must(os.ReadFile(path))))
+		}
 	}
 	conversations := strings.ReplaceAll(string(must(os.ReadFile("testdata/conversations.json"))), `"$TOOLS"`, string(must(os.ReadFile("testdata/tools.json"))))
 	for v := range must(jsonscan.Parse(conversations)).Elements() {

@@ -128,14 +128,10 @@ func (t *Text) whole() Piece {
 // HasPrefix reports whether t begins with prefix.
 func (t *Text) HasPrefix(prefix string) bool {
 	p := t.whole()
-	for _, want := range prefix {
-		r, size := p.firstRune()
-		if r != want || size == 0 {
-			return false
-		}
-		p.Data = p.Data[size:]
+	if p.Escapes == jsonscan.NoEscapes {
+		return strings.HasPrefix(p.Data, prefix)
 	}
-	return true
+	return jsonscan.HasPrefix(p.Data, prefix)
 }
 
 func (t *Text) hasSuffix(suffix string) bool {
@@ -150,14 +146,9 @@ func (t *Text) hasSuffix(suffix string) bool {
 	return true
 }
 
-// contains looks at the encoded bytes first, where no escape could hide a match.
+// contains decodes t only if a look at its encoded bytes leaves a doubt.
 func (t *Text) contains(part string) bool {
-	p := t.whole()
-	mayHide := func(r rune) bool {
-		return r < ' ' || r == '"' || r == '\\' || r > '~' && p.Escapes > jsonscan.ShortEscapes
-	}
-	if p.Escapes != jsonscan.NoEscapes && p.Escapes != jsonscan.AnyEscapes &&
-		!strings.ContainsFunc(part, mayHide) && !strings.Contains(p.Data, part) {
+	if p := t.whole(); p.Escapes != jsonscan.NoEscapes && !jsonscan.MayContain(p.Data, p.Escapes, part) {
 		return false
 	}
 	return strings.Contains(t.String(), part)

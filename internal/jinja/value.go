@@ -24,6 +24,21 @@ func is[T any](v Value) bool {
 	return ok
 }
 
+// smallInts spares the counters of a long conversation an allocation each.
+var smallInts = func() (ints [4096]Value) {
+	for i := range ints {
+		ints[i] = i
+	}
+	return ints
+}()
+
+func intValue(n int) Value {
+	if uint(n) < uint(len(smallInts)) {
+		return smallInts[n]
+	}
+	return n
+}
+
 // A List is a Python list, tuple or generator.
 type List struct {
 	Items []Value
@@ -170,7 +185,15 @@ type Arena struct {
 	dicts   slab[Dict]
 	values  slab[Value]
 	entries slab[Entry]
+	read    int // values that FromJSON has made
 }
+
+// maxJSONValues bounds what an Arena makes of JSON at about 100 MiB.
+const maxJSONValues = 1 << 20
+
+// Overflowed reports whether FromJSON has left values out since the last
+// Reset, because there were more than a million.
+func (a *Arena) Overflowed() bool { return a.read > maxJSONValues }
 
 // Reset ends the life of every value that a has made, and keeps a bounded part
 // of their memory for the next ones.
@@ -180,6 +203,7 @@ func (a *Arena) Reset() {
 	a.dicts.reset()
 	a.values.reset()
 	a.entries.reset()
+	a.read = 0
 }
 
 // A slab hands out parts of an array, and starts a larger one when it is full.
@@ -222,6 +246,9 @@ func (a *Arena) Dict(n int) *Dict {
 // FromJSON returns what Python's json.loads makes of v, and nil if v is
 // missing. The result refers to the parsed text.
 func (a *Arena) FromJSON(v jsonscan.Value) Value {
+	if a.read++; a.Overflowed() {
+		return nil
+	}
 	switch v.Kind() {
 	case jsonscan.Bool:
 		return v.True()
@@ -232,13 +259,17 @@ func (a *Arena) FromJSON(v jsonscan.Value) Value {
 	case jsonscan.Array:
 		l := a.List(4)
 		for element := range v.Elements() {
-			l.Items = append(l.Items, a.FromJSON(element))
+			if l.Items = append(l.Items, a.FromJSON(element)); a.Overflowed() {
+				break
+			}
 		}
 		return l
 	case jsonscan.Object:
 		d := a.Dict(4)
 		for key, member := range v.Members() {
-			d.Set(key, a.FromJSON(member))
+			if d.Set(key, a.FromJSON(member)); a.Overflowed() {
+				break
+			}
 		}
 		return d
 	}

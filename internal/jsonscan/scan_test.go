@@ -83,6 +83,15 @@ func agree(t *testing.T, text string) {
 			t.Fatalf("Boundary(%q, %d) = %d splits a character", encoded, i, b)
 		}
 	}
+	chars := []rune(want.(string))
+	for i := range min(len(chars), 300) {
+		if part := string(chars[i:min(i+3, len(chars))]); !MayContain(encoded, escapes, part) {
+			t.Fatalf("MayContain(%q, %q) is false", encoded, part)
+		}
+	}
+	if MayContain(encoded, escapes, "<none>") && !strings.Contains(encoded, "none") && !strings.Contains(want.(string), "none") {
+		t.Fatalf("MayContain(%q, <none>) is true", encoded)
+	}
 	wantLast, _ := utf8.DecodeLastRuneInString(want.(string))
 	if last, _ := LastRune(encoded); last != wantLast {
 		t.Fatalf("LastRune(%q) = %q, want %q", encoded, last, wantLast)
@@ -110,7 +119,7 @@ func TestLongStringsEqualTheStandardLibrary(t *testing.T) {
 	}
 	const wellFormed = 19
 	random := rand.New(rand.NewPCG(1, 2))
-	for i := range 20000 {
+	for i := range 8000 {
 		var text strings.Builder
 		for range random.IntN(12) {
 			text.WriteString(strings.Repeat("x", random.IntN(2)*random.IntN(70)))

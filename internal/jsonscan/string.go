@@ -3,6 +3,7 @@ package jsonscan
 import (
 	"encoding/binary"
 	"math/bits"
+	"slices"
 	"strings"
 	"unicode/utf16"
 	"unicode/utf8"
@@ -22,6 +23,13 @@ const (
 	UnicodeEscapes
 	// AnyEscapes may hide printable ASCII, as \/ and \u003c do.
 	AnyEscapes
+)
+
+const (
+	ones, highs = 0x0101010101010101, 0x8080808080808080
+	// wordsBeforeVectors is how far decoding goes without an escape before it
+	// expects a long run, which calls to vector routines copy faster.
+	wordsBeforeVectors = 12
 )
 
 // shortEscapes maps the byte after a backslash to what the pair stands for.
@@ -91,7 +99,6 @@ func unicodeEscape(s string) rune {
 // skipWords is the portable skipOrdinary. It reads eight bytes at a time and
 // stops at every quote, backslash and control character.
 func skipWords(s string, i int) int {
-	const ones, highs = 0x0101010101010101, 0x8080808080808080
 	data := unsafe.Slice(unsafe.StringData(s), len(s))
 	for i++; i+8 <= len(data); i += 8 {
 		w := binary.LittleEndian.Uint64(data[i:])
@@ -117,22 +124,71 @@ func Decode(s string) string {
 
 // AppendDecoded appends the characters of an encoded string to dst.
 func AppendDecoded(dst []byte, s string) []byte {
-	for s != "" {
-		if s[0] != '\\' {
-			i := strings.IndexByte(s, '\\')
-			if i < 0 {
-				return append(dst, s...)
+	// Decoding never lengthens text, so a word may be copied before it is examined.
+	n := len(dst)
+	dst = slices.Grow(dst, len(s))[:n+len(s)]
+	data := unsafe.Slice(unsafe.StringData(s), len(s))
+	for i, run := 0, 0; i < len(s); {
+		if i+8 <= len(s) && run < wordsBeforeVectors {
+			w := binary.LittleEndian.Uint64(data[i:])
+			binary.LittleEndian.PutUint64(dst[n:], w)
+			slashes := (w ^ '\\'*ones - ones) &^ w & highs
+			plain := bits.TrailingZeros64(slashes) / 8
+			if i, n, run = i+plain, n+plain, run+1; slashes == 0 {
+				continue
 			}
-			dst, s = append(dst, s[:i]...), s[i:]
+		} else {
+			plain := strings.IndexByte(s[i:], '\\')
+			if plain < 0 {
+				return dst[:n+copy(dst[n:], s[i:])]
+			}
+			i, n = i+plain, n+copy(dst[n:], s[i:i+plain])
 		}
-		if c := shortEscapes[s[1]]; c != 0 {
-			dst, s = append(dst, c), s[2:]
-			continue
+		if run = 0; shortEscapes[s[i+1]] != 0 {
+			dst[n] = shortEscapes[s[i+1]]
+			i, n = i+2, n+1
+		} else {
+			r, size := FirstRune(s[i:])
+			i, n = i+size, n+utf8.EncodeRune(dst[n:], r)
 		}
-		r, size := FirstRune(s)
-		dst, s = utf8.AppendRune(dst, r), s[size:]
 	}
-	return dst
+	return dst[:n]
+}
+
+// HasPrefix reports whether the characters of an encoded string begin with prefix.
+func HasPrefix(s, prefix string) bool {
+	for _, want := range prefix {
+		r, size := FirstRune(s)
+		if r != want || size == 0 {
+			return false
+		}
+		s = s[size:]
+	}
+	return true
+}
+
+// MayContain reports false only if the characters of an encoded string do not
+// contain part. It is much quicker than decoding when part is a short tag.
+func MayContain(s string, escapes Escapes, part string) bool {
+	const longestTag = 64
+	if part == "" || len(part) > longestTag || part[0] < ' ' || part[0] > '~' || part[0] == '"' || part[0] == '\\' {
+		return true
+	}
+	// A match starts at part's first byte, or four bytes before the first digit
+	// that is not zero in its \u escape.
+	startsAt := func(c byte, back int) bool {
+		for i := back; i < len(s); i++ {
+			next := strings.IndexByte(s[i:], c)
+			if i += next; next < 0 {
+				break
+			}
+			if rest := s[i-back:]; (back == 0 || unicodeEscape(rest) == rune(part[0])) && HasPrefix(rest, part) {
+				return true
+			}
+		}
+		return false
+	}
+	return startsAt(part[0], 0) || escapes == AnyEscapes && startsAt('0'+part[0]>>4, 4)
 }
 
 // FirstRune returns the first character of an encoded string and the bytes it takes.

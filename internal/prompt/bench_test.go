@@ -1,7 +1,6 @@
 package prompt
 
 import (
-	"bytes"
 	"encoding/json"
 	"fmt"
 	"io/fs"
@@ -19,14 +18,14 @@ import (
 
 var benchModels = []model{{"qwen3", ""}, {"llama3", "llama3_1"}}
 
-// corpus returns 16 MB of Go's own source: code, with English in its comments.
+// corpus returns up to 16 MB of Go's own source: code, with English in its comments.
 func corpus(b *testing.B) string {
 	const size = 16 << 20
 	var text []byte
 	root := filepath.Join(strings.TrimSpace(string(must(exec.Command("go", "env", "GOROOT").Output()))), "src")
 	for _, dir := range []string{"net", "go", "encoding", "os", "text", "database", "runtime"} {
-		check(b, filepath.WalkDir(filepath.Join(root, dir), func(path string, _ fs.DirEntry, err error) error {
-			if strings.HasSuffix(path, ".go") && !strings.HasSuffix(path, "_test.go") && len(text) < size {
+		check(b, filepath.WalkDir(filepath.Join(root, dir), func(path string, entry fs.DirEntry, err error) error {
+			if err == nil && !entry.IsDir() && strings.HasSuffix(path, ".go") && !strings.HasSuffix(path, "_test.go") && len(text) < size {
 				text = append(text, must(os.ReadFile(path))...)
 			}
 			return err
@@ -35,29 +34,50 @@ func corpus(b *testing.B) string {
 	return string(text)
 }
 
-// A talker writes messages as Python's clients do, without escaping HTML.
+// A talker writes a conversation's messages.
 type talker struct {
-	corpus string
-	random *rand.Rand
+	corpus     string
+	random     *rand.Rand
+	escapeHTML bool // as Go's clients do, and Python's and JavaScript's do not
+	agent      bool // it calls tools
+}
+
+func newTalker(b *testing.B) talker {
+	return talker{corpus: corpus(b), random: rand.New(rand.NewPCG(1, 1))}
 }
 
 func (t talker) text(size int) string {
 	return fmt.Sprint(t.random.Uint32(), strings.ToValidUTF8(t.corpus[t.random.IntN(len(t.corpus)-size):][:size], ""))
 }
 
-func (t talker) message(role string, size int) []byte {
-	var out bytes.Buffer
+func (t talker) quote(text string) string {
+	var out strings.Builder
 	encoder := json.NewEncoder(&out)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(struct { // Strings always encode.
-		Role    string `json:"role"`
-		Content string `json:"content"`
-	}{role, t.text(size)})
-	return bytes.TrimSpace(out.Bytes())
+	encoder.SetEscapeHTML(t.escapeHTML)
+	_ = encoder.Encode(text) // A string always encodes.
+	return strings.TrimSpace(out.String())
 }
 
-func (t talker) turn(size int) []byte {
-	return fmt.Appendf(nil, ",%s,%s", t.message("assistant", size), t.message("user", size))
+func (t talker) message(role string, size int) string {
+	return `{"role":"` + role + `","content":` + t.quote(t.text(size)) + `}`
+}
+
+// opening starts a request, and leaves its list of messages open.
+func (t talker) opening(size int) []byte {
+	var tools []string
+	for i := 0; t.agent && i < 20; i++ {
+		tools = append(tools, fmt.Sprintf(`{"type":"function","function":{"name":"f%d","description":%s,"parameters":%s}}`, i, t.quote(t.text(600)), schema))
+	}
+	return fmt.Appendf(nil, `{"model":"m","tools":[%s],"messages":[%s`, strings.Join(tools, ","), t.message("user", size))
+}
+
+// turn returns two messages of about twice size in all. An agent's call has a tenth of that.
+func (t talker) turn(size int) string {
+	if !t.agent {
+		return "," + t.message("assistant", size) + "," + t.message("user", size)
+	}
+	arguments := t.quote(`{"z":` + t.quote(t.text(size/5)) + `,"a":1}`)
+	return `,{"role":"assistant","content":"","tool_calls":[{"id":"1","type":"function","function":{"name":"f0","arguments":` + arguments + `}}]},` + t.message("tool", size*9/5)
 }
 
 func cpuTime() time.Duration {
@@ -94,7 +114,7 @@ func blocksOfBody(b *testing.B, h *Hasher, body []byte) int {
 // beside tokenizing as much text.
 func BenchmarkNewChat(b *testing.B) {
 	const size = 28000
-	t := talker{corpus(b), rand.New(rand.NewPCG(1, 1))}
+	t := newTalker(b)
 	for _, m := range benchModels {
 		codec := must(Load(b.Context(), m.folder(b)))
 		var body []byte
@@ -117,18 +137,22 @@ func BenchmarkNewChat(b *testing.B) {
 // conversations of about 100,000 in rotation. Use -benchtime 1000x: they grow.
 func BenchmarkNextTurn(b *testing.B) {
 	const live, size, turnSize = 200, 350_000, 500
-	t := talker{corpus(b), rand.New(rand.NewPCG(1, 1))}
+	t := newTalker(b)
 	for _, m := range benchModels {
 		codec := must(Load(b.Context(), m.folder(b)))
-		for _, messages := range []int{20, 100, 400} {
-			b.Run(fmt.Sprintf("%s/%d_messages", m.family, messages), func(b *testing.B) {
+		for _, c := range []struct {
+			kind     string
+			messages int
+		}{{"chat", 20}, {"chat", 100}, {"chat", 400}, {"escaped_html", 100}, {"agent", 100}} {
+			b.Run(fmt.Sprintf("%s/%s_%d", m.family, c.kind, c.messages), func(b *testing.B) {
+				t.escapeHTML, t.agent = c.kind == "escaped_html", c.kind == "agent"
 				cache := NewCache(0)
 				h, histories := localHasher(codec, cache), make([][]byte, live)
 				var body []byte
 				for i := range histories {
-					histories[i] = fmt.Appendf(nil, `{"model":"m","messages":[%s`, t.message("user", turnSize))
-					for range messages / 2 {
-						histories[i] = append(histories[i], t.turn(size/messages)...)
+					histories[i] = t.opening(turnSize)
+					for range c.messages / 2 {
+						histories[i] = append(histories[i], t.turn(size/c.messages)...)
 					}
 					blocksOfBody(b, h, append(histories[i], "]}"...))
 				}
@@ -144,7 +168,7 @@ func BenchmarkNextTurn(b *testing.B) {
 
 // BenchmarkSize shows how cost grows with a new prompt's length.
 func BenchmarkSize(b *testing.B) {
-	t := talker{corpus(b), rand.New(rand.NewPCG(1, 1))}
+	t := newTalker(b)
 	h := localHasher(must(Load(b.Context(), benchModels[0].folder(b))), NewCache(0))
 	for _, size := range []int{35, 35_000, 350_000, 3_500_000} {
 		b.Run(fmt.Sprint(size), func(b *testing.B) {

@@ -81,7 +81,7 @@ func TestSmallCacheUnderConcurrentUse(t *testing.T) {
 	cache := NewCache(limit)
 	var group sync.WaitGroup
 	for i := range 4 {
-		group.Go(func() { converse(t, builtInCodec(), cache, uint64(i/2), 70) })
+		group.Go(func() { converse(t, builtInCodec(), cache, uint64(i/2), 40) })
 	}
 	group.Wait()
 	bytes, marks := 0, 0

@@ -120,17 +120,21 @@ var (
 )
 
 // read fills w.chat from a request of which isChat is true.
-func (w *workspace) read(r *Request) error {
-	if r.body.Partial() {
+func (w *workspace) read(r *Request) (err error) {
+	switch {
+	case r.body.Partial():
+		return errTooMany
+	case r.API == Responses:
+		err = w.readResponses(r.body)
+	case r.API == Messages:
+		err = w.readAnthropic(r.body)
+	default:
+		err = w.readChat(r.body, r.API != Embeddings)
+	}
+	if w.Overflowed() {
 		return errTooMany
 	}
-	switch r.API {
-	case Responses:
-		return w.readResponses(r.body)
-	case Messages:
-		return w.readAnthropic(r.body)
-	}
-	return w.readChat(r.body, r.API != Embeddings)
+	return err
 }
 
 func (w *workspace) role(v jsonscan.Value) *jinja.Text {

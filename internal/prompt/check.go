@@ -79,6 +79,7 @@ type shapeState struct {
 type rest struct {
 	until atomic.Int64 // Unix nanoseconds, or 0
 	mu    sync.Mutex
+	began time.Time
 	last  time.Duration
 }
 
@@ -97,12 +98,10 @@ func (r *rest) admit(trial time.Duration) bool {
 func (r *rest) take(shortest, longest time.Duration) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	now := time.Now()
-	// Failures that come together count as one.
-	if began := time.Unix(0, r.until.Load()).Add(-r.last); now.Sub(began).Abs() >= shortest/2 || r.over() {
-		r.last = min(max(2*r.last, shortest), longest)
+	if now := time.Now(); now.Sub(r.began) >= r.last { // Failures that come together count as one.
+		r.began, r.last = now, min(max(2*r.last, shortest), longest)
 	}
-	r.until.Store(now.Add(r.last).UnixNano())
+	r.until.Store(r.began.Add(r.last).UnixNano())
 }
 
 func (r *rest) end() {
@@ -180,7 +179,7 @@ func (h *Hasher) check(ctx context.Context, codec *Codec, r *Request) (verdict i
 		}
 		h.config.Log.Warn("our tokens differ from the engine's, so it will be asked for them, which adds a round trip to each request",
 			"model", h.config.Model, "requests", s.String(), "ours", len(ours), "theirs", len(theirs), "first_difference", same,
-			"fix", "give --tokenizer a folder with the tokenizer.json and chat template that the engine runs")
+			"fix", mend)
 	}
 	return differs, nil
 }

@@ -20,6 +20,9 @@ func (c *Codec) Tokenizer() *tokenizer.Tokenizer { return c.tokenizer }
 // of a batch (see Request.Split). It uses no cache. For images and the like it
 // gives stand-ins (see IsMedia). An Other request is read as a chat.
 func (c *Codec) Tokens(dst []uint32, r *Request) ([]uint32, error) {
+	if r.body.Partial() {
+		return dst, errTooMany
+	}
 	start := len(dst)
 	var before, after []uint32
 	if r.hasIDs() {

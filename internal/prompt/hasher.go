@@ -180,6 +180,9 @@ func (h *Hasher) localBlocks(r *Request, s shape, layout kv.Hasher) (Blocks, err
 	return b, nil
 }
 
+// mend is the advice that goes with every fall from local tokens.
+const mend = "give --tokenizer a folder with the tokenizer.json and chat template that the engine runs"
+
 // A notice is something that is logged once.
 type notice struct {
 	shape   shape
@@ -203,7 +206,6 @@ func (h *Hasher) tell(s shape, method Method, localErr, engineErr error) {
 	if _, raised := errors.AsType[*jinja.RaisedError](localErr); raised {
 		cause = "the chat template refuses the request" // Its message may quote the prompt.
 	}
-	const mend = "give --tokenizer a folder with the tokenizer.json and chat template that the engine runs"
 	log := h.config.Log.With("model", h.config.Model, "requests", s.String(), "cause", cause)
 	if method == Engine {
 		log.Warn("asking the engine for tokens, which adds a round trip to each request", "fix", mend)

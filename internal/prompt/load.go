@@ -26,7 +26,7 @@ const (
 	templateFile     = "chat_template.jinja"
 	toolTemplateFile = "additional_chat_templates/tool_use.jinja"
 	processorFile    = "chat_template.json"
-	// maxTemplateBytes is fifty times the longest published template.
+	// maxTemplateBytes is far more than any published template needs.
 	maxTemplateBytes = 1 << 20
 )
 

@@ -130,6 +130,9 @@ func tokenizeBody(r *Request, takesChats bool) ([]byte, error) {
 	if r.API == Chat && takesChats {
 		return []byte(r.body.Raw()), nil
 	}
+	if !r.isChat() && r.prompt.Kind() != jsonscan.String {
+		return nil, ErrRefused
+	}
 	w := newWorkspace()
 	defer w.release()
 	body := w.Dict(8)
@@ -158,8 +161,8 @@ func tokenizeBody(r *Request, takesChats bool) ([]byte, error) {
 		return nil, ErrRefused
 	}
 	data, err := jinja.AppendJSON(nil, body)
-	if err != nil {
-		return nil, fmt.Errorf("%w: %w", ErrRefused, err)
+	if err != nil || w.Overflowed() {
+		return nil, ErrRefused
 	}
 	return data, nil
 }

@@ -146,7 +146,10 @@ func (r *Request) hasIDs() bool { return r.prompt.Kind() == jsonscan.Array }
 
 // addsSpecials reports whether the engine puts the tokenizer's special tokens round the text.
 func (r *Request) addsSpecials() bool {
-	if r.API == Responses {
+	switch r.API {
+	case Responses:
+		return true // vLLM does, even where the template has written its own.
+	case Messages:
 		return false
 	}
 	return flag(r.body.Get("add_special_tokens"), !r.isChat())

@@ -146,3 +146,21 @@ func FuzzRequest(f *testing.F) {
 		}
 	})
 }
+
+func TestResponsesGetTheTokenizersSpecialTokens(t *testing.T) {
+	for api, want := range map[API]bool{Chat: false, Messages: false, Responses: true, Completion: true, Embeddings: true} {
+		if got := must(parse(api, `{"input":"a"}`)).addsSpecials(); got != want {
+			t.Errorf("%v: got %v", api, got)
+		}
+	}
+}
+
+func TestVeryManyValuesFallToBytes(t *testing.T) {
+	numbers := strings.Repeat("1,", 1<<20) + "1"
+	for _, fields := range []string{`"documents":[` + numbers + `]`, `"x":[{},` + numbers + `]`} {
+		r := must(parse(Chat, `{"messages":[`+say("user", strings.Repeat("a", 200))+`],`+fields+`}`))
+		if b := localHasher(builtInCodec(), nil).Blocks(t.Context(), r, sixteens); b.Method != Bytes || len(b.Hashes) != 3 {
+			t.Errorf("%.20s: got %+v", fields, b)
+		}
+	}
+}
