@@ -39,7 +39,7 @@ func newFakeHub(t *testing.T) *fakeHub {
 		h.with(func() {
 			h.cdnToken += r.Header.Get("Authorization")
 			h.downloads++
-			w.Write([]byte("tokenizer at " + h.commit))
+			_, _ = w.Write([]byte("tokenizer at " + h.commit))
 		})
 	}))
 	hub := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -62,7 +62,7 @@ func newFakeHub(t *testing.T) *fakeHub {
 			http.Redirect(w, r, cdn.URL, http.StatusFound)
 		default:
 			h.downloads++
-			w.Write([]byte("extra"))
+			_, _ = w.Write([]byte("extra"))
 		}
 	}))
 	t.Cleanup(cdn.Close)

@@ -96,7 +96,7 @@ func (c *Cache) find(keys []uint64) (place, int) {
 		}
 		if i%probesPerLock == probesPerLock-1 {
 			c.mu.Unlock()
-			c.mu.Lock() //nolint:staticcheck // Others get their turn in between.
+			c.mu.Lock() // Others get their turn in between.
 		}
 	}
 	return place{}, 0

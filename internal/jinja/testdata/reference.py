@@ -19,4 +19,6 @@ def render(source: str, variables: dict[str, Any]) -> str | None:
 
 
 job = json.load(sys.stdin)
-json.dump([[render(source, variables) for variables in job["variables"]] for source in job["templates"]], sys.stdout)
+json.dump(
+    [[render(source, variables) for variables in job["variables"]] for source in job["templates"]], sys.stdout
+)

@@ -31,15 +31,21 @@ CONFIG = SimpleNamespace(
 
 def render(tokenizer: Any, request: Any) -> str:
     if isinstance(request, ResponsesRequest):
-        messages = construct_input_messages(request_instructions=request.instructions, request_input=request.input)
+        messages = construct_input_messages(
+            request_instructions=request.instructions, request_input=request.input
+        )
         tools = construct_tool_dicts(request.tools, request.tool_choice)
     else:
         messages = request.messages
         tools = None if request.tools is None else [tool.model_dump() for tool in request.tools]
     template = tokenizer.chat_template
     params = request.build_chat_params(template, "auto").with_defaults({"tools": tools, "tokenize": False})
-    conversation, _, _ = parse_chat_messages(messages, CONFIG, _detect_content_format(template, default="string"))
-    return str(safe_apply_chat_template(CONFIG, tokenizer, conversation, **params.get_apply_chat_template_kwargs()))
+    conversation, _, _ = parse_chat_messages(
+        messages, CONFIG, _detect_content_format(template, default="string")
+    )
+    return str(
+        safe_apply_chat_template(CONFIG, tokenizer, conversation, **params.get_apply_chat_template_kwargs())
+    )
 
 
 def apply(tokenizer: Any, api: str, body: dict[str, Any]) -> dict[str, Any] | None:
@@ -50,9 +56,11 @@ def apply(tokenizer: Any, api: str, body: dict[str, Any]) -> dict[str, Any] | No
             AnthropicMessagesRequest(**body), merge_inline_system=merge
         )
     else:
-        request = {"chat": ChatCompletionRequest, "completions": CompletionRequest, "responses": ResponsesRequest}[api](
-            **body
-        )
+        request = {
+            "chat": ChatCompletionRequest,
+            "completions": CompletionRequest,
+            "responses": ResponsesRequest,
+        }[api](**body)
     if api == "completions":
         text = request.prompt if isinstance(request.prompt, str) else request.prompt[0]
     else:
