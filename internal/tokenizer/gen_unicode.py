@@ -31,7 +31,8 @@ def members(pattern: str) -> str:
 def composition() -> tuple[set[str], set[str]]:
     """Returns the characters that NFC may change or move, and those that these may join."""
     nfc, nfd = normalizers.NFC().normalize_str, normalizers.NFD().normalize_str
-    unstable, bases = set(), set()
+    unstable: set[str] = set()
+    bases: set[str] = set()
     for char in CHARS:
         parts = nfd(char)
         if parts == char:

@@ -64,7 +64,7 @@ func readJSON(name string, text io.Reader, read func(*jsontext.Decoder) error) e
 		}
 		return nil
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
-		return fmt.Errorf("%s is cut short, or is larger than %d MiB", name, maxFileBytes>>20)
+		return fmt.Errorf("%s is empty, cut short or larger than %d MiB", name, maxFileBytes>>20)
 	case bytes.HasPrefix(dec.UnreadBuffer(), []byte("version https://git-lfs")):
 		return fmt.Errorf("%s is a Git LFS pointer: run git lfs pull", name)
 	case errors.As(err, &syntax):
