@@ -22,6 +22,7 @@ type cli struct {
 
 	Serve    serveCommand    `cmd:"" help:"Route OpenAI requests to the engines that will answer soonest."`
 	Mock     mockCommand     `cmd:"" help:"Run simulated engines that speak the protocols of vLLM."`
+	Demo     demoCommand     `cmd:"" help:"Compare round-robin with cache-aware routing on simulated engines, then keep serving."`
 	Sim      simCommand      `cmd:"" help:"Replay a trace through the router in virtual time, against simulated engines."`
 	Bench    benchCommand    `cmd:"" help:"Replay a trace against a live OpenAI-compatible endpoint."`
 	Tokenize tokenizeCommand `cmd:"" help:"Print the token ids that an engine would make of each request on standard input."`
