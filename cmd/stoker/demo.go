@@ -1,11 +1,14 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
@@ -21,13 +24,30 @@ import (
 	"github.com/stoker-llm/stoker/internal/trace"
 )
 
-const (
-	demoEngines = 8
-	// demoSpeedup is how much faster than real time the engines run.
-	demoSpeedup = 12
-)
+const demoEngines = 4
 
-var demoWorkload = trace.Params{Requests: 1000, Rate: 14, Seed: 1}
+// demoWorkload is 24 conversations, each about its own document, whose six
+// turns come a little over a second apart. It is short and sparse enough to
+// run in real time on a small machine.
+func demoWorkload() (requests trace.Trace) {
+	const tokensPerID = 256
+	random := rand.New(rand.NewPCG(1, 1))
+	within := func(d time.Duration) time.Duration { return time.Duration(random.Int64N(int64(d))) }
+	for range 24 {
+		ids, arrival := []uint64{0}, within(3*time.Second) // All share a system prompt.
+		for turn, more := 0, 8+random.IntN(16); turn < 6; turn, more = turn+1, 1 {
+			for range more {
+				ids = append(ids, random.Uint64())
+			}
+			requests = append(requests, trace.Request{
+				Arrival: arrival, InputTokens: len(ids) * tokensPerID, OutputTokens: 16 + random.IntN(32), IDs: ids, TokensPerID: tokensPerID,
+			})
+			arrival += time.Second + within(400*time.Millisecond)
+		}
+	}
+	slices.SortFunc(requests, func(a, b trace.Request) int { return cmp.Compare(a.Arrival, b.Arrival) })
+	return requests
+}
 
 type demoCommand struct {
 	Addresses `embed:""`
@@ -36,10 +56,7 @@ type demoCommand struct {
 }
 
 func (c *demoCommand) Run(ctx context.Context) error {
-	requests, err := trace.Generate("chat", demoWorkload)
-	if err != nil {
-		return err
-	}
+	requests := demoWorkload()
 	// The fleet that stays is started first, so that a port in use is reported at once.
 	addresses := c.Addresses
 	if c.Exit {
@@ -66,7 +83,6 @@ func (c *demoCommand) Run(ctx context.Context) error {
 	if err := (&report.Flags{JSON: c.JSON}).Write(os.Stdout, &report.Report{
 		Title: fmt.Sprintf("Multi-turn chat through the real router, to %d simulated engines", demoEngines),
 		Runs:  []report.Run{first, second},
-		Notes: []string{fmt.Sprintf("The engines ran %d times faster than real time; times are scaled back.", demoSpeedup)},
 	}); err != nil || c.Exit {
 		return err
 	}
@@ -112,7 +128,7 @@ func startDemo(ctx context.Context, policy string, at Addresses) (_ *demoFleet, 
 		Proxy: proxy.Config{MaxBody: 64 << 20},
 	}
 	for range demoEngines {
-		started, err := mock.Start(mock.Config{Codec: codec, Speedup: demoSpeedup, Coalesce: 25 * time.Millisecond})
+		started, err := mock.Start(mock.Config{Codec: codec})
 		if err != nil {
 			return nil, err
 		}
@@ -140,7 +156,7 @@ func startDemo(ctx context.Context, policy string, at Addresses) (_ *demoFleet, 
 
 func (d *demoFleet) replay(ctx context.Context, requests trace.Trace) (report.Run, error) {
 	fmt.Fprintf(os.Stderr, "Sending %d requests under %s...\n", len(requests), d.policy)
-	result, err := loadgen.Run(ctx, loadgen.Config{URL: d.router.URL, EngineSpeedup: demoSpeedup, Seed: 1}, requests)
+	result, err := loadgen.Run(ctx, loadgen.Config{URL: d.router.URL, Seed: 1}, requests)
 	if ctx.Err() != nil {
 		return report.Run{}, errors.New("interrupted")
 	}
