@@ -4,22 +4,21 @@ import "math"
 
 // The predictive policy sends a request where it costs the fewest seconds: its
 // own wait and prefill, and the delay that it brings on others. The prices below
-// are ratios of times, so they hold on an engine of any speed. Each can be halved
-// or doubled for a few percent of mean TTFT.
+// are ratios of times, so they hold on an engine of any speed.
 const (
 	// A second of prefill costs later requests basePrice on an idle fleet, and
-	// up to busyPrice more as the chance grows that they find no worker free.
-	basePrice, busyPrice = 0.25, 7
+	// up to blockedPrice more as the chance grows that they find no worker free.
+	basePrice, blockedPrice = 0.25, 10
 	// It evicts blocks, which are the likelier to be wanted the younger they
 	// are. Before any cache is full, spreadPrice keeps them filling evenly.
-	evictionPrice, spreadPrice = 1, 0.125
+	evictionPrice, spreadPrice = 1.5, 0.125
 	// It holds up the requests that come back for this target's cache meanwhile,
 	// though some will go elsewhere instead.
 	returnPrice = 0.5
 	// Seconds lost by replies that are already flowing count for less than
 	// seconds before a first token: those that a prefill stalls them, those that
 	// this reply adds to their steps, and those that they add to its steps.
-	stallPrice, crowdPrice, decodePrice = 0.03, 0.05, 0.1
+	stallPrice, crowdPrice, decodePrice = 0.03, 0.05, 0.15
 	// stepShare is what one more request adds to a step, its context aside.
 	stepShare = 0.02
 	// A conversation stays with a target that has up to loyalty more requests
@@ -39,7 +38,7 @@ const (
 
 // An outlook is what a choice's candidates have in common.
 type outlook struct {
-	busy       float64 // The share of them that are prefilling.
+	blocked    bool // All of them are prefilling.
 	meanCredit float64
 	holder     *target // The first of those with the most credit.
 	holders    float64 // How many have that much.
@@ -55,7 +54,8 @@ type outlook struct {
 // assess works out each candidate's credit, and the outlook.
 func (c *choice) assess() {
 	holder := c.targets[0]
-	var most, holders, busy, sum float64
+	blocked := true
+	var most, holders, sum float64
 	for _, t := range c.targets {
 		quarters := max(4*t.device+hostQuarters*t.host+diskQuarters*t.disk, 4*t.predicted)
 		t.credit = float64(min(int(quarters)*t.space.key.BlockSize/4, t.space.prompt.Tokens))
@@ -64,12 +64,10 @@ func (c *choice) assess() {
 		} else if t.credit == most {
 			holders++
 		}
-		if len(t.prefilling) > 0 {
-			busy++
-		}
+		blocked = blocked && len(t.prefilling) > 0
 	}
 	s, n := holder.space, float64(len(c.targets))
-	c.outlook = outlook{holder: holder, holders: holders, busy: busy / n, meanCredit: sum / n, output: s.traffic.outputTokens}
+	c.outlook = outlook{holder: holder, holders: holders, blocked: blocked, meanCredit: sum / n, output: s.traffic.outputTokens}
 	if c.req.MaxTokens > 0 {
 		c.output = min(c.output, float64(c.req.MaxTokens))
 	}

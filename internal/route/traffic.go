@@ -3,9 +3,8 @@ package route
 import "math"
 
 const (
-	// Means cover about the last meanMemory requests, and the share of busy
-	// targets about the last busyMemory.
-	meanMemory, busyMemory = 256, 64
+	// Means cover about the last meanMemory requests.
+	meanMemory = 256
 	// A period of traffic is returnMemory times as long as a request. Forks are
 	// remembered for forkMemory requests a target.
 	returnMemory, forkMemory = 4, 64
@@ -19,7 +18,7 @@ type traffic struct {
 	outputTokens float64 // The mean length of a reply.
 	seconds      float64 // The mean time from sending a request to its end.
 	work         float64 // The mean seconds of prefill.
-	busy         float64 // The mean share of targets that an arrival finds prefilling.
+	blocked      float64 // The share of arrivals that found every target prefilling.
 	price        float64 // What a second of prefill costs on any target, itself included.
 	churn        float64 // The sum of the targets' churn.
 	perMeanChurn float64 // One over their mean churn.
@@ -53,8 +52,10 @@ type share struct {
 func (c *choice) arrive() {
 	if c.req.Pin == "" && !c.req.Light {
 		f := &c.holder.space.traffic
-		f.busy += (c.busy - f.busy) / busyMemory
-		f.price = 1 + basePrice + busyPrice*f.busy*f.busy
+		if f.blocked *= 1 - 1.0/meanMemory; c.blocked {
+			f.blocked += 1.0 / meanMemory
+		}
+		f.price = 1 + basePrice + blockedPrice*f.blocked
 		f.useFork(c.fork, len(c.pool.targets))
 	}
 }

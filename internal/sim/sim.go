@@ -32,8 +32,10 @@ const (
 
 	// hop is the time between router and engine, each way. Without it, holding
 	// a request until the last moment would look free.
-	hop   = 500 * time.Microsecond
-	model = "model"
+	hop = 500 * time.Microsecond
+	// pollInterval is how often the router reads the engines' metrics.
+	pollInterval = time.Second
+	model        = "model"
 )
 
 // A Config describes a fleet and its router.
@@ -64,6 +66,7 @@ type simulation struct {
 	workers agenda
 	now     time.Duration
 	tick    time.Duration
+	poll    time.Duration
 
 	requests line[*request]
 	replies  line[reply]
@@ -105,6 +108,10 @@ func Run(ctx context.Context, config Config, requests trace.Trace) (report.Run, 
 			arrival = requests[arrived].Arrival
 		}
 		s.now = min(step, s.requests.due(), s.batches.due(), s.replies.due(), s.tick, arrival)
+		if s.now != simengine.Never && s.poll < s.now {
+			s.pollLoads()
+			continue
+		}
 		switch s.now {
 		case simengine.Never:
 			run := report.Summarize(config.Policy, samples, config.Objective)
@@ -167,7 +174,7 @@ func newSimulation(config Config) (*simulation, error) {
 		w := &worker{next: simengine.Never, place: i}
 		capacity := dealt(config.CacheTokens, i, simengine.DefaultCacheTokens)
 		if w.Worker, err = router.Add(route.WorkerConfig{
-			ID: strconv.Itoa(i), Models: []string{model}, Space: s.space, CapacityTokens: capacity, Events: !config.NoEvents, Owner: w,
+			ID: strconv.Itoa(i), Models: []string{model}, Space: s.space, CapacityTokens: capacity, MaxContext: capacity, Events: !config.NoEvents, Owner: w,
 		}); err != nil {
 			return nil, err
 		}
@@ -229,6 +236,17 @@ func (s *simulation) tickRouter() {
 	s.tick = simengine.Never
 	if next := s.router.Tick(s.clock()); !next.IsZero() {
 		s.tick = next.Sub(epoch)
+	}
+}
+
+// pollLoads reports what each engine's metrics show. It skips the polls of a
+// long pause, which would all find the same.
+func (s *simulation) pollLoads() {
+	next := s.now
+	s.now, s.poll = s.poll, max(s.poll+pollInterval, next.Truncate(pollInterval))
+	for _, w := range s.workers {
+		stats := w.engine.Stats()
+		w.ReportLoad(s.clock(), route.Load{Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage})
 	}
 }
 

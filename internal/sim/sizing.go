@@ -53,13 +53,12 @@ const maxSizedWorkers = 1024
 // requests inside the objective. It starts from config.Workers.
 func FewestWorkers(ctx context.Context, config Config, requests trace.Trace, goal float64) (Sizing, error) {
 	// More workers than requests cannot help.
-	most := max(config.Workers, min(maxSizedWorkers, len(requests)))
-	for config := config; most > 1 && config.BlockSize > 0; most /= 2 {
-		if config.Workers = most; config.FleetTokens()/config.BlockSize <= maxBlocks {
-			break
-		}
+	largest := config
+	largest.Workers = max(config.Workers, min(maxSizedWorkers, len(requests)))
+	for largest.Workers > config.Workers && largest.Check() != nil {
+		largest.Workers--
 	}
-	return search(-config.Workers, -most, -1, goal,
+	return search(-config.Workers, -largest.Workers, -1, goal,
 		func(level, direction int) int {
 			if direction > 0 {
 				return level / 2
