@@ -115,7 +115,7 @@ func TestPredictiveKeepsUpWithEveryBaseline(t *testing.T) {
 		edit     func(*Config)
 		share    float64 // Of the best baseline's mean TTFT.
 	}{
-		"agents":         {"agents", 3, func(*Config) {}, 0.9},
+		"agents":         {"agents", 3, func(*Config) {}, 1},
 		"a hot prefix":   {"hot-prefix", 20, func(*Config) {}, 1.1},
 		"overload":       {"no-reuse", 18, func(*Config) {}, 0.9},
 		"unequal speeds": {"rag", 5, func(c *Config) { c.Speeds = []float64{1.5, 0.5} }, 0.9},

@@ -1,0 +1,72 @@
+package main
+
+import (
+	"encoding/json/v2"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stoker-llm/stoker/internal/report"
+	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/sim"
+)
+
+// simulate runs stoker sim on a small workload and returns its standard output.
+func simulate(t *testing.T, flags ...string) (string, error) {
+	t.Helper()
+	out, err := os.Create(filepath.Join(t.TempDir(), "stdout"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer out.Close()
+	defer func(stdout *os.File) { os.Stdout = stdout }(os.Stdout)
+	os.Stdout = out
+	runErr := run(append([]string{"sim", "--workload=chat", "--requests=60", "--workers=2", "--cache-tokens=64k,1Mi"}, flags...))
+	text, err := os.ReadFile(out.Name())
+	if err != nil {
+		t.Fatal(err)
+	}
+	return string(text), runErr
+}
+
+func TestSimWritesJSONAndAReport(t *testing.T) {
+	page := filepath.Join(t.TempDir(), "report.html")
+	text, err := simulate(t, "--policy=all", "--json", "--report", page)
+	var result struct {
+		Runs []report.Run `json:"runs"`
+	}
+	if err != nil || json.Unmarshal([]byte(text), &result) != nil || len(result.Runs) != len(route.Policies()) {
+		t.Fatalf("got %s, %v", text, err)
+	}
+	html, _ := os.ReadFile(page)
+	for i, policy := range route.Policies() {
+		if run := result.Runs[i]; run.Policy != policy || run.Requests != 60 || run.HitRate == 0 || !strings.Contains(string(html), policy) {
+			t.Errorf("%s: got %+v, or it is not in the page", policy, run)
+		}
+	}
+}
+
+func TestSimAnswersSizingQuestions(t *testing.T) {
+	text, err := simulate(t, "--find=workers", "--speedup=4", "--slo-ttft=1s", "--json")
+	var result struct {
+		Sizing []sim.Sizing `json:"sizing"`
+	}
+	if err != nil || json.Unmarshal([]byte(text), &result) != nil || len(result.Sizing) != 1 ||
+		!result.Sizing[0].Found || result.Sizing[0].Workers < 2 || result.Sizing[0].Speedup != 4 {
+		t.Errorf("got %s, %v", text, err)
+	}
+	if text, err := simulate(t, "--find=rate", "--slo-ttft=1ms"); err != nil || !strings.Contains(text, "predictive cannot keep 90%") {
+		t.Errorf("got %s, %v", text, err)
+	}
+}
+
+func TestSimNamesBadFlags(t *testing.T) {
+	for flag, want := range map[string]string{
+		"--policy=predictive,best": `"best"`, "--policy=": "--policy", "--cache-tokens=lots": `"lots"`, "--worker-speed=0": "speed",
+	} {
+		if text, err := simulate(t, flag); err == nil || !strings.Contains(err.Error(), want) || text != "" {
+			t.Errorf("%s: got %q and %v, want an error with %s", flag, text, err, want)
+		}
+	}
+}
