@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"os/exec"
@@ -342,4 +343,18 @@ func FuzzRoutes(f *testing.F) {
 			}
 		}
 	})
+}
+
+func BenchmarkLongPrompt(b *testing.B) {
+	handler := start(b, Config{NoDelay: true}).routes()
+	var text strings.Builder
+	for random, n := rand.New(rand.NewPCG(1, 1)), 0; n < 100_000; n++ {
+		text.WriteString(" " + lexicon.Words[random.IntN(len(lexicon.Words))])
+	}
+	for i := 0; b.Loop(); i++ {
+		head := strings.NewReader(fmt.Sprintf(`{"stream":true,"max_tokens":400,"messages":[{"role":"user","content":"%d`, i))
+		request := httptest.NewRequest(http.MethodPost, chatPath, io.MultiReader(head, strings.NewReader(text.String()), strings.NewReader(`"}]}`)))
+		request.ContentLength = head.Size() + int64(text.Len()) + 4
+		handler.ServeHTTP(httptest.NewRecorder(), request)
+	}
 }

@@ -66,7 +66,7 @@ func (r *Report) ttftPlot() plot {
 	x := millisAxis(low.x, high.x)
 	p := plot{
 		Title: "Time to first token", XLabel: "time to first token",
-		Caption: "The share of requests that had a token by each time. Further left is better.",
+		Caption: "The share that had a token by each time. Left is better.",
 	}
 	if len(r.Runs) > 0 {
 		if objective := millis(r.Runs[0].objective.TTFT); objective > x.low && objective < x.high {
@@ -140,7 +140,7 @@ func (r *Report) timePlots() []plot {
 		overTime(plot{Title: "Hit rate over time", Caption: "Cached prompt tokens over all prompt tokens, by time of arrival."},
 			func(_, high float64) axis { return linearAxis(cmp.Or(high, 1), shareAxis.format) },
 			func(w window) (float64, bool) { return w.HitRate, served(w) }),
-		overTime(plot{Title: "Load over time", Caption: "Requests in flight, waiting or running. A line that keeps climbing is overload."},
+		overTime(plot{Title: "Load over time", Caption: "Requests in flight. A line that keeps climbing is overload."},
 			func(_, high float64) axis { return linearAxis(high, short) },
 			func(w window) (float64, bool) { return w.inFlight, true }),
 		overTime(plot{Title: "Mean TTFT over time", Caption: "By time of arrival."}, millisAxis,
@@ -154,7 +154,7 @@ func (r *Report) goodputPlot() plot {
 	p := plot{Title: "Goodput against load", XLabel: "requests a second"}
 	var all []series
 	if len(r.Sweep) == 0 {
-		p.Caption = "The share inside the objective, from the quietest to the busiest stretches of the run."
+		p.Caption = "The share inside the objective, in quiet and busy stretches."
 		all = r.eachRun((*Run).goodputByWindow)
 	} else {
 		p.Caption = "The share inside the objective. Each dot is a whole run."

@@ -18,7 +18,12 @@ def chat(client: openai.OpenAI) -> str:
     assert texts[0] != texts[1]
     streamed = ["", ""]
     for chunk in client.chat.completions.create(
-        model=MODEL, messages=messages, max_tokens=20, n=2, stream=True, stream_options={"include_usage": True}
+        model=MODEL,
+        messages=messages,
+        max_tokens=20,
+        n=2,
+        stream=True,
+        stream_options={"include_usage": True},
     ):
         for choice in chunk.choices:
             streamed[choice.index] += choice.delta.content or ""
@@ -48,7 +53,11 @@ def responses(client: openai.OpenAI, answer: str) -> None:
 def embeddings(client: openai.OpenAI) -> None:
     packed = client.embeddings.create(model=MODEL, input=["water", "stone"]).data
     plain = client.embeddings.create(model=MODEL, input="stone", encoding_format="float").data
-    assert math.dist(packed[1].embedding, plain[0].embedding) < 1e-6 < math.dist(packed[0].embedding, plain[0].embedding)
+    assert (
+        math.dist(packed[1].embedding, plain[0].embedding)
+        < 1e-6
+        < math.dist(packed[0].embedding, plain[0].embedding)
+    )
 
 
 def messages(client: anthropic.Anthropic, answer: str) -> None:
