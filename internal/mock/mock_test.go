@@ -97,6 +97,7 @@ func cachedTokens(reply gjson.Result) int64 {
 
 func TestOfficialClients(t *testing.T) {
 	s := start(t, Config{Speedup: 20, BlockSize: 16, APIKey: "key"})
+	t.Setenv("PYTHONDONTWRITEBYTECODE", "") // Compiling the clients takes far longer than using them.
 	if out, err := exec.Command(testenv.Python(t), "testdata/clients.py", s.URL()).CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
