@@ -30,6 +30,7 @@ var variations = []variation{
 	{"4 workers", 1, workers(4)},
 	{"16 workers", 1.4, workers(16)},
 	{"64 workers", 1, workers(64)},
+	{"64 workers, light load", 0.125, workers(64)},
 	{"small caches", 0.7, func(c *sim.Config, small int) { c.CacheTokens = []int{small} }},
 	{"large caches", 1, func(c *sim.Config, _ int) { c.CacheTokens = []int{4 << 20} }},
 	{"unequal caches", 1, func(c *sim.Config, small int) { c.CacheTokens = []int{2 << 20, small} }},

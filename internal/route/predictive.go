@@ -19,17 +19,19 @@ const (
 	// seconds before a first token: those that a prefill stalls them, those that
 	// this reply adds to their steps, and those that they add to its steps.
 	stallPrice, crowdPrice, decodePrice = 0.03, 0.05, 0.15
+	// Only a reply's first pricedSteps count, or long replies would outweigh every first token.
+	pricedSteps = 256
 	// stepShare is what one more request adds to a step, its context aside.
 	stepShare = 0.02
 	// A conversation stays with a target that has up to loyalty more requests
 	// like it than another, however little it would have to recompute there.
 	loyalty = 2
 
-	// A prefix is hot once more than hotUses recent requests have forked from
-	// it; fewer may be one burst. Each further one is taken to promise
-	// usesPerUse more, which share the cost of a copy. At freeUses for each
-	// holder the copy is free, so holders grow in step with the prefix's traffic.
-	hotUses, usesPerUse, freeUses = 7, 16, 18
+	// A prefix is hot once more than hotUses recent requests have forked from it;
+	// fewer may be one burst. The cost of copying it is then shared with up to
+	// sharers later requests. At freeUses for each holder its first freeCopies
+	// cost nothing, so that conversations do not all settle where it started.
+	hotUses, sharers, freeUses, freeCopies = 7, 14, 18, 4
 
 	// slackPerWaiter is how many latencies earlier a target is sent its next
 	// request, for each waiter a target, up to maxSlack.
@@ -48,7 +50,7 @@ type outlook struct {
 	rebate  float64
 	hot     float64 // Tokens of the prefix, which no candidate's prompt is shorter than.
 	private bool
-	output  float64 // Tokens that the reply is expected to have.
+	output  float64 // Steps of the reply to price.
 }
 
 // assess works out each candidate's credit, and the outlook.
@@ -67,7 +69,7 @@ func (c *choice) assess() {
 		blocked = blocked && len(t.prefilling) > 0
 	}
 	s, n := holder.space, float64(len(c.targets))
-	c.outlook = outlook{holder: holder, holders: holders, blocked: blocked, meanCredit: sum / n, output: s.traffic.outputTokens}
+	c.outlook = outlook{holder: holder, holders: holders, blocked: blocked, meanCredit: sum / n, output: min(s.traffic.outputTokens, pricedSteps)}
 	if c.req.MaxTokens > 0 {
 		c.output = min(c.output, float64(c.req.MaxTokens))
 	}
@@ -81,10 +83,10 @@ func (c *choice) assess() {
 		c.hot = min(c.hot, float64(s.prompt.Tokens))
 	}
 	switch uses := s.traffic.forkUses(c.fork, len(c.pool.targets)); {
-	case uses >= freeUses*holders && blocks < len(hashes):
+	case uses >= freeUses*holders && holders < freeCopies && blocks < len(hashes):
 		c.rebate = 1
 	case uses > hotUses:
-		c.rebate = 1 - holders/(holders+usesPerUse*(uses-hotUses))
+		c.rebate = 1 - 1/(1+sharers*min((uses-hotUses)/holders, 1))
 	default:
 		c.private = holders == 1 && uses <= 1
 	}
