@@ -279,7 +279,7 @@ func TestVirtualTimeDoesNotDrift(t *testing.T) {
 		q := &sequence{Request: simengine.Request{PromptTokens: 1000, OutputTokens: 101}, wake: wake}
 		r.submit([]*sequence{q})
 		<-wake
-		if got, want := time.Since(begin), 56500*time.Microsecond/2; (got-want).Abs() > time.Microsecond {
+		if got, want := time.Since(begin), 56500*time.Microsecond/2; (got - want).Abs() > time.Microsecond {
 			t.Errorf("first token after %v, want %v", got, want)
 		}
 		r.timer.Stop()

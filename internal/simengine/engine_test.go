@@ -45,7 +45,7 @@ func record(tb testing.TB, config Config) *transcript {
 	return &transcript{Engine: newEngine(tb, config), first: map[*Request]time.Duration{}, finished: map[*Request]time.Duration{}}
 }
 
-func (tr *transcript) step() *Step {
+func (tr *transcript) step() {
 	step := tr.Step()
 	tr.now = step.End
 	for _, r := range step.First {
@@ -64,7 +64,6 @@ func (tr *transcript) step() *Step {
 		}
 		tr.events = append(tr.events, fmt.Sprint(event.Kind, names))
 	}
-	return step
 }
 
 // serve runs requests that arrive together, and returns the events they cause.

@@ -20,7 +20,7 @@ const clean = `{"timestamp": 1000, "input_length": 600, "output_length": 5, "has
 func gzipped(text string) string {
 	var b bytes.Buffer
 	w := gzip.NewWriter(&b)
-	w.Write([]byte(text))
+	_, _ = w.Write([]byte(text))
 	w.Close()
 	return b.String()
 }
