@@ -1,8 +1,8 @@
 package lexicon
 
 import (
-	"io/fs"
-	"os"
+	"fmt"
+	"os/exec"
 	"slices"
 	"strings"
 	"testing"
@@ -11,20 +11,15 @@ import (
 	"github.com/stoker-llm/stoker/internal/tokenizer"
 )
 
-func checkWords(t *testing.T, files fs.FS) *tokenizer.Tokenizer {
-	tok, err := tokenizer.Load(files)
+func TestBuiltInTokenizer(t *testing.T) {
+	tok, err := tokenizer.Load(Files())
 	if err != nil {
 		t.Fatal(err)
 	}
-	ids := tok.Append(nil, []byte("A "+strings.Join(Words, " ")))[1:]
+	ids := tok.Append(nil, []byte(" "+strings.Join(Words, " ")))
 	if distinct := len(slices.Compact(slices.Sorted(slices.Values(ids)))); len(ids) != len(Words) || distinct != len(Words) {
 		t.Errorf("%d words make %d tokens, %d of them distinct", len(Words), len(ids), distinct)
 	}
-	return tok
-}
-
-func TestBuiltInTokenizer(t *testing.T) {
-	tok := checkWords(t, Files())
 	var text []byte
 	for b := range 256 {
 		text = append(text, byte(b))
@@ -35,7 +30,16 @@ func TestBuiltInTokenizer(t *testing.T) {
 }
 
 func TestWordsAreTokensOfEveryFamily(t *testing.T) {
+	const script = `
+import sys, tokenizers
+for folder in sys.argv[2:]:
+    print(len(tokenizers.Tokenizer.from_file(folder + "/tokenizer.json").encode(sys.argv[1], add_special_tokens=False)))`
+	args := []string{"-c", script, "A " + strings.Join(Words, " ")}
 	for _, family := range testenv.Families {
-		t.Run(family, func(t *testing.T) { checkWords(t, os.DirFS(testenv.Tokenizer(t, family))) })
+		args = append(args, testenv.Tokenizer(t, family))
+	}
+	counts, err := exec.Command(testenv.Python(t), args...).Output()
+	if want := strings.Repeat(fmt.Sprintln(1+len(Words)), len(testenv.Families)); err != nil || string(counts) != want {
+		t.Errorf("%v give %q and %v; want %d tokens each", testenv.Families, counts, err, 1+len(Words))
 	}
 }
