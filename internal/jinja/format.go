@@ -10,7 +10,6 @@ import (
 	"unicode"
 	"unicode/utf16"
 	"unicode/utf8"
-	"unsafe"
 
 	"github.com/stoker-llm/stoker/internal/jsonscan"
 )
@@ -150,9 +149,9 @@ func toJSON(m *machine, v Value, args arguments) Value {
 		quote := m.Text(`"`)
 		return m.concat(m.concat(quote, m.Text(t.Data)), quote)
 	}
-	e.data = make([]byte, 0, 1024)
+	e.data = m.bytes
 	e.value(v, 0)
-	return m.Text(unsafe.String(unsafe.SliceData(e.data), len(e.data)))
+	return m.Text(m.keep(e.data))
 }
 
 // indentation returns a width in spaces, or a string as it is.

@@ -3,6 +3,7 @@ package jinja
 import (
 	"strconv"
 	"strings"
+	"unsafe"
 
 	"github.com/stoker-llm/stoker/internal/jsonscan"
 )
@@ -185,7 +186,8 @@ type Arena struct {
 	dicts   slab[Dict]
 	values  slab[Value]
 	entries slab[Entry]
-	read    int // values that FromJSON has made
+	bytes   []byte // behind strings; only ever appended to
+	read    int    // values that FromJSON has made
 }
 
 // maxJSONValues bounds what an Arena makes of JSON at about 100 MiB.
@@ -203,7 +205,22 @@ func (a *Arena) Reset() {
 	a.dicts.reset()
 	a.values.reset()
 	a.entries.reset()
-	a.read = 0
+	if a.bytes, a.read = a.bytes[:0], 0; cap(a.bytes) > 1<<20 {
+		a.bytes = nil
+	}
+}
+
+// Decode is v.Text, but the result lives only until Reset.
+func (a *Arena) Decode(v jsonscan.Value) string {
+	data, _ := v.Encoded()
+	return a.keep(jsonscan.AppendDecoded(a.bytes, data))
+}
+
+// keep takes a.bytes with more appended, and returns what was appended.
+func (a *Arena) keep(longer []byte) string {
+	added := longer[len(a.bytes):]
+	a.bytes = longer
+	return unsafe.String(unsafe.SliceData(added), len(added))
 }
 
 // A slab hands out parts of an array, and starts a larger one when it is full.

@@ -179,7 +179,7 @@ func (w *workspace) join(joined, separator, text *jinja.Text) *jinja.Text {
 // string. The engine takes anything else for an empty object.
 func (w *workspace) arguments(v jsonscan.Value) *jinja.Dict {
 	if v.Kind() == jsonscan.String {
-		v, _ = jsonscan.Parse(v.Text()) // After a fault v is missing.
+		v, _ = jsonscan.Parse(w.Decode(v)) // After a fault v is missing.
 	}
 	if d, ok := w.FromJSON(v).(*jinja.Dict); ok {
 		return d
