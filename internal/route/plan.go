@@ -120,6 +120,9 @@ func (r *Router) plan(w *Waiter) {
 	l.next++
 	l.pool.budget--
 	t.planned += max(w.work, 1e-9)
+	if t.slots > 0 && t.inFlight >= t.slots {
+		t.planned += t.space.traffic.seconds / float64(t.slots)
+	}
 	q.touched = append(q.touched, t)
 }
 

@@ -28,10 +28,11 @@ const (
 	loyalty = 2
 
 	// A prefix is hot once more than hotUses recent requests have forked from it;
-	// fewer may be one burst. The cost of copying it is then shared with up to
-	// sharers later requests. At freeUses for each holder its first freeCopies
-	// cost nothing, so that conversations do not all settle where it started.
-	hotUses, sharers, freeUses, freeCopies = 7, 14, 18, 4
+	// fewer may be one burst. Each further one for a holder promises sharers more
+	// to share the cost of a copy, and at freeUses the copy costs nothing, so that
+	// conversations do not all settle where it started. Past eagerCopies holders,
+	// a copy is shared by no more than sharers, and so waits until load asks for it.
+	hotUses, sharers, freeUses, eagerCopies = 7, 14, 18, 4
 
 	// slackPerWaiter is how many latencies earlier a target is sent its next
 	// request, for each waiter a target, up to maxSlack.
@@ -83,10 +84,14 @@ func (c *choice) assess() {
 		c.hot = min(c.hot, float64(s.prompt.Tokens))
 	}
 	switch uses := s.traffic.forkUses(c.fork, len(c.pool.targets)); {
-	case uses >= freeUses*holders && holders < freeCopies && blocks < len(hashes):
+	case uses >= freeUses*holders && holders < eagerCopies && blocks < len(hashes):
 		c.rebate = 1
 	case uses > hotUses:
-		c.rebate = 1 - 1/(1+sharers*min((uses-hotUses)/holders, 1))
+		further := (uses - hotUses) / holders
+		if holders >= eagerCopies {
+			further = min(further, 1)
+		}
+		c.rebate = 1 - 1/(1+sharers*further)
 	default:
 		c.private = holders == 1 && uses <= 1
 	}
