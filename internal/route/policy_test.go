@@ -3,6 +3,7 @@ package route
 import (
 	"fmt"
 	"math"
+	"math/rand/v2"
 	"slices"
 	"testing"
 	"time"
@@ -315,5 +316,25 @@ func TestWorkerThatWarmedUpSlowlyIsTriedAgain(t *testing.T) {
 	}
 	if tried < 200 {
 		t.Errorf("w1 got %d of 600 requests", tried)
+	}
+}
+
+func TestFloorNeverExceedsCost(t *testing.T) {
+	f, random := newFleet(t, "", 6), rand.New(rand.NewPCG(3, 3))
+	for i := range 500 {
+		req := ask(text(random.IntN(3), 1600), text(10+random.IntN(60), 16*random.IntN(300)))
+		res := f.mustReserve(req)
+		if i%20 > 0 {
+			f.prefill(res, float64(2000*(1+uint32(res.Worker.IndexID()))))
+		}
+		if i%4 > 0 {
+			res.Release(f.clock, Outcome{Served: true, OutputTokens: 100, CachedTokens: -1})
+		}
+		c, _ := f.survey(ask(text(random.IntN(3), 1600), text(10+random.IntN(60), 3200)))
+		for _, target := range c.targets {
+			if cost, _ := c.cost(target); c.floor(target) > cost*(1+1e-9) {
+				t.Fatalf("step %d: the floor is %v and the cost %v", i, c.floor(target), cost)
+			}
+		}
 	}
 }

@@ -9,9 +9,10 @@ const (
 	// A second of prefill costs later requests basePrice on an idle fleet, and
 	// up to blockedPrice more as the chance grows that they find no worker free.
 	basePrice, blockedPrice = 0.25, 10
-	// It evicts blocks, which are the likelier to be wanted the younger they
-	// are. Before any cache is full, spreadPrice keeps them filling evenly.
-	evictionPrice, spreadPrice = 1.5, 0.125
+	// It evicts blocks, which are worth the reuse that a computed token has lately
+	// had, up to maxEvictionPrice, and more the younger they are. Before any cache
+	// is full, spreadPrice keeps them filling evenly.
+	maxEvictionPrice, spreadPrice = 2, 0.125
 	// It holds up the requests that come back for this target's cache meanwhile,
 	// though some will go elsewhere instead.
 	returnPrice = 0.5
@@ -123,7 +124,7 @@ func (c *choice) cheapest(limit float64, onlyFree bool) (best *target) {
 	}
 	for _, part := range [...][]*target{first[:], c.targets[start:], c.targets[:start]} {
 		for _, t := range part {
-			if onlyFree && t.own() > limit || c.charged(t)*t.prefillPace.factor*t.space.traffic.price >= lowest {
+			if onlyFree && (len(t.prefilling) > 0 || t.own() > limit) || c.floor(t) >= lowest {
 				continue
 			}
 			if cost, wait := c.cost(t); cost < lowest && (wait == 0 || !onlyFree) {
@@ -132,6 +133,19 @@ func (c *choice) cheapest(limit float64, onlyFree bool) (best *target) {
 		}
 	}
 	return best
+}
+
+// floor returns a quick lower bound on t's cost.
+func (c *choice) floor(t *target) float64 {
+	s := t.space
+	floor := c.charged(t) * t.prefillPace.factor * (s.traffic.price + stallPrice*float64(t.inFlight))
+	if len(t.prefilling) > 0 {
+		floor += s.speed.seconds[perRequest]
+	}
+	if !c.private {
+		floor += decodePrice * s.speed.seconds[perStepContext] * t.context * c.output * t.decodePace.factor
+	}
+	return floor
 }
 
 // charged returns the seconds of a typical worker's prefill that the surveyed
@@ -164,7 +178,11 @@ func (c *choice) cost(t *target) (cost, wait float64) {
 	}
 
 	charged := c.charged(t) * slowness
-	price := f.price + evictionPrice*t.churn + spreadPrice*min(t.churn*f.perMeanChurn, 2) +
+	spread := t.churn * f.perMeanChurn
+	if spread > 2 {
+		spread = 2
+	}
+	price := f.price + f.evictionPrice*t.churn + spreadPrice*spread +
 		returnPrice*t.returns*(wait+charged/2) + stallPrice*requests
 
 	mine := seconds[perStepContext] * tokens

@@ -274,3 +274,22 @@ func TestReadyMayCallTheRouter(t *testing.T) {
 	equal(t, "released", released, 5)
 	f.checkIdle()
 }
+
+func TestQueueWorkForAnEventIsBounded(t *testing.T) {
+	f, picks := newFleet(t, "", 64), 0
+	f.policy.pick = func(c *choice) *target {
+		picks++
+		return pickPredictive(c)
+	}
+	for _, w := range f.w {
+		f.occupy(w.ID())
+	}
+	for i := range 2000 {
+		f.submit(ask(text(i, 3200)))
+	}
+	equal(t, "decisions while no worker is ready", picks, 2000)
+	f.add()
+	if picks -= 2000; len(f.sent) != 1 || picks > 1+lookAhead+minLookAhead {
+		t.Errorf("one free worker took %d requests, after %d decisions", len(f.sent), picks)
+	}
+}

@@ -20,8 +20,12 @@ type traffic struct {
 	work         float64 // The mean seconds of prefill.
 	blocked      float64 // The share of arrivals that found every target prefilling.
 	price        float64 // What a second of prefill costs on any target, itself included.
-	churn        float64 // The sum of the targets' churn.
-	perMeanChurn float64 // One over their mean churn.
+	// reused is the mean tokens that a request finds on its own target beyond
+	// what others hold, and computed the mean tokens that it does not find.
+	reused, computed float64
+	evictionPrice    float64 // What a second of prefill costs in evictions, at a churn of 1.
+	churn            float64 // The sum of the targets' churn.
+	perMeanChurn     float64 // One over their mean churn.
 
 	admitted, finished int
 	fadedAt, churnOwed float64
@@ -79,9 +83,13 @@ func (s *space) admit(c *choice, t *target) {
 			}
 		}
 	}
-	if extra := t.credit - c.meanCredit; extra > 0 {
+	extra := max(0, t.credit-c.meanCredit)
+	if extra > 0 {
 		t.returns += extra / tokens / memory
 	}
+	f.reused += (extra - f.reused) / meanMemory
+	f.computed += (tokens - t.credit - f.computed) / meanMemory
+	f.evictionPrice = min(f.reused/(f.computed+1), maxEvictionPrice)
 	churn := min((tokens-t.credit)/t.capacity, 1)
 	t.churn, f.churn, f.churnOwed = t.churn+churn, f.churn+churn, f.churnOwed+churn/targets
 	f.perMeanChurn = targets / (f.churn + 1e-12)
