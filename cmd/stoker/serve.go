@@ -13,7 +13,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/discovery"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/proxy"
@@ -31,10 +31,12 @@ type Addresses struct {
 // Values of the repeatable flags hold commas, so their variables separate them with spaces.
 type serveCommand struct {
 	Addresses `embed:""`
-	Worker    []string `sep:"none" placeholder:"SPEC" help:"An engine's URL, with optional overrides: URL,id=NAME,events=tcp://HOST:PORT (repeatable)."`
+	Worker    []string `sep:"none" placeholder:"SPEC" help:"An engine's URL, with optional overrides: URL,id=NAME,events=tcp://HOST:PORT (repeatable). With dns+ before it, every address of its host is a worker."`
 	Tokenizer []string `sep:"none" placeholder:"[MODEL=]NAME_OR_DIR" help:"Hugging Face name or folder of a tokenizer (repeatable). The default is the one that the engine names."`
 	APIKey    []string `name:"api-key" sep:"none" placeholder:"KEY[,pin][,priority]" help:"Admit only clients with this key, which may be given the right to pin or to set priority (repeatable)."`
 	Record    string   `placeholder:"FILE" help:"Write traffic as a trace of lengths and keyed hashes, with no text."`
+
+	WorkersFile string `placeholder:"FILE" help:"File with one worker SPEC a line, which is watched for changes."`
 
 	Policy       string        `default:"predictive" enum:"${policies}" help:"How to choose a worker: ${enum}."`
 	PredictedTTL time.Duration `name:"predicted-ttl" default:"5s" help:"How long after prefill a routing decision stands in for the engine's events; 0 switches prediction off."`
@@ -65,7 +67,7 @@ func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return err
 	}
 	log.Info("serving", "url", router.URL, "admin", router.AdminURL, "policy", c.Policy)
-	if len(config.Workers) == 0 {
+	if len(config.Workers) == 0 && !config.Discovery.Enabled() {
 		log.Warn("no workers yet; name them with --worker, or POST /workers on the admin port")
 	}
 	<-ctx.Done()
@@ -80,7 +82,7 @@ func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 
 func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Config, error) {
 	config := server.Config{
-		Listen: c.Listen, Admin: c.Admin, Log: log,
+		Listen: c.Listen, Admin: c.Admin, Log: log, Discovery: discovery.Config{File: c.WorkersFile},
 		Route: route.Config{
 			Policy: c.Policy, Seed: rand.Uint64(), PredictedTTL: c.PredictedTTL,
 			MaxQueue: c.MaxQueue, MaxIndexBlocks: c.MaxIndexBlocks, MaxPredictedBlocks: c.MaxPredictedBlocks,
@@ -98,11 +100,15 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 		}
 	}
 	for _, text := range words(c.Worker) {
-		spec, err := engine.ParseSpec(text)
+		entry, err := discovery.ParseEntry(text)
 		if err != nil {
 			return config, fmt.Errorf("--worker: %w", err)
 		}
-		config.Workers = append(config.Workers, spec)
+		if entry.Name == "" {
+			config.Workers = append(config.Workers, entry.Spec)
+		} else {
+			config.Discovery.Entries = append(config.Discovery.Entries, entry)
+		}
 	}
 	for _, text := range words(c.APIKey) {
 		key, err := proxy.ParseKey(text)

@@ -102,9 +102,30 @@ func (w *Worker) Drain() <-chan struct{} {
 }
 
 func (w *Worker) stopWhenIdle() {
-	for w.route.Status().InFlight > 0 && sleep(w.ctx, 20*time.Millisecond, nil) {
+	for draining := true; draining; draining = draining && sleep(w.ctx, 20*time.Millisecond, nil) {
+		w.fleet.mu.Lock() // Resume must not come between the check and the stop.
+		if draining = w.state == Draining; draining && w.route.Status().InFlight == 0 {
+			w.stop()
+		}
+		w.fleet.mu.Unlock()
 	}
-	w.stop()
+}
+
+// Resume undoes Drain, and keeps what is known of the worker's cache. It
+// reports false if the worker has gone or is about to.
+func (w *Worker) Resume() (stays bool) {
+	w.change(func() {
+		switch stays = w.ctx.Err() == nil; {
+		case !stays || w.state != Draining:
+		case len(w.info.Models) == 0:
+			w.state = Starting
+		case w.problem != "":
+			w.state = Down
+		default:
+			w.state = Ready
+		}
+	})
+	return stays
 }
 
 // leave removes a worker whose background work has stopped.

@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"github.com/stoker-llm/stoker/internal/admin"
+	"github.com/stoker-llm/stoker/internal/discovery"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/proxy"
@@ -30,6 +31,7 @@ const (
 type Config struct {
 	Listen, Admin string
 	Workers       []engine.Spec
+	Discovery     discovery.Config
 	Route         route.Config
 	Fleet         fleet.Config
 	Proxy         proxy.Config
@@ -44,6 +46,7 @@ type Server struct {
 
 	front, admin *http.Server
 	serving      sync.WaitGroup
+	discovery    *discovery.Watcher
 }
 
 // Start binds both ports and serves until Shutdown.
@@ -72,6 +75,12 @@ func Start(cfg Config) (_ *Server, err error) {
 		if _, err := s.Fleet.Add(spec); err != nil {
 			return nil, err
 		}
+	}
+	if cfg.Discovery.Enabled() {
+		if s.discovery, err = discovery.Start(cfg.Discovery, s.Fleet, cfg.Log); err != nil {
+			return nil, fmt.Errorf("--workers-file: %w", err)
+		}
+		metrics.MustRegister(s.discovery.Metrics())
 	}
 	return s, nil
 }
@@ -108,5 +117,8 @@ func (s *Server) Close() {
 		}
 	}
 	s.serving.Wait()
+	if s.discovery != nil {
+		s.discovery.Close()
+	}
 	s.Fleet.Close()
 }

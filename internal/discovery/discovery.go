@@ -1,0 +1,160 @@
+// Package discovery keeps a fleet in step with a file of workers, and with DNS
+// names that resolve to many. When a source fails, its last good list stands.
+package discovery
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/fleet"
+)
+
+// Config names the sources of workers.
+type Config struct {
+	// File is the path of a list of entries, or empty.
+	File string
+	// Entries are listed whatever the file says.
+	Entries []Entry
+	// FileInterval is the time between readings of the file: half a second by
+	// default. DNSInterval is the time between lookups of a name: 5 s by default.
+	FileInterval, DNSInterval time.Duration
+	// Resolver is the system's by default.
+	Resolver *net.Resolver
+}
+
+// Enabled reports whether there is anything to watch.
+func (c Config) Enabled() bool { return c.File != "" || len(c.Entries) > 0 }
+
+// A Watcher adds the workers that its sources list, and drains them when they
+// are no longer listed. It leaves the fleet's other workers alone.
+type Watcher struct {
+	config   Config
+	fleet    *fleet.Fleet
+	log      *slog.Logger
+	stop     context.CancelFunc
+	tasks    sync.WaitGroup
+	resolved chan struct{} // A name has new addresses.
+	failing  atomic.Int64  // Sources whose last good list stands in for them.
+
+	// Only one goroutine at a time uses the rest.
+	file    *listFile
+	badFile bool
+	names   map[string]*name
+	members map[string]*member // By id.
+}
+
+// Start adds the file's workers and watches until Close. A file that cannot be
+// read is an error, but a name that does not resolve yet is not.
+func Start(config Config, workers *fleet.Fleet, log *slog.Logger) (*Watcher, error) {
+	config.FileInterval = cmp.Or(config.FileInterval, 500*time.Millisecond)
+	config.DNSInterval = cmp.Or(config.DNSInterval, 5*time.Second)
+	// Without StrictErrors, a timeout could pass for a name that does not exist.
+	config.Resolver = cmp.Or(config.Resolver, &net.Resolver{StrictErrors: true})
+	w := &Watcher{
+		config: config, fleet: workers, log: log,
+		resolved: make(chan struct{}, 1), names: map[string]*name{}, members: map[string]*member{},
+	}
+	if config.File != "" {
+		var err error
+		if w.file, err = openList(config.File); err != nil {
+			return nil, err
+		}
+		w.logFile()
+	}
+	ctx, stop := context.WithCancel(context.Background())
+	w.stop = stop
+	w.reconcile(w.listed(ctx))
+	w.tasks.Go(func() { w.run(ctx) })
+	return w, nil
+}
+
+// Close stops watching, and leaves the fleet as it is.
+func (w *Watcher) Close() {
+	w.stop()
+	w.tasks.Wait()
+}
+
+// Metrics returns the watcher's metrics.
+func (w *Watcher) Metrics() prometheus.Collector {
+	return prometheus.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "stoker_discovery_failing_sources", Help: "Files and DNS names that cannot be read now, so that their last good list is in use.",
+	}, func() float64 { return float64(w.failing.Load()) })
+}
+
+func (w *Watcher) run(ctx context.Context) {
+	ticker := time.NewTicker(w.config.FileInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-w.resolved:
+		case <-ticker.C:
+			w.refreshFile()
+		}
+		w.reconcile(w.listed(ctx))
+	}
+}
+
+func (w *Watcher) refreshFile() {
+	if w.file == nil {
+		return
+	}
+	if changed, err := w.file.refresh(); err != nil {
+		w.badFile = true
+		w.log.Warn("cannot read the file of workers, so its last good list stays", "error", err)
+	} else if changed {
+		w.badFile = false
+		w.logFile()
+	}
+}
+
+func (w *Watcher) logFile() {
+	w.log.Info("read the file of workers", "file", w.file.path, "entries", len(w.file.entries))
+}
+
+// listed returns the workers that the sources list now. It follows the names
+// that have appeared among the entries, and drops those that have gone.
+func (w *Watcher) listed(ctx context.Context) (specs []engine.Spec) {
+	entries := w.config.Entries
+	if w.file != nil {
+		entries = slices.Concat(entries, w.file.entries)
+	}
+	names := map[string]*name{}
+	var resolved []engine.Spec
+	for _, e := range entries {
+		if e.Name == "" {
+			specs = append(specs, e.Spec)
+			continue
+		}
+		if names[e.Name] = cmp.Or(names[e.Name], w.names[e.Name]); names[e.Name] == nil {
+			names[e.Name] = w.follow(ctx, e.Name)
+		}
+		for _, address := range *names[e.Name].addresses.Load() {
+			resolved = append(resolved, e.at(address))
+		}
+	}
+	var failing int64
+	if w.badFile {
+		failing++
+	}
+	for host, n := range w.names {
+		if names[host] == nil {
+			n.stop()
+		} else if n.failing.Load() {
+			failing++
+		}
+	}
+	w.names = names
+	w.failing.Store(failing)
+	return append(specs, resolved...) // A worker's own line comes first, and so wins.
+}

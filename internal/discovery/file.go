@@ -1,0 +1,112 @@
+package discovery
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"regexp"
+	"strings"
+	"unicode/utf8"
+
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+)
+
+// maxFileBytes bounds the file, with room for a full fleet's long lines.
+const maxFileBytes = 8 << 20
+
+var (
+	lineEnd = regexp.MustCompile(`\r\n?|\n`)
+	// A # inside a word may be part of a key.
+	comment = regexp.MustCompile(`(^|\s)#.*`)
+)
+
+// readText returns what the path leads to now. Opening it anew each time
+// follows renames and swapped links.
+func readText(path string) (string, error) {
+	// Opening a pipe would block.
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return "", fmt.Errorf("%s is not a regular file", path)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), maxFileBytes+1))
+	if len(text) > maxFileBytes {
+		return "", fmt.Errorf("%s is larger than %d MiB", path, maxFileBytes>>20)
+	}
+	return string(text), err
+}
+
+// parseList reads one entry a line. An error names the path and the line.
+func parseList(path, text string) ([]Entry, error) {
+	type listed struct {
+		Entry
+		line int
+	}
+	var entries []Entry
+	byID := map[string]listed{}
+	for i, line := range lineEnd.Split(text, -1) {
+		if line = strings.TrimSpace(comment.ReplaceAllString(line, "")); line == "" {
+			continue
+		}
+		if !utf8.ValidString(line) || strings.ContainsRune(line, 0) {
+			return nil, fmt.Errorf("%s:%d: this is not text; save the file as UTF-8", path, i+1)
+		}
+		entry, err := ParseEntry(line)
+		if err != nil {
+			return nil, fmt.Errorf("%s:%d: %w", path, i+1, err)
+		}
+		switch first, taken := byID[entry.Spec.ID]; {
+		case !taken:
+			byID[entry.Spec.ID], entries = listed{entry, i + 1}, append(entries, entry)
+		case first.Entry != entry:
+			return nil, fmt.Errorf("%s:%d: line %d has a different worker with the id %q; give one another with id=", path, i+1, first.line, entry.Spec.ID)
+		}
+	}
+	return entries, nil
+}
+
+// A listFile is the last good content of a file of workers.
+type listFile struct {
+	path    string
+	entries []Entry
+	// latest is the last reading, and judged the last that was parsed or reported.
+	latest, judged reading
+}
+
+type reading struct{ text, problem string }
+
+func openList(path string) (*listFile, error) {
+	text, err := readText(path)
+	if err != nil {
+		return nil, err
+	}
+	entries, err := parseList(path, text)
+	return &listFile{path: path, entries: entries, latest: reading{text: text}, judged: reading{text: text}}, err
+}
+
+// refresh takes up a change once two readings in a row agree, so that a file
+// caught between its truncation and its writing drains nobody. It reports each
+// change once, with an error if the entries stay as they were.
+func (f *listFile) refresh() (changed bool, err error) {
+	text, err := readText(f.path)
+	now := reading{text: text}
+	if err != nil {
+		now.problem = err.Error()
+	}
+	settled := now == f.latest
+	if f.latest = now; !settled || now == f.judged {
+		return false, nil
+	}
+	if f.judged = now; err != nil {
+		return true, err
+	}
+	entries, err := parseList(f.path, text)
+	if err == nil {
+		f.entries = entries
+	}
+	return true, err
+}
