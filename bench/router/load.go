@@ -1,0 +1,77 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"net/http"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/stoker-llm/stoker/bench/internal/measure"
+	"github.com/stoker-llm/stoker/bench/internal/routers"
+)
+
+var client = &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 64, DisableCompression: true}, Timeout: 5 * time.Minute}
+
+func open(r *routers.Router, body []byte) (*http.Response, error) {
+	return client.Post(r.URL+"/v1/chat/completions", "application/json", bytes.NewReader(body))
+}
+
+// send makes one request, and checks that its stream is whole.
+func send(r *routers.Router, body []byte) error {
+	resp, err := open(r, body)
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	reply, err := io.ReadAll(resp.Body)
+	if err != nil || resp.StatusCode != http.StatusOK || !bytes.HasSuffix(bytes.TrimSpace(reply), []byte("[DONE]")) || bytes.Contains(reply, []byte(`"error":`)) {
+		return fmt.Errorf("%s answered %s, %.300q (%v)", r.Name, resp.Status, reply, err) //nolint:errorlint // It may be nil.
+	}
+	return nil
+}
+
+// cost returns the router's CPU time for each request, in microseconds. It
+// counts the whole process: events, collection and polling too.
+func cost(r *routers.Router, inFlight int, bodies [][]byte) (float64, error) {
+	before := r.CPU()
+	var group errgroup.Group
+	group.SetLimit(inFlight)
+	for _, body := range bodies {
+		group.Go(func() error { return send(r, body) })
+	}
+	err := group.Wait()
+	time.Sleep(50 * time.Millisecond) // For the last events.
+	return float64((r.CPU() - before).Microseconds()) / float64(len(bodies)), err
+}
+
+// costs holds samples by router.
+type costs map[string]measure.Samples
+
+// alternate gives each router in turn the same new work: once to warm up, and then for each run.
+func alternate(all []*routers.Router, inFlight int, work func() [][]byte) (costs, error) {
+	result := costs{}
+	for run := range measure.Runs + 1 {
+		bodies := work()
+		for _, r := range all {
+			sample, err := cost(r, inFlight, bodies)
+			if err != nil {
+				return nil, err
+			}
+			if run > 0 {
+				result[r.Name] = append(result[r.Name], sample)
+			}
+		}
+	}
+	return result, nil
+}
+
+// rows compares Stoker with each named peer.
+func (c costs) rows(work string, target float64, peers ...string) (rows []measure.Row) {
+	for _, peer := range peers {
+		rows = append(rows, measure.Cost(work+", against "+peer, "CPU µs", c[routers.Stoker], c[peer], target))
+	}
+	return rows
+}

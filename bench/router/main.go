@@ -1,0 +1,142 @@
+// Router measures the CPU time and memory of `stoker serve` beside Dynamo's
+// frontend, smg, vllm-router and sglang-router. The engines are simulated.
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/stoker-llm/stoker/bench/internal/measure"
+	"github.com/stoker-llm/stoker/bench/internal/routers"
+	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/prompt"
+)
+
+const engines = 4
+
+var proxies = []string{routers.SMG, routers.VLLMRouter, routers.SGLangRouter}
+
+type bench struct {
+	*corpus
+	config mock.Config
+}
+
+func main() {
+	flag.String("traces", "", "not used by this part")
+	only := flag.String("only", "", "run one case: short, new, turn, chunk, memory or growth")
+	flag.Parse()
+	routers.Main(func() error { return run(*only) })
+}
+
+func run(only string) error {
+	dir, err := filepath.Abs(".cache/tokenizers/qwen3")
+	if err != nil {
+		return err
+	}
+	codec, err := prompt.Load(context.Background(), dir)
+	if err != nil {
+		return err
+	}
+	b := bench{config: mock.Config{Codec: codec, Tokenizer: dir, BlockSize: 64, CacheTokens: 1 << 20, NoDelay: true}}
+	if b.corpus, err = loadCorpus(codec.Tokenizer()); err != nil {
+		return err
+	}
+	var rows []measure.Row
+	for _, c := range []struct {
+		name string
+		run  func() ([]measure.Row, error)
+	}{{"short", b.short}, {"new", b.newPrompt}, {"turn", b.nextTurn}, {"chunk", b.chunk}, {"memory", b.memory}, {"growth", b.growth}} {
+		if only == "" || only == c.name {
+			fmt.Fprintln(os.Stderr, "measuring:", c.name)
+			more, err := c.run()
+			if err != nil {
+				return err
+			}
+			rows = append(rows, more...)
+		}
+	}
+	return measure.Report("router", rows)
+}
+
+// compare starts Stoker and the peers, and alternates between them.
+func (b bench) compare(peers []string, inFlight int, work ...func() [][]byte) (results []costs, err error) {
+	var all []*routers.Router
+	for _, name := range append([]string{routers.Stoker}, peers...) {
+		r, err := routers.Start(name, engines, b.config)
+		if err != nil {
+			return nil, err
+		}
+		defer r.Close()
+		all = append(all, r)
+	}
+	for _, w := range work {
+		result, err := alternate(all, inFlight, w)
+		if err != nil {
+			return nil, err
+		}
+		results = append(results, result)
+	}
+	return results, nil
+}
+
+func (b bench) short() ([]measure.Row, error) {
+	results, err := b.compare(proxies, 8, func() [][]byte { return b.chats(2000, 40, 1) })
+	if err != nil {
+		return nil, err
+	}
+	return results[0].rows("a short request", 2, proxies...), nil
+}
+
+func (b bench) newPrompt() ([]measure.Row, error) {
+	results, err := b.compare([]string{routers.Dynamo, routers.SMG}, 8, func() [][]byte { return b.chats(200, 8000, 1) })
+	if err != nil {
+		return nil, err
+	}
+	const work = "a new 8k-token prompt"
+	return append(results[0].rows(work, 3, routers.Dynamo), results[0].rows(work, 1, routers.SMG)...), nil
+}
+
+// nextTurn adds 200 tokens to each of 200 conversations that began with 39 long messages.
+func (b bench) nextTurn() ([]measure.Row, error) {
+	b.config.CacheTokens = 8 << 20 // The fleet holds them all.
+	histories := make([][][]byte, 200)
+	for i := range histories {
+		for turn := range 39 {
+			histories[i] = append(histories[i], b.message([]string{"user", "assistant"}[turn%2], 2550))
+		}
+	}
+	results, err := b.compare([]string{routers.Dynamo}, 8, func() (bodies [][]byte) {
+		for i := range histories {
+			histories[i] = append(histories[i], b.message("assistant", 100), b.message("user", 100))
+			bodies = append(bodies, chat(1, histories[i]...))
+		}
+		return bodies
+	})
+	if err != nil {
+		return nil, err
+	}
+	return results[0].rows("one more turn at 100k tokens", 3, routers.Dynamo), nil
+}
+
+// chunk is the cost of a 256-token reply less that of a one-token reply, over 255.
+// Tokens come about 7 ms apart, each in a write of its own.
+func (b bench) chunk() ([]measure.Row, error) {
+	b.config.NoDelay, b.config.Coalesce = false, time.Microsecond
+	results, err := b.compare(proxies, 32, func() [][]byte { return b.chats(128, 40, 1) }, func() [][]byte { return b.chats(32, 40, 256) })
+	if err != nil {
+		return nil, err
+	}
+	each := costs{}
+	for name, samples := range results[1] {
+		each[name] = slices.Clone(samples)
+		for i := range samples {
+			each[name][i] = (samples[i] - results[0][name].Median()) / 255
+		}
+	}
+	return each.rows("a streamed chunk", 1, proxies...), nil
+}
