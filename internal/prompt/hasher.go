@@ -196,8 +196,8 @@ func (h *Hasher) tell(s shape, method Method, localErr, engineErr error) {
 	if n.noCodec {
 		n.shape = 0 // Every shape suffers alike.
 	}
-	if method == Engine && errors.Is(localErr, errDiffers) {
-		return // The check has said so.
+	if method == Engine && (n.noCodec || errors.Is(localErr, errDiffers)) {
+		return // The check has said so, or the caller will if no codec turns up.
 	}
 	if _, told := h.told.LoadOrStore(n, true); told {
 		return

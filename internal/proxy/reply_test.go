@@ -1,0 +1,82 @@
+package proxy
+
+import (
+	"bytes"
+	"strconv"
+	"testing"
+
+	"github.com/stoker-llm/stoker/internal/prompt"
+)
+
+var streams = []struct {
+	events string
+	want   replyReader
+}{
+	{
+		": ping\n\n" + `data: {"choices":[{"delta":{"content":"\"usage\":{\"prompt_tokens\":9}"}}],"usage":null}` + "\n\n",
+		replyReader{api: prompt.Chat, generating: true, chunks: 1, prompt: -1, cached: -1},
+	},
+	{
+		`data:{"usage":{"prompt_tokens":90,"completion_tokens":7,"prompt_tokens_details":{"cached_tokens":64}}}` + "\r\n\r\ndata: [DONE]\r\n\r\n",
+		replyReader{api: prompt.Chat, generating: true, ended: true, chunks: 1, prompt: 90, cached: 64, output: 7},
+	},
+	{
+		`data: {"usage":{"prompt_tokens":-1e99,"completion_tokens":"7","prompt_tokens_details":null}}` + "\n\n",
+		replyReader{api: prompt.Completion, generating: true, chunks: 1, prompt: -1, cached: -1},
+	},
+	{
+		"event: response.created\n" + `data: {"response":{"id":"resp_1","max_output_tokens":5,"usage":null},"type":"response.created"}` + "\n\n",
+		replyReader{api: prompt.Responses, response: "resp_1", prompt: -1, cached: -1},
+	},
+	{
+		`data: {"type":"message_start","message":{"usage":{"input_tokens":10,"cache_read_input_tokens":64,"cache_creation_input_tokens":16}}}` + "\n\n" +
+			`data: {"type":"content_block_delta"}` + "\n\n" + `data: {"type":"message_stop"}` + "\n\n",
+		replyReader{api: prompt.Messages, generating: true, ended: true, chunks: 1, prompt: 90, cached: 64},
+	},
+}
+
+func TestReplyReader(t *testing.T) {
+	for _, c := range streams {
+		got := replyReader{api: c.want.api, prompt: -1, cached: -1}
+		if got.readEvents([]byte(c.events)); got != c.want {
+			t.Errorf("%q: got %+v, want %+v", c.events, got, c.want)
+		}
+	}
+}
+
+func FuzzReply(f *testing.F) {
+	for _, c := range streams {
+		f.Add([]byte(c.events), uint8(c.want.api))
+	}
+	f.Fuzz(func(t *testing.T, data []byte, api uint8) {
+		n := wholeEvents(data)
+		want := 0
+		for _, blank := range []string{"\n\n", "\n\r\n"} {
+			if i := bytes.LastIndex(data, []byte(blank)); i >= 0 {
+				want = max(want, i+len(blank))
+			}
+		}
+		if n != want {
+			t.Fatalf("wholeEvents(%q) = %d, want %d", data, n, want)
+		}
+		before, r := bytes.Clone(data), replyReader{api: prompt.API(api % 6), prompt: -1, cached: -1}
+		r.readEvents(data[:n])
+		r.readDocument(data)
+		if !bytes.Equal(before, data) || r.output < 0 || r.cached < -1 || r.prompt < -1 {
+			t.Fatalf("reading %q gave %+v", before, r)
+		}
+	})
+}
+
+func TestHoldersAreBounded(t *testing.T) {
+	h := newHolders()
+	const total = 3*holdersPerGeneration + 1
+	for i := range total {
+		h.put(strconv.Itoa(i), holder{worker: "a"})
+	}
+	_, oldest := h.get("0")
+	_, recent := h.get(strconv.Itoa(total - holdersPerGeneration))
+	if size := len(h.young) + len(h.old); size > 2*holdersPerGeneration || oldest || !recent {
+		t.Errorf("%d entries; oldest kept: %v; recent kept: %v", size, oldest, recent)
+	}
+}

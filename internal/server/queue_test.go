@@ -1,0 +1,67 @@
+package server_test
+
+import (
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/trace"
+)
+
+func TestAFullQueueAnswers429(t *testing.T) {
+	engines, urls := startMocks(t, 1, mock.Config{})
+	r := start(t, urls, func(c *server.Config) { c.Route.MaxQueue = 2 })
+	engines[0].Pause()
+	const requests = 20
+	replies := make(chan reply, requests)
+	for seed := range requests {
+		go func() { replies <- r.post(chatPath, with(chat(words(seed, 12_000)), "stream", true)) }()
+	}
+	r.await("a refusal", func() bool { return r.metric("stoker_queue_refused_total") > 0 })
+	engines[0].Resume()
+	counts := map[int]int{}
+	for range requests {
+		got := <-replies
+		counts[got.status]++
+		if got.status == http.StatusTooManyRequests && (got.header.Get("Retry-After") == "" || got.get("error.type").Str != "rate_limit_error") {
+			t.Errorf("refusal: %v %s", got.header, got.body)
+		}
+	}
+	if counts[200] < 3 || counts[429] == 0 || counts[200]+counts[429] != requests {
+		t.Errorf("statuses: %v", counts)
+	}
+}
+
+func TestRecordingKeepsSharingAndNoText(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "trace.jsonl")
+	recorder, err := trace.OpenRecorder(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	_, urls := startMocks(t, 1, mock.Config{})
+	r := start(t, urls, func(c *server.Config) { c.Proxy.Recorder = recorder })
+	first := r.ok(chatPath, chat("xylophone"+words(1, 3000)))
+	r.post(chatPath, with(chat("refused"), "model", "absent"))
+	r.ok(chatPath, with(chat("xylophone"+words(1, 3000), "fine", words(2, 1000)), "stream", true))
+	r.await("both lines", func() bool { return r.metric("stoker_recorded_requests_total", "written") == 2 })
+	if err := recorder.Close(); err != nil {
+		t.Fatal(err)
+	}
+	requests, err := trace.Open(path)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if got := requests[0]; got.InputTokens != int(first.get("usage.prompt_tokens").Int()) || got.OutputTokens != 4 {
+		t.Errorf("recorded %d in and %d out for %s", got.InputTokens, got.OutputTokens, first.body)
+	}
+	if rate := requests.PooledHitRate(1<<20, 16); rate < 0.40 || rate > 0.44 {
+		t.Errorf("the recording replays with hit rate %.2f, want about 3,000 in 7,000", rate)
+	}
+	if text, _ := os.ReadFile(path); strings.Contains(string(text), "xylophone") {
+		t.Error("the recording holds text")
+	}
+}
