@@ -13,16 +13,13 @@ import (
 )
 
 func TestAFullQueueAnswers429(t *testing.T) {
-	engines, urls := startMocks(t, 1, mock.Config{})
+	_, urls := startMocks(t, 1, mock.Config{Speedup: 1})
 	r := start(t, urls, func(c *server.Config) { c.Route.MaxQueue = 2 })
-	engines[0].Pause()
 	const requests = 20
 	replies := make(chan reply, requests)
 	for seed := range requests {
 		go func() { replies <- r.post(chatPath, with(chat(words(seed, 12_000)), "stream", true)) }()
 	}
-	r.await("a refusal", func() bool { return r.metric("stoker_queue_refused_total") > 0 })
-	engines[0].Resume()
 	counts := map[int]int{}
 	for range requests {
 		got := <-replies
@@ -31,7 +28,7 @@ func TestAFullQueueAnswers429(t *testing.T) {
 			t.Errorf("refusal: %v %s", got.header, got.body)
 		}
 	}
-	if counts[200] < 3 || counts[429] == 0 || counts[200]+counts[429] != requests {
+	if counts[200] < 3 || counts[429] == 0 || float64(counts[429]) != r.metric("stoker_queue_refused_total") || counts[200]+counts[429] != requests {
 		t.Errorf("statuses: %v", counts)
 	}
 }

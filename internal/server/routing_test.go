@@ -280,10 +280,8 @@ func TestFaultLoadLeakOnCancel(t *testing.T) {
 	if aborted := engines[0].Stats().Aborted + engines[1].Stats().Aborted; aborted != 800 {
 		t.Errorf("the engines saw %d aborts, want 800", aborted)
 	}
-	engines[0].Pause()
-	engines[1].Pause()
 	for round := range 2 {
-		wave("queued", func(i int) object { return with(chat(words(100*round+i, 5000)), "stream", true) }, func() bool {
+		wave("queued", func(i int) object { return with(chat(words(100*round+i, 8000)), "stream", true) }, func() bool {
 			queued := r.Fleet.Router.Stats().Queued
 			return queued > 0 && queued+r.inFlight() == 100
 		})
