@@ -25,6 +25,8 @@ type cli struct {
 	Demo     demoCommand     `cmd:"" help:"Compare round-robin with cache-aware routing on simulated engines, then keep serving."`
 	Sim      simCommand      `cmd:"" help:"Replay a trace through the router in virtual time, against simulated engines."`
 	Bench    benchCommand    `cmd:"" help:"Replay a trace against a live OpenAI-compatible endpoint."`
+	Store    storeCommand    `cmd:"" help:"Keep the blocks that engines evict, in host memory and on disk."`
+	Ctl      ctlCommand      `cmd:"" help:"Inspect or change a running router or store."`
 	Tokenize tokenizeCommand `cmd:"" help:"Print the token ids that an engine would make of each request on standard input."`
 }
 

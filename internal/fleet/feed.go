@@ -54,7 +54,13 @@ func (f *feed) close() {
 
 func (f *feed) Apply(events []kv.Event) { f.worker.route.Apply(time.Now(), events) }
 
-func (f *feed) Reset(rank uint32) { f.worker.route.ResetRank(rank) }
+func (f *feed) Reset(rank uint32) { f.worker.resetRank(rank) }
+
+// resetRank forgets a rank's blocks. Those in a store are still there, and so are announced again.
+func (w *Worker) resetRank(rank uint32) {
+	w.route.ResetRank(rank)
+	w.store.Resync()
+}
 
 func (f *feed) Layout(blockSize int, eagle bool) {
 	f.worker.change(func() { f.blockSize, f.eagle = blockSize, eagle })

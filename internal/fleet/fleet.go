@@ -116,6 +116,7 @@ func (f *Fleet) Add(spec engine.Spec) (*Worker, error) {
 	}
 	f.workers[spec.ID] = w
 	f.tasks.Go(w.watch)
+	f.tasks.Go(func() { w.store.Run(w.ctx) })
 	return w, nil
 }
 

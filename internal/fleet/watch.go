@@ -56,7 +56,7 @@ func (w *Worker) adopt(info engine.Info) {
 	if !keep {
 		w.feed.close()
 		for rank := range old.Ranks {
-			w.route.ResetRank(uint32(rank))
+			w.resetRank(uint32(rank))
 		}
 		next = w.newFeed(info.Sources)
 	}

@@ -11,7 +11,9 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/store/follow"
 	"github.com/stoker-llm/stoker/internal/upstream"
+	"github.com/stoker-llm/stoker/kv"
 )
 
 // predictionBlockSize cuts prompts for an engine that does not say how it does.
@@ -40,6 +42,7 @@ type Worker struct {
 	spec    engine.Spec
 	client  *engine.Client
 	route   *route.Worker
+	store   *follow.Follower // Nil unless the spec names a store.
 	log     *slog.Logger
 	ranked  atomic.Bool
 	replied atomic.Bool   // A client's request got a reply since the last health check.
@@ -69,6 +72,7 @@ func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
 	if w.route, err = f.Router.Add(route.WorkerConfig{ID: spec.ID, Owner: w}); err != nil {
 		return nil, err
 	}
+	w.store = follow.New(spec, w.route.IndexID(), func(events []kv.Event) { w.route.Apply(time.Now(), events) }, w.log)
 	w.ctx, w.stop = context.WithCancel(f.ctx)
 	return w, nil
 }
@@ -165,9 +169,13 @@ func (w *Worker) change(edit func()) {
 	if w.state == was && sameConfig(config, w.config) {
 		return
 	}
+	reindexed := config.Space != w.config.Space || config.Ranks != w.config.Ranks
 	w.config = config
 	w.ranked.Store(config.Ranks > 1)
 	w.route.Update(config)
+	if reindexed {
+		w.store.SetRanks(config.Ranks)
+	}
 	w.route.SetRoutable(w.state == Ready)
 	w.fleet.publish()
 }

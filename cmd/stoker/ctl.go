@@ -1,0 +1,265 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+	"unicode"
+
+	"github.com/dustin/go-humanize"
+	"github.com/tidwall/gjson"
+
+	"github.com/stoker-llm/stoker/internal/admin"
+	"github.com/stoker-llm/stoker/internal/store/control"
+)
+
+const (
+	routerAdmin = "127.0.0.1:8081"
+	storeAdmin  = "127.0.0.1:8082"
+	ctlTimeout  = time.Minute
+	maxCtlBytes = 64 << 20
+	drainPoll   = 200 * time.Millisecond
+)
+
+type ctlCommand struct {
+	Admin string `placeholder:"ADDR" help:"Admin port of a router or a store. The default is 127.0.0.1:8081, or for pools 127.0.0.1:8082."`
+	JSON  bool   `help:"Print the reply as JSON."`
+
+	Status  ctlStatus  `cmd:"" help:"List a router's workers or a store's pools."`
+	Explain ctlExplain `cmd:"" help:"Show where a router would send a request, and why."`
+	Drain   ctlDrain   `cmd:"" help:"Give a worker no new requests, and wait until it has left the router."`
+	Reset   ctlReset   `cmd:"" help:"Empty a store's pools, or take blocks out of one."`
+}
+
+type ctlStatus struct {
+	Tier   string `arg:"" optional:"" help:"Only this pool of a store: device, host or disk."`
+	Worker string `env:"-" placeholder:"ID" help:"Whose device pool, where several engines share the store."`
+}
+
+func (c *ctlStatus) Run(ctx context.Context, ctl *ctlCommand) error {
+	if c.Tier != "" {
+		var pool control.Pool
+		if err := ctl.call(ctx, storeAdmin, http.MethodGet, "/pools/"+url.PathEscape(c.Tier)+workerQuery(c.Worker), nil, &pool); err != nil {
+			return err
+		}
+		return ctl.print(pool, poolRows(pool))
+	}
+	var fleet workerList
+	err := ctl.call(ctx, routerAdmin, http.MethodGet, "/workers", nil, &fleet)
+	if refusal, ok := errors.AsType[*control.Error](err); ok && refusal.Status == http.StatusNotFound {
+		var list control.PoolList
+		if err := ctl.call(ctx, routerAdmin, http.MethodGet, "/pools"+workerQuery(c.Worker), nil, &list); err != nil {
+			return err
+		}
+		return ctl.print(list, poolRows(list.Pools...))
+	}
+	if err != nil {
+		return err
+	}
+	rows := [][]any{{"WORKER", "STATE", "MODELS", "IN FLIGHT", "BLOCKS", "INDEX", "NOTE"}}
+	for _, w := range fleet.Workers {
+		rows = append(rows, []any{w.ID, w.State, strings.Join(w.Models, ","), w.InFlight, w.IndexedBlocks, w.Index, cmp.Or(w.Problem, strings.Join(w.Warnings, "; "))})
+	}
+	return ctl.print(fleet, rows)
+}
+
+type workerList struct {
+	Workers []admin.Worker `json:"workers"`
+}
+
+func poolRows(pools ...control.Pool) [][]any {
+	count := func(n *int) any {
+		if n == nil {
+			return "?"
+		}
+		return *n
+	}
+	rows := [][]any{{"POOL", "ACTIVE", "INACTIVE", "EMPTY", "USED", "NOTE"}}
+	for _, p := range pools {
+		used := ""
+		if p.CapacityBytes > 0 {
+			used = humanize.IBytes(uint64(p.UsedBytes)) + " of " + humanize.IBytes(uint64(p.CapacityBytes))
+		}
+		rows = append(rows, []any{strings.TrimSpace(p.Tier + " " + p.Worker), count(p.ActiveBlocks), count(p.InactiveBlocks), count(p.EmptyBlocks), used, p.NotDone})
+	}
+	return rows
+}
+
+type ctlExplain struct {
+	Request string `arg:"" optional:"" help:"A chat or completion body, or a file that holds one. The default is standard input."`
+}
+
+func (c *ctlExplain) Run(ctx context.Context, ctl *ctlCommand) (err error) {
+	body := []byte(c.Request)
+	switch {
+	case c.Request == "" || c.Request == "-":
+		body, err = io.ReadAll(io.LimitReader(os.Stdin, maxCtlBytes))
+	case !strings.HasPrefix(strings.TrimSpace(c.Request), "{"):
+		body, err = os.ReadFile(c.Request)
+	}
+	if err != nil {
+		return err
+	}
+	var e admin.Explanation
+	if err := ctl.call(ctx, routerAdmin, http.MethodPost, "/explain", body, &e); err != nil {
+		return err
+	}
+	rows := [][]any{{"WORKER", "RANK", "IN FLIGHT", "COST MS", "PROMPT", "DEVICE", "HOST", "DISK", "PREDICTED", ""}}
+	for _, w := range e.Workers {
+		mark, cached := "", w.CachedTokens
+		if w.ID == e.Chosen && w.Rank == e.ChosenRank {
+			mark = "chosen"
+		}
+		rows = append(rows, []any{w.ID, w.Rank, w.InFlight, fmt.Sprintf("%.1f", w.CostMS), e.PromptTokens, cached.Device, cached.Host, cached.Disk, cached.Predicted, mark})
+	}
+	return ctl.print(e, rows)
+}
+
+type ctlDrain struct {
+	ID string `arg:"" help:"The worker's id, as status lists it."`
+}
+
+func (c *ctlDrain) Run(ctx context.Context, ctl *ctlCommand) error {
+	var worker admin.Worker
+	if err := ctl.call(ctx, routerAdmin, http.MethodDelete, "/workers/"+url.PathEscape(c.ID), nil, &worker); err != nil {
+		return err
+	}
+	if worker.InFlight > 0 {
+		fmt.Fprintf(os.Stderr, "waiting for %d requests to end\n", worker.InFlight)
+	}
+	for draining := worker.State != "removed"; draining; {
+		time.Sleep(drainPoll)
+		var fleet workerList
+		if err := ctl.call(ctx, routerAdmin, http.MethodGet, "/workers", nil, &fleet); err != nil {
+			return err
+		}
+		draining = slices.ContainsFunc(fleet.Workers, func(w admin.Worker) bool { return w.ID == c.ID && w.State == worker.State })
+	}
+	worker.State, worker.InFlight = "removed", 0
+	return ctl.print(worker, [][]any{{"WORKER", "STATE"}, {worker.ID, worker.State}})
+}
+
+type ctlReset struct {
+	Tier   string         `arg:"" help:"device, host, disk or all."`
+	Hashes []control.Hash `arg:"" optional:"" help:"Sequence hashes of the blocks. With none, the whole pool is emptied."`
+	Worker string         `env:"-" placeholder:"ID" help:"Whose device pool, where several engines share the store."`
+}
+
+func (c *ctlReset) Run(ctx context.Context, ctl *ctlCommand) error {
+	path := "/pools/reset"
+	if c.Tier != "all" {
+		if _, err := control.ParseTier(c.Tier); err != nil {
+			return fmt.Errorf("%w, or all", err)
+		}
+		path = "/pools/" + c.Tier + "/reset"
+	}
+	path += workerQuery(c.Worker)
+	if len(c.Hashes) > 0 {
+		return c.resetBlocks(ctx, ctl, path)
+	}
+	var result control.PoolsReset
+	if err := ctl.call(ctx, storeAdmin, http.MethodPost, path, nil, &result); err != nil {
+		return err
+	}
+	rows := [][]any{{"POOL", "RESULT"}}
+	for _, pool := range result.Reset {
+		rows = append(rows, []any{pool, "reset"})
+	}
+	for _, why := range result.NotDone {
+		rows = append(rows, []any{"device", why})
+	}
+	return ctl.print(result, rows)
+}
+
+func (c *ctlReset) resetBlocks(ctx context.Context, ctl *ctlCommand, path string) error {
+	body, err := json.Marshal(map[string]any{"sequence_hashes": c.Hashes})
+	if err != nil {
+		return err
+	}
+	var result control.BlocksReset
+	if err := ctl.call(ctx, storeAdmin, http.MethodPost, path, body, &result); err != nil {
+		return err
+	}
+	rows := [][]any{{"SEQUENCE HASH", "RESULT"}}
+	list := func(hashes []control.Hash, outcome string) {
+		for _, hash := range hashes {
+			rows = append(rows, []any{uint64(hash), outcome})
+		}
+	}
+	list(result.ResetBlocks, "reset")
+	list(result.NotFound, "not found")
+	list(result.NotReset, "not reset: "+cmp.Or(result.NotDone, "in use"))
+	return ctl.print(result, rows)
+}
+
+func workerQuery(worker string) string {
+	if worker == "" {
+		return ""
+	}
+	return "?worker=" + url.QueryEscape(worker)
+}
+
+// call sends a request to --admin, or else to fallback, and reads the reply into result.
+func (c *ctlCommand) call(ctx context.Context, fallback, method, path string, body []byte, result any) error {
+	base := strings.TrimRight(cmp.Or(c.Admin, fallback), "/")
+	if !strings.Contains(base, "://") {
+		base = "http://" + base
+	}
+	request, err := http.NewRequestWithContext(ctx, method, base+path, bytes.NewReader(body))
+	if err != nil {
+		return fmt.Errorf("--admin: %w", err)
+	}
+	request.Header.Set("Content-Type", "application/json")
+	response, err := (&http.Client{Timeout: ctlTimeout}).Do(request)
+	if err != nil {
+		return fmt.Errorf("no answer from the admin port (set it with --admin): %w", err)
+	}
+	defer response.Body.Close()
+	reply, err := io.ReadAll(io.LimitReader(response.Body, maxCtlBytes))
+	switch {
+	case err != nil:
+		return err
+	case response.StatusCode/100 != 2:
+		message := cmp.Or(gjson.GetBytes(reply, "error.message").Str, base+path+" answered "+response.Status)
+		return &control.Error{Status: response.StatusCode, Message: printable(message)}
+	case json.Unmarshal(reply, result) != nil:
+		return fmt.Errorf("%s is not the admin port of a router or a store", base)
+	}
+	return nil
+}
+
+// print writes the reply for --json, and else the rows as a table.
+func (c *ctlCommand) print(reply any, rows [][]any) error {
+	if c.JSON {
+		return json.NewEncoder(os.Stdout).Encode(reply)
+	}
+	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	for _, row := range rows {
+		cells := make([]string, len(row))
+		for i, cell := range row {
+			cells[i] = printable(fmt.Sprint(cell))
+		}
+		fmt.Fprintln(table, strings.Join(cells, "\t"))
+	}
+	return table.Flush()
+}
+
+// printable keeps a name that an engine chose from breaking the table or driving the terminal.
+func printable(text string) string {
+	if strings.ContainsFunc(text, unicode.IsControl) {
+		return strconv.Quote(text)
+	}
+	return text
+}

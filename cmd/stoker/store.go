@@ -1,0 +1,97 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/store"
+	"github.com/stoker-llm/stoker/internal/store/control"
+	"github.com/stoker-llm/stoker/internal/store/disk"
+	"github.com/stoker-llm/stoker/internal/store/pool"
+)
+
+type storeCommand struct {
+	Socket string   `required:"" placeholder:"PATH" help:"Unix socket for the engines' connectors. Only this user can open it."`
+	Admin  string   `default:"127.0.0.1:8082" help:"Address of /pools and /metrics. It has no authentication."`
+	Worker []string `sep:"none" placeholder:"SPEC" help:"An engine whose device pool the controller should reach, if it has no connector or needs api-key= (repeatable)."`
+
+	HostSize     byteSize      `default:"4GiB" help:"Shared memory for blocks."`
+	DiskDir      string        `placeholder:"DIR" help:"Folder of the disk tier. Without it there is none."`
+	DiskSize     byteSize      `placeholder:"SIZE" help:"Cap on the files in --disk-dir. The default is 16GiB."`
+	DiskTurnover float64       `default:"3" help:"Times a day that blocks not yet reused may fill the disk; 0 admits only reused blocks."`
+	Eviction     pool.Eviction `default:"learned" help:"Which block makes room: learned or lru."`
+}
+
+const defaultDiskSize = 16 << 30
+
+func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
+	controller, err := c.check()
+	if err != nil {
+		return err
+	}
+	// Both are bound first, so that a mistake in them leaves the disk untouched.
+	socket, err := store.Listen(c.Socket)
+	if err != nil {
+		return fmt.Errorf("--socket: %w", err)
+	}
+	defer socket.Close()
+	config := store.Config{HostBytes: int64(c.HostSize), DiskBytes: int64(c.DiskSize), DiskTurnover: c.DiskTurnover, Eviction: c.Eviction, Log: log}
+	if c.DiskDir != "" {
+		if config.Disk, err = disk.LockFolder(c.DiskDir); err != nil {
+			return fmt.Errorf("--disk-dir: %w", err)
+		}
+	}
+	port, err := net.Listen("tcp", c.Admin)
+	if err != nil {
+		if config.Disk != nil {
+			config.Disk.Close()
+		}
+		return fmt.Errorf("--admin: %w", err)
+	}
+	defer port.Close()
+	if controller.Store, err = store.Open(config); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, controller.Store.Close()) }()
+
+	admin := &http.Server{Handler: controller.Handler(), ReadTimeout: 30 * time.Second, ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelWarn)}
+	defer admin.Close()
+	go func() {
+		if err := admin.Serve(port); err != http.ErrServerClosed {
+			log.Error("stopped listening", "address", c.Admin, "error", err)
+		}
+	}()
+	log.Info("storing", "socket", c.Socket, "admin", "http://"+port.Addr().String(), "host", humanize.IBytes(uint64(c.HostSize)), "disk", humanize.IBytes(uint64(c.DiskSize)))
+	controller.Store.Serve(ctx, socket)
+	log.Info("shutting down")
+	return nil
+}
+
+// check refuses flags that make no sense, and returns a controller with no store yet.
+func (c *storeCommand) check() (*control.Controller, error) {
+	switch {
+	case c.DiskDir == "" && c.DiskSize != 0:
+		return nil, errors.New("--disk-size needs --disk-dir")
+	case !(c.DiskTurnover >= 0):
+		return nil, errors.New("--disk-turnover must not be negative")
+	case c.DiskDir != "" && c.DiskSize == 0:
+		c.DiskSize = defaultDiskSize
+	}
+	controller := new(control.Controller)
+	for _, text := range words(c.Worker) {
+		spec, err := engine.ParseSpec(text)
+		if err != nil {
+			return nil, fmt.Errorf("--worker: %w", err)
+		}
+		controller.Workers = append(controller.Workers, spec)
+	}
+	return controller, nil
+}

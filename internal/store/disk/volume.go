@@ -1,0 +1,125 @@
+// Package disk keeps blocks in two files, and checks each as it reads it back.
+// It leaves to its caller which blocks to keep, and where.
+//
+// No order of writes has to survive a crash. A record checks itself and holds
+// its block's checksum, so whatever mix of old and new bytes is left, a block
+// either reads back as it was stored under its key or is found to be damaged.
+package disk
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+	"sync/atomic"
+
+	"github.com/zeebo/xxh3"
+)
+
+// growth is how far ahead of its writes the data file is allocated, in bytes.
+const growth = 256 << 20
+
+// ErrCorrupt means that a block's bytes are not those that were written.
+var ErrCorrupt = errors.New("the block is damaged")
+
+// A Volume is an open folder of blocks. It is safe for concurrent use, but
+// calls that share a slot or a page must not overlap unless all are reads.
+type Volume struct {
+	folder        Folder
+	catalog, data File
+	pages         uint32
+	serial        atomic.Uint64
+
+	growing   sync.Mutex
+	allocated int64
+}
+
+// PagesWithin returns the pages of a volume whose files never exceed size bytes
+// together. It allows a record for every page, and a page for rounding.
+func PagesWithin(size int64) uint32 {
+	return uint32(min(max(size-PageSize-recordSize, 0)/(PageSize+recordSize), MaxPages))
+}
+
+// Open opens or creates a volume of so many pages and slots, and returns its
+// blocks, oldest first. No two of them overlap. Open reads no block, so damage
+// to one shows only in Read. The volume owns the folder, even if Open fails.
+func Open(folder Folder, pages uint32) (_ *Volume, _ []Record, err error) {
+	v := &Volume{folder: folder, pages: pages}
+	defer func() {
+		if err != nil {
+			v.Close()
+		}
+	}()
+	if v.catalog, err = folder.Open(CatalogName, false); err != nil {
+		return nil, nil, err
+	}
+	if err := v.claimCatalog(); err != nil {
+		return nil, nil, err
+	}
+	if v.data, err = folder.Open(DataName, true); err != nil {
+		return nil, nil, err
+	}
+	records, err := v.recover()
+	return v, records, err
+}
+
+// Write stores a block of r.Size bytes at r.Page and r.Slot, and sets r.Sum.
+// The buffer is page-aligned, and holds the block padded to whole pages.
+func (v *Volume) Write(r *Record, buffer []byte) error {
+	offset := int64(r.Page) * PageSize
+	r.Sum, r.serial = xxh3.Hash(buffer[:r.Size]), v.serial.Add(1)
+	v.grow(offset + int64(len(buffer)))
+	if _, err := v.data.WriteAt(buffer, offset); err != nil {
+		return err
+	}
+	// The record comes second, so a process killed in between leaves no trace.
+	_, err := v.catalog.WriteAt(r.encode(), slotOffset(r.Slot))
+	return err
+}
+
+func (v *Volume) grow(end int64) {
+	v.growing.Lock()
+	defer v.growing.Unlock()
+	if end > v.allocated {
+		next := min(end+growth, int64(v.pages)*PageSize)
+		v.data.Allocate(v.allocated, next-v.allocated)
+		v.allocated = next
+	}
+}
+
+// Read fills a buffer like that of Write. After an error its contents mean nothing.
+func (v *Volume) Read(p Place, buffer []byte) error {
+	_, err := v.data.ReadAt(buffer, int64(p.Page)*PageSize)
+	if errors.Is(err, io.EOF) || err == nil && xxh3.Hash(buffer[:p.Size]) != p.Sum {
+		err = ErrCorrupt
+	}
+	if err != nil {
+		return fmt.Errorf("page %d of %s: %w", p.Page, DataName, err)
+	}
+	return nil
+}
+
+// Erase removes the record in a slot, so that Open no longer finds its block.
+func (v *Volume) Erase(slot uint32) error {
+	_, err := v.catalog.WriteAt(make([]byte, recordSize), slotOffset(slot))
+	return err
+}
+
+// Clear erases every record, and gives the space back. No other call may overlap it.
+func (v *Volume) Clear() error {
+	v.allocated = 0
+	return errors.Join(v.catalog.Truncate(recordSize), v.data.Truncate(0))
+}
+
+// Sync makes the writes and erasures so far outlast a loss of power.
+func (v *Volume) Sync() error { return errors.Join(v.data.Sync(), v.catalog.Sync()) }
+
+// Close closes the files and the folder. It does not sync.
+func (v *Volume) Close() (err error) {
+	for _, c := range []io.Closer{v.data, v.catalog, v.folder} {
+		if c != nil {
+			err = errors.Join(err, c.Close())
+		}
+	}
+	return err
+}
