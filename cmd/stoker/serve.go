@@ -13,6 +13,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/discovery"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/prompt"
@@ -37,6 +38,9 @@ type serveCommand struct {
 	Record    string   `placeholder:"FILE" help:"Write traffic as a trace of lengths and keyed hashes, with no text."`
 
 	WorkersFile string `placeholder:"FILE" help:"File with one worker SPEC a line, which is watched for changes."`
+
+	Bus       bus.Config `embed:""`
+	BusListen string     `placeholder:"[USER:PASSWORD@]ADDR" help:"Run a NATS server here, for agents and other routers to join with --bus."`
 
 	Policy       string        `default:"predictive" enum:"${policies}" help:"How to choose a worker: ${enum}."`
 	PredictedTTL time.Duration `name:"predicted-ttl" default:"5s" help:"How long after prefill a routing decision stands in for the engine's events; 0 switches prediction off."`
@@ -67,7 +71,7 @@ func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return err
 	}
 	log.Info("serving", "url", router.URL, "admin", router.AdminURL, "policy", c.Policy)
-	if len(config.Workers) == 0 && !config.Discovery.Enabled() {
+	if len(config.Workers) == 0 && !config.Discovery.Enabled() && !config.Bus.Enabled() {
 		log.Warn("no workers yet; name them with --worker, or POST /workers on the admin port")
 	}
 	<-ctx.Done()
@@ -89,6 +93,11 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 		},
 		Fleet: fleet.Config{EventThreads: c.EventThreads, PromptCacheBytes: int(c.PromptCache), Codecs: map[string]*prompt.Codec{}},
 		Proxy: proxy.Config{MaxBody: int64(c.MaxBody), StreamIdleTimeout: c.StreamIdleTimeout},
+	}
+	config.Bus = c.Bus
+	config.Bus.Listen = c.BusListen
+	if err := config.Bus.Check(); err != nil {
+		return config, err
 	}
 	for flag, value := range map[string]int64{
 		"predicted-ttl": int64(c.PredictedTTL), "stream-idle-timeout": int64(c.StreamIdleTimeout), "shutdown-grace": int64(c.ShutdownGrace),

@@ -2,6 +2,7 @@ package bus_test
 
 import (
 	"bytes"
+	"context"
 	"crypto/ed25519"
 	"crypto/rand"
 	"crypto/x509"
@@ -68,7 +69,9 @@ func serveEcho(t *testing.T, b *bus.Bus) {
 
 func echoes(t *testing.T, b *bus.Bus) func() bool {
 	return func() bool {
-		reply, err := b.Request(t.Context(), b.Subject("echo"), []byte("hello"))
+		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
+		defer cancel()
+		reply, err := b.Request(ctx, b.Subject("echo"), []byte("hello"))
 		return err == nil && string(reply) == "hello"
 	}
 }

@@ -65,7 +65,8 @@ func (b *Bus) Ask(subject, reply string, payload []byte) error {
 }
 
 // Request sends a payload and returns the first reply's. The error is ErrNobody,
-// at once, if nothing subscribes to the subject.
+// at once, if nothing subscribes to the subject. A request or its reply can be
+// lost, so ctx should have a deadline.
 func (b *Bus) Request(ctx context.Context, subject string, payload []byte) ([]byte, error) {
 	if !b.Connected() {
 		return nil, errors.New("the bus is unreachable")

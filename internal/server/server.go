@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
 	"github.com/stoker-llm/stoker/internal/admin"
+	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/discovery"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
@@ -35,6 +36,7 @@ type Config struct {
 	Route         route.Config
 	Fleet         fleet.Config
 	Proxy         proxy.Config
+	Bus           bus.Config
 	Log           *slog.Logger
 }
 
@@ -43,6 +45,8 @@ type Server struct {
 	// URL is the front door's, and AdminURL the admin port's.
 	URL, AdminURL string
 	Fleet         *fleet.Fleet
+	// Bus is nil unless the configuration names one.
+	Bus *bus.Bus
 
 	front, admin *http.Server
 	serving      sync.WaitGroup
@@ -63,6 +67,12 @@ func Start(cfg Config) (_ *Server, err error) {
 	}()
 	metrics := prometheus.NewRegistry()
 	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	if cfg.Bus.Enabled() {
+		if s.Bus, err = bus.Open(cfg.Bus, "stoker router", cfg.Log); err != nil {
+			return nil, err
+		}
+		metrics.MustRegister(s.Bus)
+	}
 	cfg.Proxy.Fleet, cfg.Proxy.Metrics, cfg.Proxy.Log = s.Fleet, metrics, cfg.Log
 	if s.front, s.URL, err = s.listen(cfg.Listen, proxy.New(cfg.Proxy), cfg.Log); err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)
@@ -121,4 +131,7 @@ func (s *Server) Close() {
 		s.discovery.Close()
 	}
 	s.Fleet.Close()
+	if s.Bus != nil {
+		s.Bus.Close()
+	}
 }
