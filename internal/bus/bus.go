@@ -22,7 +22,7 @@ import (
 
 const (
 	retryWait = 250 * time.Millisecond
-	// A server that is silent for three pings is given up for another.
+	// A server that is silent for three intervals is given up for another.
 	pingInterval = time.Second
 	// writeTimeout bounds how long Publish blocks on a server that does not read.
 	writeTimeout = 3 * time.Second
@@ -95,7 +95,7 @@ func (b *Bus) options() []nats.Option {
 		nats.RetryOnFailedConnect(true), nats.MaxReconnects(-1), nats.IgnoreAuthErrorAbort(),
 		nats.ReconnectWait(retryWait), nats.ReconnectJitter(retryWait, retryWait),
 		nats.ReconnectBufSize(-1), // Old news is worse than none.
-		nats.PingInterval(pingInterval), nats.MaxPingsOutstanding(3),
+		nats.PingInterval(pingInterval), nats.MaxPingsOutstanding(2),
 		nats.FlusherTimeout(writeTimeout), nats.ReconnectOnFlusherError(),
 		nats.CustomInboxPrefix(b.prefix + "inbox"), nats.NoCallbacksAfterClientClose(),
 		nats.ConnectHandler(b.connected), nats.ReconnectHandler(b.connected),

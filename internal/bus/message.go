@@ -56,7 +56,7 @@ func (b *Bus) Publish(subject string, payload []byte) error { return b.Ask(subje
 func (b *Bus) Ask(subject, reply string, payload []byte) error {
 	err := nats.ErrMaxPayload
 	if len(payload) <= MaxPayload {
-		err = b.conn.PublishRequest(subject, reply, seal(payload))
+		err = b.conn.PublishMsg(&nats.Msg{Subject: subject, Reply: reply, Data: seal(payload)})
 	}
 	if err != nil {
 		b.counts.unsent.Add(1)
