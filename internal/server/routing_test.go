@@ -258,7 +258,7 @@ func TestFaultLoadLeakOnCancel(t *testing.T) {
 		defer cancel()
 		for i := range 100 {
 			sent.Go(func() {
-				if resp, err := r.open(ctx, http.MethodPost, r.URL+chatPath, with(with(body(i), "max_tokens", 100_000), "ignore_eos", true)); err == nil {
+				if resp, err := r.open(ctx, http.MethodPost, r.URL+chatPath, with(with(body(i), "max_tokens", 5000), "ignore_eos", true)); err == nil {
 					io.Copy(io.Discard, resp.Body)
 					resp.Body.Close()
 				}
