@@ -34,6 +34,8 @@ type mockCommand struct {
 	EventsPort  int               `placeholder:"PORT" help:"First of the consecutive ports for events, one for each rank. The default is free ports."`
 	ReplayPort  int               `placeholder:"PORT" help:"The same for replay."`
 	EventLag    time.Duration     `help:"Delay every event by this long."`
+
+	Host hostFlags `embed:""`
 }
 
 func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
@@ -50,6 +52,7 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 	config := mock.Config{
 		Model: c.Model, Tokenizer: cmp.Or(c.Tokenizer, lexicon.Model), Adapters: c.Adapter, APIKey: c.APIKey,
 		Profile: c.Profile, BlockSize: c.BlockSize, CacheTokens: int(c.CacheTokens), MaxContext: c.MaxContext, Ranks: c.Ranks,
+		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
 		Speedup: c.Speedup, NoDelay: c.Speedup == 0, Coalesce: c.Coalesce,
 		NoEvents: !c.Events, NoReplay: !c.Replay, EventLag: c.EventLag,
 	}

@@ -23,6 +23,7 @@ import (
 type simCommand struct {
 	Load   trace.Flags  `embed:""`
 	Output report.Flags `embed:""`
+	Host   hostFlags    `embed:""`
 
 	Policy       []string          `default:"predictive" help:"Policies to compare, or all: predictive, round-robin, random, power-of-two, least-loaded, dynamo, llm-d, sglang, lmetric."`
 	Workers      int               `default:"8" help:"Number of workers."`
@@ -101,6 +102,7 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 	config := sim.Config{
 		Workers: c.Workers, Speeds: c.WorkerSpeed, BlockSize: c.BlockSize, Profile: c.Profile,
 		EventLag: c.EventLag, PredictedTTL: c.PredictedTTL, NoEvents: !c.Events, NoStream: !c.Stream,
+		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
 		Seed: c.Load.Seed, Objective: c.Output.Objective,
 	}
 	for _, tokens := range c.CacheTokens {

@@ -94,6 +94,8 @@ func (l *eventLog) since(seq uint64) ([]eventBatch, <-chan struct{}) {
 	return slices.Clone(l.batches[seq-oldest : l.published-oldest]), l.changed
 }
 
+var media = [...]string{kv.Device: "GPU", kv.Host: "CPU"}
+
 // encodeBatch writes events as vLLM has since 0.24: msgpack maps in an array.
 func encodeBatch(now time.Time, rank, blockSize int, events []kv.Event, origins []simengine.Origin) []byte {
 	size := 32 + 72*len(events)
@@ -113,7 +115,7 @@ func encodeBatch(now time.Time, rank, blockSize int, events []kv.Event, origins 
 		case kv.Removed:
 			b = appendStrings(msgp.AppendMapHeader(b, 4), "type", "BlockRemoved")
 			b = appendHashes(b, event.Blocks)
-			b = msgp.AppendInt(appendStrings(b, "medium", "GPU", "group_idx"), 0)
+			b = msgp.AppendInt(appendStrings(b, "medium", media[event.Tier], "group_idx"), 0)
 		case kv.Cleared:
 			b = appendStrings(msgp.AppendMapHeader(b, 1), "type", "AllBlocksCleared")
 		}
@@ -138,10 +140,10 @@ func appendStored(b []byte, event *kv.Event, origin simengine.Origin, blockSize 
 	b = msgp.AppendUint(appendStrings(b, "block_size"), uint(blockSize))
 	if q.adapter.name == "" {
 		b = msgp.AppendNil(appendStrings(b, "lora_id"))
-		b = msgp.AppendNil(appendStrings(b, "medium", "GPU", "lora_name"))
+		b = msgp.AppendNil(appendStrings(b, "medium", media[event.Tier], "lora_name"))
 	} else {
 		b = msgp.AppendUint(appendStrings(b, "lora_id"), q.adapter.id)
-		b = appendStrings(b, "medium", "GPU", "lora_name", q.adapter.name)
+		b = appendStrings(b, "medium", media[event.Tier], "lora_name", q.adapter.name)
 	}
 	b = msgp.AppendArrayHeader(appendStrings(b, "extra_keys"), uint32(len(event.Blocks)))
 	for i := range event.Blocks {

@@ -52,6 +52,8 @@ func (s *Server) routes() http.Handler {
 		"POST /v1/load_lora_adapter":       s.load,
 		"POST /v1/unload_lora_adapter":     s.unload,
 		"POST /reset_prefix_cache":         s.resetCache,
+		"GET /pools/device":                s.deviceStatus,
+		"POST /pools/device/reset":         s.resetDevice,
 		"GET /kv_event_sources":            s.eventSources,
 		"GET /load":                        s.serverLoad,
 		"GET /version":                     func(c *call) error { return c.reply(object{"version": vllmVersion}) },

@@ -18,6 +18,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/lexicon"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/simengine"
+	"github.com/stoker-llm/stoker/internal/store/pool"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -46,6 +47,10 @@ type Config struct {
 	Profile simengine.Profile
 	// BlockSize and CacheTokens, which is for each rank, default as in simengine.
 	BlockSize, CacheTokens int
+	// HostTokens, Eviction and HostSpeed describe each rank's host tier, as in simengine.
+	HostTokens int
+	Eviction   pool.Eviction
+	HostSpeed  float64
 	// MaxContext bounds prompt plus output: 262,144, or the cache if that is smaller.
 	MaxContext int
 	// Ranks is the number of data-parallel ranks.
@@ -180,6 +185,7 @@ func (s *Server) startRank(ctx context.Context, i int) error {
 	c := &s.config
 	engine, err := simengine.New(simengine.Config{
 		Profile: c.Profile, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens,
+		HostTokens: c.HostTokens, Eviction: c.Eviction, HostSpeed: c.HostSpeed,
 		Source: kv.Source{Rank: uint32(i)}, Seed: cmp.Or(c.Seed, rand.Uint64()),
 	})
 	if err != nil {

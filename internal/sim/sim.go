@@ -16,6 +16,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/report"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/simengine"
+	"github.com/stoker-llm/stoker/internal/store/pool"
 	"github.com/stoker-llm/stoker/internal/trace"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -48,6 +49,10 @@ type Config struct {
 	Speeds      []float64
 	BlockSize   int
 	Profile     simengine.Profile
+	// HostTokens, Eviction and HostSpeed describe each worker's host tier, as in simengine.Config.
+	HostTokens int
+	Eviction   pool.Eviction
+	HostSpeed  float64
 	// EventLag is how long cache events take to reach the router.
 	EventLag, PredictedTTL time.Duration
 	// NoEvents makes the engines publish nothing, and NoStream makes each reply
@@ -180,6 +185,7 @@ func newSimulation(config Config) (*simulation, error) {
 		}
 		if w.engine, err = simengine.New(simengine.Config{
 			Profile: config.Profile, BlockSize: config.BlockSize, CacheTokens: capacity, Speed: dealt(config.Speeds, i, 1),
+			HostTokens: config.HostTokens, Eviction: config.Eviction, HostSpeed: config.HostSpeed,
 			Source: kv.Source{Worker: w.IndexID()}, Seed: uint64(i),
 		}); err != nil {
 			return nil, err
@@ -193,7 +199,7 @@ func newSimulation(config Config) (*simulation, error) {
 // FleetTokens returns the size of all the caches together.
 func (c Config) FleetTokens() (tokens int) {
 	for i := range c.Workers {
-		tokens += dealt(c.CacheTokens, i, simengine.DefaultCacheTokens)
+		tokens += dealt(c.CacheTokens, i, simengine.DefaultCacheTokens) + c.HostTokens
 	}
 	return tokens
 }
@@ -283,7 +289,7 @@ func (s *simulation) copyEvents(w *worker, events []kv.Event) *batch {
 	b.from, b.events, b.blocks = w.Worker, b.events[:0], b.blocks[:0]
 	start := 0
 	for i := range events {
-		if i == 0 || events[i].Kind != kv.Removed || events[i-1].Kind != kv.Removed {
+		if i == 0 || events[i].Kind != kv.Removed || events[i-1].Kind != kv.Removed || events[i].Tier != events[i-1].Tier {
 			b.events, start = append(b.events, events[i]), len(b.blocks)
 		}
 		b.blocks = append(b.blocks, events[i].Blocks...)

@@ -1,119 +1,118 @@
 package simengine
 
 import (
-	"math/bits"
+	"slices"
+	"time"
 
+	"github.com/stoker-llm/stoker/internal/store/pool"
 	"github.com/stoker-llm/stoker/kv"
 )
 
-// A slot is the place of one block in a cache. Slot 0 holds no block: it is
-// the head of the free list and the end of every hash chain.
-type slot int32
+// A cache is one tier's blocks, each of size 1, with their contents.
+type cache = pool.Pool[kv.EngineHash, kv.LocalHash]
 
-type block struct {
-	hash       kv.EngineHash
-	prev, next slot // in the free list, while holders is 0
-	chain      slot // the next stored block in the same bucket
-	holders    int32
-	stored     bool // full, and findable by its hash
-}
-
-// A cache is a fixed pool of blocks. A block that no request holds stays
-// findable until its slot is taken again, least recently released first. As in
-// vLLM, two slots may hold the same hash.
-type cache struct {
-	blocks  []block
-	buckets []slot
-	free    int // slots that nobody holds, stored or not
-}
-
-func newCache(blocks int) *cache {
-	c := &cache{blocks: make([]block, blocks+1), buckets: make([]slot, 2<<bits.Len(uint(blocks-1)))}
-	c.clear()
+// newCache returns a cache whose evictions become events.
+func (e *Engine) newCache(tier kv.Tier, tokens int, eviction pool.Eviction) (c *cache) {
+	config := pool.Config[kv.EngineHash]{Eviction: eviction, Hash: func(hash kv.EngineHash) uint64 { return uint64(hash) }}
+	config.Capacity[tier] = int64(tokens / e.config.BlockSize)
+	config.Freed = func(_ kv.Tier, id pool.ID, _ bool) {
+		step, event := e.open, e.event(kv.Removed, tier)
+		step.blocks = append(step.blocks, c.Key(id))
+		event.Blocks = slices.Clip(step.blocks[len(step.blocks)-1:])
+		step.Events = append(step.Events, event)
+	}
+	c = pool.New[kv.EngineHash, kv.LocalHash](config)
 	return c
 }
 
-// clear forgets every block. None may be held.
-func (c *cache) clear() {
-	clear(c.buckets)
-	n := len(c.blocks)
-	for i := range n {
-		c.blocks[i] = block{prev: slot((i + n - 1) % n), next: slot((i + 1) % n)}
+// extend holds the block with these contents after a held parent, and reports
+// whether the cache lacked it. It returns None if there is no room.
+func (e *Engine) extend(c *cache, tier kv.Tier, parent pool.ID, contents kv.LocalHash) (id pool.ID, added bool) {
+	hash := e.root
+	if parent != pool.None {
+		hash = c.Key(parent)
 	}
-	c.free = c.capacity()
+	id, err := c.Begin(e.now, tier, child(hash, contents), parent, 1)
+	if err == nil {
+		*c.Value(id) = contents
+		c.Commit(tier, id)
+	} else if id != pool.None {
+		c.Hold(id)
+	}
+	return id, err == nil
 }
 
-func (c *cache) capacity() int { return len(c.blocks) - 1 }
-
-func (c *cache) usage() float64 { return 1 - float64(c.free)/float64(c.capacity()) }
-
-func (c *cache) bucket(hash kv.EngineHash) *slot {
-	return &c.buckets[uint64(hash)&uint64(len(c.buckets)-1)]
+// announce adds the event for blocks that a cache gained, which start at one of r's.
+func (e *Engine) announce(c *cache, tier kv.Tier, r *Request, first int, ids []pool.ID) {
+	if len(ids) == 0 {
+		return
+	}
+	step, event, end := e.open, e.event(kv.Stored, tier), first+len(ids)
+	if first > 0 {
+		event.HasParent, event.Parent = true, c.Key(c.Parent(ids[0]))
+	}
+	for _, id := range ids {
+		step.blocks = append(step.blocks, c.Key(id))
+	}
+	event.Blocks, event.Hashes = slices.Clip(step.blocks[len(step.blocks)-len(ids):]), r.Hashes[first:end:end]
+	step.Events = append(step.Events, event)
+	step.Origins = append(step.Origins, Origin{r, first})
 }
 
-// find returns a slot that stores hash, or 0, and whether a request holds it.
-func (c *cache) find(hash kv.EngineHash) (s slot, held bool) {
-	s = *c.bucket(hash)
-	for s != 0 && c.blocks[s].hash != hash {
-		s = c.blocks[s].chain
-	}
-	return s, c.blocks[s].holders > 0
+// Blocks counts the device's blocks. Active ones include those that are partly filled.
+func (e *Engine) Blocks() (active, inactive, empty int) {
+	status := e.device.Status(kv.Device)
+	return status.Active + e.blank, status.Inactive, int(status.Empty) - e.blank
 }
 
-// hold keeps a block that find returned from being evicted.
-func (c *cache) hold(s slot) {
-	b := &c.blocks[s]
-	if b.holders == 0 {
-		c.blocks[b.prev].next, c.blocks[b.next].prev = b.next, b.prev
-		c.free--
-	}
-	b.holders++
+// free returns how many of the device's blocks no request holds.
+func (e *Engine) free() int {
+	_, inactive, empty := e.Blocks()
+	return inactive + empty
 }
 
-// take holds an empty slot, and names the block that it evicted for it, if any.
-// There must be a free slot.
-func (c *cache) take() (s slot, victim kv.EngineHash, evicted bool) {
-	s = c.blocks[0].next
-	c.hold(s)
-	b := &c.blocks[s]
-	if !b.stored {
-		return s, 0, false
-	}
-	link := c.bucket(b.hash)
-	for *link != s {
-		link = &c.blocks[*link].chain
-	}
-	*link, b.stored = b.chain, false
-	return s, b.hash, true
+func (e *Engine) usage() float64 {
+	return 1 - float64(e.free())/float64(e.config.CacheTokens/e.config.BlockSize)
 }
 
-// store makes a slot from take findable. It goes last in its chain, so that
-// find keeps to the oldest copy and a later one can age out.
-func (c *cache) store(s slot, hash kv.EngineHash) {
-	link := c.bucket(hash)
-	for *link != 0 {
-		link = &c.blocks[*link].chain
+// Reset empties the device's cache and returns the event that says so. Like
+// vLLM, it refuses while the engine is busy, and leaves the host tier alone.
+func (e *Engine) Reset() (cleared kv.Event, ok bool) {
+	if len(e.ends) > 0 {
+		return kv.Event{}, false
 	}
-	*link = s
-	b := &c.blocks[s]
-	b.hash, b.stored, b.chain = hash, true, 0
+	e.device = e.newCache(kv.Device, e.config.CacheTokens, pool.LRU)
+	return e.event(kv.Cleared, kv.Device), true
 }
 
-// release gives up a request's blocks so that the last is evicted first. Slots
-// with nothing stored are used again before any block is evicted.
-func (c *cache) release(slots []slot) {
-	for i := len(slots) - 1; i >= 0; i-- {
-		s := slots[i]
-		b := &c.blocks[s]
-		if b.holders--; b.holders > 0 {
-			continue
+// ResetBlocks takes blocks out of the device's cache, with those that follow
+// them, unless a request holds them. The result has the hashes that were found,
+// and whether each was in use. An idle engine returns the events; a busy one
+// gives them with the pass in progress. The time is as for Add.
+func (e *Engine) ResetBlocks(now time.Duration, hashes []kv.SequenceHash) (inUse map[kv.SequenceHash]bool, events []kv.Event) {
+	// Nothing else needs sequence hashes, so they are worked out here and not kept.
+	sequences, named := map[pool.ID]kv.SequenceHash{}, map[kv.SequenceHash]pool.ID{}
+	for id := range e.device.All(kv.Device) {
+		contents := *e.device.Value(id)
+		sequence := kv.SequenceHash(contents)
+		if parent := e.device.Parent(id); parent != pool.None {
+			sequence = sequences[parent].Next(contents)
 		}
-		if b.stored {
-			b.prev, b.next = c.blocks[0].prev, 0
-		} else {
-			b.prev, b.next = 0, c.blocks[0].next
-		}
-		c.blocks[b.prev].next, c.blocks[b.next].prev = s, s
-		c.free++
+		sequences[id], named[sequence] = sequence, id
 	}
+	var ids []pool.ID
+	for _, hash := range hashes {
+		if id, found := named[hash]; found {
+			ids = append(ids, id)
+		}
+	}
+	inUse = map[kv.SequenceHash]bool{}
+	for i, held := range e.device.ResetBlocks(kv.Device, ids) {
+		inUse[sequences[ids[i]]] = held
+	}
+	if len(e.ends) == 0 {
+		events, e.open = e.open.Events, new(Step)
+	}
+	e.Interrupt(now)
+	return inUse, events
 }

@@ -1,6 +1,7 @@
 // Package simengine models one rank of an LLM engine that schedules as vLLM
 // does: continuous batching with running requests first, chunked prefill, a
-// prefix cache with LRU eviction, and preemption by recomputing.
+// prefix cache with LRU eviction, and preemption by recomputing. It may have a
+// host tier below that cache.
 //
 // It has no clock and does no I/O. Times are durations since any fixed moment,
 // and the caller moves time forward, in order:
@@ -22,6 +23,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/store/pool"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -32,12 +34,14 @@ const Never = time.Duration(math.MaxInt64)
 const (
 	DefaultBlockSize   = 64
 	DefaultCacheTokens = 1 << 20
+	// DefaultHostSpeed is illustrative: about 26 GB/s for a model with 128 KiB of KV a token.
+	DefaultHostSpeed = 200_000
 )
 
 const (
 	stepTokens = 8192    // the most tokens that one step computes
 	maxRunning = 256     // the most requests in one batch
-	maxBlocks  = 1 << 25 // about 1.3 GB of tables
+	maxBlocks  = 1 << 25 // of each tier: about 2.5 GB of tables
 )
 
 // ErrTooLong means that a request would not fit in the cache even if it ran alone.
@@ -50,6 +54,11 @@ type Config struct {
 	CacheTokens int
 	// Speed divides the time of every step: 2 is an engine twice as fast.
 	Speed float64
+	// HostTokens is the size of the host tier, which is absent by default. Eviction
+	// is its rule, and HostSpeed the tokens a second that it loads onto the device.
+	HostTokens int
+	Eviction   pool.Eviction
+	HostSpeed  float64
 	// Source is copied into every event.
 	Source kv.Source
 	// Seed makes the engine's block hashes differ from other engines'.
@@ -68,18 +77,19 @@ type Request struct {
 	// Owner is for the caller's use.
 	Owner any
 
-	// CachedTokens is how much of the prompt the cache held when the request
-	// first ran. The last prompt token is always computed again.
+	// CachedTokens is how much of the prompt the cache held, or loaded from the host
+	// tier, when the request first ran. The last prompt token is always computed again.
 	CachedTokens int
 	// Generated counts the output tokens given by the steps returned so far.
 	Generated int
 	// Started is when the request first joined a batch.
 	Started time.Duration
 
-	slots     []slot
-	stored    int           // leading slots that are findable
-	tip       kv.EngineHash // hash of the last of those
-	computed  int           // tokens whose KV is in slots
+	blocks    []pool.ID     // the full blocks that it holds on the device
+	blank     int           // and how many more, which are not yet full
+	saved     int           // leading blocks that the host tier has had
+	savedTip  kv.EngineHash // hash of the last of those
+	computed  int           // tokens whose KV is on the device
 	scheduled int           // tokens that the step in progress computes
 	preempted bool
 }
@@ -92,7 +102,7 @@ type Step struct {
 	End time.Duration
 	// Events are the changes to the cache, as vLLM publishes them: a Removed
 	// for each evicted block, child first, then a Stored for the blocks that a
-	// request filled. The same hash may be stored, and later removed, twice.
+	// request filled. The host tier's changes are among them.
 	Events []kv.Event
 	// Origins has one entry for each Stored event, in order.
 	Origins []Origin
@@ -121,13 +131,18 @@ type Stats struct {
 // An Engine is not safe for concurrent use.
 type Engine struct {
 	config  Config
-	cache   *cache
-	running []*Request // oldest first
+	device  *cache
+	host    *cache        // nil if absent
+	blank   int           // the device's blocks that are held and not yet full, and so not in its cache
+	root    kv.EngineHash // stands for the parent of first blocks
+	now     time.Duration // of the latest call of schedule
+	running []*Request    // oldest first
 	waiting []*Request
 	totals  Stats
 	eventID uint64
-	madeUp  uint64 // blocks whose contents the engine invented
-	prefix  []slot // scratch for admit
+	madeUp  uint64    // blocks whose contents the engine invented
+	ids     []pool.ID // scratch, as is keys
+	keys    []kv.EngineHash
 
 	// The work in progress: ends has the end of each pass, and is empty when idle.
 	ends []time.Duration
@@ -140,6 +155,7 @@ func New(config Config) (*Engine, error) {
 	config.BlockSize = cmp.Or(config.BlockSize, DefaultBlockSize)
 	config.CacheTokens = cmp.Or(config.CacheTokens, DefaultCacheTokens)
 	config.Speed = cmp.Or(config.Speed, 1)
+	config.HostSpeed = cmp.Or(config.HostSpeed, DefaultHostSpeed)
 	blocks := config.CacheTokens / config.BlockSize
 	switch {
 	case config.BlockSize < 0:
@@ -147,11 +163,21 @@ func New(config Config) (*Engine, error) {
 	case blocks < 1 || blocks > maxBlocks:
 		return nil, fmt.Errorf("a cache of %d tokens has %d blocks of %d: it needs 1 to %d",
 			config.CacheTokens, blocks, config.BlockSize, maxBlocks)
+	case config.HostTokens != 0 && (config.HostTokens < config.BlockSize || config.HostTokens/config.BlockSize > maxBlocks):
+		return nil, fmt.Errorf("a host tier of %d tokens has %d blocks of %d: it needs 1 to %d",
+			config.HostTokens, config.HostTokens/config.BlockSize, config.BlockSize, maxBlocks)
+	case !(config.HostSpeed >= 1):
+		return nil, fmt.Errorf("a host tier's speed is at least 1 token a second, not %v", config.HostSpeed)
 	case !(config.Speed >= 1e-3):
 		return nil, fmt.Errorf("engine speed %v is below 0.001", config.Speed)
 	}
 	config.CacheTokens = blocks * config.BlockSize
-	return &Engine{config: config, cache: newCache(blocks), open: new(Step), done: new(Step)}, nil
+	e := &Engine{config: config, root: kv.EngineHash(mix(config.Seed + 1)), open: new(Step), done: new(Step)}
+	e.device = e.newCache(kv.Device, config.CacheTokens, pool.LRU)
+	if config.HostTokens > 0 {
+		e.host = e.newCache(kv.Host, config.HostTokens, config.Eviction)
+	}
+	return e, nil
 }
 
 // Config returns the engine's settings, with defaults filled in and CacheTokens
@@ -240,16 +266,6 @@ func (e *Engine) Step() *Step {
 	return step
 }
 
-// Reset empties the cache and returns the event that says so. Like vLLM, it
-// refuses while the engine is busy.
-func (e *Engine) Reset() (cleared kv.Event, ok bool) {
-	if len(e.ends) > 0 {
-		return kv.Event{}, false
-	}
-	e.cache.clear()
-	return e.event(kv.Cleared), true
-}
-
 // Running returns the requests in the batch. The slice is valid until the
 // engine next changes.
 func (e *Engine) Running() []*Request { return e.running }
@@ -257,11 +273,11 @@ func (e *Engine) Running() []*Request { return e.running }
 // Stats returns the engine's load and totals.
 func (e *Engine) Stats() Stats {
 	stats := e.totals
-	stats.Running, stats.Waiting, stats.KVUsage = len(e.running), len(e.waiting), e.cache.usage()
+	stats.Running, stats.Waiting, stats.KVUsage = len(e.running), len(e.waiting), e.usage()
 	return stats
 }
 
-func (e *Engine) event(kind kv.EventKind) kv.Event {
+func (e *Engine) event(kind kv.EventKind, tier kv.Tier) kv.Event {
 	e.eventID++
-	return kv.Event{Source: e.config.Source, ID: e.eventID, Kind: kind, Tier: kv.Device}
+	return kv.Event{Source: e.config.Source, ID: e.eventID, Kind: kind, Tier: tier}
 }

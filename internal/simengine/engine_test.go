@@ -1,6 +1,7 @@
 package simengine
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -10,6 +11,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/store/pool"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -117,10 +119,10 @@ func TestEventsAreVLLMs(t *testing.T) {
 	}{
 		{"stores come chunk by chunk", 1, 3*block + 1, 1, 0, "stored [0 1], stored [2]"},
 		{"a hit stores nothing", 1, 3*block + 1, 1, 3 * block, ""},
-		{"the last token is recomputed, which stores a copy", 1, 3 * block, 1, 2 * block, "stored [2]"},
+		{"the last token is recomputed, and its block shared", 1, 3 * block, 1, 2 * block, ""},
 		{"the last output token fills no block", 2, block - 2, 2, 0, ""},
 		{"decoding fills a block", 2, block - 2, 3, 0, "stored [3]"},
-		{"eviction is by block, tail first", 3, 4 * block, 1, 0, "removed [2], removed [2], stored [4 5], removed [1], removed [0], stored [6 7]"},
+		{"eviction is by block, tail first", 3, 4 * block, 1, 0, "removed [2], stored [4 5], removed [1], removed [0], stored [6 7]"},
 	} {
 		r := request(c.family, c.prompt, c.output, block)
 		if got := tr.serve(t, r); got != c.events || r.CachedTokens != c.cached {
@@ -195,7 +197,7 @@ func TestSeedsChangeHashes(t *testing.T) {
 }
 
 func TestBadInput(t *testing.T) {
-	for _, config := range []Config{{BlockSize: -1}, {CacheTokens: 63}, {CacheTokens: 1 << 40}, {Speed: -1}} {
+	for _, config := range []Config{{BlockSize: -1}, {CacheTokens: 63}, {CacheTokens: 1 << 40}, {Speed: -1}, {HostTokens: 63}, {HostTokens: 1 << 40}, {HostSpeed: -1}} {
 		if _, err := New(config); err == nil {
 			t.Errorf("New(%+v) succeeded", config)
 		}
@@ -214,17 +216,24 @@ func TestBadInput(t *testing.T) {
 func randomRun(t *testing.T, seed uint64, passByPass bool) (seen []string) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	const block = 8
-	e := newEngine(t, Config{Profile: Profile(seed % 2), BlockSize: block, CacheTokens: 60 * block})
-	copies, lastID, now := map[kv.EngineHash]int{}, uint64(0), time.Duration(0)
-	apply := func(copies map[kv.EngineHash]int, event kv.Event) {
-		if event.HasParent && copies[event.Parent] == 0 {
+	e := newEngine(t, Config{
+		Profile: Profile(seed % 2), BlockSize: block, CacheTokens: 60 * block,
+		HostTokens: int(seed%3) * 45 * block, Eviction: pool.Eviction(seed / 2 % 2),
+	})
+	type copyOf struct {
+		tier kv.Tier
+		hash kv.EngineHash
+	}
+	copies, lastID, now := map[copyOf]int{}, uint64(0), time.Duration(0)
+	apply := func(copies map[copyOf]int, event kv.Event) {
+		if event.HasParent && copies[copyOf{event.Tier, event.Parent}] == 0 {
 			t.Fatalf("seed %d: %+v has no parent", seed, event)
 		}
 		for _, hash := range event.Blocks {
-			if event.Kind == kv.Stored {
-				copies[hash]++
-			} else if copies[hash]--; copies[hash] == 0 {
-				delete(copies, hash)
+			if c := (copyOf{event.Tier, hash}); event.Kind == kv.Stored {
+				copies[c]++
+			} else if copies[c]--; copies[c] == 0 {
+				delete(copies, c)
 			}
 		}
 	}
@@ -247,13 +256,13 @@ func randomRun(t *testing.T, seed uint64, passByPass bool) (seen []string) {
 			for _, r := range slices.Concat(step.First, step.Finished) {
 				seen = append(seen, fmt.Sprint(step.End, r.Owner, r.CachedTokens, r.Generated))
 			}
-			told, held := maps.Clone(copies), map[kv.EngineHash]int{}
+			told, held := maps.Clone(copies), map[copyOf]int{}
 			for _, event := range e.open.Events {
 				apply(told, event)
 			}
-			for _, b := range e.cache.blocks {
-				if b.stored {
-					held[b.hash]++
+			for tier, c := range map[kv.Tier]*cache{kv.Device: e.device, kv.Host: cmp.Or(e.host, e.device)} {
+				for id := range c.All(tier) {
+					held[copyOf{tier, c.Key(id)}]++
 				}
 			}
 			if !maps.Equal(told, held) {

@@ -42,6 +42,7 @@ type batch struct {
 	prefillContext float64 // each chunk's tokens times its mean context
 	decodes        int
 	decodeContext  int
+	loadMillis     float64 // to bring blocks from the host tier
 	samples        bool    // some request gets a token
 	usage          float64 // share of the cache that is held
 }

@@ -4,18 +4,20 @@ import (
 	"slices"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/store/pool"
 	"github.com/stoker-llm/stoker/kv"
 )
 
 // schedule plans the pass that starts at now, and the quiet passes after it.
 func (e *Engine) schedule(now time.Duration) {
 	var b batch
+	e.now = now
 	preemptions := e.totals.Preemptions
 	for i := 0; i < len(e.running); i++ {
 		e.plan(e.running[i], &b)
 	}
 	squeezed := e.totals.Preemptions > preemptions
-	for !squeezed && len(e.waiting) > 0 && len(e.running) < maxRunning && b.room() > 0 && e.admit(now, e.waiting[0]) {
+	for !squeezed && len(e.waiting) > 0 && len(e.running) < maxRunning && b.room() > 0 && e.admit(e.waiting[0], &b) {
 		r := e.waiting[0]
 		e.waiting[0], e.waiting = nil, e.waiting[1:]
 		e.running = append(e.running, r)
@@ -30,8 +32,9 @@ func (e *Engine) schedule(now time.Duration) {
 	if b.prefillTokens == 0 && len(e.open.Events) == 0 && !squeezed {
 		passes = e.quietPasses()
 	}
-	b.usage = e.cache.usage()
+	b.usage = e.usage()
 	scale := float64(time.Millisecond) / e.config.Speed
+	now += time.Duration(b.loadMillis * float64(time.Millisecond))
 	for range passes {
 		now += time.Duration(e.config.Profile.millis(&b) * scale)
 		e.ends = append(e.ends, now)
@@ -46,7 +49,7 @@ func (b *batch) room() int { return stepTokens - b.prefillTokens - b.decodes }
 func (e *Engine) quietPasses() int {
 	passes := e.config.BlockSize
 	for _, r := range e.running {
-		passes = min(passes, (r.stored+1)*e.config.BlockSize-1-r.computed, r.OutputTokens-r.Generated)
+		passes = min(passes, (len(r.blocks)+1)*e.config.BlockSize-1-r.computed, r.OutputTokens-r.Generated)
 	}
 	return passes
 }
@@ -57,16 +60,16 @@ func (e *Engine) plan(r *Request, b *batch) {
 	left := r.tokens() - r.computed
 	r.scheduled = min(left, b.room())
 	end := r.computed + r.scheduled
-	if end > len(r.slots)*e.config.BlockSize {
-		need := e.blocksFor(end) - len(r.slots)
-		for need > e.cache.free {
+	if slots := len(r.blocks) + r.blank; end > slots*e.config.BlockSize {
+		need := e.blocksFor(end) - slots
+		for need > e.free() {
 			if e.preempt() == r {
 				return
 			}
 		}
 		e.grow(r, need)
 	}
-	if end >= (r.stored+1)*e.config.BlockSize {
+	if end >= (len(r.blocks)+1)*e.config.BlockSize {
 		e.store(r, end/e.config.BlockSize)
 	}
 
@@ -82,30 +85,33 @@ func (e *Engine) plan(r *Request, b *batch) {
 
 // admit makes a waiting request hold its cached prefix, unless the rest of it
 // would not fit beside the running requests.
-func (e *Engine) admit(now time.Duration, r *Request) bool {
-	tip, need := kv.EngineHash(mix(e.config.Seed+1)), e.blocksFor(r.tokens())
-	e.prefix = e.prefix[:0]
+func (e *Engine) admit(r *Request, b *batch) bool {
+	hash, need := e.root, e.blocksFor(r.tokens())
+	e.ids = e.ids[:0]
 	for _, contents := range r.Hashes[:min(len(r.Hashes), (r.tokens()-1)/e.config.BlockSize)] {
-		hash := child(tip, contents)
-		s, held := e.cache.find(hash)
-		if s == 0 {
+		hash = child(hash, contents)
+		id := e.device.Find(hash)
+		if id == pool.None {
 			break
 		}
-		if held {
+		if e.device.Active(id) {
 			need--
 		}
-		tip, e.prefix = hash, append(e.prefix, s)
+		e.ids = append(e.ids, id)
 	}
-	if need > e.cache.free {
+	if need > e.free() {
 		return false
 	}
-	r.slots = append(make([]slot, 0, e.blocksFor(r.PromptTokens+r.OutputTokens)), e.prefix...)
-	for _, s := range r.slots {
-		e.cache.hold(s)
+	r.blocks = append(make([]pool.ID, 0, e.blocksFor(r.PromptTokens+r.OutputTokens)), e.ids...)
+	for _, id := range r.blocks {
+		e.device.Hold(id)
 	}
-	r.tip, r.stored, r.computed = tip, len(r.slots), len(r.slots)*e.config.BlockSize
+	r.computed = len(r.blocks) * e.config.BlockSize
+	if e.host != nil {
+		e.load(r, b)
+	}
 	if !r.preempted {
-		r.Started, r.CachedTokens = now, r.computed
+		r.Started, r.CachedTokens = e.now, r.computed
 		e.totals.PromptTokens += r.PromptTokens
 		e.totals.CachedTokens += r.CachedTokens
 	}
@@ -125,46 +131,45 @@ func (e *Engine) preempt() *Request {
 }
 
 func (e *Engine) release(r *Request) {
-	e.cache.release(r.slots)
-	r.slots = nil
+	e.device.Touch(e.now, r.blocks...)
+	e.device.Release(r.blocks...)
+	e.blank -= r.blank
+	r.blocks, r.blank = nil, 0
 }
 
-// grow gives r more slots.
-func (e *Engine) grow(r *Request, slots int) {
-	step := e.open
-	for range slots {
-		s, victim, evicted := e.cache.take()
-		r.slots = append(r.slots, s)
-		if evicted {
-			step.blocks = append(step.blocks, victim)
-			event := e.event(kv.Removed)
-			event.Blocks = slices.Clip(step.blocks[len(step.blocks)-1:])
-			step.Events = append(step.Events, event)
-		}
+// grow gives r more blank blocks, which must be free.
+func (e *Engine) grow(r *Request, blocks int) {
+	r.blank += blocks
+	e.blank += blocks
+	for _, _, empty := e.Blocks(); empty < 0; empty++ {
+		e.device.Evict(e.now, kv.Device)
 	}
 }
 
 // store makes r's first blocks findable. As in vLLM, that happens when the pass
 // that fills them starts, so a request later in the same batch can share them.
+// A block that the cache already has is shared, where vLLM would keep a second copy.
 func (e *Engine) store(r *Request, blocks int) {
 	if len(r.Hashes) < blocks {
 		e.invent(r)
 	}
-	step, event := e.open, e.event(kv.Stored)
-	if r.stored > 0 {
-		event.HasParent, event.Parent = true, r.tip
+	parent, fresh := pool.None, 0
+	if len(r.blocks) > 0 {
+		parent = r.blocks[len(r.blocks)-1]
 	}
-	event.Hashes = r.Hashes[r.stored:blocks:blocks]
-	first := len(step.blocks)
-	for i, contents := range event.Hashes {
-		r.tip = child(r.tip, contents)
-		e.cache.store(r.slots[r.stored+i], r.tip)
-		step.blocks = append(step.blocks, r.tip)
+	for _, contents := range r.Hashes[len(r.blocks):blocks] {
+		id, added := e.extend(e.device, kv.Device, parent, contents)
+		if added {
+			fresh++
+		}
+		parent, r.blocks = id, append(r.blocks, id)
+		r.blank--
+		e.blank--
 	}
-	event.Blocks = slices.Clip(step.blocks[first:])
-	step.Events = append(step.Events, event)
-	step.Origins = append(step.Origins, Origin{r, r.stored})
-	r.stored = blocks
+	e.announce(e.device, kv.Device, r, blocks-fresh, r.blocks[blocks-fresh:])
+	if e.host != nil {
+		e.save(r)
+	}
 }
 
 // invent replaces r.Hashes by a copy that reaches the end of the output.
