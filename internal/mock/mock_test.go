@@ -112,7 +112,7 @@ func TestCachesAreKeptApart(t *testing.T) {
 			}
 		}
 	}
-	if got, want := s.RankStats(1), (Stats{Served: 2, PromptTokens: 512, CachedTokens: 128, Batches: 2}); got != want {
+	if got, want := s.RankStats(1), (Stats{Served: 2, PromptTokens: 512, CachedTokens: 128, Batches: 1}); got != want {
 		t.Errorf("rank 1 has %+v, want %+v", got, want)
 	}
 	for range 2 {

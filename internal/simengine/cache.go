@@ -13,7 +13,7 @@ type cache = pool.Pool[kv.EngineHash, kv.LocalHash]
 
 // newCache returns a cache whose evictions become events.
 func (e *Engine) newCache(tier kv.Tier, tokens int, eviction pool.Eviction) (c *cache) {
-	config := pool.Config[kv.EngineHash]{Eviction: eviction, Hash: func(hash kv.EngineHash) uint64 { return uint64(hash) }}
+	config := pool.Config[kv.EngineHash]{Eviction: eviction, Chained: true, Hash: func(hash kv.EngineHash) uint64 { return uint64(hash) }}
 	config.Capacity[tier] = int64(tokens / e.config.BlockSize)
 	config.Freed = func(_ kv.Tier, id pool.ID, _ bool) {
 		step, event := e.open, e.event(kv.Removed, tier)

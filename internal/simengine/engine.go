@@ -88,7 +88,8 @@ type Request struct {
 	blocks    []pool.ID     // the full blocks that it holds on the device
 	blank     int           // and how many more, which are not yet full
 	saved     int           // leading blocks that the host tier has had
-	savedTip  kv.EngineHash // hash of the last of those
+	savedTip  pool.ID       // the last of those,
+	savedHash kv.EngineHash // if that ID still has this hash
 	computed  int           // tokens whose KV is on the device
 	scheduled int           // tokens that the step in progress computes
 	preempted bool

@@ -21,7 +21,7 @@ func (e *Engine) load(r *Request, b *batch) {
 	e.ids = e.host.Match(e.now, e.keys, e.ids[:0])
 	e.host.Release(e.ids...)
 	if r.saved = len(e.ids); r.saved > 0 {
-		r.savedTip = e.keys[r.saved-1]
+		r.savedTip, r.savedHash = e.ids[r.saved-1], e.keys[r.saved-1]
 	}
 
 	end := min(r.saved, (r.tokens()-1)/e.config.BlockSize) * e.config.BlockSize
@@ -42,7 +42,7 @@ func (e *Engine) save(r *Request) {
 	parent := pool.None
 	e.ids = e.ids[:0]
 	if r.saved > 0 {
-		if parent = e.host.Find(r.savedTip); parent == pool.None {
+		if parent = r.savedTip; !e.host.Stored(kv.Host, parent) || e.host.Key(parent) != r.savedHash {
 			return
 		}
 		e.host.Hold(parent)
@@ -57,7 +57,8 @@ func (e *Engine) save(r *Request) {
 		if added {
 			fresh++
 		}
-		parent, r.savedTip, e.ids = id, e.host.Key(id), append(e.ids, id)
+		parent, e.ids = id, append(e.ids, id)
+		r.savedTip, r.savedHash = id, e.host.Key(id)
 	}
 	e.announce(e.host, kv.Host, r, r.saved-fresh, e.ids[len(e.ids)-fresh:])
 	e.host.Release(e.ids...)

@@ -86,12 +86,11 @@ func (e *Engine) plan(r *Request, b *batch) {
 // admit makes a waiting request hold its cached prefix, unless the rest of it
 // would not fit beside the running requests.
 func (e *Engine) admit(r *Request, b *batch) bool {
-	hash, need := e.root, e.blocksFor(r.tokens())
+	hash, id, need := e.root, pool.None, e.blocksFor(r.tokens())
 	e.ids = e.ids[:0]
 	for _, contents := range r.Hashes[:min(len(r.Hashes), (r.tokens()-1)/e.config.BlockSize)] {
 		hash = child(hash, contents)
-		id := e.device.Find(hash)
-		if id == pool.None {
+		if id = e.device.Child(id, hash); id == pool.None {
 			break
 		}
 		if e.device.Active(id) {

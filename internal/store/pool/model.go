@@ -16,7 +16,7 @@ func ageOf(t ticks) int {
 // span returns the ticks in a group of ages.
 func span(age int) float64 { return float64(uint32(1) << max(age/4-1, 0)) }
 
-var (
+const (
 	// halfLife is how long an observation keeps half its weight, in turnovers of all the watched blocks.
 	halfLife = 4.0
 	// trust is how many requests a class needs at an age to count as much as the wider group that it is in.

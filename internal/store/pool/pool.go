@@ -42,6 +42,10 @@ type Config[K comparable] struct {
 	Eviction Eviction
 	// Hash returns 64 evenly spread bits of a key.
 	Hash func(K) uint64
+	// Chained promises that a key always comes with the same parent, and gives up
+	// Find. Most blocks then stay out of the hash table, whose cache misses are
+	// most of a pool's time.
+	Chained bool
 	// Freed, if set, is called whenever a copy gives up its space, children before
 	// parents. Committed is false for a copy that was never stored. It may read
 	// the block's Key, Size and Value, and must not change the pool.
@@ -65,6 +69,7 @@ type block[K comparable, V any] struct {
 	// removed and waiting for the last hold to end.
 	present, stored, writing tierSet
 	gone                     bool // out of the table and the tree
+	listed                   bool // in the table
 	trait                    trait
 }
 
@@ -93,21 +98,29 @@ func New[K comparable, V any](config Config[K]) *Pool[K, V] {
 // Find returns the block that is stored or being written under a key, or None.
 // It does not count as a use.
 func (p *Pool[K, V]) Find(key K) ID {
-	id := *p.bucket(key)
-	for id != None && p.blocks[id].key != key {
-		id = p.blocks[id].chain
+	if p.config.Chained {
+		panic("pool: Find in a chained pool")
 	}
-	return id
+	return p.search(key)
+}
+
+// Child is Find for a caller that knows the block's parent.
+func (p *Pool[K, V]) Child(parent ID, key K) ID {
+	if p.config.Chained {
+		if id := p.blocks[parent].child; id == None || p.blocks[id].key == key {
+			return id
+		}
+	}
+	return p.search(key)
 }
 
 // Match holds the longest stored prefix of a prompt, across tiers, and appends
 // its blocks to ids. Call it once for a request, with the keys of all the
 // prompt's whole blocks: eviction learns from those that miss too.
 func (p *Pool[K, V]) Match(now time.Duration, keys []K, ids []ID) []ID {
-	first := len(ids)
+	first, id := len(ids), None
 	for _, key := range keys {
-		id := p.Find(key)
-		if p.blocks[id].stored == 0 {
+		if id = p.Child(id, key); p.blocks[id].stored == 0 {
 			break
 		}
 		p.Hold(id)
@@ -127,8 +140,7 @@ func (p *Pool[K, V]) Match(now time.Duration, keys []K, ids []ID) []ID {
 //
 // After an error nothing is held. ErrStored and ErrBusy come with the block's ID.
 func (p *Pool[K, V]) Begin(now time.Duration, tier kv.Tier, key K, parent ID, size uint32) (ID, error) {
-	id := p.Find(key)
-	keep := parent
+	id, keep := p.Child(parent, key), parent
 	switch b := &p.blocks[id]; {
 	case b.stored.has(tier):
 		return id, ErrStored

@@ -63,18 +63,31 @@ func (r *rig) prompt() (keys []uint64) {
 	return keys
 }
 
+func (r *rig) find(key uint64) ID {
+	if !r.config.Chained {
+		return r.Find(key)
+	}
+	if key <= 3 {
+		return r.Child(None, key)
+	}
+	if parent := r.find(key >> 2); parent != None {
+		return r.Child(parent, key)
+	}
+	return None
+}
+
 func (r *rig) stored(id ID) bool { return r.Stored(kv.Host, id) || r.Stored(kv.Disk, id) }
 
 func (r *rig) step() {
 	r.now += time.Duration(r.random.IntN(1e9))
 	tier, keys := kv.Host+kv.Tier(r.random.IntN(2)), r.prompt()
-	last := r.Find(keys[len(keys)-1])
+	last := r.find(keys[len(keys)-1])
 	safe := slices.DeleteFunc(slices.Clone(r.holds), func(id ID) bool { return !r.stored(id) })
 	r.forced = false
 	switch n := r.random.IntN(100); {
 	case n < 15:
 		ids := r.Match(r.now, keys, nil)
-		if len(ids) < len(keys) && r.stored(r.Find(keys[len(ids)])) {
+		if len(ids) < len(keys) && r.stored(r.find(keys[len(ids)])) {
 			r.Fatalf("matched only %d of %x", len(ids), keys)
 		}
 		for i, id := range ids {
@@ -124,7 +137,7 @@ func (r *rig) step() {
 func (r *rig) begin(tier kv.Tier, keys []uint64) {
 	parent := None
 	for _, key := range keys {
-		if id := r.Find(key); id != None && r.random.IntN(2) == 0 {
+		if id := r.find(key); id != None && r.random.IntN(2) == 0 {
 			parent = id
 			continue
 		}
@@ -164,7 +177,7 @@ func (r *rig) check() {
 		} else if s.Inactive++; !r.Stored(c.tier, id) {
 			r.Fatalf("%x takes space in %v for nothing", key, c.tier)
 		}
-		if r.Stored(c.tier, id) && (r.Find(key) != id || key > 3 && !r.stored(r.Find(key>>2))) {
+		if r.Stored(c.tier, id) && (r.find(key) != id || key > 3 && !r.stored(r.find(key>>2))) {
 			r.Fatalf("%x is stored twice, or without its prefix", key)
 		}
 	}
@@ -181,7 +194,7 @@ func TestRandomUseKeepsEveryPromise(t *testing.T) {
 		r := &rig{T: t, random: rand.New(rand.NewPCG(seed, 0)), present: map[copyOf]bool{}}
 		r.Pool = New[uint64, uint64](Config[uint64]{
 			Capacity: [...]int64{0, 5 + r.random.Int64N(60), 5 + r.random.Int64N(120)},
-			Eviction: Eviction(seed % 2), Hash: spread, Freed: r.freed,
+			Eviction: Eviction(seed % 2), Chained: seed%4 < 2, Hash: spread, Freed: r.freed,
 		})
 		for range 1000 {
 			r.step()

@@ -23,18 +23,31 @@ func (p *Pool[K, V]) Grow(n int) {
 	if n <= len(p.buckets) {
 		return
 	}
-	// Small tables can afford shorter chains.
-	p.buckets = make([]ID, 1<<bits.Len(uint(max(n, min(4*n, 1<<18))-1)))
+	p.buckets = make([]ID, 1<<bits.Len(uint(n-1)))
 	for id := 1; id < len(p.blocks); id++ {
-		if b := &p.blocks[id]; !b.gone {
-			bucket := p.bucket(b.key)
-			b.chain, *bucket = *bucket, ID(id)
+		if b := &p.blocks[id]; b.listed {
+			p.list(ID(id))
 		}
 	}
 }
 
 func (p *Pool[K, V]) bucket(key K) *ID {
 	return &p.buckets[p.config.Hash(key)&uint64(len(p.buckets)-1)]
+}
+
+func (p *Pool[K, V]) search(key K) ID {
+	id := *p.bucket(key)
+	for id != None && p.blocks[id].key != key {
+		id = p.blocks[id].chain
+	}
+	return id
+}
+
+// list enters a block in the table.
+func (p *Pool[K, V]) list(id ID) {
+	b := &p.blocks[id]
+	bucket := p.bucket(b.key)
+	b.chain, *bucket, b.listed = *bucket, id, true
 }
 
 // insert enters a block with no copy in the table and the tree. First blocks are the children of None.
@@ -49,12 +62,20 @@ func (p *Pool[K, V]) insert(now time.Duration, key K, parent ID, size uint32) ID
 		id = ID(len(p.blocks))
 		p.blocks = p.blocks[:id+1]
 	}
-	bucket, above, b := p.bucket(key), &p.blocks[parent], &p.blocks[id]
-	*b = block[K, V]{key: key, used: p.tick(now), chain: *bucket, parent: parent, next: above.child, size: size}
-	if b.next != None {
-		p.blocks[b.next].prev = id
+	above, b := &p.blocks[parent], &p.blocks[id]
+	*b = block[K, V]{key: key, used: p.tick(now), parent: parent, size: size}
+	// A block goes behind its eldest sibling, which alone may be missing from the table.
+	if b.prev = above.child; b.prev == None {
+		above.child = id
+	} else {
+		b.next, p.blocks[b.prev].next = p.blocks[b.prev].next, id
+		if b.next != None {
+			p.blocks[b.next].prev = id
+		}
 	}
-	*bucket, above.child = id, id
+	if b.prev != None || !p.config.Chained {
+		p.list(id)
+	}
 	if p.learner != nil {
 		b.trait = p.learner.recall(p.config.Hash(key))
 	}
@@ -64,11 +85,13 @@ func (p *Pool[K, V]) insert(now time.Duration, key K, parent ID, size uint32) ID
 // unlink takes a block with no children out of the table and the tree.
 func (p *Pool[K, V]) unlink(id ID) {
 	b := &p.blocks[id]
-	link := p.bucket(b.key)
-	for *link != id {
-		link = &p.blocks[*link].chain
+	if b.listed {
+		link := p.bucket(b.key)
+		for *link != id {
+			link = &p.blocks[*link].chain
+		}
+		*link, b.listed = b.chain, false
 	}
-	*link = b.chain
 	if b.prev == None {
 		p.blocks[b.parent].child = b.next
 	} else {
