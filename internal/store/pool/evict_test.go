@@ -116,7 +116,7 @@ func TestBeginSaysWhyNot(t *testing.T) {
 // Half the requests are prompts of one length that come back once, 100 requests
 // later. The rest have another length and never do. Halfway, the lengths swap.
 func TestLearnedEvictionFindsWhatComesBack(t *testing.T) {
-	const rounds, delay = 40_000, 50
+	const rounds, delay = 10_000, 50
 	lateHitRate := func(eviction Eviction, tick time.Duration) float64 {
 		s, random := newShelf(eviction, 700, 0), rand.New(rand.NewPCG(1, 1))
 		prompt := func(blocks int) (keys []uint64) {

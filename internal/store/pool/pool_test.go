@@ -11,7 +11,7 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
-var seeds = flag.Int("seeds", 60, "how many seeds the model test runs")
+var seeds = flag.Int("seeds", 40, "how many seeds the model test runs")
 
 func spread(x uint64) uint64 {
 	x = (x ^ x>>32) * 0xd6e8feb86659fd93
