@@ -13,8 +13,9 @@ demo: build ## Compare round-robin with cache-aware routing on simulated engines
 	bin/stoker demo
 
 # The race detector needs a C compiler; without one the tests run without it.
-test: ## Run the tests. Those that need test-deps are skipped without it.
+test: build ## Run the tests. Those that need test-deps are skipped without it.
 	go test $(if $(filter 1,$(shell go env CGO_ENABLED)),-race) ./...
+	$(if $(wildcard .cache/py/bin/pytest)$(STOKER_TEST_STRICT),.cache/py/bin/pytest --quiet python,@echo "skipped the connector's tests: run make test-deps")
 
 test-deps: ## Install the Python packages and tokenizer files that tests compare against.
 	scripts/test-deps.sh

@@ -16,6 +16,9 @@ if [ ! -f "$metadata" ]; then
 	printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' >"$metadata"
 fi
 
+# What the connector and its tests need.
+venv vllm --requirement python/pyproject.toml pytest
+
 if [ ! -x .cache/llama/bin/llama-server ]; then
 	type -P micromamba >/dev/null || { echo "make e2e needs micromamba to install llama.cpp" >&2; exit 1; }
 	micromamba create --quiet --yes --prefix "$PWD/.cache/llama" --channel conda-forge 'llama.cpp=*=cpu*'

@@ -1,0 +1,139 @@
+"""Reads from vLLM what its blocks are and where they lie, and refuses what the connector cannot copy."""
+
+import secrets
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import vllm
+from huggingface_hub import try_to_load_from_cache
+from vllm.config import VllmConfig
+from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
+from vllm.v1.kv_cache_interface import (
+    FullAttentionSpec,
+    KVCacheConfig,
+    KVCacheSpec,
+    MLAAttentionSpec,
+    UniformTypeKVCacheSpecs,
+)
+
+from .cuda import CudaPages
+from .keys import digest
+from .link import log
+from .messages import Part
+from .pages import HostPages, Layers, Pages, merge
+from .weights import survey
+
+
+def _require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(f"Stoker: {problem}")
+
+
+def check(config: VllmConfig, cache: KVCacheConfig) -> None:
+    """Raises ValueError for an engine whose blocks the connector cannot keep."""
+    transfer, parallel = config.kv_transfer_config, config.parallel_config
+    _require(transfer.kv_role == "kv_both", 'set "kv_role": "kv_both" in --kv-transfer-config')
+    _require(
+        transfer.kv_load_failure_policy == "recompute",
+        'set "kv_load_failure_policy": "recompute" in --kv-transfer-config, or a lost block fails a request',
+    )
+    _require(config.cache_config.enable_prefix_caching, "the connector needs --enable-prefix-caching")
+    _require(
+        parallel.decode_context_parallel_size == parallel.prefill_context_parallel_size == 1,
+        "context parallelism is not supported",
+    )
+    groups = len(cache.kv_cache_groups)
+    _require(groups == 1, f"this model has {groups} KV cache groups, and only one is supported")
+    for spec in _specs(cache).values():
+        # Subclasses keep state outside their pages, or drop blocks.
+        supported = type(spec) in (FullAttentionSpec, MLAAttentionSpec)
+        _require(
+            supported, f"this model's cache is a {type(spec).__name__}; only full attention is supported"
+        )
+
+
+def _specs(cache: KVCacheConfig) -> dict[str, KVCacheSpec]:
+    group = cache.kv_cache_groups[0]
+    if isinstance(group.kv_cache_spec, UniformTypeKVCacheSpecs):
+        return dict(group.kv_cache_spec.kv_cache_specs)
+    return dict.fromkeys(group.layer_names, group.kv_cache_spec)
+
+
+def find_pages(
+    config: VllmConfig, cache: KVCacheConfig, tensors: dict[str, torch.Tensor]
+) -> tuple[Pages, Part]:
+    """Returns this rank's KV cache as bytes, and a description of them."""
+    layers: dict[Layers, None] = {}  # Layers that share a cache appear once.
+    storages, forms = {}, []
+    for name, spec in _specs(cache).items():
+        tensor = tensors[name]
+        layer = locate(name, tensor, cache.num_blocks, spec.page_size_bytes)
+        layers[layer] = None
+        storages[layer.storage] = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
+            tensor.untyped_storage()
+        )
+        forms.append((name, str(tensor.dtype), tensor.shape[1:], tensor.stride()[1:], layer.page))
+    runs = [
+        storages[run.storage].as_strided(
+            (cache.num_blocks, run.layers, run.page),
+            (run.block_step, run.layer_step or run.page, 1),
+            run.start,
+        )
+        for run in merge(list(layers))
+    ]
+    device = runs[0].device.type
+    _require(device in ("cpu", "cuda"), f"a KV cache on {device} is not supported")
+    pages: Pages = CudaPages(runs) if device == "cuda" else HostPages([run.numpy() for run in runs])
+    backends = [backend.get_name() for backend in get_current_attn_backends(config)]
+    # A CPU kernel orders a page to suit the instruction set.
+    chip = torch.backends.cpu.get_cpu_capability() if device == "cpu" else torch.cuda.get_device_capability()
+    return pages, Part(pages.part_bytes, digest(device, chip, backends, forms).hex(), socket.gethostname())
+
+
+def locate(name: str, tensor: torch.Tensor, blocks: int, page: int) -> Layers:
+    """Finds a layer's pages, or raises ValueError unless each is one span of memory of its own."""
+    problem = (
+        f"the pages of {name} are not contiguous (shape {tuple(tensor.shape)}, strides {tensor.stride()})"
+    )
+    _require(tensor.shape[0] % blocks == 0, problem)
+    # A kernel may cut each of the scheduler's blocks into several.
+    grouped, item = tensor.unflatten(0, (blocks, -1)), tensor.element_size()
+    span = 1 + sum(
+        (size - 1) * step for size, step in zip(grouped.shape[1:], grouped.stride()[1:], strict=True)
+    )
+    _require(span * item <= page <= grouped.stride(0) * item, problem)
+    storage = tensor.untyped_storage().data_ptr()
+    return Layers(storage, tensor.storage_offset() * item, page, grouped.stride(0) * item)
+
+
+def namespace(config: VllmConfig, parts: Sequence[Part], weights: str, engine_started: float) -> str:
+    """Returns a digest of everything but the request that decides a block's bytes."""
+    _require(len({part.machine for part in parts}) == 1, "all the ranks of an engine must be on one machine")
+    model, draft, lora = config.model_config, config.speculative_config, config.lora_config
+    return digest(
+        vllm.__version__,
+        weights or _weights(config, engine_started),
+        model.compute_hash(),  # The architecture, dtype, quantization, positions and context length.
+        repr(model.multimodal_config),
+        str(config.load_config.load_format),
+        config.cache_config.cache_dtype,
+        draft and (draft.method, draft.model),
+        lora and str(lora.lora_dtype),
+        config.parallel_config.tensor_parallel_size,
+        [part.layout for part in parts],
+    )[:16].hex()
+
+
+def _weights(config: VllmConfig, engine_started: float) -> str:
+    model = config.model_config
+    if files := survey(model.model_weights or model.model):
+        if files.changed < engine_started:
+            return files.digest.hex()
+        log.warning("Stoker: the model's files changed while the engine started; it shares no blocks")
+        return secrets.token_hex(16)
+    revision = getattr(model.revision, "resolved", model.revision)
+    cached = not model.model_weights and try_to_load_from_cache(model.model, "config.json", revision=revision)
+    _require(isinstance(cached, str), f'cannot tell which weights {model.model} has; name them in "weights"')
+    return Path(str(cached)).parent.name  # The hub's cache names a snapshot for its commit.

@@ -1,0 +1,93 @@
+"""Copies blocks between the pages of a KV cache and shared memory, as opaque bytes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+class Pages(Protocol):
+    """One rank's KV cache. Its part of a block is its layers' pages, one after another.
+
+    `mark` runs on the engine's thread, and the rest on the copying thread. A copy has ended when its
+    method returns or raises.
+    """
+
+    part_bytes: int
+
+    def attach(self, memory: Bytes) -> None: ...
+
+    def detach(self) -> None: ...
+
+    def mark(self) -> object:
+        """Returns what a save must wait for, to see everything that the engine has computed so far."""
+
+    def load(self, blocks: Sequence[int], offsets: Sequence[int]) -> None: ...
+
+    def save(self, blocks: Sequence[int], offsets: Sequence[int], mark: object) -> None: ...
+
+
+class Layers(NamedTuple):
+    """Where some layers keep their pages, in bytes: at `start + block * block_step + layer * layer_step`."""
+
+    storage: int
+    start: int
+    page: int
+    block_step: int
+    layers: int = 1
+    layer_step: int = 0
+
+
+def merge(layers: Sequence[Layers]) -> list[Layers]:
+    """Joins single layers that lie evenly spaced in one allocation, so that one call copies them all."""
+    runs: list[Layers] = []
+    for layer in layers:
+        if runs and runs[-1]._replace(start=layer.start, layers=1, layer_step=0) == layer:
+            run = runs[-1]
+            step = run.layer_step or layer.start - run.start
+            if step > 0 and layer.start == run.start + run.layers * step:
+                runs[-1] = run._replace(layers=run.layers + 1, layer_step=step)
+                continue
+        runs.append(layer)
+    return runs
+
+
+class HostPages:
+    """A KV cache in host memory, given as arrays of shape (blocks, layers, page bytes)."""
+
+    def __init__(self, runs: Sequence[Bytes]) -> None:
+        self.part_bytes = sum(run[0].size for run in runs)
+        self._runs = runs
+        self._memory: Bytes = np.empty(0, np.uint8)
+
+    def attach(self, memory: Bytes) -> None:
+        self._memory = memory
+
+    def detach(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def mark(self) -> object:
+        return None
+
+    def load(self, blocks: Sequence[int], offsets: Sequence[int]) -> None:
+        for run, parts in self._parts():
+            for block, offset in zip(blocks, offsets, strict=True):
+                run[block] = parts[offset]
+
+    def save(self, blocks: Sequence[int], offsets: Sequence[int], mark: object) -> None:
+        for run, parts in self._parts():
+            for block, offset in zip(blocks, offsets, strict=True):
+                parts[offset] = run[block]
+
+    def _parts(self) -> list[tuple[Bytes, Bytes]]:
+        """Pairs each run with a view of the memory whose row n is the run's share of the part at offset n."""
+        pairs, start = [], 0
+        for run in self._runs:
+            _, layers, page = run.shape
+            shape = (len(self._memory) - self.part_bytes + 1, layers, page)
+            pairs.append((run, np.ndarray(shape, np.uint8, self._memory, start, (1, page, 1))))
+            start += layers * page
+        return pairs

@@ -1,0 +1,83 @@
+"""Tells sets of weights apart. A name is not enough, since the files behind it can change."""
+
+import os
+import secrets
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from .keys import digest
+
+MAX_ADAPTERS = 65536
+
+
+class Files(NamedTuple):
+    """The state of a weights file or folder, and the time of its last change."""
+
+    digest: bytes
+    changed: float
+
+
+def survey(path: str) -> Files | None:
+    """Describes the file or the folder's files, or returns None if they are not on this machine.
+
+    Reading weights takes too long. A file's change time stands for its contents: every write moves
+    it, and unlike the modification time no copying tool can set it.
+    """
+    root = Path(os.path.expanduser(path)).absolute()
+    try:
+        files = sorted(file for file in root.iterdir() if file.is_file()) if root.is_dir() else [root]
+        stats = {file.name: file.stat() for file in files}
+        links = [link for link in (*files, *root.parents) if link.is_symlink()]
+        moves = [step.lstat().st_ctime for step in (root, root.resolve(), *links)]
+    except (OSError, ValueError):
+        return None
+    state = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()}
+    return Files(digest(state), max(moves + [stat.st_ctime for stat in stats.values()]))
+
+
+class Adapter(Protocol):
+    """The part of vLLM's LoRARequest that says which weights run."""
+
+    lora_name: str
+    lora_path: str
+    lora_int_id: int
+    load_inplace: bool
+
+
+class Adapters:
+    """Gives each version of an adapter its own key space.
+
+    vLLM does not say when it reads an adapter. Files older than the engine are what it read, whenever
+    that was, so engines share their blocks. For newer files nobody can tell which version it holds, so
+    their key space is private to this run of the engine and to this load of the adapter.
+    """
+
+    def __init__(self, engine_started: float) -> None:
+        self._started = engine_started
+        self._run = secrets.token_hex(16)
+        self._first: dict[tuple[str, str], bytes | None] = {}
+        self._surveys: dict[str, Files | None] = {}
+
+    def expire(self) -> None:
+        """Makes `identify` look at the files again. Call it whenever the engine may have run."""
+        self._surveys.clear()
+
+    def identify(self, adapter: Adapter) -> bytes:
+        if adapter.lora_path not in self._surveys:
+            self._surveys[adapter.lora_path] = survey(adapter.lora_path)
+        files = self._surveys[adapter.lora_path]
+        if files and files.changed < self._started:
+            identity = files.digest
+        else:
+            load = (adapter.lora_path, adapter.lora_int_id, adapter.load_inplace)
+            identity = digest(self._run, load, files and files.digest.hex())
+        name = (adapter.lora_name, adapter.lora_path)
+        if name not in self._first and len(self._first) < MAX_ADAPTERS:
+            self._first[name] = identity
+        elif self._first.get(name, identity) != identity:
+            self._first[name] = None
+        return identity
+
+    def replaced(self, adapter: Adapter) -> bool:
+        """Reports whether vLLM's own cache, keyed by name and path, may hold another version's blocks."""
+        return self._first.get((adapter.lora_name, adapter.lora_path)) is None

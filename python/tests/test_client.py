@@ -1,0 +1,118 @@
+"""The client against the real store, and against a socket whose replies the test writes."""
+
+import random
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+from conftest import Store, eventually
+
+from stoker_vllm import client
+from stoker_vllm.client import HEADER, PRESENT, Hello, Memory, Session, Stop, StoreError, Type
+from stoker_vllm.cost import Cost
+from stoker_vllm.keys import Chain
+from stoker_vllm.loads import Search
+
+HELLO = Hello("worker", "", "model", 0, 1, 4096, "1" * 32)
+CHAIN = Chain(b"", 1, range(client.MAX_BLOCKS))
+
+
+def frame(request: int, kind: int, body: bytes) -> bytes:
+    return HEADER.pack(len(body), request, kind) + body
+
+
+@pytest.fixture
+def listener(store: Store) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(store.path)
+        listener.listen()
+        yield listener
+
+
+def test_a_rank_keeps_its_dead_schedulers_leases(store: Store) -> None:
+    store.start()
+    session = Session(store.path, HELLO)
+    reserved = session.wait(session.reserve(*CHAIN.run(0, 2)), 60)
+    assert reserved and session.welcome.value
+    memory = Memory(store.path, session.welcome.value, 60)
+    session.close()
+    with closing(Session(store.path, HELLO)) as other:
+
+        def reserve() -> client.Reserved:
+            reply = other.wait(other.reserve(*CHAIN.run(0, 2)), 60)
+            assert reply
+            other.release(reply.lease)
+            return reply
+
+        assert reserve().stop == Stop.BUSY
+        memory.close()
+        eventually(lambda: reserve().stop == Stop.DONE)
+        assert PRESENT not in reserve().offsets
+    with pytest.raises(StoreError, match="refused"):
+        Memory(store.path, session.welcome.value, 60)
+
+
+def test_the_largest_request_outgrows_the_socket(store: Store) -> None:
+    store.start(host="1MiB")
+    with closing(Session(store.path, HELLO)) as session:
+        reserved = session.wait(session.reserve(*CHAIN.run(0, client.MAX_BLOCKS)), 60)
+        assert reserved and (reserved.stop, len(reserved.offsets)) == (Stop.FULL, 256)
+
+
+def test_a_refusal_carries_the_stores_reason(store: Store) -> None:
+    store.start(host="1MiB")
+    session = Session(store.path, replace(HELLO, block_bytes=2 << 20))
+    assert session.wait(session.welcome, 60) is None
+    assert session.error and "refused" in session.error and "host" in session.error
+
+
+def test_fault_tier_cost_a_load_that_hangs_is_given_up(store: Store, listener: socket.socket) -> None:
+    with closing(Session(store.path, HELLO)) as session, listener.accept()[0] as peer:
+        search = Search(session, Cost(1, 4096, prefill_speed=20), CHAIN, 0, 2)
+        peer.sendall(frame(2, Type.LOOKUP, struct.pack("<QQQ", 7, 0, 0) + b"\2\2"))
+        session.poll()
+        start = time.monotonic()
+        eventually(lambda: search.offsets(0) == ())
+        assert time.monotonic() - start >= 0.1, "it waits as long as the prefill would take"
+        search.cancel()
+        load, release = struct.pack("<QII", 7, 0, 2), struct.pack("<QQQ", 7, 0, 0)
+        assert peer.recv(4096).endswith(frame(3, Type.LOAD, load) + frame(4, Type.RELEASE, release))
+
+
+def test_unanswered_requests_are_bounded(store: Store, listener: socket.socket) -> None:
+    session = Session(store.path, HELLO)
+    for _ in range(client.MAX_UNANSWERED):
+        session.release(1)
+    assert session.error and "unanswered" in session.error
+
+
+def test_mangled_replies_close_the_session_and_never_raise(store: Store, listener: socket.socket) -> None:
+    good = (
+        frame(1, Type.HELLO, b'{"session":"s"}')
+        + frame(2, Type.LOOKUP, struct.pack("<QQQ", 1, 2, 3) + b"\1\2")
+        + frame(4, Type.RESERVE, struct.pack("<QBQ", 2, 0, 8192))
+        + frame(3, Type.LOAD, struct.pack("<QQ", 0, 4096))
+    )
+    rng, malformed = random.Random(1), 0
+    for trial in range(2000):
+        data = bytearray(good)
+        for _ in range(trial % 3):
+            data[rng.randrange(len(data))] = rng.choice([0, 1, 2, 8, 255, rng.randrange(256)])
+        with closing(Session(store.path, HELLO)) as session, listener.accept()[0] as peer:
+            session.lookup(CHAIN.keys(2))
+            load = session.load(1, 0, 2)
+            session.reserve(*CHAIN.run(0, 1))
+            cut = rng.randrange(len(data))
+            peer.sendall(data[:cut])
+            session.poll()
+            if not session.error:
+                peer.sendall(data[cut:])
+                session.poll()
+            assert data != good or (load.value, session.error) == ((0, 4096), None)
+            assert len(load.value or ()) <= 2
+            malformed += bool(session.error)
+    assert malformed > 500
