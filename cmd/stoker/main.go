@@ -23,6 +23,7 @@ type cli struct {
 	Serve    serveCommand    `cmd:"" help:"Route OpenAI requests to the engines that will answer soonest."`
 	Mock     mockCommand     `cmd:"" help:"Run simulated engines that speak the protocols of vLLM."`
 	Demo     demoCommand     `cmd:"" help:"Compare round-robin with cache-aware routing on simulated engines, then keep serving."`
+	Agent    agentCommand    `cmd:"" help:"Run beside an engine, and report it to the routers on a bus."`
 	Sim      simCommand      `cmd:"" help:"Replay a trace through the router in virtual time, against simulated engines."`
 	Bench    benchCommand    `cmd:"" help:"Replay a trace against a live OpenAI-compatible endpoint."`
 	Store    storeCommand    `cmd:"" help:"Keep the blocks that engines evict, in host memory and on disk."`

@@ -39,8 +39,9 @@ type serveCommand struct {
 
 	WorkersFile string `placeholder:"FILE" help:"File with one worker SPEC a line, which is watched for changes."`
 
-	Bus       bus.Config `embed:""`
-	BusListen string     `placeholder:"[USER:PASSWORD@]ADDR" help:"Run a NATS server here, for agents and other routers to join with --bus."`
+	Bus          bus.Config `embed:""`
+	BusListen    string     `placeholder:"[USER:PASSWORD@]ADDR" help:"Run a NATS server here, for agents and other routers to join with --bus."`
+	EngineAPIKey string     `name:"engine-api-key" placeholder:"KEY" help:"API key of the engines that agents register, since none travels on the bus."`
 
 	Policy       string        `default:"predictive" enum:"${policies}" help:"How to choose a worker: ${enum}."`
 	PredictedTTL time.Duration `name:"predicted-ttl" default:"5s" help:"How long after prefill a routing decision stands in for the engine's events; 0 switches prediction off."`
@@ -95,7 +96,10 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 		Proxy: proxy.Config{MaxBody: int64(c.MaxBody), StreamIdleTimeout: c.StreamIdleTimeout},
 	}
 	config.Bus = c.Bus
-	config.Bus.Listen = c.BusListen
+	config.Bus.Listen, config.EngineKey = c.BusListen, c.EngineAPIKey
+	if strings.ContainsFunc(c.EngineAPIKey, func(r rune) bool { return r <= ' ' || r == ',' || r > '~' }) {
+		return config, errors.New("--engine-api-key must be ASCII, with no commas or spaces")
+	}
 	if err := config.Bus.Check(); err != nil {
 		return config, err
 	}

@@ -16,6 +16,8 @@ type Load struct {
 	// KVUsage is the share of the KV cache that running requests hold, from 0
 	// to 1, or -1 if unknown.
 	KVUsage float64
+	// HitRate is the share of prompt tokens that the cache has held, or 0 if unknown.
+	HitRate float64
 	// Started is as in Info, so that polling notices a restart.
 	Started time.Time
 }
@@ -67,14 +69,17 @@ type loadMetrics struct {
 	rankLabel        string
 	running, waiting string
 	usage, oldUsage  string
+	// hits is a share, or a count of which queries is the whole.
+	hits, queries string
 }
 
 var (
 	vllmLoads = loadMetrics{
 		rankLabel: "engine", running: "vllm:num_requests_running", waiting: "vllm:num_requests_waiting",
 		usage: "vllm:kv_cache_usage_perc", oldUsage: "vllm:gpu_cache_usage_perc",
+		hits: "vllm:prefix_cache_hits_total", queries: "vllm:prefix_cache_queries_total",
 	}
-	sglangLoads = loadMetrics{rankLabel: "dp_rank", running: "sglang:num_running_reqs", waiting: "sglang:num_queue_reqs", usage: "sglang:token_usage"}
+	sglangLoads = loadMetrics{rankLabel: "dp_rank", running: "sglang:num_running_reqs", waiting: "sglang:num_queue_reqs", usage: "sglang:token_usage", hits: "sglang:cache_hit_rate"}
 	llamaLoads  = loadMetrics{running: "llamacpp:requests_processing", waiting: "llamacpp:requests_deferred"}
 )
 
@@ -82,7 +87,7 @@ var (
 // spares the engine from writing out its histograms. In vLLM that handler is
 // behind the trailing slash. With several API servers it gives an empty page.
 func (m loadMetrics) filteredPath() string {
-	return "/metrics/?" + url.Values{"name[]": {m.running, m.waiting, m.usage, m.oldUsage, startMetric}}.Encode()
+	return "/metrics/?" + url.Values{"name[]": {m.running, m.waiting, m.usage, m.oldUsage, m.hits, m.queries, startMetric}}.Encode()
 }
 
 func (m loadMetrics) from(path string) loadReader {
@@ -128,6 +133,15 @@ func (m loadMetrics) read(page []byte, started time.Time) []Load {
 			break
 		}
 	}
+	for s := range samples(page, m.hits) {
+		find(s).HitRate = s.value
+	}
+	for s := range samples(page, m.queries) {
+		find(s).HitRate /= max(s.value, 1)
+	}
+	for i := range loads {
+		loads[i].HitRate = share(loads[i].HitRate)
+	}
 	if m == vllmLoads { // Its ranks need not start at 0: see probeVLLM.
 		for i := range slices.Backward(loads) {
 			loads[i].Rank -= loads[0].Rank
@@ -146,7 +160,7 @@ func readSGLangLoads(ctx context.Context, c *Client) ([]Load, error) {
 	for _, rank := range reply.Get("loads").Array() {
 		load := Load{
 			Rank: count(rank.Get("dp_rank")), Running: count(rank.Get("num_running_reqs")),
-			Waiting: count(rank.Get("num_waiting_reqs")), KVUsage: -1, Started: started,
+			Waiting: count(rank.Get("num_waiting_reqs")), KVUsage: -1, HitRate: share(rank.Get("cache_hit_rate").Num), Started: started,
 		}
 		if capacity := count(rank.Get("max_total_num_tokens")); capacity > 0 {
 			load.KVUsage = share(float64(count(rank.Get("num_used_tokens"))) / float64(capacity))

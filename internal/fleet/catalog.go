@@ -40,6 +40,10 @@ type view struct {
 
 // publish replaces the catalog. The caller holds the lock.
 func (f *Fleet) publish() {
+	if f.Relay != nil {
+		f.Relay.Changed() // An agent hashes no prompts, and so needs no catalog.
+		return
+	}
 	c := &catalog{names: map[string]*offer{}, hashers: map[string]*prompt.Hasher{}, servers: map[string][]*Worker{}}
 	var added []func()
 	for _, w := range f.sortedWorkers() {

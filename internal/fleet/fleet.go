@@ -41,6 +41,8 @@ type Config struct {
 	// PollInterval is the time between readings of an engine's load: a second
 	// by default. Health and models are read half as often.
 	PollInterval time.Duration
+	// Relay, if set, gets the engines' events and loads in place of the Router.
+	Relay Relay
 }
 
 // A Fleet is safe for concurrent use.
@@ -98,7 +100,9 @@ func (f *Fleet) Close() {
 }
 
 // Add starts to watch an engine, which need not be up yet.
-func (f *Fleet) Add(spec engine.Spec) (*Worker, error) {
+func (f *Fleet) Add(spec engine.Spec) (*Worker, error) { return f.add(spec, false) }
+
+func (f *Fleet) add(spec engine.Spec, remote bool) (*Worker, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if err := f.ctx.Err(); err != nil {
@@ -115,7 +119,11 @@ func (f *Fleet) Add(spec engine.Spec) (*Worker, error) {
 		return nil, err
 	}
 	f.workers[spec.ID] = w
-	f.tasks.Go(w.watch)
+	if w.remote = remote; remote {
+		f.tasks.Go(w.attend)
+	} else {
+		f.tasks.Go(w.watch)
+	}
 	f.tasks.Go(func() { w.store.Run(w.ctx) })
 	return w, nil
 }

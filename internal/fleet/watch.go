@@ -99,7 +99,7 @@ func (w *Worker) pollLoad(ctx context.Context, started time.Time) error {
 			if !load.Started.IsZero() && !started.IsZero() && !load.Started.Equal(started) {
 				return errRestarted
 			}
-			w.route.ReportLoad(time.Now(), route.Load{Rank: uint32(load.Rank), Running: load.Running, Waiting: load.Waiting, KVUsage: load.KVUsage})
+			w.route.takeLoad(load)
 		}
 		w.checkFeed()
 		flagged = w.reportRanks(flagged)

@@ -41,7 +41,8 @@ type Worker struct {
 	fleet   *Fleet
 	spec    engine.Spec
 	client  *engine.Client
-	route   *route.Worker
+	route   record
+	remote  bool             // An agent reports on it.
 	store   *follow.Follower // Nil unless the spec names a store.
 	log     *slog.Logger
 	ranked  atomic.Bool
@@ -69,7 +70,8 @@ func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
 		fleet: f, spec: spec, client: engine.NewClient(spec, f.client), log: f.Log.With("worker", spec.ID),
 		recheck: make(chan struct{}, 1), gone: make(chan struct{}), state: Starting, feed: &feed{},
 	}
-	if w.route, err = f.Router.Add(route.WorkerConfig{ID: spec.ID, Owner: w}); err != nil {
+	w.route.relay = f.Relay
+	if w.route.Worker, err = f.Router.Add(route.WorkerConfig{ID: spec.ID, Owner: w}); err != nil {
 		return nil, err
 	}
 	w.store = follow.New(spec, w.route.IndexID(), func(events []kv.Event) { w.route.Apply(time.Now(), events) }, w.log)
@@ -231,6 +233,7 @@ type Status struct {
 	Models  []string
 	// BlockSize is the one in use, which events may have corrected.
 	BlockSize int
+	Eagle     bool
 	// Events is false when the worker is routed by prediction alone.
 	Events  bool
 	Streams []engine.StreamStats
@@ -241,7 +244,7 @@ func (w *Worker) Status() Status {
 	w.fleet.mu.Lock()
 	status := Status{
 		State: w.state, Problem: w.problem, Info: w.info,
-		Models: w.config.Models, BlockSize: w.config.Space.BlockSize, Events: w.config.Events,
+		Models: w.config.Models, BlockSize: w.config.Space.BlockSize, Eagle: w.config.Space.Eagle, Events: w.config.Events,
 	}
 	streams := w.feed.streams
 	w.fleet.mu.Unlock()

@@ -19,6 +19,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/proxy"
+	"github.com/stoker-llm/stoker/internal/roster"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
@@ -37,7 +38,9 @@ type Config struct {
 	Fleet         fleet.Config
 	Proxy         proxy.Config
 	Bus           bus.Config
-	Log           *slog.Logger
+	// EngineKey is the API key of the engines that agents register, or empty.
+	EngineKey string
+	Log       *slog.Logger
 }
 
 // A Server is a running router.
@@ -47,6 +50,8 @@ type Server struct {
 	Fleet         *fleet.Fleet
 	// Bus is nil unless the configuration names one.
 	Bus *bus.Bus
+	// Roster follows the agents on the bus, and is nil without one.
+	Roster *roster.Service
 
 	front, admin *http.Server
 	serving      sync.WaitGroup
@@ -92,6 +97,12 @@ func Start(cfg Config) (_ *Server, err error) {
 		}
 		metrics.MustRegister(s.discovery.Metrics())
 	}
+	if s.Bus != nil {
+		if s.Roster, err = roster.Start(s.Bus, s.Fleet, cfg.EngineKey, cfg.Log); err != nil {
+			return nil, err
+		}
+		metrics.MustRegister(s.Roster)
+	}
 	return s, nil
 }
 
@@ -129,6 +140,9 @@ func (s *Server) Close() {
 	s.serving.Wait()
 	if s.discovery != nil {
 		s.discovery.Close()
+	}
+	if s.Roster != nil {
+		s.Roster.Close()
 	}
 	s.Fleet.Close()
 	if s.Bus != nil {

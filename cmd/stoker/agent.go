@@ -1,0 +1,48 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/agent"
+	"github.com/stoker-llm/stoker/internal/bus"
+	"github.com/stoker-llm/stoker/internal/engine"
+)
+
+type agentCommand struct {
+	Worker        []string      `required:"" sep:"none" placeholder:"SPEC" help:"The engine's URL, with optional overrides: URL,advertise=URL,id=NAME,events=tcp://HOST:PORT."`
+	Bus           bus.Config    `embed:""`
+	Listen        string        `placeholder:"ADDR" help:"Address of /health and /metrics, and of the routes to which an engine with no ZMQ pushes events and load. It has no authentication. The default is none."`
+	ShutdownGrace time.Duration `default:"30s" help:"How long to wait after SIGTERM for the engine to finish its requests."`
+}
+
+func (c *agentCommand) Run(ctx context.Context, log *slog.Logger) error {
+	specs := words(c.Worker)
+	switch {
+	case len(specs) != 1:
+		return errors.New("an agent takes one --worker; run one beside each engine")
+	case c.ShutdownGrace < 0:
+		return errors.New("--shutdown-grace must not be negative")
+	}
+	spec, err := engine.ParseSpec(specs[0])
+	if err != nil {
+		return fmt.Errorf("--worker: %w", err)
+	}
+	running, err := agent.Start(agent.Config{Worker: spec, Bus: c.Bus, Listen: c.Listen, Log: log})
+	if err != nil {
+		return err
+	}
+	defer running.Close()
+	log.Info("agent started", "worker", spec.ID, "advertise", spec.Advertise, "instance", running.Instance(), "listen", running.URL)
+	<-ctx.Done()
+	log.Info("draining", "grace", c.ShutdownGrace)
+	grace, cancel := context.WithTimeout(context.Background(), c.ShutdownGrace)
+	defer cancel()
+	if !running.Drain(grace) {
+		log.Warn("the engine may still have requests at the end of --shutdown-grace")
+	}
+	return nil
+}

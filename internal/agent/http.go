@@ -1,0 +1,151 @@
+package agent
+
+import (
+	"encoding/json/v2"
+	"errors"
+	"fmt"
+	"io"
+	"mime"
+	"net/http"
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/stoker-llm/stoker/internal/wire"
+)
+
+// maxPush bounds a body. The tokens of a prompt of two million fit.
+const maxPush = 16 << 20
+
+func (a *Agent) routes() http.Handler {
+	metrics := prometheus.NewRegistry()
+	metrics.MustRegister(a.bus, collector{a})
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
+	mux.HandleFunc("GET /health", a.health)
+	mux.HandleFunc("GET /load", func(w http.ResponseWriter, _ *http.Request) {
+		writeJSON(w, http.StatusOK, map[string]any{"loads": a.loads()})
+	})
+	mux.Handle("POST /events", takeJSON(a.pushEvents))
+	mux.Handle("POST /load", takeJSON(a.pushLoad))
+	return mux
+}
+
+func (a *Agent) health(w http.ResponseWriter, _ *http.Request) {
+	var serving bool
+	a.publisher.Read(func(*Reporter) { serving = a.serving })
+	switch {
+	case !serving:
+		writeError(w, http.StatusServiceUnavailable, errors.New("the engine is not ready, or is draining"))
+	case !a.bus.Connected():
+		writeError(w, http.StatusServiceUnavailable, errors.New("the bus is unreachable"))
+	}
+}
+
+func (a *Agent) pushEvents(body []byte) error {
+	p, err := parsePush(body, a.config.Worker.Repeats)
+	if err != nil {
+		return err
+	}
+	if len(a.worker.Status().Streams) > 0 {
+		return errors.New("the engine's events are read from its socket; add events=off to --worker to push them instead")
+	}
+	a.publisher.Update(func(r *Reporter) {
+		if err = a.checkRank(p.rank); err != nil {
+			return
+		}
+		if p.blockSize != 0 && p.blockSize != a.pushedBlockSize {
+			for rank := range uint32(len(r.ranks)) {
+				r.Reset(rank)
+			}
+			a.pushedBlockSize = p.blockSize
+			relay{a}.Changed()
+		}
+		r.Apply(p.events)
+	})
+	return err
+}
+
+func (a *Agent) pushLoad(body []byte) error {
+	load, err := parseLoad(body)
+	if err != nil {
+		return err
+	}
+	a.publisher.Update(func(r *Reporter) {
+		if err = a.checkRank(load.Rank); err == nil {
+			a.pushesLoad = true
+			r.SetLoad(a.complete(load))
+		}
+	})
+	return err
+}
+
+// checkRank lets any rank pass until the engine has said how many it has.
+func (a *Agent) checkRank(rank uint32) error {
+	ranks := a.registration.Ranks
+	if ranks == 0 {
+		ranks = wire.MaxRanks
+	}
+	if int(rank) >= ranks {
+		return fmt.Errorf("the rank is %d, and the engine's last is %d", rank, ranks-1)
+	}
+	return nil
+}
+
+// takeJSON makes a route of a function that takes all of a body or none of it.
+func takeJSON(take func(body []byte) error) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		// A web page cannot send this type to another origin unasked.
+		if kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind != "application/json" {
+			writeError(w, http.StatusUnsupportedMediaType, errors.New("the Content-Type must be application/json"))
+			return
+		}
+		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxPush))
+		if _, tooBig := errors.AsType[*http.MaxBytesError](err); tooBig {
+			writeError(w, http.StatusRequestEntityTooLarge, fmt.Errorf("the body is over the limit of %d bytes", maxPush))
+			return
+		}
+		if err == nil {
+			err = take(body)
+		}
+		if err != nil {
+			writeError(w, http.StatusBadRequest, err)
+			return
+		}
+		w.WriteHeader(http.StatusNoContent)
+	}
+}
+
+func writeError(w http.ResponseWriter, status int, err error) {
+	writeJSON(w, status, map[string]any{"error": map[string]string{"message": strings.ToValidUTF8(fmt.Sprintf("%.400v", err), "")}})
+}
+
+func writeJSON(w http.ResponseWriter, status int, value any) {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	_ = json.MarshalWrite(w, value) // It fails only if the client has gone.
+}
+
+var (
+	blocksDesc  = prometheus.NewDesc("stoker_agent_blocks", "Blocks in the local index.", nil, nil)
+	droppedDesc = prometheus.NewDesc("stoker_agent_dropped_blocks_total", "Blocks that did not fit the local index.", nil, nil)
+	eventsDesc  = prometheus.NewDesc("stoker_agent_events_total", "Events given to the bus, or skipped because the queue was full.", []string{"result"}, nil)
+	queriesDesc = prometheus.NewDesc("stoker_agent_queries_total", "Routers' queries, by their answer.", []string{"answer"}, nil)
+)
+
+type collector struct{ *Agent }
+
+func (c collector) Describe(out chan<- *prometheus.Desc) { prometheus.DescribeByCollect(c, out) }
+
+func (c collector) Collect(out chan<- prometheus.Metric) {
+	var n Stats
+	c.publisher.Read(func(r *Reporter) { n = r.Stats() })
+	out <- prometheus.MustNewConstMetric(blocksDesc, prometheus.GaugeValue, float64(n.Blocks))
+	out <- prometheus.MustNewConstMetric(droppedDesc, prometheus.CounterValue, float64(n.Dropped))
+	out <- prometheus.MustNewConstMetric(eventsDesc, prometheus.CounterValue, float64(n.Events), "published")
+	out <- prometheus.MustNewConstMetric(eventsDesc, prometheus.CounterValue, float64(n.Skipped), "skipped")
+	for answer := wire.WorkerAnswer; answer <= wire.Refused; answer++ {
+		out <- prometheus.MustNewConstMetric(queriesDesc, prometheus.CounterValue, float64(n.Queries[answer]), answer.String())
+	}
+}

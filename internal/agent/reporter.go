@@ -1,0 +1,258 @@
+package agent
+
+import (
+	"cmp"
+	"fmt"
+	"reflect"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/wire"
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// defaultLogBlocks bounds a rank's event log. It is half a minute of a busy GPU.
+const defaultLogBlocks = 1 << 16
+
+// A Reporter is an agent's side of the protocol. It does no I/O and reads no
+// clock, and is not safe for concurrent use.
+type Reporter struct {
+	instance  wire.Instance
+	logBlocks int
+
+	registration wire.Registration
+	revision     uint64
+	serving      bool
+	serial       uint64
+	nextBeat     time.Time
+	ranks        []*rank
+	stats        Stats
+}
+
+type rank struct {
+	ledger    ledger
+	log       eventLog
+	changes   merger
+	published uint64 // The id of the last event that was handed out, or given up.
+	load      wire.Load
+	newLoad   bool
+}
+
+// Stats describes a Reporter.
+type Stats struct {
+	// Blocks is how many the local index has.
+	Blocks int
+	// Events counts those handed out to publish, and Skipped those that left the
+	// log first. Dropped counts blocks that did not fit the local index.
+	Events, Skipped, Dropped uint64
+	// Queries counts answers, by kind.
+	Queries [wire.Refused + 1]uint64
+}
+
+// NewReporter returns the reporter of one instance, which is silent until Register.
+// Each rank's log holds events of up to logBlocks blocks, or a default if that is 0.
+func NewReporter(instance wire.Instance, logBlocks int) *Reporter {
+	return &Reporter{instance: instance, logBlocks: cmp.Or(logBlocks, defaultLogBlocks)}
+}
+
+// Register says that the worker can serve, and what it is now.
+func (r *Reporter) Register(registration wire.Registration) {
+	if !r.serving || !sameRegistration(r.registration, registration) {
+		r.revision++
+		r.Greet()
+	}
+	r.registration, r.serving = registration, true
+	r.rank(uint32(registration.Ranks - 1))
+}
+
+// sameRegistration passes over the models' entries, which vLLM stamps anew each time that it is asked.
+func sameRegistration(a, b wire.Registration) bool {
+	for _, r := range []*wire.Registration{&a, &b} {
+		r.Models = append([]wire.Model(nil), r.Models...)
+		for i := range r.Models {
+			r.Models[i].Entry = nil
+		}
+	}
+	return reflect.DeepEqual(a, b)
+}
+
+// Withdraw says that the worker must get no new requests.
+func (r *Reporter) Withdraw() {
+	if r.serving {
+		r.serving = false
+		r.Greet()
+	}
+}
+
+// Greet makes a heartbeat due now.
+func (r *Reporter) Greet() { r.nextBeat = time.Time{} }
+
+// rank returns a rank below wire.MaxRanks, which it adds if need be.
+func (r *Reporter) rank(n uint32) *rank {
+	for len(r.ranks) <= int(n) {
+		added := &rank{log: eventLog{maxBlocks: r.logBlocks}}
+		added.changes.emit = added.log.add
+		r.ranks = append(r.ranks, added)
+	}
+	return r.ranks[n]
+}
+
+// Apply takes in an engine's events, and keeps none of their slices.
+func (r *Reporter) Apply(events []kv.Event) {
+	for i := range events {
+		if e := &events[i]; e.Rank < wire.MaxRanks {
+			k := r.rank(e.Rank)
+			k.ledger.apply(e, &k.changes)
+		}
+	}
+}
+
+// Reset forgets a rank's blocks.
+func (r *Reporter) Reset(rank uint32) {
+	if int(rank) < len(r.ranks) {
+		r.ranks[rank].ledger.reset(&r.ranks[rank].changes)
+	}
+}
+
+// SetLoad takes in a reading of a rank's load.
+func (r *Reporter) SetLoad(load wire.Load) {
+	if load.Rank < wire.MaxRanks {
+		k := r.rank(load.Rank)
+		load.Reading = k.load.Reading
+		k.newLoad = k.newLoad || load != k.load || load.Reading == 0
+		k.load = load
+		k.load.Reading++
+	}
+}
+
+// Loads returns the latest load of each rank that has one.
+func (r *Reporter) Loads() (loads []wire.Load) {
+	for _, k := range r.ranks {
+		if k.load.Reading > 0 {
+			loads = append(loads, k.load)
+		}
+	}
+	return loads
+}
+
+// Due returns the reports to publish now, in order, and the latest time to call
+// it again. It does not matter whether they arrive.
+func (r *Reporter) Due(now time.Time) (reports [][]byte, next time.Time) {
+	add := func(report wire.Report) {
+		report.Instance = r.instance
+		reports = append(reports, report.Append(make([]byte, 0, 64+len(report.Events))))
+	}
+	var loads []wire.Load
+	for n, k := range r.ranks {
+		k.changes.flush()
+		if r.serving && n < r.registration.Ranks {
+			first := max(k.published+1, k.log.first())
+			r.stats.Skipped += first - k.published - 1
+			for _, b := range k.log.read(first, k.log.last) {
+				add(wire.Report{Kind: wire.EventsReport, Rank: uint32(n), First: first, Events: b.encoded})
+				first += uint64(b.events)
+				r.stats.Events += uint64(b.events)
+			}
+			if k.newLoad {
+				loads = append(loads, k.load)
+			}
+		}
+		k.published, k.newLoad = k.log.last, false
+	}
+	switch {
+	case !now.Before(r.nextBeat):
+		r.nextBeat = now.Add(wire.Heartbeat)
+		if r.serving {
+			add(r.beat())
+		} else if r.revision > 0 {
+			r.serial++
+			add(wire.Report{Kind: wire.LeaveReport, Serial: r.serial})
+		}
+	case len(loads) > 0:
+		add(wire.Report{Kind: wire.LoadReport, Loads: loads})
+	}
+	return reports, r.nextBeat
+}
+
+func (r *Reporter) beat() wire.Report {
+	r.serial++
+	beat := wire.Report{Kind: wire.BeatReport, Instance: r.instance, Serial: r.serial, Revision: r.revision, Loads: r.Loads()}
+	for _, k := range r.ranks[:r.registration.Ranks] {
+		beat.Positions = append(beat.Positions, k.position())
+	}
+	return beat
+}
+
+func (k *rank) position() wire.Position {
+	k.changes.flush()
+	return wire.Position{Last: k.log.last, Digest: k.ledger.digest}
+}
+
+// Answer returns the parts of the reply to a query, of which there is at least one.
+func (r *Reporter) Answer(message []byte) (parts [][]byte, err error) {
+	var query wire.Query
+	if err := query.Decode(message); err != nil {
+		return nil, err
+	}
+	reply := wire.Reply{Instance: r.instance, Rank: query.Rank}
+	bodies := r.answer(query, &reply)
+	if len(bodies) == 0 {
+		bodies = batches{{}}
+	}
+	r.stats.Queries[reply.Answer]++
+	for i, body := range bodies {
+		reply.Part, reply.Parts, reply.Body = i, len(bodies), body.encoded
+		parts = append(parts, reply.Append(nil))
+	}
+	return parts, nil
+}
+
+func (r *Reporter) answer(query wire.Query, reply *wire.Reply) (bodies batches) {
+	refuse := func(format string, args ...any) batches {
+		reply.Answer = wire.Refused
+		return batches{{encoded: fmt.Appendf(nil, format, args...)}}
+	}
+	switch {
+	case !r.serving:
+		return refuse("the worker is not serving")
+	case query.Topic == wire.AboutWorker:
+		body, err := (&wire.Description{Beat: r.beat(), Registration: r.registration}).Encode()
+		if err != nil {
+			return refuse("%v", err)
+		}
+		reply.Answer = wire.WorkerAnswer
+		return batches{{encoded: body}}
+	case int(query.Rank) >= r.registration.Ranks:
+		return refuse("the worker has %d ranks", r.registration.Ranks)
+	}
+	k := r.ranks[query.Rank]
+	switch reply.Position = k.position(); {
+	case query.Last != 0 && query.Last < query.First:
+		reply.Answer = wire.InvalidRange
+	case query.First > k.log.last:
+		reply.Answer = wire.TooNew
+	case query.First < k.log.first():
+		reply.Answer = wire.SnapshotAnswer
+		out := merger{emit: func(e *wire.Event) {
+			to := bodies.room(e.Blocks())
+			to.encoded = e.Append(to.encoded)
+		}}
+		k.ledger.snapshot(&out)
+		out.flush()
+	default:
+		if query.Last != 0 && query.Last < k.log.last {
+			reply.Position = wire.Position{Last: query.Last}
+		}
+		reply.Answer, bodies = wire.EventsAnswer, k.log.read(query.First, reply.Position.Last)
+	}
+	return bodies
+}
+
+// Stats returns the figures so far.
+func (r *Reporter) Stats() Stats {
+	stats := r.stats
+	for _, k := range r.ranks {
+		stats.Blocks += k.ledger.size
+		stats.Dropped += k.ledger.dropped
+	}
+	return stats
+}

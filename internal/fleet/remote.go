@@ -1,0 +1,87 @@
+package fleet
+
+import (
+	"cmp"
+	"net"
+	"net/url"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+// AddRemote adds a worker that an agent reports on, so that the fleet neither
+// probes nor polls it. It gets no requests until Admit. If such a worker has the
+// id already, it is updated and stops draining, or is replaced if it has another URL.
+func (f *Fleet) AddRemote(spec engine.Spec, info engine.Info, events bool) (*Worker, error) {
+	w := f.Worker(spec.ID)
+	if w != nil && w.remote && (w.URL != spec.URL || !w.Resume()) {
+		w.evict()
+		w = nil
+	}
+	if w == nil || !w.remote {
+		var err error
+		if w, err = f.add(spec, true); err != nil {
+			return nil, err
+		}
+	}
+	w.change(func() { w.info, w.feed.live = info, events })
+	return w, nil
+}
+
+// Route returns the router's record of the worker, for an agent's reports to be applied to.
+func (w *Worker) Route() *route.Worker { return w.route.Worker }
+
+// Admit lets a new worker of AddRemote have requests.
+func (w *Worker) Admit() { w.setReady(Starting) }
+
+func (w *Worker) setReady(from State) {
+	w.change(func() {
+		if w.state == from {
+			w.state, w.problem = Ready, ""
+		}
+	})
+}
+
+// evict frees the worker's id now. Its requests run on.
+func (w *Worker) evict() {
+	w.change(func() {
+		w.stop()
+		if w.fleet.workers[w.ID] == w {
+			delete(w.fleet.workers, w.ID)
+			w.route.Remove()
+		}
+		w.state = Down // So that leave does not remove its successor.
+	})
+}
+
+// attend stands in for watch. An agent cannot tell whether this router reaches
+// its engine, and may itself be out of reach, so after a failure to connect the
+// router tries the port until it opens.
+func (w *Worker) attend() {
+	defer w.leave()
+	for wait := w.fleet.PollInterval; sleep(w.ctx, wait, w.recheck); {
+		w.Conns.Prune()
+		if wait = 5 * w.fleet.PollInterval; w.Status().State != Down {
+			continue
+		}
+		if w.accepts() {
+			w.setReady(Down)
+		} else {
+			wait = w.fleet.PollInterval
+		}
+	}
+}
+
+func (w *Worker) accepts() bool {
+	base, err := url.Parse(w.URL)
+	if err != nil {
+		return false
+	}
+	dialer := net.Dialer{Timeout: checkTimeout}
+	conn, err := dialer.DialContext(w.ctx, "tcp", net.JoinHostPort(base.Hostname(), cmp.Or(base.Port(), base.Scheme)))
+	if err != nil {
+		return false
+	}
+	conn.Close()
+	return true
+}

@@ -1,0 +1,122 @@
+package wire
+
+import (
+	"encoding/json/jsontext"
+	"encoding/json/v2"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+)
+
+// A Registration is all that a router needs to know of a worker. It holds no credentials.
+type Registration struct {
+	ID  string `json:"id"`
+	URL string `json:"url"`
+	// Started is when the agent started, in Unix nanoseconds. Of two agents for one URL, the later has the worker.
+	Started   int64       `json:"started,string"`
+	Engine    engine.Kind `json:"engine"`
+	Version   string      `json:"version,omitzero"`
+	Models    []Model     `json:"models"`
+	Tokenizer string      `json:"tokenizer,omitzero"`
+	Ranks     int         `json:"ranks"`
+	BlockSize int         `json:"block_size"`
+	Eagle     bool        `json:"eagle,omitzero"`
+	// CacheTokens and Slots are for each rank, and 0 when unknown.
+	CacheTokens int `json:"cache_tokens,omitzero"`
+	Slots       int `json:"slots,omitzero"`
+	// Events is false when routers must rely on prediction.
+	Events   bool     `json:"events"`
+	Warnings []string `json:"warnings,omitempty"`
+}
+
+// A Model is an engine.Model.
+type Model struct {
+	ID         string         `json:"id"`
+	Aliases    []string       `json:"aliases,omitempty"`
+	Root       string         `json:"root,omitzero"`
+	Parent     string         `json:"parent,omitzero"`
+	MaxContext int            `json:"max_context,omitzero"`
+	Entry      jsontext.Value `json:"entry"`
+}
+
+// Register describes a worker. The block size in info must be the one in use.
+func Register(spec engine.Spec, info engine.Info, events bool) Registration {
+	r := Registration{
+		ID: spec.ID, URL: spec.Advertise, Engine: info.Kind, Version: info.Version, Tokenizer: info.Tokenizer,
+		Ranks: info.Ranks, BlockSize: info.BlockSize, Eagle: info.Eagle, CacheTokens: info.CapacityTokens, Slots: info.Slots,
+		Events: events, Warnings: info.Warnings,
+	}
+	for _, m := range info.Models {
+		r.Models = append(r.Models, Model{m.ID, m.Aliases, m.Root, m.Parent, m.MaxContext, m.JSON})
+	}
+	return r
+}
+
+// Info is the reverse of Register.
+func (r *Registration) Info() engine.Info {
+	info := engine.Info{
+		Kind: r.Engine, Version: r.Version, Tokenizer: r.Tokenizer, Ranks: r.Ranks, BlockSize: r.BlockSize, Eagle: r.Eagle,
+		CapacityTokens: r.CacheTokens, Slots: r.Slots, Warnings: r.Warnings,
+	}
+	for _, m := range r.Models {
+		info.Models = append(info.Models, engine.Model{ID: m.ID, Aliases: m.Aliases, Root: m.Root, Parent: m.Parent, MaxContext: m.MaxContext, JSON: m.Entry})
+	}
+	return info
+}
+
+// Spec returns the spec with which a router reaches the worker. The key may be empty.
+func (r *Registration) Spec(apiKey string) (engine.Spec, error) {
+	if strings.Contains(r.URL+r.ID, ",") || strings.Contains(r.URL, "@") {
+		return engine.Spec{}, errors.New("the URL or the id holds a comma or credentials")
+	}
+	text := r.URL + ",id=" + r.ID
+	if apiKey != "" {
+		text += ",api-key=" + apiKey
+	}
+	spec, err := engine.ParseSpec(text)
+	if err == nil && spec.ID != r.ID {
+		err = errors.New("the id starts or ends with a space")
+	}
+	return spec, err
+}
+
+// A Description is the body of a WorkerAnswer.
+type Description struct {
+	Beat         Report
+	Registration Registration
+}
+
+// An engine's own entry for a model is passed on as it is.
+var lenient = json.JoinOptions(jsontext.AllowInvalidUTF8(true), jsontext.AllowDuplicateNames(true))
+
+// Encode returns the description's encoding.
+func (d *Description) Encode() ([]byte, error) {
+	beat := d.Beat.Append(nil)
+	text, err := json.Marshal(&d.Registration, lenient)
+	return slices.Concat(appendNumbers(nil, uint64(len(beat))), beat, text), err
+}
+
+// Decode fills in a zero description, and checks it.
+func (d *Description) Decode(data []byte) error {
+	const maxBlockSize = 1 << 20
+	r, reg := reader{data: data}, &d.Registration
+	if err := d.Beat.Decode(r.bytes(r.count(len(data)))); err != nil {
+		return err
+	}
+	if err := json.Unmarshal(r.rest(), reg, lenient); err != nil {
+		return err
+	}
+	switch {
+	case d.Beat.Kind != BeatReport || reg.Ranks < 1 || reg.Ranks != len(d.Beat.Positions):
+		return fmt.Errorf("the registration has %d ranks and its beat %d", reg.Ranks, len(d.Beat.Positions))
+	case reg.BlockSize < 1 || reg.BlockSize > maxBlockSize || reg.CacheTokens < 0 || reg.Slots < 0:
+		return errors.New("the block size, capacity or slots are out of range")
+	case len(reg.Models) == 0 || slices.ContainsFunc(reg.Models, func(m Model) bool { return m.ID == "" || m.Entry.Kind() != '{' }):
+		return errors.New("there is no model, or one lacks its id or entry")
+	}
+	_, err := reg.Spec("")
+	return err
+}
