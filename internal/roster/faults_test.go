@@ -132,13 +132,19 @@ func simulate(seed uint64) (*world, error) {
 	if err := w.verify(); err != nil {
 		return w, err
 	}
-	// A fleet with no faults needs no repair.
-	before := w.routers[0].roster.Stats()
+	// With no faults, a router needs no repair unless an agent's small queue overflows.
+	skipped := func() (n uint64) {
+		for _, e := range w.engines {
+			n += e.agent.Stats().Skipped
+		}
+		return n
+	}
+	before, skippedBefore := w.routers[0].roster.Stats(), skipped()
 	for range 30 {
 		w.at(w.now.Add(time.Duration(w.Int64N(1e9))), w.engines[w.IntN(len(w.engines))].work)
 	}
 	w.run(w.now.Add(2 * wire.Heartbeat))
-	if after := w.routers[0].roster.Stats(); after.Snapshots+after.Replays != before.Snapshots+before.Replays {
+	if after := w.routers[0].roster.Stats(); after.Divergences != before.Divergences || after.Gaps != before.Gaps && skipped() == skippedBefore {
 		return w, fmt.Errorf("a calm fleet was repaired: %+v, then %+v", before, after)
 	}
 	return w, w.verify()

@@ -14,6 +14,10 @@ import (
 // Beyond it the oldest go, and are asked for afterwards.
 const maxHeldBytes = 1 << 20
 
+// A reply can overtake a beat. But when maxAhead beats in a row are behind the
+// cursor, it was moved by events that were not the agent's.
+const maxAhead = 3
+
 // A mirror follows one rank. While its task is wanted it is recovering: it
 // leaves the index as it is, and holds live batches.
 type mirror struct {
@@ -25,6 +29,7 @@ type mirror struct {
 	cursor uint64 // The id of the last event applied.
 	// reported is the highest id that a beat has given.
 	reported  uint64
+	ahead     int // Beats in a row that were behind the cursor.
 	held      []heldBatch
 	heldBytes int
 	reading   uint64 // Of the last load.
@@ -92,8 +97,15 @@ func (k *mirror) label(events []kv.Event) []kv.Event {
 // compare checks the rank against a position that its agent reported.
 func (r *Roster) compare(k *mirror, at wire.Position) {
 	k.reported = max(k.reported, at.Last)
+	if k.ahead++; at.Last >= k.cursor || k.wanted {
+		k.ahead = 0
+	}
 	switch {
 	case k.wanted:
+	case k.ahead == maxAhead:
+		r.stats.Divergences++
+		k.doubt()
+		r.want(&k.task)
 	case at.Last > k.cursor:
 		r.stats.Gaps++
 		r.want(&k.task)
@@ -151,7 +163,7 @@ func (r *Roster) recovered(k *mirror, q *query, reply *wire.Reply) error {
 	return nil
 }
 
-// doubt forgets the ids that led to a query which the agent found too new.
+// doubt forgets ids that the agent does not know of, and asks for a snapshot next.
 func (k *mirror) doubt() {
 	k.based, k.reported, k.held, k.heldBytes = false, 0, nil, 0
 }

@@ -171,7 +171,7 @@ func TestAnEnginePushesEventsAndLoad(t *testing.T) {
 	r := startCold(t, nil, joining(b.URL))
 	r.awaitState(worker, fleet.Ready)
 	push := func(path, body string) reply {
-		return r.do(http.MethodPost, a.URL+path, []byte(body), "Content-Type", "application/json")
+		return r.do(http.MethodPost, a.URL+path, body)
 	}
 	prompt := object{"model": "m", "prompt": []int{1, 2, 3, 4, 5, 6, 7}}
 	push("/events", `{"events":[{"type":"stored","block_hashes":[-1,"18446744073709551614"],"token_ids":[1,2,3,4]},
