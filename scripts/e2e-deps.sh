@@ -25,3 +25,5 @@ if [ ! -x .cache/llama/bin/llama-server ]; then
 fi
 
 [ -f .cache/smollm2.gguf ] || .cache/vllm/bin/python scripts/make_gguf.py "$model" .cache/smollm2.gguf
+
+scripts/nats-server.sh

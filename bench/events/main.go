@@ -22,6 +22,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
+	"github.com/stoker-llm/stoker/bench/internal/workload"
 	"github.com/stoker-llm/stoker/index"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/trace"
@@ -52,11 +53,11 @@ func main() {
 }
 
 func run(traces, profile string) error {
-	name, workload, err := load(traces)
+	name, requests, err := workload.Conversation(traces)
 	if err != nil {
 		return err
 	}
-	workload = slices.DeleteFunc(workload, func(r trace.Request) bool { return r.Arrival > span })
+	requests = slices.DeleteFunc(requests, func(r trace.Request) bool { return r.Arrival > span })
 	dir, err := os.MkdirTemp("", "stoker-events")
 	if err != nil {
 		return err
@@ -65,7 +66,7 @@ func run(traces, profile string) error {
 	recordings := map[int]recording{}
 	blockSizes := []int{16, 64}
 	for _, blockSize := range blockSizes {
-		if recordings[blockSize], err = record(filepath.Join(dir, strconv.Itoa(blockSize)), workload, blockSize); err != nil {
+		if recordings[blockSize], err = record(filepath.Join(dir, strconv.Itoa(blockSize)), requests, blockSize); err != nil {
 			return err
 		}
 	}
@@ -81,7 +82,7 @@ func run(traces, profile string) error {
 		defer pprof.StopCPUProfile()
 	}
 	fmt.Fprintf(os.Stderr, "The fleet is simulated: 1,000 reference engines, one a GPU, each with %.2f requests a second of %s, routed round-robin.\n",
-		workload.Rate()/engines, name)
+		requests.Rate()/engines, name)
 	var rows []measure.Row
 	for _, blockSize := range blockSizes {
 		more, err := measureRecording(fmt.Sprintf("%d-token blocks: ", blockSize), recordings[blockSize])
@@ -91,19 +92,6 @@ func run(traces, profile string) error {
 		rows = append(rows, more...)
 	}
 	return measure.Report("events", rows)
-}
-
-func load(dir string) (name string, workload trace.Trace, err error) {
-	if dir == "" {
-		workload, err = trace.Generate("chat", trace.Params{Requests: 10_000, Seed: 1})
-		return "generated chat", workload, err
-	}
-	paths, _ := filepath.Glob(filepath.Join(dir, "*conversation*.jsonl*")) // A bad pattern matches nothing.
-	if len(paths) == 0 {
-		return "", nil, fmt.Errorf("%s has no *conversation*.jsonl trace", dir)
-	}
-	workload, err = trace.Open(paths[0])
-	return filepath.Base(paths[0]), workload, err
 }
 
 // measureRecording reads a recording both flat out, when reads are full, and at

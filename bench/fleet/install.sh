@@ -1,0 +1,2 @@
+#!/usr/bin/env bash
+# This part has no peer, and its bus is the embedded server.
