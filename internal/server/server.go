@@ -18,6 +18,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/discovery"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/leanconn"
 	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/roster"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -116,7 +117,7 @@ func (s *Server) listen(address string, handler http.Handler, log *slog.Logger) 
 		MaxHeaderBytes: maxHeaderBytes, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout,
 	}
 	s.serving.Go(func() {
-		if err := server.Serve(listener); err != http.ErrServerClosed {
+		if err := server.Serve(leanconn.Listener{Listener: listener}); err != http.ErrServerClosed {
 			log.Error("stopped listening", "address", address, "error", err)
 		}
 	})

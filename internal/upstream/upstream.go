@@ -19,6 +19,8 @@ import (
 	"strconv"
 	"sync"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/leanconn"
 )
 
 const (
@@ -27,6 +29,8 @@ const (
 	maxIdleTime  = 4 * time.Second
 	maxIdleConns = 256
 	maxHeadBytes = 1 << 20
+	// maxCopiedBody is the largest body that is joined to the head for one plain write.
+	maxCopiedBody = 1 << 10
 )
 
 // ErrUnreachable marks a failure to connect: the engine has seen nothing of the request.
@@ -186,6 +190,7 @@ func (p *Pool) dial(ctx context.Context) (*conn, error) {
 	if err != nil {
 		return nil, err
 	}
+	socket = leanconn.Wrap(socket)
 	c := &conn{Conn: socket, limit: io.LimitedReader{R: socket}}
 	c.reader = bufio.NewReaderSize(&c.limit, 2048)
 	return c, nil
@@ -207,6 +212,11 @@ func (c *conn) send(p *Pool, req *Request) error {
 	}
 	c.head = append(strconv.AppendInt(c.head, int64(len(req.Body)), 10), "\r\n"...)
 	c.head = append(append(c.head, req.Header...), "\r\n"...)
+	if len(req.Body) <= maxCopiedBody {
+		c.head = append(c.head, req.Body...)
+		_, err := c.Write(c.head)
+		return err
+	}
 	_, err := (&net.Buffers{c.head, req.Body}).WriteTo(c.Conn)
 	return err
 }

@@ -10,6 +10,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/leanconn"
 )
 
 // A SocketType is the role of our side of a connection.
@@ -42,6 +44,7 @@ func Dial(ctx context.Context, endpoint Endpoint, role SocketType, options Optio
 
 // open shakes hands on conn, which it closes on failure.
 func open(ctx context.Context, conn net.Conn, role SocketType, options Options) (*Conn, error) {
+	conn = leanconn.Wrap(conn)
 	c := &Conn{conn: conn, options: options, nextBeat: time.Now().Add(options.Heartbeat)}
 	c.release = context.AfterFunc(ctx, func() { conn.Close() })
 	if err := c.handshake(role, c.nextBeat); err != nil {
