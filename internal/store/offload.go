@@ -239,9 +239,19 @@ func (s *Store) planWrites(now time.Time) (batch []transfer) {
 			s.stats.OverBudget++
 			continue
 		}
-		if _, err := s.begin(s.disk, key, pool.None, 0); err == nil {
+		if s.beginOnDisk(key, parent) {
 			batch, room = append(batch, transfer{id: id, buffer: buffer, record: s.record(id)}), room-len(buffer)
 		}
 	}
 	return batch
+}
+
+// beginOnDisk holds the parent meanwhile, whose own copy would otherwise be a likely victim.
+func (s *Store) beginOnDisk(key Key, parent pool.ID) bool {
+	if parent != pool.None {
+		s.pool.Hold(parent)
+		defer s.pool.Release(parent)
+	}
+	_, err := s.begin(s.disk, key, pool.None, 0)
+	return err == nil
 }

@@ -66,7 +66,7 @@ func (f osFolder) Open(name string, direct bool) (File, error) {
 		return nil, err
 	}
 	if direct {
-		bypassCache(file)
+		BypassCache(file)
 	}
 	_ = f.dir.Sync() // Some file systems cannot, and a lost file is only an empty cache.
 	return osFile{file}, nil
