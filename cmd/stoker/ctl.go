@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"net/http"
 	"net/url"
 	"os"
@@ -22,6 +23,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/stoker-llm/stoker/internal/admin"
+	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/store/control"
 )
 
@@ -34,8 +36,12 @@ const (
 )
 
 type ctlCommand struct {
-	Admin string `placeholder:"ADDR" help:"Admin port of a router or a store. The default is 127.0.0.1:8081, or for pools 127.0.0.1:8082."`
-	JSON  bool   `help:"Print the reply as JSON."`
+	Admin string     `placeholder:"ADDR" help:"Admin port of a router or a store. The default is 127.0.0.1:8081, or for pools 127.0.0.1:8082."`
+	JSON  bool       `help:"Print the reply as JSON."`
+	Store string     `placeholder:"NAME" help:"Reach the store of this --name over the bus, in place of --admin."`
+	Bus   bus.Config `embed:""`
+
+	out io.Writer // Standard output, if nil.
 
 	Status  ctlStatus  `cmd:"" help:"List a router's workers or a store's pools."`
 	Explain ctlExplain `cmd:"" help:"Show where a router would send a request, and why."`
@@ -49,18 +55,22 @@ type ctlStatus struct {
 }
 
 func (c *ctlStatus) Run(ctx context.Context, ctl *ctlCommand) error {
+	request := control.Request{Operation: control.OpStatus, Tier: c.Tier, Worker: c.Worker}
 	if c.Tier != "" {
 		var pool control.Pool
-		if err := ctl.call(ctx, storeAdmin, http.MethodGet, "/pools/"+url.PathEscape(c.Tier)+workerQuery(c.Worker), nil, &pool); err != nil {
+		if err := ctl.askStore(ctx, request, &pool); err != nil {
 			return err
 		}
 		return ctl.print(pool, poolRows(pool))
 	}
 	var fleet workerList
-	err := ctl.call(ctx, routerAdmin, http.MethodGet, "/workers", nil, &fleet)
-	if refusal, ok := errors.AsType[*control.Error](err); ok && refusal.Status == http.StatusNotFound {
+	var err error
+	if ctl.Store == "" {
+		err = ctl.askRouter(ctx, http.MethodGet, "/workers", nil, &fleet)
+	}
+	if refusal, ok := errors.AsType[*control.Error](err); ctl.Store != "" || ok && refusal.Status == http.StatusNotFound {
 		var list control.PoolList
-		if err := ctl.call(ctx, routerAdmin, http.MethodGet, "/pools"+workerQuery(c.Worker), nil, &list); err != nil {
+		if err := ctl.askStore(ctx, request, &list); err != nil {
 			return err
 		}
 		return ctl.print(list, poolRows(list.Pools...))
@@ -113,7 +123,7 @@ func (c *ctlExplain) Run(ctx context.Context, ctl *ctlCommand) (err error) {
 		return err
 	}
 	var e admin.Explanation
-	if err := ctl.call(ctx, routerAdmin, http.MethodPost, "/explain", body, &e); err != nil {
+	if err := ctl.askRouter(ctx, http.MethodPost, "/explain", body, &e); err != nil {
 		return err
 	}
 	rows := [][]any{{"WORKER", "RANK", "IN FLIGHT", "COST MS", "PROMPT", "DEVICE", "HOST", "DISK", "PREDICTED", ""}}
@@ -133,7 +143,7 @@ type ctlDrain struct {
 
 func (c *ctlDrain) Run(ctx context.Context, ctl *ctlCommand) error {
 	var worker admin.Worker
-	if err := ctl.call(ctx, routerAdmin, http.MethodDelete, "/workers/"+url.PathEscape(c.ID), nil, &worker); err != nil {
+	if err := ctl.askRouter(ctx, http.MethodDelete, "/workers/"+url.PathEscape(c.ID), nil, &worker); err != nil {
 		return err
 	}
 	if worker.InFlight > 0 {
@@ -142,7 +152,7 @@ func (c *ctlDrain) Run(ctx context.Context, ctl *ctlCommand) error {
 	for draining := worker.State != "removed"; draining; {
 		time.Sleep(drainPoll)
 		var fleet workerList
-		if err := ctl.call(ctx, routerAdmin, http.MethodGet, "/workers", nil, &fleet); err != nil {
+		if err := ctl.askRouter(ctx, http.MethodGet, "/workers", nil, &fleet); err != nil {
 			return err
 		}
 		draining = slices.ContainsFunc(fleet.Workers, func(w admin.Worker) bool { return w.ID == c.ID && w.State == worker.State })
@@ -158,19 +168,19 @@ type ctlReset struct {
 }
 
 func (c *ctlReset) Run(ctx context.Context, ctl *ctlCommand) error {
-	path := "/pools/reset"
+	request := control.Request{Operation: control.OpReset, Worker: c.Worker}
 	if c.Tier != "all" {
 		if _, err := control.ParseTier(c.Tier); err != nil {
 			return fmt.Errorf("%w, or all", err)
 		}
-		path = "/pools/" + c.Tier + "/reset"
+		request.Tier = c.Tier
 	}
-	path += workerQuery(c.Worker)
 	if len(c.Hashes) > 0 {
-		return c.resetBlocks(ctx, ctl, path)
+		request.SequenceHashes = c.Hashes
+		return resetBlocks(ctx, ctl, request)
 	}
 	var result control.PoolsReset
-	if err := ctl.call(ctx, storeAdmin, http.MethodPost, path, nil, &result); err != nil {
+	if err := ctl.askStore(ctx, request, &result); err != nil {
 		return err
 	}
 	rows := [][]any{{"POOL", "RESULT"}}
@@ -183,13 +193,9 @@ func (c *ctlReset) Run(ctx context.Context, ctl *ctlCommand) error {
 	return ctl.print(result, rows)
 }
 
-func (c *ctlReset) resetBlocks(ctx context.Context, ctl *ctlCommand, path string) error {
-	body, err := json.Marshal(map[string]any{"sequence_hashes": c.Hashes})
-	if err != nil {
-		return err
-	}
+func resetBlocks(ctx context.Context, ctl *ctlCommand, request control.Request) error {
 	var result control.BlocksReset
-	if err := ctl.call(ctx, storeAdmin, http.MethodPost, path, body, &result); err != nil {
+	if err := ctl.askStore(ctx, request, &result); err != nil {
 		return err
 	}
 	rows := [][]any{{"SEQUENCE HASH", "RESULT"}}
@@ -204,11 +210,34 @@ func (c *ctlReset) resetBlocks(ctx context.Context, ctl *ctlCommand, path string
 	return ctl.print(result, rows)
 }
 
-func workerQuery(worker string) string {
-	if worker == "" {
-		return ""
+func (c *ctlCommand) askRouter(ctx context.Context, method, path string, body []byte, result any) error {
+	if c.Store != "" {
+		return errors.New("this needs a router's --admin, not --store")
 	}
-	return "?worker=" + url.QueryEscape(worker)
+	return c.call(ctx, routerAdmin, method, path, body, result)
+}
+
+func (c *ctlCommand) askStore(ctx context.Context, request control.Request, result any) error {
+	if c.Store == "" {
+		method, path, body := request.HTTP()
+		return c.call(ctx, storeAdmin, method, path, body, result)
+	}
+	b, err := bus.Open(c.Bus, "stoker ctl", slog.New(slog.DiscardHandler))
+	if err != nil {
+		return err
+	}
+	defer b.Close()
+	ctx, cancel := context.WithTimeout(ctx, ctlTimeout)
+	defer cancel()
+	return control.Ask(ctx, b, c.Store, request, result)
+}
+
+// Validate is called by kong. A bus with no store must not leave a reset to the default admin port.
+func (c *ctlCommand) Validate() error {
+	if c.Bus.Enabled() && c.Store == "" && c.Admin == "" {
+		return errors.New("--bus needs --store, the name of the store to reach")
+	}
+	return nil
 }
 
 // call sends a request to --admin, or else to fallback, and reads the reply into result.
@@ -242,10 +271,11 @@ func (c *ctlCommand) call(ctx context.Context, fallback, method, path string, bo
 
 // print writes the reply for --json, and else the rows as a table.
 func (c *ctlCommand) print(reply any, rows [][]any) error {
+	out := cmp.Or[io.Writer](c.out, os.Stdout)
 	if c.JSON {
-		return json.NewEncoder(os.Stdout).Encode(reply)
+		return json.NewEncoder(out).Encode(reply)
 	}
-	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
+	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
 	for _, row := range rows {
 		cells := make([]string, len(row))
 		for i, cell := range row {

@@ -7,10 +7,12 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"os"
 	"time"
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/store"
 	"github.com/stoker-llm/stoker/internal/store/control"
@@ -28,6 +30,9 @@ type storeCommand struct {
 	DiskSize     byteSize      `placeholder:"SIZE" help:"Cap on the files in --disk-dir. The default is 16GiB."`
 	DiskTurnover float64       `default:"3" help:"Times a day that blocks not yet reused may fill the disk; 0 admits only reused blocks."`
 	Eviction     pool.Eviction `default:"learned" help:"Which block makes room: learned or lru."`
+
+	Bus  bus.Config `embed:""`
+	Name string     `help:"The store's name on the bus. The default is the machine's."`
 }
 
 const defaultDiskSize = 16 << 30
@@ -37,7 +42,7 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 	if err != nil {
 		return err
 	}
-	// Both are bound first, so that a mistake in them leaves the disk untouched.
+	// Opening the store comes last, since a smaller --disk-size would discard blocks.
 	socket, err := store.Listen(c.Socket)
 	if err != nil {
 		return fmt.Errorf("--socket: %w", err)
@@ -62,6 +67,16 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 	}
 	defer func() { err = errors.Join(err, controller.Store.Close()) }()
 
+	if c.Bus.Enabled() {
+		b, err := bus.Open(c.Bus, "stoker store "+c.Name, log)
+		if err != nil {
+			return err
+		}
+		defer b.Close()
+		if err := controller.Serve(ctx, b, c.Name); err != nil {
+			return err
+		}
+	}
 	admin := &http.Server{Handler: controller.Handler(), ReadTimeout: 30 * time.Second, ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelWarn)}
 	defer admin.Close()
 	go func() {
@@ -76,7 +91,16 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 }
 
 // check refuses flags that make no sense, and returns a controller with no store yet.
-func (c *storeCommand) check() (*control.Controller, error) {
+func (c *storeCommand) check() (_ *control.Controller, err error) {
+	if err := c.Bus.Check(); err != nil {
+		return nil, err
+	}
+	if c.Bus.Enabled() && c.Name == "" {
+		if c.Name, err = os.Hostname(); err != nil {
+			return nil, fmt.Errorf("--name: %w", err)
+		}
+	}
+
 	switch {
 	case c.DiskDir == "" && c.DiskSize != 0:
 		return nil, errors.New("--disk-size needs --disk-dir")

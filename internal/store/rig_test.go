@@ -107,7 +107,7 @@ func chain(model, prompt string) (blocks []Block) {
 		locals = append(locals, kv.LocalHash(letter))
 	}
 	for i, sequence := range kv.AppendSequence(nil, locals) {
-		digest := sha256.Sum256([]byte(model + "/" + prompt[:i+1]))
+		digest := sha256.Sum256([]byte(model + "/" + string([]rune(prompt)[:i+1])))
 		blocks = append(blocks, Block{Key(digest[:]), locals[i], sequence})
 	}
 	return blocks

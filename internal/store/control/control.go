@@ -5,6 +5,7 @@ package control
 import (
 	"context"
 	"encoding/json/jsontext"
+	"encoding/json/v2"
 	"errors"
 	"fmt"
 	"net/http"
@@ -26,8 +27,8 @@ type Controller struct {
 
 // An Error is a refusal, with the HTTP status that stands for its kind.
 type Error struct {
-	Status  int
-	Message string
+	Status  int    `json:"code,omitzero"`
+	Message string `json:"message"`
 }
 
 func (e *Error) Error() string { return e.Message }
@@ -71,6 +72,17 @@ func (h *Hash) UnmarshalJSON(text []byte) error {
 		text = unquoted
 	}
 	return h.UnmarshalText(text)
+}
+
+// Hashes refuses JSON's null, which must not pass for no list and so empty a whole pool.
+type Hashes []Hash
+
+// UnmarshalJSON implements json.Unmarshaler.
+func (h *Hashes) UnmarshalJSON(text []byte) error {
+	if string(text) == "null" {
+		return errors.New("want a list of hashes, not null")
+	}
+	return json.Unmarshal(text, (*[]Hash)(h))
 }
 
 // A Pool is the status of a tier. A count is nil if the engine does not give it.

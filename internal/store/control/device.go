@@ -33,7 +33,7 @@ func (d device) name() string { return "device of " + d.spec.ID }
 
 func (d device) status(ctx context.Context) (Pool, error) {
 	var pool Pool
-	offered, err := d.call(ctx, http.MethodGet, "/pools/device", nil, &pool)
+	offered, err := d.ask(ctx, Request{Operation: OpStatus}, &pool)
 	if err == nil && !offered {
 		pool, err = d.statusFromMetrics(ctx)
 	}
@@ -62,7 +62,7 @@ func (d device) statusFromMetrics(ctx context.Context) (Pool, error) {
 }
 
 func (d device) reset(ctx context.Context) error {
-	if offered, err := d.call(ctx, http.MethodPost, "/pools/device/reset", nil, nil); offered || err != nil {
+	if offered, err := d.ask(ctx, Request{Operation: OpReset}, nil); offered || err != nil {
 		return err
 	}
 	reply := struct {
@@ -80,15 +80,17 @@ func (d device) reset(ctx context.Context) error {
 }
 
 func (d device) resetBlocks(ctx context.Context, hashes []Hash) (result BlocksReset, err error) {
-	body, err := json.Marshal(map[string][]Hash{"sequence_hashes": hashes})
-	if err != nil {
-		return result, err
-	}
-	offered, err := d.call(ctx, http.MethodPost, "/pools/device/reset", body, &result)
+	offered, err := d.ask(ctx, Request{Operation: OpReset, SequenceHashes: hashes}, &result)
 	if err == nil && !offered {
 		result = BlocksReset{NotReset: hashes, NotDone: "the engine cannot reset single blocks"}
 	}
 	return result, err
+}
+
+func (d device) ask(ctx context.Context, r Request, result any) (offered bool, err error) {
+	r.Tier = kv.Device.String()
+	method, path, body := r.HTTP()
+	return d.call(ctx, method, path, body, result)
 }
 
 // call reports whether the engine offers a route, and reads any reply into result unless that is nil.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"net/url"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -23,10 +24,10 @@ func (c *Controller) Handler() http.Handler {
 	metrics := prometheus.NewRegistry()
 	metrics.MustRegister(collector{c.Store}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	mux := http.NewServeMux()
-	mux.Handle("GET /pools", c.route(opStatus))
-	mux.Handle("GET /pools/{tier}", c.route(opStatus))
-	mux.Handle("POST /pools/reset", c.route(opReset))
-	mux.Handle("POST /pools/{tier}/reset", c.route(opReset))
+	mux.Handle("GET /pools", c.route(OpStatus))
+	mux.Handle("GET /pools/{tier}", c.route(OpStatus))
+	mux.Handle("POST /pools/reset", c.route(OpReset))
+	mux.Handle("POST /pools/{tier}/reset", c.route(OpReset))
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		respond(w, nil, refuse(http.StatusNotFound, "there is no route %.20s %.200q; a store has /pools and /metrics", r.Method, r.URL.Path))
@@ -36,8 +37,8 @@ func (c *Controller) Handler() http.Handler {
 
 // The operations.
 const (
-	opStatus = "status"
-	opReset  = "reset"
+	OpStatus = "status"
+	OpReset  = "reset"
 )
 
 // A Request is one operation, as it comes over HTTP or the bus. With no Tier it
@@ -46,7 +47,25 @@ type Request struct {
 	Operation      string `json:"operation"`
 	Tier           string `json:"tier,omitzero"`
 	Worker         string `json:"worker,omitzero"`
-	SequenceHashes []Hash `json:"sequence_hashes,omitzero"`
+	SequenceHashes Hashes `json:"sequence_hashes,omitzero"`
+}
+
+// HTTP returns the request as the admin port takes it.
+func (r Request) HTTP() (method, path string, body []byte) {
+	method, path = http.MethodGet, "/pools"
+	if r.Tier != "" {
+		path += "/" + url.PathEscape(r.Tier)
+	}
+	if r.Operation == OpReset {
+		method, path = http.MethodPost, path+"/reset"
+	}
+	if r.Worker != "" {
+		path += "?worker=" + url.QueryEscape(r.Worker)
+	}
+	if r.SequenceHashes != nil {
+		body = encode(map[string][]Hash{"sequence_hashes": r.SequenceHashes})
+	}
+	return method, path, body
 }
 
 // A PoolList is the status of every pool.
@@ -57,11 +76,11 @@ type PoolList struct {
 // Do returns a PoolList, a Pool, a PoolsReset or a BlocksReset.
 func (c *Controller) Do(ctx context.Context, r Request) (any, error) {
 	switch {
-	case r.Operation != opStatus && r.Operation != opReset:
+	case r.Operation != OpStatus && r.Operation != OpReset:
 		return nil, refuse(http.StatusBadRequest, "there is no operation %.40q: want status or reset", r.Operation)
 	case r.Tier == "" && (r.SequenceHashes != nil || r.Worker != ""):
 		return nil, refuse(http.StatusBadRequest, "sequence hashes and a worker need a tier")
-	case r.Tier == "" && r.Operation == opStatus:
+	case r.Tier == "" && r.Operation == OpStatus:
 		return PoolList{c.Pools(ctx)}, nil
 	case r.Tier == "":
 		return c.ResetAll(ctx)
@@ -70,7 +89,7 @@ func (c *Controller) Do(ctx context.Context, r Request) (any, error) {
 	switch {
 	case err != nil:
 		return nil, err
-	case r.Operation == opStatus:
+	case r.Operation == OpStatus:
 		return c.Status(ctx, tier, r.Worker)
 	case r.SequenceHashes == nil:
 		return c.Reset(ctx, tier, r.Worker)
@@ -95,35 +114,30 @@ func readHashes(r io.Reader) ([]Hash, error) {
 	if _, ok := errors.AsType[*http.MaxBytesError](err); ok {
 		return nil, refuse(http.StatusRequestEntityTooLarge, "the request body is over the limit of %d bytes", maxBody)
 	}
-	var fields map[string][]Hash
-	if err == nil && len(bytes.TrimSpace(body)) > 0 {
-		err = json.Unmarshal(body, &fields)
+	if err == nil && len(bytes.TrimSpace(body)) == 0 {
+		return nil, nil
 	}
-	const form = `the body must be empty, or JSON of the form {"sequence_hashes":["123",456]}`
-	hashes := fields["sequence_hashes"]
-	switch {
-	case err != nil:
-		return nil, refuse(http.StatusBadRequest, "%s: %v", form, err)
-	case len(fields) > 1 || len(fields) == 1 && hashes == nil:
-		return nil, refuse(http.StatusBadRequest, "%s", form)
+	var fields *struct {
+		Hashes Hashes `json:"sequence_hashes"`
 	}
-	return hashes, nil
+	if err == nil {
+		err = json.Unmarshal(body, &fields, json.RejectUnknownMembers(true))
+	}
+	if err != nil || fields == nil {
+		return nil, refuse(http.StatusBadRequest, `the body must be empty, or JSON of the form {"sequence_hashes":["123",456]} with unsigned 64-bit hashes`)
+	}
+	return fields.Hashes, nil
 }
 
 // A failure is the reply to a request that was refused.
 type failure struct {
-	Error struct {
-		Message string `json:"message"`
-		Code    int    `json:"code,omitzero"`
-	} `json:"error"`
+	Error *Error `json:"error"`
 }
 
 func respond(w http.ResponseWriter, reply any, err error) {
 	w.Header().Set("Content-Type", "application/json")
 	if err != nil {
-		var f failure
-		f.Error.Message = err.Error()
-		reply = f
+		reply = failure{&Error{Message: err.Error()}}
 		w.WriteHeader(statusOf(err))
 	}
 	_, _ = w.Write(encode(reply)) // A client that has left needs no reply.
