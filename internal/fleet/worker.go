@@ -75,6 +75,7 @@ func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
 		return nil, err
 	}
 	w.store = follow.New(spec, w.route.IndexID(), func(events []kv.Event) { w.route.Apply(time.Now(), events) }, w.log)
+	w.store.OnSpeeds(func(host, disk float64) { w.route.ReportLoadSpeeds(time.Now(), host, disk) })
 	w.ctx, w.stop = context.WithCancel(f.ctx)
 	return w, nil
 }

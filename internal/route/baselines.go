@@ -22,7 +22,10 @@ func pickDynamo(c *choice) *target {
 	}
 	return c.least(func(t *target) float64 {
 		size, prompt := float64(max(t.space.key.BlockSize, 1)), &t.space.prompt
-		return (float64(t.prefillTokens+prompt.Tokens)-t.credit+t.held)/size + float64(len(prompt.Hashes)-t.shared)
+		// A block in host memory counts for three quarters, and one on disk for a quarter.
+		quarters := max(4*t.device+3*t.host+t.disk, 4*t.predicted)
+		credit := min(int(quarters)*t.space.key.BlockSize/4, prompt.Tokens)
+		return (float64(t.prefillTokens+prompt.Tokens-credit)+t.held)/size + float64(len(prompt.Hashes)-t.shared)
 	})
 }
 

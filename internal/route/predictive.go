@@ -61,8 +61,7 @@ func (c *choice) assess() {
 	blocked := true
 	var most, holders, sum float64
 	for _, t := range c.targets {
-		quarters := max(4*t.device+hostQuarters*t.host+diskQuarters*t.disk, 4*t.predicted)
-		t.credit = float64(min(int(quarters)*t.space.key.BlockSize/4, t.space.prompt.Tokens))
+		t.credit = t.saving()
 		if sum += t.credit; t.credit > most {
 			holder, most, holders = t, t.credit, 1
 		} else if t.credit == most {

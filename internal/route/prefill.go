@@ -4,6 +4,7 @@ package route
 type prefill struct {
 	prefilling bool
 	credit     float64 // Prompt tokens that were expected to be in the cache.
+	prefix     cachedPrefix
 	computed   float64 // The same, with those that events show to be done since.
 	work       float64 // Seconds that the rest takes a typical worker.
 
@@ -48,7 +49,7 @@ const (
 
 func (t *target) beginPrefill(res *Reservation) {
 	now, tokens := t.worker.router.now, float64(res.PromptTokens)
-	res.prefilling, res.credit, res.computed = true, t.credit, t.credit
+	res.prefilling, res.credit, res.computed, res.prefix = true, t.credit, t.credit, t.prefix()
 	res.work = t.space.speed.prefill(res.credit, tokens)
 	t.prefilling = append(t.prefilling, res)
 	t.prefillTokens += res.PromptTokens - res.PredictedTokens
@@ -57,6 +58,7 @@ func (t *target) beginPrefill(res *Reservation) {
 	res.sentBefore = t.sent
 	if len(t.prefilling) == 1 {
 		t.spell, t.spellSince, t.spellEnds, t.spoiled = usage{perRequest: 1, perStepContext: latencySteps * t.context}, now, 0, false
+		t.loads.spellLoads = tierTokens{}
 		t.restartHead()
 	}
 	res.crowded = t.foreignWaiting > 0 || t.slots > 0 && t.requests() > t.slots || t.held > t.capacity
@@ -119,9 +121,9 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 	if !res.prefilling {
 		// The estimate ended it too soon. Its time still tells if it had the engine to itself.
 		if res.Occupancy == 1 {
-			u := usage{perRequest: 1}
-			u.addPrefill(res.credit, float64(res.PromptTokens))
-			res.space.speed.learn(u, now-res.sentAt, &t.prefillPace)
+			u, loads := usage{perRequest: 1}, tierTokens{}
+			res.addWork(&u, &loads)
+			t.learnPrefill(u, loads, now-res.sentAt)
 		}
 		return
 	}
@@ -129,14 +131,14 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 	if head := t.prefilling[0]; t.overdue && head != res {
 		t.endPrefill(head)
 	}
-	t.spell.addPrefill(res.credit, float64(res.PromptTokens))
+	res.addWork(&t.spell, &t.loads.spellLoads)
 	t.spellEnds++
 	if len(t.prefilling) == 1 || t.spellEnds == maxSpellEnds {
 		if !t.spoiled {
-			res.space.speed.learn(t.spell, now-t.spellSince, &t.prefillPace)
+			t.learnPrefill(t.spell, t.loads.spellLoads, now-t.spellSince)
 		}
 		t.busy += now - t.spellSince
-		t.spell, t.spellSince, t.spellEnds = usage{}, now, 0
+		t.spell, t.loads.spellLoads, t.spellSince, t.spellEnds = usage{}, tierTokens{}, now, 0
 	}
 	t.leaveLine(res)
 }

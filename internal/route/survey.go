@@ -64,10 +64,6 @@ type overlap struct {
 	credit float64
 }
 
-// The quarters of a block's prefill that a copy in a lower tier saves. Dynamo's
-// rule has these values, and the predictive policy borrows them.
-const hostQuarters, diskQuarters = 3, 1
-
 // survey finds a request's candidates and what each holds of its prompt.
 func (r *Router) survey(req *Request) (*choice, error) {
 	c := &r.choice

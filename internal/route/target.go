@@ -47,6 +47,7 @@ type target struct {
 
 	wanted int // Waiters whose latest plan is this target.
 	shared int // Scratch: blocks of the prompt that running requests hold.
+	loads  loadSpeeds
 	worker *Worker
 	source kv.Source
 }

@@ -249,6 +249,13 @@ func (c *conn) watch(ctx context.Context, id uint32, engine wire.Engine) error {
 		for body := range slices.Chunk(changes, changesInFrame*wire.ChangeSize) {
 			ok = c.send(wire.Frame{ID: id, Type: wire.Changes, Body: body})
 		}
+		if speeds, changed := w.newSpeeds(); changed {
+			body, err := json.Marshal(speeds)
+			if err != nil {
+				return err
+			}
+			ok = c.send(wire.Frame{ID: id, Type: wire.Speeds, Body: body})
+		}
 	}
 	return nil
 }

@@ -278,6 +278,7 @@ func (c *Session) Copied(bytes uint64, took time.Duration) {
 	c.store.mu.Lock()
 	defer c.store.mu.Unlock()
 	c.hostSpeed.add(float64(bytes), took)
+	c.announceSpeeds()
 }
 
 // Speeds returns the bytes a second from host to device and from disk to host, or 0 if not known.

@@ -27,6 +27,8 @@ type watcher struct {
 	pending []byte
 	// stale means that the watcher is owed a new view, and no changes until then.
 	stale bool
+	// speeds are the latest measured, and sentSpeeds the latest that the watcher has.
+	speeds, sentSpeeds wire.LoadSpeeds
 }
 
 func (s *Store) watch(engine wire.Engine) *watcher {
@@ -112,6 +114,26 @@ func (s *Store) change(level kv.Tier, id pool.ID, removed bool) wire.Change {
 		c.HasParent, c.Parent = true, s.pool.Value(parent).sequence
 	}
 	return c
+}
+
+// announceSpeeds tells the watchers of a session's namespace how fast its loads are.
+func (c *Session) announceSpeeds() {
+	perByte := float64(c.engine.BlockTokens) / float64(c.engine.BlockBytes)
+	speeds := wire.LoadSpeeds{Host: c.hostSpeed.value() * perByte, Disk: c.store.diskSpeed.value() * perByte}
+	for _, w := range c.store.watchers {
+		if w.space == c.space && len(w.ranks) > 0 && w.speeds != speeds {
+			w.speeds = speeds
+			signal(w.wake)
+		}
+	}
+}
+
+// newSpeeds returns the speeds, and whether they have changed since the last call.
+func (w *watcher) newSpeeds() (speeds wire.LoadSpeeds, changed bool) {
+	w.store.mu.Lock()
+	defer w.store.mu.Unlock()
+	changed, w.sentSpeeds = w.speeds != w.sentSpeeds, w.speeds
+	return w.speeds, changed
 }
 
 // reviewWatchers finds each watcher's engine among the sessions.

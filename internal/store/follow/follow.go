@@ -29,6 +29,7 @@ type Follower struct {
 	worker kv.WorkerID
 	apply  func([]kv.Event)
 	log    *slog.Logger
+	speeds func(host, disk float64)
 
 	rankCount atomic.Uint32
 	restart   atomic.Pointer[context.CancelFunc]
@@ -48,6 +49,14 @@ func New(spec engine.Spec, worker kv.WorkerID, apply func([]kv.Event), log *slog
 	}
 	log = cmp.Or(log, slog.New(slog.DiscardHandler)).With("store", spec.Store)
 	return &Follower{spec: spec, worker: worker, apply: apply, log: log}
+}
+
+// OnSpeeds has report called whenever the store measures new load speeds, as in
+// wire.LoadSpeeds. Call it before Run.
+func (f *Follower) OnSpeeds(report func(host, disk float64)) {
+	if f != nil {
+		f.speeds = report
+	}
 }
 
 // SetRanks is Resync for a worker that now has so many ranks. At first it has one.
@@ -134,6 +143,12 @@ func (f *Follower) handle(frame wire.Frame) error {
 			f.ranks = append(f.ranks, rank%max(f.rankCount.Load(), 1))
 		}
 		f.ranks = slices.Compact(slices.Sorted(slices.Values(f.ranks)))
+	case wire.Speeds:
+		var speeds wire.LoadSpeeds
+		if err := json.Unmarshal(frame.Body, &speeds); err != nil || f.speeds == nil {
+			return err
+		}
+		f.speeds(speeds.Host, speeds.Disk)
 	case wire.Changes:
 		if err := f.decode(frame.Body); err != nil {
 			return err

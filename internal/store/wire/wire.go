@@ -37,6 +37,7 @@ const (
 	Release
 	Watch
 	Changes
+	Speeds
 )
 
 // ErrTooLong means that a frame's body is over its bound.
@@ -102,6 +103,13 @@ type Welcome struct {
 // changes that follow it begin from an empty store, and hold for each of Ranks.
 type View struct {
 	Ranks []uint32 `json:"ranks"`
+}
+
+// LoadSpeeds is the body of Speeds: the tokens a second from host to device, and
+// from disk to host. Either is 0 if it is not known.
+type LoadSpeeds struct {
+	Host float64 `json:"host_tokens_per_second"`
+	Disk float64 `json:"disk_tokens_per_second"`
 }
 
 // ChangeSize is the length of an encoded Change.

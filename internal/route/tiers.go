@@ -1,0 +1,150 @@
+package route
+
+import (
+	"math"
+	"time"
+)
+
+// The tiers below the device.
+const (
+	fromHost = iota
+	fromDisk
+	lowerTiers
+)
+
+// tierTokens has an amount of perToken for each lower tier.
+type tierTokens [lowerTiers]float64
+
+// firstLoadGuess is the time to load a token from each tier, as a share of the time to compute it.
+var firstLoadGuess = [lowerTiers]float64{fromHost: 0.25, fromDisk: 0.75}
+
+const (
+	// Variances of natural logarithms: of the first guess, and what each sample adds.
+	loadDoubt, loadDrift = 2, 0.01
+	// loadReportSeconds is how long a store's report is believed. An engine skips
+	// slow loads, so a tier that has recovered is found only by trying it again.
+	loadReportSeconds = 60
+)
+
+// loadSpeeds is what is known of how fast a target loads from its lower tiers:
+// a store's report while there is one, and otherwise what replies show.
+type loadSpeeds struct {
+	reported   [lowerTiers]float64 // Seconds a token, for that tier's own hop; 0 if not known.
+	reportedAt float64
+	// The logarithm of the factor on the first guess, and how much of its doubt is gone.
+	log, sure [lowerTiers]float64
+	// spellLoads is the part of the spell's perToken that stands for loads at a learned speed.
+	spellLoads tierTokens
+}
+
+// ReportLoadSpeeds tells the router how many tokens a second a worker's store
+// moves from host to device, and from disk to host. A speed is 0 if it is not known.
+func (w *Worker) ReportLoadSpeeds(now time.Time, host, disk float64) {
+	w.router.lock(now)
+	for _, t := range w.ranks {
+		t.loads.reported, t.loads.reportedAt = [lowerTiers]float64{}, w.router.now
+		for tier, speed := range [...]float64{fromHost: host, fromDisk: disk} {
+			if speed > 0 {
+				t.loads.reported[tier] = 1 / speed
+			}
+		}
+	}
+	w.router.serveAndUnlock()
+}
+
+// loadCost returns the time to bring a token from a tier to the device, in units
+// of the target's perToken, and whether a store reported it.
+func (t *target) loadCost(tier int) (cost float64, reported bool) {
+	l := &t.loads
+	if l.reported[tier] == 0 || t.worker.router.now > l.reportedAt+loadReportSeconds {
+		return firstLoadGuess[tier] * math.Exp(l.log[tier]), false
+	}
+	cost = l.reported[tier] / (t.space.speed.seconds[perToken] * t.prefillPace.factor)
+	if tier == fromDisk {
+		host, _ := t.loadCost(fromHost)
+		cost += host
+	}
+	return cost, true
+}
+
+// A cachedPrefix gives the positions in a prompt, in tokens, at which the
+// device's part of its prefix ends, and then each lower tier's.
+type cachedPrefix [1 + lowerTiers]float64
+
+// prefix returns what the target holds of the surveyed prompt.
+func (t *target) prefix() (ends cachedPrefix) {
+	for i, blocks := range [...]int32{t.device, t.device + t.host, t.device + t.host + t.disk} {
+		ends[i] = float64(min(int(max(blocks, t.predicted))*t.space.key.BlockSize, t.space.prompt.Tokens))
+	}
+	return ends
+}
+
+// saving returns the tokens of the surveyed prompt's prefill that the target's
+// caches save. A lower tier's part costs the lesser of loading and computing it.
+func (t *target) saving() float64 {
+	if t.host == 0 && t.disk == 0 {
+		return float64(t.cached())
+	}
+	ends, speed := t.prefix(), &t.space.speed
+	best, saved := ends[0], ends[0]
+	for tier := range lowerTiers {
+		from, to := ends[tier], ends[tier+1]
+		cost, _ := t.loadCost(tier)
+		computing := 1 + speed.seconds[perPair]/speed.seconds[perToken]*(from+to)/2
+		// The disk's part is of use only with the host's before it.
+		saved += (to - from) * (1 - cost/computing)
+		best = max(best, saved)
+	}
+	return best
+}
+
+// addWork adds a request's prefill to u, with its loads as the tokens that could be computed in their time.
+func (res *Reservation) addWork(u *usage, loads *tierTokens) {
+	from := res.prefix[0]
+	for tier := range lowerTiers {
+		to := res.prefix[tier+1]
+		if to == from {
+			continue
+		}
+		cost, reported := res.target.loadCost(tier)
+		if reported && res.credit <= from {
+			break // An engine with a store skips a load that would be slower.
+		}
+		if u[perToken] += cost * (to - from); !reported {
+			loads[tier] += cost * (to - from)
+		}
+		from = to
+	}
+	u.addPrefill(from, float64(res.PromptTokens))
+}
+
+// learnPrefill takes in that work from addWork took so many seconds. It is a
+// Kalman step on the logarithms of the load speeds, as in speedModel. While they
+// are the most doubtful part of the time, the engine's own speed learns nothing.
+func (t *target) learnPrefill(u usage, loads tierTokens, seconds float64) {
+	speed, l := &t.space.speed, &t.loads
+	expected := speed.time(u)
+	if loads != (tierTokens{}) && seconds > 0 {
+		var gain [lowerTiers]float64
+		others, own := sampleNoise+speed.covariance[perToken][perToken], 0.0
+		for tier, tokens := range loads {
+			share := tokens * speed.seconds[perToken] / expected
+			gain[tier] = share * (loadDoubt - l.sure[tier])
+			own += share * gain[tier]
+		}
+		spread := others + own
+		limit := 3 * math.Sqrt(spread)
+		surprise := min(max(math.Log(seconds/expected/t.prefillPace.factor), -limit), limit)
+		for tier, g := range gain {
+			if g > 0 {
+				l.log[tier] += g / spread * surprise
+				l.sure[tier] = max(0, l.sure[tier]+g*g/spread-loadDrift)
+			}
+		}
+		// Nor does it from a surprise that the loads may explain.
+		if own > others || math.Abs(surprise) > 2*math.Sqrt(others) {
+			return
+		}
+	}
+	speed.learn(u, seconds, &t.prefillPace)
+}
