@@ -57,7 +57,7 @@ func (p *Pool[K, V]) insert(now time.Duration, key K, parent ID, size uint32) ID
 		p.unused = p.blocks[id].chain
 	} else {
 		if n := len(p.blocks); n == cap(p.blocks) {
-			p.Grow(max(n/8, min(n, 4096)))
+			p.Grow(max(n/16, min(n, 4096)))
 		}
 		id = ID(len(p.blocks))
 		p.blocks = p.blocks[:id+1]
