@@ -35,6 +35,9 @@ type simCommand struct {
 	EventLag     time.Duration     `default:"5ms" help:"Time for an event to reach the router."`
 	Stream       bool              `default:"true" negatable:"" help:"Replies are streamed, so the router sees each first token."`
 	PredictedTTL time.Duration     `name:"predicted-ttl" default:"5s" help:"How long after its prefill a routing decision stands in for events; 0 switches prediction off."`
+	Routers      int               `default:"1" help:"Number of routers. Each request goes to one at random."`
+	RouterLag    time.Duration     `default:"1ms" help:"Time for one router's message to reach the others."`
+	Sharing      bool              `default:"true" negatable:"" help:"Routers tell each other of their requests, as on a bus."`
 	Find         string            `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput."`
 	Goodput      float64           `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
 }
@@ -99,10 +102,14 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 	if len(c.Policy) == 0 {
 		return nil, errors.New("--policy is empty: choose from " + strings.Join(route.Policies(), ", "))
 	}
+	if c.Routers < 1 {
+		return nil, errors.New("--routers must be at least 1")
+	}
 	config := sim.Config{
 		Workers: c.Workers, Speeds: c.WorkerSpeed, BlockSize: c.BlockSize, Profile: c.Profile,
 		EventLag: c.EventLag, PredictedTTL: c.PredictedTTL, NoEvents: !c.Events, NoStream: !c.Stream,
 		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
+		Routers: c.Routers, RouterLag: c.RouterLag, NoSharing: !c.Sharing,
 		Seed: c.Load.Seed, Objective: c.Output.Objective,
 	}
 	for _, tokens := range c.CacheTokens {

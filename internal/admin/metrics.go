@@ -55,6 +55,7 @@ func collectWorker(out emitter, s fleet.Status) {
 	out.emit("worker_ready", "1 when the worker gets requests.", one(s.State == fleet.Ready))
 	out.emit("worker_events", "1 when events feed the worker's index, 0 when it is routed by prediction.", one(s.Events))
 	out.emit("worker_in_flight_requests", "Requests that this router has on the worker.", float64(s.InFlight))
+	out.emit("worker_mirrored_requests", "Requests that other routers have on the worker.", float64(s.Mirrored))
 	out.emit("worker_foreign_requests", "Further requests that the engine reports.", float64(s.Foreign))
 	out.emit("worker_silent_ranks", "Ranks that serve requests and publish no events.", float64(len(s.SilentRanks)))
 	out.emit("worker_mismatched_ranks", "Ranks whose events never match the prompts sent to them.", float64(len(s.MismatchedRanks)))

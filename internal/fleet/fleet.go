@@ -17,6 +17,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/replica"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
@@ -43,6 +44,8 @@ type Config struct {
 	PollInterval time.Duration
 	// Relay, if set, gets the engines' events and loads in place of the Router.
 	Relay Relay
+	// Replica, if set, shares the Router's queue with other routers.
+	Replica *replica.Replica
 }
 
 // A Fleet is safe for concurrent use.

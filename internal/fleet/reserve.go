@@ -66,7 +66,7 @@ func (f *Fleet) submit(ctx context.Context, req *route.Request) (*route.Reservat
 		err         error
 	}
 	ready := make(chan result, 1)
-	reservation, waiter, err := f.Router.Submit(time.Now(), req, func(r *route.Reservation, err error) { ready <- result{r, err} })
+	reservation, waiter, err := f.enqueue(req, func(r *route.Reservation, err error) { ready <- result{r, err} })
 	if waiter == nil {
 		return reservation, err
 	}
@@ -89,7 +89,7 @@ func (f *Fleet) submit(ctx context.Context, req *route.Request) (*route.Reservat
 func (f *Fleet) runClock() {
 	for wait := time.Hour; sleep(f.ctx, wait, f.queued); {
 		wait = time.Hour
-		if next := f.Router.Tick(time.Now()); !next.IsZero() {
+		if next := f.tick(); !next.IsZero() {
 			wait = time.Until(next)
 		}
 	}

@@ -3,10 +3,9 @@ package proxy
 import (
 	"crypto/sha256"
 	"crypto/subtle"
+	"encoding/hex"
 	"errors"
-	"hash/maphash"
 	"net/http"
-	"strconv"
 	"strings"
 )
 
@@ -63,8 +62,6 @@ func credential(header http.Header) string {
 	return header.Get("X-Api-Key")
 }
 
-var tenantSeed = maphash.MakeSeed()
-
 // tenant names the party whose share of the queue a request uses. The name is
 // a hash, so it is short and holds no secret. A client with a checked key
 // cannot claim further shares by naming tenants.
@@ -76,5 +73,6 @@ func tenant(header http.Header, key *Key) string {
 	if name == "" {
 		return ""
 	}
-	return strconv.FormatUint(maphash.String(tenantSeed, name), 36)
+	digest := sha256.Sum256([]byte(name)) // Not seeded, as every router must give the same.
+	return hex.EncodeToString(digest[:6])
 }

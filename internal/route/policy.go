@@ -46,6 +46,9 @@ func (r *Router) pick(c *choice) *target {
 	if len(c.targets) == 1 {
 		return c.targets[0]
 	}
+	if c.req.ID != 0 {
+		r.random.Seed(c.req.ID, c.req.ID)
+	}
 	return r.policy.pick(c)
 }
 

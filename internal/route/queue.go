@@ -89,15 +89,15 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	q.push(w, laneKey{c.pool, req.Tenant, req.Priority})
 	r.serve()
 	if q.length > r.config.MaxQueue {
-		q.refused++
 		loser := q.leastDeserving(w)
+		q.refused += loser.req.own()
 		q.finish(loser, nil, &QueueFullError{RetryAfter: loser.lane.pool.drainTime(q)})
 	}
 	if w.lane == nil {
 		r.unlock()
 		return w.res, nil, w.err
 	}
-	q.waited++
+	q.waited += req.own()
 	w.ready = ready
 	r.unlock()
 	return nil, w, nil

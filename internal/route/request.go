@@ -51,6 +51,10 @@ type Request struct {
 	// equal shares of prefill time.
 	Priority int
 	Tenant   string
+	// ID, unless 0, settles ties in place of chance, so that several routers choose alike.
+	ID uint64
+
+	mirror *Mirror // Nil unless it is another router's.
 }
 
 // An Outcome says how a request ended.

@@ -34,6 +34,7 @@ type Reservation struct {
 	running       index.Ticket
 	prefill
 	prediction
+	sharing
 }
 
 // reserve counts the surveyed request against one of its targets.
@@ -55,6 +56,7 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 		t.beginPrefill(res)
 	}
 	t.peakInFlight, t.peakHeld = max(t.peakInFlight, t.inFlight), max(t.peakHeld, t.held)
+	res.announce(c.req)
 	return res
 }
 
@@ -78,6 +80,7 @@ func (res *Reservation) FirstToken(now time.Time) {
 	}
 	r := res.Worker.router
 	r.lock(now)
+	res.announceFirstToken()
 	if !res.released && !res.light && !res.decoding {
 		res.target.sawPrefillEnd(res)
 	}
@@ -96,13 +99,19 @@ func (res *Reservation) Release(now time.Time, outcome Outcome) {
 	if res == nil {
 		return
 	}
-	r, t := res.Worker.router, res.target
+	r := res.Worker.router
 	r.lock(now)
 	defer r.serveAndUnlock()
+	res.release(outcome)
+}
+
+func (res *Reservation) release(outcome Outcome) {
+	t := res.target
 	if res.released {
 		return
 	}
 	res.released = true
+	res.announceRelease(outcome)
 	t.count(-1)
 	if !res.light {
 		if outcome.OutputTokens <= 0 {

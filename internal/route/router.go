@@ -52,6 +52,8 @@ type Router struct {
 	timers  timers
 	queue   queue
 	choice  choice // Scratch for the decision being made.
+
+	observer Observer
 }
 
 // New returns a Router with no workers.
@@ -163,7 +165,7 @@ type SpaceStats struct {
 func (r *Router) Stats() Stats {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	stats := Stats{Queued: r.queue.length, Waited: r.queue.waited, Refused: r.queue.refused}
+	stats := Stats{Queued: r.queue.length - r.queue.mirrors(), Waited: r.queue.waited, Refused: r.queue.refused}
 	for key, s := range r.spaces {
 		stats.Spaces = append(stats.Spaces, SpaceStats{key, s.index.Stats(), s.predictions.Stats()})
 	}

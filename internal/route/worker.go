@@ -47,6 +47,7 @@ type Worker struct {
 
 	routable bool
 	inFlight int
+	mirrored int // Those of inFlight that other routers sent.
 }
 
 // Add registers a worker, which is not routable until SetRoutable says so.
@@ -193,9 +194,9 @@ func (w *Worker) ReportLoad(now time.Time, load Load) {
 // A WorkerStatus is a snapshot of a worker, summed over its ranks.
 type WorkerStatus struct {
 	Routable bool
-	// InFlight counts reservations that are not yet released, and Foreign the
-	// further requests that the engine reports.
-	InFlight, Foreign              int
+	// InFlight counts this router's reservations that are not yet released, Mirrored
+	// those of other routers, and Foreign the further requests that the engine reports.
+	InFlight, Mirrored, Foreign    int
 	IndexedBlocks, PredictedBlocks int
 	// SilentRanks lists the ranks that should publish events, have served
 	// requests, and have published nothing. MismatchedRanks lists those whose
@@ -211,7 +212,7 @@ type WorkerStatus struct {
 func (w *Worker) Status() WorkerStatus {
 	w.router.mu.Lock()
 	defer w.router.mu.Unlock()
-	status := WorkerStatus{Routable: w.routable, InFlight: w.inFlight}
+	status := WorkerStatus{Routable: w.routable, InFlight: w.inFlight - w.mirrored, Mirrored: w.mirrored}
 	if w.removed {
 		return status
 	}
@@ -313,6 +314,7 @@ func (w *Worker) setModels(models []string) {
 		p := pools[model]
 		if !w.serves(model) {
 			p.workers = append(p.workers, w)
+			w.router.align(p)
 		}
 		p.stale = true
 	}

@@ -20,6 +20,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/leanconn"
 	"github.com/stoker-llm/stoker/internal/proxy"
+	"github.com/stoker-llm/stoker/internal/replica"
 	"github.com/stoker-llm/stoker/internal/roster"
 	"github.com/stoker-llm/stoker/internal/route"
 )
@@ -57,6 +58,7 @@ type Server struct {
 	front, admin *http.Server
 	serving      sync.WaitGroup
 	discovery    *discovery.Watcher
+	link         *replica.Link
 }
 
 // Start binds both ports and serves until Shutdown.
@@ -65,7 +67,7 @@ func Start(cfg Config) (_ *Server, err error) {
 		return nil, err
 	}
 	cfg.Fleet.Log = cfg.Log
-	s := &Server{Fleet: fleet.New(cfg.Fleet)}
+	s := &Server{}
 	defer func() {
 		if err != nil {
 			s.Close()
@@ -77,8 +79,13 @@ func Start(cfg Config) (_ *Server, err error) {
 		if s.Bus, err = bus.Open(cfg.Bus, "stoker router", cfg.Log); err != nil {
 			return nil, err
 		}
-		metrics.MustRegister(s.Bus)
+		if s.link, err = replica.Join(s.Bus, cfg.Fleet.Router); err != nil {
+			return nil, err
+		}
+		cfg.Fleet.Replica = s.link.Replica
+		metrics.MustRegister(s.Bus, s.link)
 	}
+	s.Fleet = fleet.New(cfg.Fleet)
 	cfg.Proxy.Fleet, cfg.Proxy.Metrics, cfg.Proxy.Log = s.Fleet, metrics, cfg.Log
 	if s.front, s.URL, err = s.listen(cfg.Listen, proxy.New(cfg.Proxy), cfg.Log); err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)
@@ -145,7 +152,12 @@ func (s *Server) Close() {
 	if s.Roster != nil {
 		s.Roster.Close()
 	}
-	s.Fleet.Close()
+	if s.Fleet != nil {
+		s.Fleet.Close()
+	}
+	if s.link != nil {
+		s.link.Close()
+	}
 	if s.Bus != nil {
 		s.Bus.Close()
 	}

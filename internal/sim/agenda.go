@@ -8,9 +8,9 @@ import (
 	"github.com/stoker-llm/stoker/internal/simengine"
 )
 
-// A worker is an engine and the router's record of it.
+// A worker is an engine and the routers' records of it.
 type worker struct {
-	*route.Worker
+	views  []*route.Worker // One for each router.
 	engine *simengine.Engine
 	next   time.Duration // When its step ends.
 	place  int           // In the agenda.

@@ -58,15 +58,20 @@ type Config struct {
 	// NoEvents makes the engines publish nothing, and NoStream makes each reply
 	// reach the router in one piece. TTFT is then still the engine's.
 	NoEvents, NoStream bool
-	Seed               uint64
-	Objective          report.Objective
+	// Routers is how many routers share the requests at random; 0 means 1. Their
+	// messages to each other take RouterLag, or with NoSharing they send none.
+	Routers   int
+	RouterLag time.Duration
+	NoSharing bool
+	Seed      uint64
+	Objective report.Objective
 }
 
 // A simulation is one run. Everything that is on its way somewhere takes a
 // fixed time, so each kind waits in a plain first-in, first-out line.
 type simulation struct {
 	Config
-	router  *route.Router
+	tier
 	space   route.Space
 	workers agenda
 	now     time.Duration
@@ -92,7 +97,7 @@ type reply struct {
 
 // A batch is a copy of one step's events.
 type batch struct {
-	from   *route.Worker
+	from   *worker
 	events []kv.Event
 	blocks []kv.EngineHash
 }
@@ -112,7 +117,7 @@ func Run(ctx context.Context, config Config, requests trace.Trace) (report.Run, 
 		if arrived < len(requests) {
 			arrival = requests[arrived].Arrival
 		}
-		s.now = min(step, s.requests.due(), s.batches.due(), s.replies.due(), s.tick, arrival)
+		s.now = min(step, s.requests.due(), s.batches.due(), s.replies.due(), s.news.due(), s.messages.due(), s.tick, arrival)
 		if s.now != simengine.Never && s.poll < s.now {
 			s.pollLoads()
 			continue
@@ -128,12 +133,18 @@ func Run(ctx context.Context, config Config, requests trace.Trace) (report.Run, 
 			s.start(s.requests.pop())
 		case s.batches.due():
 			b := s.batches.pop()
-			b.from.Apply(s.clock(), b.events)
+			for _, view := range b.from.views {
+				view.Apply(s.clock(), b.events)
+			}
 			s.spare = append(s.spare, b)
 		case s.replies.due():
 			s.relay(s.replies.pop())
+		case s.news.due():
+			s.publish(s.news.pop())
+		case s.messages.due():
+			s.deliver(s.messages.pop())
 		case s.tick:
-			s.tickRouter()
+			s.tickRouters(nil)
 		default:
 			s.submit(&requests[arrived], &samples[arrived])
 			arrived++
@@ -150,6 +161,12 @@ func (c Config) Check() error {
 		return fmt.Errorf("block size %d is not positive", c.BlockSize)
 	case c.EventLag < 0 || c.EventLag > time.Hour:
 		return fmt.Errorf("the event lag is from 0 to 1h, not %v", c.EventLag)
+	case c.Routers < 0 || c.Routers > maxRouters:
+		return fmt.Errorf("a fleet has 1 to %d routers, not %d", maxRouters, c.Routers)
+	case c.RouterLag < 0 || c.RouterLag > time.Hour:
+		return fmt.Errorf("the router lag is from 0 to 1h, not %v", c.RouterLag)
+	case c.Routers > 1 && c.FleetTokens()/c.BlockSize > maxBlocks/c.Routers:
+		return fmt.Errorf("%d routers can be simulated with at most %d blocks of cache in all", c.Routers, maxBlocks/c.Routers)
 	case c.FleetTokens()/c.BlockSize > maxBlocks:
 		return fmt.Errorf("the fleet's caches have %d blocks in all, and at most %d can be simulated", c.FleetTokens()/c.BlockSize, maxBlocks)
 	}
@@ -170,15 +187,15 @@ func newSimulation(config Config) (*simulation, error) {
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
-	router, err := config.newRouter()
+	s := &simulation{Config: config, space: route.Space{Model: model, BlockSize: config.BlockSize}, tick: simengine.Never}
+	err := s.startRouters()
 	if err != nil {
 		return nil, err
 	}
-	s := &simulation{Config: config, router: router, space: route.Space{Model: model, BlockSize: config.BlockSize}, tick: simengine.Never}
 	for i := range config.Workers {
 		w := &worker{next: simengine.Never, place: i}
 		capacity := dealt(config.CacheTokens, i, simengine.DefaultCacheTokens)
-		if w.Worker, err = router.Add(route.WorkerConfig{
+		if w.views, err = s.addWorker(route.WorkerConfig{
 			ID: strconv.Itoa(i), Models: []string{model}, Space: s.space, CapacityTokens: capacity, MaxContext: capacity, Events: !config.NoEvents, Owner: w,
 		}); err != nil {
 			return nil, err
@@ -186,11 +203,10 @@ func newSimulation(config Config) (*simulation, error) {
 		if w.engine, err = simengine.New(simengine.Config{
 			Profile: config.Profile, BlockSize: config.BlockSize, CacheTokens: capacity, Speed: dealt(config.Speeds, i, 1),
 			HostTokens: config.HostTokens, Eviction: config.Eviction, HostSpeed: config.HostSpeed,
-			Source: kv.Source{Worker: w.IndexID()}, Seed: uint64(i),
+			Source: kv.Source{Worker: w.views[0].IndexID()}, Seed: uint64(i),
 		}); err != nil {
 			return nil, err
 		}
-		w.SetRoutable(true)
 		s.workers = append(s.workers, w)
 	}
 	return s, nil
@@ -227,21 +243,15 @@ func (s *simulation) submit(line *trace.Request, sample *report.Sample) {
 			s.requests.push(s.now+hop, r)
 		}
 	}
-	res, waiter, err := s.router.Submit(s.clock(), &route.Request{
+	router := s.anyRouter()
+	res, waits, err := router.submit(s.clock(), &route.Request{
 		Model: model, Stream: !s.NoStream,
 		Prompts: []route.Prompt{{Space: s.space, Tokens: line.InputTokens, Counted: true, Hashes: hashes, Exact: len(hashes)}},
 	}, send)
-	if waiter == nil {
+	if !waits {
 		send(res, err)
 	} else {
-		s.tickRouter()
-	}
-}
-
-func (s *simulation) tickRouter() {
-	s.tick = simengine.Never
-	if next := s.router.Tick(s.clock()); !next.IsZero() {
-		s.tick = next.Sub(epoch)
+		s.tickRouters(router)
 	}
 }
 
@@ -252,8 +262,11 @@ func (s *simulation) pollLoads() {
 	s.now, s.poll = s.poll, max(s.poll+pollInterval, next.Truncate(pollInterval))
 	for _, w := range s.workers {
 		stats := w.engine.Stats()
-		w.ReportLoad(s.clock(), route.Load{Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage})
+		for _, view := range w.views {
+			view.ReportLoad(s.clock(), route.Load{Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage})
+		}
 	}
+	s.beat()
 }
 
 // start brings a request to its engine.
@@ -286,7 +299,7 @@ func (s *simulation) copyEvents(w *worker, events []kv.Event) *batch {
 	if last := len(s.spare) - 1; last >= 0 {
 		b, s.spare = s.spare[last], s.spare[:last]
 	}
-	b.from, b.events, b.blocks = w.Worker, b.events[:0], b.blocks[:0]
+	b.from, b.events, b.blocks = w, b.events[:0], b.blocks[:0]
 	start := 0
 	for i := range events {
 		if i == 0 || events[i].Kind != kv.Removed || events[i-1].Kind != kv.Removed || events[i].Tier != events[i-1].Tier {
