@@ -11,15 +11,15 @@ const (
 // pages. On small pages, most lookups would also miss the address translation cache.
 func (t *Tokenizer) gatherTables() {
 	m := t.merges
-	size := tableBytes(t.words) + tableBytes(t.cache) + tableBytes(m.pairs) + tableBytes(m.filter) + tableBytes(m.merged) +
-		tableBytes(m.chars[:]) + tableBytes(m.lowRanks[:])
+	size := tableBytes(t.words.slots) + tableBytes(t.words.index.buckets) + tableBytes(t.cache) + tableBytes(m.pairs) +
+		tableBytes(m.index.buckets) + tableBytes(unsafe.Slice(m.chars, 1)) + tableBytes(m.lowRanks[:])
 	block := make([]byte, size+hugePageBytes)
 	block = block[-uintptr(unsafe.Pointer(&block[0]))%hugePageBytes:]
 	adviseHugePages(block[:size])
-	t.words = moveTable(&block, t.words)
-	m.filter = moveTable(&block, m.filter)
-	m.merged = moveTable(&block, m.merged)
-	m.chars = (*charTable)(moveTable(&block, m.chars[:]))
+	t.words.index.buckets = moveTable(&block, t.words.index.buckets)
+	t.words.slots = moveTable(&block, t.words.slots)
+	m.index.buckets = moveTable(&block, m.index.buckets)
+	m.chars = &moveTable(&block, unsafe.Slice(m.chars, 1))[0]
 	m.lowRanks = (*[1 << 16]uint32)(moveTable(&block, m.lowRanks[:]))
 	m.pairs = moveTable(&block, m.pairs)
 	t.cache = moveTable(&block, t.cache)

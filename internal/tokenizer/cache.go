@@ -28,6 +28,11 @@ type cacheSlot struct {
 	ids   [maxCachedIDs / 3]atomic.Uint64
 }
 
+// worthCaching reports whether a word fits a slot and may come again. A run of Han characters is a clause, and seldom does.
+func worthCaching(word []byte) bool {
+	return len(word) <= maxWordBytes || len(word) <= maxCachedBytes && !startsWithHan(word[len(word)-6:])
+}
+
 // A cacheKey is a word padded with zeros, with its length in the last byte.
 type cacheKey [4]uint64
 

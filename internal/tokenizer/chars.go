@@ -10,19 +10,23 @@ import (
 // In a byte-level model that changes no id provided that the character's own
 // two merges rank before every rule that uses it, and that no neighbour can
 // take some of its bytes first.
-type charTable [1 << 16]struct {
-	before uint64 // a bit for each byte, modulo 64, that may take bytes when it comes before
-	after  uint32 // the same after, modulo 32
-	id     uint32 // plus one; zero if the character must start as bytes
+type charTable struct {
+	// chars holds an index into guards, above the id. Zero means that the character must start as bytes.
+	chars  [1 << 16]uint32
+	guards [1 << (32 - idBits)]guard
 }
+
+// A guard has a bit for each neighbouring byte, modulo 64, that may take some of a character's bytes.
+type guard struct{ before, after uint64 }
 
 // find returns the token that the character at word[i] can start as.
 func (t *charTable) find(word []byte, i int) (uint32, bool) {
-	c := &t[uint16(threeByteRune(word[i:]))]
-	if c.id == 0 || i > 0 && c.before>>(word[i-1]%64)&1 != 0 {
+	c := t.chars[uint16(threeByteRune(word[i:]))]
+	g := &t.guards[c>>idBits]
+	if c == 0 || i > 0 && g.before>>(word[i-1]%64)&1 != 0 {
 		return 0, false
 	}
-	return c.id - 1, i+3 == len(word) || c.after>>(word[i+3]%32)&1 == 0 && utf8.RuneStart(word[i+3])
+	return c & idMask, i+3 == len(word) || g.after>>(word[i+3]%64)&1 == 0 && utf8.RuneStart(word[i+3])
 }
 
 // A theft is a rule that joins part of a character to a neighbour's byte.
@@ -49,11 +53,11 @@ func newCharTable(m *merges, rules []rule, spelled []bool) *charTable {
 	}
 	firstUse := slices.Repeat([]uint32{noRank}, len(spelled))
 	fromBefore, fromAfter := map[uint32][]theft{}, map[uint32][]theft{} // by the token that is taken
-	for rank, r := range rules {
+	for i, r := range rules {
 		if !m.byteLevel || !spelled[r.merged] {
 			continue
 		}
-		rank := uint32(rank)
+		rank := m.rankOf(i, r)
 		firstUse[r.left], firstUse[r.right] = min(firstUse[r.left], rank), min(firstUse[r.right], rank)
 		left, right := m.vocab.token(r.left), m.vocab.token(r.right)
 		if len(right) < 3 && right[0] >= 0xe0 {
@@ -63,15 +67,24 @@ func newCharTable(m *merges, rules []rule, spelled []bool) *charTable {
 			fromAfter[r.left] = append(fromAfter[r.left], theft{rank, right[0]})
 		}
 	}
+	guards := map[guard]uint32{}
+	set := func(char []byte, id uint32, g guard) {
+		if guards[g] == 0 && len(guards)+1 < len(table.guards) {
+			next := uint32(len(guards) + 1)
+			guards[g], table.guards[next] = next, g
+		}
+		if guards[g] != 0 {
+			table.chars[threeByteRune(char)] = guards[g]<<idBits | id
+		}
+	}
 	for i, ok := range spelled {
 		id := uint32(i)
 		char := m.vocab.token(id)
 		if !ok || len(char) != 3 || threeByteRune(char) == 0 {
 			continue
 		}
-		entry := &table[threeByteRune(char)]
 		if !m.byteLevel {
-			entry.id = id + 1
+			set(char, id, guard{})
 			continue
 		}
 		a, b, c := m.ids[char[0]], m.ids[char[1]], m.ids[char[2]]
@@ -79,17 +92,18 @@ func newCharTable(m *merges, rules []rule, spelled []bool) *charTable {
 		if first == noRank {
 			continue
 		}
-		left, right := a, m.merged[first] // the two parts after the first merge
+		left, right := a, m.made(first) // the two parts after the first merge
 		if first == m.rank(a, b) {
-			left, right = m.merged[first], c
+			left, right = m.made(first), c
 		}
 		second := m.rank(left, right)
 		if max(first, second) >= firstUse[id] {
 			continue
 		}
-		after := thieves(fromAfter[c], first) | thieves(fromAfter[right], second)
-		entry.before = thieves(fromBefore[a], first) | thieves(fromBefore[left], second)
-		entry.after, entry.id = uint32(after|after>>32), id+1
+		set(char, id, guard{
+			before: thieves(fromBefore[a], first) | thieves(fromBefore[left], second),
+			after:  thieves(fromAfter[c], first) | thieves(fromAfter[right], second),
+		})
 	}
 	return table
 }

@@ -4,13 +4,14 @@ import "slices"
 
 const (
 	// batchWords is about how many words are split before any is looked up.
-	batchWords = 256
+	batchWords = 512
 	// maxPooledBytes is the longest text whose buffers are kept for the next call.
 	maxPooledBytes = 1 << 20
 )
 
 // An encoder holds the state and buffers of one call.
 type encoder struct {
+	batch mergeBatch // It comes first, to start on a cache line.
 	*Tokenizer
 	merger
 	out        []uint32
@@ -22,7 +23,6 @@ type encoder struct {
 	keys       [batchWords]cacheKey // of the words that the probe missed
 	slots      [batchWords]*cacheSlot
 
-	batch   mergeBatch
 	batched [mergeBatchWords]struct { // where to cache each word of the batch
 		key  cacheKey
 		slot *cacheSlot
@@ -30,6 +30,12 @@ type encoder struct {
 	recent [256]uint8 // the last word of the batch with each tag, so that a repeated word is merged once
 	gaps   []gap
 	tail   []uint32
+}
+
+func newEncoder(t *Tokenizer) *encoder {
+	e := &encoder{Tokenizer: t}
+	e.batch.init()
+	return e
 }
 
 // A gap is a place in the output that waits for a word of the batch.
@@ -115,14 +121,10 @@ func (e *encoder) flush(text []byte) {
 		missed := e.probe.run(e.words, text, bounds[:n+1])
 		for j, i := range missed {
 			e.slots[j] = nil
-			if start, end := bounds[i], bounds[int(i)+1]; end-start <= maxCachedBytes {
+			if start, end := bounds[i], bounds[int(i)+1]; worthCaching(text[start:end]) {
 				e.keys[j].set(text[start:], end-start)
 				e.slots[j] = e.cache.slot(&e.keys[j])
-			}
-		}
-		for _, slot := range e.slots[:len(missed)] {
-			if slot != nil {
-				slot.state.Load() // Fetch the slots together, not one by one below.
+				prefetch(e.slots[j])
 			}
 		}
 		done := 0
@@ -138,14 +140,8 @@ func (e *encoder) flush(text []byte) {
 	e.bounds = append(e.bounds[:0], bounds[0])
 }
 
-// encodeWord encodes a word that the probe missed. If it is too long for the cache, slot is nil and key is not set.
+// encodeWord encodes a word that the probe missed. If it is not for the cache, slot is nil and key is not set.
 func (e *encoder) encodeWord(word []byte, key *cacheKey, slot *cacheSlot) {
-	if len(word) <= maxWordBytes {
-		if id, ok := e.words.find(key[0], key[1], len(word)); ok {
-			e.out = append(e.out, id)
-			return
-		}
-	}
 	start := len(e.out)
 	if slot != nil {
 		if e.out = slot.appendIDs(e.out, key); len(e.out) > start {
@@ -156,7 +152,7 @@ func (e *encoder) encodeWord(word []byte, key *cacheKey, slot *cacheSlot) {
 			return
 		}
 	}
-	if e.wholeWords && len(word) > maxWordBytes {
+	if e.wholeWords {
 		if id, ok := e.vocab.find(word); ok {
 			if e.out = append(e.out, id); slot != nil {
 				slot.store(key, e.out[start:])
@@ -171,7 +167,9 @@ func (e *encoder) encodeWord(word []byte, key *cacheKey, slot *cacheSlot) {
 	}
 	i := e.batch.count
 	e.batch.add(e.merges, e.symbols)
-	e.batched[i].key, e.batched[i].slot, e.recent[key.tag()] = *key, slot, uint8(i)
+	if e.batched[i].slot = slot; slot != nil {
+		e.batched[i].key, e.recent[key.tag()] = *key, uint8(i)
+	}
 	e.leaveGap(i)
 }
 

@@ -19,6 +19,8 @@ type merger struct {
 	// next, above i itself, and each other node holds the lesser of its two children.
 	tree   []uint64
 	starts []uint32
+	// lastRank is the rank of the last rule that merge applied, or noRank.
+	lastRank uint32
 }
 
 // A part is a token in a linked list, at the index of its first symbol.
@@ -73,11 +75,12 @@ func (m *merger) merge(rules *merges, symbols []uint32) []part {
 		}
 		tree[1] = best
 	}
-	for tree[1] < none {
+	for m.lastRank = noRank; tree[1] < none; {
+		m.lastRank = uint32(tree[1] >> 32)
 		i := uint32(tree[1])
 		p := &parts[i]
 		gone := p.next
-		p.id, p.next = rules.merged[tree[1]>>32], parts[gone].next
+		p.id, p.next = rules.made(m.lastRank), parts[gone].next
 		before, after := uint32(noRank), uint32(noRank)
 		if i > 0 {
 			before = rules.rank(parts[p.prev].id, p.id)

@@ -3,7 +3,7 @@ package tokenizer
 import "math/bits"
 
 const (
-	mergeBatchWords = 64
+	mergeBatchWords = 128
 	// maxBatchSymbols is the longest word that a mergeBatch takes.
 	maxBatchSymbols = 64
 	placeBits       = 8
@@ -12,123 +12,119 @@ const (
 
 // A mergeBatch merges many short words side by side, one step of each a round.
 // Each step needs the lookups of the step before, so a word merged alone spends
-// its time waiting for memory. In a batch those waits overlap.
+// its time waiting for memory. In a batch those waits overlap, the more so as
+// each loop of a round is short and has no branch on what it loads.
 type mergeBatch struct {
-	words   [mergeBatchWords]batchWord
-	count   int
-	queries [mergeBatchWords * maxBatchSymbols]pairQuery
+	words [mergeBatchWords]batchWord
+	count int
+	// A query is a pairKey, with the word and the place of the pair where the rank would be.
+	queries [mergeBatchWords * maxBatchSymbols]uint64
+	hashes  [mergeBatchWords * maxBatchSymbols]uint64
+	slots   [mergeBatchWords * maxBatchSymbols]uint32 // of each query in the table of pairs
 	queued  int
-	// fetched takes loads that are made only to fill the cache, so that the compiler keeps them.
-	fetched uint64
 }
 
 // A batchWord keeps each token at the place of its first symbol.
 type batchWord struct {
-	ranks  [maxBatchSymbols]uint32 // of merging each token with the next, above its place
-	ids    [maxBatchSymbols]uint32
+	// ranks holds the rank of merging each token with the next, above its place. Between words, all are noMerge or more.
+	ranks  [maxBatchSymbols]uint32
 	tokens uint64 // the places that hold a token
-	size   int
+	ids    [maxBatchSymbols]uint32
+	_      [56]byte // Words start on cache lines.
 }
 
-// A pairQuery asks for the rank of the pair that starts at a place in a word.
-type pairQuery struct {
-	key         uint64
-	word, place uint8
-	likely      uint8
-}
+// A mergeStep is the next merge of a word.
+type mergeStep struct{ best, word uint32 }
 
-var noMerges = func() (ranks [16]uint32) {
-	for i := range ranks {
-		ranks[i] = noMerge
+// init readies a zero batch.
+func (b *mergeBatch) init() {
+	for i := range b.words {
+		for place := range b.words[i].ranks {
+			b.words[i].ranks[place] = noMerge
+		}
 	}
-	return ranks
-}()
+}
+
+func query(left, right, word uint32, place int) uint64 {
+	return pairKey(left, right) | uint64(word)<<placeBits | uint64(place)
+}
 
 // add takes a word of 1 to maxBatchSymbols symbols. The batch must not be full.
 func (b *mergeBatch) add(rules *merges, symbols []uint32) {
-	w := &b.words[b.count]
-	w.size, w.tokens = copy(w.ids[:], symbols), 1<<len(symbols)-1
-	for i := 0; i < w.size; i += len(noMerges) {
-		*(*[16]uint32)(w.ranks[i:]) = noMerges
-	}
+	word, n, left := uint32(b.count), b.queued, symbols[0]
+	w := &b.words[word]
+	w.tokens, w.ids[0] = 1<<len(symbols)-1, left
 	for i, right := range symbols[1:] {
-		if left := symbols[i]; left|right < 256 {
-			w.ranks[i%maxBatchSymbols] = rules.lowRanks[uint16(left<<8|right)]<<placeBits | uint32(i)
+		if left|right < 256 {
+			w.ranks[i] = rules.lowRanks[uint16(left<<8|right)]<<placeBits | uint32(i)
 		} else {
-			b.queries[b.queued] = pairQuery{key: pairKey(left, right), word: uint8(b.count), place: uint8(i)}
-			b.queued++
+			b.queries[n] = query(left, right, word, i)
+			n++
 		}
+		w.ids[i+1], left = right, right
 	}
-	b.count++
+	b.count, b.queued = b.count+1, n
 }
 
 // run merges all the words.
 func (b *mergeBatch) run(rules *merges) {
-	var best [mergeBatchWords]uint32
-	for active := uint64(1)<<b.count - 1; active != 0; {
+	var all [mergeBatchWords]mergeStep
+	steps := all[:b.count]
+	for i := range steps {
+		steps[i].word = uint32(i)
+	}
+	for len(steps) > 0 {
 		b.answer(rules)
-		for left := active; left != 0; left &= left - 1 {
-			i := bits.TrailingZeros64(left) % mergeBatchWords
-			best[i] = b.words[i].best()
-			active &^= (uint64(best[i]) + 1<<placeBits) >> 32 << i // It carries only from noRank.
-		}
-		for left := active; left != 0; left &= left - 1 {
-			i := bits.TrailingZeros64(left) % mergeBatchWords
-			b.words[i].ids[best[i]%maxBatchSymbols] = rules.merged[best[i]>>placeBits]
-		}
-		for left := active; left != 0; left &= left - 1 {
-			i := bits.TrailingZeros64(left) % mergeBatchWords
-			b.join(uint8(i), uint8(best[i]%maxBatchSymbols))
-		}
+		steps = steps[:nextSteps(&b.words, steps)]
+		b.join(rules, steps)
 	}
 }
 
-// answer looks up the queued pairs. The loops that wait for memory do nothing else.
+// answer looks up the queued pairs.
 func (b *mergeBatch) answer(rules *merges) {
-	queries, n := b.queries[:b.queued], 0
-	for i := range queries {
-		queries[i].likely = uint8(rules.mayHave(queries[i].key))
+	queries, hashes, slots, pairs := b.queries[:b.queued], b.hashes[:b.queued], b.slots[:b.queued], rules.pairs
+	for i, q := range queries {
+		hashes[i] = pairHash(q)
 	}
-	for i := range queries {
-		key, word, place, likely := queries[i].key, queries[i].word, queries[i].place, queries[i].likely
-		queries[n].key, queries[n].word, queries[n].place = key, word, place
-		n += int(likely)
+	locateIn(pairs, &rules.index, hashes, slots)
+	for i, q := range queries {
+		place := uint32(q % maxBatchSymbols)
+		b.words[q>>placeBits%mergeBatchWords].ranks[place] = rankIn(pairs[slots[i]], q&^noRank)<<placeBits | place
 	}
-	var fetched uint64
-	for i := range queries[:n] {
-		fetched += rules.pairs[rules.home(queries[i].key)]
-	}
-	for _, q := range queries[:n] {
-		b.words[q.word%mergeBatchWords].ranks[q.place%maxBatchSymbols] = uint32(*rules.slot(q.key))<<placeBits | uint32(q.place)
-	}
-	b.fetched, b.queued = fetched, 0
 }
 
-// best returns the least of the word's ranks.
-func (w *batchWord) best() uint32 {
-	best := uint32(noMerge)
-	for i := 0; i < w.size; i += len(noMerges) {
-		r := (*[16]uint32)(w.ranks[i:])
-		best = min(best, min(r[0], r[1], r[2], r[3]), min(r[4], r[5], r[6], r[7]), min(r[8], r[9], r[10], r[11]), min(r[12], r[13], r[14], r[15]))
-	}
-	return best
-}
-
-// join removes the token after place, which has been merged into it, and queues the new pairs.
-func (b *mergeBatch) join(word, place uint8) {
+// join takes the steps, and queues the new pairs.
+func (b *mergeBatch) join(rules *merges, steps []mergeStep) {
 	const last = maxBatchSymbols - 1
-	w := &b.words[word%mergeBatchWords]
-	before, after := w.tokens&(1<<(place&last)-1), w.tokens&(^uint64(1)<<(place&last))
-	gone := bits.TrailingZeros64(after) & last
-	after &= after - 1
-	w.tokens &^= 1 << gone
-	prev, next := (bits.Len64(before|1)-1)&last, bits.TrailingZeros64(after)&last
-	w.ranks[prev], w.ranks[place&last], w.ranks[gone] = noMerge, noMerge, noMerge
-	id, n := w.ids[place&last], b.queued
-	b.queries[n] = pairQuery{key: pairKey(w.ids[prev], id), word: word, place: uint8(prev)}
-	n += nonzero(before)
-	b.queries[n] = pairQuery{key: pairKey(id, w.ids[next]), word: word, place: place}
-	b.queued = n + nonzero(after)
+	n := 0
+	for _, s := range steps {
+		w, place, id := &b.words[s.word%mergeBatchWords], int(s.best&last), rules.made(s.best>>placeBits)
+		before, after := w.tokens&(1<<place-1), w.tokens&(^uint64(1)<<place)
+		gone := bits.TrailingZeros64(after) & last
+		after &= after - 1
+		w.tokens &^= 1 << gone
+		w.ids[place], w.ranks[place], w.ranks[gone] = id, noMerge, noMerge
+		prev := (bits.Len64(before|1) - 1) & last
+		b.queries[uint8(n)] = query(w.ids[prev], id, s.word, prev)
+		n += nonzero(before)
+		b.queries[uint8(n)] = query(id, w.ids[bits.TrailingZeros64(after)&last], s.word, place)
+		n += nonzero(after)
+	}
+	b.queued = n
+}
+
+// portableNextSteps sets each step to its word's least rank. It moves those that have a merge to the front, and counts them.
+func portableNextSteps(words *[mergeBatchWords]batchWord, steps []mergeStep) (n int) {
+	for _, s := range steps {
+		w, best := &words[s.word], uint32(noMerge)
+		for i := 0; w.tokens>>i != 0; i += 8 {
+			r := (*[8]uint32)(w.ranks[i:])
+			best = min(best, min(r[0], r[1], r[2], r[3]), min(r[4], r[5], r[6], r[7]))
+		}
+		steps[n] = mergeStep{best, s.word}
+		n += nonzero(uint64(noMerge - best))
+	}
+	return n
 }
 
 // nonzero returns 0 for 0 and otherwise 1, without a branch.

@@ -1,88 +1,137 @@
 package tokenizer
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 	"unicode/utf8"
 )
 
 // rankBits bounds the number of merge rules: a rank and two ids fill 64 bits.
 const rankBits = 64 - 2*idBits
 
+var errCollisions = errors.New("too many tokens or merges have nearly the same hash")
+
 // merges holds a model's merge rules, and the symbols that merging starts from.
 type merges struct {
 	alphabet
 	vocab *vocab
-	// pairs is open-addressed. A slot holds the left id, the right id and the rank, from the high end.
-	pairs []uint64
-	// filter has two bits set for each pair. It is small enough to stay in cache, and most pairs have no rule.
-	filter []uint64
-	merged []uint32 // the token that each rank makes
+	index perfectHash
+	pairs []uint64 // each holds a pairKey and a rank, or is all ones
+	// merged holds the token that each rank makes. In most models later rules
+	// make higher ids. Then it is nil, and a rule's rank is the id that it makes.
+	merged []uint32
 	chars  *charTable
 	// lowRanks holds the rank of each pair of ids below 256, which in most byte-level models are the bytes.
 	lowRanks *[1 << 16]uint32
 }
 
-const emptyPair = ^uint64(0)
-
-func newMerges(rules []rule, a alphabet, v *vocab, spelled []bool) (*merges, error) {
-	m := &merges{alphabet: a, vocab: v, pairs: make([]uint64, 2*len(rules)+1), merged: make([]uint32, len(rules))}
-	m.filter = make([]uint64, len(rules)/6+1)
-	for i := range m.pairs {
-		m.pairs[i] = emptyPair
-	}
+// newMerges also reports which tokens are reachable, meaning that merging their bytes makes them.
+func newMerges(rules []rule, a alphabet, v *vocab, spelled []bool) (m *merges, reachable []bool, err error) {
 	for rank, r := range rules {
 		for _, id := range [...]uint32{r.left, r.right} {
 			if !spelled[id] && len(v.token(id)) == 1 && a.ids[v.token(id)[0]] == id {
-				return nil, fmt.Errorf("merge %d joins a fallback byte, which is not supported", rank+1)
+				return nil, nil, fmt.Errorf("merge %d joins a fallback byte, which is not supported", rank+1)
 			}
 		}
-		key := pairKey(r.left, r.right)
-		*m.slot(key) = key<<rankBits | uint64(rank)
-		word, bits := m.filterBits(key)
-		*word |= bits
-		m.merged[rank] = r.merged
 	}
-	m.lowRanks = new([1 << 16]uint32)
+	m = &merges{alphabet: a, vocab: v, chars: new(charTable), lowRanks: new([1 << 16]uint32)}
+	if err := m.setRules(rules); err != nil {
+		return nil, nil, err
+	}
+	live, reachable := m.liveRules(rules, spelled)
+	if len(live) < len(rules) {
+		if err := m.setRules(live); err != nil {
+			return nil, nil, err
+		}
+	}
+	m.chars = newCharTable(m, live, spelled)
+	return m, reachable, nil
+}
+
+// setRules fills the tables of ranks. Of two rules for one pair, the later counts.
+func (m *merges) setRules(rules []rule) error {
+	hashes, ascending := make([]uint64, len(rules)), true
+	m.merged = make([]uint32, len(rules))
+	for i, r := range rules {
+		hashes[i], m.merged[i] = pairHash(pairKey(r.left, r.right)), r.merged
+		ascending = ascending && (i == 0 || r.merged > rules[i-1].merged)
+	}
+	if ascending {
+		m.merged = nil
+	}
+	var ok bool
+	if m.index, ok = newPerfectHash(hashes); !ok {
+		return errCollisions
+	}
+	m.pairs = slices.Repeat([]uint64{^uint64(0)}, m.index.slots)
 	for i := range m.lowRanks {
-		m.lowRanks[i] = m.rank(uint32(i>>8), uint32(i&0xff))
+		m.lowRanks[i] = noRank
 	}
-	m.chars = newCharTable(m, rules, spelled)
-	return m, nil
-}
-
-func pairKey(left, right uint32) uint64 { return uint64(left)<<idBits | uint64(right) }
-
-func (m *merges) home(key uint64) int { return reduce(key*mix1, len(m.pairs)) }
-
-func (m *merges) slot(key uint64) *uint64 {
-	for i := m.home(key); ; i++ {
-		if i == len(m.pairs) {
-			i = 0
-		}
-		if s := &m.pairs[i]; *s>>rankBits == key || *s == emptyPair {
-			return s
+	for i, r := range rules {
+		rank := m.rankOf(i, r)
+		m.pairs[m.index.slot(hashes[i])] = pairKey(r.left, r.right) | uint64(rank)
+		if r.left|r.right < 256 {
+			m.lowRanks[r.left<<8|r.right] = rank
 		}
 	}
+	return nil
 }
+
+// liveRules drops the rules that can never apply, which in some models are over half.
+//
+// Wherever a token is made, its bytes were merged in the same order as they
+// would be alone. So only the last rule that applies to them alone ever makes it.
+func (m *merges) liveRules(rules []rule, spelled []bool) (live []rule, reachable []bool) {
+	var w merger
+	reachable, made := make([]bool, len(spelled)), make([]uint32, len(spelled))
+	for id, ok := range spelled {
+		if w.symbols = m.appendSymbols(w.symbols[:0], m.vocab.token(uint32(id))); ok && len(w.symbols) > 0 {
+			parts := w.merge(m, w.symbols)
+			reachable[id], made[id] = parts[0].id == uint32(id) && int(parts[0].next) == len(parts), w.lastRank
+		}
+	}
+	for b, id := range m.ids {
+		if id != noToken && !slices.Equal(m.vocab.token(id), []byte{byte(b)}) {
+			return rules, reachable // An unknown-token stands for this byte, so a token's text does not say how it is made.
+		}
+	}
+	for i, r := range rules {
+		if reachable[r.merged] && made[r.merged] == m.rankOf(i, r) {
+			live = append(live, r)
+		}
+	}
+	return live, reachable
+}
+
+// rankOf returns the rank of the rule at index i of the last list that was set.
+func (m *merges) rankOf(i int, r rule) uint32 {
+	if m.merged == nil {
+		return r.merged
+	}
+	return uint32(i)
+}
+
+// made returns the token that the rule of a rank makes.
+func (m *merges) made(rank uint32) uint32 {
+	if m.merged == nil {
+		return rank
+	}
+	return m.merged[rank]
+}
+
+// pairKey leaves room for a rank below the two ids.
+func pairKey(left, right uint32) uint64 { return (uint64(left)<<idBits | uint64(right)) << rankBits }
+
+func pairHash(key uint64) uint64 { return key >> rankBits * mix1 }
+
+// rankIn returns the rank in a slot of pairs, or noRank if it holds another key.
+func rankIn(slot, key uint64) uint32 { return uint32(min(slot^key, noRank)) }
 
 // rank returns the rank of the rule that merges two tokens, or noRank.
 func (m *merges) rank(left, right uint32) uint32 {
 	key := pairKey(left, right)
-	if m.mayHave(key) == 0 {
-		return noRank
-	}
-	return uint32(*m.slot(key) & noRank)
-}
-
-// mayHave returns 0 if no rule has the key, and otherwise 1.
-func (m *merges) mayHave(key uint64) int {
-	word, bits := m.filterBits(key)
-	return 1 - nonzero(bits&^*word)
-}
-
-func (m *merges) filterBits(key uint64) (word *uint64, bits uint64) {
-	hash := key * mix2
-	return &m.filter[reduce(hash, len(m.filter))], 1<<(hash>>32&63) | 1<<(hash>>38&63)
+	return rankIn(m.pairs[m.index.slot(pairHash(key))], key)
 }
 
 // appendSymbols appends the tokens that merging a word starts from.

@@ -100,6 +100,10 @@ func skipStable(text []byte, i int) int {
 			}
 			continue
 		}
+		if startsWithHan(text[i:]) {
+			i += 3
+			continue
+		}
 		r, size := threeByteRune(text[i:]), 3
 		if r == 0 {
 			r, size = utf8.DecodeRune(text[i:])

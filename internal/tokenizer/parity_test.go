@@ -13,11 +13,22 @@ import (
 	"github.com/stoker-llm/stoker/internal/testenv"
 )
 
-var loadedFamilies sync.Map
+var (
+	loadedFamilies    sync.Map
+	underRaceDetector bool
+)
+
+func skipUnderRaceDetector(tb testing.TB) {
+	tb.Helper()
+	if underRaceDetector {
+		tb.Skip("TestRealFamiliesWithoutRaceDetector runs this")
+	}
+}
 
 // family returns a real tokenizer, loading each only once.
 func family(tb testing.TB, name string) *Tokenizer {
 	tb.Helper()
+	skipUnderRaceDetector(tb)
 	if t, ok := loadedFamilies.Load(name); ok {
 		return t.(*Tokenizer)
 	}
@@ -37,6 +48,7 @@ type parityJob struct {
 }
 
 func TestIDsEqualAutoTokenizer(t *testing.T) {
+	skipUnderRaceDetector(t)
 	t.Parallel()
 	var jobs []parityJob
 	for i, name := range testenv.Families {
@@ -62,9 +74,10 @@ func TestIDsEqualAutoTokenizer(t *testing.T) {
 		t.Run(job.name, func(t *testing.T) {
 			before, after := job.ours.Specials()
 			for i, text := range job.Texts {
-				got := job.ours.Append(nil, []byte(text))
-				checkIDs(t, job.ours, text, got, want.Plain[i])
-				checkIDs(t, job.ours, text, slices.Concat(before, got, after), want.Special[i])
+				checkIDs(t, job.ours, text, job.ours.Append(nil, []byte(text)), want.Plain[i])
+			}
+			for i, ids := range want.Special {
+				checkIDs(t, job.ours, job.Texts[i], slices.Concat(before, want.Plain[i], after), ids)
 			}
 		})
 	}

@@ -61,6 +61,7 @@ func TestShortcutsChangeNoID(t *testing.T) {
 		plain, rng := *tok.merges, rand.New(rand.NewPCG(3, 4))
 		plain.chars = new(charTable)
 		m, batch := new(merger), new(mergeBatch)
+		batch.init()
 		for range 100 {
 			var word []byte
 			for size := 2 + rng.IntN(1000); len(word) < size; {

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"io/fs"
 	"sync"
+	"unicode/utf8"
 )
 
 // A Tokenizer is safe for concurrent use. Its memory does not grow after Load.
@@ -19,7 +20,7 @@ type Tokenizer struct {
 	pipeline
 	vocab  *vocab
 	merges *merges
-	words  wordTable
+	words  *wordTable
 	cache  wordCache
 	// wholeWords is ignore_merges: a word in the vocabulary is that token, whatever merging would give.
 	wholeWords bool
@@ -49,7 +50,7 @@ func Load(files fs.FS) (*Tokenizer, error) {
 
 func build(spec *spec) (*Tokenizer, error) {
 	t := &Tokenizer{vocab: spec.vocab, wholeWords: spec.model.IgnoreMerges, cache: make(wordCache, cacheSlots)}
-	t.encoders.New = func() any { return &encoder{Tokenizer: t} }
+	t.encoders.New = func() any { return newEncoder(t) }
 	var err error
 	if t.pipeline, err = newPipeline(spec); err != nil {
 		return nil, err
@@ -67,13 +68,28 @@ func build(spec *spec) (*Tokenizer, error) {
 		return nil, err
 	}
 	spelled := t.vocab.spell(t.byteLevel)
-	if t.merges, err = newMerges(rules, alphabet, t.vocab, spelled); err != nil {
+	var reachable []bool
+	if t.merges, reachable, err = newMerges(rules, alphabet, t.vocab, spelled); err != nil {
 		return nil, err
 	}
 	if !t.byteLevel && len(t.splitters) == 0 {
 		t.splitters = []splitter{splitUnjoined(rules, t.vocab)}
 	}
-	t.words = newWordTable(t, spelled)
+	// With ignore_merges, a word in the vocabulary is that token, whatever merging would give.
+	whole := reachable
+	if spec.model.IgnoreMerges {
+		whole = spelled
+	}
+	if t.words, err = newWordTable(t.vocab, whole); err != nil {
+		return nil, err
+	}
+	// From here on, find is asked only for characters and for whole words that merging would get wrong.
+	t.vocab.reindex(func(id uint32) bool {
+		if t.byteLevel {
+			return whole[id] && !reachable[id]
+		}
+		return spelled[id] && utf8.RuneCount(t.vocab.token(id)) == 1
+	})
 	t.gatherTables()
 	t.vocab.setAdded(added)
 	t.rawAdded, t.normalizedAdded, err = newAddedSets(added, &t.pipeline)

@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"encoding/binary"
 	"sync"
 	"unicode/utf8"
 )
@@ -102,6 +103,16 @@ func threeByteRune(text []byte) rune {
 	return r
 }
 
+// startsWithHan reports whether text starts with one of the common Han characters, U+4E00 to U+9FA5.
+// They are all uncased letters and stable under NFC, so they need no table. It is false near the end of text.
+func startsWithHan(text []byte) bool {
+	if len(text) < 4 {
+		return false
+	}
+	x := binary.BigEndian.Uint32(text) >> 8
+	return x-0xe4b880 <= 0xe9bea5-0xe4b880 && x&0xc0c0 == 0x8080
+}
+
 // skip returns the end of the run of characters in set that starts at text[i].
 func skip(text []byte, i int, set class) int {
 	for i < len(text) {
@@ -110,6 +121,8 @@ func skip(text []byte, i int, set class) int {
 				break
 			}
 			i++
+		} else if set&uncased != 0 && startsWithHan(text[i:]) {
+			i += 3
 		} else if r := threeByteRune(text[i:]); r != 0 {
 			if classes[uint16(r)]&set == 0 {
 				break

@@ -65,59 +65,115 @@ TEXT ·classify(SB), NOSPLIT, $0-16
 	VZEROUPPER
 	RET
 
-// func lookUp(p *probe, table wordTable, text []byte, bounds []int) (misses int)
-TEXT ·lookUp(SB), NOSPLIT, $0-88
+// func setKeys(p *probe, text []byte, bounds []int)
+TEXT ·setKeys(SB), NOSPLIT, $0-56
 	MOVQ p+0(FP), DI
-	MOVQ table_base+8(FP), R8
-	MOVQ text_base+32(FP), SI
-	MOVQ bounds_base+56(FP), R9
-	MOVQ bounds_len+64(FP), R10
-	DECQ R10
+	MOVQ text_base+8(FP), SI
+	MOVQ bounds_base+32(FP), R9
+	MOVQ bounds_len+40(FP), R10
 	LEAQ ·wordMasks(SB), R11
 	MOVQ $const_mix1, R12
 	MOVQ $const_mix2, R13
 	MOVQ $(const_maxWordBytes+1), R14
 	LEAQ probe_keys(DI), R15
-	XORL CX, CX
+	MOVL $1, CX                        // the index of the word's end
 
-keys:
-	MOVQ       (R9)(CX*8), DX
-	MOVQ       8(R9)(CX*8), BX
-	SUBQ       DX, BX
-	CMPQ       BX, R14
-	CMOVQHI    R14, BX
-	SHLQ       $5, BX
-	MOVQ       (SI)(DX*1), AX
-	MOVQ       8(SI)(DX*1), DX
-	ANDQ       (R11)(BX*1), AX
-	ANDQ       8(R11)(BX*1), DX
-	ORQ        16(R11)(BX*1), DX
-	MOVQ       AX, wordSlot_lo(R15)
-	MOVQ       DX, wordSlot_hi(R15)
-	IMULQ      R12, AX
-	IMULQ      R13, DX
-	ADDQ       DX, AX
-	MULQ       table_len+16(FP)
-	SHLQ       $4, DX                  // Here a home is an offset in bytes.
-	PREFETCHT0 (R8)(DX*1)
-	MOVL       DX, probe_homes(DI)(CX*4)
-	ADDQ       $wordSlot__size, R15
+word:
+	MOVQ    -8(R9)(CX*8), DX
+	MOVQ    (R9)(CX*8), BX
+	SUBQ    DX, BX
+	CMPQ    BX, R14
+	CMOVQHI R14, BX
+	SHLQ    $5, BX
+	MOVQ    (SI)(DX*1), AX
+	MOVQ    8(SI)(DX*1), DX
+	ANDQ    (R11)(BX*1), AX
+	ANDQ    8(R11)(BX*1), DX
+	ORQ     16(R11)(BX*1), DX
+	MOVQ    AX, wordSlot_lo(R15)
+	MOVQ    DX, wordSlot_hi(R15)
+	XORQ    R12, AX
+	XORQ    R13, DX
+	MULQ    DX
+	XORQ    DX, AX
+	MOVQ    AX, (probe_hashes-8)(DI)(CX*8)
+	ADDQ    $wordSlot__size, R15
+	INCQ    CX
+	CMPQ    CX, R10
+	JB      word
+	RET
+
+// func locate(p *perfectHash, hashes []uint64, slots []uint32, table unsafe.Pointer, slotBytes int)
+TEXT ·locate(SB), NOSPLIT, $0-72
+	MOVQ  p+0(FP), AX
+	MOVQ  perfectHash_buckets(AX), R8
+	MOVQ  (perfectHash_buckets+8)(AX), R9
+	MOVQ  perfectHash_slots(AX), R11
+	MOVQ  hashes_base+8(FP), SI
+	MOVQ  hashes_len+16(FP), R10
+	MOVQ  slots_base+32(FP), DI
+	MOVQ  table+56(FP), R14
+	MOVQ  $const_mix1, R12
+	MOVQ  $const_mix2, R13
+	XORL  CX, CX
+	TESTQ R10, R10
+	JEQ   done
+
+bucket:
+	MOVL       4(SI)(CX*8), AX
+	IMULQ      R9, AX
+	SHRQ       $32, AX
+	PREFETCHT0 (R8)(AX*bucket__size)
+	MOVL       AX, (DI)(CX*4)
 	INCQ       CX
 	CMPQ       CX, R10
-	JB         keys
+	JB         bucket
 
+	XORL CX, CX
+	XORL R9, R9
+
+slot:
+	MOVL       (DI)(CX*4), AX
+	MOVWLZX    bucket_filter(R8)(AX*bucket__size), BX
+	MOVWLZX    bucket_seed(R8)(AX*bucket__size), AX
+	IMULQ      R13, AX
+	XORQ       (SI)(CX*8), AX
+	IMULQ      R12, AX
+	SHRQ       $32, AX
+	IMULQ      R11, AX
+	SHRQ       $32, AX
+	MOVL       4(SI)(CX*8), DX
+	BTW        DX, BX                                 // filterBit
+	CMOVLCC    R9, AX
+	MOVL       AX, (DI)(CX*4)
+	IMULQ      slotBytes+64(FP), AX
+	PREFETCHT0 (R14)(AX*1)
+	INCQ       CX
+	CMPQ       CX, R10
+	JB         slot
+
+done:
+	RET
+
+// func compare(p *probe, table *wordTable, n int) (misses int)
+TEXT ·compare(SB), NOSPLIT, $0-32
+	MOVQ p+0(FP), DI
+	MOVQ table+8(FP), AX
+	MOVQ wordTable_slots(AX), R8
+	MOVQ n+16(FP), R10
 	LEAQ probe_keys(DI), R15
 	XORL CX, CX
 	XORL SI, SI
 
-compare:
+word:
 	MOVL probe_homes(DI)(CX*4), DX
-	MOVQ wordSlot_lo(R8)(DX*1), AX
-	MOVQ wordSlot_hi(R8)(DX*1), BX
+	ADDQ DX, DX
+	MOVQ wordSlot_lo(R8)(DX*8), AX
+	MOVQ wordSlot_hi(R8)(DX*8), BX
 	MOVQ BX, DX
 	SHRQ $const_wordIDShift, DX
 	MOVL DX, probe_ids(DI)(CX*4)
-	MOVB CX, probe_missed(DI)(SI*1)
+	MOVW CX, probe_missed(DI)(SI*2)
 	XORQ wordSlot_lo(R15), AX
 	XORQ wordSlot_hi(R15), BX
 	SHLQ $const_idBits, BX
@@ -127,7 +183,56 @@ compare:
 	ADDQ $wordSlot__size, R15
 	INCQ CX
 	CMPQ CX, R10
-	JB   compare
+	JB   word
 
-	MOVQ SI, misses+80(FP)
+	MOVQ SI, misses+24(FP)
+	RET
+
+// func vectorNextSteps(words *[128]batchWord, steps []mergeStep) (n int)
+TEXT ·vectorNextSteps(SB), NOSPLIT, $0-40
+	MOVQ words+0(FP), R8
+	MOVQ steps_base+8(FP), SI
+	MOVQ steps_len+16(FP), CX
+	MOVQ SI, DI
+	MOVL $const_noMerge, R9
+	XORL DX, DX
+
+word:
+	MOVL    mergeStep_word(SI), BX
+	IMUL3Q  $batchWord__size, BX, AX
+	VMOVDQU (R8)(AX*1), Y0
+	VPMINUD 32(R8)(AX*1), Y0, Y0
+	VPMINUD 64(R8)(AX*1), Y0, Y0
+	VPMINUD 96(R8)(AX*1), Y0, Y0
+	CMPL    (batchWord_tokens+4)(R8)(AX*1), $0
+	JEQ     least
+	VPMINUD 128(R8)(AX*1), Y0, Y0
+	VPMINUD 160(R8)(AX*1), Y0, Y0
+	VPMINUD 192(R8)(AX*1), Y0, Y0
+	VPMINUD 224(R8)(AX*1), Y0, Y0
+
+least:
+	VEXTRACTI128 $1, Y0, X1
+	VPMINUD      X1, X0, X0
+	VPSHUFD      $0x4e, X0, X1
+	VPMINUD      X1, X0, X0
+	VPSHUFD      $0xb1, X0, X1
+	VPMINUD      X1, X0, X0
+	VMOVD        X0, AX
+	MOVL         AX, mergeStep_best(DI)(DX*8)
+	MOVL         BX, mergeStep_word(DI)(DX*8)
+	CMPL         AX, R9
+	ADCQ         $0, DX
+	ADDQ         $mergeStep__size, SI
+	DECQ         CX
+	JNZ          word
+
+	VZEROUPPER
+	MOVQ DX, n+32(FP)
+	RET
+
+// func prefetch(slot *cacheSlot)
+TEXT ·prefetch(SB), NOSPLIT, $0-8
+	MOVQ       slot+0(FP), AX
+	PREFETCHT0 (AX)
 	RET

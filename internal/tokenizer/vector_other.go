@@ -2,7 +2,10 @@
 
 package tokenizer
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"unsafe"
+)
 
 const canClassify = true
 
@@ -26,21 +29,34 @@ func classify(masks *blockMasks, block *[blockBytes]byte) {
 	}
 }
 
-// lookUp fills p.ids and p.missed, and returns the number of misses. The loop that
-// reads the table is short and has no branch on it, so that many cache misses overlap.
-func lookUp(p *probe, table wordTable, text []byte, bounds []int) (misses int) {
-	start := bounds[0]
-	for i, end := range bounds[1:] {
-		word := (*[16]byte)(text[start : start+16])
-		mask := &wordMasks[min(uint(end-start), maxWordBytes+1)]
-		lo := binary.LittleEndian.Uint64(word[:]) & mask.lo
-		hi := binary.LittleEndian.Uint64(word[8:])&mask.hi | mask.length
-		p.keys[uint8(i)], p.homes[uint8(i)], start = wordSlot{lo, hi}, uint32(table.home(lo, hi)), end
+// setKeys calls setKey for each word.
+func setKeys(p *probe, text []byte, bounds []int) {
+	for i, start := range bounds[:len(bounds)-1] {
+		p.setKey(i, (*[16]byte)(text[start:]), bounds[i+1]-start)
 	}
-	for i, home := range p.homes[:len(bounds)-1] {
-		s := table[home]
-		p.ids[i], p.missed[uint8(misses)] = uint32(s.hi>>wordIDShift), uint8(i)
-		misses += nonzero(s.differs(p.keys[i].lo, p.keys[i].hi))
+}
+
+// locate sets the slot of each hash.
+func locate(p *perfectHash, hashes []uint64, slots []uint32, _ unsafe.Pointer, _ int) {
+	for i, hash := range hashes {
+		slots[i] = uint32(p.slot(hash))
+	}
+}
+
+// compare fills p.ids and p.missed for n words, and returns the number of misses.
+// The loop is short and has no branch on the table, so that many cache misses overlap.
+func compare(p *probe, table *wordTable, n int) (misses int) {
+	for i, home := range p.homes[:n] {
+		s, key := table.slots[home], p.keys[i]
+		p.ids[i], p.missed[misses] = uint32(s.hi>>wordIDShift), uint16(i)
+		misses += nonzero((s.lo ^ key.lo) | (s.hi^key.hi)<<idBits)
 	}
 	return misses
 }
+
+func nextSteps(words *[mergeBatchWords]batchWord, steps []mergeStep) int {
+	return portableNextSteps(words, steps)
+}
+
+// prefetch loads a slot into the processor's cache.
+func prefetch(slot *cacheSlot) { slot.state.Load() }

@@ -39,13 +39,18 @@ func (v *vocab) set(id uint32, token []byte) {
 
 // reindex makes find know the tokens for which keep is true.
 func (v *vocab) reindex(keep func(id uint32) bool) {
-	v.index, v.longest = make([]uint32, 2*len(v.tokens)+1), 0
+	var ids []uint32
 	for id := range uint32(len(v.tokens)) {
-		if token := v.token(id); len(token) > 0 && keep(id) {
-			slot, tag := v.slot(token)
-			*slot = tag | id
-			v.longest = max(v.longest, len(token))
+		if len(v.token(id)) > 0 && keep(id) {
+			ids = append(ids, id)
 		}
+	}
+	v.index, v.longest = make([]uint32, 3*len(ids)+1), 0
+	for _, id := range ids {
+		token := v.token(id)
+		slot, tag := v.slot(token)
+		*slot = tag | id
+		v.longest = max(v.longest, len(token))
 	}
 }
 
@@ -90,8 +95,8 @@ func (v *vocab) resolve(list *mergeList) ([]rule, error) {
 }
 
 // spell rewrites each token as the bytes it stands for. It reports which are
-// spelled, meaning that a word of those bytes is that token; from now on find
-// knows only those.
+// spelled, meaning that a word of those bytes is that token, and makes find
+// know only those.
 func (v *vocab) spell(byteLevel bool) (spelled []bool) {
 	spell := spellSentencePiece
 	if byteLevel {

@@ -1,6 +1,7 @@
 """Answers jobs on standard input with the ids that AutoTokenizer gives.
 
 A job is a JSON line {"dir", "texts"}; its answer is a line {"plain", "special"}.
+Only the first 20 texts are also encoded with special tokens.
 """
 
 import json
@@ -12,7 +13,7 @@ for line in sys.stdin:
     job = json.loads(line)
     tokenizer = AutoTokenizer.from_pretrained(job["dir"], local_files_only=True)
     answer = {
-        name: tokenizer(job["texts"], add_special_tokens=special)["input_ids"]
-        for name, special in (("plain", False), ("special", True))
+        "plain": tokenizer(job["texts"], add_special_tokens=False)["input_ids"],
+        "special": tokenizer(job["texts"][:20], add_special_tokens=True)["input_ids"],
     }
     print(json.dumps(answer), flush=True)
