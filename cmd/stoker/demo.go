@@ -125,7 +125,7 @@ func startDemo(ctx context.Context, policy string, at Addresses) (_ *demoFleet, 
 		Listen: at.Listen, Admin: at.Admin,
 		Log:   slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),
 		Route: route.Config{Policy: policy, PredictedTTL: 5 * time.Second},
-		Proxy: proxy.Config{MaxBody: 64 << 20},
+		Proxy: proxy.Config{MaxBody: 64 << 20, MaxBodyMemory: 1 << 30},
 	}
 	for range demoEngines {
 		started, err := mock.Start(mock.Config{Codec: codec})

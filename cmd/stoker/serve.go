@@ -8,6 +8,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"runtime/debug"
+	"slices"
 	"strings"
 	"time"
 
@@ -48,6 +49,7 @@ type serveCommand struct {
 	EventThreads int           `placeholder:"N" help:"Event streams that may be applied at once. The default is one for each CPU."`
 
 	MaxBody            byteSize      `default:"64MiB" help:"Largest request body."`
+	MaxBodyMemory      byteSize      `default:"2GiB" help:"Most bytes of request bodies to hold at once; more requests get 429."`
 	MaxQueue           int           `placeholder:"N" help:"Most requests that may wait at the router; more get 429."`
 	MaxIndexBlocks     int           `placeholder:"N" help:"Cap on the blocks in each model's index."`
 	MaxPredictedBlocks int           `placeholder:"N" help:"Cap on the blocks in each model's predictions."`
@@ -93,7 +95,7 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 			MaxQueue: c.MaxQueue, MaxIndexBlocks: c.MaxIndexBlocks, MaxPredictedBlocks: c.MaxPredictedBlocks,
 		},
 		Fleet: fleet.Config{EventThreads: c.EventThreads, PromptCacheBytes: int(c.PromptCache), Codecs: map[string]*prompt.Codec{}},
-		Proxy: proxy.Config{MaxBody: int64(c.MaxBody), StreamIdleTimeout: c.StreamIdleTimeout},
+		Proxy: proxy.Config{MaxBody: int64(c.MaxBody), MaxBodyMemory: int64(c.MaxBodyMemory), StreamIdleTimeout: c.StreamIdleTimeout},
 	}
 	config.Bus = c.Bus
 	config.Bus.Listen, config.EngineKey = c.BusListen, c.EngineAPIKey
@@ -130,7 +132,7 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 		}
 		config.Proxy.Keys = append(config.Proxy.Keys, key)
 	}
-	for _, text := range c.Tokenizer {
+	for _, text := range pairs(c.Tokenizer) {
 		model, source, ok := strings.Cut(text, "=")
 		if !ok {
 			model, source = "", text
@@ -163,6 +165,18 @@ func words(values []string) (all []string) {
 		if len(all) == start {
 			all = append(all, "")
 		}
+	}
+	return all
+}
+
+// pairs splits the values that are lists of MODEL=NAME, and leaves alone a path with a space in it.
+func pairs(values []string) (all []string) {
+	for _, value := range values {
+		fields := strings.Fields(value)
+		if len(fields) == 0 || slices.ContainsFunc(fields, func(f string) bool { return !strings.Contains(f, "=") }) {
+			fields = []string{value}
+		}
+		all = append(all, fields...)
 	}
 	return all
 }

@@ -17,6 +17,7 @@ func TestServeNamesBadInput(t *testing.T) {
 		"--wroker a":                       "--wroker",
 		"--worker htp://a":                 "htp",
 		"--worker=":                        "--worker",
+		"--admin=":                         "--admin: the address is empty",
 		"--policy fastest":                 "fastest",
 		"--max-body lots":                  "lots",
 		"--predicted-ttl=-1s":              "--predicted-ttl",
@@ -30,6 +31,13 @@ func TestServeNamesBadInput(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want an error that names %q", flags, err, want)
 		}
+	}
+}
+
+func TestPairs(t *testing.T) {
+	got := pairs([]string{"a=x b=y", "c=/my models/z"})
+	if want := []string{"a=x", "b=y", "c=/my models/z"}; !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
 	}
 }
 

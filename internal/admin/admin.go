@@ -38,6 +38,14 @@ func New(cfg Config) http.Handler {
 	mux.Handle("DELETE /workers/{id...}", handler(a.removeWorker))
 	mux.Handle("POST /explain", handler(a.explain))
 	mux.Handle("GET /metrics", promhttp.HandlerFor(cfg.Metrics, promhttp.HandlerOpts{}))
+	for path, methods := range map[string]string{"/workers": "GET, POST", "/workers/{id...}": "DELETE", "/explain": "POST", "/metrics": "GET"} {
+		mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
+			w.Header().Set("Allow", methods)
+			handler(func(*http.Request) (int, any) {
+				return http.StatusMethodNotAllowed, fmt.Errorf("this route takes %s", methods)
+			}).ServeHTTP(w, r)
+		})
+	}
 	mux.Handle("/", handler(func(r *http.Request) (int, any) {
 		return http.StatusNotFound, fmt.Errorf("there is no route %.20s %.200q; the admin port has /workers, /explain and /metrics", r.Method, r.URL.Path)
 	}))

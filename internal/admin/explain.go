@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
 )
@@ -52,7 +53,7 @@ func (a admin) explain(r *http.Request) (int, any) {
 	switch {
 	case errors.Is(err, route.ErrUnknownModel):
 		return http.StatusNotFound, fmt.Errorf("no worker serves the model %.200q", parsed.Model)
-	case errors.Is(err, route.ErrTooLong):
+	case errors.Is(err, route.ErrTooLong), errors.Is(err, fleet.ErrNoModel):
 		return http.StatusBadRequest, err
 	case err != nil:
 		return http.StatusServiceUnavailable, err

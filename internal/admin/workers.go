@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
@@ -93,7 +94,11 @@ func (a admin) removeWorker(r *http.Request) (int, any) {
 	if worker.InFlight > 0 {
 		return http.StatusAccepted, worker
 	}
-	<-gone
-	worker.State = "removed"
-	return http.StatusOK, worker
+	select {
+	case <-gone:
+		worker.State = "removed"
+		return http.StatusOK, worker
+	case <-time.After(time.Second): // Discovery or an agent has brought it back.
+		return http.StatusAccepted, describe(w)
+	}
 }

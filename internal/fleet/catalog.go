@@ -2,10 +2,6 @@ package fleet
 
 import (
 	"cmp"
-	"context"
-	"errors"
-	"math/rand/v2"
-	"runtime/debug"
 	"slices"
 
 	"github.com/stoker-llm/stoker/internal/engine"
@@ -46,8 +42,9 @@ func (f *Fleet) publish() {
 	}
 	c := &catalog{names: map[string]*offer{}, hashers: map[string]*prompt.Hasher{}, servers: map[string][]*Worker{}}
 	var added []func()
+	starting := false
 	for _, w := range f.sortedWorkers() {
-		c.ready = c.ready || w.state == Ready
+		c.ready, starting = c.ready || w.state == Ready, starting || w.state == Starting
 		for _, model := range w.info.Models {
 			v := view{space: w.config.Space}
 			// Models that share a worker's index are kept apart as adapters are.
@@ -66,6 +63,9 @@ func (f *Fleet) publish() {
 			c.hashers[base] = v.hasher
 			c.add(w, model, base, v)
 		}
+	}
+	if c.ready && !starting {
+		f.reportUnusedCodecs(c)
 	}
 	f.hashers = c.hashers
 	f.catalog.Store(c)
@@ -93,49 +93,6 @@ func (c *catalog) add(w *Worker, model engine.Model, base string, v view) {
 			o.roomiest, o.maxContext = w, w.config.MaxContext
 		}
 	}
-}
-
-func (f *Fleet) newHasher(base string, kind engine.Kind) *prompt.Hasher {
-	post := func(ctx context.Context, path string, body []byte) (int, []byte, error) {
-		servers := f.catalog.Load().servers[base]
-		if len(servers) == 0 {
-			return 0, nil, route.ErrNoWorker
-		}
-		return servers[rand.IntN(len(servers))].client.Post(ctx, path, body)
-	}
-	config := prompt.HasherConfig{Model: base, Cache: f.cache, Log: f.Log}
-	switch kind {
-	case engine.VLLM:
-		config.Remote = prompt.VLLMRemote(post)
-	case engine.SGLang:
-		config.Remote = prompt.SGLangRemote(post)
-	case engine.LlamaCpp:
-		config.Remote = prompt.LlamaCppRemote(post)
-	}
-	return prompt.NewHasher(config)
-}
-
-// findCodec gives a hasher the tokenizer that the operator chose under any of
-// the model's names, or else the one that its engine named.
-func (f *Fleet) findCodec(hasher *prompt.Hasher, base string, names []string, source string) {
-	codec := f.Codecs[""]
-	for _, name := range slices.Backward(names) {
-		codec = cmp.Or(f.Codecs[name], codec)
-	}
-	if codec == nil {
-		err := errors.New("the engine names none")
-		if source != "" {
-			codec, err = prompt.Load(f.ctx, source)
-		}
-		if err != nil {
-			if f.ctx.Err() == nil {
-				f.Log.Warn("no local tokenizer, so prompts are tokenized by the engine or matched by their text; name one with --tokenizer", "model", base, "error", err)
-			}
-			return
-		}
-		debug.FreeOSMemory() // Loading needs several times what the tokenizer keeps.
-	}
-	hasher.Adopt(f.ctx, codec)
 }
 
 // Models returns every model and adapter that a worker serves or last served.

@@ -42,6 +42,9 @@ type Config struct {
 	// PollInterval is the time between readings of an engine's load: a second
 	// by default. Health and models are read half as often.
 	PollInterval time.Duration
+	// FrozenTimeout is how long requests may wait in silence on an engine that
+	// answers no probe either. It may take twice that. Zero means for ever.
+	FrozenTimeout time.Duration
 	// Relay, if set, gets the engines' events and loads in place of the Router.
 	Relay Relay
 	// Replica, if set, shares the Router's queue with other routers.
@@ -64,6 +67,8 @@ type Fleet struct {
 	mu      sync.Mutex // Also guards the changing fields of every Worker.
 	workers map[string]*Worker
 	hashers map[string]*prompt.Hasher // By base model.
+
+	unusedCodecs map[string]bool
 }
 
 // New returns an empty fleet, which works in the background until Close.
@@ -83,6 +88,8 @@ func New(cfg Config) *Fleet {
 		queued:  make(chan struct{}, 1),
 		workers: map[string]*Worker{},
 		hashers: map[string]*prompt.Hasher{},
+
+		unusedCodecs: map[string]bool{},
 	}
 	f.ctx, f.stop = context.WithCancel(context.Background())
 	f.catalog.Store(&catalog{})

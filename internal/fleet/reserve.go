@@ -10,9 +10,12 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
+// ErrNoModel means that a request must name its model, as the fleet has several.
+var ErrNoModel = errors.New(`the request needs a string in "model"`)
+
 // Describe hashes a request for the router. One that names no model is for the
-// fleet's model, if it has just one. The error is route.ErrUnknownModel, or
-// route.ErrNoWorker while no engine has answered yet.
+// fleet's model, if it has just one. The error is ErrNoModel,
+// route.ErrUnknownModel, or route.ErrNoWorker while no engine has answered yet.
 func (f *Fleet) Describe(ctx context.Context, parsed *prompt.Request) (*route.Request, error) {
 	c := f.catalog.Load()
 	req := &route.Request{
@@ -26,6 +29,8 @@ func (f *Fleet) Describe(ctx context.Context, parsed *prompt.Request) (*route.Re
 	switch {
 	case len(c.names) == 0:
 		return nil, route.ErrNoWorker
+	case req.Model == "":
+		return nil, ErrNoModel
 	case offer == nil:
 		return nil, route.ErrUnknownModel
 	case parsed.API == prompt.Other:

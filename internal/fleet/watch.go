@@ -27,8 +27,9 @@ func (w *Worker) watch() {
 	defer w.leave()
 	defer func() { w.feed.close() }()
 	first := w.fleet.PollInterval / 10
+	var swept time.Time
 	for delay := first; ; delay = min(2*delay, w.fleet.PollInterval) {
-		info, err := w.client.Probe(w.ctx)
+		info, err := w.probe()
 		if err == nil {
 			w.adopt(info)
 			err, delay = w.follow(info), first
@@ -40,10 +41,33 @@ func (w *Worker) watch() {
 			continue
 		}
 		w.setDown(err)
+		if limit := w.fleet.FrozenTimeout; limit > 0 && timedOut(err) && time.Since(swept) >= limit {
+			swept = time.Now()
+			w.Conns.AbortSilent()
+		}
 		if !sleep(w.ctx, delay, nil) {
 			return
 		}
 	}
+}
+
+// probe describes an engine that says it is healthy.
+func (w *Worker) probe() (engine.Info, error) {
+	if err := w.health(w.ctx); err != nil {
+		return engine.Info{}, err
+	}
+	return w.client.Probe(w.ctx)
+}
+
+func (w *Worker) health(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	return w.client.Health(ctx)
+}
+
+func timedOut(err error) bool {
+	failure, ok := errors.AsType[net.Error](err)
+	return ok && failure.Timeout()
 }
 
 // adopt makes the worker ready, as the probe found it.
@@ -126,11 +150,10 @@ func (w *Worker) pollHealth(ctx context.Context) error {
 			return errors.New(status.Problem)
 		}
 		err := w.check(ctx)
-		timeout, _ := errors.AsType[net.Error](err)
 		switch replied := w.replied.Swap(false); {
 		case err == nil:
 			timeouts = 0
-		case timeout == nil || !timeout.Timeout():
+		case !timedOut(err):
 			return err
 		case replied:
 			timeouts = 0
@@ -145,11 +168,11 @@ func (w *Worker) pollHealth(ctx context.Context) error {
 
 // check asks after the engine's health, and picks up adapters that came or went.
 func (w *Worker) check(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
-	defer cancel()
-	if err := w.client.Health(ctx); err != nil {
+	if err := w.health(ctx); err != nil {
 		return err
 	}
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
 	if models, err := w.client.Models(ctx); err == nil && len(models) > 0 {
 		w.change(func() { w.info.Models = models })
 	}

@@ -74,8 +74,28 @@ func readUpTo(r io.Reader, length, limit int64) (*buffer, error) {
 	return b, nil
 }
 
-// readBody reads a request's whole body. The caller frees it.
-func (p *Proxy) readBody(w http.ResponseWriter, r *http.Request) (*buffer, *failure) {
+var errBodyMemory = errors.New("too many request bodies are held")
+
+// A meter counts a body's bytes, as they arrive, against the bound on all bodies.
+type meter struct {
+	io.Reader
+	proxy *Proxy
+	bytes int64
+}
+
+func (m *meter) Read(b []byte) (int, error) {
+	n, err := m.Reader.Read(b)
+	m.bytes += int64(n)
+	if m.proxy.bodyBytes.Add(int64(n)) > m.proxy.MaxBodyMemory && m.bytes <= m.proxy.MaxBody {
+		return n, errBodyMemory
+	}
+	return n, err
+}
+
+func (m *meter) release() { m.proxy.bodyBytes.Add(-m.bytes) }
+
+// readBody reads a request's whole body through its meter. The caller frees it.
+func (p *Proxy) readBody(w http.ResponseWriter, r *http.Request, metered *meter) (*buffer, *failure) {
 	if r.ContentLength > p.MaxBody {
 		return nil, p.tooLarge()
 	}
@@ -83,7 +103,7 @@ func (p *Proxy) readBody(w http.ResponseWriter, r *http.Request) (*buffer, *fail
 	if r.ContentLength != 0 {
 		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout))
 	}
-	body, err := readUpTo(r.Body, r.ContentLength, p.MaxBody)
+	body, err := readUpTo(metered, r.ContentLength, p.MaxBody)
 	if err == io.EOF {
 		return body, nil
 	}
@@ -91,6 +111,10 @@ func (p *Proxy) readBody(w http.ResponseWriter, r *http.Request) (*buffer, *fail
 	switch {
 	case err == nil:
 		return nil, p.tooLarge()
+	case errors.Is(err, errBodyMemory):
+		f := fail(http.StatusTooManyRequests, "router_full", "the router already holds %d bytes of requests (--max-body-memory)", p.MaxBodyMemory)
+		f.retryAfter = time.Second
+		return nil, f
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return nil, fail(http.StatusRequestTimeout, "request_timeout", "the request body did not arrive within %v", bodyTimeout)
 	}

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
 )
@@ -40,6 +41,8 @@ func routingFailure(err error, req *route.Request) *failure {
 		return f
 	}
 	switch {
+	case errors.Is(err, fleet.ErrNoModel):
+		return fail(http.StatusBadRequest, "model_required", "%v", err)
 	case errors.Is(err, route.ErrUnknownModel):
 		return fail(http.StatusNotFound, "model_not_found", "the model %.200q does not exist; GET /v1/models lists those that do", req.Model)
 	case errors.Is(err, route.ErrUnknownPin):

@@ -3,6 +3,7 @@ package proxy
 import (
 	"errors"
 	"net/http"
+	"slices"
 	"strconv"
 	"time"
 
@@ -28,6 +29,7 @@ type exchange struct {
 	reservation *route.Reservation
 	worker      *fleet.Worker
 	reader      replyReader
+	held        bool // It is pinned to the holder of a stored response, not by its client.
 	status      int  // What the metrics record.
 	truncated   bool // The reply is cut short, and only hanging up can say so.
 }
@@ -55,7 +57,12 @@ func (x *exchange) forward() (*upstream.Reply, *failure) {
 	if f != nil {
 		return nil, f
 	}
-	body, f := x.readBody(x.w, x.r)
+	if slices.Contains(x.r.Header["Via"], x.via) {
+		return nil, fail(http.StatusLoopDetected, "loop", "the router is among its own workers")
+	}
+	metered := &meter{Reader: x.r.Body, proxy: x.Proxy}
+	defer metered.release()
+	body, f := x.readBody(x.w, x.r, metered)
 	if f != nil {
 		return nil, f
 	}
@@ -67,7 +74,7 @@ func (x *exchange) forward() (*upstream.Reply, *failure) {
 	for attempt := 1; ; attempt++ {
 		var err error
 		if x.reservation, x.worker, err = x.Fleet.Reserve(ctx, x.request); err != nil {
-			return nil, routingFailure(err, x.request)
+			return nil, x.placementFailure(err)
 		}
 		reply, err := x.send(body.data)
 		switch {
@@ -76,14 +83,18 @@ func (x *exchange) forward() (*upstream.Reply, *failure) {
 			return reply, nil
 		case ctx.Err() != nil:
 			return nil, errHungUp
+		case errors.Is(err, upstream.ErrExhausted):
+			x.Log.Warn("the router's machine is short of resources", "error", err)
+			return nil, fail(http.StatusServiceUnavailable, "router_full", "the router cannot open another connection now")
 		case errors.Is(err, upstream.ErrUnreachable):
 			x.worker.Unreachable(err)
 			if attempt < maxAttempts {
 				x.reservation.Release(time.Now(), route.Outcome{CachedTokens: -1})
 				continue
 			}
+			return nil, x.workerFailed(err)
 		}
-		return nil, x.workerFailed(err)
+		return nil, x.readFailure(err)
 	}
 }
 
@@ -147,11 +158,14 @@ func (x *exchange) release() {
 	x.reservation.Release(time.Now(), route.Outcome{Served: x.served(), OutputTokens: x.reader.outputTokens(), CachedTokens: x.reader.cached})
 }
 
-func (x *exchange) served() bool { return x.status == http.StatusOK }
+func (x *exchange) served() bool { return x.status == http.StatusOK && !x.reader.failed }
 
 // finish runs once on every path, a panic included.
 func (x *exchange) finish() {
 	x.release()
+	if x.reader.failed {
+		x.status = http.StatusBadGateway
+	}
 	x.metrics.finished(x)
 	if x.served() && !x.request.Light && len(x.request.Prompts) > 0 {
 		p := x.request.Prompts[0]

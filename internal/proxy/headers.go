@@ -84,6 +84,7 @@ func (p *Proxy) appendRequestHeader(dst []byte, header http.Header, authorizatio
 			}
 		}
 	}
+	dst = appendLine(dst, "Via", p.via)
 	if authorization != "" {
 		dst = appendLine(dst, "Authorization", authorization)
 	}

@@ -3,9 +3,12 @@
 package proxy
 
 import (
+	"crypto/rand"
 	"encoding/json"
 	"log/slog"
 	"net/http"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -23,6 +26,8 @@ type Config struct {
 	Log     *slog.Logger
 	// MaxBody is the largest request body, in bytes.
 	MaxBody int64
+	// MaxBodyMemory bounds the bytes of all bodies held at once. It is at least MaxBody.
+	MaxBodyMemory int64
 	// StreamIdleTimeout ends a stream that has begun to give tokens and then
 	// stalls, at the engine or at the client. Zero means never.
 	StreamIdleTimeout time.Duration
@@ -38,6 +43,9 @@ type Proxy struct {
 	mux     *http.ServeMux
 	metrics *metrics
 	holders *holders
+	// via names this router in the Via header, by which it knows a request that has come round again.
+	via       string
+	bodyBytes atomic.Int64
 }
 
 // An endpoint is a route that is forwarded to a worker. Engines' control
@@ -73,7 +81,8 @@ var endpoints = []endpoint{
 
 // New returns a front door for the fleet.
 func New(cfg Config) *Proxy {
-	p := &Proxy{Config: cfg, mux: http.NewServeMux(), metrics: newMetrics(cfg.Metrics), holders: newHolders()}
+	cfg.MaxBodyMemory = max(cfg.MaxBodyMemory, cfg.MaxBody)
+	p := &Proxy{Config: cfg, via: "1.1 stoker-" + rand.Text()[:12], mux: http.NewServeMux(), metrics: newMetrics(cfg.Metrics), holders: newHolders()}
 	for _, e := range endpoints {
 		p.mux.HandleFunc(e.pattern, func(w http.ResponseWriter, r *http.Request) {
 			x := exchange{Proxy: p, endpoint: e, w: w, r: r, arrived: time.Now()}
@@ -125,5 +134,9 @@ func (p *Proxy) unknownRoute(w http.ResponseWriter, r *http.Request) {
 			return
 		}
 	}
-	fail(http.StatusNotFound, "unknown_route", "there is no route %.20s %.200q", r.Method, r.URL.Path).write(w, openAI)
+	d := openAI
+	if strings.HasPrefix(r.URL.Path, "/v1/messages/") {
+		d = anthropic
+	}
+	fail(http.StatusNotFound, "unknown_route", "there is no route %.20s %.200q", r.Method, r.URL.Path).write(w, d)
 }

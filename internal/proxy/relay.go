@@ -95,6 +95,9 @@ func (x *exchange) stream(reply *upstream.Reply, buf *buffer, events bool) {
 		}
 		flush = false
 		readErr = buf.fill(reply)
+		if readErr == io.EOF && events && reply.Unframed {
+			readErr = io.ErrUnexpectedEOF // Unless the last event has come.
+		}
 	}
 }
 
@@ -131,6 +134,7 @@ func (x *exchange) hungUp() {
 }
 
 func (x *exchange) endStream(err error, events bool) {
+	x.extendWriteDeadline(time.Now())
 	if err == io.EOF || x.reader.ended {
 		return
 	}
@@ -146,7 +150,7 @@ func (x *exchange) readFailure(err error) *failure {
 	case x.r.Context().Err() != nil:
 		return errHungUp
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		x.Log.Warn("stream stalled", "worker", x.worker.ID)
+		x.Log.Warn("request stalled", "worker", x.worker.ID)
 		return fail(http.StatusGatewayTimeout, "stream_idle", "worker %q sent nothing for %v (--stream-idle-timeout)", x.worker.ID, x.StreamIdleTimeout)
 	}
 	return x.workerFailed(err)

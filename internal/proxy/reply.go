@@ -17,6 +17,7 @@ type replyReader struct {
 
 	generating bool   // The first token has come.
 	ended      bool   // The stream's last event has come.
+	failed     bool   // The engine has sent an error event.
 	chunks     int    // Events since the first token: about one a token.
 	response   string // The id of a Responses reply.
 
@@ -45,7 +46,8 @@ func (r *replyReader) readEvent(data string) {
 		r.ended = true
 		return
 	}
-	token := true
+	token := !strings.HasPrefix(data, `{"error":`)
+	r.failed = r.failed || !token
 	if r.api == prompt.Responses || r.api == prompt.Messages {
 		// These APIs open a stream before prefill is over, and end it with a typed event.
 		kind := gjson.Get(data, "type").Str
@@ -53,8 +55,10 @@ func (r *replyReader) readEvent(data string) {
 		switch kind {
 		case "response.created", "response.queued":
 			r.response = strings.Clone(gjson.Get(data, "response.id").Str)
-		case "response.completed", "response.incomplete", "response.failed", "message_stop":
+		case "response.completed", "response.incomplete", "message_stop":
 			r.ended = true
+		case "response.failed", "error":
+			r.ended, r.failed = true, true
 		}
 	}
 	if token {

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"context"
+	"errors"
 	"hash/maphash"
 	"net/http"
 	"net/url"
@@ -12,6 +13,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/upstream"
 )
 
@@ -87,9 +89,20 @@ func (x *exchange) pinToHolder(response string) *failure {
 		x.request.Model = at.model
 	}
 	if x.request.Pin == "" {
-		x.request.Pin, x.request.PinRank = at.worker, at.rank
+		x.request.Pin, x.request.PinRank, x.held = at.worker, at.rank, true
 	}
 	return nil
+}
+
+// placementFailure is routingFailure, but does not blame the client for a pin that it never sent.
+func (x *exchange) placementFailure(err error) *failure {
+	switch {
+	case x.held && errors.Is(err, route.ErrUnknownPin):
+		return fail(http.StatusBadRequest, "response_elsewhere", "the worker that holds the response does not serve the model %.200q", x.request.Model)
+	case x.held && errors.Is(err, route.ErrPinNotRoutable):
+		return fail(http.StatusServiceUnavailable, "worker_unavailable", "the worker that holds the response is down or draining")
+	}
+	return routingFailure(err, x.request)
 }
 
 // search finds a response that another router relayed, or this one before a restart.

@@ -58,6 +58,9 @@ func TestModelsAndAdapters(t *testing.T) {
 	if got := r.post(chatPath, with(chat("hello"), "model", "b"), "X-Stoker-Worker", id(a[0])); got.status != 400 {
 		t.Errorf("a pin to another model's worker gave %d", got.status)
 	}
+	if got := r.post(chatPath, with(chat("hello"), "model", 5)); got.get("error.code").Str != "model_required" {
+		t.Errorf("a request with no model gave %d %s", got.status, got.body)
+	}
 	listed := func() (names []string) {
 		for _, name := range r.do(http.MethodGet, r.URL+"/v1/models", nil).get("data.#.id").Array() {
 			names = append(names, name.Str)

@@ -3,6 +3,7 @@ package server
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net"
@@ -66,7 +67,7 @@ func Start(cfg Config) (_ *Server, err error) {
 	if cfg.Fleet.Router, err = route.New(cfg.Route); err != nil {
 		return nil, err
 	}
-	cfg.Fleet.Log = cfg.Log
+	cfg.Fleet.Log, cfg.Fleet.FrozenTimeout = cfg.Log, cfg.Proxy.StreamIdleTimeout
 	s := &Server{}
 	defer func() {
 		if err != nil {
@@ -115,6 +116,9 @@ func Start(cfg Config) (_ *Server, err error) {
 }
 
 func (s *Server) listen(address string, handler http.Handler, log *slog.Logger) (*http.Server, string, error) {
+	if address == "" { // It would mean every interface.
+		return nil, "", errors.New("the address is empty")
+	}
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
 		return nil, "", err

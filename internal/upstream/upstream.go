@@ -7,34 +7,33 @@
 package upstream
 
 import (
-	"bufio"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"net/url"
-	"strconv"
 	"sync"
 	"time"
-
-	"github.com/stoker-llm/stoker/internal/leanconn"
 )
 
 const (
-	dialTimeout = 5 * time.Second
 	// maxIdleTime is below the 5 seconds after which vLLM closes an idle connection.
 	maxIdleTime  = 4 * time.Second
 	maxIdleConns = 256
-	maxHeadBytes = 1 << 20
-	// maxCopiedBody is the largest body that is joined to the head for one plain write.
-	maxCopiedBody = 1 << 10
+	// crossingTime is how soon a close must follow a request to have crossed it on the wire.
+	crossingTime = 50 * time.Millisecond
 )
 
-// ErrUnreachable marks a failure to connect: the engine has seen nothing of the request.
-var ErrUnreachable = errors.New("cannot connect")
+// After either of these errors, the engine has seen nothing of the request.
+var (
+	// ErrUnreachable marks a failure to connect.
+	ErrUnreachable = errors.New("cannot connect")
+	// ErrExhausted marks a lack of file descriptors, ports or memory on this machine.
+	ErrExhausted = errors.New("cannot open a connection")
+)
 
 // A Pool holds the connections to one engine. It is safe for concurrent use.
 type Pool struct {
@@ -43,11 +42,12 @@ type Pool struct {
 
 	mu   sync.Mutex
 	idle []*conn // Oldest first.
+	busy map[*conn]struct{}
 }
 
 // NewPool returns a pool for the engine whose routes are under base.
 func NewPool(base *url.URL) *Pool {
-	p := &Pool{host: base.Host, prefix: base.EscapedPath()}
+	p := &Pool{host: base.Host, prefix: base.EscapedPath(), busy: map[*conn]struct{}{}}
 	port := "80"
 	if base.Scheme == "https" {
 		port, p.tls = "443", &tls.Config{ServerName: base.Hostname()}
@@ -72,6 +72,9 @@ type Reply struct {
 	Header http.Header
 	// Length is the size of the body, or -1 when the engine did not say.
 	Length int64
+	// Unframed is set when only the closing of the connection ends the body, so
+	// that a cut one looks whole.
+	Unframed bool
 
 	body     io.Reader
 	conn     *conn
@@ -85,22 +88,29 @@ type Reply struct {
 // are free once it returns. When ctx ends the connection is closed, which makes
 // an engine abort its work.
 func (p *Pool) Do(ctx context.Context, req *Request) (*Reply, error) {
+	var stale error
 	if c := p.takeIdle(); c != nil {
+		sent := time.Now()
 		reply, err := p.exchange(ctx, c, req)
-		// An engine may close an idle connection at any moment. If it said
-		// nothing, the request goes again on a new one.
-		if err == nil || c.heard || ctx.Err() != nil {
+		// An engine may close an idle connection just as a request sets out.
+		// Only then does the request go again, on a new one.
+		if err == nil || c.heard || ctx.Err() != nil || time.Since(sent) > crossingTime {
 			return reply, err
 		}
+		stale = err
 	}
 	c, err := p.dial(ctx)
 	if err != nil {
-		return nil, fmt.Errorf("%w: %w", ErrUnreachable, err)
+		return nil, cmp.Or(stale, err) // The engine may have died of the request.
 	}
 	return p.exchange(ctx, c, req)
 }
 
 func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, error) {
+	c.stirred.Store(true)
+	p.mu.Lock()
+	p.busy[c] = struct{}{}
+	p.mu.Unlock()
 	detach := context.AfterFunc(ctx, func() { c.Close() })
 	// An engine that refuses a request may answer and hang up before it has
 	// read the body, so a failed write is an error only if no reply follows.
@@ -108,11 +118,11 @@ func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, err
 	resp, err := c.receive() //nolint:bodyclose // Reply.Close closes or keeps the connection.
 	if err != nil {
 		detach()
-		c.Close()
+		p.finish(c, false)
 		return nil, errors.Join(writeErr, err)
 	}
 	return &Reply{
-		Status: resp.StatusCode, Header: resp.Header, Length: resp.ContentLength,
+		Status: resp.StatusCode, Header: resp.Header, Length: resp.ContentLength, Unframed: resp.ContentLength < 0 && resp.TransferEncoding == nil,
 		body: resp.Body, conn: c, pool: p, detach: detach, reusable: writeErr == nil && !resp.Close,
 	}, nil
 }
@@ -121,6 +131,7 @@ func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, err
 func (r *Reply) Read(b []byte) (int, error) {
 	n, err := r.body.Read(b)
 	r.drained = err == io.EOF
+	r.conn.stirred.Store(true)
 	return n, err
 }
 
@@ -134,12 +145,19 @@ func (r *Reply) SetDeadline(t time.Time) {
 
 // Close keeps the connection if the body was read to its end, and else hangs up.
 func (r *Reply) Close() {
-	if r.detach() && r.reusable && r.drained && r.conn.reader.Buffered() == 0 {
-		r.SetDeadline(time.Time{})
-		r.pool.putIdle(r.conn)
-		return
+	r.pool.finish(r.conn, r.detach() && r.reusable && r.drained && r.conn.reader.Buffered() == 0)
+}
+
+// AbortSilent fails, with os.ErrDeadlineExceeded, every request that has had
+// nothing from the engine since the call before.
+func (p *Pool) AbortSilent() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for c := range p.busy {
+		if !c.stirred.Swap(false) {
+			_ = c.SetDeadline(time.Now()) // It fails only when closed.
+		}
 	}
-	r.conn.Close()
 }
 
 // Prune closes the connections that have been idle too long to use.
@@ -157,7 +175,18 @@ func (p *Pool) closeIdle(age time.Duration) {
 	}
 }
 
+// takeIdle returns the newest idle connection that is still open, or nil.
 func (p *Pool) takeIdle() *conn {
+	for {
+		c := p.pop()
+		if c == nil || c.quiet() {
+			return c
+		}
+		c.Close()
+	}
+}
+
+func (p *Pool) pop() *conn {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	last := len(p.idle) - 1
@@ -169,69 +198,16 @@ func (p *Pool) takeIdle() *conn {
 	return c
 }
 
-func (p *Pool) putIdle(c *conn) {
+// finish ends a connection's exchange, and keeps or closes it.
+func (p *Pool) finish(c *conn, keep bool) {
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	if len(p.idle) == maxIdleConns {
+	delete(p.busy, c)
+	if keep = keep && len(p.idle) < maxIdleConns && c.SetDeadline(time.Time{}) == nil; keep {
+		c.idleSince = time.Now()
+		p.idle = append(p.idle, c)
+	}
+	p.mu.Unlock()
+	if !keep {
 		c.Close()
-		return
-	}
-	c.idleSince = time.Now()
-	p.idle = append(p.idle, c)
-}
-
-func (p *Pool) dial(ctx context.Context) (*conn, error) {
-	dialer := &net.Dialer{Timeout: dialTimeout}
-	dial := dialer.DialContext
-	if p.tls != nil {
-		dial = (&tls.Dialer{NetDialer: dialer, Config: p.tls}).DialContext
-	}
-	socket, err := dial(ctx, "tcp", p.address)
-	if err != nil {
-		return nil, err
-	}
-	socket = leanconn.Wrap(socket)
-	c := &conn{Conn: socket, limit: io.LimitedReader{R: socket}}
-	c.reader = bufio.NewReaderSize(&c.limit, 2048)
-	return c, nil
-}
-
-type conn struct {
-	net.Conn
-	limit     io.LimitedReader // Bounds the head of a reply.
-	reader    *bufio.Reader
-	head      []byte
-	heard     bool // The engine has sent something since the last request.
-	idleSince time.Time
-}
-
-func (c *conn) send(p *Pool, req *Request) error {
-	c.head = c.head[:0]
-	for _, part := range []string{req.Method, " ", p.prefix, req.Target, " HTTP/1.1\r\nHost: ", p.host, "\r\nContent-Length: "} {
-		c.head = append(c.head, part...)
-	}
-	c.head = append(strconv.AppendInt(c.head, int64(len(req.Body)), 10), "\r\n"...)
-	c.head = append(append(c.head, req.Header...), "\r\n"...)
-	if len(req.Body) <= maxCopiedBody {
-		c.head = append(c.head, req.Body...)
-		_, err := c.Write(c.head)
-		return err
-	}
-	_, err := (&net.Buffers{c.head, req.Body}).WriteTo(c.Conn)
-	return err
-}
-
-func (c *conn) receive() (*http.Response, error) {
-	c.limit.N = maxHeadBytes
-	for {
-		resp, err := http.ReadResponse(c.reader, nil)
-		c.heard = c.limit.N < maxHeadBytes
-		if err != nil {
-			return nil, fmt.Errorf("reading the reply: %w", err)
-		}
-		if resp.StatusCode >= http.StatusOK { // Interim replies have no body.
-			c.limit.N = 1<<63 - 1
-			return resp, nil
-		}
 	}
 }

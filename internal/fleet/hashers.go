@@ -1,0 +1,85 @@
+package fleet
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"math/rand/v2"
+	"runtime/debug"
+	"slices"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/hub"
+	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+// A download that fails is tried again after pauses that double between these.
+const firstDownloadPause, lastDownloadPause = 15 * time.Second, time.Hour
+
+func (f *Fleet) newHasher(base string, kind engine.Kind) *prompt.Hasher {
+	post := func(ctx context.Context, path string, body []byte) (int, []byte, error) {
+		servers := f.catalog.Load().servers[base]
+		if len(servers) == 0 {
+			return 0, nil, route.ErrNoWorker
+		}
+		return servers[rand.IntN(len(servers))].client.Post(ctx, path, body)
+	}
+	config := prompt.HasherConfig{Model: base, Cache: f.cache, Log: f.Log}
+	switch kind {
+	case engine.VLLM:
+		config.Remote = prompt.VLLMRemote(post)
+	case engine.SGLang:
+		config.Remote = prompt.SGLangRemote(post)
+	case engine.LlamaCpp:
+		config.Remote = prompt.LlamaCppRemote(post)
+	}
+	return prompt.NewHasher(config)
+}
+
+// findCodec gives a hasher the tokenizer that the operator chose under any of
+// the model's names, or else the one that its engine named.
+func (f *Fleet) findCodec(hasher *prompt.Hasher, base string, names []string, source string) {
+	codec := f.Codecs[""]
+	for _, name := range slices.Backward(names) {
+		codec = cmp.Or(f.Codecs[name], codec)
+	}
+	if codec == nil {
+		codec = f.loadCodec(base, source)
+	}
+	if codec != nil {
+		hasher.Adopt(f.ctx, codec)
+	}
+}
+
+// loadCodec returns nil when the source has no tokenizer to give.
+func (f *Fleet) loadCodec(base, source string) *prompt.Codec {
+	for pause := firstDownloadPause; ; pause *= 2 {
+		err := errors.New("the engine names none")
+		if source != "" {
+			var codec *prompt.Codec
+			if codec, err = prompt.Load(f.ctx, source); err == nil {
+				debug.FreeOSMemory() // Loading needs several times what the tokenizer keeps.
+				return codec
+			}
+		}
+		if pause == firstDownloadPause && f.ctx.Err() == nil {
+			f.Log.Warn("no local tokenizer, so prompts are tokenized by the engine or matched by their text; name one with --tokenizer", "model", base, "error", err)
+		}
+		if source == "" || prompt.IsPath(source) || errors.Is(err, hub.ErrNotFound) || pause > lastDownloadPause || !sleep(f.ctx, pause, nil) {
+			return nil
+		}
+	}
+}
+
+// reportUnusedCodecs names, once each, the models that have a tokenizer and no
+// worker. The caller holds the lock.
+func (f *Fleet) reportUnusedCodecs(c *catalog) {
+	for name := range f.Codecs {
+		if name != "" && c.names[name] == nil && !f.unusedCodecs[name] {
+			f.unusedCodecs[name] = true
+			f.Log.Warn("--tokenizer names a model that no worker serves", "model", name)
+		}
+	}
+}
