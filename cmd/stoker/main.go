@@ -38,13 +38,17 @@ func main() {
 	}
 }
 
-func run(args []string) error {
-	var root cli
-	parser, err := kong.New(&root,
+func newParser(root *cli) (*kong.Kong, error) {
+	return kong.New(root,
 		kong.Name("stoker"),
 		kong.Description("A KV-cache-aware router for fleets of LLM engines."),
 		kong.Vars{"policies": strings.Join(route.Policies(), ",")},
 		kong.DefaultEnvars("STOKER"))
+}
+
+func run(args []string) error {
+	var root cli
+	parser, err := newParser(&root)
 	if err != nil {
 		return err
 	}
