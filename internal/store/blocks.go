@@ -107,6 +107,14 @@ func (s *Store) record(id pool.ID) disk.Record {
 
 // begin is the pool's Begin, which also finds pages for the copy.
 func (s *Store) begin(t *tier, key Key, parent pool.ID, pages uint32) (pool.ID, error) {
+	id, err := s.tryBegin(t, key, parent, pages)
+	if errors.Is(err, pool.ErrFull) && t == s.host && s.letGoOfQueue() {
+		return s.tryBegin(t, key, parent, pages)
+	}
+	return id, err
+}
+
+func (s *Store) tryBegin(t *tier, key Key, parent pool.ID, pages uint32) (pool.ID, error) {
 	id, err := s.pool.Begin(s.now(), t.level, key, parent, pages)
 	if err != nil {
 		return id, err

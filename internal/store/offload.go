@@ -15,7 +15,8 @@ const (
 	// maxQueued bounds the blocks that wait for the disk. Beyond it a block stays
 	// in host memory alone, and is queued again when it is next hit.
 	maxQueued = 1 << 16
-	// A batch pins its blocks, so it takes at most this much and a quarter of the host tier.
+	// hostShare is the part of the host tier that the queue may hold, and that a batch may.
+	hostShare      = 4
 	maxBatchBytes  = 256 << 20
 	maxBatchBlocks = 1024
 	// syncInterval bounds the writes that a loss of power can undo.
@@ -28,8 +29,8 @@ const (
 
 // An offloader holds the state of writing to disk.
 type offloader struct {
-	// queue names blocks without holding them, so a slow disk never stalls the host tier.
-	queue     []Key
+	queue     []queued
+	heldPages uint32
 	wake      chan struct{}
 	admission admission
 
@@ -44,6 +45,30 @@ type offloader struct {
 
 	pause time.Duration // Guarded by Store.writing, as is dirty.
 	dirty bool
+}
+
+// A queued block is held if there is room, since learned eviction often takes the
+// newest first. Any other may be evicted, so a slow disk never stalls the host tier.
+type queued struct {
+	key  Key
+	held pool.ID
+}
+
+func (s *Store) letGo(q *queued) {
+	if q.held != pool.None {
+		s.offload.heldPages -= s.pool.Size(q.held)
+		s.pool.Release(q.held)
+		q.held = pool.None
+	}
+}
+
+// letGoOfQueue keeps the queue from standing in a client's way. It reports whether it held anything.
+func (s *Store) letGoOfQueue() bool {
+	held := s.offload.heldPages > 0
+	for i := 0; s.offload.heldPages > 0; i++ {
+		s.letGo(&s.offload.queue[i])
+	}
+	return held
 }
 
 func (o *offloader) takeSlot() (slot uint32) {
@@ -80,7 +105,12 @@ func (s *Store) enqueue(id pool.ID) {
 	case len(o.queue) == maxQueued:
 		s.stats.QueueFull++
 	default:
-		b.queued, o.queue = true, append(o.queue, s.pool.Key(id))
+		q := queued{key: s.pool.Key(id)}
+		if pages := o.heldPages + s.pool.Size(id); pages <= s.host.pages/hostShare {
+			s.pool.Hold(id)
+			q.held, o.heldPages = id, pages
+		}
+		b.queued, o.queue = true, append(o.queue, q)
 		signal(o.wake)
 	}
 }
@@ -219,12 +249,13 @@ func (s *Store) planWrites(now time.Time) (batch []transfer) {
 		s.disk.free.give(o.withheld)
 		o.withheld = extent{}
 	}
-	room, limit := min(maxBatchBytes, len(s.memory.bytes)/4), maxBatchBlocks
+	room, limit := min(maxBatchBytes, len(s.memory.bytes)/hostShare), maxBatchBlocks
 	if o.pause > 0 {
 		limit = 1 // Evict no more than it takes to see whether the disk has recovered.
 	}
 	for ; len(o.queue) > 0 && room > 0 && len(batch) < limit; o.queue = o.queue[1:] {
-		key := o.queue[0]
+		key := o.queue[0].key
+		s.letGo(&o.queue[0])
 		id := s.pool.Find(key)
 		if !s.pool.Stored(kv.Host, id) {
 			continue

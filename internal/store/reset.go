@@ -16,7 +16,7 @@ var ErrInUse = errors.New("active blocks")
 
 // A Status describes one tier.
 type Status struct {
-	// ActiveBlocks are pinned or being written. EmptyBlocks is how many more of
+	// ActiveBlocks are leased, being written or waiting for the disk. EmptyBlocks is how many more of
 	// BlockBytes would fit: the size of the newest engine's, or else of those held.
 	ActiveBlocks, InactiveBlocks, EmptyBlocks, BlockBytes int
 	UsedBytes, CapacityBytes                              int64
@@ -59,6 +59,7 @@ func (s *Store) Reset(ctx context.Context, level kv.Tier) error {
 func (s *Store) empty(t *tier) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.letGoOfQueue()
 	if active := s.pool.Status(t.level).Active; active > 0 {
 		return fmt.Errorf("the %s pool has %d %w", t.level, active, ErrInUse)
 	}
@@ -102,6 +103,7 @@ func (s *Store) ResetBlocks(ctx context.Context, level kv.Tier, hashes []kv.Sequ
 func (s *Store) removeBlocks(level kv.Tier, outcomes map[kv.SequenceHash]Outcome) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.letGoOfQueue()
 	var ids []pool.ID
 	var hashes []kv.SequenceHash
 	for id := range s.pool.All(level) {

@@ -177,6 +177,26 @@ func TestSlowDiskDoesNotStallTheHostTier(t *testing.T) {
 	equal(t, "blocks turned away", s.Stats().QueueFull, 9)
 }
 
+func TestQueuedBlocksOutlastEviction(t *testing.T) {
+	folder := newMemFolder()
+	s := open(t, pagesConfig(8, 64, folder))
+	c := connect(t, s, "m", pageSize)
+	gate := closeGate(folder, "write")
+	store := func(prompt string) {
+		id, offsets, _ := c.write(prompt, 0)
+		equal(t, "blocks reserved", len(offsets), len(prompt))
+		ok(t, c.Commit(id))
+	}
+	store("w")
+	<-gate.reached
+	for _, prompt := range []string{"ab", "pqrst", "vwxyz"} {
+		store(prompt)
+	}
+	c.want("ab", "hh")
+	store("1234567") // But a client that needs their room gets it.
+	gate.open(nil)
+}
+
 func TestDiskAdmitsReusedBlocks(t *testing.T) {
 	config := pagesConfig(4, 16, newMemFolder())
 	config.DiskTurnover = 0
