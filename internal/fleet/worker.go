@@ -177,7 +177,7 @@ func (w *Worker) change(edit func()) {
 	w.ranked.Store(config.Ranks > 1)
 	w.route.Update(config)
 	if reindexed {
-		w.store.SetRanks(config.Ranks)
+		w.store.Describe(config.Space.Model, config.Ranks)
 	}
 	w.route.SetRoutable(w.state == Ready)
 	w.fleet.publish()

@@ -2,9 +2,12 @@ package server_test
 
 import (
 	"net/url"
+	"strings"
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/admin"
+	"github.com/stoker-llm/stoker/internal/bus/bustest"
+	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/lexicon"
 	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/store/storetest"
@@ -13,6 +16,24 @@ import (
 )
 
 func TestStoreEventsReachTheIndex(t *testing.T) {
+	t.Run("directly", func(t *testing.T) {
+		followStore(t, func(specs []string) *rig { return start(t, specs) })
+	})
+	t.Run("through agents", func(t *testing.T) {
+		url := bustest.Start(t).URL
+		followStore(t, func(specs []string) *rig {
+			r := startCold(t, nil, joining(url))
+			for _, spec := range specs {
+				startAgent(t, url, spec)
+				address, _, _ := strings.Cut(spec, ",")
+				r.awaitState(id(address), fleet.Ready)
+			}
+			return r
+		})
+	})
+}
+
+func followStore(t *testing.T, startRouter func(specs []string) *rig) {
 	tokens := make([]uint32, 8*16+1)
 	for i := range tokens {
 		tokens[i] = uint32(100 + i)
@@ -32,7 +53,7 @@ func TestStoreEventsReachTheIndex(t *testing.T) {
 	connector := connect()
 	connector.Put(hashes[:4]...)
 
-	r := start(t, []string{urls[0] + ",store=" + s.Socket, urls[1] + ",store=" + s.Socket})
+	r := startRouter([]string{urls[0] + ",store=" + s.Socket, urls[1] + ",store=" + s.Socket})
 	sees := func(what string, device, host, disk int) {
 		t.Helper()
 		r.await(what, func() bool {

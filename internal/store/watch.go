@@ -149,12 +149,14 @@ func (s *Store) reviewWatchers() {
 
 // viewOf returns the namespace of an engine's newest session, and its ranks
 // that have it. An engine and a router seldom spell a host alike, so failing
-// the same id, the same port will do: a store serves one machine.
+// the same id, the same port will do: a store serves one machine. An engine
+// that gives no URL is known by its model.
 func (s *Store) viewOf(engine wire.Engine) (space spaceID, ranks []uint32) {
 	port := portOf(engine.URL)
 	for _, same := range []func(wire.Engine) bool{
 		func(e wire.Engine) bool { return e.Worker == engine.Worker },
 		func(e wire.Engine) bool { return port != "" && portOf(e.URL) == port },
+		func(e wire.Engine) bool { return e.URL == "" && e.Model != "" && e.Model == engine.Model },
 	} {
 		for _, session := range slices.Backward(s.sessions) {
 			if same(session.engine) && (ranks == nil || session.space == space) {

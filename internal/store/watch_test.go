@@ -2,6 +2,7 @@ package store
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -10,6 +11,40 @@ import (
 	"github.com/stoker-llm/stoker/internal/store/wire"
 	"github.com/stoker-llm/stoker/kv"
 )
+
+func TestWatcherFindsItsEngine(t *testing.T) {
+	s := open(t, pagesConfig(4, 0, nil))
+	for rank, e := range []wire.Engine{
+		{Worker: "a", URL: "http://localhost:8000", Model: "m"},
+		{Worker: "a", URL: "http://localhost:8000", Model: "m"},
+		{Worker: "b", URL: "http://localhost:8001", Model: "m"},
+		{Worker: "random", Model: "n"},
+	} {
+		e.Rank, e.BlockBytes, e.Namespace = uint32(rank), 1, engineOf(e.Model, 1).Namespace
+		must(s.Hello(e))
+	}
+	for watched, want := range map[wire.Engine]string{
+		{Worker: "a", URL: "http://10.0.0.5:8001"}:             "[0 1]",
+		{Worker: "x", URL: "http://10.0.0.5:8001"}:             "[2]",
+		{Worker: "x", URL: "http://10.0.0.5:8002", Model: "n"}: "[3]",
+		{Worker: "x", URL: "http://10.0.0.5:8002", Model: "m"}: "[]",
+	} {
+		view, _, err := s.watch(watched).next(t.Context())
+		ok(t, err)
+		equal(t, fmt.Sprint("ranks of ", watched), fmt.Sprint(view.Ranks), want)
+	}
+}
+
+func TestSlowWatcherStartsOver(t *testing.T) {
+	s := open(t, pagesConfig(4, 0, nil))
+	c, w := connect(t, s, "m", 1), s.watch(wire.Engine{Worker: "m"})
+	_, _, _ = w.next(t.Context())
+	w.pending = make([]byte, maxPendingChanges*wire.ChangeSize)
+	c.put("ab")
+	if view, changes, _ := w.next(t.Context()); view == nil || len(changes) != 2*wire.ChangeSize {
+		t.Errorf("got the view %v and %d bytes of changes; want a view and two blocks", view, len(changes))
+	}
+}
 
 // A mirror rebuilds one model's blocks from a watcher's changes.
 type mirror struct {

@@ -31,13 +31,19 @@ type Follower struct {
 	log    *slog.Logger
 	speeds func(host, disk float64)
 
-	rankCount atomic.Uint32
-	restart   atomic.Pointer[context.CancelFunc]
+	served  atomic.Pointer[served]
+	restart atomic.Pointer[context.CancelFunc]
 
 	ranks  []uint32 // Those that the index has been told about.
 	events []kv.Event
 	blocks []kv.EngineHash
 	hashes []kv.LocalHash
+}
+
+// served is what is known of the worker.
+type served struct {
+	model string
+	ranks uint32
 }
 
 // New returns a follower of the store that spec names, or nil if it names none.
@@ -48,7 +54,9 @@ func New(spec engine.Spec, worker kv.WorkerID, apply func([]kv.Event), log *slog
 		return nil
 	}
 	log = cmp.Or(log, slog.New(slog.DiscardHandler)).With("store", spec.Store)
-	return &Follower{spec: spec, worker: worker, apply: apply, log: log}
+	f := &Follower{spec: spec, worker: worker, apply: apply, log: log}
+	f.Describe("", 1)
+	return f
 }
 
 // OnSpeeds has report called whenever the store measures new load speeds, as in
@@ -59,10 +67,10 @@ func (f *Follower) OnSpeeds(report func(host, disk float64)) {
 	}
 }
 
-// SetRanks is Resync for a worker that now has so many ranks. At first it has one.
-func (f *Follower) SetRanks(ranks int) {
+// Describe is Resync for a worker that now has this model and so many ranks.
+func (f *Follower) Describe(model string, ranks int) {
 	if f != nil {
-		f.rankCount.Store(uint32(ranks))
+		f.served.Store(&served{model, uint32(max(ranks, 1))})
 		f.Resync()
 	}
 }
@@ -112,7 +120,8 @@ func (f *Follower) follow(ctx context.Context) (answered bool, err error) {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	frame := wire.Frame{Type: wire.Watch}
-	if frame.Body, err = json.Marshal(wire.Greeting{Version: wire.Version, Engine: wire.Engine{Worker: f.spec.ID, URL: f.spec.URL}}); err != nil {
+	worker := wire.Engine{Worker: f.spec.ID, URL: f.spec.URL, Model: f.served.Load().model}
+	if frame.Body, err = json.Marshal(wire.Greeting{Version: wire.Version, Engine: worker}); err != nil {
 		return false, err
 	}
 	if _, err := conn.Write(frame.Encode()); err != nil {
@@ -140,7 +149,7 @@ func (f *Follower) handle(frame wire.Frame) error {
 		f.forget()
 		// A server that has only some of a deployment's ranks numbers its own from 0.
 		for _, rank := range view.Ranks {
-			f.ranks = append(f.ranks, rank%max(f.rankCount.Load(), 1))
+			f.ranks = append(f.ranks, rank%f.served.Load().ranks)
 		}
 		f.ranks = slices.Compact(slices.Sorted(slices.Values(f.ranks)))
 	case wire.Speeds:

@@ -85,7 +85,7 @@ type Engine struct {
 	Namespace   string `json:"namespace"`
 }
 
-// A Greeting is the body of Hello, Join or Watch. Watch gives Worker and URL alone.
+// A Greeting is the body of Hello, Join or Watch. Watch gives Worker, URL and Model alone.
 type Greeting struct {
 	Version int    `json:"version"`
 	Session string `json:"session,omitempty"`
