@@ -159,13 +159,11 @@ class StokerConnector(base.KVConnectorBase_V1):
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
         step = self._get_connector_metadata()
-        if not isinstance(step, _Step):  # vLLM warms up with empty metadata.
-            return
         if not isinstance(self._half, Rank):
             offset = step.part_offsets[get_pp_group().rank_in_group, get_tp_group().rank_in_group]
             self._half = Rank(self._settings.socket, self._pages, offset)
         self._step = step.number
-        self._half.load(step.plan.session, step.plan.loads)
+        self._half.submit(step.plan)
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only after its load has ended."""
@@ -176,8 +174,7 @@ class StokerConnector(base.KVConnectorBase_V1):
         """Blocks are saved whole, after the step."""
 
     def wait_for_save(self) -> None:
-        if isinstance(self._half, Rank):
-            self._half.save(self._get_connector_metadata().plan.saves)
+        """Saves start with the loads, and the engine never waits for one."""
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> base.KVConnectorTransferResults:
         copied = self._half.take() if isinstance(self._half, Rank) else []

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from xxhash import xxh3_64_intdigest as xxh3
 
 from .client import NO_PARENT, Name
@@ -80,7 +81,7 @@ class Chain:
         if count <= first:
             return
         size = self._size
-        data = struct.pack(f"<{(count - first) * size}I", *self._tokens[first * size : count * size])
+        data = np.array(self._tokens[first * size : count * size], np.int64).astype("<u4").tobytes()
         for block in range(first, count):
             packed = data[4 * size * (block - first) : 4 * size * (block - first + 1)]
             media = digest(self._media[block]) if block in self._media else b""

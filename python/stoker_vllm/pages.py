@@ -56,7 +56,10 @@ def merge(layers: Sequence[Layers]) -> list[Layers]:
 
 
 class HostPages:
-    """A KV cache in host memory, given as arrays of shape (blocks, layers, page bytes)."""
+    """A KV cache in host memory, given as arrays of shape (blocks, layers, page bytes).
+
+    It copies blocks in the cache's order, which lets the CPU prefetch from one page into the next.
+    """
 
     def __init__(self, runs: Sequence[Bytes]) -> None:
         self.part_bytes = sum(run[0].size for run in runs)
@@ -74,12 +77,12 @@ class HostPages:
 
     def load(self, blocks: Sequence[int], offsets: Sequence[int]) -> None:
         for run, parts in self._parts():
-            for block, offset in zip(blocks, offsets, strict=True):
+            for block, offset in sorted(zip(blocks, offsets, strict=True)):
                 run[block] = parts[offset]
 
     def save(self, blocks: Sequence[int], offsets: Sequence[int], mark: object) -> None:
         for run, parts in self._parts():
-            for block, offset in zip(blocks, offsets, strict=True):
+            for block, offset in sorted(zip(blocks, offsets, strict=True)):
                 parts[offset] = run[block]
 
     def _parts(self) -> list[tuple[Bytes, Bytes]]:

@@ -3,11 +3,10 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Sequence
 
 from .client import Memory, StoreError
 from .link import RETRY_SECONDS, log
-from .messages import Copied, Copy
+from .messages import Copied, Copy, Plan
 from .pages import Pages
 
 
@@ -29,22 +28,21 @@ class Rank:
         self._thread = threading.Thread(target=self._run, name="stoker-copy", daemon=True)
         self._thread.start()
 
-    def load(self, session: str | None, copies: Sequence[Copy]) -> None:
-        """Queues loads, and follows the scheduler into a new session."""
-        if copies or session not in (None, self._session):
-            with self._changed:
-                if session not in (None, self._session):
-                    self._session, self._join_at = session, 0
-                self._loads += copies
-                self._changed.notify()
+    def submit(self, plan: Plan) -> None:
+        """Queues a step's copies, and follows the scheduler into a new session.
 
-    def save(self, copies: Sequence[Copy]) -> None:
-        """Queues saves, to run after all that the engine has launched so far."""
-        if copies:
-            mark = self._pages.mark()
-            with self._changed:
-                self._saves += [(copy, mark) for copy in copies]
-                self._changed.notify()
+        The engine must have launched all earlier steps: the blocks to save are theirs.
+        """
+        moved = plan.session not in (None, self._session)
+        if not (moved or plan.loads or plan.saves):
+            return
+        mark = self._pages.mark() if plan.saves else None
+        with self._changed:
+            if moved:
+                self._session, self._join_at = plan.session, 0
+            self._loads += plan.loads
+            self._saves += [(copy, mark) for copy in plan.saves]
+            self._changed.notify()
 
     def take(self) -> list[Copied]:
         """Returns the copies that have ended since the last call."""

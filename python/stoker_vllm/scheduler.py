@@ -36,8 +36,8 @@ class _Tracked:
     adapter: bytes
     save: Save
     saving: bool = True
-    # Whether the store has been consulted since the request last entered the queue.
-    searched: bool = False
+    # The block from which the store was searched, since the request last entered the queue.
+    searched_from: int | None = None
     # How many blocks the device held when the scheduler last asked.
     on_device: int = 0
     from_disk: int = 0
@@ -89,25 +89,16 @@ class Scheduler:
         if first and request.lora_request and self._adapters.replaced(request.lora_request):
             tracked.saving = False
         session = self._link.poll()
-        search = self._searches.get(request.request_id)
-        if search and first < search.first:  # The device has evicted some of the prefix meanwhile.
+        # The device may evict some of the prefix while the request waits.
+        if tracked.searched_from is None or first < tracked.searched_from:
             self._cancel(request.request_id)
-            search, tracked.searched = None, False
-        if not search:
-            # The engine always computes the last token.
-            end = min((request.num_tokens - 1) // self._hello.block_tokens, MAX_BLOCKS)
-            if tracked.searched or not session or not end or request.skip_reading_prefix_cache:
-                return 0
-            if first >= end:  # Nothing to load, but the store's eviction learns from every use.
-                tracked.searched = True
-                session.abandon(session.lookup(tracked.chain.keys(end)))
-                return 0
             if len(self._searches) >= MAX_SEARCHES:
                 return None
-            tracked.searched = True
-            search = Search(session, self.cost, tracked.chain, first, end)
-            self._searches[request.request_id] = search
-
+            if session and not request.skip_reading_prefix_cache:
+                self._search(session, tracked)
+        search = self._searches.get(request.request_id)
+        if not search:
+            return 0
         start = time.monotonic()
         offsets = search.offsets(start + self._blocking_left)
         self._blocking_left -= time.monotonic() - start
@@ -129,7 +120,7 @@ class Scheduler:
             # The request runs now, so it is back in `match` only if it is preempted. After a failed
             # load it is back without having run, and must not load again.
             self._cancel(request_id)
-            tracked.searched = False
+            tracked.searched_from = None
             return
         search = self._searches.pop(request_id)
         first, count = tracked.on_device, load_tokens // self._hello.block_tokens
@@ -180,6 +171,7 @@ class Scheduler:
             if not session or not save.wanted:
                 del self._saves[save]
             elif leases < MAX_SAVE_LEASES:
+                # Its copy goes out in a later step, so after this one has computed any shared block.
                 save.reserve(session, now)
                 leases += 1
         plan, self._plan = self._plan, Plan()
@@ -233,6 +225,15 @@ class Scheduler:
             tracked = _Tracked(request, chain, adapter, Save(chain, self._hello.block_bytes))
         self._requests[request.request_id] = tracked
         return tracked
+
+    def _search(self, session: Session, tracked: _Tracked) -> None:
+        tracked.searched_from = first = tracked.on_device
+        # The engine always computes the last token.
+        end = min((tracked.request.num_tokens - 1) // self._hello.block_tokens, MAX_BLOCKS)
+        if first < end:
+            self._searches[tracked.request.request_id] = Search(session, self.cost, tracked.chain, first, end)
+        elif end:  # Nothing to load, but the store's eviction learns from every use.
+            session.abandon(session.lookup(tracked.chain.keys(end)))
 
     def _cancel(self, request_id: str) -> None:
         if search := self._searches.pop(request_id, None):

@@ -137,8 +137,7 @@ class Engine:
         for request, end in work.items():
             self._compute(request, end)
         for rank in self.ranks:
-            rank.load(plan.session, plan.loads)
-            rank.save(plan.saves)
+            rank.submit(plan)
         if not work:
             time.sleep(0.0005)
         reports = [report for rank in self.ranks for report in rank.take()]

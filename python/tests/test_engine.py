@@ -83,6 +83,17 @@ def test_only_what_the_device_lacks_is_loaded(store: Store, start: Start) -> Non
     assert request.loaded == 5
 
 
+def test_a_prefix_evicted_while_its_request_waits_is_loaded(store: Store, start: Start) -> None:
+    store.start()
+    engine = start()
+    engine.run(prompt())
+    request = prompt()
+    assert engine.scheduler.match(request, 8 * SIZE) == 0
+    engine.until(lambda: engine.scheduler.match(request, 6 * SIZE) == 2 * SIZE)
+    assert engine.run(request) == 8
+    eventually(lambda: store.blocks("active") == 0)
+
+
 def test_a_long_prompt_is_saved_in_batches(
     store: Store, start: Start, monkeypatch: pytest.MonkeyPatch
 ) -> None:
