@@ -1,5 +1,5 @@
-// Command store measures the store's disk tier beside fio and beside one file
-// a block, and what a million blocks cost to reopen and to keep track of.
+// Command store measures the store's host tier beside a memory copy, its disk tier beside fio
+// and beside one file a block, and what a million blocks cost to reopen and to keep track of.
 package main
 
 import (
@@ -18,6 +18,7 @@ type part struct {
 }
 
 var parts = []part{
+	{"host", measureHost},
 	{"disk", measureDisk},
 	{"reopen", measureReopen},
 }
