@@ -199,9 +199,7 @@ func TestClusterGivesANewRouterAMillionBlocks(t *testing.T) {
 
 	began := time.Now()
 	late := startRouter(t, workers, "--bus", urls[1])
-	if !exact(late)() {
-		t.Errorf("workers were ready before their index: %+v", late.workers())
-	}
+	late.await(t, "the index", exact(late))
 	t.Logf("a new router had all %d blocks %v after it was started", workers*prompts*blocks, time.Since(began).Round(time.Millisecond))
 	for i, url := range engines {
 		for worker, tokens := range late.confirmed(t, prompt(i, i%prompts)) {

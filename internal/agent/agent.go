@@ -10,6 +10,8 @@ import (
 	"math"
 	"net"
 	"net/http"
+	"net/netip"
+	"net/url"
 	"sync"
 	"time"
 
@@ -68,6 +70,7 @@ func Start(cfg Config) (_ *Agent, err error) {
 	if a.bus, err = bus.Open(cfg.Bus, "stoker agent "+cfg.Worker.ID, cfg.Log); err != nil {
 		return nil, err
 	}
+	a.bus.OnConnect(a.checkAdvertised)
 	if a.publisher, err = Publish(a.bus); err != nil {
 		return nil, err
 	}
@@ -90,6 +93,18 @@ func Start(cfg Config) (_ *Agent, err error) {
 	}
 	a.tasks.Go(func() { a.follow(ctx) })
 	return a, nil
+}
+
+// checkAdvertised warns of a URL that routers on other machines would take for their own.
+func (a *Agent) checkAdvertised() {
+	server, err := netip.ParseAddrPort(a.bus.Conn().ConnectedAddr())
+	advertised, _ := url.Parse(a.config.Worker.Advertise) // ParseSpec has checked it.
+	if err != nil || server.Addr().IsLoopback() {
+		return
+	}
+	if host := net.ParseIP(advertised.Hostname()); host.IsLoopback() || host.IsUnspecified() || advertised.Hostname() == "localhost" {
+		a.config.Log.Warn("only routers on this machine can reach the worker; add advertise=URL to --worker", "url", a.config.Worker.Advertise)
+	}
 }
 
 // Instance returns the id of this life of the agent.

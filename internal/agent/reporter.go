@@ -32,7 +32,8 @@ type rank struct {
 	ledger    ledger
 	log       eventLog
 	changes   merger
-	published uint64 // The id of the last event that was handed out, or given up.
+	snapshot  batches // The last one taken, until the next event.
+	published uint64  // The id of the last event that was handed out, or given up.
 	load      wire.Load
 	newLoad   bool
 }
@@ -90,7 +91,10 @@ func (r *Reporter) Greet() { r.nextBeat = time.Time{} }
 func (r *Reporter) rank(n uint32) *rank {
 	for len(r.ranks) <= int(n) {
 		added := &rank{log: eventLog{maxBlocks: r.logBlocks}}
-		added.changes.emit = added.log.add
+		added.changes.emit = func(e *wire.Event) {
+			added.log.add(e)
+			added.snapshot = nil
+		}
 		r.ranks = append(r.ranks, added)
 	}
 	return r.ranks[n]
@@ -231,13 +235,7 @@ func (r *Reporter) answer(query wire.Query, reply *wire.Reply) (bodies batches) 
 	case query.First > k.log.last:
 		reply.Answer = wire.TooNew
 	case query.First < k.log.first():
-		reply.Answer = wire.SnapshotAnswer
-		out := merger{emit: func(e *wire.Event) {
-			to := bodies.room(e.Blocks())
-			to.encoded = e.Append(to.encoded)
-		}}
-		k.ledger.snapshot(&out)
-		out.flush()
+		reply.Answer, bodies = wire.SnapshotAnswer, k.takeSnapshot()
 	default:
 		if query.Last != 0 && query.Last < k.log.last {
 			reply.Position = wire.Position{Last: query.Last}
@@ -245,6 +243,18 @@ func (r *Reporter) answer(query wire.Query, reply *wire.Reply) (bodies batches) 
 		reply.Answer, bodies = wire.EventsAnswer, k.log.read(query.First, reply.Position.Last)
 	}
 	return bodies
+}
+
+func (k *rank) takeSnapshot() batches {
+	if k.snapshot == nil {
+		out := merger{emit: func(e *wire.Event) {
+			to := k.snapshot.room(e.Blocks())
+			to.encoded = e.Append(to.encoded)
+		}}
+		k.ledger.snapshot(&out)
+		out.flush()
+	}
+	return k.snapshot
 }
 
 // Stats returns the figures so far.

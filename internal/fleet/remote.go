@@ -59,8 +59,10 @@ func (w *Worker) evict() {
 // router tries the port until it opens.
 func (w *Worker) attend() {
 	defer w.leave()
+	var flagged route.WorkerStatus
 	for wait := w.fleet.PollInterval; sleep(w.ctx, wait, w.recheck); {
 		w.Conns.Prune()
+		flagged = w.reportRanks(flagged)
 		if wait = 5 * w.fleet.PollInterval; w.Status().State != Down {
 			continue
 		}

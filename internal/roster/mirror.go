@@ -25,7 +25,7 @@ type mirror struct {
 	rank uint32
 	// based is false until a snapshot is applied, and when only another will do.
 	based  bool
-	tried  bool   // A query has ended.
+	tried  bool   // A query has succeeded, or enough have failed.
 	cursor uint64 // The id of the last event applied.
 	// reported is the highest id that a beat has given.
 	reported  uint64

@@ -18,6 +18,8 @@ const (
 	patience = wire.Heartbeat
 	// maxOpen bounds the open queries of one task. The oldest gives way.
 	maxOpen = 8
+	// admitAfter is how many queries for a rank may fail before a new worker gets requests regardless.
+	admitAfter = 4
 	// The time from a failed query to the next doubles from firstBackoff to lastBackoff.
 	firstBackoff = wire.Heartbeat / 20
 	lastBackoff  = wire.Heartbeat
@@ -158,7 +160,7 @@ func (r *Roster) fail(q *query, cause error) {
 	if !t.queued {
 		t.queued, s.delayed = true, append(s.delayed, t)
 	}
-	if t.mirror != nil {
+	if t.mirror != nil && t.failures >= admitAfter {
 		t.mirror.tried = true
 		m.admit()
 	}
@@ -225,8 +227,10 @@ func (r *Roster) take(q *query, message []byte) error {
 	if q.parts++; q.parts < reply.Parts {
 		return nil
 	}
-	err := r.recovered(k, q, reply)
+	if err := r.recovered(k, q, reply); err != nil {
+		return err
+	}
 	k.tried = true
 	m.admit()
-	return err
+	return nil
 }

@@ -226,6 +226,16 @@ func TestBadRepliesAreNamedAndRetriedWithBackOff(t *testing.T) {
 	}
 }
 
+func TestAWorkerWhoseSnapshotNeverComesStillServes(t *testing.T) {
+	b, _ := newBench(t)
+	b.hear(b.beat(b.newAgent(2, registration("b", 1)))...)
+	b.reply(b.next())
+	before := b.workers["b"].Status().Routable
+	if b.wait(5*wire.Heartbeat, true); before || !b.workers["b"].Status().Routable {
+		t.Errorf("routable at first: %v; %+v", before, b.Stats())
+	}
+}
+
 func TestASlowAgentStillGetsThrough(t *testing.T) {
 	b, a := newBench(t)
 	b.hear(b.store(a, 2)[1])
