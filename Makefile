@@ -2,7 +2,7 @@ export GOTOOLCHAIN := go1.27.3
 
 LINT_VERSION := v2.15.0
 LINT := .cache/lint-$(LINT_VERSION)/golangci-lint
-ONLY ?= index tokenizer events router policy eviction store $(if $(TRACES),live)
+ONLY ?= index tokenizer events router policy fleet eviction store $(if $(TRACES),live)
 
 .PHONY: build demo test test-deps lint e2e bench clean
 

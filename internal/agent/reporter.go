@@ -13,6 +13,11 @@ import (
 // defaultLogBlocks bounds a rank's event log. It is half a minute of a busy GPU.
 const defaultLogBlocks = 1 << 16
 
+// linger is the least time between two batches of a rank that hold only removals
+// and single blocks. Decoding makes these at every step, and no decision waits
+// for them as it does for the end of a prefill.
+const linger = 100 * time.Millisecond
+
 // A Reporter is an agent's side of the protocol. It does no I/O and reads no
 // clock, and is not safe for concurrent use.
 type Reporter struct {
@@ -32,8 +37,10 @@ type rank struct {
 	ledger    ledger
 	log       eventLog
 	changes   merger
-	snapshot  batches // The last one taken, until the next event.
-	published uint64  // The id of the last event that was handed out, or given up.
+	snapshot  batches   // The last one taken, until the next event.
+	published uint64    // The id of the last event that was handed out, or given up.
+	urgent    bool      // An event that is not yet published must not linger.
+	lingers   time.Time // Until then, others do.
 	load      wire.Load
 	newLoad   bool
 }
@@ -94,6 +101,7 @@ func (r *Reporter) rank(n uint32) *rank {
 		added.changes.emit = func(e *wire.Event) {
 			added.log.add(e)
 			added.snapshot = nil
+			added.urgent = added.urgent || e.Op == wire.Clear || len(e.Hashes) > 1
 		}
 		r.ranks = append(r.ranks, added)
 	}
@@ -145,10 +153,26 @@ func (r *Reporter) Due(now time.Time) (reports [][]byte, next time.Time) {
 		report.Instance = r.instance
 		reports = append(reports, report.Append(make([]byte, 0, 64+len(report.Events))))
 	}
+	beating := !now.Before(r.nextBeat)
+	if beating {
+		r.nextBeat = now.Add(wire.Heartbeat)
+	}
+	next = r.nextBeat
 	var loads []wire.Load
 	for n, k := range r.ranks {
 		k.changes.flush()
-		if r.serving && n < r.registration.Ranks {
+		wanted := r.serving && n < r.registration.Ranks
+		if wanted && k.newLoad {
+			loads = append(loads, k.load)
+		}
+		switch k.newLoad = false; {
+		case !wanted || k.published == k.log.last:
+		case !beating && !k.urgent && now.Before(k.lingers):
+			if k.lingers.Before(next) {
+				next = k.lingers
+			}
+			continue
+		default:
 			first := max(k.published+1, k.log.first())
 			r.stats.Skipped += first - k.published - 1
 			for _, b := range k.log.read(first, k.log.last) {
@@ -156,25 +180,20 @@ func (r *Reporter) Due(now time.Time) (reports [][]byte, next time.Time) {
 				first += uint64(b.events)
 				r.stats.Events += uint64(b.events)
 			}
-			if k.newLoad {
-				loads = append(loads, k.load)
-			}
+			k.lingers = now.Add(linger)
 		}
-		k.published, k.newLoad = k.log.last, false
+		k.published, k.urgent = k.log.last, false
 	}
 	switch {
-	case !now.Before(r.nextBeat):
-		r.nextBeat = now.Add(wire.Heartbeat)
-		if r.serving {
-			add(r.beat())
-		} else if r.revision > 0 {
-			r.serial++
-			add(wire.Report{Kind: wire.LeaveReport, Serial: r.serial})
-		}
+	case beating && r.serving:
+		add(r.beat())
+	case beating && r.revision > 0:
+		r.serial++
+		add(wire.Report{Kind: wire.LeaveReport, Serial: r.serial})
 	case len(loads) > 0:
 		add(wire.Report{Kind: wire.LoadReport, Loads: loads})
 	}
-	return reports, r.nextBeat
+	return reports, next
 }
 
 func (r *Reporter) beat() wire.Report {

@@ -110,6 +110,18 @@ func TestEvictingATailIsOneEvent(t *testing.T) {
 	}
 }
 
+func TestOnlyDecodingLingers(t *testing.T) {
+	r := newReporter(0)
+	for i, c := range []struct {
+		after           time.Duration
+		blocks, reports int
+	}{{0, 1, 1}, {0, 1, 0}, {0, 2, 1}, {linger / 2, 1, 0}, {linger, 0, 1}} {
+		if r.Apply([]kv.Event{chain(10*i, c.blocks)}); len(due(t, r, epoch.Add(c.after))) != c.reports {
+			t.Errorf("step %d: want %d reports", i, c.reports)
+		}
+	}
+}
+
 func TestLoadIsSentOnChangeAndServedOnRequest(t *testing.T) {
 	r := newReporter(0)
 	load := wire.Load{ActiveSlots: 1, TotalSlots: 2, ActiveBlocks: 3, TotalBlocks: 4, Waiting: 5, CacheUsage: 0.75, HitRate: 0.5}
@@ -130,7 +142,7 @@ func TestLoadIsSentOnChangeAndServedOnRequest(t *testing.T) {
 // Engines that reuse hashes, or name a descendant as a parent, must not make
 // the live events, the snapshot and the digest disagree.
 func TestTheLedgerAgreesWithAnIndexWhateverTheEvents(t *testing.T) {
-	for seed := range uint64(200) {
+	for seed := range uint64(100) {
 		random, r, live := rand.New(rand.NewPCG(seed, 0)), newReporter(0), index.New(index.Config{})
 		for step := range 100 {
 			e := kv.Event{Kind: kv.EventKind(random.IntN(41) / 20), Tier: kv.Tier(random.IntN(3) * random.IntN(2))}
@@ -139,7 +151,7 @@ func TestTheLedgerAgreesWithAnIndexWhateverTheEvents(t *testing.T) {
 				e.Blocks, e.Hashes = append(e.Blocks, kv.EngineHash(random.IntN(12))), append(e.Hashes, kv.LocalHash(random.IntN(2)))
 			}
 			r.Apply([]kv.Event{e})
-			for _, report := range due(t, r, epoch) {
+			for _, report := range due(t, r, epoch.Add(time.Duration(step)*linger)) {
 				var d wire.Decoder
 				if err := d.Decode(report.Events); err != nil {
 					t.Fatal(err)

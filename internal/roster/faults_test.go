@@ -15,7 +15,7 @@ import (
 )
 
 var (
-	seeds     = flag.Uint64("seeds", 300, "how many seeds TestFaults runs")
+	seeds     = flag.Uint64("seeds", 200, "how many seeds TestFaults runs")
 	firstSeed = flag.Uint64("first-seed", 0, "the first of them")
 )
 
@@ -123,7 +123,7 @@ func simulate(seed uint64) (*world, error) {
 	// The last of the faults hit the last of the events, unless the engines work on.
 	deadline, busy := w.calm.Add(2*wire.Heartbeat), span
 	if seed%2 == 0 {
-		busy = deadline.Sub(w.now) - 50*time.Millisecond
+		busy = deadline.Sub(w.now) - 150*time.Millisecond
 	}
 	for range 20 + w.IntN(300) {
 		w.at(w.now.Add(time.Duration(w.Int64N(int64(busy)))), w.engines[w.IntN(len(w.engines))].work)

@@ -67,8 +67,7 @@ func (b *bench) store(a *agent.Reporter, n int) (reports [][]byte) {
 	for range n {
 		b.stored++
 		a.Apply([]kv.Event{{Blocks: []kv.EngineHash{b.stored}, Hashes: []kv.LocalHash{kv.LocalHash(b.stored)}}})
-		due, _ := a.Due(b.now)
-		reports = append(reports, due[0])
+		reports = append(reports, b.beat(a)[0])
 	}
 	return reports
 }
