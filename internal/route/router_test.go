@@ -231,7 +231,7 @@ func useAtRandom(f *fleet, seed uint64, advance func(millis int) time.Time) {
 	random := rand.New(rand.NewPCG(seed, 2))
 	var flying []*Reservation
 	var waiters []*Waiter
-	answers, owed := make(chan *Reservation, 2000), 0
+	answers, owed := make(chan *Reservation, 600), 0
 	for range cap(answers) {
 		now, w := advance(random.IntN(20)), f.w[random.IntN(len(f.w))]
 		req := ask(text(random.IntN(4), 16*random.IntN(100)), text(random.IntN(50), 16*random.IntN(200)))

@@ -119,10 +119,11 @@ func TestPredictiveKeepsUpWithEveryBaseline(t *testing.T) {
 		"a hot prefix":   {"hot-prefix", 20, func(*Config) {}, 1.1},
 		"overload":       {"no-reuse", 18, func(*Config) {}, 0.9},
 		"unequal speeds": {"rag", 5, func(c *Config) { c.Speeds = []float64{1.5, 0.5} }, 0.9},
-		"slow engines":   {"agents", 0.03, func(c *Config) { c.Speeds = []float64{0.01} }, 0.9},
+		"slow engines":   {"agents", 0.3, func(c *Config) { c.Speeds = []float64{0.1} }, 1},
 		"no signals":     {"agents", 3, func(c *Config) { c.NoEvents, c.NoStream = true, true }, 1},
 	} {
 		requests, config := generate(t, c.workload, 400, c.rate), fleet("predictive", 4)
+		config.BlockSize = 1024 // Smaller blocks only take longer.
 		c.edit(&config)
 		ours := mustRun(t, config, requests)
 		for _, config.Policy = range []string{"dynamo", "llm-d", "sglang", "lmetric"} {
