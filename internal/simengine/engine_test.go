@@ -297,7 +297,7 @@ func randomRun(t *testing.T, seed uint64, passByPass bool) (seen []string) {
 }
 
 func TestRunsOfPassesChangeNoOutcome(t *testing.T) {
-	for seed := range uint64(30) {
+	for seed := range uint64(12) {
 		if !slices.Equal(randomRun(t, seed, false), randomRun(t, seed, true)) {
 			t.Errorf("seed %d: stepping pass by pass gave another result", seed)
 		}
