@@ -34,22 +34,24 @@ type rig struct {
 	logPath string
 }
 
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
 func start(t *testing.T, config Config) *rig {
 	t.Helper()
-	must := func(err error) {
-		if err != nil {
-			t.Fatal(err)
-		}
-	}
 	output, err := os.Create(filepath.Join(t.TempDir(), "log"))
-	must(err)
+	must(t, err)
 	log := slog.New(slog.NewTextHandler(output, nil))
 	router, err := route.New(route.Config{})
-	must(err)
+	must(t, err)
 	workers := fleet.New(fleet.Config{Router: router, Log: log})
 	config.FileInterval, config.DNSInterval = 10*time.Millisecond, 10*time.Millisecond
 	watcher, err := Start(config, workers, log)
-	must(err)
+	must(t, err)
 	t.Cleanup(func() { watcher.Close(); workers.Close(); output.Close() })
 	return &rig{watcher, t, output.Name()}
 }
@@ -161,12 +163,12 @@ func TestAConfigMapSwapIsFollowed(t *testing.T) {
 	publish := func(text string) string {
 		version := t.TempDir()
 		write(t, filepath.Join(version, "workers"), text)
-		os.Symlink(version, filepath.Join(dir, "..data_tmp"))
-		os.Rename(filepath.Join(dir, "..data_tmp"), filepath.Join(dir, "..data"))
+		must(t, os.Symlink(version, filepath.Join(dir, "..data_tmp")))
+		must(t, os.Rename(filepath.Join(dir, "..data_tmp"), filepath.Join(dir, "..data")))
 		return version
 	}
 	first := publish(a)
-	os.Symlink("..data/workers", filepath.Join(dir, "workers"))
+	must(t, os.Symlink("..data/workers", filepath.Join(dir, "workers")))
 	r := start(t, Config{File: filepath.Join(dir, "workers")})
 	r.awaitStates(states{a: fleet.Ready})
 	publish(b)
@@ -218,7 +220,7 @@ func startZone(t *testing.T) (*zone, *net.Resolver) {
 			if err != nil {
 				return
 			}
-			conn.WriteTo(z.reply(packet[:n]), from)
+			_, _ = conn.WriteTo(z.reply(packet[:n]), from)
 		}
 	}()
 	return z, &net.Resolver{PreferGo: true, StrictErrors: true, Dial: func(context.Context, string, string) (net.Conn, error) {
@@ -267,7 +269,7 @@ func TestTheFleetFollowsAName(t *testing.T) {
 	r.awaitFailure("server misbehaving", both)
 	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2")
 	r.awaitStates(states{b: fleet.Ready})
-	replace(t, path, "")
+	replace(t, path, "# nobody")
 	r.awaitStates(states{})
 }
 

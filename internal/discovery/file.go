@@ -104,6 +104,9 @@ func (f *listFile) refresh() (changed bool, err error) {
 	if f.judged = now; err != nil {
 		return true, err
 	}
+	if strings.TrimSpace(text) == "" && len(f.entries) > 0 { // As a failed script leaves it.
+		return true, fmt.Errorf("%s is empty; to drain all its workers, leave a # comment in it", f.path)
+	}
 	entries, err := parseList(f.path, text)
 	if err == nil {
 		f.entries = entries

@@ -72,7 +72,7 @@ func TestABadFileIsOneLineThatNamesTheCause(t *testing.T) {
 	}
 }
 
-func TestAFileCaughtHalfWrittenChangesNothing(t *testing.T) {
+func TestAFileCaughtHalfWrittenOrLeftEmptyChangesNothing(t *testing.T) {
 	path := write(t, filepath.Join(t.TempDir(), "workers"), plainList)
 	file, err := openList(path)
 	if err != nil {
@@ -81,9 +81,9 @@ func TestAFileCaughtHalfWrittenChangesNothing(t *testing.T) {
 	for i, step := range []struct {
 		text    string
 		entries int
-	}{{"", 3}, {"a:80", 3}, {"a:8000", 3}, {"a:8000", 1}, {"", 1}, {"", 0}} {
+	}{{"", 3}, {"a:80", 3}, {"a:8000", 3}, {"a:8000", 1}, {"", 1}, {"", 1}, {"#", 1}, {"#", 0}} {
 		write(t, path, step.text)
-		if _, err := file.refresh(); err != nil || len(file.entries) != step.entries {
+		if _, err := file.refresh(); (err != nil) != (i == 5) || len(file.entries) != step.entries {
 			t.Errorf("reading %d: %d entries, want %d; %v", i, len(file.entries), step.entries, err)
 		}
 	}

@@ -23,7 +23,7 @@ var (
 
 // A world is routers, whose workers publish no events, on a bus that the test drives.
 type world struct {
-	t       *testing.T
+	t       testing.TB
 	now     time.Time
 	workers int
 	nodes   []*node
@@ -41,7 +41,7 @@ type letter struct {
 	data []byte
 }
 
-func newWorld(t *testing.T, routers, workers int) *world {
+func newWorld(t testing.TB, routers, workers int) *world {
 	w := &world{t: t, now: time.Unix(0, 0), workers: workers}
 	for range routers {
 		w.nodes = append(w.nodes, w.newNode())
@@ -377,4 +377,21 @@ func (w *world) misbehave(random *rand.Rand, calls []*call, step int) []*call {
 		return fate == 0 || fate > 3
 	})
 	return calls
+}
+
+// BenchmarkRequest times all the routers' work for one request of 256 blocks.
+func BenchmarkRequest(b *testing.B) {
+	for _, routers := range []int{1, 3} {
+		b.Run(strconv.Itoa(routers)+"routers", func(b *testing.B) {
+			w := newWorld(b, routers, 64)
+			for turn := 0; b.Loop(); turn++ {
+				c := w.submit(w.nodes[turn%routers], request(uint64(turn%512)))
+				w.settle()
+				w.now = w.now.Add(10 * time.Millisecond)
+				c.FirstToken(w.now)
+				c.Release(w.now, served)
+				w.settle()
+			}
+		})
+	}
 }

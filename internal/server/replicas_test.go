@@ -90,10 +90,10 @@ func TestReplicasOutliveEachOtherAndTheBus(t *testing.T) {
 	stranger := bus.Join()
 	survivor.await("the bus", stranger.Connected)
 	subject := stranger.Subject("routers")
-	stranger.Publish(subject, []byte("cut"))
-	stranger.Conn().Publish(subject, []byte("hello"))
-	stranger.Conn().Publish(subject, []byte{0xd7, 99, 0})
-	for _, cause := range []string{"malformed", "foreign", "newer"} {
+	for cause, message := range map[string]string{"malformed": "\xd7\x01cut", "foreign": "hello", "newer": "\xd7\x63"} {
+		if err := stranger.Conn().Publish(subject, []byte(message)); err != nil {
+			t.Fatal(err)
+		}
 		survivor.awaitMetric("stoker_bus_dropped_total", 1, cause)
 	}
 	survivor.ok(chatPath, chat(words(4, 100)))
