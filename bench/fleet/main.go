@@ -76,7 +76,7 @@ func run(traces, profile string, child int) error {
 	for i, s := range scenarios {
 		more, err := s.run(exec.Command(os.Args[0], "-traces", traces, "-play", strconv.Itoa(i)))
 		if err != nil {
-			return err
+			return errors.Join(fmt.Errorf("%d agents: %w", s.agents, err), measure.Report("fleet", rows))
 		}
 		for _, row := range more {
 			row.Name = fmt.Sprintf("%d agents, %d-token blocks: %s", s.agents, s.blockSize, row.Name)

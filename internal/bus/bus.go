@@ -23,7 +23,7 @@ import (
 const (
 	retryWait = 250 * time.Millisecond
 	// A server that is silent for three intervals is given up for another.
-	pingInterval = time.Second
+	pingInterval = 2 * time.Second
 	// writeTimeout bounds how long Publish blocks on a server that does not read.
 	writeTimeout = 3 * time.Second
 	closeTimeout = time.Second

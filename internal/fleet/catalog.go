@@ -80,7 +80,8 @@ func (c *catalog) add(w *Worker, model engine.Model, base string, v view) {
 	if c.names[model.ID] == nil {
 		c.models = append(c.models, model)
 	}
-	if servers := c.servers[base]; w.state == Ready && (len(servers) == 0 || servers[len(servers)-1] != w) {
+	answers := w.state == Ready || w.remote && w.state == Starting // Its agent has found it healthy.
+	if servers := c.servers[base]; answers && (len(servers) == 0 || servers[len(servers)-1] != w) {
 		c.servers[base] = append(servers, w)
 	}
 	for _, name := range append([]string{model.ID}, model.Aliases...) {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net"
 	"net/url"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -54,22 +55,26 @@ func (w *Worker) evict() {
 	})
 }
 
-// attend stands in for watch. An agent cannot tell whether this router reaches
-// its engine, and may itself be out of reach, so after a failure to connect the
-// router tries the port until it opens.
+// attend stands in for watch, and asks the engine only what no agent can say.
 func (w *Worker) attend() {
 	defer w.leave()
 	var flagged route.WorkerStatus
+	var swept time.Time
 	for wait := w.fleet.PollInterval; sleep(w.ctx, wait, w.recheck); {
 		w.Conns.Prune()
-		flagged = w.reportRanks(flagged)
-		if wait = 5 * w.fleet.PollInterval; w.Status().State != Down {
-			continue
-		}
-		if w.accepts() {
-			w.setReady(Down)
-		} else {
-			wait = w.fleet.PollInterval
+		flagged, wait = w.reportRanks(flagged), w.fleet.PollInterval
+		switch limit := w.fleet.FrozenTimeout; w.Status().State {
+		case Down: // This router failed to connect, whatever the agent finds.
+			if w.accepts() {
+				w.setReady(Down)
+			}
+		case Draining: // The agent has left, perhaps because the engine froze.
+			if limit > 0 && time.Since(swept) >= limit && timedOut(w.health(w.ctx)) {
+				swept = time.Now()
+				w.Conns.AbortSilent()
+			}
+		default:
+			wait *= 5
 		}
 	}
 }

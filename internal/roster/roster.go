@@ -16,8 +16,9 @@ import (
 )
 
 const (
-	// Lease is how long a worker stays after its agent's last beat.
-	Lease = 6 * wire.Heartbeat
+	// Lease is how long a worker stays after its agent's last beat. It allows for
+	// an agent to find that its node of the bus has gone silent, and to move.
+	Lease = 8 * wire.Heartbeat
 	// TickInterval is how often Tick must be called.
 	TickInterval = wire.Heartbeat / 20
 

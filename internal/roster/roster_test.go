@@ -307,7 +307,7 @@ func TestTwoLiveWorkersWithOneID(t *testing.T) {
 	about.URL, about.Started = "http://other.invalid", 1
 	other := b.newAgent(2, about)
 	round := func(agents ...*agent.Reporter) {
-		for range 8 {
+		for range 12 {
 			for _, a := range agents {
 				b.hear(b.beat(a)...)
 			}

@@ -67,6 +67,7 @@ func TestALateRouterLearnsTheCacheFromTheAgent(t *testing.T) {
 	if w := late.workers()[worker]; w.IndexedBlocks < 500/16 || w.Ranks != 2 || w.Index != "events" {
 		t.Errorf("a worker was ready before its index: %+v", w)
 	}
+	late.await("the tokenizer's self-check", func() bool { return late.metric("stoker_tokenizer_checks_total") > 1 })
 	late.await("the match", func() bool { return late.cached(body, worker).Device >= 496 })
 	if got := late.ok(chatPath, body); got.get("usage.prompt_tokens_details.cached_tokens").Int() < 496 {
 		t.Errorf("the request missed the cache: %s", got.body)
@@ -162,6 +163,29 @@ func TestAnAgentDrains(t *testing.T) {
 		t.Errorf("the running request got %d", got.status)
 	}
 	r.awaitState(worker, "")
+}
+
+func TestRequestsOnAFrozenEngineEndAfterItsAgentLeaves(t *testing.T) {
+	t.Parallel() // It waits for two health checks to time out.
+	var frozen atomic.Bool
+	url := startAiling(t, func(_ http.ResponseWriter, r *http.Request) {
+		if io.Copy(io.Discard, r.Body); r.Method == http.MethodPost || frozen.Load() {
+			frozen.Store(true)
+			<-r.Context().Done()
+		}
+	})
+	b := bustest.Start(t)
+	a := startAgent(t, b.URL, url)
+	r := startCold(t, nil, joining(b.URL), func(c *server.Config) { c.Proxy.StreamIdleTimeout = time.Second })
+	r.awaitState(id(url), fleet.Ready)
+	done := make(chan reply)
+	go func() { done <- r.post(chatPath, `{"model":"m"}`) }()
+	r.await("the request", frozen.Load)
+	a.Drain(t.Context())
+	if got := <-done; got.status != 504 {
+		t.Errorf("got %d %s", got.status, got.body)
+	}
+	r.awaitState(id(url), "")
 }
 
 func TestAnEnginePushesEventsAndLoad(t *testing.T) {
