@@ -29,8 +29,8 @@ const (
 // measureReopen fills a disk tier twice over, so that eviction has mixed its
 // records and filled its history. Opening reads no block, so their bytes are not written.
 func measureReopen(dir string) ([]measure.Row, error) {
-	var seconds, reopened measure.Samples
-	running, _, err := withStore(dir, func(s *store.Store, session *store.Session) error {
+	var seconds, cpu, reopened measure.Samples
+	running, err := withStore(dir, func(s *store.Store, session *store.Session) error {
 		for n := range 2 * manyBlocks / blocksInPrompt {
 			run, keys := prompt(n, blocksInPrompt)
 			session.Lookup(keys)
@@ -54,41 +54,49 @@ func measureReopen(dir string) ([]measure.Row, error) {
 		if err := dropFromPageCache(filepath.Join(dir, disk.CatalogName)); err != nil {
 			return nil, err
 		}
-		heap, took, err := withStore(dir, func(*store.Store, *store.Session) error { return nil })
+		c, err := withStore(dir, func(*store.Store, *store.Session) error { return nil })
 		if err != nil {
 			return nil, err
 		}
-		seconds, reopened = append(seconds, took.Seconds()), append(reopened, heap)
+		seconds, cpu, reopened = append(seconds, c.wall.Seconds()), append(cpu, c.cpu.Seconds()), append(reopened, c.heap)
 	}
 	return []measure.Row{
 		measure.Cost("reopen 1 million blocks", "s", seconds, measure.Samples{2}, 1),
+		measure.Alone("reopen 1 million blocks, CPU", "s", cpu),
 		measure.Cost("bookkeeping, after reopening", "B/block", reopened, measure.Samples{150}, 1),
-		measure.Cost("bookkeeping, after evicting as many", "B/block", measure.Samples{running}, measure.Samples{150}, 1),
+		measure.Cost("bookkeeping, after evicting as many", "B/block", measure.Samples{running.heap}, measure.Samples{150}, 1),
 	}, nil
 }
 
-// withStore opens the folder and runs use. It returns the live heap for each block then, and how long opening took.
-func withStore(dir string, use func(*store.Store, *store.Session) error) (heap float64, took time.Duration, err error) {
+// A cost is how long a store took to open, and its live heap for each block on disk.
+type cost struct {
+	wall, cpu time.Duration
+	heap      float64
+}
+
+// withStore opens the folder, runs use, and then measures the heap.
+func withStore(dir string, use func(*store.Store, *store.Session) error) (c cost, err error) {
 	debug.FreeOSMemory()
-	before, start := liveHeap(), time.Now()
+	before, start, cpu := liveHeap(), time.Now(), measure.CPU()
 	folder, err := disk.LockFolder(dir)
 	if err != nil {
-		return 0, 0, err
+		return c, err
 	}
 	s, session, err := open(hollowFolder{folder}, smallHost, fullDisk, smallBlock)
 	if err != nil {
-		return 0, 0, err
+		return c, err
 	}
-	took = time.Since(start)
+	c.wall, c.cpu = time.Since(start), measure.CPU()-cpu
 	defer func() { err = errors.Join(err, s.Close()) }()
 	if err := use(s, session); err != nil {
-		return 0, 0, err
+		return c, err
 	}
 	status, _ := s.Status(kv.Disk)
 	if status.InactiveBlocks < manyBlocks {
-		return 0, 0, fmt.Errorf("the disk has only %d blocks", status.InactiveBlocks)
+		return c, fmt.Errorf("the disk has only %d blocks", status.InactiveBlocks)
 	}
-	return (liveHeap() - before) / float64(status.InactiveBlocks), took, nil
+	c.heap = (liveHeap() - before) / float64(status.InactiveBlocks)
+	return c, nil
 }
 
 func liveHeap() float64 {
