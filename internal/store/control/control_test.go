@@ -101,7 +101,7 @@ vllm:num_requests_running{engine="0"} 1.0
 		if reply == "" {
 			w.WriteHeader(http.StatusNotFound)
 		}
-		io.WriteString(w, reply)
+		_, _ = io.WriteString(w, reply)
 	}))
 	t.Cleanup(server.Close)
 	return server
