@@ -10,7 +10,7 @@ import (
 )
 
 func (s *Store) openDisk(config Config) (err error) {
-	var records []disk.Record
+	var records []*disk.Record
 	if s.volume, records, err = disk.Open(config.Disk, s.disk.pages); err != nil {
 		return err
 	}
@@ -23,18 +23,18 @@ func (s *Store) openDisk(config Config) (err error) {
 }
 
 // restore enters the records whose whole prefix is among them, and returns how many those are.
-func (s *Store) restore(records []disk.Record) int {
+func (s *Store) restore(records []*disk.Record) int {
 	o := &s.offload
-	for i := range records {
-		o.nextSlot = max(o.nextSlot, records[i].Slot+1)
+	for _, r := range records {
+		o.nextSlot = max(o.nextSlot, r.Slot+1)
 	}
 	s.pool.Grow(len(records))
 	used, slotTaken := make([]extent, 0, len(records)), make([]bool, o.nextSlot)
 	// Writes finish in any order, so a record may come before its parent's.
 	waiting := map[Key][]*disk.Record{}
 	var ready []*disk.Record
-	for i := range records {
-		for ready = append(ready, &records[i]); len(ready) > 0; {
+	for _, next := range records {
+		for ready = append(ready, next); len(ready) > 0; {
 			r := ready[len(ready)-1]
 			ready = ready[:len(ready)-1]
 			parent := s.pool.Find(r.ParentKey)
@@ -48,9 +48,9 @@ func (s *Store) restore(records []disk.Record) int {
 			}
 		}
 	}
-	for i := range records {
-		if slot := records[i].Slot; !slotTaken[slot] {
-			o.stale = append(o.stale, slot)
+	for _, r := range records {
+		if !slotTaken[r.Slot] {
+			o.stale = append(o.stale, r.Slot)
 		}
 	}
 	for slot, taken := range slices.Backward(slotTaken) {

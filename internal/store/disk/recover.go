@@ -24,7 +24,7 @@ func (v *Volume) claimCatalog() error {
 }
 
 // recover returns the records that may still have their blocks, and erases the rest.
-func (v *Volume) recover() ([]Record, error) {
+func (v *Volume) recover() ([]*Record, error) {
 	catalogSize, err := clamp(v.catalog, slotOffset(v.pages))
 	if err != nil {
 		return nil, err
@@ -51,12 +51,12 @@ func (v *Volume) recover() ([]Record, error) {
 	// A crash can lose the erasure of a record whose pages were used again. The newest record has them.
 	filePages := uint64(v.allocated / PageSize)
 	taken := make(pageSet, filePages/64+1)
-	kept, n := make([]Record, len(records)), len(records)
+	kept, n := make([]*Record, len(records)), len(records)
 	for _, e := range slices.Backward(order) {
 		r := &records[e.index]
 		if r.end() <= filePages && taken.take(uint64(r.Page), r.end()) {
 			n--
-			kept[n] = *r
+			kept[n] = r
 		} else if err := v.Erase(r.Slot); err != nil {
 			return nil, err
 		}

@@ -43,7 +43,7 @@ func PagesWithin(size int64) uint32 {
 // Open opens or creates a volume of so many pages and slots, and returns its
 // blocks, oldest first. No two of them overlap. Open reads no block, so damage
 // to one shows only in Read. The volume owns the folder, even if Open fails.
-func Open(folder Folder, pages uint32) (_ *Volume, _ []Record, err error) {
+func Open(folder Folder, pages uint32) (_ *Volume, _ []*Record, err error) {
 	v := &Volume{folder: folder, pages: pages}
 	defer func() {
 		if err != nil {
