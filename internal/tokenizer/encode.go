@@ -152,7 +152,7 @@ func (e *encoder) encodeWord(word []byte, key *cacheKey, slot *cacheSlot) {
 			return
 		}
 	}
-	if e.wholeWords {
+	if e.wholeWords || len(word) > maxCachedBytes {
 		if id, ok := e.vocab.find(word); ok {
 			if e.out = append(e.out, id); slot != nil {
 				slot.store(key, e.out[start:])

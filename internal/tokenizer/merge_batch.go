@@ -26,7 +26,8 @@ type mergeBatch struct {
 
 // A batchWord keeps each token at the place of its first symbol.
 type batchWord struct {
-	// ranks holds the rank of merging each token with the next, above its place. Between words, all are noMerge or more.
+	// ranks holds the rank of merging each token with the next, above its place.
+	// Where there is no merge it holds noMerge or more, so a finished word leaves it ready for the next.
 	ranks  [maxBatchSymbols]uint32
 	tokens uint64 // the places that hold a token
 	ids    [maxBatchSymbols]uint32

@@ -136,26 +136,28 @@ func (m *merges) rank(left, right uint32) uint32 {
 
 // appendSymbols appends the tokens that merging a word starts from.
 func (m *merges) appendSymbols(dst []uint32, word []byte) []uint32 {
+	n := len(dst)
+	dst = slices.Grow(dst, len(word))[:n+len(word)]
 	for i := 0; i < len(word); {
-		if word[i] >= 0xe0 {
-			if id, ok := m.chars.find(word, i); ok {
-				dst = append(dst, id)
-				i += 3
-				continue
+		id, size := m.ids[word[i]], 1
+		if word[i] >= 0xc0 {
+			if char, ok := m.chars.find(word, i); ok {
+				id, size = char, 3
+			} else if !m.byteLevel {
+				id, size = m.firstSymbol(word[i:])
 			}
 		}
-		if !m.byteLevel && word[i] >= utf8.RuneSelf {
-			_, size := utf8.DecodeRune(word[i:])
-			if id, ok := m.vocab.find(word[i : i+size]); ok {
-				dst = append(dst, id)
-				i += size
-				continue
-			}
-		}
-		if id := m.ids[word[i]]; id != noToken {
-			dst = append(dst, id)
-		}
-		i++
+		dst[n], i = id, i+size
+		n += nonzero(uint64(id ^ noToken))
 	}
-	return dst
+	return dst[:n]
+}
+
+// firstSymbol returns a SentencePiece model's token for the character at the start of text, or else for its first byte.
+func (m *merges) firstSymbol(text []byte) (id uint32, size int) {
+	_, size = utf8.DecodeRune(text)
+	if id, ok := m.vocab.find(text[:size]); ok {
+		return id, size
+	}
+	return m.ids[text[0]], 1
 }

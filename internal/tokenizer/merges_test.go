@@ -32,6 +32,7 @@ func naiveMerge(word string, ranks map[[2]string]int) (tokens []string) {
 // The models have rules that are dead, repeated or out of order, tokens that
 // merging cannot reach, and tokens that straddle characters.
 func TestRandomModelsEqualNaiveMerging(t *testing.T) {
+	skipUnderRaceDetector(t)
 	visible := func(token string) string {
 		var runes []rune
 		for _, b := range []byte(token) {

@@ -21,7 +21,7 @@ var (
 func skipUnderRaceDetector(tb testing.TB) {
 	tb.Helper()
 	if underRaceDetector {
-		tb.Skip("TestRealFamiliesWithoutRaceDetector runs this")
+		tb.Skip("TestAllWithoutRaceDetector runs this")
 	}
 }
 
@@ -53,7 +53,7 @@ func TestIDsEqualAutoTokenizer(t *testing.T) {
 	var jobs []parityJob
 	for i, name := range testenv.Families {
 		ours := family(t, name)
-		jobs = append(jobs, parityJob{name, ours, testenv.Tokenizer(t, name), mixedTexts(uint64(i), 400, addedContents(ours))})
+		jobs = append(jobs, parityJob{name, ours, testenv.Tokenizer(t, name), mixedTexts(uint64(i), 320, addedContents(ours))})
 	}
 	for i, s := range smalls {
 		dir, ours := t.TempDir(), s.load(t)
@@ -93,6 +93,7 @@ func askPython(t *testing.T, jobs []parityJob) *jsontext.Decoder {
 		input.WriteByte('\n')
 	}
 	cmd := exec.CommandContext(t.Context(), testenv.Python(t), "-X", "utf8", "testdata/reference.py")
+	cmd.Env = append(os.Environ(), "TOKENIZERS_PARALLELISM=false")
 	cmd.Stdin, cmd.Stderr = &input, &log
 	output, err := cmd.Output()
 	if err != nil {

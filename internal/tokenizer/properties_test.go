@@ -13,6 +13,7 @@ import (
 
 // eachTokenizer runs a test on the made-up tokenizers, and on the real ones where they are installed.
 func eachTokenizer(t *testing.T, test func(*testing.T, *Tokenizer)) {
+	skipUnderRaceDetector(t)
 	for _, s := range smalls {
 		t.Run(s.name, func(t *testing.T) { test(t, s.load(t)) })
 	}
@@ -90,6 +91,7 @@ func TestShortcutsChangeNoID(t *testing.T) {
 }
 
 func TestHugeWordsAndInvalidUTF8RoundTrip(t *testing.T) {
+	skipUnderRaceDetector(t)
 	tok := small{config: `{"tokenizer_class":"Qwen2Tokenizer"}`}.load(t)
 	for _, unit := range []string{"a", " ", "\n ", "1", "<|", "\xff", "\xe4\xb8", "\xed\xa0\x80", "\u0301"} {
 		text := strings.Repeat(unit, 50_000)
@@ -135,6 +137,7 @@ func FuzzEncode(f *testing.F) {
 }
 
 func FuzzSplittersEqualTheirPatterns(f *testing.F) {
+	skipUnderRaceDetector(f)
 	loadUnicode()
 	for _, text := range mixedTexts(5, 60, nil) {
 		f.Add(text[:min(len(text), 500)])

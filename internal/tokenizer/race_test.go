@@ -9,9 +9,9 @@ import (
 
 func init() { underRaceDetector = true }
 
-// The race detector makes loading the real tokenizers ten times slower, and one goroutine does
-// it all. So the tests that need them skip themselves, and run here in a build without it.
-func TestRealFamiliesWithoutRaceDetector(t *testing.T) {
+// The race detector slows the heavy tests many times over, and each of them works on one
+// goroutine. So they skip themselves, and run here in a build without it.
+func TestAllWithoutRaceDetector(t *testing.T) {
 	t.Parallel()
 	output, err := exec.CommandContext(t.Context(), "go", "test", "-race=false", "-count=1", "-vet=off", "-v", ".").CombinedOutput()
 	if err != nil {

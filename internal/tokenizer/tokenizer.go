@@ -83,12 +83,11 @@ func build(spec *spec) (*Tokenizer, error) {
 	if t.words, err = newWordTable(t.vocab, whole); err != nil {
 		return nil, err
 	}
-	// From here on, find is asked only for characters and for whole words that merging would get wrong.
+	// From here on, find is asked only for SentencePiece characters, for whole
+	// words that merging would get wrong, and for those too long for the cache.
 	t.vocab.reindex(func(id uint32) bool {
-		if t.byteLevel {
-			return whole[id] && !reachable[id]
-		}
-		return spelled[id] && utf8.RuneCount(t.vocab.token(id)) == 1
+		token := t.vocab.token(id)
+		return whole[id] && (!reachable[id] || len(token) > maxCachedBytes || !t.byteLevel && utf8.RuneCount(token) == 1)
 	})
 	t.gatherTables()
 	t.vocab.setAdded(added)

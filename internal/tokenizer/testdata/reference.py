@@ -4,10 +4,13 @@ A job is a JSON line {"dir", "texts"}; its answer is a line {"plain", "special"}
 Only the first 20 texts are also encoded with special tokens.
 """
 
+import gc
 import json
 import sys
 
 from transformers import AutoTokenizer
+
+gc.disable()  # Loading makes millions of objects, and no garbage worth finding.
 
 for line in sys.stdin:
     job = json.loads(line)
