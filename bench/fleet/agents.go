@@ -6,6 +6,8 @@ import (
 	"log/slog"
 	"math"
 	"os"
+	"runtime"
+	"runtime/debug"
 	"slices"
 	"strconv"
 	"time"
@@ -127,6 +129,10 @@ func runAgents(requests trace.Trace, s scenario) error {
 		})
 		players = append(players, p)
 	}
+	// Real agents have a small heap each. Collecting all of theirs as one would stall the bus.
+	runtime.GC()
+	debug.SetGCPercent(-1)
+	debug.SetMemoryLimit(3 << 30)
 	lines := make(chan struct{})
 	go func() {
 		for input := bufio.NewScanner(os.Stdin); input.Scan(); {

@@ -40,6 +40,9 @@ func (f *Fleet) publish() {
 		f.Relay.Changed() // An agent hashes no prompts, and so needs no catalog.
 		return
 	}
+	if f.postpone() {
+		return
+	}
 	c := &catalog{names: map[string]*offer{}, hashers: map[string]*prompt.Hasher{}, servers: map[string][]*Worker{}}
 	var added []func()
 	starting := false

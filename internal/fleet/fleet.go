@@ -69,6 +69,8 @@ type Fleet struct {
 	hashers map[string]*prompt.Hasher // By base model.
 
 	unusedCodecs map[string]bool
+	published    time.Time // When the catalog was last made.
+	postponed    bool
 }
 
 // New returns an empty fleet, which works in the background until Close.
