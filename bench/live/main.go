@@ -26,8 +26,7 @@ const engines, cacheTokens, blockSize = 8, 1 << 20, 64
 
 var (
 	dir      = flag.String("traces", "", "folder with mooncake-conversation.jsonl and coding-agents.jsonl")
-	duration = flag.Duration("duration", 6*time.Minute, "how much of each trace to replay, in engine time")
-	speedup  = flag.Float64("engine-speedup", 6, "how much faster than real time the engines run; a router's own delays count that many times")
+	duration = flag.Duration("duration", time.Minute, "wall time for which each router is sent each trace")
 	only     = flag.String("only", strings.Join([]string{routers.Stoker, routers.SMG, routers.VLLMRouter, routers.VLLMRouterKV}, ","), "routers to run")
 )
 
@@ -44,15 +43,17 @@ func run() error {
 	for _, c := range []struct {
 		name, file string
 		speedup    float64
-	}{{"conversation", "mooncake-conversation.jsonl", 2}, {"agents", "coding-agents.jsonl", 1}} {
+		// The engines run this much faster than real time, so a router's own delays count that many times.
+		engineSpeedup float64
+	}{{"conversation", "mooncake-conversation.jsonl", 2, 6}, {"agents", "coding-agents.jsonl", 1, 15}} {
 		requests, err := trace.Open(filepath.Join(*dir, c.file))
 		if err != nil {
 			return err
 		}
-		for requests = requests.Faster(c.speedup); requests.Duration() > *duration; {
+		for requests = requests.Faster(c.speedup); requests.Duration().Seconds() > duration.Seconds()*c.engineSpeedup; {
 			requests = requests[:len(requests)-1]
 		}
-		result, err := compare(requests)
+		result, err := compare(requests, c.engineSpeedup)
 		if err != nil {
 			return err
 		}
@@ -71,7 +72,7 @@ func run() error {
 }
 
 // compare returns the simulator's run, and then each router's.
-func compare(requests trace.Trace) (*report.Report, error) {
+func compare(requests trace.Trace, speedup float64) (*report.Report, error) {
 	simulated, err := sim.Run(context.Background(), sim.Config{
 		Policy: "predictive", Workers: engines, CacheTokens: []int{cacheTokens}, BlockSize: blockSize,
 		EventLag: sim.DefaultEventLag, PredictedTTL: sim.DefaultPredictedTTL, Objective: report.DefaultObjective,
@@ -83,11 +84,11 @@ func compare(requests trace.Trace) (*report.Report, error) {
 	result := &report.Report{Runs: []report.Run{simulated}}
 	for name := range strings.SplitSeq(*only, ",") {
 		fmt.Fprintln(os.Stderr, "replaying through", name)
-		r, err := routers.Start(name, engines, mock.Config{BlockSize: blockSize, CacheTokens: cacheTokens, Speedup: *speedup, Coalesce: 100 * time.Millisecond})
+		r, err := routers.Start(name, engines, mock.Config{BlockSize: blockSize, CacheTokens: cacheTokens, Speedup: speedup, Coalesce: 100 * time.Millisecond})
 		if err != nil {
 			return nil, err
 		}
-		replayed, err := loadgen.Run(context.Background(), loadgen.Config{URL: r.URL, Model: routers.Model, EngineSpeedup: *speedup, Seed: 1}, requests)
+		replayed, err := loadgen.Run(context.Background(), loadgen.Config{URL: r.URL, Model: routers.Model, EngineSpeedup: speedup, Seed: 1}, requests)
 		r.Close()
 		if err != nil {
 			return nil, err

@@ -212,7 +212,8 @@ func TestFaultLoadAccounting(t *testing.T) {
 		"/v1/messages/count_tokens": chat(text),
 	}
 	for path, body := range bodies {
-		all[path] = body(text)
+		// With replies of a few tokens, a pile of cached requests would cost next to nothing.
+		all[path] = with(with(body(text), "max_tokens", 256), "max_output_tokens", 256)
 	}
 	for path, body := range all {
 		t.Run(path, func(t *testing.T) {
