@@ -201,9 +201,9 @@ func (e storeEngine) stream(ctx context.Context, prompt []int, extra fields) (c 
 		c.cached = chunk.Usage.Details.Cached
 	}
 	if len(c.tokens) != body["max_tokens"] || len(c.logprobs) != len(c.tokens) {
-		return c, fmt.Errorf("an answer of %d tokens and %d logprobs (%v)", len(c.tokens), len(c.logprobs), lines.Err())
+		return c, fmt.Errorf("an answer of %d tokens and %d logprobs", len(c.tokens), len(c.logprobs))
 	}
-	return c, nil
+	return c, lines.Err()
 }
 
 func (e storeEngine) complete(t *testing.T, prompt []int, extra fields) completion {
@@ -306,7 +306,7 @@ func TestStore(t *testing.T) {
 			a.emptyDevice(t)
 			s.emptyHost(t)
 			ctx, cancel := context.WithTimeout(t.Context(), delay)
-			a.stream(ctx, prompt, nil)
+			_, _ = a.stream(ctx, prompt, nil) // Most are cut short.
 			cancel()
 		}
 		a.emptyDevice(t) // Neither would succeed if a block were still held.
@@ -378,7 +378,9 @@ func TestStore(t *testing.T) {
 
 	for _, fault := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGKILL} {
 		a.emptyDevice(t)
-		s.cmd.Process.Signal(fault)
+		if err := s.cmd.Process.Signal(fault); err != nil {
+			t.Fatal(err)
+		}
 		a.complete(t, short, nil).check(t, "with the store "+fault.String(), base, 0)
 	}
 }
