@@ -44,15 +44,16 @@ var scenarios = []scenario{{64, 16, 2}, {1000, 64, 0}}
 func main() {
 	traces := flag.String("traces", "", "folder with Mooncake's conversation trace; by default a chat workload is generated")
 	profile := flag.String("cpuprofile", "", "write the router's CPU profile to this file")
+	agents := flag.Int("agents", 0, "run only the scenario with this many agents: 64 or 1000")
 	child := flag.Int("play", -1, "be the second process, for the scenario with this number")
 	flag.Parse()
-	if err := run(*traces, *profile, *child); err != nil {
+	if err := run(*traces, *profile, *agents, *child); err != nil {
 		fmt.Fprintln(os.Stderr, "fleet:", err)
 		os.Exit(1)
 	}
 }
 
-func run(traces, profile string, child int) error {
+func run(traces, profile string, agents, child int) error {
 	if child >= 0 {
 		_, requests, err := workload.Conversation(traces)
 		if err != nil {
@@ -74,6 +75,9 @@ func run(traces, profile string, child int) error {
 	fmt.Fprintln(os.Stderr, "The engines are simulated. The agents' code, the bus and the router are real.")
 	var rows []measure.Row
 	for i, s := range scenarios {
+		if agents != 0 && agents != s.agents {
+			continue
+		}
 		more, err := s.run(exec.Command(os.Args[0], "-traces", traces, "-play", strconv.Itoa(i)))
 		if err != nil {
 			return errors.Join(fmt.Errorf("%d agents: %w", s.agents, err), measure.Report("fleet", rows))

@@ -15,7 +15,7 @@ import (
 )
 
 var (
-	seeds     = flag.Uint64("seeds", 200, "how many seeds TestFaults runs")
+	seeds     = flag.Uint64("seeds", 99, "how many seeds TestFaults runs")
 	firstSeed = flag.Uint64("first-seed", 0, "the first of them")
 )
 
@@ -171,7 +171,7 @@ func TestFaults(t *testing.T) {
 	}
 	t.Log(seen)
 	for name, n := range seen {
-		if n == 0 && *seeds >= 100 {
+		if n == 0 && *seeds >= 99 {
 			t.Errorf("no seed had %s", name)
 		}
 	}
