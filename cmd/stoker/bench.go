@@ -37,7 +37,7 @@ func (c *benchCommand) Run(ctx context.Context) error {
 	if c.Timeout <= 0 {
 		return fmt.Errorf("--timeout must be above 0, not %v", c.Timeout)
 	}
-	if err := c.Output.Check(); err != nil {
+	if err := c.Output.Check(c.Source.Trace); err != nil {
 		return err
 	}
 	requests, err := c.Source.Load()

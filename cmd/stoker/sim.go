@@ -55,7 +55,7 @@ func (n *tokenCount) UnmarshalText(text []byte) error {
 }
 
 func (c *simCommand) Run(ctx context.Context) error {
-	if err := c.Output.Check(); err != nil {
+	if err := c.Output.Check(c.Load.Trace); err != nil {
 		return err
 	}
 	configs, err := c.configs()

@@ -70,3 +70,15 @@ func TestSimNamesBadFlags(t *testing.T) {
 		}
 	}
 }
+
+func TestAReportNeverReplacesItsTrace(t *testing.T) {
+	const line = `{"timestamp":0,"input_length":10,"output_length":1,"hash_ids":[1]}`
+	t.Chdir(t.TempDir())
+	if err := os.WriteFile("trace.jsonl", []byte(line), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	err := run([]string{"sim", "--trace=trace.jsonl", "--report=./trace.jsonl"})
+	if kept, _ := os.ReadFile("trace.jsonl"); err == nil || !strings.Contains(err.Error(), "is the trace") || string(kept) != line {
+		t.Errorf("got %v, and the trace is now %.40q", err, kept)
+	}
+}

@@ -16,14 +16,17 @@ type Flags struct {
 	Report    string `placeholder:"FILE.html" help:"Also write a self-contained page with plots."`
 }
 
-// Check finds bad flags, and a page that could not be written. Call it before
-// the work starts.
-func (f *Flags) Check() error {
+// Check finds bad flags, and a page that could not be written or would replace
+// the trace at this path. Call it before the work starts.
+func (f *Flags) Check(tracePath string) error {
 	if f.TTFT <= 0 || f.ITL <= 0 {
 		return fmt.Errorf("--slo-ttft and --slo-itl must be above 0, not %v and %v", f.TTFT, f.ITL)
 	}
 	if f.Report == "" {
 		return nil
+	}
+	if sameFile(f.Report, tracePath) {
+		return fmt.Errorf("--report: %s is the trace; give the page another name", f.Report)
 	}
 	_, before := os.Lstat(f.Report)
 	file, err := os.OpenFile(f.Report, os.O_WRONLY|os.O_CREATE, 0o666)
@@ -34,6 +37,12 @@ func (f *Flags) Check() error {
 		defer os.Remove(f.Report)
 	}
 	return file.Close()
+}
+
+func sameFile(a, b string) bool {
+	first, errA := os.Stat(a)
+	second, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(first, second)
 }
 
 // Write presents the report in every way that the flags ask for.

@@ -123,7 +123,7 @@ func TestPlottedFigures(t *testing.T) {
 
 func TestFlags(t *testing.T) {
 	f := Flags{Objective: DefaultObjective, JSON: true, Report: filepath.Join(t.TempDir(), "r.html")}
-	if err := f.Check(); err != nil {
+	if err := f.Check(""); err != nil {
 		t.Fatal(err)
 	}
 	if _, err := os.Stat(f.Report); err == nil {
@@ -138,7 +138,7 @@ func TestFlags(t *testing.T) {
 		t.Errorf("the page is %q", html)
 	}
 	for _, bad := range []Flags{{}, {Objective: DefaultObjective, Report: filepath.Join(f.Report, "x")}} {
-		if bad.Check() == nil {
+		if bad.Check("") == nil {
 			t.Errorf("%+v passed", bad)
 		}
 	}
