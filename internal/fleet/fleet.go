@@ -67,6 +67,7 @@ type Fleet struct {
 	mu      sync.Mutex // Also guards the changing fields of every Worker.
 	workers map[string]*Worker
 	hashers map[string]*prompt.Hasher // By base model.
+	absent  map[string]time.Time      // When an agent's worker of each model last left.
 
 	unusedCodecs map[string]bool
 	published    time.Time // When the catalog was last made.
@@ -90,6 +91,7 @@ func New(cfg Config) *Fleet {
 		queued:  make(chan struct{}, 1),
 		workers: map[string]*Worker{},
 		hashers: map[string]*prompt.Hasher{},
+		absent:  map[string]time.Time{},
 
 		unusedCodecs: map[string]bool{},
 	}

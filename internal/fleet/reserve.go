@@ -15,7 +15,8 @@ var ErrNoModel = errors.New(`the request needs a string in "model"`)
 
 // Describe hashes a request for the router. One that names no model is for the
 // fleet's model, if it has just one. The error is ErrNoModel,
-// route.ErrUnknownModel, or route.ErrNoWorker while no engine has answered yet.
+// route.ErrUnknownModel, or route.ErrNoWorker while no engine has answered yet
+// or the model's workers are expected back.
 func (f *Fleet) Describe(ctx context.Context, parsed *prompt.Request) (*route.Request, error) {
 	c := f.catalog.Load()
 	req := &route.Request{
@@ -31,6 +32,8 @@ func (f *Fleet) Describe(ctx context.Context, parsed *prompt.Request) (*route.Re
 		return nil, route.ErrNoWorker
 	case req.Model == "":
 		return nil, ErrNoModel
+	case offer == nil && f.expects(req.Model):
+		return nil, route.ErrNoWorker
 	case offer == nil:
 		return nil, route.ErrUnknownModel
 	case parsed.API == prompt.Other:
@@ -58,6 +61,9 @@ func (f *Fleet) Reserve(ctx context.Context, req *route.Request) (*route.Reserva
 			pinned.Pin = offer.roomiest.ID
 		}
 		reservation, err = f.Router.Reserve(time.Now(), &pinned)
+	}
+	if errors.Is(err, route.ErrUnknownModel) && f.expects(req.Model) { // Its last worker left after Describe.
+		err = route.ErrNoWorker
 	}
 	if err != nil {
 		return nil, nil, err

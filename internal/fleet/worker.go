@@ -140,6 +140,9 @@ func (w *Worker) leave() {
 	w.Conns.Close()
 	w.change(func() {
 		if w.state == Draining {
+			if w.remote {
+				w.fleet.expectBack(time.Now(), w.config.Models)
+			}
 			delete(w.fleet.workers, w.ID)
 			w.route.Remove()
 			w.fleet.publish()

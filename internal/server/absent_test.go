@@ -1,0 +1,25 @@
+package server_test
+
+import (
+	"testing"
+
+	"github.com/stoker-llm/stoker/internal/bus/bustest"
+	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/mock"
+)
+
+func TestAModelStillExistsWhileItsOnlyEngineRestarts(t *testing.T) {
+	_, others := startMocks(t, 1, mock.Config{})
+	engines, urls := startMocks(t, 1, mock.Config{Model: "rare"})
+	b := bustest.Start(t)
+	startAgent(t, b.URL, urls[0])
+	r := start(t, others, joining(b.URL))
+	r.awaitState(id(urls[0]), fleet.Ready)
+	engines[0].Close()
+	r.awaitState(id(urls[0]), "")
+	for model, want := range map[string]int{"rare": 503, "never": 404} {
+		if got := r.post(chatPath, with(chat("hello"), "model", model)); got.status != want {
+			t.Errorf("%s: got %d %s, want %d", model, got.status, got.body, want)
+		}
+	}
+}
