@@ -61,7 +61,7 @@ func Open(cfg Config, name string, log *slog.Logger) (*Bus, error) {
 	options := append(b.options(), nats.Name(name))
 	if cfg.Listen != "" {
 		var join []nats.Option
-		if b.embedded, join, err = embed(cfg.Listen, secure, log); err != nil {
+		if b.embedded, join, err = b.embed(cfg.Listen, secure); err != nil {
 			return nil, fmt.Errorf("--bus-listen: %w", err)
 		}
 		options = append(options, join...)
@@ -110,11 +110,11 @@ func (b *Bus) options() []nats.Option {
 }
 
 func (b *Bus) connected(conn *nats.Conn) {
-	b.log.Info("joined the bus", "server", conn.ConnectedAddr())
 	b.mu.Lock()
 	clear(b.warned)
 	hooks := b.onConnect
 	b.mu.Unlock()
+	b.log.Info("joined the bus", "server", conn.ConnectedAddr())
 	for _, hook := range hooks {
 		hook()
 	}

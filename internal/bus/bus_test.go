@@ -157,6 +157,18 @@ func TestCredentials(t *testing.T) {
 	}
 }
 
+func TestRefusedClientsDoNotFloodTheLog(t *testing.T) {
+	host, hostLog := open(t, bus.Config{Listen: "ann:s3cret@127.0.0.1:0"})
+	await(t, "the host to join", func() bool { return hostLog.count("joined the bus") > 0 })
+	for range 4 {
+		_, log := open(t, bus.Config{URL: host.URL()})
+		await(t, "a refusal", func() bool { return log.count("uthorization") > 0 })
+	}
+	if n := hostLog.count("authentication error"); n != 1 {
+		t.Errorf("the host logged %d refusals", n)
+	}
+}
+
 func TestMutualTLS(t *testing.T) {
 	public, private, _ := ed25519.GenerateKey(nil)
 	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}, IsCA: true, BasicConstraintsValid: true}

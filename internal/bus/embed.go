@@ -4,7 +4,6 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"log/slog"
 	"strconv"
 	"time"
 
@@ -16,7 +15,7 @@ const startTimeout = 30 * time.Second
 
 // embed starts a server that binds the one address and keeps nothing on disk.
 // It returns the options with which this process connects to it.
-func embed(listen string, secure *tls.Config, log *slog.Logger) (*server.Server, []nats.Option, error) {
+func (b *Bus) embed(listen string, secure *tls.Config) (*server.Server, []nats.Option, error) {
 	address, err := parseAddress(listen, "nats")
 	if err != nil {
 		return nil, nil, err
@@ -45,7 +44,7 @@ func embed(listen string, secure *tls.Config, log *slog.Logger) (*server.Server,
 	if err != nil {
 		return nil, nil, err
 	}
-	logger := &serverLog{log: log, fatal: make(chan error, 1)}
+	logger := &serverLog{bus: b, fatal: make(chan error, 1)}
 	s.SetLogger(logger, false, false)
 	s.Start()
 	select {
@@ -64,7 +63,7 @@ func embed(listen string, secure *tls.Config, log *slog.Logger) (*server.Server,
 
 // serverLog passes on what an operator should see of the server's log.
 type serverLog struct {
-	log   *slog.Logger
+	bus   *Bus
 	fatal chan error
 }
 
@@ -73,11 +72,12 @@ func (l *serverLog) Debugf(string, ...any)  {}
 func (l *serverLog) Tracef(string, ...any)  {}
 
 func (l *serverLog) Warnf(format string, v ...any) {
-	l.log.Debug("bus server", "message", fmt.Sprintf(format, v...))
+	l.bus.log.Debug("bus server", "message", fmt.Sprintf(format, v...))
 }
 
+// Errorf is called several times a second for each client with a wrong password.
 func (l *serverLog) Errorf(format string, v ...any) {
-	l.log.Warn("bus server", "error", fmt.Sprintf(format, v...))
+	l.bus.warn("bus server", "error", fmt.Sprintf(format, v...))
 }
 
 func (l *serverLog) Fatalf(format string, v ...any) {
