@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"cmp"
+	"fmt"
 	"net"
 	"net/url"
 	"time"
@@ -15,6 +16,9 @@ import (
 // id already, it is updated and stops draining, or is replaced if it has another URL.
 func (f *Fleet) AddRemote(spec engine.Spec, info engine.Info, events bool) (*Worker, error) {
 	w := f.Worker(spec.ID)
+	if w != nil && !w.remote && w.URL == spec.URL { // Another id would count the engine twice.
+		return nil, fmt.Errorf("this router already watches %s itself; to use the agent, remove that worker", spec.URL)
+	}
 	if w != nil && w.remote && (w.URL != spec.URL || !w.Resume()) {
 		w.evict()
 		w = nil

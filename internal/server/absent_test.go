@@ -1,6 +1,7 @@
 package server_test
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
@@ -22,4 +23,15 @@ func TestAModelStillExistsWhileItsOnlyEngineRestarts(t *testing.T) {
 			t.Errorf("%s: got %d %s, want %d", model, got.status, got.body, want)
 		}
 	}
+}
+
+func TestAnEngineThatIsListedAndHasAnAgentIsUsedOnce(t *testing.T) {
+	_, urls := startMocks(t, 1, mock.Config{})
+	b := bustest.Start(t)
+	r := start(t, urls, joining(b.URL))
+	startAgent(t, b.URL, urls[0])
+	r.await("the advice", func() bool { return strings.Contains(r.log.String(), "to use the agent, remove that worker") })
+	<-r.Fleet.Worker(id(urls[0])).Drain()
+	r.await("the agent's worker", func() bool { return r.Roster.Stats().Workers == 1 })
+	r.awaitState(id(urls[0]), fleet.Ready)
 }
