@@ -94,6 +94,9 @@ class StokerConnector(base.KVConnectorBase_V1):
         speed = settings.prefill_tokens_per_second
         self._half = self._scheduler = Scheduler(settings.socket, hello, len(parts), Adapters(started), speed)
 
+    def on_new_request(self, request: Request) -> None:
+        self._scheduler.arrived(request)
+
     def get_num_new_matched_tokens(
         self, request: Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:

@@ -79,6 +79,12 @@ class Scheduler:
         """Whether the engine should keep stepping, even with no request."""
         return bool(self._saves or self._flights) or not self._started
 
+    def arrived(self, request: Request) -> None:
+        """Notes a new request's adapter, which may have replaced that of the requests ahead of it."""
+        if request.lora_request:
+            self._adapters.identify(request.lora_request)
+            self._adapters.expire()  # A paused engine may take no step before the files change.
+
     def match(self, request: Request, device_tokens: int) -> int | None:
         """Returns how many tokens after `device_tokens` are ready to load, or None to be asked again."""
         tracked = self._track(request)

@@ -3,11 +3,14 @@
 import os
 import secrets
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from .keys import digest
 
 MAX_ADAPTERS = 65536
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class Files(NamedTuple):
@@ -50,12 +53,16 @@ class Adapters:
     vLLM does not say when it reads an adapter. Files older than the engine are what it read, whenever
     that was, so engines share their blocks. For newer files nobody can tell which version it holds, so
     their key space is private to this run of the engine and to this load of the adapter.
+
+    vLLM holds one set of weights for each adapter id, whatever path a request names. So an id that has
+    stood for two sets of files is private too.
     """
 
     def __init__(self, engine_started: float) -> None:
         self._started = engine_started
         self._run = secrets.token_hex(16)
         self._first: dict[tuple[str, str], bytes | None] = {}
+        self._sources: dict[int, tuple[str, bytes | None] | None] = {}
         self._surveys: dict[str, Files | None] = {}
 
     def expire(self) -> None:
@@ -66,18 +73,22 @@ class Adapters:
         if adapter.lora_path not in self._surveys:
             self._surveys[adapter.lora_path] = survey(adapter.lora_path)
         files = self._surveys[adapter.lora_path]
-        if files and files.changed < self._started:
+        sole = _unchanged(self._sources, adapter.lora_int_id, (adapter.lora_path, files and files.digest))
+        if sole and files and files.changed < self._started:
             identity = files.digest
         else:
-            load = (adapter.lora_path, adapter.lora_int_id, adapter.load_inplace)
+            load = (adapter.lora_path, adapter.lora_int_id, adapter.load_inplace, sole)
             identity = digest(self._run, load, files and files.digest.hex())
-        name = (adapter.lora_name, adapter.lora_path)
-        if name not in self._first and len(self._first) < MAX_ADAPTERS:
-            self._first[name] = identity
-        elif self._first.get(name, identity) != identity:
-            self._first[name] = None
+        _unchanged(self._first, (adapter.lora_name, adapter.lora_path), identity)
         return identity
 
     def replaced(self, adapter: Adapter) -> bool:
         """Reports whether vLLM's own cache, keyed by name and path, may hold another version's blocks."""
         return self._first.get((adapter.lora_name, adapter.lora_path)) is None
+
+
+def _unchanged(seen: dict[K, V | None], key: K, value: V) -> bool:
+    """Reports whether a key is known to have had only this value. One that has had two maps to None."""
+    if key in seen or len(seen) < MAX_ADAPTERS:
+        seen[key] = value if seen.get(key, value) == value else None
+    return seen.get(key) is not None

@@ -142,7 +142,7 @@ def write_adapter(folder: Path, weights: str) -> str:
 
 
 def test_fault_lora(store: Store, start: Start, tmp_path: Path) -> None:
-    x, y = Lora("X", write_adapter(tmp_path / "x", "1")), Lora("Y", write_adapter(tmp_path / "y", "2"))
+    x, y = Lora("X", write_adapter(tmp_path / "x", "1")), Lora("Y", write_adapter(tmp_path / "y", "2"), 2)
     store.start()
     engine = start()
     kinds: list[dict[str, Any]] = [{}, {"lora_request": x}, {"lora_request": y}, {"cache_salt": "X"}]
@@ -194,6 +194,37 @@ def test_an_adapter_reloaded_under_a_running_request_ends_its_saves(
     engine.drain()
     eventually(lambda: store.blocks("active") == 0)
     assert store.blocks("inactive") <= 5
+
+
+def test_an_adapter_replaced_from_a_new_path_poisons_nobody(
+    store: Store, start: Start, tmp_path: Path
+) -> None:
+    paths = write_adapter(tmp_path / "old", "1"), write_adapter(tmp_path / "new", "2")
+    store.start()
+    engine = start()
+    old, new = Lora("X", paths[0]), Lora("X", paths[1], load_inplace=True)
+    engine.run(prompt(start=100, lora_request=old))
+    old.weights = new.weights  # The two have one id, so a request that is queued runs with the new weights.
+    engine.scheduler.arrived(prompt(lora_request=new))
+    engine.run(prompt(lora_request=old))
+    assert start().run(prompt(lora_request=Lora("X", paths[0]))) == 0
+
+
+def test_an_adapter_whose_parent_folder_is_swapped_poisons_nobody(
+    store: Store, start: Start, tmp_path: Path
+) -> None:
+    live, staged = tmp_path / "live", tmp_path / "staged"
+    for folder in live, staged:
+        folder.mkdir()
+        write_adapter(folder / "x", folder.name)
+    store.start()
+    engine = start()
+    held = Lora("X", str(live / "x"))
+    engine.run(prompt(start=100, lora_request=held))
+    live.rename(tmp_path / "retired")
+    staged.rename(live)
+    engine.run(prompt(lora_request=held))
+    assert start().run(prompt(lora_request=Lora("X", str(live / "x")))) == 0
 
 
 def test_updated_weights_share_nothing(store: Store, start: Start) -> None:
