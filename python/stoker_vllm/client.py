@@ -282,12 +282,14 @@ class Memory:
 
 
 def _connect(path: str, timeout: float) -> socket.socket:
-    connection = socket.socket(socket.AF_UNIX)
-    connection.settimeout(timeout)
+    connection = None
     try:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(timeout)
         connection.connect(path)
     except OSError as error:
-        connection.close()
+        if connection:
+            connection.close()
         raise StoreError(f"cannot connect to {path}: {error.strerror or error}") from error
     return connection
 

@@ -1,6 +1,7 @@
 """The client against the real store, and against a socket whose replies the test writes."""
 
 import random
+import resource
 import socket
 import struct
 import time
@@ -31,6 +32,16 @@ def listener(store: Store) -> Iterator[socket.socket]:
         listener.bind(store.path)
         listener.listen()
         yield listener
+
+
+def test_a_lack_of_descriptors_is_a_store_error(store: Store) -> None:
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with pytest.raises(StoreError, match="Too many open files"):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+        try:
+            Session(store.path, HELLO)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def test_a_rank_keeps_its_dead_schedulers_leases(store: Store) -> None:
