@@ -81,6 +81,7 @@ func TestAbsentTiersAndBadInput(t *testing.T) {
 		r.want("POST /pools/host/reset "+body, 400, "sequence_hashes")
 	}
 	r.want(`POST /pools/reset {"sequence_hashes":[1]}`, 400, "need a tier")
+	r.want("POST /pools/host/reset?worker=a", 400, "all engines share")
 	r.want("POST /pools/host/reset "+strings.Repeat(" ", maxBody+1), 413, "limit")
 	r.want("GET /pools/host", 200, `"inactive_blocks":1`)
 	r.want("POST /pools/reset", 200, `{"reset":["host"]}`)

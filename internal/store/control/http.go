@@ -13,6 +13,8 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+
+	"github.com/stoker-llm/stoker/kv"
 )
 
 // maxBody bounds a request. It holds some 180,000 hashes.
@@ -91,6 +93,8 @@ func (c *Controller) Do(ctx context.Context, r Request) (any, error) {
 		return nil, err
 	case r.Operation == OpStatus:
 		return c.Status(ctx, tier, r.Worker)
+	case r.Worker != "" && tier != kv.Device:
+		return nil, refuse(http.StatusBadRequest, "all engines share the %s pool, so it cannot be reset for one worker", tier)
 	case r.SequenceHashes == nil:
 		return c.Reset(ctx, tier, r.Worker)
 	}
