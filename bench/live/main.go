@@ -25,9 +25,10 @@ import (
 const engines, cacheTokens, blockSize = 8, 1 << 20, 64
 
 var (
-	dir      = flag.String("traces", "", "folder with mooncake-conversation.jsonl and coding-agents.jsonl")
-	duration = flag.Duration("duration", time.Minute, "wall time for which each router is sent each trace")
-	only     = flag.String("only", strings.Join([]string{routers.Stoker, routers.SMG, routers.VLLMRouter, routers.VLLMRouterKV}, ","), "routers to run")
+	dir       = flag.String("traces", "", "folder with mooncake-conversation.jsonl and coding-agents.jsonl")
+	speedup   = flag.Float64("engine-speedup", 6, "how much faster than real time the engines run; a router's own delays count that many times")
+	onlyTrace = flag.String("trace", "", "replay one trace: conversation or agents")
+	only      = flag.String("only", strings.Join([]string{routers.Stoker, routers.SMG, routers.VLLMRouter, routers.VLLMRouterKV}, ","), "routers to run")
 )
 
 func main() {
@@ -43,17 +44,19 @@ func run() error {
 	for _, c := range []struct {
 		name, file string
 		speedup    float64
-		// The engines run this much faster than real time, so a router's own delays count that many times.
-		engineSpeedup float64
-	}{{"conversation", "mooncake-conversation.jsonl", 2, 6}, {"agents", "coding-agents.jsonl", 1, 15}} {
+		duration   time.Duration // Of the part that is replayed, in engine time.
+	}{{"conversation", "mooncake-conversation.jsonl", 2, 6 * time.Minute}, {"agents", "coding-agents.jsonl", 1, 10 * time.Minute}} {
+		if *onlyTrace != "" && *onlyTrace != c.name {
+			continue
+		}
 		requests, err := trace.Open(filepath.Join(*dir, c.file))
 		if err != nil {
 			return err
 		}
-		for requests = requests.Faster(c.speedup); requests.Duration().Seconds() > duration.Seconds()*c.engineSpeedup; {
+		for requests = requests.Faster(c.speedup); requests.Duration() > c.duration; {
 			requests = requests[:len(requests)-1]
 		}
-		result, err := compare(requests, c.engineSpeedup)
+		result, err := compare(requests, *speedup)
 		if err != nil {
 			return err
 		}
