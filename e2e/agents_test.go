@@ -153,7 +153,7 @@ func TestClusterSurvivesKills(t *testing.T) {
 	routers[2].kill()
 	living = routers[:2]
 	settled(engines...)
-	agents[0].cmd.Process.Signal(syscall.SIGTERM)
+	_ = agents[0].cmd.Process.Signal(syscall.SIGTERM)
 	settled(engines[1:]...)
 	if <-agents[0].exited; !agents[0].cmd.ProcessState.Success() {
 		t.Errorf("the drained agent ended with %v", agents[0].cmd.ProcessState)

@@ -50,7 +50,7 @@ func spawn(t *testing.T, env []string, path string, args ...string) *process {
 	if err := p.cmd.Start(); err != nil {
 		t.Fatal(err)
 	}
-	go func() { p.cmd.Wait(); close(p.exited) }()
+	go func() { _ = p.cmd.Wait(); close(p.exited) }()
 	t.Cleanup(func() {
 		p.kill()
 		if t.Failed() {
@@ -65,7 +65,7 @@ func (p *process) kill() {
 	select {
 	case <-p.exited:
 	default:
-		syscall.Kill(-p.cmd.Process.Pid, syscall.SIGKILL)
+		_ = syscall.Kill(-p.cmd.Process.Pid, syscall.SIGKILL)
 		<-p.exited
 	}
 }
@@ -186,7 +186,7 @@ func startRouter(t *testing.T, workers int, args ...string) router {
 // workers returns nothing while the admin port does not answer.
 func (r router) workers() []admin.Worker {
 	var list struct{ Workers []admin.Worker }
-	call(http.MethodGet, r.admin+"/workers", &list)
+	_ = call(http.MethodGet, r.admin+"/workers", &list)
 	return list.Workers
 }
 

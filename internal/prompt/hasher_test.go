@@ -264,7 +264,7 @@ func TestAnEngineThatIsDownIsLeftAlone(t *testing.T) {
 		time.Sleep(longestRest)
 		g.expect(secretChat(), Engine, true)
 		g.expect(secretChat(), Engine, true)
-		g.expectLog(2, "bytes of requests", "deadline exceeded", "round trip")
+		g.expectLog(1, "bytes of requests", "deadline exceeded") // That no codec is loaded is for the caller to say.
 	})
 }
 

@@ -67,7 +67,7 @@ func readUpTo(r io.Reader, length, limit int64) (*buffer, error) {
 		if len(b.data) == cap(b.data) && length >= int64(len(b.data)) {
 			b.resize(int(min(length+1, 8*int64(len(b.data)))))
 		}
-		if err := b.fill(r); err != nil && (err != io.EOF || int64(len(b.data)) <= limit) {
+		if err := b.fill(r); err != nil && (!errors.Is(err, io.EOF) || int64(len(b.data)) <= limit) {
 			return b, err
 		}
 	}
@@ -104,7 +104,7 @@ func (p *Proxy) readBody(w http.ResponseWriter, r *http.Request, metered *meter)
 		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout))
 	}
 	body, err := readUpTo(metered, r.ContentLength, p.MaxBody)
-	if err == io.EOF {
+	if errors.Is(err, io.EOF) {
 		return body, nil
 	}
 	body.free()

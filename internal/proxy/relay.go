@@ -33,7 +33,7 @@ func (x *exchange) relay(reply *upstream.Reply) *failure {
 	}
 	buf, err := readUpTo(reply, reply.Length, maxHeldReply)
 	defer buf.free()
-	if err != nil && err != io.EOF {
+	if err != nil && !errors.Is(err, io.EOF) {
 		return x.readFailure(err)
 	}
 	if reply.Status == http.StatusOK {
@@ -64,7 +64,7 @@ func (x *exchange) stream(reply *upstream.Reply, buf *buffer, events bool) {
 	flush := !reply.Ready()
 	for {
 		n := len(buf.data)
-		if events && readErr != io.EOF && n <= maxHeldEvent {
+		if events && !errors.Is(readErr, io.EOF) && n <= maxHeldEvent {
 			n = wholeEvents(buf.data)
 		}
 		if n > 0 {
@@ -95,7 +95,7 @@ func (x *exchange) stream(reply *upstream.Reply, buf *buffer, events bool) {
 		}
 		flush = false
 		readErr = buf.fill(reply)
-		if readErr == io.EOF && events && reply.Unframed {
+		if errors.Is(readErr, io.EOF) && events && reply.Unframed {
 			readErr = io.ErrUnexpectedEOF // Unless the last event has come.
 		}
 	}
@@ -135,7 +135,7 @@ func (x *exchange) hungUp() {
 
 func (x *exchange) endStream(err error, events bool) {
 	x.extendWriteDeadline(time.Now())
-	if err == io.EOF || x.reader.ended {
+	if errors.Is(err, io.EOF) || x.reader.ended {
 		return
 	}
 	f := x.readFailure(err)

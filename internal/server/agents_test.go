@@ -169,7 +169,7 @@ func TestRequestsOnAFrozenEngineEndAfterItsAgentLeaves(t *testing.T) {
 	t.Parallel() // It waits for two health checks to time out.
 	var frozen atomic.Bool
 	url := startAiling(t, func(_ http.ResponseWriter, r *http.Request) {
-		if io.Copy(io.Discard, r.Body); r.Method == http.MethodPost || frozen.Load() {
+		if _, _ = io.Copy(io.Discard, r.Body); r.Method == http.MethodPost || frozen.Load() {
 			frozen.Store(true)
 			<-r.Context().Done()
 		}
@@ -189,7 +189,7 @@ func TestRequestsOnAFrozenEngineEndAfterItsAgentLeaves(t *testing.T) {
 }
 
 func TestAnEnginePushesEventsAndLoad(t *testing.T) {
-	stub := startStub(t, func(w http.ResponseWriter, _ *http.Request) { io.WriteString(w, "{}") })
+	stub := startStub(t, func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "{}") })
 	b, worker := bustest.Start(t), id(stub.URL)
 	a := startAgent(t, b.URL, stub.URL)
 	r := startCold(t, nil, joining(b.URL))

@@ -70,7 +70,7 @@ func TestFaultTimeOutsOnAFrozenEngine(t *testing.T) {
 	t.Parallel() // It waits for several health checks to time out.
 	var frozen atomic.Bool
 	url := startAiling(t, func(_ http.ResponseWriter, r *http.Request) {
-		if io.Copy(io.Discard, r.Body); r.Method == http.MethodPost || frozen.Load() {
+		if _, _ = io.Copy(io.Discard, r.Body); r.Method == http.MethodPost || frozen.Load() {
 			frozen.Store(true)
 			<-r.Context().Done()
 		}
@@ -85,7 +85,7 @@ func TestFaultTimeOutsOnAFrozenEngine(t *testing.T) {
 func TestStreamsThatFailQuietly(t *testing.T) {
 	const engineError = "data: {\"error\":{\"message\":\"out of memory\"}}\n\ndata: [DONE]\n\n"
 	stub := startStub(t, func(w http.ResponseWriter, r *http.Request) {
-		io.Copy(io.Discard, r.Body)
+		_, _ = io.Copy(io.Discard, r.Body)
 		switch r.URL.RawQuery {
 		case "error":
 			emit(w, token+engineError)

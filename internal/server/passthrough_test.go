@@ -26,7 +26,7 @@ const (
 // emit sends one chunk of an event stream.
 func emit(w http.ResponseWriter, chunk string) {
 	w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
-	io.WriteString(w, chunk)
+	_, _ = io.WriteString(w, chunk)
 	w.(http.Flusher).Flush()
 }
 
@@ -38,7 +38,7 @@ func TestFaultDroppedFields(t *testing.T) {
 		w.Header().Set("Content-Type", "application/problem+json")
 		got, _ := io.ReadAll(r.Body)
 		w.WriteHeader(http.StatusUnprocessableEntity)
-		w.Write(got)
+		_, _ = w.Write(got)
 	})
 	r := start(t, []string{stub.URL})
 	for _, path := range []string{chatPath, "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings", "/v1/rerank"} {
@@ -66,7 +66,7 @@ func TestEachChunkIsFlushedAtOnce(t *testing.T) {
 		stub := startStub(t, func(w http.ResponseWriter, r *http.Request) {
 			w.Header().Set("Content-Type", name)
 			for _, chunk := range append([]string{""}, chunks...) {
-				io.WriteString(w, chunk)
+				_, _ = io.WriteString(w, chunk)
 				w.(http.Flusher).Flush()
 				select {
 				case <-next:
@@ -135,14 +135,14 @@ func TestFaultSSETermination(t *testing.T) {
 func TestAnUnstreamedReplyIsWholeOrAnError(t *testing.T) {
 	stub := startStub(t, func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Query().Has("large") {
-			io.WriteString(w, strings.Repeat(" ", 9<<20))
+			_, _ = io.WriteString(w, strings.Repeat(" ", 9<<20))
 		}
-		io.WriteString(w, `{"choices":`)
+		_, _ = io.WriteString(w, `{"choices":`)
 		w.(http.Flusher).Flush()
 		if r.URL.Query().Has("die") {
 			panic(http.ErrAbortHandler)
 		}
-		io.WriteString(w, "[]}")
+		_, _ = io.WriteString(w, "[]}")
 	})
 	r := start(t, []string{stub.URL})
 	if got := r.post(chatPath+"?die", `{"model":"m"}`); got.status != 502 || got.get("error.code").Str != "worker_failed" {
@@ -164,7 +164,7 @@ func TestAnUnstreamedReplyIsWholeOrAnError(t *testing.T) {
 func TestFaultTimeOuts(t *testing.T) {
 	const idle = time.Second
 	stub := startStub(t, func(w http.ResponseWriter, r *http.Request) {
-		io.Copy(io.Discard, r.Body)
+		_, _ = io.Copy(io.Discard, r.Body)
 		if r.URL.Query().Has("stall") {
 			emit(w, token+token+token)
 			<-r.Context().Done()
@@ -188,7 +188,7 @@ func TestFaultTimeOuts(t *testing.T) {
 
 func TestAClientThatStopsReadingFreesItsWorker(t *testing.T) {
 	stub := startStub(t, func(w http.ResponseWriter, r *http.Request) {
-		io.Copy(io.Discard, r.Body)
+		_, _ = io.Copy(io.Discard, r.Body)
 		for range 4000 {
 			emit(w, strings.Repeat(token, 1000))
 		}
@@ -206,7 +206,7 @@ func TestAClientThatStopsReadingFreesItsWorker(t *testing.T) {
 func TestFaultBigBodies(t *testing.T) {
 	stub := startStub(t, func(w http.ResponseWriter, r *http.Request) {
 		sum := sha256.New()
-		io.Copy(sum, r.Body)
+		_, _ = io.Copy(sum, r.Body)
 		fmt.Fprintf(w, "%x", sum.Sum(nil))
 	})
 	body := `{"model":"m","prompt":"` + strings.Repeat("word ", 6_000_000) + `"}`

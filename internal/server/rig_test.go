@@ -80,7 +80,7 @@ func startMocks(t *testing.T, n int, config mock.Config) (engines []*mock.Server
 func startStub(t *testing.T, handle http.HandlerFunc) *httptest.Server {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /v1/models", func(w http.ResponseWriter, _ *http.Request) {
-		io.WriteString(w, `{"object":"list","data":[{"id":"m","object":"model"}]}`)
+		_, _ = io.WriteString(w, `{"object":"list","data":[{"id":"m","object":"model"}]}`)
 	})
 	mux.HandleFunc("POST /", handle)
 	mux.HandleFunc("GET /", http.NotFound)

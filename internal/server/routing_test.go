@@ -54,7 +54,7 @@ func TestFaultTokenizerPathMissing(t *testing.T) {
 func TestAPlainServerIsRoutedByItsText(t *testing.T) {
 	var urls []string
 	for range 3 {
-		urls = append(urls, startStub(t, func(w http.ResponseWriter, _ *http.Request) { io.WriteString(w, "{}") }).URL)
+		urls = append(urls, startStub(t, func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "{}") }).URL)
 	}
 	r := start(t, urls)
 	for seed, url := range urls {
@@ -260,7 +260,7 @@ func TestFaultLoadLeakOnCancel(t *testing.T) {
 		for i := range 100 {
 			sent.Go(func() {
 				if resp, err := r.open(ctx, http.MethodPost, r.URL+chatPath, with(with(body(i), "max_tokens", 5000), "ignore_eos", true)); err == nil {
-					io.Copy(io.Discard, resp.Body)
+					_, _ = io.Copy(io.Discard, resp.Body)
 					resp.Body.Close()
 				}
 			})

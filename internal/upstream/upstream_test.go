@@ -50,7 +50,7 @@ func script(t *testing.T, replies ...string) (url string, requests *atomic.Int32
 			for _, reply := range replies {
 				if _, err := http.ReadRequest(reader); err == nil {
 					requests.Add(1)
-					io.WriteString(conn, reply)
+					_, _ = io.WriteString(conn, reply)
 				}
 			}
 			conn.Close()
