@@ -16,7 +16,7 @@ import (
 
 // The axis is logarithmic, from half the peer's speed to sixteen times it.
 const (
-	left, perDoubling, rowHeight = 430, 76, 20
+	left, perDoubling, rowHeight = 470, 68, 20
 	lowest, highest              = 0.5, 16
 )
 
@@ -59,7 +59,7 @@ func run() error {
 				colour = "#c2571a"
 			}
 			from, to := min(x(1), x(row.Ratio)), max(x(1), x(row.Ratio))
-			fmt.Fprintf(&bars, `<text x="%d" y="%d" text-anchor="end">%s</text>`, left-10, y, html.EscapeString(row.Name))
+			fmt.Fprintf(&bars, `<text x="%d" y="%d" text-anchor="end">%s</text>`, left-10, y, html.EscapeString(strings.TrimSuffix(row.Name, ": throughput")))
 			fmt.Fprintf(&bars, `<rect x="%.0f" y="%d" width="%.0f" height="13" fill="%s"/>`, from, y-11, to-from, colour)
 			fmt.Fprintf(&bars, `<path d="M%.0f %dv17" stroke="#111" stroke-width="2"/>`, x(row.Target), y-13)
 			fmt.Fprintf(&bars, `<text x="%.0f" y="%d">%.1f×</text>`+"\n", max(to, x(row.Target))+6, y, row.Ratio)
