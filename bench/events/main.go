@@ -14,7 +14,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
-	"runtime/pprof"
 	"slices"
 	"strconv"
 	"sync"
@@ -70,17 +69,11 @@ func run(traces, profile string) error {
 			return err
 		}
 	}
-	if profile != "" {
-		file, err := os.Create(profile)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		if err := pprof.StartCPUProfile(file); err != nil {
-			return err
-		}
-		defer pprof.StopCPUProfile()
+	stopProfile, err := measure.Profile(profile)
+	if err != nil {
+		return err
 	}
+	defer stopProfile()
 	fmt.Fprintf(os.Stderr, "The fleet is simulated: 1,000 reference engines, one a GPU, each with %.2f requests a second of %s, routed round-robin.\n",
 		requests.Rate()/engines, name)
 	var rows []measure.Row

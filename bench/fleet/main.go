@@ -12,7 +12,6 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
-	"runtime/pprof"
 	"slices"
 	"strconv"
 	"time"
@@ -61,17 +60,11 @@ func run(traces, profile string, agents, child int) error {
 		}
 		return runAgents(requests, scenarios[child])
 	}
-	if profile != "" {
-		file, err := os.Create(profile)
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		if err := pprof.StartCPUProfile(file); err != nil {
-			return err
-		}
-		defer pprof.StopCPUProfile()
+	stopProfile, err := measure.Profile(profile)
+	if err != nil {
+		return err
 	}
+	defer stopProfile()
 	fmt.Fprintln(os.Stderr, "The engines are simulated. The agents' code, the bus and the router are real.")
 	var rows []measure.Row
 	for i, s := range scenarios {
