@@ -16,6 +16,8 @@ type cache struct {
 	source kv.Source
 	index  *Index
 	blocks atomic.Int64 // tally.held + tally.orphans, for readers without the lock
+	// host and disk are those of tally, likewise.
+	host, disk atomic.Int64
 
 	mu      sync.Mutex
 	closed  bool // it has left the index
@@ -37,7 +39,22 @@ type tally struct {
 	runBytes int
 	bytes    int
 
+	host, disk int // the held blocks whose fastest copy is on that tier
+
 	stored, removed, unknown, dropped, invalid uint64
+}
+
+// hold adds n, which may be negative, to the held blocks that have these copies.
+func (t *tally) hold(c copies, n int) {
+	switch {
+	case c == 0:
+		return
+	case c&upToTier[kv.Host] == 0:
+		t.disk += n
+	case c&onTier[kv.Device] == 0:
+		t.host += n
+	}
+	t.held += n
 }
 
 // apply applies the leading events that are for this source, and returns the rest.
@@ -90,15 +107,11 @@ func (c *cache) setCopies(b block, now copies) {
 		return
 	}
 	c.touch(r)
-	if old == 0 {
-		c.tally.held++
-	}
-	if now == 0 {
-		c.tally.held--
-		if int(b.offset) == len(r.blocks)-1 && int(b.offset) >= r.pinned() {
-			c.cut(r, int(b.offset))
-			return
-		}
+	c.tally.hold(old, -1)
+	c.tally.hold(now, 1)
+	if now == 0 && int(b.offset) == len(r.blocks)-1 && int(b.offset) >= r.pinned() {
+		c.cut(r, int(b.offset))
+		return
 	}
 	r.countCopies()
 	r.copies[b.offset] = now

@@ -117,6 +117,10 @@ func (x *Index) update(c *cache, change func()) (over bool) {
 	now.orphans = len(c.orphans.byHash)
 	now.bytes = now.runBytes + c.dir.bytes() + now.orphans*orphanBytes
 	c.blocks.Store(int64(now.held + now.orphans))
+	if now.host != old.host || now.disk != old.disk {
+		c.host.Store(int64(now.host))
+		c.disk.Store(int64(now.disk))
+	}
 
 	x.mu.Lock()
 	defer x.mu.Unlock()
@@ -164,6 +168,15 @@ func (x *Index) Blocks(source kv.Source) int {
 		return int(c.blocks.Load())
 	}
 	return 0
+}
+
+// Offloaded returns how many of a source's Blocks have no copy on the device:
+// those on the host, and those on disk alone. Orphans count in neither.
+func (x *Index) Offloaded(source kv.Source) (host, disk int) {
+	if c := x.lookup(source); c != nil {
+		return int(c.host.Load()), int(c.disk.Load())
+	}
+	return 0, 0
 }
 
 // Stats returns the index's current figures.

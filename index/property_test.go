@@ -160,6 +160,14 @@ func expectModel(t *testing.T, x *Index, m model, sources []kv.Source, prompt []
 		if got := x.Blocks(source); got != len(m[source]) {
 			t.Errorf("Blocks(%v) = %d, want %d", source, got, len(m[source]))
 		}
+		var fastest [tiers]int
+		for _, b := range m[source] {
+			fastest[slices.IndexFunc(b.copies[:], func(n int) bool { return n > 0 })]++
+		}
+		host, disk := x.Offloaded(source)
+		if h, d := fastest[kv.Host]-host, fastest[kv.Disk]-disk; h < 0 || d < 0 || h+d > x.Stats().Orphans {
+			t.Errorf("Offloaded(%v) = %d, %d, want %v but for orphans", source, host, disk, fastest[kv.Host:])
+		}
 		total += len(m[source])
 	}
 	if got := x.Stats().Blocks; got != total {

@@ -52,9 +52,9 @@ func (c *cache) clear(mask copies) {
 		}
 		r.countCopies()
 		for i, old := range r.copies {
-			if r.copies[i] &^= mask; old != 0 && r.copies[i] == 0 {
-				c.tally.held--
-			}
+			r.copies[i] &^= mask
+			c.tally.hold(old, -1)
+			c.tally.hold(r.copies[i], 1)
 		}
 		r.reach = [tiers]int32{}
 		c.touch(r)

@@ -69,7 +69,7 @@ func (c *cache) attach(parent block, ch chain) block {
 		}
 		r, n := c.place(parent, ch.hashes)
 		r.push(ch.blocks[:n], ch.copies)
-		c.tally.held += n
+		c.tally.hold(ch.copies, n)
 		c.tally.entries += n
 		c.dir.add(r, n, c.tally.entries)
 		parent, ch = block{r, int32(len(r.blocks) - 1)}, ch.from(n)
