@@ -13,10 +13,11 @@ import (
 )
 
 type agentCommand struct {
-	Worker        []string      `required:"" sep:"none" placeholder:"SPEC" help:"The engine's URL, with optional overrides: URL,advertise=URL,id=NAME,events=tcp://HOST:PORT."`
-	Bus           bus.Config    `embed:""`
-	Listen        string        `placeholder:"ADDR" help:"Address of /health and /metrics, and of the routes to which an engine with no ZMQ pushes events and load. It has no authentication. The default is none."`
-	ShutdownGrace time.Duration `default:"30s" help:"How long to wait after SIGTERM for the engine to finish its requests."`
+	Worker        []string       `required:"" sep:"none" placeholder:"SPEC" help:"The engine's URL, with optional overrides: URL,advertise=URL,id=NAME,events=tcp://HOST:PORT."`
+	Bus           bus.Config     `embed:""`
+	EngineTLS     engineTLSFlags `embed:""`
+	Listen        string         `placeholder:"ADDR" help:"Address of /health and /metrics, and of the routes to which an engine with no ZMQ pushes events and load. It has no authentication. The default is none."`
+	ShutdownGrace time.Duration  `default:"30s" help:"How long to wait after SIGTERM for the engine to finish its requests."`
 }
 
 func (c *agentCommand) Run(ctx context.Context, log *slog.Logger) error {
@@ -31,7 +32,11 @@ func (c *agentCommand) Run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return fmt.Errorf("--worker: %w", err)
 	}
-	running, err := agent.Start(agent.Config{Worker: spec, Bus: c.Bus, Listen: c.Listen, Log: log})
+	secure, err := c.EngineTLS.load()
+	if err != nil {
+		return err
+	}
+	running, err := agent.Start(agent.Config{Worker: spec, EngineTLS: secure, Bus: c.Bus, Listen: c.Listen, Log: log})
 	if err != nil {
 		return err
 	}

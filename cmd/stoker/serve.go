@@ -27,7 +27,7 @@ import (
 // Addresses are the router's two ports.
 type Addresses struct {
 	Listen string `default:"127.0.0.1:8080" help:"Address of the OpenAI-compatible front door."`
-	Admin  string `default:"127.0.0.1:8081" help:"Address of /workers, /explain and /metrics. It has no authentication."`
+	Admin  string `default:"127.0.0.1:8081" help:"Address of the dashboard, the metrics and the control routes."`
 }
 
 // Values of the repeatable flags hold commas, so their variables separate them with spaces.
@@ -35,27 +35,25 @@ type serveCommand struct {
 	Addresses `embed:""`
 	Worker    []string `sep:"none" placeholder:"SPEC" help:"An engine's URL, with optional overrides: URL,id=NAME,events=tcp://HOST:PORT (repeatable). With dns+ before it, every address of its host is a worker."`
 	Tokenizer []string `sep:"none" placeholder:"[MODEL=]NAME_OR_DIR" help:"Hugging Face name or folder of a tokenizer (repeatable). The default is the one that the engine names."`
-	APIKey    []string `name:"api-key" sep:"none" placeholder:"KEY[,pin][,priority]" help:"Admit only clients with this key, which may be given the right to pin or to set priority (repeatable)."`
 	Record    string   `placeholder:"FILE" help:"Write traffic as a trace of lengths and keyed hashes, with no text."`
 
 	WorkersFile string `placeholder:"FILE" help:"File with one worker SPEC a line, which is watched for changes."`
 
-	Bus          bus.Config `embed:""`
-	BusListen    string     `placeholder:"[USER:PASSWORD@]ADDR" help:"Run a NATS server here, for agents and other routers to join with --bus."`
-	EngineAPIKey string     `name:"engine-api-key" placeholder:"KEY" help:"API key of the engines that agents register, since none travels on the bus."`
+	Bus       bus.Config `embed:""`
+	BusListen string     `placeholder:"[USER:PASSWORD@]ADDR" help:"Run a NATS server here, for agents and other routers to join with --bus."`
 
 	Policy       string        `default:"predictive" enum:"${policies}" help:"How to choose a worker: ${enum}."`
 	PredictedTTL time.Duration `name:"predicted-ttl" default:"5s" help:"How long after prefill a routing decision stands in for the engine's events; 0 switches prediction off."`
 	EventThreads int           `placeholder:"N" help:"Event streams that may be applied at once. The default is one for each CPU."`
 
-	MaxBody            byteSize      `default:"64MiB" help:"Largest request body."`
-	MaxBodyMemory      byteSize      `default:"2GiB" help:"Most bytes of request bodies to hold at once; more requests get 429."`
-	MaxQueue           int           `placeholder:"N" help:"Most requests that may wait at the router; more get 429."`
 	MaxIndexBlocks     int           `placeholder:"N" help:"Cap on the blocks in each model's index."`
 	MaxPredictedBlocks int           `placeholder:"N" help:"Cap on the blocks in each model's predictions."`
 	PromptCache        byteSize      `default:"64MiB" help:"Memory for the hashes of recent prompts, which saves tokenizing a history again."`
 	StreamIdleTimeout  time.Duration `default:"2m" help:"End a stream that has begun to give tokens and then stalls this long; 0 means never."`
-	ShutdownGrace      time.Duration `default:"30s" help:"How long running requests may take to finish after SIGTERM."`
+
+	Access    accessFlags    `embed:""`
+	Overload  overloadFlags  `embed:""`
+	Telemetry telemetryFlags `embed:""`
 }
 
 func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
@@ -78,12 +76,7 @@ func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		log.Warn("no workers yet; name them with --worker, or POST /workers on the admin port")
 	}
 	<-ctx.Done()
-	log.Info("shutting down", "grace", c.ShutdownGrace)
-	grace, cancel := context.WithTimeout(context.Background(), c.ShutdownGrace)
-	defer cancel()
-	if !router.Shutdown(grace) {
-		log.Warn("requests were still running at the end of --shutdown-grace")
-	}
+	c.Overload.shutDown(router, log)
 	return nil
 }
 
@@ -92,22 +85,19 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 		Listen: c.Listen, Admin: c.Admin, Log: log, Discovery: discovery.Config{File: c.WorkersFile},
 		Route: route.Config{
 			Policy: c.Policy, Seed: rand.Uint64(), PredictedTTL: c.PredictedTTL,
-			MaxQueue: c.MaxQueue, MaxIndexBlocks: c.MaxIndexBlocks, MaxPredictedBlocks: c.MaxPredictedBlocks,
+			MaxIndexBlocks: c.MaxIndexBlocks, MaxPredictedBlocks: c.MaxPredictedBlocks,
 		},
 		Fleet: fleet.Config{EventThreads: c.EventThreads, PromptCacheBytes: int(c.PromptCache), Codecs: map[string]*prompt.Codec{}},
-		Proxy: proxy.Config{MaxBody: int64(c.MaxBody), MaxBodyMemory: int64(c.MaxBodyMemory), StreamIdleTimeout: c.StreamIdleTimeout},
+		Proxy: proxy.Config{StreamIdleTimeout: c.StreamIdleTimeout},
 	}
 	config.Bus = c.Bus
-	config.Bus.Listen, config.EngineKey = c.BusListen, c.EngineAPIKey
-	if strings.ContainsFunc(c.EngineAPIKey, func(r rune) bool { return r <= ' ' || r == ',' || r > '~' }) {
-		return config, errors.New("--engine-api-key must be ASCII, with no commas or spaces")
-	}
+	config.Bus.Listen = c.BusListen
 	if err := config.Bus.Check(); err != nil {
 		return config, err
 	}
 	for flag, value := range map[string]int64{
-		"predicted-ttl": int64(c.PredictedTTL), "stream-idle-timeout": int64(c.StreamIdleTimeout), "shutdown-grace": int64(c.ShutdownGrace),
-		"event-threads": int64(c.EventThreads), "max-queue": int64(c.MaxQueue),
+		"predicted-ttl": int64(c.PredictedTTL), "stream-idle-timeout": int64(c.StreamIdleTimeout),
+		"event-threads":    int64(c.EventThreads),
 		"max-index-blocks": int64(c.MaxIndexBlocks), "max-predicted-blocks": int64(c.MaxPredictedBlocks),
 	} {
 		if value < 0 {
@@ -125,13 +115,6 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 			config.Discovery.Entries = append(config.Discovery.Entries, entry)
 		}
 	}
-	for _, text := range words(c.APIKey) {
-		key, err := proxy.ParseKey(text)
-		if err != nil {
-			return config, fmt.Errorf("--api-key: %w", err)
-		}
-		config.Proxy.Keys = append(config.Proxy.Keys, key)
-	}
 	for _, text := range pairs(c.Tokenizer) {
 		model, source, ok := strings.Cut(text, "=")
 		if !ok {
@@ -147,7 +130,7 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 		config.Fleet.Codecs[model] = codec
 		debug.FreeOSMemory() // Loading needs several times what the tokenizer keeps.
 	}
-	return config, nil
+	return config, errors.Join(c.Overload.apply(ctx, &config), c.Access.apply(ctx, &config), c.Telemetry.apply(ctx, &config))
 }
 
 // words splits each value at spaces that do not follow a comma. A blank value

@@ -7,10 +7,14 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
+	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/stoker-llm/stoker/internal/activity"
+	"github.com/stoker-llm/stoker/internal/diagnose"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/trace"
 )
@@ -19,6 +23,8 @@ import (
 type Config struct {
 	Fleet    *fleet.Fleet
 	Recorder *trace.Recorder
+	Activity *activity.Log
+	Doctor   *diagnose.Doctor
 	// Metrics is served, with the fleet's own added.
 	Metrics *prometheus.Registry
 	// MaxBody bounds the body of /explain, in bytes.
@@ -27,29 +33,50 @@ type Config struct {
 
 type admin struct{ Config }
 
-// New returns the handler of the admin port. It refuses changes that another
-// site's page asks of a browser.
+// A resource is one method of one path.
+type resource struct {
+	pattern string // As http.ServeMux takes it, with a method.
+	handler http.Handler
+}
+
+func (a admin) resources() []resource {
+	own := []resource{
+		{"POST /explain", handler(a.explain)},
+		{"GET /metrics", promhttp.HandlerFor(a.Metrics, promhttp.HandlerOpts{})},
+	}
+	return slices.Concat(own, a.workerRoutes(), a.missRoutes(), a.dashboardRoutes(), a.openAPIRoutes())
+}
+
+// Patterns lists the routes, each as a method and a path.
+func Patterns() (patterns []string) {
+	for _, r := range (admin{}).resources() {
+		patterns = append(patterns, r.pattern)
+	}
+	return patterns
+}
+
+// New returns the handler of the admin port.
 func New(cfg Config) http.Handler {
-	a := admin{cfg}
 	cfg.Metrics.MustRegister(collector{cfg.Fleet, cfg.Recorder})
-	mux := http.NewServeMux()
-	mux.Handle("GET /workers", handler(a.listWorkers))
-	mux.Handle("POST /workers", handler(a.addWorker))
-	mux.Handle("DELETE /workers/{id...}", handler(a.removeWorker))
-	mux.Handle("POST /explain", handler(a.explain))
-	mux.Handle("GET /metrics", promhttp.HandlerFor(cfg.Metrics, promhttp.HandlerOpts{}))
-	for path, methods := range map[string]string{"/workers": "GET, POST", "/workers/{id...}": "DELETE", "/explain": "POST", "/metrics": "GET"} {
+	mux, methods := http.NewServeMux(), map[string][]string{}
+	for _, r := range (admin{cfg}).resources() {
+		mux.Handle(r.pattern, r.handler)
+		method, path, _ := strings.Cut(r.pattern, " ")
+		methods[path] = append(methods[path], method)
+	}
+	for path, list := range methods {
+		allowed := strings.Join(list, ", ")
 		mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
-			w.Header().Set("Allow", methods)
+			w.Header().Set("Allow", allowed)
 			handler(func(*http.Request) (int, any) {
-				return http.StatusMethodNotAllowed, fmt.Errorf("this route takes %s", methods)
+				return http.StatusMethodNotAllowed, fmt.Errorf("this route takes %s", allowed)
 			}).ServeHTTP(w, r)
 		})
 	}
 	mux.Handle("/", handler(func(r *http.Request) (int, any) {
-		return http.StatusNotFound, fmt.Errorf("there is no route %.20s %.200q; the admin port has /workers, /explain and /metrics", r.Method, r.URL.Path)
+		return http.StatusNotFound, fmt.Errorf("there is no route %.20s %.200q; /openapi.json lists those of the admin port", r.Method, r.URL.Path)
 	}))
-	return http.NewCrossOriginProtection().Handler(mux)
+	return mux
 }
 
 // A handler returns a status and either an error or a value to send as JSON.

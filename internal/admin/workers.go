@@ -33,6 +33,14 @@ type Worker struct {
 	MismatchedRanks []uint32    `json:"mismatched_ranks,omitempty"`
 }
 
+func (a admin) workerRoutes() []resource {
+	return []resource{
+		{"GET /workers", handler(a.listWorkers)},
+		{"POST /workers", handler(a.addWorker)},
+		{"DELETE /workers/{id...}", handler(a.removeWorker)},
+	}
+}
+
 func describe(w *fleet.Worker) Worker {
 	s := w.Status()
 	worker := Worker{

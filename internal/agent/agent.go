@@ -5,6 +5,7 @@ package agent
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"fmt"
 	"log/slog"
 	"math"
@@ -29,7 +30,8 @@ type Config struct {
 	Bus    bus.Config
 	// Listen is the address of the agent's own routes, or empty for none.
 	Listen string
-	// PollInterval is as in fleet.Config.
+	// EngineTLS and PollInterval are as in fleet.Config.
+	EngineTLS    *tls.Config
 	PollInterval time.Duration
 	Log          *slog.Logger
 }
@@ -78,7 +80,7 @@ func Start(cfg Config) (_ *Agent, err error) {
 	if err != nil {
 		return nil, err
 	}
-	a.fleet = fleet.New(fleet.Config{Router: router, Relay: relay{a}, PollInterval: cfg.PollInterval, Log: cfg.Log})
+	a.fleet = fleet.New(fleet.Config{Router: router, Relay: relay{a}, EngineTLS: cfg.EngineTLS, PollInterval: cfg.PollInterval, Log: cfg.Log})
 	if a.worker, err = a.fleet.Add(cfg.Worker); err != nil {
 		return nil, err
 	}

@@ -5,6 +5,7 @@ package fleet
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -45,6 +46,8 @@ type Config struct {
 	// FrozenTimeout is how long requests may wait in silence on an engine that
 	// answers no probe either. It may take twice that. Zero means for ever.
 	FrozenTimeout time.Duration
+	// EngineTLS, if set, is used with engines whose URLs are https.
+	EngineTLS *tls.Config
 	// Relay, if set, gets the engines' events and loads in place of the Router.
 	Relay Relay
 	// Replica, if set, shares the Router's queue with other routers.
@@ -83,7 +86,7 @@ func New(cfg Config) *Fleet {
 		Config: cfg,
 		client: &http.Client{
 			// Engines are reached directly, as the proxy reaches them, whatever HTTP_PROXY says.
-			Transport:     &http.Transport{MaxIdleConnsPerHost: 16, IdleConnTimeout: 4 * time.Second},
+			Transport:     &http.Transport{MaxIdleConnsPerHost: 16, IdleConnTimeout: 4 * time.Second, TLSClientConfig: cfg.EngineTLS},
 			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 		},
 		threads: engine.NewThreads(cfg.EventThreads),

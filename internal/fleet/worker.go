@@ -66,7 +66,7 @@ func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
 		return nil, err
 	}
 	w := &Worker{
-		ID: spec.ID, URL: spec.URL, Authorization: spec.Authorization(), Conns: upstream.NewPool(base),
+		ID: spec.ID, URL: spec.URL, Authorization: spec.Authorization(), Conns: upstream.NewPool(base, f.EngineTLS),
 		fleet: f, spec: spec, client: engine.NewClient(spec, f.client), log: f.Log.With("worker", spec.ID),
 		recheck: make(chan struct{}, 1), gone: make(chan struct{}), state: Starting, feed: &feed{},
 	}
@@ -86,6 +86,12 @@ func (w *Worker) Ranked() bool { return w.ranked.Load() }
 // Replied notes that the engine answered a client, and so is alive however
 // slowly it answers health checks.
 func (w *Worker) Replied() { w.replied.Store(true) }
+
+// Succeeded notes that the engine served a request to its end.
+func (w *Worker) Succeeded() {}
+
+// Failed notes that the engine broke off, stalled or failed a request.
+func (w *Worker) Failed(error) {}
 
 // Unreachable takes the worker out of routing until it answers a probe.
 func (w *Worker) Unreachable(cause error) {

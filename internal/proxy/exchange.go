@@ -21,9 +21,12 @@ const maxAttempts = 3
 type exchange struct {
 	*Proxy
 	endpoint
-	w       http.ResponseWriter
-	r       *http.Request
-	arrived time.Time
+	w http.ResponseWriter
+	r *http.Request
+	admission
+	span
+
+	arrived, placed, firstToken time.Time
 
 	request     *route.Request
 	reservation *route.Reservation
@@ -36,11 +39,19 @@ type exchange struct {
 
 func (x *exchange) serve() {
 	x.reader = replyReader{api: x.api, prompt: -1, cached: -1}
+	x.beginSpan()
 	defer x.finish()
+	if f := x.enter(); f != nil {
+		x.status = f.status
+		f.write(x.w, x.dialect)
+		return
+	}
+	defer x.leave()
 	reply, f := x.forward()
 	if f == nil {
 		defer reply.Close()
 		f = x.relay(reply)
+		x.endAttempt(nil)
 	}
 	if f != nil {
 		x.status = f.status
@@ -53,8 +64,7 @@ func (x *exchange) serve() {
 
 // forward takes the request as far as the head of a worker's reply.
 func (x *exchange) forward() (*upstream.Reply, *failure) {
-	key, f := x.authenticate(x.r.Header)
-	if f != nil {
+	if f := x.admit(); f != nil {
 		return nil, f
 	}
 	if slices.Contains(x.r.Header["Via"], x.via) {
@@ -67,7 +77,7 @@ func (x *exchange) forward() (*upstream.Reply, *failure) {
 		return nil, f
 	}
 	defer body.free()
-	if f := x.describe(body.data, key); f != nil {
+	if f := x.describe(body.data); f != nil {
 		return nil, f
 	}
 	ctx := x.r.Context()
@@ -76,15 +86,22 @@ func (x *exchange) forward() (*upstream.Reply, *failure) {
 		if x.reservation, x.worker, err = x.Fleet.Reserve(ctx, x.request); err != nil {
 			return nil, x.placementFailure(err)
 		}
+		if x.placed.IsZero() {
+			x.placed = time.Now()
+		}
+		x.beginAttempt()
 		reply, err := x.send(body.data)
+		if err != nil {
+			x.endAttempt(err)
+		}
 		switch {
 		case err == nil:
 			x.worker.Replied()
 			return reply, nil
 		case ctx.Err() != nil:
-			return nil, errHungUp
+			return nil, x.interrupted()
 		case errors.Is(err, upstream.ErrExhausted):
-			x.Log.Warn("the router's machine is short of resources", "error", err)
+			x.log().Warn("the router's machine is short of resources", "error", err)
 			return nil, fail(http.StatusServiceUnavailable, "router_full", "the router cannot open another connection now")
 		case errors.Is(err, upstream.ErrUnreachable):
 			x.worker.Unreachable(err)
@@ -99,7 +116,7 @@ func (x *exchange) forward() (*upstream.Reply, *failure) {
 }
 
 // describe works out what routing needs to know of the request.
-func (x *exchange) describe(body []byte, key *Key) *failure {
+func (x *exchange) describe(body []byte) *failure {
 	response := x.r.PathValue("response")
 	if response != "" {
 		x.request = &route.Request{Light: true}
@@ -113,7 +130,7 @@ func (x *exchange) describe(body []byte, key *Key) *failure {
 		}
 		response = parsed.PreviousResponseID
 	}
-	if f := steer(x.request, x.r.Header, key); f != nil {
+	if f := x.steer(); f != nil {
 		return f
 	}
 	if response != "" {
@@ -132,20 +149,20 @@ func (x *exchange) send(body []byte) (*upstream.Reply, error) {
 	return x.worker.Conns.Do(x.r.Context(), &upstream.Request{
 		Method: x.r.Method,
 		Target: x.r.URL.RequestURI(),
-		Header: x.appendRequestHeader(header.data, x.r.Header, x.worker.Authorization, rank),
+		Header: x.appendRequestHeader(header.data, x.worker.Authorization, rank),
 		Body:   body,
 	})
 }
 
 // workerFailed logs the cause, which may name addresses, and returns what the client is told.
 func (x *exchange) workerFailed(cause error) *failure {
-	x.Log.Warn("request failed", "worker", x.worker.ID, "error", cause)
+	x.log().Warn("request failed", "worker", x.worker.ID, "error", cause)
 	return fail(http.StatusBadGateway, "worker_failed", "worker %q failed before it finished the reply", x.worker.ID)
 }
 
 func (x *exchange) writeHead(reply *upstream.Reply) {
 	header := x.w.Header()
-	copyReplyHeader(header, reply.Header)
+	x.copyReplyHeader(header, reply.Header)
 	header[workerHeader] = []string{x.worker.ID}
 	header[predictedHeader] = []string{strconv.Itoa(x.reservation.PredictedTokens)}
 	x.status = reply.Status
@@ -166,7 +183,13 @@ func (x *exchange) finish() {
 	if x.reader.failed {
 		x.status = http.StatusBadGateway
 	}
-	x.metrics.finished(x)
+	report := x.report()
+	x.metrics.finished(report)
+	x.account(report)
+	x.endSpan(report)
+	for _, observe := range x.Observers {
+		observe(report)
+	}
 	if x.served() && !x.request.Light && len(x.request.Prompts) > 0 {
 		p := x.request.Prompts[0]
 		x.Recorder.Record(x.arrived, p.Tokens, x.reader.outputTokens(), p.Hashes, p.Space.BlockSize)

@@ -7,7 +7,6 @@ import (
 	"strings"
 
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/route"
 )
 
 const (
@@ -20,9 +19,10 @@ const (
 )
 
 // steer reads the headers with which a client steers its request.
-func steer(req *route.Request, header http.Header, key *Key) *failure {
-	req.Pin, req.Tenant = header.Get(workerHeader), tenant(header, key)
-	if req.Pin != "" && key != nil && !key.MayPin {
+func (x *exchange) steer() *failure {
+	req, header := x.request, x.r.Header
+	req.Pin, req.Tenant = header.Get(workerHeader), x.tenant()
+	if req.Pin != "" && !x.mayPin() {
 		return forbidden(workerHeader)
 	}
 	// A rank means something only on a chosen worker.
@@ -33,7 +33,7 @@ func steer(req *route.Request, header http.Header, key *Key) *failure {
 	if text == "" {
 		return nil
 	}
-	if key != nil && !key.MayPrioritize {
+	if !x.mayPrioritize() {
 		return forbidden(priorityHeader)
 	}
 	priority, err := strconv.Atoi(text)
@@ -67,24 +67,25 @@ func hopByHop(name string, header http.Header) bool {
 
 // appendRequestHeader appends the header lines for the engine. net/http has
 // already refused names and values that could break a line.
-func (p *Proxy) appendRequestHeader(dst []byte, header http.Header, authorization string, rank int) []byte {
+func (x *exchange) appendRequestHeader(dst []byte, authorization string, rank int) []byte {
+	header := x.r.Header
 	for name, values := range header {
 		switch name {
 		case workerHeader, priorityHeader, tenantHeader, engine.RankHeader, "Expect",
 			"Accept-Encoding": // The router reads replies, so they must not be compressed.
 			continue
 		case "Authorization", "X-Api-Key":
-			if len(p.Keys) > 0 || authorization != "" {
+			if x.keyed() || authorization != "" {
 				continue
 			}
 		}
-		if !hopByHop(name, header) {
+		if !hopByHop(name, header) && !x.traceHeader(name) {
 			for _, value := range values {
 				dst = appendLine(dst, name, value)
 			}
 		}
 	}
-	dst = appendLine(dst, "Via", p.via)
+	dst = x.appendTrace(appendLine(dst, "Via", x.via))
 	if authorization != "" {
 		dst = appendLine(dst, "Authorization", authorization)
 	}
@@ -99,9 +100,9 @@ func appendLine(dst []byte, name, value string) []byte {
 	return append(append(dst, value...), "\r\n"...)
 }
 
-func copyReplyHeader(dst, src http.Header) {
+func (x *exchange) copyReplyHeader(dst, src http.Header) {
 	for name, values := range src {
-		if !hopByHop(name, src) && name != workerHeader && name != predictedHeader {
+		if !hopByHop(name, src) && name != workerHeader && name != predictedHeader && !x.traceHeader(name) {
 			dst[name] = values
 		}
 	}

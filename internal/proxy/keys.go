@@ -9,6 +9,39 @@ import (
 	"strings"
 )
 
+// Access says who may use the front door.
+type Access struct {
+	// Keys admit clients. With none, everyone is admitted.
+	Keys []Key
+}
+
+// gate is the state that admission keeps between requests.
+type gate struct{}
+
+// openGate runs once, from New.
+func (p *Proxy) openGate() {}
+
+// admission is what is known of a request's client.
+type admission struct{ key *Key }
+
+// admit runs before the body is read.
+func (x *exchange) admit() (f *failure) {
+	x.key, f = x.authenticate(x.r.Header)
+	return f
+}
+
+// salt returns the cache salt to put in place of the client's own, or "" to leave the body alone.
+func (x *exchange) salt(string) string { return "" }
+
+// account charges a finished request to its key.
+func (x *exchange) account(*Report) {}
+
+// keyed reports whether clients' credentials stop at the router.
+func (p *Proxy) keyed() bool { return len(p.Keys) > 0 }
+
+func (x *exchange) mayPin() bool        { return x.key == nil || x.key.MayPin }
+func (x *exchange) mayPrioritize() bool { return x.key == nil || x.key.MayPrioritize }
+
 // A Key admits a client, and says which steering headers it may send.
 type Key struct {
 	digest        [sha256.Size]byte
@@ -65,7 +98,8 @@ func credential(header http.Header) string {
 // tenant names the party whose share of the queue a request uses. The name is
 // a hash, so it is short and holds no secret. A client with a checked key
 // cannot claim further shares by naming tenants.
-func tenant(header http.Header, key *Key) string {
+func (x *exchange) tenant() string {
+	header, key := x.r.Header, x.key
 	name := header.Get(tenantHeader)
 	if name == "" || key != nil {
 		name = credential(header)

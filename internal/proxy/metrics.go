@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"strconv"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
@@ -34,18 +33,18 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 	}
 }
 
-func (m *metrics) finished(x *exchange) {
-	m.requests.WithLabelValues(x.pattern, strconv.Itoa(x.status)).Inc()
-	if !x.served() {
+func (m *metrics) finished(r *Report) {
+	m.requests.WithLabelValues(r.Route, strconv.Itoa(r.Status)).Inc()
+	if !r.Served {
 		return
 	}
-	m.duration.Observe(time.Since(x.arrived).Seconds())
-	add := func(kind string, n int) { m.tokens.WithLabelValues(x.request.Model, kind).Add(float64(n)) }
-	add("prompt", x.reservation.PromptTokens)
-	add("predicted", x.reservation.PredictedTokens)
-	add("output", x.reader.outputTokens())
-	if x.reader.prompt >= 0 && x.reader.cached >= 0 {
-		add("reported_prompt", x.reader.prompt)
-		add("reported_cached", x.reader.cached)
+	m.duration.Observe(r.Ended.Sub(r.Arrived).Seconds())
+	add := func(kind string, n int) { m.tokens.WithLabelValues(r.Request.Model, kind).Add(float64(n)) }
+	add("prompt", r.Reservation.PromptTokens)
+	add("predicted", r.Reservation.PredictedTokens)
+	add("output", r.OutputTokens)
+	if r.PromptTokens >= 0 && r.CachedTokens >= 0 {
+		add("reported_prompt", r.PromptTokens)
+		add("reported_cached", r.CachedTokens)
 	}
 }

@@ -31,8 +31,10 @@ type Config struct {
 	// StreamIdleTimeout ends a stream that has begun to give tokens and then
 	// stalls, at the engine or at the client. Zero means never.
 	StreamIdleTimeout time.Duration
-	// Keys admit clients. With none, everyone is admitted.
-	Keys []Key
+	Access
+	Tracing
+	// Observers get the Report of every request, on its goroutine. They must be quick, and not keep it.
+	Observers []func(*Report)
 	// Recorder, if not nil, gets every generation that was served.
 	Recorder *trace.Recorder
 }
@@ -46,6 +48,8 @@ type Proxy struct {
 	// via names this router in the Via header, by which it knows a request that has come round again.
 	via       string
 	bodyBytes atomic.Int64
+	gate
+	draining
 }
 
 // An endpoint is a route that is forwarded to a worker. Engines' control
@@ -83,6 +87,7 @@ var endpoints = []endpoint{
 func New(cfg Config) *Proxy {
 	cfg.MaxBodyMemory = max(cfg.MaxBodyMemory, cfg.MaxBody)
 	p := &Proxy{Config: cfg, via: "1.1 stoker-" + rand.Text()[:12], mux: http.NewServeMux(), metrics: newMetrics(cfg.Metrics), holders: newHolders()}
+	p.openGate()
 	for _, e := range endpoints {
 		p.mux.HandleFunc(e.pattern, func(w http.ResponseWriter, r *http.Request) {
 			x := exchange{Proxy: p, endpoint: e, w: w, r: r, arrived: time.Now()}
@@ -98,12 +103,6 @@ func New(cfg Config) *Proxy {
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) { p.mux.ServeHTTP(w, r) }
-
-func (p *Proxy) health(w http.ResponseWriter, _ *http.Request) {
-	if !p.Fleet.Ready() {
-		routingFailure(route.ErrNoWorker, nil).write(w, openAI)
-	}
-}
 
 func (p *Proxy) models(w http.ResponseWriter, r *http.Request) {
 	if _, f := p.authenticate(r.Header); f != nil {

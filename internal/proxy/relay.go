@@ -117,6 +117,7 @@ func (x *exchange) observe(now time.Time, chunk []byte, events bool) {
 		x.reader.generating = true
 	}
 	if x.reader.generating && !was {
+		x.firstToken = now
 		x.reservation.FirstToken(now)
 		x.metrics.firstToken.Observe(now.Sub(x.arrived).Seconds())
 	}
@@ -148,9 +149,9 @@ func (x *exchange) endStream(err error, events bool) {
 func (x *exchange) readFailure(err error) *failure {
 	switch {
 	case x.r.Context().Err() != nil:
-		return errHungUp
+		return x.interrupted()
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		x.Log.Warn("request stalled", "worker", x.worker.ID)
+		x.log().Warn("request stalled", "worker", x.worker.ID)
 		return fail(http.StatusGatewayTimeout, "stream_idle", "worker %q sent nothing for %v (--stream-idle-timeout)", x.worker.ID, x.StreamIdleTimeout)
 	}
 	return x.workerFailed(err)

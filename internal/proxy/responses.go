@@ -97,6 +97,8 @@ func (x *exchange) pinToHolder(response string) *failure {
 // placementFailure is routingFailure, but does not blame the client for a pin that it never sent.
 func (x *exchange) placementFailure(err error) *failure {
 	switch {
+	case x.r.Context().Err() != nil:
+		return x.interrupted()
 	case x.held && errors.Is(err, route.ErrUnknownPin):
 		return fail(http.StatusBadRequest, "response_elsewhere", "the worker that holds the response does not serve the model %.200q", x.request.Model)
 	case x.held && errors.Is(err, route.ErrPinNotRoutable):
@@ -111,7 +113,7 @@ func (x *exchange) search(response string) (holder, bool) {
 	defer cancel()
 	var found atomic.Pointer[holder]
 	var calls sync.WaitGroup
-	p, header := x.Proxy, x.r.Header
+	p := x.Proxy
 	for _, worker := range p.Fleet.Workers() {
 		status := worker.Status()
 		if status.State != fleet.Ready {
@@ -120,12 +122,13 @@ func (x *exchange) search(response string) (holder, bool) {
 		if p.holders.calls.Acquire(ctx, 1) != nil {
 			break
 		}
+		header := x.appendRequestHeader(nil, worker.Authorization, -1)
 		calls.Go(func() {
 			defer p.holders.calls.Release(1)
 			reply, err := worker.Conns.Do(ctx, &upstream.Request{
 				Method: http.MethodGet,
 				Target: "/v1/responses/" + url.PathEscape(response),
-				Header: p.appendRequestHeader(nil, header, worker.Authorization, -1),
+				Header: header,
 			})
 			if err != nil {
 				return

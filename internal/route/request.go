@@ -51,6 +51,10 @@ type Request struct {
 	// equal shares of prefill time.
 	Priority int
 	Tenant   string
+	// Avoid names workers that have failed the request. One is chosen only if no other is routable.
+	Avoid []string
+	// Resumed marks a request that was placed before: it goes ahead of the queue, and is never refused for load.
+	Resumed bool
 	// ID, unless 0, settles ties in place of chance, so that several routers choose alike.
 	ID uint64
 

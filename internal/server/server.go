@@ -2,34 +2,26 @@
 package server
 
 import (
-	"context"
-	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"net/http"
+	"slices"
 	"sync"
-	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
+	"github.com/stoker-llm/stoker/internal/activity"
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/bus"
+	"github.com/stoker-llm/stoker/internal/diagnose"
 	"github.com/stoker-llm/stoker/internal/discovery"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/leanconn"
 	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/replica"
 	"github.com/stoker-llm/stoker/internal/roster"
 	"github.com/stoker-llm/stoker/internal/route"
-)
-
-const (
-	maxHeaderBytes = 64 << 10
-	headerTimeout  = 30 * time.Second
-	idleTimeout    = 5 * time.Minute
 )
 
 // Config describes a router. Start fills in the fields of Fleet and Proxy that join the parts.
@@ -43,7 +35,11 @@ type Config struct {
 	Bus           bus.Config
 	// EngineKey is the API key of the engines that agents register, or empty.
 	EngineKey string
-	Log       *slog.Logger
+	Security
+	Drain
+	Log *slog.Logger
+	// Closers run, last first, when the server has closed or has failed to start.
+	Closers []func()
 }
 
 // A Server is a running router.
@@ -56,6 +52,9 @@ type Server struct {
 	// Roster follows the agents on the bus, and is nil without one.
 	Roster *roster.Service
 
+	drain        Drain
+	proxy        *proxy.Proxy
+	closers      []func()
 	front, admin *http.Server
 	serving      sync.WaitGroup
 	discovery    *discovery.Watcher
@@ -64,16 +63,16 @@ type Server struct {
 
 // Start binds both ports and serves until Shutdown.
 func Start(cfg Config) (_ *Server, err error) {
-	if cfg.Fleet.Router, err = route.New(cfg.Route); err != nil {
-		return nil, err
-	}
 	cfg.Fleet.Log, cfg.Fleet.FrozenTimeout = cfg.Log, cfg.Proxy.StreamIdleTimeout
-	s := &Server{}
+	s := &Server{drain: cfg.Drain, closers: cfg.Closers}
 	defer func() {
 		if err != nil {
 			s.Close()
 		}
 	}()
+	if cfg.Fleet.Router, err = route.New(cfg.Route); err != nil {
+		return nil, err
+	}
 	metrics := prometheus.NewRegistry()
 	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	if cfg.Bus.Enabled() {
@@ -88,11 +87,15 @@ func Start(cfg Config) (_ *Server, err error) {
 	}
 	s.Fleet = fleet.New(cfg.Fleet)
 	cfg.Proxy.Fleet, cfg.Proxy.Metrics, cfg.Proxy.Log = s.Fleet, metrics, cfg.Log
-	if s.front, s.URL, err = s.listen(cfg.Listen, proxy.New(cfg.Proxy), cfg.Log); err != nil {
+	recent, doctor := activity.Start(s.Fleet), diagnose.Start(s.Fleet, metrics, cfg.Log)
+	s.closers = append(s.closers, recent.Close, doctor.Close)
+	cfg.Proxy.Observers = append(cfg.Proxy.Observers, recent.Observe, doctor.Observe)
+	s.proxy = proxy.New(cfg.Proxy)
+	if err := s.listenFront(&cfg, s.proxy); err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)
 	}
-	routes := admin.New(admin.Config{Fleet: s.Fleet, Recorder: cfg.Proxy.Recorder, Metrics: metrics, MaxBody: cfg.Proxy.MaxBody})
-	if s.admin, s.AdminURL, err = s.listen(cfg.Admin, routes, cfg.Log); err != nil {
+	routes := admin.New(admin.Config{Fleet: s.Fleet, Recorder: cfg.Proxy.Recorder, Activity: recent, Doctor: doctor, Metrics: metrics, MaxBody: cfg.Proxy.MaxBody})
+	if err := s.listenAdmin(&cfg, routes); err != nil {
 		return nil, fmt.Errorf("--admin: %w", err)
 	}
 	for _, spec := range cfg.Workers {
@@ -113,33 +116,6 @@ func Start(cfg Config) (_ *Server, err error) {
 		metrics.MustRegister(s.Roster)
 	}
 	return s, nil
-}
-
-func (s *Server) listen(address string, handler http.Handler, log *slog.Logger) (*http.Server, string, error) {
-	if address == "" { // It would mean every interface.
-		return nil, "", errors.New("the address is empty")
-	}
-	listener, err := net.Listen("tcp", address)
-	if err != nil {
-		return nil, "", err
-	}
-	server := &http.Server{
-		Handler: handler, ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelWarn),
-		MaxHeaderBytes: maxHeaderBytes, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout,
-	}
-	s.serving.Go(func() {
-		if err := server.Serve(leanconn.Listener{Listener: listener}); err != http.ErrServerClosed {
-			log.Error("stopped listening", "address", address, "error", err)
-		}
-	})
-	return server, "http://" + listener.Addr().String(), nil
-}
-
-// Shutdown stops taking requests, lets those that have begun finish until ctx
-// ends, and then closes everything. It reports whether all did finish.
-func (s *Server) Shutdown(ctx context.Context) bool {
-	defer s.Close()
-	return s.front.Shutdown(ctx) == nil
 }
 
 // Close stops the router at once.
@@ -165,4 +141,8 @@ func (s *Server) Close() {
 	if s.Bus != nil {
 		s.Bus.Close()
 	}
+	for _, closer := range slices.Backward(s.closers) {
+		closer()
+	}
+	s.closers = nil
 }

@@ -45,12 +45,14 @@ type Pool struct {
 	busy map[*conn]struct{}
 }
 
-// NewPool returns a pool for the engine whose routes are under base.
-func NewPool(base *url.URL) *Pool {
+// NewPool returns a pool for the engine whose routes are under base. A nil
+// secure means the system's certificate authorities.
+func NewPool(base *url.URL, secure *tls.Config) *Pool {
 	p := &Pool{host: base.Host, prefix: base.EscapedPath(), busy: map[*conn]struct{}{}}
 	port := "80"
 	if base.Scheme == "https" {
-		port, p.tls = "443", &tls.Config{ServerName: base.Hostname()}
+		port, p.tls = "443", cmp.Or(secure.Clone(), &tls.Config{})
+		p.tls.ServerName = base.Hostname()
 	}
 	if base.Port() != "" {
 		port = base.Port()

@@ -21,7 +21,7 @@ func poolFor(t *testing.T, base string) *Pool {
 	if err != nil {
 		t.Fatal(err)
 	}
-	p := NewPool(parsed)
+	p := NewPool(parsed, nil)
 	t.Cleanup(p.Close)
 	return p
 }

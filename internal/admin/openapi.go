@@ -1,0 +1,3 @@
+package admin
+
+func (a admin) openAPIRoutes() []resource { return nil }
