@@ -21,6 +21,13 @@ type Reservation struct {
 	// ConfirmedTokens is the prefix that events place on the rank's device.
 	// PredictedTokens is the larger of that and the predicted prefix.
 	ConfirmedTokens, PredictedTokens int
+	// HeldTokens is the prefix that events place on any of the rank's tiers.
+	HeldTokens int
+	// ElsewhereTokens is the longest such prefix on another rank, or the
+	// predicted one on a rank whose events are of no use.
+	ElsewhereTokens int
+	// Blind says that the rank has no events, or that they are of no use.
+	Blind bool
 
 	output atomic.Int64
 
@@ -45,6 +52,8 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 		Worker: t.worker, Rank: t.source.Rank, Candidates: len(c.targets), Occupancy: t.inFlight,
 		PromptTokens: s.prompt.Tokens, PredictedTokens: t.cached(),
 		ConfirmedTokens: min(int(t.device)*s.key.BlockSize, s.prompt.Tokens),
+		HeldTokens:      min(int(t.device+t.host+t.disk)*s.key.BlockSize, s.prompt.Tokens),
+		Blind:           t.blind(),
 
 		target: t, space: s, prompt: s.prompt, stream: c.req.Stream, light: c.req.Light, sentAt: r.now, contextBefore: t.contextSeconds,
 	}
@@ -59,6 +68,9 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 	res.announce(c.req)
 	return res
 }
+
+// Prompt returns the prompt as the reserved worker's Space has it.
+func (res *Reservation) Prompt() Prompt { return res.prompt }
 
 // count changes the number of requests in flight.
 func (t *target) count(change int) {
