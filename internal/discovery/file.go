@@ -2,14 +2,11 @@ package discovery
 
 import (
 	"fmt"
-	"io"
 	"os"
 	"regexp"
 	"strings"
-	"unicode/utf8"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"github.com/stoker-llm/stoker/internal/textfile"
 )
 
 // maxFileBytes bounds the file, with room for a full fleet's long lines.
@@ -28,16 +25,7 @@ func readText(path string) (string, error) {
 	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
 		return "", fmt.Errorf("%s is not a regular file", path)
 	}
-	file, err := os.Open(path)
-	if err != nil {
-		return "", err
-	}
-	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), maxFileBytes+1))
-	if len(text) > maxFileBytes {
-		return "", fmt.Errorf("%s is larger than %d MiB", path, maxFileBytes>>20)
-	}
-	return string(text), err
+	return textfile.Read(path, maxFileBytes)
 }
 
 // parseList reads one entry a line. An error names the path and the line.
@@ -52,7 +40,7 @@ func parseList(path, text string) ([]Entry, error) {
 		if line = strings.TrimSpace(comment.ReplaceAllString(line, "")); line == "" {
 			continue
 		}
-		if !utf8.ValidString(line) || strings.ContainsRune(line, 0) {
+		if strings.ContainsAny(line, "\ufffd\x00") {
 			return nil, fmt.Errorf("%s:%d: this is not text; save the file as UTF-8", path, i+1)
 		}
 		entry, err := ParseEntry(line)

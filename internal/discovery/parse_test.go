@@ -58,7 +58,7 @@ func TestABadFileIsOneLineThatNamesTheCause(t *testing.T) {
 		"dns+a:1,events=tcp://b:5557":       "as a port",
 		"dns+a:1,events=bind:5557":          "as a port",
 		"dns+a:1,replay=ipc:///run/r":       "as a port",
-		strings.Repeat("#", maxFileBytes+1): "larger than 8 MiB",
+		strings.Repeat("#", maxFileBytes+1): "larger than 8.0 MiB",
 	} {
 		_, err := openList(write(t, filepath.Join(dir, "workers"), text))
 		if err == nil || !strings.Contains(err.Error(), want) || strings.Contains(err.Error(), "\n") || strings.Contains(err.Error(), "secret") {

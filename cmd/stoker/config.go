@@ -1,0 +1,303 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"reflect"
+	"regexp"
+	"slices"
+	"strings"
+	"unicode"
+
+	"github.com/alecthomas/kong"
+	"go.yaml.in/yaml/v4"
+
+	"github.com/stoker-llm/stoker/internal/discovery"
+	"github.com/stoker-llm/stoker/internal/spelling"
+	"github.com/stoker-llm/stoker/internal/textfile"
+)
+
+const (
+	maxConfigBytes = 1 << 20
+	// maxValueBytes also bounds the work that many aliases of one value can make.
+	maxValueBytes = 4 << 10
+)
+
+// notInFiles are the flags that only make sense on a command line.
+var notInFiles = []string{"help", "version", "config"}
+
+// BeforeResolve is kong's hook between reading the variables and applying the
+// command line, which is where the values of --config belong.
+func (c *cli) BeforeResolve(command *kong.Context) error {
+	flags := command.Flags()
+	path := command.FlagValue(flagNamed(flags, "config")).(string)
+	// The commands for shells take no settings, and must work whatever STOKER_CONFIG holds.
+	if selected := command.Selected(); path == "" || selected == nil || selected.Hidden || selected.Name == "completion" {
+		return nil
+	}
+	text, err := textfile.Read(path, maxConfigBytes)
+	if err != nil {
+		return fmt.Errorf("--config: %w", err)
+	}
+	c.configured, err = applyConfig(command, path, text)
+	return err
+}
+
+// origins maps the flags that a file has set, such as --listen, to their FILE:LINE.
+type origins map[string]string
+
+var leadingFlag = regexp.MustCompile(`^--[a-z0-9-]+`)
+
+// locate puts the file and line before a command's error, if that starts with a flag that the file has set.
+func (o origins) locate(err error) error {
+	if err == nil {
+		return nil
+	}
+	if origin, ok := o[leadingFlag.FindString(err.Error())]; ok {
+		return fmt.Errorf("%s: %w", origin, err)
+	}
+	return err
+}
+
+// A configFile is a file of flags, as one command reads it.
+type configFile struct {
+	path    string
+	running *kong.Node
+	// settings holds the entries for the running command, outer sections first.
+	settings []setting
+}
+
+type setting struct {
+	flag       *kong.Flag
+	key, value *yaml.Node
+}
+
+// applyConfig sets the flags that text has and that neither the command line nor a variable does.
+func applyConfig(command *kong.Context, path, text string) (origins, error) {
+	f := configFile{path: path, running: command.Selected()}
+	top, err := f.parse(text)
+	if err == nil && top != nil {
+		err = f.collect(top, command.Model.Node)
+	}
+	if err != nil {
+		return nil, err
+	}
+	set := origins{}
+	for _, s := range f.settings {
+		value, err := f.decode(s)
+		if err != nil {
+			return nil, err
+		}
+		typed := slices.ContainsFunc(command.Path, func(p *kong.Path) bool { return p.Flag == s.flag })
+		exported := slices.ContainsFunc(s.flag.Envs, func(name string) bool { _, ok := os.LookupEnv(name); return ok })
+		if !typed && !exported {
+			s.flag.Apply(value)
+			set["--"+s.flag.Name] = fmt.Sprintf("%s:%d", path, s.key.Line)
+		}
+	}
+	return set, nil
+}
+
+func (f *configFile) errorAt(line int, format string, args ...any) error {
+	return fmt.Errorf("%s:%d: %w", f.path, line, fmt.Errorf(format, args...))
+}
+
+// parse returns the file's one document, or nil if it has none.
+func (f *configFile) parse(text string) (top *yaml.Node, _ error) {
+	// The YAML library gives no line for a character that it refuses.
+	if at := strings.IndexFunc(text, func(r rune) bool { return unicode.IsControl(r) && !strings.ContainsRune("\t\r\n", r) }); at >= 0 {
+		return nil, f.errorAt(1+strings.Count(text[:at], "\n"), "this is not text; save the file as UTF-8")
+	}
+	for decoder := yaml.NewDecoder(strings.NewReader(text)); ; {
+		var document yaml.Node
+		switch err := decoder.Decode(&document); {
+		case errors.Is(err, io.EOF):
+			return top, nil
+		case err != nil:
+			return nil, f.syntaxError(err)
+		case len(document.Content) == 0 || isEmpty(document.Content[0]):
+		case top != nil:
+			return nil, f.errorAt(document.Line, "a second YAML document starts here; remove the ---")
+		default:
+			top = document.Content[0]
+		}
+	}
+}
+
+func (f *configFile) syntaxError(err error) error {
+	bad, ok := errors.AsType[*yaml.LoadError](err)
+	if !ok {
+		return fmt.Errorf("%s is not YAML", f.path)
+	}
+	line, problem := bad.Mark.Line, bad.Message
+	switch {
+	case strings.Contains(problem, "anchor"): // The message would quote it, and it may be a secret that starts with *.
+		problem = "bad anchor or alias; put quotes around a value that starts with * or &"
+	case strings.Contains(problem, "cannot start any token"):
+		problem += "; indent with spaces, and put quotes around a value that starts with a sign"
+	case strings.HasPrefix(bad.ContextMsg, "while scanning"): // The parser gives up later than the mistake.
+		line = bad.ContextMark.Line
+	}
+	return f.errorAt(max(line, 1), "bad YAML: %s", problem)
+}
+
+// collect checks the keys of a command's section, or of the top level, and keeps what is for the running command.
+func (f *configFile) collect(section *yaml.Node, command *kong.Node) error {
+	if section.Kind != yaml.MappingNode {
+		return f.errorAt(section.Line, "want lines of the form NAME: VALUE, with a space after the colon")
+	}
+	// Outer sections hold any flag of the running command, so that a file for one command needs no sections.
+	owner, applies := command, false
+	for node := f.running; node != nil; node = node.Parent {
+		if node == command {
+			owner, applies = f.running, true
+		}
+	}
+	flags := fileFlags(owner)
+	if !applies {
+		flags = append(flags, flagsBelow(command)...)
+	}
+	var inner []func() error
+	lines := map[string]int{}
+	for pair := range slices.Chunk(section.Content, 2) {
+		key, value := dealias(pair[0]), dealias(pair[1])
+		flag, child := flagNamed(flags, key.Value), childNamed(command, key.Value)
+		switch {
+		case flag == nil && child == nil:
+			return f.unknownKey(key, command, flags)
+		case lines[key.Value] != 0:
+			return f.errorAt(key.Line, "%s is already set on line %d", key.Value, lines[key.Value])
+		// "store" is both a command and a flag of ctl.
+		case child != nil && (flag == nil || value.Kind == yaml.MappingNode || isEmpty(value)):
+			if !isEmpty(value) {
+				inner = append(inner, func() error { return f.collect(value, child) })
+			}
+		case applies:
+			f.settings = append(f.settings, setting{flag, key, value})
+		}
+		lines[key.Value] = key.Line
+	}
+	for _, collect := range inner {
+		if err := collect(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// unknownKey names the nearest known key. It quotes only a key that is plainly a name, since a stray secret can land in a key's place.
+func (f *configFile) unknownKey(key *yaml.Node, command *kong.Node, flags []*kong.Flag) error {
+	var names []string
+	for _, flag := range flags {
+		names = append(names, flag.Name)
+	}
+	for _, child := range visibleChildren(command) {
+		names = append(names, child.Name)
+	}
+	nearest, alike := spelling.Nearest(key.Value, names)
+	if slices.Contains(notInFiles, key.Value) {
+		return f.errorAt(key.Line, "--%s cannot be set in a file", key.Value)
+	}
+	if other := commandWith(command, key.Value); other != nil && !alike {
+		return f.errorAt(key.Line, "%s has no flag %s; for %s, put it in a section named %s", f.running.Path(), key.Value, other.Path(), other.Name)
+	}
+	if alike {
+		return f.errorAt(key.Line, "unknown key %.64q; did you mean %s?", key.Value, nearest)
+	}
+	return f.errorAt(key.Line, "unknown key; the nearest known one is %s", nearest)
+}
+
+// decode reads a setting as the command line would read each of its values.
+func (f *configFile) decode(s setting) (reflect.Value, error) {
+	target := reflect.New(s.flag.Target.Type()).Elem()
+	items := []*yaml.Node{s.value}
+	if s.value.Kind == yaml.SequenceNode && s.flag.IsCumulative() {
+		items = s.value.Content
+	}
+	for i, item := range items {
+		// YAML would make two keys of [KEY,pin], and the second is easy to guess.
+		if i > 0 && s.flag.Tag.Sep == -1 && item.Style == 0 && item.Line == items[i-1].Line && item.Column == items[i-1].Column+len([]rune(items[i-1].Value))+1 {
+			return target, f.errorAt(item.Line, "%s: a comma inside [ ] ends a value; put quotes around each", s.flag.Name)
+		}
+		if err := decodeItem(s.flag, dealias(item), target); err != nil {
+			return target, f.errorAt(item.Line, "%s: %w", s.flag.Name, err)
+		}
+	}
+	return target, nil
+}
+
+var (
+	variable = regexp.MustCompile(`^\$[A-Z_]+$|\$\{\w+[^}]*\}|\$\([A-Z_]+\)`)
+	// plainValue matches what can be quoted back: one short word, which no stray line has been folded into.
+	plainValue = regexp.MustCompile(`^[\w.,+-]{1,16}$`)
+)
+
+func decodeItem(flag *kong.Flag, item *yaml.Node, target reflect.Value) error {
+	text := strings.TrimSpace(item.Value)
+	switch {
+	case item.Kind == yaml.SequenceNode:
+		return errors.New("want one value, not a list")
+	case item.Kind != yaml.ScalarNode:
+		return errors.New("want a value as on the command line, not keys and values")
+	case item.Style&yaml.TaggedStyle != 0 && item.Tag != "!!str":
+		return errors.New("put quotes around a value that starts with !")
+	case isEmpty(item): // Skipping it would let a template's unset variable switch the API keys off.
+		return errors.New("the value is missing; put quotes around one that starts with # or &")
+	case len(text) > maxValueBytes:
+		return fmt.Errorf("the value is longer than %d bytes", maxValueBytes)
+	case strings.ContainsRune(text, unicode.ReplacementChar):
+		return errors.New("this is not text; save the file as UTF-8")
+	case variable.MatchString(text):
+		return errors.New("variables are not expanded in this file; set the flag's own STOKER_ variable")
+	case flag.Enum != "" && !flag.IsCumulative() && !flag.EnumMap()[text]:
+		return fmt.Errorf("want one of %s", strings.TrimPrefix(strings.Join(flag.EnumSlice(), ", "), ", "))
+	}
+	if flag.Name == "worker" && flag.IsCumulative() { // The command would refuse it too, but knows only the line of the list.
+		for _, spec := range words([]string{text}) {
+			if _, err := discovery.ParseEntry(spec); err != nil {
+				return err
+			}
+		}
+	}
+	err := flag.Mapper.Decode(&kong.DecodeContext{Value: flag.Value, Scan: kong.ScanAsType(kong.FlagValueToken, text)}, target)
+	if err != nil && !plainValue.MatchString(text) {
+		return errors.New("this is not a value that the flag takes; see --help")
+	}
+	return err
+}
+
+func dealias(node *yaml.Node) *yaml.Node {
+	if node.Kind == yaml.AliasNode {
+		return node.Alias
+	}
+	return node
+}
+
+func isEmpty(node *yaml.Node) bool {
+	return node.Kind == yaml.ScalarNode && node.ShortTag() == "!!null"
+}
+
+// fileFlags returns the flags that a file may give a command, its parents' too.
+func fileFlags(command *kong.Node) []*kong.Flag {
+	return slices.DeleteFunc(slices.Concat(command.AllFlags(false)...), func(flag *kong.Flag) bool { return slices.Contains(notInFiles, flag.Name) })
+}
+
+// flagsBelow returns the flags of a command's subcommands.
+func flagsBelow(command *kong.Node) (flags []*kong.Flag) {
+	for _, child := range command.Children {
+		flags = slices.Concat(flags, child.Flags, flagsBelow(child))
+	}
+	return flags
+}
+
+// commandWith returns the first command below parent that has the flag, or nil.
+func commandWith(parent *kong.Node, flag string) *kong.Node {
+	for _, child := range parent.Children {
+		if flagNamed(slices.Concat(child.Flags, flagsBelow(child)), flag) != nil {
+			return child
+		}
+	}
+	return nil
+}
