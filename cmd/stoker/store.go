@@ -5,13 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
-	"net/http"
 	"os"
-	"time"
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/store"
@@ -22,7 +20,7 @@ import (
 
 type storeCommand struct {
 	Socket string   `required:"" placeholder:"PATH" help:"Unix socket for the engines' connectors. Only this user can open it."`
-	Admin  string   `default:"127.0.0.1:8082" help:"Address of /pools and /metrics. It has no authentication."`
+	Admin  string   `default:"127.0.0.1:8082" help:"Address of /pools and /metrics."`
 	Worker []string `sep:"none" placeholder:"SPEC" help:"An engine whose device pool the controller should reach, if it has no connector or needs api-key= (repeatable)."`
 
 	HostSize     byteSize      `default:"4GiB" help:"Shared memory for blocks."`
@@ -30,6 +28,8 @@ type storeCommand struct {
 	DiskSize     byteSize      `placeholder:"SIZE" help:"Cap on the files in --disk-dir. The default is 16GiB."`
 	DiskTurnover float64       `default:"3" help:"Times a day that blocks not yet reused may fill the disk; 0 admits only reused blocks."`
 	Eviction     pool.Eviction `default:"learned" help:"Which block makes room: learned or lru."`
+
+	Access adminFlags `embed:""`
 
 	Bus  bus.Config `embed:""`
 	Name string     `help:"The store's name on the bus. The default is the machine's."`
@@ -39,6 +39,11 @@ const defaultDiskSize = 16 << 30
 
 func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 	controller, err := c.check()
+	if err != nil {
+		return err
+	}
+	files := new(access.Files)
+	admin, err := c.Access.load(files)
 	if err != nil {
 		return err
 	}
@@ -54,7 +59,7 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 			return fmt.Errorf("--disk-dir: %w", err)
 		}
 	}
-	port, err := net.Listen("tcp", c.Admin)
+	port, err := admin.Listen(c.Admin, log)
 	if err != nil {
 		if config.Disk != nil {
 			config.Disk.Close()
@@ -77,14 +82,10 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 			return err
 		}
 	}
-	admin := &http.Server{Handler: controller.Handler(), ReadTimeout: 30 * time.Second, ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelWarn)}
-	defer admin.Close()
-	go func() {
-		if err := admin.Serve(port); err != http.ErrServerClosed {
-			log.Error("stopped listening", "address", c.Admin, "error", err)
-		}
-	}()
-	log.Info("storing", "socket", c.Socket, "admin", "http://"+port.Addr().String(), "host", humanize.IBytes(uint64(c.HostSize)), "disk", humanize.IBytes(uint64(c.DiskSize)))
+	defer port.Close() // Before the store.
+	go port.Serve(controller.Handler(files))
+	go files.Run(ctx, log)
+	log.Info("storing", "socket", c.Socket, "admin", port.URL, "host", humanize.IBytes(uint64(c.HostSize)), "disk", humanize.IBytes(uint64(c.DiskSize)))
 	controller.Store.Serve(ctx, socket)
 	log.Info("shutting down")
 	return nil

@@ -8,6 +8,8 @@ import (
 	"os"
 	"sync"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/access"
 )
 
 const (
@@ -15,8 +17,11 @@ const (
 	maxBufferBits = 23 // 8 MiB. Larger buffers are not kept.
 	// trustedLength is the most that is set aside for a body before it arrives.
 	trustedLength = 1 << 20
-	// bodyTimeout bounds the time that a client may take to send a body.
-	bodyTimeout = 5 * time.Minute
+	// maxTrusted is how many bodies at once get that trust. The rest get memory as
+	// their bytes come, so that clients who promise much and send nothing hold little.
+	maxTrusted = 64
+	// smallBody is the length below which a body is always trusted.
+	smallBody = 16 << 10
 )
 
 // A buffer is pooled by size, so that a small request never holds a large one's memory.
@@ -95,15 +100,21 @@ func (m *meter) Read(b []byte) (int, error) {
 func (m *meter) release() { m.proxy.bodyBytes.Add(-m.bytes) }
 
 // readBody reads a request's whole body through its meter. The caller frees it.
-func (p *Proxy) readBody(w http.ResponseWriter, r *http.Request, metered *meter) (*buffer, *failure) {
+func (p *Proxy) readBody(_ http.ResponseWriter, r *http.Request, metered *meter) (*buffer, *failure) {
 	if r.ContentLength > p.MaxBody {
 		return nil, p.tooLarge()
 	}
-	// net/http lifts the deadline when the body ends.
-	if r.ContentLength != 0 {
-		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout))
+	length := r.ContentLength
+	if length >= smallBody {
+		if p.bodyBytes.Load()+length > p.MaxBodyMemory {
+			return nil, p.tooManyBodies()
+		}
+		defer p.awaited.Add(-1)
+		if p.awaited.Add(1) > maxTrusted {
+			length = -1
+		}
 	}
-	body, err := readUpTo(metered, r.ContentLength, p.MaxBody)
+	body, err := readUpTo(metered, length, p.MaxBody)
 	if errors.Is(err, io.EOF) {
 		return body, nil
 	}
@@ -112,13 +123,17 @@ func (p *Proxy) readBody(w http.ResponseWriter, r *http.Request, metered *meter)
 	case err == nil:
 		return nil, p.tooLarge()
 	case errors.Is(err, errBodyMemory):
-		f := fail(http.StatusTooManyRequests, "router_full", "the router already holds %d bytes of requests (--max-body-memory)", p.MaxBodyMemory)
-		f.retryAfter = time.Second
-		return nil, f
+		return nil, p.tooManyBodies()
 	case errors.Is(err, os.ErrDeadlineExceeded):
-		return nil, fail(http.StatusRequestTimeout, "request_timeout", "the request body did not arrive within %v", bodyTimeout)
+		return nil, fail(http.StatusRequestTimeout, "request_timeout", "the request body did not arrive within %v", access.RequestTimeout)
 	}
 	return nil, fail(http.StatusBadRequest, "invalid_body", "reading the request body: %v", err)
+}
+
+func (p *Proxy) tooManyBodies() *failure {
+	f := fail(http.StatusTooManyRequests, "router_full", "the router is at its limit of %d bytes of requests held at once (--max-body-memory)", p.MaxBodyMemory)
+	f.retryAfter = time.Second
+	return f
 }
 
 func (p *Proxy) tooLarge() *failure {

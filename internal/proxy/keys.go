@@ -2,111 +2,126 @@ package proxy
 
 import (
 	"crypto/sha256"
-	"crypto/subtle"
 	"encoding/hex"
-	"errors"
 	"net/http"
-	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/access"
+	"github.com/stoker-llm/stoker/internal/prompt"
 )
 
 // Access says who may use the front door.
 type Access struct {
-	// Keys admit clients. With none, everyone is admitted.
-	Keys []Key
+	// Keyring admits clients. If it is nil, everyone is admitted.
+	Keyring *access.Keyring
+	// Keys make the Keyring if there is none.
+	Keys []access.Key
+	// SaltPerKey gives each key's prompts a cache salt of their own.
+	SaltPerKey bool
+	// TenantSecret keys the hash by which a client with no checked key is known to other routers.
+	TenantSecret string
 }
 
+// ParseKey is access.ParseKey.
+func ParseKey(text string) (access.Key, error) { return access.ParseKey(text) }
+
 // gate is the state that admission keeps between requests.
-type gate struct{}
+type gate struct {
+	// awaited counts the large bodies that are still arriving.
+	awaited atomic.Int32
+}
 
 // openGate runs once, from New.
-func (p *Proxy) openGate() {}
+func (p *Proxy) openGate() {
+	if p.Keyring == nil && len(p.Keys) > 0 {
+		p.Keyring = access.NewKeyring(p.Keys, "")
+	}
+	if p.Keyring != nil {
+		p.Metrics.MustRegister(p.Keyring)
+	}
+}
 
 // admission is what is known of a request's client.
-type admission struct{ key *Key }
+type admission struct {
+	client  *access.Client // Nil when the router uses no keys.
+	limited bool
+}
 
 // admit runs before the body is read.
 func (x *exchange) admit() (f *failure) {
-	x.key, f = x.authenticate(x.r.Header)
+	if x.client, f = x.authenticate(x.r.Header); x.client == nil {
+		return f
+	}
+	if over := x.client.Admit(x.arrived); over != nil {
+		x.limited = true
+		f = fail(http.StatusTooManyRequests, "rate_limit_exceeded", "this API key is over its limit of %s", over.Limit)
+		f.retryAfter = max(over.RetryAfter, time.Second)
+	}
 	return f
 }
 
-// salt returns the cache salt to put in place of the client's own, or "" to leave the body alone.
-func (x *exchange) salt(string) string { return "" }
-
-// account charges a finished request to its key.
-func (x *exchange) account(*Report) {}
-
-// keyed reports whether clients' credentials stop at the router.
-func (p *Proxy) keyed() bool { return len(p.Keys) > 0 }
-
-func (x *exchange) mayPin() bool        { return x.key == nil || x.key.MayPin }
-func (x *exchange) mayPrioritize() bool { return x.key == nil || x.key.MayPrioritize }
-
-// A Key admits a client, and says which steering headers it may send.
-type Key struct {
-	digest        [sha256.Size]byte
-	MayPin        bool
-	MayPrioritize bool
-}
-
-// ParseKey reads "SECRET[,pin][,priority]". Its errors never quote the text.
-func ParseKey(text string) (Key, error) {
-	parts := strings.Split(text, ",")
-	secret := strings.TrimSpace(parts[0])
-	if secret == "" {
-		return Key{}, errors.New("an API key is empty")
-	}
-	key := Key{digest: sha256.Sum256([]byte(secret))}
-	for _, right := range parts[1:] {
-		switch strings.TrimSpace(right) {
-		case "pin":
-			key.MayPin = true
-		case "priority":
-			key.MayPrioritize = true
-		default:
-			return Key{}, errors.New("an API key has the form SECRET[,pin][,priority]; give the flag once for each key")
-		}
-	}
-	return key, nil
-}
-
-// authenticate returns the request's key, or nil when the router uses none.
-func (p *Proxy) authenticate(header http.Header) (*Key, *failure) {
-	if len(p.Keys) == 0 {
+// authenticate returns the holder of the request's key, or nil when the router uses none.
+func (p *Proxy) authenticate(header http.Header) (*access.Client, *failure) {
+	if !p.keyed() {
 		return nil, nil
 	}
-	digest := sha256.Sum256([]byte(credential(header)))
-	var found *Key
-	for i := range p.Keys {
-		if subtle.ConstantTimeCompare(digest[:], p.Keys[i].digest[:]) == 1 {
-			found = &p.Keys[i]
+	if client := p.Keyring.Find(access.Credential(header)); client != nil {
+		return client, nil
+	}
+	return nil, fail(http.StatusUnauthorized, "invalid_api_key", "the API key is missing or wrong")
+}
+
+// salt returns the cache salt to put in place of the client's own, or "" to leave the body alone.
+func (x *exchange) salt(own string) string {
+	if !x.SaltPerKey || x.client == nil {
+		return ""
+	}
+	return x.client.Salt(own)
+}
+
+// account charges a finished request to its key.
+func (x *exchange) account(r *Report) {
+	if x.client == nil {
+		return
+	}
+	result := access.Failed
+	if r.Served {
+		result = access.Served
+	} else if x.limited {
+		result = access.RateLimited
+	}
+	var used access.Tokens
+	// Hanging up saves a client nothing of what the engine has already done.
+	if r.Reservation != nil && x.api != prompt.Other && (r.Served || r.Status == statusHungUp || r.OutputTokens > 0) {
+		used = access.Tokens{Prompt: r.PromptTokens, Cached: max(r.CachedTokens, 0), Output: max(r.OutputTokens, 0)}
+		if used.Prompt < 0 {
+			used.Prompt = r.Reservation.PromptTokens
 		}
 	}
-	if found == nil {
-		return nil, fail(http.StatusUnauthorized, "invalid_api_key", "the API key is missing or wrong")
-	}
-	return found, nil
+	x.client.Account(r.Ended, result, used)
 }
 
-func credential(header http.Header) string {
-	if scheme, secret, ok := strings.Cut(header.Get("Authorization"), " "); ok && strings.EqualFold(scheme, "Bearer") {
-		return strings.TrimSpace(secret)
-	}
-	return header.Get("X-Api-Key")
-}
+// keyed reports whether clients' credentials stop at the router.
+func (p *Proxy) keyed() bool { return p.Keyring != nil }
+
+func (x *exchange) mayPin() bool        { return x.client == nil || x.client.MayPin }
+func (x *exchange) mayPrioritize() bool { return x.client == nil || x.client.MayPrioritize }
 
 // tenant names the party whose share of the queue a request uses. The name is
-// a hash, so it is short and holds no secret. A client with a checked key
-// cannot claim further shares by naming tenants.
+// short, holds no secret and is the same on every router. A client with a
+// checked key cannot claim further shares by naming tenants.
 func (x *exchange) tenant() string {
-	header, key := x.r.Header, x.key
-	name := header.Get(tenantHeader)
-	if name == "" || key != nil {
-		name = credential(header)
+	if x.client != nil {
+		return x.client.Tenant
+	}
+	name := x.r.Header.Get(tenantHeader)
+	if name == "" {
+		name = access.Credential(x.r.Header)
 	}
 	if name == "" {
 		return ""
 	}
-	digest := sha256.Sum256([]byte(name)) // Not seeded, as every router must give the same.
+	digest := sha256.Sum256([]byte(x.TenantSecret + name))
 	return hex.EncodeToString(digest[:6])
 }

@@ -1,50 +1,48 @@
 package server
 
 import (
-	"errors"
-	"log/slog"
-	"net"
+	"context"
+	"crypto/tls"
 	"net/http"
-	"time"
 
-	"github.com/stoker-llm/stoker/internal/leanconn"
-)
-
-const (
-	maxHeaderBytes = 64 << 10
-	headerTimeout  = 30 * time.Second
-	idleTimeout    = 5 * time.Minute
+	"github.com/stoker-llm/stoker/internal/access"
 )
 
 // Security guards the two ports.
-type Security struct{}
-
-func (s *Server) listenFront(cfg *Config, handler http.Handler) (err error) {
-	s.front, s.URL, err = s.listen(cfg.Listen, handler, cfg.Log)
-	return err
+type Security struct {
+	// TLS, if not nil, makes the front door an https port.
+	TLS *tls.Config
+	// MaxConnections bounds the front door's. Zero means the default of access.PortConfig.
+	MaxConnections int
+	AdminAccess    access.Admin
+	// Files, if not nil, are read again for as long as the server runs.
+	Files *access.Files
 }
 
-func (s *Server) listenAdmin(cfg *Config, handler http.Handler) (err error) {
-	s.admin, s.AdminURL, err = s.listen(cfg.Admin, http.NewCrossOriginProtection().Handler(handler), cfg.Log)
-	return err
-}
-
-func (s *Server) listen(address string, handler http.Handler, log *slog.Logger) (*http.Server, string, error) {
-	if address == "" { // It would mean every interface.
-		return nil, "", errors.New("the address is empty")
-	}
-	listener, err := net.Listen("tcp", address)
-	if err != nil {
-		return nil, "", err
-	}
-	server := &http.Server{
-		Handler: handler, ErrorLog: slog.NewLogLogger(log.Handler(), slog.LevelWarn),
-		MaxHeaderBytes: maxHeaderBytes, ReadHeaderTimeout: headerTimeout, IdleTimeout: idleTimeout,
-	}
-	s.serving.Go(func() {
-		if err := server.Serve(leanconn.Listener{Listener: listener}); err != http.ErrServerClosed {
-			log.Error("stopped listening", "address", address, "error", err)
-		}
+func (s *Server) listenFront(cfg *Config, handler http.Handler) error {
+	port, err := access.Listen(access.PortConfig{
+		Address: cfg.Listen, TLS: cfg.TLS, MaxConnections: cfg.MaxConnections, LimitFlag: "--max-connections", Log: cfg.Log,
 	})
-	return server, "http://" + listener.Addr().String(), nil
+	if err != nil {
+		return err
+	}
+	s.front, s.URL = port.Server, port.URL
+	s.serving.Go(func() { port.Serve(handler) })
+	if files, log := cfg.Files, cfg.Log; files != nil {
+		cfg.Proxy.Metrics.MustRegister(files)
+		ctx, cancel := context.WithCancel(context.Background())
+		s.closers = append(s.closers, cancel)
+		go files.Run(ctx, log)
+	}
+	return nil
+}
+
+func (s *Server) listenAdmin(cfg *Config, handler http.Handler) error {
+	port, err := cfg.AdminAccess.Listen(cfg.Admin, cfg.Log)
+	if err != nil {
+		return err
+	}
+	s.admin, s.AdminURL = port.Server, port.URL
+	s.serving.Go(func() { port.Serve(handler) })
+	return nil
 }

@@ -20,12 +20,14 @@ import (
 // maxBody bounds a request. It holds some 180,000 hashes.
 const maxBody = 4 << 20
 
-// Handler returns the routes of the store's admin port. It refuses changes that
-// another site's page asks of a browser.
-func (c *Controller) Handler() http.Handler {
+// Handler returns the routes of the store's admin port, whose metrics include
+// those of the collectors. It checks no caller: serve it on an access.Admin's port.
+func (c *Controller) Handler(more ...prometheus.Collector) http.Handler {
 	metrics := prometheus.NewRegistry()
 	metrics.MustRegister(collector{c.Store}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	metrics.MustRegister(more...)
 	mux := http.NewServeMux()
+	mux.HandleFunc("GET /live", func(http.ResponseWriter, *http.Request) {})
 	mux.Handle("GET /pools", c.route(OpStatus))
 	mux.Handle("GET /pools/{tier}", c.route(OpStatus))
 	mux.Handle("POST /pools/reset", c.route(OpReset))
@@ -34,7 +36,7 @@ func (c *Controller) Handler() http.Handler {
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		respond(w, nil, refuse(http.StatusNotFound, "there is no route %.20s %.200q; a store has /pools and /metrics", r.Method, r.URL.Path))
 	})
-	return http.NewCrossOriginProtection().Handler(mux)
+	return mux
 }
 
 // The operations.
