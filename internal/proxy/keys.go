@@ -125,3 +125,11 @@ func (x *exchange) tenant() string {
 	digest := sha256.Sum256([]byte(x.TenantSecret + name))
 	return hex.EncodeToString(digest[:6])
 }
+
+// owner names the party that alone may reach the responses which this request stores, or is "" if any may.
+func (x *exchange) owner() string {
+	if x.client == nil {
+		return ""
+	}
+	return x.client.Tenant
+}
