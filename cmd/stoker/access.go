@@ -47,7 +47,7 @@ func (c *accessFlags) apply(_ context.Context, config *server.Config) (err error
 	if config.Fleet.EngineTLS, err = c.EngineTLS.load(); err != nil {
 		return err
 	}
-	config.Files = &c.EngineTLS.files
+	config.Files = c.EngineTLS.files
 	if config.TLS, err = config.Files.Certificate("--tls-", c.TLSCert, c.TLSKey); err != nil {
 		return err
 	}
@@ -132,12 +132,13 @@ type engineTLSFlags struct {
 	Cert string `name:"engine-tls-cert" placeholder:"FILE" help:"Certificate to present to https engines. It is watched for changes."`
 	Key  string `name:"engine-tls-key" placeholder:"FILE" help:"Private key of --engine-tls-cert."`
 
-	// files keeps the certificate fresh while it runs.
-	files access.Files
+	// files is set by load, and keeps the certificate fresh while it runs.
+	files *access.Files
 }
 
 // load returns nil when no flag is set.
 func (c *engineTLSFlags) load() (*tls.Config, error) {
+	c.files = new(access.Files)
 	config, err := c.files.Certificate("--engine-tls-", c.Cert, c.Key)
 	if err != nil || c.CA == "" {
 		return config, err
