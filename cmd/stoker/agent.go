@@ -43,11 +43,6 @@ func (c *agentCommand) Run(ctx context.Context, log *slog.Logger) error {
 	defer running.Close()
 	log.Info("agent started", "worker", spec.ID, "advertise", spec.Advertise, "instance", running.Instance(), "listen", running.URL)
 	<-ctx.Done()
-	log.Info("draining", "grace", c.ShutdownGrace)
-	grace, cancel := context.WithTimeout(context.Background(), c.ShutdownGrace)
-	defer cancel()
-	if !running.Drain(grace) {
-		log.Warn("the engine may still have requests at the end of --shutdown-grace")
-	}
+	drainWithin(c.ShutdownGrace, running.Drain, log)
 	return nil
 }

@@ -11,7 +11,8 @@ import (
 
 type overloadFlags struct {
 	MaxQueue      int           `placeholder:"N" help:"Most requests that may wait at the router; more get 429."`
-	ShutdownGrace time.Duration `default:"30s" help:"How long running requests may take to finish after SIGTERM."`
+	ShutdownGrace time.Duration `default:"30s" help:"How long running and queued requests may take to finish after SIGTERM."`
+	ShutdownDelay time.Duration `default:"3s" help:"How long after SIGTERM new requests are still served, while load balancers notice that /health fails. At most half of --shutdown-grace counts."`
 }
 
 func (c *overloadFlags) apply(_ context.Context, config *server.Config) error {
@@ -20,16 +21,23 @@ func (c *overloadFlags) apply(_ context.Context, config *server.Config) error {
 		return errors.New("--max-queue must not be negative")
 	case c.ShutdownGrace < 0:
 		return errors.New("--shutdown-grace must not be negative")
+	case c.ShutdownDelay < 0:
+		return errors.New("--shutdown-delay must not be negative")
 	}
-	config.Route.MaxQueue = c.MaxQueue
+	config.Route.MaxQueue, config.ShutdownDelay = c.MaxQueue, min(c.ShutdownDelay, c.ShutdownGrace/2)
 	return nil
 }
 
 func (c *overloadFlags) shutDown(router *server.Server, log *slog.Logger) {
-	log.Info("shutting down", "grace", c.ShutdownGrace)
-	grace, cancel := context.WithTimeout(context.Background(), c.ShutdownGrace)
+	drainWithin(c.ShutdownGrace, router.Shutdown, log)
+}
+
+// drainWithin gives drain the grace to see requests to their end.
+func drainWithin(grace time.Duration, drain func(context.Context) (finished bool), log *slog.Logger) {
+	log.Info("draining", "grace", grace)
+	ctx, cancel := context.WithTimeout(context.Background(), grace)
 	defer cancel()
-	if !router.Shutdown(grace) {
+	if !drain(ctx) {
 		log.Warn("requests were still running at the end of --shutdown-grace")
 	}
 }

@@ -27,6 +27,11 @@ type Worker struct {
 	Ranks           int         `json:"ranks,omitempty"`
 	BlockSize       int         `json:"block_size,omitempty"`
 	CacheTokens     int         `json:"cache_tokens,omitempty"`
+	HostBlocks      int         `json:"host_blocks,omitempty"`
+	DiskBlocks      int         `json:"disk_blocks,omitempty"`
+	Silent          bool        `json:"silent,omitempty"`
+	Recovering      bool        `json:"recovering,omitempty"`
+	Ejections       int         `json:"ejections,omitempty"`
 	Problem         string      `json:"problem,omitempty"`
 	Warnings        []string    `json:"warnings,omitempty"`
 	SilentRanks     []uint32    `json:"silent_ranks,omitempty"`
@@ -47,6 +52,7 @@ func describe(w *fleet.Worker) Worker {
 		ID: w.ID, URL: w.URL, Models: append([]string{}, s.Models...), State: s.State, InFlight: s.InFlight,
 		IndexedBlocks: s.IndexedBlocks, Index: "events",
 		Engine: s.Info.Kind, Ranks: s.Info.Ranks, CacheTokens: s.Info.CapacityTokens,
+		HostBlocks: s.HostBlocks, DiskBlocks: s.DiskBlocks, Silent: s.Silent, Recovering: s.Recovering, Ejections: s.Ejections,
 		Problem: s.Problem, Warnings: s.Info.Warnings, SilentRanks: s.SilentRanks, MismatchedRanks: s.MismatchedRanks,
 	}
 	if s.Info.Kind != "" {
@@ -54,6 +60,7 @@ func describe(w *fleet.Worker) Worker {
 	}
 	if !s.Events {
 		worker.IndexedBlocks, worker.Index = s.PredictedBlocks, "predicted"
+		worker.HostBlocks, worker.DiskBlocks = 0, 0
 	}
 	return worker
 }
@@ -92,10 +99,18 @@ func (a admin) addWorker(r *http.Request) (int, any) {
 }
 
 // removeWorker answers 200 when the worker has gone, and 202 while it drains.
+// With ?grace=, requests that outlast that time are broken off.
 func (a admin) removeWorker(r *http.Request) (int, any) {
 	w := a.Fleet.Worker(r.PathValue("id"))
 	if w == nil {
 		return http.StatusNotFound, fmt.Errorf("there is no worker %.200q", r.PathValue("id"))
+	}
+	if query := r.URL.Query(); query.Has("grace") {
+		grace, err := time.ParseDuration(query.Get("grace"))
+		if err != nil || grace < 0 {
+			return http.StatusBadRequest, fmt.Errorf("grace is %.40q, and not a time such as 30s", query.Get("grace"))
+		}
+		w.DrainWithin(grace)
 	}
 	gone := w.Drain()
 	worker := describe(w)

@@ -47,7 +47,7 @@ func (f *Fleet) publish() {
 	var added []func()
 	starting := false
 	for _, w := range f.sortedWorkers() {
-		c.ready, starting = c.ready || w.state == Ready, starting || w.state == Starting
+		c.ready, starting = c.ready || w.standing.Routable || w.standing.Standby, starting || w.state == Starting
 		for _, model := range w.info.Models {
 			v := view{space: w.config.Space}
 			// Models that share a worker's index are kept apart as adapters are.

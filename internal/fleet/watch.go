@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
@@ -18,6 +19,9 @@ const (
 	// maxTimeouts is how many health checks in a row may time out. A busy
 	// engine answers late; a dead one refuses, or says that it is unhealthy.
 	maxTimeouts = 3
+	// maxSilence is how long an engine may give no sign of life during a health
+	// check before new requests avoid it.
+	maxSilence = 2 * time.Second
 )
 
 var errRestarted = errors.New("the engine restarted")
@@ -40,7 +44,7 @@ func (w *Worker) watch() {
 		if errors.Is(err, errRestarted) {
 			continue
 		}
-		w.setDown(err)
+		w.setDown(err, errors.Is(err, syscall.ECONNREFUSED))
 		if limit := w.fleet.FrozenTimeout; limit > 0 && timedOut(err) && time.Since(swept) >= limit {
 			swept = time.Now()
 			w.Conns.AbortSilent()
@@ -85,7 +89,7 @@ func (w *Worker) adopt(info engine.Info) {
 		next = w.newFeed(info.Sources)
 	}
 	w.change(func() {
-		w.info, w.feed, w.problem = info, next, ""
+		w.info, w.feed, w.problem, w.silent = info, next, "", false
 		if w.state != Draining {
 			w.state = Ready
 		}
@@ -123,6 +127,7 @@ func (w *Worker) pollLoad(ctx context.Context, started time.Time) error {
 			if !load.Started.IsZero() && !started.IsZero() && !load.Started.Equal(started) {
 				return errRestarted
 			}
+			w.stirred.Store(true)
 			w.route.takeLoad(load)
 		}
 		w.checkFeed()
@@ -149,7 +154,7 @@ func (w *Worker) pollHealth(ctx context.Context) error {
 		if status := w.Status(); status.State == Down {
 			return errors.New(status.Problem)
 		}
-		err := w.check(ctx)
+		err := w.listenDuring(func() error { return w.check(ctx) })
 		switch replied := w.replied.Swap(false); {
 		case err == nil:
 			timeouts = 0
@@ -166,11 +171,31 @@ func (w *Worker) pollHealth(ctx context.Context) error {
 	return ctx.Err()
 }
 
+// listenDuring runs a health check, and has the worker count as silent for as
+// long as that takes with no other sign of life.
+func (w *Worker) listenDuring(check func() error) error {
+	done := make(chan error, 1)
+	w.stirred.Store(false)
+	go func() { done <- check() }()
+	for {
+		select {
+		case err := <-done:
+			if !timedOut(err) || w.stirred.Load() {
+				w.setSilent(false)
+			}
+			return err
+		case <-time.After(maxSilence):
+			w.setSilent(!w.stirred.Swap(false))
+		}
+	}
+}
+
 // check asks after the engine's health, and picks up adapters that came or went.
 func (w *Worker) check(ctx context.Context) error {
 	if err := w.health(ctx); err != nil {
 		return err
 	}
+	w.stirred.Store(true)
 	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
 	defer cancel()
 	if models, err := w.client.Models(ctx); err == nil && len(models) > 0 {

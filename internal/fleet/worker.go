@@ -19,7 +19,8 @@ import (
 // predictionBlockSize cuts prompts for an engine that does not say how it does.
 const predictionBlockSize = 16
 
-// A State says whether a worker gets requests. Only a Ready one does.
+// A State says whether a worker gets requests. Only a Ready one does, unless
+// its model has none.
 type State string
 
 // The states.
@@ -27,6 +28,7 @@ const (
 	Starting State = "starting" // It has never answered.
 	Ready    State = "ready"
 	Down     State = "down"
+	Ejected  State = "ejected"  // It has failed requests that others serve.
 	Draining State = "draining" // It leaves when its requests have ended.
 )
 
@@ -46,7 +48,9 @@ type Worker struct {
 	store   *follow.Follower // Nil unless the spec names a store.
 	log     *slog.Logger
 	ranked  atomic.Bool
-	replied atomic.Bool   // A client's request got a reply since the last health check.
+	replied atomic.Bool // A client has heard from the engine since the last health check.
+	stirred atomic.Bool // It has given any sign of life since the last health check began.
+	conduct conduct
 	recheck chan struct{} // Asks for a health check now.
 	ctx     context.Context
 	stop    context.CancelFunc
@@ -57,7 +61,11 @@ type Worker struct {
 	problem string // Why it is not ready.
 	info    engine.Info
 	feed    *feed
-	config  route.WorkerConfig // What the router was last told.
+	verdict
+	drainBy time.Time // When a drain breaks off what is left, or zero.
+	// What the router was last told.
+	config   route.WorkerConfig
+	standing route.Standing
 }
 
 func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
@@ -83,64 +91,6 @@ func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
 // Ranked reports whether requests must name a data-parallel rank.
 func (w *Worker) Ranked() bool { return w.ranked.Load() }
 
-// Replied notes that the engine answered a client, and so is alive however
-// slowly it answers health checks.
-func (w *Worker) Replied() { w.replied.Store(true) }
-
-// Succeeded notes that the engine served a request to its end.
-func (w *Worker) Succeeded() {}
-
-// Failed notes that the engine broke off, stalled or failed a request.
-func (w *Worker) Failed(error) {}
-
-// Unreachable takes the worker out of routing until it answers a probe.
-func (w *Worker) Unreachable(cause error) {
-	w.setDown(cause)
-	select {
-	case w.recheck <- struct{}{}:
-	default:
-	}
-}
-
-// Drain gives the worker no new requests, and removes it when those in flight
-// have ended. The channel is closed once it has gone.
-func (w *Worker) Drain() <-chan struct{} {
-	w.change(func() {
-		if w.state != Draining && w.ctx.Err() == nil {
-			w.state = Draining
-			w.fleet.tasks.Go(w.stopWhenIdle)
-		}
-	})
-	return w.gone
-}
-
-func (w *Worker) stopWhenIdle() {
-	for draining := true; draining; draining = draining && sleep(w.ctx, 20*time.Millisecond, nil) {
-		w.fleet.mu.Lock() // Resume must not come between the check and the stop.
-		if draining = w.state == Draining; draining && w.route.Status().InFlight == 0 {
-			w.stop()
-		}
-		w.fleet.mu.Unlock()
-	}
-}
-
-// Resume undoes Drain, and keeps what is known of the worker's cache. It
-// reports false if the worker has gone or is about to.
-func (w *Worker) Resume() (stays bool) {
-	w.change(func() {
-		switch stays = w.ctx.Err() == nil; {
-		case !stays || w.state != Draining:
-		case len(w.info.Models) == 0:
-			w.state = Starting
-		case w.problem != "":
-			w.state = Down
-		default:
-			w.state = Ready
-		}
-	})
-	return stays
-}
-
 // leave removes a worker whose background work has stopped.
 func (w *Worker) leave() {
 	w.Conns.Close()
@@ -158,18 +108,6 @@ func (w *Worker) leave() {
 	close(w.gone)
 }
 
-func (w *Worker) setDown(cause error) {
-	w.change(func() {
-		if w.state == Ready || w.state == Starting && w.problem == "" {
-			w.log.Warn("worker does not answer; it gets no requests until it does", "error", cause)
-		}
-		if w.state == Ready {
-			w.state = Down
-		}
-		w.problem = cause.Error()
-	})
-}
-
 // change makes an edit under the fleet's lock, and passes on what follows from
 // it to the router and the catalog.
 func (w *Worker) change(edit func()) {
@@ -177,18 +115,21 @@ func (w *Worker) change(edit func()) {
 	defer w.fleet.mu.Unlock()
 	was := w.state
 	edit()
-	config := w.routeConfig()
-	if w.state == was && sameConfig(config, w.config) {
+	if w.state == Ready && (was == Down || was == Ejected) {
+		w.welcomeBack(time.Now())
+	}
+	config, standing := w.routeConfig(), w.routeStanding()
+	if w.state == was && standing == w.standing && sameConfig(config, w.config) {
 		return
 	}
 	reindexed := config.Space != w.config.Space || config.Ranks != w.config.Ranks
-	w.config = config
+	w.config, w.standing = config, standing
 	w.ranked.Store(config.Ranks > 1)
 	w.route.Update(config)
 	if reindexed {
 		w.store.Describe(config.Space.Model, config.Ranks)
 	}
-	w.route.SetRoutable(w.state == Ready)
+	w.route.SetStanding(standing)
 	w.fleet.publish()
 }
 
@@ -239,8 +180,14 @@ type Status struct {
 	State State
 	// Problem says why the worker is not ready.
 	Problem string
-	Info    engine.Info
-	Models  []string
+	// Silent says that a health check is overdue, with no other sign of life.
+	Silent bool
+	// Recovering says that the worker is back, and does not yet get its full share.
+	Recovering bool
+	// Ejections counts the times that it was ejected.
+	Ejections int
+	Info      engine.Info
+	Models    []string
 	// BlockSize is the one in use, which events may have corrected.
 	BlockSize int
 	Eagle     bool
@@ -254,7 +201,11 @@ func (w *Worker) Status() Status {
 	w.fleet.mu.Lock()
 	status := Status{
 		State: w.state, Problem: w.problem, Info: w.info,
+		Silent: w.silent, Recovering: w.recovering(time.Now()), Ejections: w.ejections,
 		Models: w.config.Models, BlockSize: w.config.Space.BlockSize, Eagle: w.config.Space.Eagle, Events: w.config.Events,
+	}
+	if w.state == Ejected {
+		status.Problem = w.offence
 	}
 	streams := w.feed.streams
 	w.fleet.mu.Unlock()

@@ -1,24 +1,98 @@
 package proxy
 
 import (
+	"context"
 	"net/http"
+	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
+var errShuttingDown = &failure{
+	status: http.StatusServiceUnavailable, code: "shutting_down", message: "the router is shutting down", retryAfter: time.Second,
+}
+
 // draining is the state of a shutdown.
-type draining struct{}
+type draining struct {
+	unready atomic.Bool
+
+	mu          sync.Mutex
+	refusing    bool
+	running     map[*exchange]context.CancelCauseFunc
+	lastArrival time.Time
+}
+
+// Unready makes /health fail, and every later reply close its connection.
+// Requests are still served. It returns when the latest one came.
+func (p *Proxy) Unready() (lastArrival time.Time) {
+	d := &p.draining
+	d.unready.Store(true)
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.lastArrival
+}
+
+// Refuse answers every later request with 503. It returns how many earlier ones still run or wait.
+func (p *Proxy) Refuse() (running int) {
+	d := &p.draining
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.refusing = true
+	return len(d.running)
+}
+
+// Interrupt ends every request with an error that names the shutdown.
+func (p *Proxy) Interrupt() {
+	d := &p.draining
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, cancel := range d.running {
+		cancel(errShuttingDown)
+	}
+}
 
 // enter runs first for every request. Unless it fails, leave runs last.
-func (x *exchange) enter() *failure { return nil }
+func (x *exchange) enter() *failure {
+	d := &x.draining
+	if d.unready.Load() {
+		x.w.Header().Set("Connection", "close")
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.refusing {
+		return errShuttingDown
+	}
+	if d.running == nil {
+		d.running = map[*exchange]context.CancelCauseFunc{}
+	}
+	ctx, cancel := context.WithCancelCause(x.r.Context())
+	x.r, d.running[x], d.lastArrival = x.r.WithContext(ctx), cancel, x.arrived
+	return nil
+}
 
-func (x *exchange) leave() {}
+func (x *exchange) leave() {
+	d := &x.draining
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.running, x)
+}
 
 // interrupted says why the request's context has ended.
-func (x *exchange) interrupted() *failure { return errHungUp }
+func (x *exchange) interrupted() *failure {
+	if f, ok := context.Cause(x.r.Context()).(*failure); ok { //nolint:errorlint // Interrupt does not wrap it.
+		return f
+	}
+	return errHungUp
+}
 
 func (p *Proxy) health(w http.ResponseWriter, _ *http.Request) {
-	if !p.Fleet.Ready() {
+	switch {
+	case p.draining.unready.Load():
+		w.Header().Set("Connection", "close")
+		errShuttingDown.write(w, openAI)
+	case !p.Fleet.Ready():
 		routingFailure(route.ErrNoWorker, nil).write(w, openAI)
 	}
 }

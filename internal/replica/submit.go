@@ -35,10 +35,11 @@ type Waiter struct {
 // is as if the router's Submit had returned a Waiter, except that ready must not
 // call the Replica. Call Tick after it.
 //
-// Hold returns nil if there is nothing to gain. The caller then submits the
-// request itself, and the others hear of it once it has a worker.
+// Hold returns nil if there is nothing to gain, or if the others could not work
+// out the choice, as for a retry. The caller then submits the request itself,
+// and the others hear of it once it has a worker.
 func (r *Replica) Hold(now time.Time, req *route.Request, ready func(*route.Reservation, error)) *Waiter {
-	if !r.out.heard.Load() || !r.router.Queues() || req.Light || req.Pin != "" {
+	if !r.out.heard.Load() || !r.router.Queues() || req.Light || req.Pin != "" || req.Resumed || len(req.Avoid) > 0 {
 		return nil
 	}
 	r.mu.Lock()

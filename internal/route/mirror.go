@@ -137,13 +137,15 @@ func (m *Mirror) Place(now time.Time, worker string, rank uint32) (placed, guess
 	m.withdraw()
 	w := r.workers[worker]
 	c, err := r.survey(&m.req)
-	if err != nil || w == nil || !slices.Contains(c.targets, w.rank(rank)) {
+	if err != nil || w == nil || !slices.Contains(c.able, w.rank(rank)) {
 		return false, false
 	}
 	if !m.submitted {
 		c.arrive()
 	}
-	r.reserve(c, w.rank(rank))
+	t := w.rank(rank)
+	t.credit = t.saving() // It may be one that this router would have avoided.
+	r.send(c, t)
 	m.placed = true
 	return true, false
 }

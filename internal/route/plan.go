@@ -114,7 +114,7 @@ func (r *Router) plan(w *Waiter) {
 	if c.sends(t) {
 		l.served += turn
 		*l.clock = max(*l.clock, l.served)
-		q.finish(w, r.reserve(c, t), nil)
+		q.finish(w, r.send(c, t), nil)
 		return
 	}
 	l.next++

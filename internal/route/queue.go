@@ -2,6 +2,7 @@ package route
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"time"
 )
@@ -12,6 +13,8 @@ const (
 	patience = 5
 	// tickSeconds is the longest that a waiting request goes without a fresh look.
 	tickSeconds = 0.02
+	// resumedPriority is above any that a client can ask for.
+	resumedPriority = math.MaxInt
 )
 
 // A Waiter is a request in the queue.
@@ -82,16 +85,21 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	passesNobody := q.length == 0 || t.wanted == 0 && (c.pool.waiting == 0 || c.pool.spare)
 	if !r.policy.queues || req.Light || req.Pin != "" || passesNobody && c.sends(t) {
 		defer r.mu.Unlock()
-		return r.reserve(c, t), nil, nil
+		return r.send(c, t), nil, nil
 	}
 	w := &Waiter{router: r, req: req, work: t.own(), wants: t}
 	w.due = r.now + patience*w.work
-	q.push(w, laneKey{c.pool, req.Tenant, req.Priority})
+	key := laneKey{c.pool, req.Tenant, req.Priority}
+	if req.Resumed {
+		key.priority = resumedPriority
+	}
+	q.push(w, key)
 	r.serve()
 	if q.length > r.config.MaxQueue {
-		loser := q.leastDeserving(w)
-		q.refused += loser.req.own()
-		q.finish(loser, nil, &QueueFullError{RetryAfter: loser.lane.pool.drainTime(q)})
+		if loser := q.leastDeserving(w); !loser.req.Resumed {
+			q.refused += loser.req.own()
+			q.finish(loser, nil, &QueueFullError{RetryAfter: loser.lane.pool.drainTime(q)})
+		}
 	}
 	if w.lane == nil {
 		r.unlock()

@@ -91,7 +91,7 @@ func (r *Router) Reserve(now time.Time, req *Request) (*Reservation, error) {
 		return nil, err
 	}
 	c.arrive()
-	return r.reserve(c, r.pick(c)), nil
+	return r.send(c, r.pick(c)), nil
 }
 
 // An Explanation shows how a request would be placed.
@@ -132,9 +132,10 @@ func (r *Router) Peek(now time.Time, req *Request) (Explanation, error) {
 		PromptTokens: chosen.space.prompt.Tokens,
 		Chosen:       chosen.worker.id,
 		ChosenRank:   chosen.source.Rank,
-		Workers:      make([]Candidate, len(c.targets)),
+		Workers:      make([]Candidate, len(c.able)),
 	}
-	for i, t := range c.targets {
+	for i, t := range c.able {
+		t.credit = t.saving()
 		size := t.space.key.BlockSize
 		cost, _ := c.cost(t)
 		e.Workers[i] = Candidate{

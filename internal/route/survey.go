@@ -17,6 +17,8 @@ type pool struct {
 	targets    []*target
 	spaces     []*space
 	minContext int
+	starting   []*Worker // Those in a slow start.
+	silent     bool      // Some target's worker is.
 
 	poolQueue
 }
@@ -27,10 +29,14 @@ func (p *pool) refresh() {
 		return
 	}
 	p.stale, p.targets, p.spaces, p.minContext = false, nil, nil, math.MaxInt
-	p.spare = false
+	p.spare, p.starting, p.silent = false, nil, false
+	served := slices.ContainsFunc(p.workers, func(w *Worker) bool { return w.standing == Standing{Routable: true} })
 	for _, w := range p.workers {
-		if !w.routable {
+		if !w.standing.Routable && (served || !w.standing.Standby) {
 			continue
+		}
+		if p.silent = p.silent || w.standing.Silent; w.startsSlowly() {
+			p.starting = append(p.starting, w)
 		}
 		p.targets = append(p.targets, w.ranks...)
 		if !slices.Contains(p.spaces, w.space) {
@@ -49,12 +55,14 @@ type choice struct {
 	req     *Request
 	pool    *pool
 	targets []*target
+	able    []*target // Those, and the ones that narrow left out.
 
 	outlook
+	longest prefixes
 
-	fitting   []*target
-	matches   []index.Match
-	predicted []index.Prediction
+	fitting, wanted []*target
+	matches         []index.Match
+	predicted       []index.Prediction
 }
 
 // An overlap counts the blocks of a prompt that a target holds.
@@ -75,7 +83,7 @@ func (r *Router) survey(req *Request) (*choice, error) {
 	c.router, c.req, c.pool, c.targets = r, req, p, p.targets
 	if req.Pin != "" {
 		var err error
-		if c.targets, err = r.pinned(req); err != nil {
+		if c.targets, err = r.pinned(p, req); err != nil {
 			return nil, err
 		}
 	}
@@ -101,19 +109,22 @@ func (r *Router) survey(req *Request) (*choice, error) {
 	for _, t := range c.targets {
 		t.overlap = overlap{}
 	}
+	c.longest = prefixes{}
 	for _, s := range p.spaces {
 		c.match(s)
 	}
+	c.able = c.targets
+	c.narrow()
 	c.assess()
 	return c, nil
 }
 
-func (r *Router) pinned(req *Request) ([]*target, error) {
+func (r *Router) pinned(p *pool, req *Request) ([]*target, error) {
 	w := r.workers[req.Pin]
 	switch {
 	case w == nil || !w.serves(req.Model) || req.PinRank != nil && w.rank(*req.PinRank) == nil:
 		return nil, ErrUnknownPin
-	case !w.routable:
+	case !w.standing.Routable && !slices.Contains(p.targets, w.ranks[0]):
 		return nil, ErrPinNotRoutable
 	case req.PinRank != nil:
 		return w.ranks[*req.PinRank:][:1], nil
@@ -145,6 +156,7 @@ func (c *choice) match(s *space) {
 		m := &c.matches[i]
 		if t := r.target(m.Source); t != nil {
 			t.device, t.host, t.disk = int32(m.Device), int32(m.Host), int32(m.Disk)
+			c.longest.note(t, (m.Device+m.Host+m.Disk)*s.key.BlockSize)
 		}
 	}
 	c.predicted = s.predictions.Match(c.predicted[:0], r.clock(r.now), hashes)
@@ -152,6 +164,9 @@ func (c *choice) match(s *space) {
 		p := &c.predicted[i]
 		if t := r.target(p.Source); t != nil {
 			t.predicted = int32(p.Blocks)
+			if tokens := p.Blocks * s.key.BlockSize; tokens > c.longest.next && t.blind() {
+				c.longest.note(t, tokens)
+			}
 		}
 	}
 }

@@ -45,9 +45,10 @@ type Worker struct {
 	ranks   []*target
 	removed bool
 
-	routable bool
-	inFlight int
-	mirrored int // Those of inFlight that other routers sent.
+	standing  Standing
+	slowStart slowStart
+	inFlight  int
+	mirrored  int // Those of inFlight that other routers sent.
 }
 
 // Add registers a worker, which is not routable until SetRoutable says so.
@@ -90,18 +91,6 @@ func (w *Worker) Update(config WorkerConfig) {
 	w.change(func() { w.configure(config) })
 }
 
-// SetRoutable says whether the worker may be given new requests.
-func (w *Worker) SetRoutable(routable bool) {
-	w.change(func() {
-		if w.routable != routable {
-			w.routable = routable
-			for _, model := range w.config.Models {
-				w.router.pools[model].stale = true
-			}
-		}
-	})
-}
-
 // Remove forgets the worker and its blocks, and frees its id.
 func (w *Worker) Remove() {
 	w.change(func() {
@@ -113,7 +102,8 @@ func (w *Worker) Remove() {
 		w.leaveSpace()
 		delete(r.workers, w.id)
 		r.slots[uint32(w.indexID)] = slot{}
-		w.removed, w.routable = true, false
+		r.timers.stop(&w.slowStart.end)
+		w.removed, w.standing = true, Standing{}
 	})
 }
 
@@ -198,6 +188,8 @@ type WorkerStatus struct {
 	// those of other routers, and Foreign the further requests that the engine reports.
 	InFlight, Mirrored, Foreign    int
 	IndexedBlocks, PredictedBlocks int
+	// HostBlocks and DiskBlocks are those of IndexedBlocks that are not on the device.
+	HostBlocks, DiskBlocks int
 	// SilentRanks lists the ranks that should publish events, have served
 	// requests, and have published nothing. MismatchedRanks lists those whose
 	// events keep failing to match the prompts sent to them, which points to a
@@ -212,7 +204,7 @@ type WorkerStatus struct {
 func (w *Worker) Status() WorkerStatus {
 	w.router.mu.Lock()
 	defer w.router.mu.Unlock()
-	status := WorkerStatus{Routable: w.routable, InFlight: w.inFlight - w.mirrored, Mirrored: w.mirrored}
+	status := WorkerStatus{Routable: w.standing.Routable, InFlight: w.inFlight - w.mirrored, Mirrored: w.mirrored}
 	if w.removed {
 		return status
 	}
@@ -220,6 +212,8 @@ func (w *Worker) Status() WorkerStatus {
 	for _, t := range w.ranks {
 		status.Foreign += t.foreign
 		status.IndexedBlocks += w.space.index.Blocks(t.source)
+		host, disk := w.space.index.Offloaded(t.source)
+		status.HostBlocks, status.DiskBlocks = status.HostBlocks+host, status.DiskBlocks+disk
 		status.PredictedBlocks += w.space.predictions.Blocks(t.source)
 		switch {
 		case !w.config.Events || !t.blind():

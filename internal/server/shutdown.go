@@ -1,13 +1,42 @@
 package server
 
-import "context"
+import (
+	"context"
+	"time"
+)
+
+// farewell is how long clients get to take the last bytes of their replies.
+const farewell = time.Second
 
 // Drain says how the router shuts down.
-type Drain struct{}
+type Drain struct {
+	// ShutdownDelay is how long a load balancer may take to see /health fail.
+	ShutdownDelay time.Duration
+}
 
-// Shutdown stops taking requests, lets those that have begun finish until ctx
-// ends, and then closes everything. It reports whether all did finish.
-func (s *Server) Shutdown(ctx context.Context) bool {
+// Shutdown makes /health fail, and serves new requests for ShutdownDelay more.
+// It then refuses them, lets the rest finish until ctx ends, gives those still
+// running an error, and closes everything. It reports whether all did finish.
+func (s *Server) Shutdown(ctx context.Context) (finished bool) {
 	defer s.Close()
-	return s.front.Shutdown(ctx) == nil
+	// A router that has had no request for the delay is not being sent any.
+	if time.Since(s.proxy.Unready()) < s.drain.ShutdownDelay {
+		pause(ctx, s.drain.ShutdownDelay)
+	}
+	for s.proxy.Refuse() > 0 && ctx.Err() == nil {
+		pause(ctx, 10*time.Millisecond)
+	}
+	finished = s.proxy.Refuse() == 0
+	s.proxy.Interrupt()
+	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), farewell)
+	defer cancel()
+	_ = s.front.Shutdown(last) // Close ends the connections that it gives up on.
+	return finished
+}
+
+func pause(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
 }

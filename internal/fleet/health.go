@@ -1,0 +1,140 @@
+package fleet
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+// Times in poll intervals.
+const (
+	// An ejection lasts firstEjection, and twice as long each time up to
+	// maxDoublings. A worker that then serves for cleanSlate starts afresh.
+	firstEjection, maxDoublings, cleanSlate = 5, 6, 120
+	// slowStart is how long a worker that is back takes to get its full share.
+	slowStart = 10
+)
+
+// A verdict is what probes and requests have shown of a worker, besides its state.
+type verdict struct {
+	refuses   bool // It is Down because it takes no connections, so no request could succeed.
+	silent    bool
+	offence   string // Why it was last ejected.
+	ejections int
+	doublings int
+	backAt    time.Time // When it last came back.
+}
+
+// Replied notes that a client has heard from the engine, which is therefore
+// alive however slowly it answers health checks. It is cheap enough for every chunk.
+func (w *Worker) Replied() {
+	if !w.replied.Load() || !w.stirred.Load() {
+		w.replied.Store(true)
+		w.stirred.Store(true)
+	}
+}
+
+// Succeeded notes that the engine served a request to its end.
+func (w *Worker) Succeeded() { w.conduct.add(time.Now(), false) }
+
+// Failed notes that the engine broke off, stalled or failed a request. A worker
+// that does so clearly more than the others of its model is ejected for a while.
+func (w *Worker) Failed(cause error) {
+	now := time.Now()
+	w.conduct.add(now, true)
+	w.change(func() {
+		if own := w.conduct.get(); w.state == Ready && w.ctx.Err() == nil && own.suspect(now, w.recovering(now)) {
+			if peers, ejected := w.peers(); own.blamed(now, peers, ejected) {
+				w.eject(now, cause)
+			}
+		}
+	})
+}
+
+// Unreachable takes the worker out of routing until it answers a probe.
+func (w *Worker) Unreachable(cause error) {
+	w.setDown(cause, true)
+	select {
+	case w.recheck <- struct{}{}:
+	default:
+	}
+}
+
+// peers describes the model's other workers. The caller holds the lock.
+func (w *Worker) peers() (ready []tally, ejected int) {
+	serves := func(model string) bool { return slices.Contains(w.config.Models, model) }
+	for _, other := range w.fleet.workers {
+		switch {
+		case other == w || !slices.ContainsFunc(other.config.Models, serves):
+		case other.state == Ready:
+			ready = append(ready, other.conduct.get())
+		case other.state == Ejected:
+			ejected++
+		}
+	}
+	return ready, ejected
+}
+
+// eject is called inside change.
+func (w *Worker) eject(now time.Time, cause error) {
+	poll := w.fleet.PollInterval
+	if now.Sub(w.backAt) > cleanSlate*poll {
+		w.doublings = 0
+	}
+	term := (firstEjection * poll) << w.doublings
+	w.doublings = min(w.doublings+1, maxDoublings)
+	w.ejections++
+	w.state, w.offence = Ejected, fmt.Sprintf("it fails requests that other workers serve, and is out for %v: %v", term, cause)
+	w.log.Warn("worker ejected, because it fails requests that others serve", "for", term, "error", cause)
+	ejection := w.ejections
+	w.fleet.tasks.Go(func() {
+		if sleep(w.ctx, term, nil) {
+			w.change(func() {
+				if w.state == Ejected && w.ejections == ejection {
+					w.state = Ready
+				}
+			})
+		}
+	})
+}
+
+// welcomeBack is called inside change, when a worker that was out becomes ready.
+func (w *Worker) welcomeBack(now time.Time) {
+	w.backAt = now
+	w.conduct.clear()
+	w.route.StartSlowly(now, slowStart*w.fleet.PollInterval)
+}
+
+func (w *Worker) recovering(now time.Time) bool {
+	return w.state == Ready && now.Sub(w.backAt) < slowStart*w.fleet.PollInterval
+}
+
+func (w *Worker) setDown(cause error, refuses bool) {
+	w.change(func() {
+		up := w.state == Ready || w.state == Ejected
+		if up || w.state == Starting && w.problem == "" {
+			w.log.Warn("worker does not answer; it gets no requests until it does", "error", cause)
+		}
+		if up {
+			w.state = Down
+		}
+		w.problem, w.refuses = cause.Error(), refuses
+	})
+}
+
+func (w *Worker) setSilent(silent bool) {
+	w.change(func() {
+		if silent && !w.silent {
+			w.log.Warn("worker gives no sign of life; new requests avoid it")
+		}
+		w.silent = silent
+	})
+}
+
+// routeStanding keeps a worker on standby for as long as a request might succeed
+// there, so that neither probes nor ejections can leave a model with no worker.
+func (w *Worker) routeStanding() route.Standing {
+	return route.Standing{Routable: w.state == Ready, Standby: w.state == Ejected || w.state == Down && !w.refuses, Silent: w.silent}
+}

@@ -1,0 +1,100 @@
+package route
+
+import (
+	"slices"
+	"time"
+)
+
+// firstShare is the part of its full share with which a slow start begins.
+const firstShare = 0.1
+
+// A Standing says which requests a worker may be given. The zero value is none.
+type Standing struct {
+	Routable bool
+	// Standby makes a worker that is not Routable so for any model that has
+	// no routable worker, or only silent ones.
+	Standby bool
+	// Silent has every request avoid the worker, as if Request.Avoid named it.
+	Silent bool
+}
+
+// SetRoutable says whether the worker may be given new requests.
+func (w *Worker) SetRoutable(routable bool) { w.SetStanding(Standing{Routable: routable}) }
+
+// SetStanding is SetRoutable with more to choose from.
+func (w *Worker) SetStanding(standing Standing) {
+	w.change(func() {
+		if w.standing != standing {
+			w.standing = standing
+			w.stalePools()
+		}
+	})
+}
+
+func (w *Worker) stalePools() {
+	for _, model := range w.config.Models {
+		w.router.pools[model].stale = true
+	}
+}
+
+// A slowStart raises a worker's share of the requests evenly. It counts the
+// requests sent and not those in flight, because a worker that is empty, or
+// that fails at once, looks the best to every policy.
+type slowStart struct {
+	since, seconds float64
+	allowance      float64 // Requests that the worker may be sent now.
+	end            timer   // Runs for as long as the slow start does.
+}
+
+// StartSlowly limits the worker to a share of the requests that grows to the full one over d.
+func (w *Worker) StartSlowly(now time.Time, d time.Duration) {
+	r := w.router
+	r.lock(now)
+	defer r.mu.Unlock()
+	if w.removed {
+		return
+	}
+	s := &w.slowStart
+	s.since, s.seconds, s.allowance, s.end.fire = r.now, d.Seconds(), 1, w.stalePools
+	r.timers.set(&s.end, r.now+s.seconds)
+	w.stalePools()
+}
+
+func (w *Worker) startsSlowly() bool { return w.slowStart.end.place != 0 }
+
+// send is reserve, and books the request against slow starts.
+func (r *Router) send(c *choice, t *target) *Reservation {
+	for _, w := range c.pool.starting {
+		s := &w.slowStart
+		share := firstShare + (1-firstShare)*(r.now-s.since)/s.seconds
+		if w == t.worker {
+			s.allowance = max(s.allowance-1, 0)
+		}
+		s.allowance = min(s.allowance+share*float64(len(w.ranks))/float64(len(c.pool.targets)), 2)
+	}
+	return r.reserve(c, t)
+}
+
+// narrow leaves out the candidates that the request had better not go to, the
+// worst kind first, for as long as another is left.
+func (c *choice) narrow() {
+	p := c.pool
+	if p.silent {
+		c.without(func(w *Worker) bool { return w.standing.Silent })
+	}
+	// The latest failure says the most.
+	for _, id := range slices.Backward(c.req.Avoid) {
+		c.without(func(w *Worker) bool { return w.id == id })
+	}
+	// A backlog means that the others cannot keep up.
+	if len(p.starting) > 0 && p.waiting <= len(p.targets) {
+		c.without(func(w *Worker) bool { return w.startsSlowly() && w.slowStart.allowance < 1 })
+	}
+}
+
+func (c *choice) without(unwanted func(*Worker) bool) {
+	if slices.ContainsFunc(c.targets, func(t *target) bool { return !unwanted(t.worker) }) {
+		c.wanted = slices.DeleteFunc(append(c.wanted[:0], c.targets...), func(t *target) bool { return unwanted(t.worker) })
+		c.targets = c.wanted
+	}
+}
