@@ -1,0 +1,53 @@
+package engine
+
+import (
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// A stuckSink takes no events until it is opened.
+type stuckSink struct {
+	*reader
+	open chan struct{}
+}
+
+func (s stuckSink) Apply(events []kv.Event) {
+	<-s.open
+	s.reader.Apply(events)
+}
+
+// A stream has no queue of its own, so an index that falls behind holds up the
+// publisher, whose high-water mark is then the bound.
+func TestFaultMemoryGrowthBehindASlowIndex(t *testing.T) {
+	const flood, blockSize = 48 << 20, 1 << 14 // Far more bytes than a socket's buffers take.
+	f, open := newFakeRank(t), make(chan struct{})
+	r := f.read(noReplay, func(r *reader) { r.config.Sink = stuckSink{r, open} })
+	prompt := span(1<<20, blockSize)
+	payload := encode(nil, list{0, list{removed(1), stored(0, 1, prompt, blockSize)}})
+	batches := flood / len(payload)
+
+	var sent atomic.Int64
+	var sending sync.WaitGroup
+	f.sendFrames(nil, sequenceFrame(0), payload)
+	sending.Go(func() {
+		for sequence := 1; sequence < batches; sequence++ {
+			f.sendFrames(nil, sequenceFrame(sequence), payload)
+			sent.Store(int64(sequence))
+		}
+	})
+	for before := int64(-1); before != sent.Load(); time.Sleep(200 * time.Millisecond) {
+		before = sent.Load()
+	}
+	if taken := int(sent.Load()) * len(payload); taken > flood*3/4 {
+		t.Errorf("the stream took in %d MiB while its index was stuck", taken>>20)
+	}
+
+	close(open)
+	sending.Wait()
+	r.waitFor(StreamStats{Batches: uint64(batches)})
+	r.wantOverlap(prompt, 1)
+}
