@@ -287,11 +287,22 @@ def _connect(path: str, timeout: float) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(timeout)
         connection.connect(path)
+        # Whoever listens chooses the bytes that the engine takes for its own cache.
+        if (user := _listening_user(connection, path)) not in (0, os.geteuid()):
+            raise PermissionError(f"it belongs to user {user}; run the store as user {os.geteuid()}")
     except OSError as error:
         if connection:
             connection.close()
         raise StoreError(f"cannot connect to {path}: {error.strerror or error}") from error
     return connection
+
+
+def _listening_user(connection: socket.socket, path: str) -> int:
+    if not hasattr(socket, "SO_PEERCRED"):  # macOS
+        return os.stat(path).st_uid
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    _process, user, _group = struct.unpack("iII", credentials)
+    return user
 
 
 def _header(data: bytes | bytearray) -> tuple[int, int, int]:

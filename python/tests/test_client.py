@@ -1,5 +1,6 @@
 """The client against the real store, and against a socket whose replies the test writes."""
 
+import os
 import random
 import resource
 import socket
@@ -42,6 +43,30 @@ def test_a_lack_of_descriptors_is_a_store_error(store: Store) -> None:
             Session(store.path, HELLO)
         finally:
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.skipif(not hasattr(socket, "SO_PEERCRED"), reason="needs Linux")
+def test_another_users_socket_is_told_nothing(store: Store, monkeypatch: pytest.MonkeyPatch) -> None:
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(store.path)
+        owner = os.geteuid() or 12345
+        if os.geteuid() == 0:  # Root can listen as someone else; others can only connect as if they were.
+            os.seteuid(owner)
+            try:
+                listener.listen()
+            finally:
+                os.seteuid(0)
+        else:
+            listener.listen()
+            monkeypatch.setattr(os, "geteuid", lambda: owner + 1)
+        for connect in lambda: Session(store.path, HELLO), lambda: Memory(store.path, "session"):
+            with pytest.raises(StoreError, match=f"belongs to user {owner}"):
+                connect()
+            with listener.accept()[0] as connection:
+                assert connection.recv(1) == b""
+
+        monkeypatch.setattr(os, "geteuid", lambda: owner)
+        Session(store.path, HELLO).close()
 
 
 def test_a_rank_keeps_its_dead_schedulers_leases(store: Store) -> None:
