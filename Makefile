@@ -3,11 +3,13 @@ export GOTOOLCHAIN := go1.27.3
 LINT_VERSION := v2.15.0
 LINT := .cache/lint-$(LINT_VERSION)/golangci-lint
 ONLY ?= index tokenizer events router policy fleet eviction store $(if $(TRACES),live)
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
+PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
-.PHONY: build demo test test-deps lint e2e bench clean
+.PHONY: help build demo test test-deps lint e2e bench release check-install check-deploy clean
 
 build: ## Write the static binary bin/stoker.
-	CGO_ENABLED=0 go build -o bin/stoker ./cmd/stoker
+	CGO_ENABLED=0 go build -ldflags '-X main.version=$(VERSION)' -o bin/stoker ./cmd/stoker
 
 demo: build ## Compare round-robin with cache-aware routing on simulated engines.
 	bin/stoker demo
@@ -15,7 +17,7 @@ demo: build ## Compare round-robin with cache-aware routing on simulated engines
 # The race detector needs a C compiler; without one the tests run without it.
 test: build ## Run the tests. Those that need test-deps are skipped without it.
 	go test $(if $(filter 1,$(shell go env CGO_ENABLED)),-race) ./...
-	$(if $(wildcard .cache/py/bin/pytest)$(STOKER_TEST_STRICT),.cache/py/bin/pytest --quiet python,@echo "skipped the connector's tests: run make test-deps")
+	$(if $(wildcard .cache/py/bin/pytest)$(STOKER_TEST_STRICT),.cache/py/bin/python -m pytest --quiet python,@echo "skipped the connector's tests: run make test-deps")
 
 test-deps: ## Install the Python packages and tokenizer files that tests compare against.
 	scripts/test-deps.sh
@@ -25,7 +27,7 @@ lint: $(LINT) test-deps ## Run the linters and type checkers.
 	go vet -tags e2e ./...
 	.cache/py/bin/ruff check
 	.cache/py/bin/ruff format --check
-	git ls-files '*.py' ':!*/testdata/*' | xargs -r .cache/py/bin/mypy
+	git ls-files '*.py' ':!*/testdata/*' | xargs -r .cache/py/bin/python -m mypy
 
 e2e: build test-deps ## Install real vLLM and llama.cpp, and test against them.
 	scripts/e2e-deps.sh
@@ -38,8 +40,20 @@ bench: build test-deps ## Install the peers and measure beside them. ONLY=index 
 		CGO_ENABLED=0 go run ./bench/$$part $(if $(TRACES),-traces $(TRACES)); \
 	done
 
+release: ## Write archives for PLATFORMS, the connector's wheel and their checksums to dist.
+	scripts/release.sh '$(VERSION)' $(PLATFORMS)
+
+check-install: ## Install outside the checkout, from dist and from git, and run what was installed.
+	scripts/check-install.sh
+
+check-deploy: ## Check the Dockerfiles, the Compose file and the manifests with their own tools.
+	scripts/check-deploy.sh
+
+help: ## List these targets.
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-14s %s\n", $$1, $$2 }' Makefile
+
 clean: ## Remove everything that was built or installed.
-	rm -rf bin bench/out .cache
+	rm -rf bin dist bench/out .cache
 
 $(LINT):
 	GOBIN=$(abspath $(@D)) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
