@@ -50,6 +50,10 @@ type serveCommand struct {
 	MaxPredictedBlocks int           `placeholder:"N" help:"Cap on the blocks in each model's predictions."`
 	PromptCache        byteSize      `default:"64MiB" help:"Memory for the hashes of recent prompts, which saves tokenizing a history again."`
 	StreamIdleTimeout  time.Duration `default:"2m" help:"End a stream that has begun to give tokens and then stalls this long; 0 means never."`
+	MaxRetries         int           `default:"2" placeholder:"N" help:"Further workers to try for a request that fails with no new text; 0 switches retries off."`
+	RetryBudget        float64       `default:"0.2" placeholder:"SHARE" help:"Most retries, as a share of requests, beyond those that one dying engine needs."`
+	MaxMigrations      int           `default:"8" placeholder:"N" help:"Times that one stream may be continued on another worker; 0 switches migration off."`
+	UsageSample        int           `default:"16" placeholder:"N" help:"Ask for usage on one in N streams that do not, to check the hit rate; 0 means never."`
 
 	Access    accessFlags    `embed:""`
 	Overload  overloadFlags  `embed:""`
@@ -88,7 +92,10 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 			MaxIndexBlocks: c.MaxIndexBlocks, MaxPredictedBlocks: c.MaxPredictedBlocks,
 		},
 		Fleet: fleet.Config{EventThreads: c.EventThreads, PromptCacheBytes: int(c.PromptCache), Codecs: map[string]*prompt.Codec{}},
-		Proxy: proxy.Config{StreamIdleTimeout: c.StreamIdleTimeout},
+		Proxy: proxy.Config{
+			StreamIdleTimeout: c.StreamIdleTimeout, UsageSample: c.UsageSample,
+			Recovery: proxy.Recovery{MaxRetries: c.MaxRetries, RetryBudget: c.RetryBudget, MaxMigrations: c.MaxMigrations},
+		},
 	}
 	config.Bus = c.Bus
 	config.Bus.Listen = c.BusListen
@@ -97,12 +104,16 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 	}
 	for flag, value := range map[string]int64{
 		"predicted-ttl": int64(c.PredictedTTL), "stream-idle-timeout": int64(c.StreamIdleTimeout),
-		"event-threads":    int64(c.EventThreads),
+		"event-threads": int64(c.EventThreads),
+		"max-retries":   int64(c.MaxRetries), "max-migrations": int64(c.MaxMigrations), "usage-sample": int64(c.UsageSample),
 		"max-index-blocks": int64(c.MaxIndexBlocks), "max-predicted-blocks": int64(c.MaxPredictedBlocks),
 	} {
 		if value < 0 {
 			return config, fmt.Errorf("--%s must not be negative", flag)
 		}
+	}
+	if !(c.RetryBudget >= 0 && c.RetryBudget <= 10) {
+		return config, errors.New("--retry-budget must be from 0 to 10, such as 0.2")
 	}
 	for _, text := range words(c.Worker) {
 		entry, err := discovery.ParseEntry(text)

@@ -120,7 +120,7 @@ func (h *Hasher) ask(ctx context.Context, r *Request, s shape) ([]uint32, error)
 	if h.config.Remote == nil || !h.shapes[s].noRoute.over() {
 		return nil, ErrNoRemote
 	}
-	timeout := engineTimeout * time.Duration(1+len(r.body.Raw())>>20)
+	timeout := r.engineTimeout()
 	if !h.outage.admit(timeout) {
 		return nil, errResting
 	}
@@ -243,4 +243,8 @@ func (h *Hasher) record(s shape, verdict int32) {
 		state.verdict.Store(agrees)
 		h.config.Log.Info("our tokens agree with the engine's again", "model", h.config.Model, "requests", s.String())
 	}
+}
+
+func (r *Request) engineTimeout() time.Duration {
+	return engineTimeout * time.Duration(1+len(r.body.Raw())>>20)
 }

@@ -23,6 +23,8 @@ type failure struct {
 	code       string
 	message    string
 	retryAfter time.Duration
+	// words, if set, is the engine's own error event, which ends a stream in place of ours.
+	words []byte
 }
 
 func (f *failure) Error() string { return f.message }
@@ -87,6 +89,9 @@ func (f *failure) detail() object {
 
 // event ends a stream that has already begun.
 func (f *failure) event(api prompt.API) []byte {
+	if f.words != nil {
+		return append(f.words, "data: [DONE]\n\n"...)
+	}
 	switch api {
 	case prompt.Messages:
 		return fmt.Appendf(nil, "event: error\ndata: %s\n\n", f.body(anthropic))

@@ -1,21 +1,17 @@
 package proxy
 
 import (
-	"errors"
 	"net/http"
 	"slices"
 	"strconv"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/migrate"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/upstream"
 )
-
-// maxAttempts bounds the workers tried for one request. A request moves on only
-// from a worker that it could not connect to, which has seen nothing of it.
-const maxAttempts = 3
 
 // An exchange is one request on its way through the router.
 type exchange struct {
@@ -25,110 +21,89 @@ type exchange struct {
 	r *http.Request
 	admission
 	span
+	recovery
 
 	arrived, placed, firstToken time.Time
 
-	request     *route.Request
+	// The body is held for as long as another worker might need it.
+	body    *buffer
+	metered meter
+	request *route.Request
+	held    bool // It is pinned to the holder of a stored response, not by its client.
+	// sampled says that the request may ask for usage, and hidesUsage that it did.
+	sampled, hidesUsage bool
+
+	// These belong to the latest attempt.
 	reservation *route.Reservation
 	worker      *fleet.Worker
 	reader      replyReader
-	held        bool // It is pinned to the holder of a stored response, not by its client.
-	status      int  // What the metrics record.
-	truncated   bool // The reply is cut short, and only hanging up can say so.
+
+	sent      progress
+	status    int  // What the metrics record.
+	truncated bool // The reply is cut short, and only hanging up can say so.
 }
 
+// A progress is how much of a reply the client has had.
+type progress uint8
+
+const (
+	nothing    progress = iota
+	eventsHead          // The head of an event stream, and perhaps comments.
+	someEvents
+	someBytes // The head of any other reply.
+)
+
 func (x *exchange) serve() {
-	x.reader = replyReader{api: x.api, prompt: -1, cached: -1}
+	x.reader = newReplyReader(x.api)
 	x.beginSpan()
 	defer x.finish()
-	if f := x.enter(); f != nil {
-		x.status = f.status
-		f.write(x.w, x.dialect)
-		return
-	}
-	defer x.leave()
-	reply, f := x.forward()
+	f := x.enter()
 	if f == nil {
-		defer reply.Close()
-		f = x.relay(reply)
-		x.endAttempt(nil)
+		defer x.leave()
+		if f = x.accept(); f == nil {
+			f = x.forward()
+		}
 	}
 	if f != nil {
-		x.status = f.status
-		f.write(x.w, x.dialect)
+		x.refuse(f)
 	}
 	if x.truncated {
 		panic(http.ErrAbortHandler)
 	}
 }
 
-// forward takes the request as far as the head of a worker's reply.
-func (x *exchange) forward() (*upstream.Reply, *failure) {
-	if f := x.admit(); f != nil {
-		return nil, f
-	}
-	if slices.Contains(x.r.Header["Via"], x.via) {
-		return nil, fail(http.StatusLoopDetected, "loop", "the router is among its own workers")
-	}
-	metered := &meter{Reader: x.r.Body, proxy: x.Proxy}
-	defer metered.release()
-	body, f := x.readBody(x.w, x.r, metered)
-	if f != nil {
-		return nil, f
-	}
-	defer body.free()
-	if f := x.describe(body.data); f != nil {
-		return nil, f
-	}
-	ctx := x.r.Context()
-	for attempt := 1; ; attempt++ {
-		var err error
-		if x.reservation, x.worker, err = x.Fleet.Reserve(ctx, x.request); err != nil {
-			return nil, x.placementFailure(err)
-		}
-		if x.placed.IsZero() {
-			x.placed = time.Now()
-		}
-		x.beginAttempt()
-		reply, err := x.send(body.data)
-		if err != nil {
-			x.endAttempt(err)
-		}
-		switch {
-		case err == nil:
-			x.worker.Replied()
-			return reply, nil
-		case ctx.Err() != nil:
-			return nil, x.interrupted()
-		case errors.Is(err, upstream.ErrExhausted):
-			x.log().Warn("the router's machine is short of resources", "error", err)
-			return nil, fail(http.StatusServiceUnavailable, "router_full", "the router cannot open another connection now")
-		case errors.Is(err, upstream.ErrUnreachable):
-			x.worker.Unreachable(err)
-			if attempt < maxAttempts {
-				x.reservation.Release(time.Now(), route.Outcome{CachedTokens: -1})
-				continue
-			}
-			return nil, x.workerFailed(err)
-		}
-		return nil, x.readFailure(err)
+// refuse tells the client of a failure, in the one way that what it already has allows.
+func (x *exchange) refuse(f *failure) {
+	x.status = f.status
+	x.release()
+	x.extendWriteDeadline(time.Now())
+	switch x.sent {
+	case nothing:
+		f.write(x.w, x.dialect)
+	case someBytes:
+		x.truncated = true
+	default:
+		_, _ = x.w.Write(f.event(x.api))
 	}
 }
 
-// describe works out what routing needs to know of the request.
-func (x *exchange) describe(body []byte) *failure {
+// accept reads and understands the request.
+func (x *exchange) accept() (f *failure) {
+	if f := x.admit(); f != nil {
+		return f
+	}
+	if slices.Contains(x.r.Header["Via"], x.via) {
+		return fail(http.StatusLoopDetected, "loop", "the router is among its own workers")
+	}
+	x.metered = meter{Reader: x.r.Body, proxy: x.Proxy}
+	if x.body, f = x.readBody(x.w, x.r, &x.metered); f != nil {
+		return f
+	}
 	response := x.r.PathValue("response")
 	if response != "" {
 		x.request = &route.Request{Light: true}
-	} else {
-		parsed, err := prompt.Parse(x.api, body)
-		if err != nil {
-			return fail(http.StatusBadRequest, "invalid_json", "%v", err)
-		}
-		if x.request, err = x.Fleet.Describe(x.r.Context(), parsed); err != nil {
-			return routingFailure(err, &route.Request{Model: parsed.Model})
-		}
-		response = parsed.PreviousResponseID
+	} else if response, f = x.describe(); f != nil {
+		return f
 	}
 	if f := x.steer(); f != nil {
 		return f
@@ -139,10 +114,79 @@ func (x *exchange) describe(body []byte) *failure {
 	return nil
 }
 
+// describe works out what routing needs to know of the body. It returns the stored response that the body continues, if any.
+func (x *exchange) describe() (response string, f *failure) {
+	parsed, err := prompt.Parse(x.api, x.body.data)
+	if err != nil {
+		return "", fail(http.StatusBadRequest, "invalid_json", "%v", err)
+	}
+	if salt := x.salt(parsed.Salt); salt != "" {
+		defer x.body.free()
+		parsed.Salt, x.body = salt, edited(parsed, len(x.body.data), prompt.Field{Name: "cache_salt", Value: prompt.Quote(salt)})
+	}
+	if x.request, err = x.Fleet.Describe(x.r.Context(), parsed); err != nil {
+		return "", routingFailure(err, &route.Request{Model: parsed.Model})
+	}
+	if parsed.Stream && x.chunked() {
+		x.sampled = x.UsageSample > 0 && parsed.MayAskForUsage() && x.streams.Add(1)%uint64(x.UsageSample) == 0
+		if x.MaxMigrations > 0 && parsed.Choices == 1 {
+			x.transcript = &migrate.Stream{Chat: x.api == prompt.Chat}
+		}
+	}
+	return parsed.PreviousResponseID, nil
+}
+
+// chunked reports whether the request's stream is made of OpenAI's completion chunks.
+func (x *exchange) chunked() bool { return x.api == prompt.Chat || x.api == prompt.Completion }
+
+func edited(parsed *prompt.Request, size int, field prompt.Field) *buffer {
+	b := newBuffer(size + len(field.Name) + len(field.Value) + len(`,"":`))
+	b.data = parsed.AppendWith(b.data, field)
+	return b
+}
+
+// dropBody gives up the body, and with it any later attempt.
+func (x *exchange) dropBody() {
+	if x.body != nil {
+		x.body.free()
+	}
+	if x.metered.proxy != nil {
+		x.metered.release()
+	}
+	x.body, x.metered, x.transcript = nil, meter{}, nil
+}
+
+// attempt sends a body to the reserved worker and relays the reply.
+func (x *exchange) attempt(body []byte) *setback {
+	x.beginAttempt()
+	reply, err := x.send(body)
+	var s *setback
+	if err != nil {
+		s = &setback{cause: err}
+	} else {
+		defer reply.Close()
+		x.worker.Replied()
+		s = x.relay(reply)
+	}
+	if s != nil {
+		x.endAttempt(s.cause)
+	} else {
+		x.endAttempt(nil)
+	}
+	return s
+}
+
 func (x *exchange) send(body []byte) (*upstream.Reply, error) {
 	rank := -1
 	if x.worker.Ranked() {
 		rank = int(x.reservation.Rank)
+	}
+	if x.hidesUsage = x.sampled && migrate.Known(x.worker.Kind()); x.hidesUsage {
+		if parsed, err := prompt.Parse(x.api, body); err == nil {
+			asking := edited(parsed, len(body), parsed.AskingForUsage())
+			defer asking.free()
+			body = asking.data
+		}
 	}
 	header := newBuffer(0)
 	defer header.free()
@@ -152,12 +196,6 @@ func (x *exchange) send(body []byte) (*upstream.Reply, error) {
 		Header: x.appendRequestHeader(header.data, x.worker.Authorization, rank),
 		Body:   body,
 	})
-}
-
-// workerFailed logs the cause, which may name addresses, and returns what the client is told.
-func (x *exchange) workerFailed(cause error) *failure {
-	x.log().Warn("request failed", "worker", x.worker.ID, "error", cause)
-	return fail(http.StatusBadGateway, "worker_failed", "worker %q failed before it finished the reply", x.worker.ID)
 }
 
 func (x *exchange) writeHead(reply *upstream.Reply) {
@@ -180,6 +218,7 @@ func (x *exchange) served() bool { return x.status == http.StatusOK && !x.reader
 // finish runs once on every path, a panic included.
 func (x *exchange) finish() {
 	x.release()
+	x.dropBody()
 	if x.reader.failed {
 		x.status = http.StatusBadGateway
 	}
@@ -192,6 +231,6 @@ func (x *exchange) finish() {
 	}
 	if x.served() && !x.request.Light && len(x.request.Prompts) > 0 {
 		p := x.request.Prompts[0]
-		x.Recorder.Record(x.arrived, p.Tokens, x.reader.outputTokens(), p.Hashes, p.Space.BlockSize)
+		x.Recorder.Record(x.arrived, p.Tokens, report.OutputTokens, p.Hashes, p.Space.BlockSize)
 	}
 }

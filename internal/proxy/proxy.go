@@ -31,6 +31,9 @@ type Config struct {
 	// StreamIdleTimeout ends a stream that has begun to give tokens and then
 	// stalls, at the engine or at the client. Zero means never.
 	StreamIdleTimeout time.Duration
+	Recovery
+	// UsageSample, unless 0, makes one in this many streams ask its engine for usage that its client did not ask for.
+	UsageSample int
 	Access
 	Tracing
 	// Observers get the Report of every request, on its goroutine. They must be quick, and not keep it.
@@ -46,8 +49,11 @@ type Proxy struct {
 	metrics *metrics
 	holders *holders
 	// via names this router in the Via header, by which it knows a request that has come round again.
-	via       string
-	bodyBytes atomic.Int64
+	via        string
+	bodyBytes  atomic.Int64
+	streams    atomic.Uint64 // Those that could have been sampled for usage.
+	budget     *budget
+	recoveries *recoveryMetrics
 	gate
 	draining
 }
@@ -87,6 +93,7 @@ var endpoints = []endpoint{
 func New(cfg Config) *Proxy {
 	cfg.MaxBodyMemory = max(cfg.MaxBodyMemory, cfg.MaxBody)
 	p := &Proxy{Config: cfg, via: "1.1 stoker-" + rand.Text()[:12], mux: http.NewServeMux(), metrics: newMetrics(cfg.Metrics), holders: newHolders()}
+	p.budget, p.recoveries = &budget{share: cfg.RetryBudget}, newRecoveryMetrics(cfg.Metrics)
 	p.openGate()
 	for _, e := range endpoints {
 		p.mux.HandleFunc(e.pattern, func(w http.ResponseWriter, r *http.Request) {

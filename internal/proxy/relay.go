@@ -1,15 +1,14 @@
 package proxy
 
 import (
-	"bytes"
 	"errors"
 	"io"
 	"net/http"
-	"os"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/migrate"
 	"github.com/stoker-llm/stoker/internal/upstream"
 )
 
@@ -21,20 +20,24 @@ const (
 	maxHeldEvent = 1 << 20
 )
 
-// relay passes the reply to the client. It returns a failure only if nothing was sent.
-func (x *exchange) relay(reply *upstream.Reply) *failure {
+// relay passes the reply to the client, as far as it goes.
+func (x *exchange) relay(reply *upstream.Reply) *setback {
 	events := strings.HasPrefix(reply.Header.Get("Content-Type"), "text/event-stream")
+	if x.sent != nothing && (!events || reply.Status != http.StatusOK) || retryable(reply.Status) {
+		return x.holdRefusal(reply)
+	}
 	if events || x.request.Stream && reply.Length < 0 {
 		buf := newBuffer(0)
 		defer buf.free()
-		x.writeHead(reply)
-		x.stream(reply, buf, events)
-		return nil
+		if x.sent == nothing {
+			x.writeHead(reply)
+		}
+		return x.stream(reply, buf, events)
 	}
 	buf, err := readUpTo(reply, reply.Length, maxHeldReply)
 	defer buf.free()
 	if err != nil && !errors.Is(err, io.EOF) {
-		return x.readFailure(err)
+		return &setback{cause: err}
 	}
 	if reply.Status == http.StatusOK {
 		x.reader.readDocument(buf.data)
@@ -42,58 +45,85 @@ func (x *exchange) relay(reply *upstream.Reply) *failure {
 	}
 	if err == nil {
 		x.writeHead(reply)
-		x.stream(reply, buf, false)
-		return nil
+		return x.stream(reply, buf, false)
 	}
-	x.w.Header()["Content-Length"] = []string{strconv.Itoa(len(buf.data))}
-	x.writeHead(reply)
-	x.release() // The engine is done, however slowly the client reads.
-	x.extendWriteDeadline(time.Now())
-	_, _ = x.w.Write(buf.data)
+	x.writeWhole(reply, buf.data)
 	return nil
 }
 
+func (x *exchange) writeWhole(reply *upstream.Reply, body []byte) {
+	x.w.Header()["Content-Length"] = []string{strconv.Itoa(len(body))}
+	x.writeHead(reply)
+	x.release() // The engine is done, however slowly the client reads.
+	x.dropBody()
+	x.extendWriteDeadline(time.Now())
+	_, _ = x.w.Write(body)
+}
+
+// holdRefusal keeps an engine's error, which the client gets only if no other worker does better.
+func (x *exchange) holdRefusal(reply *upstream.Reply) *setback {
+	if idle := x.StreamIdleTimeout; idle > 0 {
+		reply.SetDeadline(time.Now().Add(idle))
+	}
+	body, err := io.ReadAll(io.LimitReader(reply, maxHeldReply))
+	if err != nil {
+		return &setback{cause: err}
+	}
+	return &setback{cause: statusError(reply.Status), refusal: &refusal{reply, body}}
+}
+
 // stream relays the rest of a body as it comes, starting with what buf holds.
-// Of an event stream it sends only whole events, so that an error event can
-// follow whatever the client already has.
-func (x *exchange) stream(reply *upstream.Reply, buf *buffer, events bool) {
+// Of an event stream it sends only whole events, so that an error event or
+// another engine's events can follow whatever the client already has.
+func (x *exchange) stream(reply *upstream.Reply, buf *buffer, events bool) *setback {
 	control := http.NewResponseController(x.w)
-	var extended time.Time // When the deadlines last moved.
+	if x.sent = max(x.sent, eventsHead); !events {
+		x.sent = someBytes
+		x.dropBody()
+	}
+	var readMoved, writeMoved time.Time
+	// Moving a deadline costs a timer, so each has an eighth to spare and moves seldom.
+	stale := func(moved time.Time) bool {
+		return x.StreamIdleTimeout > 0 && time.Since(moved) > x.StreamIdleTimeout/8
+	}
 	var readErr error
 	// The head goes out with the first chunk when they come together.
 	flush := !reply.Ready()
 	for {
 		n := len(buf.data)
-		if events && !errors.Is(readErr, io.EOF) && n <= maxHeldEvent {
-			n = wholeEvents(buf.data)
+		if events && !errors.Is(readErr, io.EOF) {
+			if whole := wholeEvents(buf.data); n-whole <= maxHeldEvent {
+				n = whole
+			} else {
+				x.dropBody() // Nothing can follow half an event.
+			}
 		}
 		if n > 0 {
-			now := time.Now()
-			x.observe(now, buf.data[:n], events)
-			// Moving a deadline costs a timer, so it has an eighth to spare and moves seldom.
-			if idle := x.StreamIdleTimeout; idle > 0 && now.Sub(extended) > idle/8 {
-				x.extendWriteDeadline(now)
-				if x.reader.generating || !events {
-					extended = now
-					reply.SetDeadline(now.Add(idle + idle/8))
-				}
+			out, s := x.observe(buf.data[:n], events)
+			if stale(writeMoved) {
+				writeMoved = time.Now()
+				x.extendWriteDeadline(writeMoved)
 			}
-			if _, err := x.w.Write(buf.data[:n]); err != nil {
-				x.hungUp()
-				return
+			if _, err := x.w.Write(out); err != nil || s != nil && control.Flush() != nil {
+				return x.hungUp()
+			}
+			if s != nil {
+				return s
 			}
 			buf.data = buf.data[:copy(buf.data, buf.data[n:])]
 			flush = true
 		}
 		if readErr != nil {
-			x.endStream(readErr, events)
-			return
+			return x.endStream(readErr, events)
 		}
 		if flush && control.Flush() != nil {
-			x.hungUp()
-			return
+			return x.hungUp()
 		}
-		flush = false
+		// Time spent on a slow client does not count against the engine.
+		if flush = false; n > 0 && (x.reader.generating || !events) && stale(readMoved) {
+			readMoved = time.Now()
+			reply.SetDeadline(readMoved.Add(x.StreamIdleTimeout + x.StreamIdleTimeout/8))
+		}
 		readErr = buf.fill(reply)
 		if errors.Is(readErr, io.EOF) && events && reply.Unframed {
 			readErr = io.ErrUnexpectedEOF // Unless the last event has come.
@@ -107,62 +137,51 @@ func (x *exchange) extendWriteDeadline(now time.Time) {
 	}
 }
 
-// observe tells the reservation how far the reply has come.
-func (x *exchange) observe(now time.Time, chunk []byte, events bool) {
-	was := x.reader.generating
-	if events {
-		x.reader.readEvents(chunk)
+// observe tells the reservation how far the reply has come, and returns the part of chunk that the client gets.
+func (x *exchange) observe(chunk []byte, events bool) (out []byte, s *setback) {
+	was, sent := x.reader.generating, x.sent
+	if out = chunk; events {
+		out, s = x.sift(chunk)
 		x.noteResponse()
 	} else if x.request.Stream {
 		x.reader.generating = true
 	}
-	if x.reader.generating && !was {
-		x.firstToken = now
-		x.reservation.FirstToken(now)
-		x.metrics.firstToken.Observe(now.Sub(x.arrived).Seconds())
+	// Bodies that are kept for migration must leave room for new requests.
+	if x.sent != sent && (x.transcript == nil || x.bodyBytes.Load() > x.MaxBodyMemory/2) {
+		x.dropBody()
 	}
+	if x.reader.generating && !was {
+		now := time.Now()
+		x.reservation.FirstToken(now)
+		if x.firstToken.IsZero() {
+			x.firstToken = now
+			x.metrics.firstToken.Observe(now.Sub(x.arrived).Seconds())
+		}
+	}
+	x.worker.Replied()
 	x.reservation.Progress(x.reader.chunks)
-	if x.reader.ended {
+	if x.reader.ended && s == nil {
 		x.release() // Before the client can learn of the end and send its next turn.
 	}
+	return out, s
 }
 
 // hungUp notes that the client has left. Clients often do so at the last event.
-func (x *exchange) hungUp() {
+func (x *exchange) hungUp() *setback {
 	if !x.reader.ended {
 		x.status = statusHungUp
 	}
+	return nil
 }
 
-func (x *exchange) endStream(err error, events bool) {
+func (x *exchange) endStream(err error, events bool) *setback {
 	x.extendWriteDeadline(time.Now())
+	if errors.Is(err, io.EOF) && events && x.chunked() && !x.reader.ended && !x.reader.failed && migrate.Known(x.worker.Kind()) {
+		err = io.ErrUnexpectedEOF // These engines always send [DONE].
+	}
 	if errors.Is(err, io.EOF) || x.reader.ended {
-		return
+		return nil
 	}
-	f := x.readFailure(err)
-	x.status, x.truncated = f.status, !events
-	if events {
-		_, _ = x.w.Write(f.event(x.api))
-	}
-}
-
-func (x *exchange) readFailure(err error) *failure {
-	switch {
-	case x.r.Context().Err() != nil:
-		return x.interrupted()
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		x.log().Warn("request stalled", "worker", x.worker.ID)
-		return fail(http.StatusGatewayTimeout, "stream_idle", "worker %q sent nothing for %v (--stream-idle-timeout)", x.worker.ID, x.StreamIdleTimeout)
-	}
-	return x.workerFailed(err)
-}
-
-// wholeEvents returns the length of the longest prefix of data that ends in a blank line.
-func wholeEvents(data []byte) int {
-	for end := len(data); end > 0; end = bytes.LastIndexByte(data[:end-1], '\n') + 1 {
-		if bytes.HasSuffix(data[:end], []byte("\n\n")) || bytes.HasSuffix(data[:end], []byte("\n\r\n")) {
-			return end
-		}
-	}
-	return 0
+	_ = http.NewResponseController(x.w).Flush() // The next attempt may take a while. If this fails, the context ends.
+	return &setback{cause: err}
 }

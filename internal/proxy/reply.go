@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"bytes"
 	"strings"
 	"unsafe"
 
@@ -25,6 +24,8 @@ type replyReader struct {
 	prompt, cached, output int
 }
 
+func newReplyReader(api prompt.API) replyReader { return replyReader{api: api, prompt: -1, cached: -1} }
+
 func (r *replyReader) outputTokens() int {
 	if r.output > 0 {
 		return r.output
@@ -32,21 +33,13 @@ func (r *replyReader) outputTokens() int {
 	return r.chunks
 }
 
-// readEvents reads whole server-sent events.
-func (r *replyReader) readEvents(events []byte) {
-	for line := range bytes.Lines(events) {
-		if data, ok := bytes.CutPrefix(line, []byte("data:")); ok {
-			r.readEvent(view(bytes.TrimSpace(data)))
-		}
-	}
-}
-
+// readEvent reads the data of a server-sent event.
 func (r *replyReader) readEvent(data string) {
 	if data == "[DONE]" {
 		r.ended = true
 		return
 	}
-	token := !strings.HasPrefix(data, `{"error":`)
+	token := !isError(data)
 	r.failed = r.failed || !token
 	if r.api == prompt.Responses || r.api == prompt.Messages {
 		// These APIs open a stream before prefill is over, and end it with a typed event.

@@ -35,10 +35,20 @@ var streams = []struct {
 	},
 }
 
+func readEvents(r *replyReader, events []byte) (joined []byte) {
+	for len(events) > 0 {
+		event, data := firstEvent(events)
+		if joined, events = append(joined, event...), events[len(event):]; data != "" {
+			r.readEvent(data)
+		}
+	}
+	return joined
+}
+
 func TestReplyReader(t *testing.T) {
 	for _, c := range streams {
 		got := replyReader{api: c.want.api, prompt: -1, cached: -1}
-		if got.readEvents([]byte(c.events)); got != c.want {
+		if readEvents(&got, []byte(c.events)); got != c.want {
 			t.Errorf("%q: got %+v, want %+v", c.events, got, c.want)
 		}
 	}
@@ -60,7 +70,9 @@ func FuzzReply(f *testing.F) {
 			t.Fatalf("wholeEvents(%q) = %d, want %d", data, n, want)
 		}
 		before, r := bytes.Clone(data), replyReader{api: prompt.API(api % 6), prompt: -1, cached: -1}
-		r.readEvents(data[:n])
+		if !bytes.Equal(readEvents(&r, data), data) {
+			t.Fatalf("the events of %q do not add up to it", data)
+		}
 		r.readDocument(data)
 		if !bytes.Equal(before, data) || r.output < 0 || r.cached < -1 || r.prompt < -1 {
 			t.Fatalf("reading %q gave %+v", before, r)

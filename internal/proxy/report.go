@@ -35,7 +35,12 @@ func (x *exchange) report() *Report {
 		ID: x.id, Route: x.pattern, Status: x.status, Served: x.served(),
 		Arrived: x.arrived, Placed: x.placed, FirstToken: x.firstToken, Ended: time.Now(),
 		Request: x.request, Reservation: x.reservation,
-		PromptTokens: x.reader.prompt, CachedTokens: x.reader.cached, OutputTokens: x.reader.outputTokens(),
+		PromptTokens: x.reader.prompt, CachedTokens: x.reader.cached, OutputTokens: x.reader.outputTokens() + x.carried,
+		Retries: x.retries, Migrations: x.migrations,
+	}
+	if r.PromptTokens >= 0 {
+		r.PromptTokens = max(r.PromptTokens-x.carried, 0)
+		r.CachedTokens = min(r.CachedTokens, r.PromptTokens)
 	}
 	if x.worker != nil {
 		r.Worker = x.worker.ID

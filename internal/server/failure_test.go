@@ -15,10 +15,10 @@ import (
 	"github.com/stoker-llm/stoker/internal/server"
 )
 
-func TestARequestThatKillsItsEngineGoesNoFurther(t *testing.T) {
+func TestARequestThatKillsEnginesStopsAtMaxRetries(t *testing.T) {
 	var poisoned atomic.Int32
 	var urls []string
-	for range 3 {
+	for range 5 {
 		var stub atomic.Pointer[httptest.Server]
 		stub.Store(startStub(t, func(_ http.ResponseWriter, r *http.Request) {
 			if r.URL.Query().Has("poison") {
@@ -33,7 +33,7 @@ func TestARequestThatKillsItsEngineGoesNoFurther(t *testing.T) {
 	for _, url := range urls { // Leave a kept connection to each.
 		r.ok(chatPath, `{"model":"m"}`, "X-Stoker-Worker", id(url))
 	}
-	if got := r.post(chatPath+"?poison", `{"model":"m"}`); got.status != 502 || poisoned.Load() != 1 {
+	if got := r.post(chatPath+"?poison", `{"model":"m"}`); got.status != 502 || poisoned.Load() != 3 {
 		t.Errorf("got %d after %d engines had it", got.status, poisoned.Load())
 	}
 }

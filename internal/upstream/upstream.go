@@ -162,6 +162,15 @@ func (p *Pool) AbortSilent() {
 	}
 }
 
+// Abort breaks off every request that is under way.
+func (p *Pool) Abort() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for c := range p.busy {
+		c.Close()
+	}
+}
+
 // Prune closes the connections that have been idle too long to use.
 func (p *Pool) Prune() { p.closeIdle(maxIdleTime) }
 

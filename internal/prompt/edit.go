@@ -1,0 +1,53 @@
+package prompt
+
+import (
+	"encoding/json/jsontext"
+	"slices"
+
+	"github.com/stoker-llm/stoker/internal/jsonscan"
+)
+
+// A Field is a member of a body's top level. Its value is JSON.
+type Field struct{ Name, Value string }
+
+// Get returns a member of the body's top level.
+func (r *Request) Get(name string) jsonscan.Value { return r.body.Get(name) }
+
+// AppendWith appends the body with these fields in place of any of their names.
+// Every other value keeps its bytes and its order.
+func (r *Request) AppendWith(dst []byte, fields ...Field) []byte {
+	dst = append(slices.Grow(dst, len(r.body.Raw())), '{')
+	add := func(name, value string) {
+		if dst[len(dst)-1] != '{' {
+			dst = append(dst, ',')
+		}
+		dst = append(append(append(dst, Quote(name)...), ':'), value...)
+	}
+	for name, value := range r.body.Members() {
+		if !slices.ContainsFunc(fields, func(f Field) bool { return f.Name == name }) {
+			add(name, value.Raw())
+		}
+	}
+	for _, f := range fields {
+		add(f.Name, f.Value)
+	}
+	return append(dst, '}')
+}
+
+// MayAskForUsage reports whether asking for usage would only add a last chunk to the stream.
+func (r *Request) MayAskForUsage() bool {
+	options := r.body.Get("stream_options")
+	return !r.IncludeUsage && (!options.Present() || options.Kind() == jsonscan.Object) && !options.Get("continuous_usage_stats").Present()
+}
+
+// AskingForUsage returns the body's stream_options, with include_usage set.
+func (r *Request) AskingForUsage() Field {
+	options := Request{body: r.body.Get("stream_options")}
+	return Field{"stream_options", string(options.AppendWith(nil, Field{"include_usage", "true"}))}
+}
+
+// Quote returns text as a JSON string.
+func Quote(text string) string {
+	quoted, _ := jsontext.AppendQuote(nil, text) // It replaces invalid UTF-8, and says so.
+	return string(quoted)
+}

@@ -1,0 +1,269 @@
+package proxy
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/migrate"
+	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/upstream"
+)
+
+// maxUnreachable bounds the workers that one request fails to connect to. They
+// have seen nothing of it, so moving on from them counts against no other limit.
+const maxUnreachable = 16
+
+// Recovery says how far a request is carried past failing workers. The zero value moves it only from those that refuse the connection.
+type Recovery struct {
+	// MaxRetries bounds the further attempts after failures in a row that gave the
+	// client no new text. A request that crashes engines reaches one more than this many.
+	MaxRetries int
+	// RetryBudget is the share of a retry that each request earns.
+	RetryBudget float64
+	// MaxMigrations bounds the times that one stream goes on elsewhere after new text.
+	MaxMigrations int
+}
+
+// recovery is what a request remembers from one attempt to the next.
+type recovery struct {
+	transcript *migrate.Stream // Nil unless the stream may be migrated.
+	carried    int             // Tokens of the reply that the latest attempt got as prompt.
+	length     int             // Of the transcript, when that attempt began.
+
+	retries, migrations    int
+	fruitless, unreachable int // Failures in a row with no new text, and refused connections.
+	avoid                  []string
+	// suspects answered with an error. Whose fault that was shows only when another worker serves the request.
+	suspects []suspect
+}
+
+type suspect struct {
+	worker *fleet.Worker
+	cause  error
+}
+
+// A setback is an attempt that did not bring the whole reply.
+type setback struct {
+	cause   error
+	refusal *refusal // Set if the engine answered with an error status.
+	words   []byte   // Set if it sent an error event.
+}
+
+// A refusal is an engine's error reply, read whole.
+type refusal struct {
+	reply *upstream.Reply
+	body  []byte
+}
+
+type statusError int
+
+func (e statusError) Error() string { return fmt.Sprintf("the engine answered with status %d", int(e)) }
+
+// retryable reports whether another worker might do better than this status. Every other 4xx is the client's.
+func retryable(status int) bool {
+	return status == http.StatusTooManyRequests ||
+		status >= http.StatusInternalServerError && status != http.StatusNotImplemented && status != http.StatusLoopDetected
+}
+
+// forward tries workers until the client has its reply.
+func (x *exchange) forward() *failure {
+	x.budget.begin()
+	defer x.budget.end()
+	var err error
+	if x.reservation, x.worker, err = x.Fleet.Reserve(x.r.Context(), x.request); err != nil {
+		return x.placementFailure(err)
+	}
+	x.placed = time.Now()
+	for req, body := x.request, x.body.data; ; {
+		s := x.attempt(body)
+		if s == nil || errors.Is(s.cause, migrate.ErrEnded) {
+			x.settle()
+			return nil
+		}
+		x.reservation.Release(time.Now(), route.Outcome{CachedTokens: -1})
+		f, again := x.judge(s)
+		if again && x.sent == someEvents {
+			var why error
+			if req, body, why = x.resume(); errors.Is(why, migrate.ErrEnded) {
+				return nil
+			} else if why != nil {
+				again = false
+				f.message += "; the reply cannot be continued: " + why.Error()
+			}
+		}
+		if !again || !x.permit(s) || !x.move(req, s) {
+			return x.giveUp(s, f)
+		}
+	}
+}
+
+// judge holds a setback against the worker if it is the worker's fault. It returns
+// what the client is told if nothing more is done, and whether more can be.
+func (x *exchange) judge(s *setback) (f *failure, again bool) {
+	w := x.worker
+	f = fail(http.StatusBadGateway, "worker_failed", "worker %q failed before it finished the reply", w.ID)
+	f.words = s.words
+	switch {
+	case x.r.Context().Err() != nil:
+		return x.interrupted(), false
+	case errors.Is(s.cause, migrate.ErrAgain):
+		return f, x.body != nil
+	case errors.Is(s.cause, migrate.ErrDiverged):
+		f.message = "a worker failed, and the reply cannot be continued: " + s.cause.Error()
+		return f, false
+	case errors.Is(s.cause, upstream.ErrExhausted):
+		x.log().Warn("the router's machine is short of resources", "error", s.cause)
+		return fail(http.StatusServiceUnavailable, "router_full", "the router cannot open another connection now"), false
+	case errors.Is(s.cause, upstream.ErrUnreachable):
+		w.Unreachable(s.cause)
+	case s.refusal != nil && !retryable(s.refusal.reply.Status): // To a request that another had accepted.
+		f.message = fmt.Sprintf("a worker failed, and worker %q refused to take over with status %d", w.ID, s.refusal.reply.Status)
+		return f, false
+	case s.refusal != nil && s.refusal.reply.Status == http.StatusTooManyRequests:
+	case s.refusal != nil || s.words != nil:
+		x.suspects = append(x.suspects, suspect{w, s.cause})
+	case errors.Is(s.cause, os.ErrDeadlineExceeded):
+		f = fail(http.StatusGatewayTimeout, "stream_idle", "worker %q sent nothing for %v (--stream-idle-timeout)", w.ID, x.StreamIdleTimeout)
+		fallthrough
+	default:
+		w.Failed(s.cause)
+	}
+	x.avoid = append(slices.DeleteFunc(slices.Clone(x.avoid), func(id string) bool { return id == w.ID }), w.ID)
+	return f, x.body != nil
+}
+
+// permit counts another attempt against the limits, and reports whether they allow it.
+func (x *exchange) permit(s *setback) bool {
+	progressed := x.transcript != nil && x.transcript.Length() > x.length
+	switch {
+	case x.request.Pin != "":
+		return false
+	case errors.Is(s.cause, migrate.ErrAgain): // It comes once at most.
+		return true
+	case errors.Is(s.cause, upstream.ErrUnreachable):
+		x.unreachable++
+		return x.unreachable < maxUnreachable
+	case progressed:
+		x.length, x.fruitless = x.transcript.Length(), 0
+		return x.migrations < x.MaxMigrations
+	}
+	if x.fruitless++; x.fruitless > x.MaxRetries {
+		return false
+	}
+	if x.worker.Status().State != fleet.Draining && !x.budget.spend(time.Now()) {
+		x.recoveries.refused.Inc()
+		return false
+	}
+	return true
+}
+
+// move reserves another worker than the one that has just failed.
+func (x *exchange) move(req *route.Request, s *setback) bool {
+	failed, mending := x.worker, errors.Is(s.cause, migrate.ErrAgain)
+	for {
+		next := *req
+		next.Resumed, next.Avoid = true, x.avoid
+		reservation, worker, err := x.Fleet.Reserve(x.r.Context(), &next)
+		if err != nil {
+			return false
+		}
+		// One that broke off an earlier attempt may have restarted since, but one that refused would do so again.
+		// An engine of another kind might begin the reply afresh.
+		refused := slices.Contains(x.avoid, worker.ID) && (s.refusal != nil || s.words != nil)
+		refused = refused || x.carried > 0 && worker.Kind() != failed.Kind() && !migrate.Known(worker.Kind())
+		if mending || worker != failed && !refused {
+			x.countMove(s)
+			x.reservation, x.worker, x.reader = reservation, worker, newReplyReader(x.api)
+			return true
+		}
+		reservation.Release(time.Now(), route.Outcome{CachedTokens: -1})
+		if len(x.avoid) == 1 || refused {
+			return false
+		}
+		x.avoid = []string{failed.ID}
+	}
+}
+
+func (x *exchange) countMove(s *setback) {
+	reason := "broken"
+	switch {
+	case errors.Is(s.cause, migrate.ErrAgain):
+		return
+	case errors.Is(s.cause, upstream.ErrUnreachable):
+		reason = "unreachable"
+	case s.refusal != nil || s.words != nil:
+		reason = "error"
+	case errors.Is(s.cause, os.ErrDeadlineExceeded):
+		reason = "stalled"
+	}
+	if x.sent == someEvents && x.fruitless == 0 && reason != "unreachable" {
+		x.migrations++
+		x.recoveries.migrations.WithLabelValues("continued").Inc()
+		x.log().Info("continuing a stream on another worker", "worker", x.worker.ID, "error", s.cause)
+		return
+	}
+	x.retries++
+	x.recoveries.retries.WithLabelValues(reason).Inc()
+	x.log().Info("trying another worker", "worker", x.worker.ID, "error", s.cause)
+}
+
+// settle tells the workers' health how the request ended.
+func (x *exchange) settle() {
+	if x.served() {
+		for _, s := range x.suspects {
+			s.worker.Failed(s.cause)
+		}
+		x.worker.Succeeded()
+	}
+}
+
+// giveUp returns the last word on a request that no worker served. The log gets the cause, which may name addresses.
+func (x *exchange) giveUp(s *setback, f *failure) *failure {
+	if x.r.Context().Err() != nil {
+		return x.interrupted()
+	}
+	x.log().Warn("request failed", "worker", x.worker.ID, "error", s.cause)
+	if x.sent == someEvents {
+		x.recoveries.migrations.WithLabelValues("failed").Inc()
+	}
+	switch {
+	case s.refusal != nil && x.sent == nothing:
+		x.writeWhole(s.refusal.reply, s.refusal.body)
+		return nil
+	case errors.Is(s.cause, upstream.ErrUnreachable) && x.sent == nothing && x.request.Pin != "":
+		return x.placementFailure(route.ErrPinNotRoutable)
+	case errors.Is(s.cause, upstream.ErrUnreachable) && x.sent == nothing && x.fruitless == 0:
+		return routingFailure(route.ErrNoWorker, x.request)
+	}
+	return f
+}
+
+type recoveryMetrics struct {
+	retries, migrations *prometheus.CounterVec
+	refused             prometheus.Counter
+}
+
+func newRecoveryMetrics(registry prometheus.Registerer) *recoveryMetrics {
+	counters := func(name, help, label string, values ...string) *prometheus.CounterVec {
+		vec := promauto.With(registry).NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, []string{label})
+		for _, value := range values {
+			vec.WithLabelValues(value)
+		}
+		return vec
+	}
+	return &recoveryMetrics{
+		retries: counters("stoker_retries_total", "Requests sent on to another worker, by how the one before failed.",
+			"reason", "unreachable", "broken", "stalled", "error"),
+		migrations: counters("stoker_migrations_total", "Streams whose worker failed: continued on another, or ended with an error event.",
+			"result", "continued", "failed"),
+		refused: promauto.With(registry).NewCounter(prometheus.CounterOpts{Name: "stoker_retries_refused_total", Help: "Retries that --retry-budget did not allow."}),
+	}
+}
