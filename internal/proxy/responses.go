@@ -29,6 +29,7 @@ const (
 type holder struct {
 	worker, model string
 	rank          *uint32 // Nil when unknown.
+	owner         string  // The tenant whose key made it, or "" when that is not known.
 }
 
 // holders maps response ids to holders, and forgets the least recently used half when full.
@@ -67,7 +68,7 @@ func (h *holders) get(response string) (holder, bool) {
 // noteResponse records where a response lives, before the client can learn its id.
 func (x *exchange) noteResponse() {
 	if x.reader.response != "" {
-		x.holders.put(x.reader.response, holder{x.worker.ID, x.request.Model, new(x.reservation.Rank)})
+		x.holders.put(x.reader.response, holder{x.worker.ID, x.request.Model, new(x.reservation.Rank), x.owner()})
 		x.reader.response = ""
 	}
 }
@@ -75,14 +76,19 @@ func (x *exchange) noteResponse() {
 // pinToHolder sends a request that names a stored response to the worker that has it.
 func (x *exchange) pinToHolder(response string) *failure {
 	at, ok := x.holders.get(response)
+	owner, notFound := at.owner, fail(http.StatusNotFound, "response_not_found", "no worker holds the response %.200q", response)
+	if owner != "" && owner != x.owner() {
+		return notFound
+	}
 	if !ok || x.Fleet.Worker(at.worker) == nil {
 		at, ok = x.search(response)
+		at.owner = owner
 	}
 	if !ok {
 		if x.request.Model != "" {
 			return nil // An engine gives the answer, and may share a store with the others.
 		}
-		return fail(http.StatusNotFound, "response_not_found", "no worker holds the response %.200q", response)
+		return notFound
 	}
 	x.holders.put(response, at)
 	if x.request.Model == "" {

@@ -167,29 +167,30 @@ func (x *exchange) permit(s *setback) bool {
 
 // move reserves another worker than the one that has just failed.
 func (x *exchange) move(req *route.Request, s *setback) bool {
-	failed, mending := x.worker, errors.Is(s.cause, migrate.ErrAgain)
-	for {
-		next := *req
-		next.Resumed, next.Avoid = true, x.avoid
-		reservation, worker, err := x.Fleet.Reserve(x.r.Context(), &next)
-		if err != nil {
-			return false
-		}
-		// One that broke off an earlier attempt may have restarted since, but one that refused would do so again.
-		// An engine of another kind might begin the reply afresh.
-		refused := slices.Contains(x.avoid, worker.ID) && (s.refusal != nil || s.words != nil)
-		refused = refused || x.carried > 0 && worker.Kind() != failed.Kind() && !migrate.Known(worker.Kind())
-		if mending || worker != failed && !refused {
-			x.countMove(s)
-			x.reservation, x.worker, x.reader = reservation, worker, newReplyReader(x.api)
-			return true
-		}
-		reservation.Release(time.Now(), route.Outcome{CachedTokens: -1})
-		if len(x.avoid) == 1 || refused {
-			return false
-		}
-		x.avoid = []string{failed.ID}
+	next := *req
+	next.Resumed, next.Avoid = true, x.avoid
+	reservation, worker, err := x.Fleet.Reserve(x.r.Context(), &next)
+	if err != nil {
+		return false
 	}
+	if !x.worthTrying(worker, s) {
+		reservation.Release(time.Now(), route.Outcome{CachedTokens: -1})
+		return false
+	}
+	x.countMove(s)
+	x.reservation, x.worker, x.reader = reservation, worker, newReplyReader(x.api)
+	return true
+}
+
+func (x *exchange) worthTrying(worker *fleet.Worker, s *setback) bool {
+	switch {
+	case x.carried > 0 && worker.Kind() != x.worker.Kind() && !migrate.Known(worker.Kind()):
+		return false // It might begin the reply afresh.
+	case s.refusal != nil || s.words != nil:
+		return !slices.Contains(x.avoid, worker.ID)
+	}
+	// One that broke off an earlier attempt may have restarted since.
+	return worker != x.worker || errors.Is(s.cause, migrate.ErrAgain)
 }
 
 func (x *exchange) countMove(s *setback) {

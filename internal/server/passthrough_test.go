@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/mock"
-	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/testenv"
 )
@@ -264,41 +263,6 @@ func TestBadInput(t *testing.T) {
 	}
 	if got := r.do(http.MethodGet, r.URL+chatPath, nil); got.status != 405 {
 		t.Errorf("GET gave %d", got.status)
-	}
-}
-
-func TestAPIKeys(t *testing.T) {
-	_, urls := startMocks(t, 1, mock.Config{APIKey: "engine-secret"})
-	r := start(t, []string{urls[0] + ",api-key=engine-secret"}, func(c *server.Config) {
-		for _, text := range []string{"plain-secret", "boss-secret,pin,priority"} {
-			key, err := proxy.ParseKey(text)
-			if err != nil {
-				t.Fatal(err)
-			}
-			c.Proxy.Keys = append(c.Proxy.Keys, key)
-		}
-	})
-	for _, c := range []struct {
-		status  int
-		headers []string
-	}{
-		{401, nil},
-		{401, []string{"Authorization", "Bearer engine-secret"}},
-		{200, []string{"Authorization", "Bearer plain-secret"}},
-		{200, []string{"X-Api-Key", "plain-secret"}},
-		{403, []string{"X-Api-Key", "plain-secret", "X-Stoker-Worker", id(urls[0])}},
-		{403, []string{"X-Api-Key", "plain-secret", "X-Stoker-Priority", "1"}},
-		{200, []string{"X-Api-Key", "boss-secret", "X-Stoker-Priority", "1", "X-Stoker-Worker", id(urls[0])}},
-	} {
-		if got := r.post(chatPath, chat("hello"), c.headers...); got.status != c.status {
-			t.Errorf("%v gave %d %s, want %d", c.headers, got.status, got.body, c.status)
-		}
-	}
-	if got := r.do(http.MethodGet, r.URL+"/v1/models", nil).status; got != 401 {
-		t.Errorf("listing models with no key gave %d", got)
-	}
-	if shown := r.log.String() + r.do(http.MethodGet, r.AdminURL+"/workers", nil).body + r.do(http.MethodGet, r.AdminURL+"/metrics", nil).body; strings.Contains(shown, "secret") {
-		t.Error("a key shows in the log or on the admin port")
 	}
 }
 

@@ -152,7 +152,6 @@ func streaming(body object) object {
 	return with(with(with(body, "stream", true), "max_tokens", 12), "stream_options", object{"include_usage": true})
 }
 
-
 func TestAStreamGoesOnFromEveryEvent(t *testing.T) {
 	f := startShaky(t, 2)
 	for name, c := range map[string]struct {
@@ -177,12 +176,14 @@ func TestAStreamGoesOnFromEveryEvent(t *testing.T) {
 				t.Fatalf("the undisturbed stream is %+v", want)
 			}
 			for after := range strings.Count(whole, "\n\n") {
+				r = start(t, f.urls) // The last one may have ejected a worker.
 				f.expect(mishap{after, die})
 				if got := readStream(r.ok(c.path, c.body).body); got != want {
 					t.Errorf("cut after %d events: got %+v, want %+v; the engines saw %q", after, got, want, f.seen())
 				}
+				r.await("the release", func() bool { return r.inFlight() == 0 })
+				r.Close()
 			}
-			r.await("the release", func() bool { return r.inFlight() == 0 })
 		})
 	}
 }
