@@ -2,6 +2,7 @@ package main
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"maps"
 	"os"
@@ -16,15 +17,19 @@ var noticeName = regexp.MustCompile(`(?i)^(licen[cs]e|copying|notice|patents)([.
 // notices returns the licence files of Go and of every other module that is
 // linked for the target. A module that has none is an error.
 func (t target) notices() ([]byte, error) {
+	goRoot, err := t.goCommand("env", "GOROOT") // A package's own Root is elsewhere for what Go vendors.
+	if err != nil {
+		return nil, err
+	}
 	list, err := t.goCommand("list", "-deps", "-f",
-		"{{if .Standard}}Go\t{{.Root}}\t{{.Dir}}{{else if not .Module.Main}}{{.Module.Path}} {{.Module.Version}}\t{{.Module.Dir}}\t{{.Dir}}{{end}}", command)
+		"{{if .Standard}}Go\t\t{{.Dir}}{{else if not .Module.Main}}{{.Module.Path}} {{.Module.Version}}\t{{.Module.Dir}}\t{{.Dir}}{{end}}", command)
 	if err != nil {
 		return nil, err
 	}
 	paths := map[string]string{} // By heading.
 	for line := range strings.Lines(string(list)) {
 		fields := strings.Split(strings.TrimSuffix(line, "\n"), "\t")
-		module, root, dir := fields[0], fields[1], fields[2]
+		module, root, dir := fields[0], cmp.Or(fields[1], strings.TrimSpace(string(goRoot))), fields[2]
 		names, err := noticesAbove(root, dir)
 		if err != nil {
 			return nil, err

@@ -20,6 +20,7 @@ func TestNoticesCoverWhatIsLinked(t *testing.T) {
 		": NOTICE ====":                       true,
 		": s2/LICENSE ====":                   true, // A package with a licence of its own.
 		"go.uber.org/goleak":                  false,
+		": ../":                               false, // It would name a folder of this machine.
 		testenv.Root(t):                       false,
 	} {
 		if strings.Contains(string(text), want) != linked {
