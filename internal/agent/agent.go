@@ -126,7 +126,8 @@ func (a *Agent) follow(ctx context.Context) {
 		info.BlockSize, info.Eagle = status.BlockSize, status.Eagle
 		a.publisher.Update(func(r *Reporter) {
 			if a.pushedBlockSize != 0 {
-				info.BlockSize, info.Eagle, info.Warnings, status.Events = a.pushedBlockSize, false, nil, true
+				info.BlockSize, info.Eagle, status.Events = a.pushedBlockSize, false, true
+				info.Warnings, info.Feed = nil, engine.FeedHealth{}
 			}
 			if a.serving = status.State == fleet.Ready && !a.draining; a.serving {
 				a.registration = wire.Register(a.config.Worker, info, status.Events)

@@ -64,6 +64,8 @@ type Info struct {
 	NoPrefixCache bool
 	// Sources lists the event sockets that can be read, by rank.
 	Sources []EventSource
+	// Feed starts as probing finds it. Whoever reads the events keeps it up to date.
+	Feed FeedHealth
 	// Warnings has a line for each thing that will cost cache hits, with its cure.
 	Warnings []string
 }

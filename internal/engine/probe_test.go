@@ -132,7 +132,7 @@ vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0`}),
 		"vLLM with no metrics or events": {
 			overrides: ",block-size=32,cache-tokens=1k",
 			engine:    vllm.with(routes{"/kv_event_sources": "{}", "/metrics": "404"}),
-			want:      Info{Kind: VLLM, Version: "0.32.0", Models: vllmModels, Tokenizer: "org/model", BlockSize: 32, CapacityTokens: 1000, Ranks: 1, Warnings: []string{noEvents}},
+			want:      Info{Kind: VLLM, Version: "0.32.0", Models: vllmModels, Tokenizer: "org/model", BlockSize: 32, CapacityTokens: 1000, Ranks: 1, Feed: FeedHealth{Off: true}, Warnings: []string{noEvents}},
 		},
 		"hybrid vLLM with no prefix cache": {
 			engine: vllm.with(routes{"/kv_event_sources": "{}", "/metrics": `vllm:cache_config_info{block_size="16",effective_attention_block_size="528",enable_prefix_caching="False"} 1`}),

@@ -69,6 +69,7 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 		return
 	case c.spec.Events == "" && !slices.ContainsFunc(publishers, func(p publisher) bool { return p.events != "" }):
 		if (info.Kind == VLLM || info.Kind == SGLang) && !info.NoPrefixCache {
+			info.Feed.Off = true
 			info.warnf("the engine names no event socket, so its cache is predicted: start it with --kv-events-config, or give the socket as events=")
 		}
 		return
@@ -87,11 +88,13 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 		var err error
 		if source.Events, source.Mode, err = place.events(c.spec.Events, rank, described); err != nil {
 			info.warnf("the events of rank %d cannot be read: %v", rank, err)
+			info.Feed.Unreachable, info.Feed.Cause = append(info.Feed.Unreachable, uint32(rank)), err.Error()
 			continue
 		}
 		if source.Replay, err = place.replay(c.spec.Replay, rank, described); err != nil {
 			info.warnf("lost events cannot be recovered: %v", err)
 		}
+		info.Feed.NoReplay = info.Feed.NoReplay || source.Replay.IsZero()
 		info.Sources = append(info.Sources, source)
 	}
 }

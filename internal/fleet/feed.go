@@ -1,8 +1,9 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
-	"slices"
+	"reflect"
 	"sync"
 	"time"
 
@@ -10,26 +11,38 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
-// maxDeafPolls is how many polls in a row may find every event socket
-// unconnected before the worker is routed by prediction.
-const maxDeafPolls = 3
+const (
+	// maxDeafPolls is how many polls in a row may find an event socket unconnected.
+	// When that holds for every rank, the worker is routed by prediction.
+	maxDeafPolls = 3
+	// incidentPolls is how long a lost or undecodable batch counts against a feed's health.
+	incidentPolls = 30
+)
 
 // A feed carries a worker's events into the router. The zero feed has no streams.
 type feed struct {
-	worker    *Worker
-	streams   []*engine.Stream
-	stop      context.CancelFunc
-	running   sync.WaitGroup
-	deafPolls int
+	worker  *Worker
+	streams []*engine.Stream
+	stop    context.CancelFunc
+	running sync.WaitGroup
 
 	// Guarded by the fleet's lock.
 	live      bool // Events can be expected.
 	blockSize int  // What the events have shown, or 0.
 	eagle     bool
+	past      []streamPast // By stream.
+}
+
+// A streamPast is what earlier polls found of a stream.
+type streamPast struct {
+	engine.StreamStats
+	deafPolls int
+	// The polls for which the last incident of each kind still counts.
+	undecodable, lost int
 }
 
 func (w *Worker) newFeed(sources []engine.EventSource) *feed {
-	f := &feed{worker: w, live: len(sources) > 0}
+	f := &feed{worker: w, live: len(sources) > 0, past: make([]streamPast, len(sources))}
 	for _, source := range sources {
 		f.streams = append(f.streams, engine.NewStream(engine.StreamConfig{
 			Worker: w.route.IndexID(), Source: source, Spec: w.spec, Sink: f, Threads: w.fleet.threads, Log: w.log,
@@ -66,18 +79,59 @@ func (f *feed) Layout(blockSize int, eagle bool) {
 	f.worker.change(func() { f.blockSize, f.eagle = blockSize, eagle })
 }
 
-// checkFeed switches between events and prediction as the sockets come and go.
+// checkFeed switches between events and prediction as the sockets come and go,
+// and keeps the feed's health up to date.
 func (w *Worker) checkFeed() {
 	f := w.feed
 	if len(f.streams) == 0 {
 		return
 	}
-	f.deafPolls++
-	if slices.ContainsFunc(f.streams, func(s *engine.Stream) bool { return s.Stats().Connected }) {
-		f.deafPolls = 0
+	w.change(func() {
+		health := f.examine(&w.info)
+		f.live = len(health.Unreachable) < w.info.Ranks
+		if !reflect.DeepEqual(health, w.info.Feed) {
+			if w.info.Feed = health; w.fleet.Relay != nil {
+				w.fleet.Relay.Changed()
+			}
+		}
+	})
+}
+
+// examine is called at each poll, with the fleet's lock held.
+func (f *feed) examine(info *engine.Info) engine.FeedHealth {
+	health := engine.FeedHealth{NoReplay: info.Feed.NoReplay}
+	readable := make([]bool, info.Ranks)
+	for i, stream := range f.streams {
+		stats, past := stream.Stats(), &f.past[i]
+		past.deafPolls, past.undecodable, past.lost = past.deafPolls+1, max(past.undecodable-1, 0), max(past.lost-1, 0)
+		if stats.Connected {
+			past.deafPolls = 0
+		}
+		if stats.Undecodable > past.Undecodable || stats.Undecodable > 0 && stats.Batches == 0 {
+			past.undecodable = incidentPolls
+		}
+		if stats.Losses > past.Losses && stats.Gaps > past.Gaps { // Without a gap, it was a restart or a reconnection.
+			past.lost = incidentPolls
+		}
+		if stats.Losses > past.Losses || stats.Replays > past.Replays {
+			past.Gaps = stats.Gaps
+		}
+		past.Undecodable, past.Losses, past.Replays = stats.Undecodable, stats.Losses, stats.Replays
+		health.Undecodable, health.Lost = health.Undecodable || past.undecodable > 0, health.Lost || past.lost > 0
+		if readable[info.Sources[i].Rank] = past.deafPolls < maxDeafPolls; past.deafPolls >= maxDeafPolls {
+			health.Cause = cmp.Or(stats.Problem, "nothing has connected on "+info.Sources[i].Events.String())
+		}
 	}
-	if f.deafPolls == maxDeafPolls {
-		w.log.Warn("no event socket is connected, so the worker is routed by prediction; open the engine's event port, or name it with events=", "error", f.streams[0].Stats().Problem)
+	for rank, ok := range readable {
+		if !ok {
+			health.Unreachable = append(health.Unreachable, uint32(rank))
+		}
 	}
-	w.change(func() { f.live = f.deafPolls < maxDeafPolls })
+	if len(health.Unreachable) > 0 { // The first cause stands, or an agent would register anew at each try.
+		health.Cause = cmp.Or(info.Feed.Cause, health.Cause)
+	}
+	if f.blockSize != 0 && f.blockSize != info.BlockSize {
+		health.StatedBlockSize = info.BlockSize
+	}
+	return health
 }

@@ -26,16 +26,36 @@ func (f *Fleet) newHasher(base string, kind engine.Kind) *prompt.Hasher {
 		}
 		return servers[rand.IntN(len(servers))].client.Post(ctx, path, body)
 	}
-	config := prompt.HasherConfig{Model: base, Cache: f.cache, Log: f.Log}
+	return prompt.NewHasher(prompt.HasherConfig{Model: base, Remote: tokenRoutes(kind, post), Cache: f.cache, Log: f.Log})
+}
+
+// tokenRoutes returns nil for a kind of engine that cannot be asked for tokens.
+func tokenRoutes(kind engine.Kind, post prompt.PostFunc) prompt.Remote {
 	switch kind {
 	case engine.VLLM:
-		config.Remote = prompt.VLLMRemote(post)
+		return prompt.VLLMRemote(post)
 	case engine.SGLang:
-		config.Remote = prompt.SGLangRemote(post)
+		return prompt.SGLangRemote(post)
 	case engine.LlamaCpp:
-		config.Remote = prompt.LlamaCppRemote(post)
+		return prompt.LlamaCppRemote(post)
 	}
-	return prompt.NewHasher(config)
+	return nil
+}
+
+// Hasher returns what hashes a base model's prompts, or nil.
+func (f *Fleet) Hasher(base string) *prompt.Hasher { return f.catalog.Load().hashers[base] }
+
+// CompareTokens is hasher.Compare with this worker's engine.
+func (w *Worker) CompareTokens(ctx context.Context, hasher *prompt.Hasher) (_ prompt.Difference, compared bool) {
+	return hasher.Compare(ctx, tokenRoutes(w.Status().Info.Kind, w.client.Post))
+}
+
+// BaseModels returns the one set of weights that the worker runs, or each of several.
+func (s *Status) BaseModels() []string {
+	if base := baseModel(s.Info); base != "" {
+		return []string{base}
+	}
+	return s.Models
 }
 
 // findCodec gives a hasher the tokenizer that the operator chose under any of

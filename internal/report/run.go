@@ -6,6 +6,8 @@ import (
 	"math"
 	"slices"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/misses"
 )
 
 // A Sample is the outcome of one request.
@@ -65,6 +67,8 @@ type Run struct {
 	Rate float64 `json:"requests_per_s"`
 	// Simulated is for the caller to set when the engines were not real ones.
 	Simulated bool `json:"simulated"`
+	// Misses is for the caller to set when it has the router's miss account.
+	Misses *misses.Summary `json:"misses,omitempty"`
 
 	objective Objective
 	samples   []Sample

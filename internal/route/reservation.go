@@ -53,6 +53,7 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 		PromptTokens: s.prompt.Tokens, PredictedTokens: t.cached(),
 		ConfirmedTokens: min(int(t.device)*s.key.BlockSize, s.prompt.Tokens),
 		HeldTokens:      min(int(t.device+t.host+t.disk)*s.key.BlockSize, s.prompt.Tokens),
+		ElsewhereTokens: min(c.longest.besides(t), s.prompt.Tokens),
 		Blind:           t.blind(),
 
 		target: t, space: s, prompt: s.prompt, stream: c.req.Stream, light: c.req.Light, sentAt: r.now, contextBefore: t.contextSeconds,

@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/misses"
 	"github.com/stoker-llm/stoker/internal/report"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/simengine"
@@ -65,6 +66,8 @@ type Config struct {
 	NoSharing bool
 	Seed      uint64
 	Objective report.Objective
+	// History is as for misses.New. With 0 the run has no miss account.
+	History int
 }
 
 // A simulation is one run. Everything that is on its way somewhere takes a
@@ -73,6 +76,7 @@ type simulation struct {
 	Config
 	tier
 	space   route.Space
+	ledger  *misses.Ledger // Nil without History.
 	workers agenda
 	now     time.Duration
 	tick    time.Duration
@@ -87,6 +91,7 @@ type simulation struct {
 type request struct {
 	simengine.Request
 	res    *route.Reservation
+	placed time.Time
 	sample *report.Sample
 }
 
@@ -125,7 +130,9 @@ func Run(ctx context.Context, config Config, requests trace.Trace) (report.Run, 
 		switch s.now {
 		case simengine.Never:
 			run := report.Summarize(config.Policy, samples, config.Objective)
-			run.Simulated = true
+			if run.Simulated = true; s.ledger != nil {
+				run.Misses = new(s.ledger.Summary())
+			}
 			return run, nil
 		case step:
 			s.step(s.workers[0])
@@ -188,6 +195,10 @@ func newSimulation(config Config) (*simulation, error) {
 		return nil, err
 	}
 	s := &simulation{Config: config, space: route.Space{Model: model, BlockSize: config.BlockSize}, tick: simengine.Never}
+	if config.History > 0 {
+		s.ledger = misses.New(config.History)
+		s.ledger.SetCapacity(model, config.FleetTokens())
+	}
 	err := s.startRouters()
 	if err != nil {
 		return nil, err
@@ -239,7 +250,7 @@ func (s *simulation) submit(line *trace.Request, sample *report.Sample) {
 	r.Request = simengine.Request{PromptTokens: line.InputTokens, OutputTokens: line.OutputTokens, Hashes: hashes, Owner: r}
 	send := func(res *route.Reservation, err error) {
 		if sample.Failed = err != nil; err == nil {
-			r.res = res
+			r.res, r.placed = res, s.clock()
 			s.requests.push(s.now+hop, r)
 		}
 	}
@@ -322,5 +333,10 @@ func (s *simulation) relay(r reply) {
 	if r.last {
 		r.sample.E2E = s.now - r.sample.Arrival
 		r.res.Release(s.clock(), route.Outcome{Served: !r.sample.Failed, OutputTokens: r.Generated, CachedTokens: -1})
+		if s.ledger != nil && !r.sample.Failed {
+			served := misses.NewRequest(model, r.res)
+			served.Placed, served.Ended, served.CachedTokens = r.placed, s.clock(), r.CachedTokens
+			s.ledger.Add(&served)
+		}
 	}
 }

@@ -30,6 +30,9 @@ type Registration struct {
 	// Events is false when routers must rely on prediction.
 	Events   bool     `json:"events"`
 	Warnings []string `json:"warnings,omitempty"`
+
+	NoPrefixCache bool              `json:"no_prefix_cache,omitzero"`
+	Feed          engine.FeedHealth `json:"feed,omitzero"`
 }
 
 // A Model is an engine.Model.
@@ -47,7 +50,7 @@ func Register(spec engine.Spec, info engine.Info, events bool) Registration {
 	r := Registration{
 		ID: spec.ID, URL: spec.Advertise, Engine: info.Kind, Version: info.Version, Tokenizer: info.Tokenizer,
 		Ranks: info.Ranks, BlockSize: info.BlockSize, Eagle: info.Eagle, CacheTokens: info.CapacityTokens, Slots: info.Slots,
-		Events: events, Warnings: info.Warnings,
+		Events: events, Warnings: info.Warnings, NoPrefixCache: info.NoPrefixCache, Feed: info.Feed,
 	}
 	for _, m := range info.Models {
 		r.Models = append(r.Models, Model{m.ID, m.Aliases, m.Root, m.Parent, m.MaxContext, m.JSON})
@@ -59,7 +62,7 @@ func Register(spec engine.Spec, info engine.Info, events bool) Registration {
 func (r *Registration) Info() engine.Info {
 	info := engine.Info{
 		Kind: r.Engine, Version: r.Version, Tokenizer: r.Tokenizer, Ranks: r.Ranks, BlockSize: r.BlockSize, Eagle: r.Eagle,
-		CapacityTokens: r.CacheTokens, Slots: r.Slots, Warnings: r.Warnings,
+		CapacityTokens: r.CacheTokens, Slots: r.Slots, Warnings: r.Warnings, NoPrefixCache: r.NoPrefixCache, Feed: r.Feed,
 	}
 	for _, m := range r.Models {
 		info.Models = append(info.Models, engine.Model{ID: m.ID, Aliases: m.Aliases, Root: m.Root, Parent: m.Parent, MaxContext: m.MaxContext, JSON: m.Entry})
