@@ -49,7 +49,14 @@ func TestABadFileIsOneLineThatNamesTheCause(t *testing.T) {
 	dir := t.TempDir()
 	for text, want := range map[string]string{
 		"a:1\r\n\r\nftp://b\r\n":            `workers:3: worker "ftp://b": the scheme`,
-		"a:1,api-key=secret,evnts=5":        `workers:1: worker "a:1": "evnts": unknown override`,
+		"a:1,api-key=secret,evnts=5":        `workers:1: worker "a:1": "evnts": unknown override; did you mean events?`,
+		"a:1,block_size=16":                 "did you mean block-size?",
+		"a:1,c2secret==":                    "unknown override after comma 1; the nearest is",
+		"a:1,api-key secret":                "what follows comma 1 is not KEY=VALUE",
+		"a:1,id=x,secret":                   "what follows comma 2 is not KEY=VALUE",
+		"a:1 api-key=secret":                "workers:1: ",
+		"a:1;api-key=secret":                "workers:1: ",
+		"a:1\tapi_key: secret":              "workers:1: ",
 		"a:1,id=x\n\nb:1,id=x":              `workers:3: line 1 has a different worker with the id "x"`,
 		"a:1 b:1":                           "workers:1: ",
 		"h\x00t\x00":                        "save the file as UTF-8",

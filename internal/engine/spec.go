@@ -11,12 +11,14 @@ import (
 	"net"
 	"net/url"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode"
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/stoker-llm/stoker/internal/spelling"
 	"github.com/stoker-llm/stoker/internal/zmtp"
 )
 
@@ -79,8 +81,10 @@ func (s Spec) String() string {
 // GoString keeps credentials out of the %#v format too.
 func (s Spec) GoString() string { return strconv.Quote(s.String()) }
 
-// apiKeys matches an api-key override, and any misspelling that has "key" in it.
-var apiKeys = regexp.MustCompile(`(?i)(,[^,=:]*key[^,=:]*[=:])[^,]*`)
+// apiKeys matches an api-key override, and any misspelling that has "key" in it or another sign around it.
+var apiKeys = regexp.MustCompile(`(?i)([,;\s][^,=:]*?key[a-z]*\s*[=:\s])[^,]*`)
+
+var overrides = []string{"id", "events", "replay", "advertise", "store", "block-size", "cache-tokens", "duplicates", "api-key"}
 
 // ParseSpec reads a URL and its overrides, such as
 // "10.0.0.5:8000,events=tcp://10.0.0.5:5557". An error is one line, which
@@ -118,14 +122,20 @@ func parseSpec(text string) (Spec, error) {
 		spec.authorization = "Basic " + base64.StdEncoding.EncodeToString([]byte(user.Username()+":"+password))
 	}
 	seen := map[string]bool{}
-	for _, part := range parts[1:] {
+	for i, part := range parts[1:] {
 		key, value, ok := strings.Cut(part, "=")
 		key, value = strings.TrimSpace(key), strings.TrimSpace(value)
 		switch {
 		case !ok && key == "":
 			continue
-		case !ok:
-			return Spec{}, fmt.Errorf("%.80q is not KEY=VALUE (each worker needs its own --worker)", key)
+		case !ok: // It may be a key whose name was left out, so it is not quoted.
+			return Spec{}, fmt.Errorf("what follows comma %d is not KEY=VALUE (each worker needs its own --worker, or its own line)", i+1)
+		case !slices.Contains(overrides, key):
+			nearest, alike := spelling.Nearest(key, overrides)
+			if alike {
+				return Spec{}, fmt.Errorf("%q: unknown override; did you mean %s?", key, nearest)
+			}
+			return Spec{}, fmt.Errorf("unknown override after comma %d; the nearest is %s, of %s", i+1, nearest, strings.Join(overrides, ", "))
 		case seen[key]:
 			return Spec{}, fmt.Errorf("%s= is given twice", key)
 		}
@@ -180,8 +190,6 @@ func (s *Spec) override(key, value string) (err error) {
 			err = errors.New("the URL already holds credentials")
 		}
 		s.authorization = "Bearer " + value
-	default:
-		return errors.New("unknown override: want id, events, replay, advertise, store, block-size, cache-tokens, duplicates or api-key")
 	}
 	if value == "" || strings.ContainsFunc(value, unicode.IsControl) {
 		return errors.New("want a value, with no control characters")
