@@ -161,7 +161,7 @@ vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0`}),
 				"/metrics":         "sglang:num_running_reqs{tp_rank=\"0\"} 6\nsglang:num_running_reqs{tp_rank=\"1\"} 6\nsglang:num_queue_reqs{tp_rank=\"0\"} 1\nsglang:token_usage{tp_rank=\"0\"} 0.1\n",
 			},
 			want: Info{
-				Kind: SGLang, Models: []Model{{ID: "m", Root: "m", MaxContext: 32768}}, Tokenizer: "org/m", BlockSize: 16, Ranks: 1,
+				Kind: SGLang, Models: []Model{{ID: "m", Root: "m", MaxContext: 32768}}, Tokenizer: "org/m", BlockSize: 16, Feed: FeedHealth{NoReplay: true}, Ranks: 1,
 				Sources: []EventSource{{Ranks: 1, Events: at(6000), BlockSize: 16}},
 			},
 			loads: []Load{{Running: 6, Waiting: 1, KVUsage: 0.1}},
