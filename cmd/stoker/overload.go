@@ -6,10 +6,13 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/server"
 )
 
 type overloadFlags struct {
+	TTFT          time.Duration `name:"slo-ttft" default:"2s" help:"Objective for the time to first token. In a lasting overload, requests that would miss it get 429; 0 means that none do."`
+	ITL           time.Duration `name:"slo-itl" default:"100ms" help:"Objective for a reply's mean time between tokens. Requests wait at the router sooner than slow a worker beyond it; 0 means no limit."`
 	MaxQueue      int           `placeholder:"N" help:"Most requests that may wait at the router; more get 429."`
 	ShutdownGrace time.Duration `default:"30s" help:"How long running and queued requests may take to finish after SIGTERM."`
 	ShutdownDelay time.Duration `default:"3s" help:"How long after SIGTERM new requests are still served, while load balancers notice that /health fails. At most half of --shutdown-grace counts."`
@@ -17,6 +20,8 @@ type overloadFlags struct {
 
 func (c *overloadFlags) apply(_ context.Context, config *server.Config) error {
 	switch {
+	case c.TTFT < 0 || c.ITL < 0:
+		return errors.New("--slo-ttft and --slo-itl must not be negative")
 	case c.MaxQueue < 0:
 		return errors.New("--max-queue must not be negative")
 	case c.ShutdownGrace < 0:
@@ -25,6 +30,7 @@ func (c *overloadFlags) apply(_ context.Context, config *server.Config) error {
 		return errors.New("--shutdown-delay must not be negative")
 	}
 	config.Route.MaxQueue, config.ShutdownDelay = c.MaxQueue, min(c.ShutdownDelay, c.ShutdownGrace/2)
+	config.Route.Objective = route.Objective{TTFT: c.TTFT, ITL: c.ITL}
 	return nil
 }
 

@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"errors"
 	"slices"
 	"time"
 
@@ -57,12 +58,15 @@ func (r *Replica) Hold(now time.Time, req *route.Request, ready func(*route.Rese
 
 func (w *Waiter) answer(res *route.Reservation, err error) {
 	if err != nil {
-		w.withdraw()
+		full, _ := errors.AsType[*route.QueueFullError](err)
+		w.withdraw(full != nil && full.Overloaded)
 	}
 	w.ready(res, err)
 }
 
-func (w *Waiter) withdraw() { w.replica.out.Released(w.req.ID, route.Outcome{CachedTokens: -1}) }
+func (w *Waiter) withdraw(shed bool) {
+w.replica.out.Released(w.req.ID, route.Outcome{CachedTokens: -1, Shed: shed})
+}
 
 // Cancel is as for the router's Waiter.
 func (w *Waiter) Cancel() bool {
@@ -74,7 +78,7 @@ func (w *Waiter) Cancel() bool {
 	} else if w.queued == nil || !w.queued.Cancel() {
 		return false
 	}
-	w.withdraw()
+	w.withdraw(false)
 	return true
 }
 

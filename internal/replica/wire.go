@@ -92,7 +92,7 @@ func (n *note) append(dst []byte) []byte {
 	case arrived, started:
 		dst = appendRequest(dst, &n.request)
 	case ended:
-		dst = appendCounts(dst, bit(n.outcome.Served, 1), n.outcome.OutputTokens, n.outcome.CachedTokens+1)
+		dst = appendCounts(dst, bit(n.outcome.Served, 1), n.outcome.OutputTokens, max(n.outcome.CachedTokens+1, bit(n.outcome.Shed, shedMark)))
 	case state:
 		dst = appendCounts(dst, len(n.live))
 		var last uint64
@@ -117,6 +117,9 @@ func appendRequest(dst []byte, req *route.Request) []byte {
 	}
 	return dst
 }
+
+// shedMark, as the cached tokens of a request that was not served, says that it was refused for overload.
+const shedMark = maxCount
 
 // priorityBias makes a priority a count.
 const priorityBias = 100
@@ -213,6 +216,9 @@ func (r *reader) note() note {
 		n.request = r.request(n.worker)
 	case ended:
 		n.outcome = route.Outcome{Served: r.flag(), OutputTokens: r.count(maxCount), CachedTokens: r.count(maxCount) - 1}
+		if !n.outcome.Served && n.outcome.CachedTokens+1 == shedMark {
+			n.outcome.CachedTokens, n.outcome.Shed = -1, true
+		}
 	case state:
 		var last uint64
 		for rest := r.count(maxRequests); rest > 0 && r.err == nil; rest-- {

@@ -64,6 +64,7 @@ func (res *Reservation) announceFirstToken() {
 }
 
 func (res *Reservation) announceRelease(outcome Outcome) {
+	res.learnCrowding(outcome)
 	if res.mirrored {
 		res.Worker.mirrored--
 	} else if res.sharedAs != 0 {
@@ -180,6 +181,10 @@ func (m *Mirror) MissedFirstToken(now time.Time) {
 func (m *Mirror) Release(now time.Time, outcome Outcome) {
 	m.router.lock(now)
 	outcome.Served = outcome.Served && m.placed
+	// Routers must agree, or one would take the room that another leaves free.
+	if p := m.router.pools[m.req.Model]; p != nil && outcome.Shed {
+		m.router.overload(p)
+	}
 	m.end(outcome)
 	m.router.serveAndUnlock()
 }

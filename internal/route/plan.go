@@ -31,6 +31,8 @@ func (r *Router) serve() {
 	q := &r.queue
 	for _, l := range q.lanes {
 		if p := l.pool; !p.inPass {
+			p.refresh()
+			r.review(p)
 			p.beginPass(r.now)
 			q.pools = append(q.pools, p)
 		}
@@ -66,7 +68,6 @@ func (r *Router) serve() {
 
 // beginPass decides how far the pass looks for the pool.
 func (p *pool) beginPass(now float64) {
-	p.refresh()
 	p.inPass, p.looksAhead = true, false
 	switch {
 	case len(p.targets) == 0:

@@ -211,7 +211,7 @@ func (t *target) ready(p *pool, own float64) bool {
 		return false
 	}
 	if len(t.prefilling) == 0 || t.overdue {
-		return true
+		return !t.swamped()
 	}
 	elapsed, latency := t.worker.router.now-t.headSince, t.latency()
 	slack := latency * (1 + min(slackPerWaiter*float64(p.waiting)/float64(max(len(p.targets), 1)), maxSlack))

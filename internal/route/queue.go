@@ -19,13 +19,14 @@ const (
 
 // A Waiter is a request in the queue.
 type Waiter struct {
-	router *Router
-	req    *Request
-	ready  func(*Reservation, error)
-	lane   *lane   // Nil once it has left the queue.
-	due    float64 // Orders a lane.
-	work   float64 // Seconds of prefill on the target that it wants.
-	wants  *target
+	router  *Router
+	req     *Request
+	ready   func(*Reservation, error)
+	lane    *lane // Nil once it has left the queue.
+	arrived float64
+	due     float64 // Orders a lane.
+	work    float64 // Seconds of prefill on the target that it wants.
+	wants   *target
 
 	res *Reservation
 	err error
@@ -81,20 +82,26 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 		return nil, nil, err
 	}
 	c.arrive()
+	p, mayWait := c.pool, !req.Light && req.Pin == ""
+	r.review(p)
 	t := r.pick(c)
-	passesNobody := q.length == 0 || t.wanted == 0 && (c.pool.waiting == 0 || c.pool.spare)
-	if !r.policy.queues || req.Light || req.Pin != "" || passesNobody && c.sends(t) {
+	key := laneKey{p, req.Tenant, req.Priority}
+	if req.Resumed {
+		key.priority = resumedPriority
+	} else if mayWait && r.turnsAway(key, t) {
+		defer r.mu.Unlock()
+		return nil, nil, r.refuse(p, req)
+	}
+	passesNobody := q.length == 0 || t.wanted == 0 && (p.waiting == 0 || p.spare)
+	if !r.policy.queues || !mayWait || passesNobody && c.sends(t) {
 		defer r.mu.Unlock()
 		return r.send(c, t), nil, nil
 	}
-	w := &Waiter{router: r, req: req, work: t.own(), wants: t}
+	w := &Waiter{router: r, req: req, arrived: r.now, work: t.own(), wants: t}
 	w.due = r.now + patience*w.work
-	key := laneKey{c.pool, req.Tenant, req.Priority}
-	if req.Resumed {
-		key.priority = resumedPriority
-	}
 	q.push(w, key)
 	r.serve()
+	r.shed(p, w)
 	if q.length > r.config.MaxQueue {
 		if loser := q.leastDeserving(w); !loser.req.Resumed {
 			q.refused += loser.req.own()
@@ -198,16 +205,25 @@ func (q *queue) finish(w *Waiter, res *Reservation, err error) {
 // leastDeserving returns the waiter to turn away from a full queue: the
 // newcomer, unless that would let a lower priority or one tenant keep it full.
 func (q *queue) leastDeserving(newcomer *Waiter) *Waiter {
+	if worst := q.worstLane(newcomer, nil); worst != newcomer.lane {
+		return worst.waiters[len(worst.waiters)-1]
+	}
+	return newcomer
+}
+
+// worstLane returns the longest lane of the lowest priority, in one pool or, given
+// nil, in any. The newcomer's loses a tie.
+func (q *queue) worstLane(newcomer *Waiter, p *pool) *lane {
 	worst := newcomer.lane
 	for _, l := range q.lanes {
+		if p != nil && l.pool != p {
+			continue
+		}
 		if worst == nil || l.priority < worst.priority || l.priority == worst.priority && len(l.waiters) > len(worst.waiters) {
 			worst = l
 		}
 	}
-	if worst == newcomer.lane {
-		return newcomer
-	}
-	return worst.waiters[len(worst.waiters)-1]
+	return worst
 }
 
 // drainTime estimates how long the pool needs for the requests that wait for it.

@@ -70,6 +70,8 @@ type Outcome struct {
 	// CachedTokens is the engine's count of prompt tokens that it did not
 	// compute, or -1 when the reply has none.
 	CachedTokens int
+	// Shed says that another router refused the request because of overload.
+	Shed bool
 }
 
 // The reasons why a request has no worker.
@@ -86,6 +88,8 @@ type QueueFullError struct {
 	// RetryAfter is about how long the queue will take to drain: at least a
 	// second and at most a minute.
 	RetryAfter time.Duration
+	// Overloaded says that the queue was cut short of MaxQueue to keep to the Objective.
+	Overloaded bool
 }
 
 func (e *QueueFullError) Error() string {

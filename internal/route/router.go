@@ -32,6 +32,8 @@ type Config struct {
 	MaxIndexBlocks, MaxPredictedBlocks int
 	// MaxQueue caps the requests that wait.
 	MaxQueue int
+	// Objective switches overload control on.
+	Objective Objective
 }
 
 // A Router places the requests of every model. It is safe for concurrent use.

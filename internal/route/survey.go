@@ -21,6 +21,7 @@ type pool struct {
 	silent     bool      // Some target's worker is.
 
 	poolQueue
+	pressure
 }
 
 // refresh lists the ranks of the routable workers.

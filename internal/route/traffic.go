@@ -68,6 +68,8 @@ func (c *choice) arrive() {
 func (s *space) admit(c *choice, t *target) {
 	f, targets, tokens := &s.traffic, float64(len(c.pool.targets)), float64(s.prompt.Tokens)
 	f.admitted++
+	s.crowding.ask(c.req.MaxTokens)
+	c.pool.sent++
 	f.work += (s.speed.prefill(t.credit, tokens) - f.work) / float64(min(f.admitted, meanMemory))
 
 	memory := returnMemory * f.seconds

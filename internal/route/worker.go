@@ -328,9 +328,12 @@ type space struct {
 	predictions *index.Predictions
 	// running holds the prompts of the requests in flight, to count the blocks
 	// that they pin only once.
-	running *index.Predictions
-	speed   speedModel
-	traffic traffic
+	running  *index.Predictions
+	speed    speedModel
+	traffic  traffic
+	crowding crowding
+	// strictUntil is when the overload of a pool with workers here will end.
+	strictUntil float64
 
 	prompt Prompt // Scratch: the prompt being placed.
 }

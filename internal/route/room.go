@@ -1,0 +1,116 @@
+package route
+
+import (
+	"cmp"
+	"math"
+)
+
+// Each reply that a target runs lengthens the steps of the others, by its own
+// decoding and by the prefill of the request that will replace it. So the time
+// between tokens grows in line with the requests in flight, and a limit on
+// those holds it to the objective. What is over the limit waits in the router,
+// where it can still be passed or refused.
+const (
+	// The mean time between tokens is held to calmPace of the objective, or to
+	// strictPace in overload, so that most replies meet it and not just half.
+	calmPace, strictPace = 1, 0.7
+	// An engine too slow for the objective may take slowSteps times its shortest step.
+	slowSteps = 4
+	// calmRoom is the least limit outside overload.
+	calmRoom = 16
+	// Crowding is learned from about the last crowdMemory replies. The model's
+	// own figure weighs as much as one reply among crowdPrior.
+	crowdMemory, crowdPrior = 64, 16
+	// roomGrowth is how fast, for each report, a full engine is tried with more.
+	roomGrowth = 1.125
+)
+
+// crowding learns the seconds that one more request in flight adds to a step.
+type crowding struct {
+	seconds, steps float64 // Sums over replies; a step counts once for each request that shared it.
+	asked          float64 // The mean length of reply that requests allow.
+	askers         int
+}
+
+func (c *crowding) ask(maxTokens int) {
+	if maxTokens <= 0 {
+		maxTokens = pricedSteps
+	}
+	c.askers++
+	c.asked += (float64(maxTokens) - c.asked) / float64(min(c.askers, meanMemory))
+}
+
+// learnCrowding takes in the pace of a reply that has ended, and is still counted in flight.
+func (res *Reservation) learnCrowding(outcome Outcome) {
+	r, t := res.Worker.router, res.target
+	steps := float64(cmp.Or(max(outcome.OutputTokens, 0), int(res.output.Load())) - 1)
+	if r.config.Objective.ITL <= 0 || !outcome.Served || res.light || steps < 1 {
+		return
+	}
+	speed, pace := &res.space.speed, t.prefillPace.factor
+	seconds := r.now - res.decodeFrom
+	if !res.decoding {
+		seconds = r.now - res.sentAt - (speed.prefill(res.credit, float64(res.PromptTokens))+speed.seconds[perRequest])*pace
+	}
+	// One stall must not close the fleet.
+	step := min(seconds/steps, 4*r.longestStep(t, calmPace))
+	c, weight := &res.space.crowding, min(steps, pricedSteps)
+	c.seconds += weight*(step-t.shortestStep())/pace - c.seconds/crowdMemory
+	c.steps += weight*float64(res.Occupancy+t.inFlight)/2 - c.steps/crowdMemory
+}
+
+func (t *target) shortestStep() float64 { return t.space.speed.seconds[perStep] * t.decodePace.factor }
+
+func (r *Router) longestStep(t *target, share float64) float64 {
+	return share * max(r.config.Objective.ITL.Seconds(), slowSteps*t.shortestStep())
+}
+
+// setSlots works out how many requests the target may have at once.
+func (t *target) setSlots() {
+	r, s := t.worker.router, t.space
+	room := math.Inf(1)
+	if t.engineRoom > 0 {
+		room = t.engineRoom
+	}
+	c, output := &s.crowding, s.crowding.asked
+	if s.traffic.finished >= crowdMemory { // The first to finish are the shortest.
+		output = s.traffic.outputTokens
+	}
+	if r.config.Objective.ITL > 0 && s.speed.samples > 0 && output >= 2 {
+		prior := crowdPrior * min(output, pricedSteps)
+		modelled := s.traffic.work/output + s.speed.seconds[perStepContext]*t.context/float64(max(t.inFlight, 1))
+		each := (max(c.seconds, 0) + prior*modelled) / (c.steps + prior) * t.prefillPace.factor
+		share, least := float64(calmPace), float64(calmRoom)
+		if r.now < s.strictUntil {
+			share, least = strictPace, 2
+		}
+		room = min(room, max((r.longestStep(t, share)-t.shortestStep())/(each+1e-9), least))
+	}
+	if t.slots = max(t.worker.config.Slots, 0); room < math.MaxInt32 && (t.slots == 0 || int(room) < t.slots) {
+		t.slots = int(room)
+	}
+}
+
+// learnRoom notes from an engine's report that its batch or its memory is full.
+// It may then have what it runs, and as many more as it will start soon.
+func (t *target) learnRoom(load Load) {
+	r := t.worker.router
+	if r.config.Objective.TTFT <= 0 || load.Running <= 0 {
+		t.engineRoom = 0
+		return
+	}
+	soon := r.config.Objective.TTFT.Seconds() / 8
+	running := float64(load.Running)
+	spare := min(max(running*soon/t.space.traffic.seconds, 2), running/4+1)
+	// Requests that have only just been sent wait for the next step, not for room.
+	stuck := load.Waiting > len(t.prefilling) || len(t.prefilling) > 0 && r.now-t.prefilling[0].sentAt > soon+2*t.headSeconds()
+	switch {
+	case load.Waiting > 0 && (stuck && float64(load.Waiting) > spare || t.engineRoom > 0):
+		t.engineRoom = running + spare
+	case r.now < t.space.strictUntil:
+		t.engineRoom *= roomGrowth
+	default:
+		t.engineRoom = 0
+	}
+	t.setSlots()
+}
