@@ -36,6 +36,7 @@ func (c *agentCommand) Run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
+	go c.EngineTLS.files.Run(ctx, log)
 	running, err := agent.Start(agent.Config{Worker: spec, EngineTLS: secure, Bus: c.Bus, Listen: c.Listen, Log: log})
 	if err != nil {
 		return err

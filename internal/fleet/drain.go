@@ -36,8 +36,7 @@ func (w *Worker) stopWhenIdle() {
 		overdue := draining && !w.drainBy.IsZero() && time.Now().After(w.drainBy)
 		w.fleet.mu.Unlock()
 		if overdue {
-			w.Conns.AbortSilent()
-			w.Conns.AbortSilent()
+			w.Conns.Abort()
 		}
 	}
 }

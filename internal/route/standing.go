@@ -11,8 +11,8 @@ const firstShare = 0.1
 // A Standing says which requests a worker may be given. The zero value is none.
 type Standing struct {
 	Routable bool
-	// Standby makes a worker that is not Routable so for any model that has
-	// no routable worker, or only silent ones.
+	// Standby makes a worker that is not Routable so for any request that has
+	// no other choice but workers that it avoids.
 	Standby bool
 	// Silent has every request avoid the worker, as if Request.Avoid named it.
 	Silent bool
@@ -75,15 +75,22 @@ func (r *Router) send(c *choice, t *target) *Reservation {
 	return r.reserve(c, t)
 }
 
+func (req *Request) trusts(t *target) bool {
+	return !t.worker.standing.Silent && !slices.Contains(req.Avoid, t.worker.id)
+}
+
 // narrow leaves out the candidates that the request had better not go to, the
 // worst kind first, for as long as another is left.
 func (c *choice) narrow() {
 	p := c.pool
+	avoid := c.req.Avoid // The latest failure says the most.
+	if last := len(avoid) - 1; last >= 0 {
+		c.without(func(w *Worker) bool { return w.id == avoid[last] })
+	}
 	if p.silent {
 		c.without(func(w *Worker) bool { return w.standing.Silent })
 	}
-	// The latest failure says the most.
-	for _, id := range slices.Backward(c.req.Avoid) {
+	for _, id := range slices.Backward(avoid) {
 		c.without(func(w *Worker) bool { return w.id == id })
 	}
 	// A backlog means that the others cannot keep up.

@@ -54,6 +54,7 @@ func TestAStandbyServesOnlyWhenNoOtherCan(t *testing.T) {
 		for i := range 4 {
 			equal(t, "worker", f.run(ask(text(i, 100))).Worker, f.w[c.want])
 		}
+		equal(t, "a retry's worker", f.run(avoiding(ask(text(1, 100)), "w1")).Worker, f.w[0])
 		res, err := f.Reserve(f.clock, pinned("w0", ask(text(1, 100))))
 		equal(t, "the pin is refused", errors.Is(err, ErrPinNotRoutable), c.want == 1)
 		res.Release(f.clock, failed)

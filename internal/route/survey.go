@@ -17,8 +17,9 @@ type pool struct {
 	targets    []*target
 	spaces     []*space
 	minContext int
+	standby    []*target // Those that only a retry may need.
 	starting   []*Worker // Those in a slow start.
-	silent     bool      // Some target's worker is.
+	silent     bool      // Some worker is.
 
 	poolQueue
 	pressure
@@ -30,16 +31,20 @@ func (p *pool) refresh() {
 		return
 	}
 	p.stale, p.targets, p.spaces, p.minContext = false, nil, nil, math.MaxInt
-	p.spare, p.starting, p.silent = false, nil, false
+	p.spare, p.standby, p.starting, p.silent = false, nil, nil, false
 	served := slices.ContainsFunc(p.workers, func(w *Worker) bool { return w.standing == Standing{Routable: true} })
 	for _, w := range p.workers {
-		if !w.standing.Routable && (served || !w.standing.Standby) {
+		if !w.standing.Routable && !w.standing.Standby {
 			continue
 		}
 		if p.silent = p.silent || w.standing.Silent; w.startsSlowly() {
 			p.starting = append(p.starting, w)
 		}
-		p.targets = append(p.targets, w.ranks...)
+		if w.standing.Routable || !served {
+			p.targets = append(p.targets, w.ranks...)
+		} else {
+			p.standby = append(p.standby, w.ranks...)
+		}
 		if !slices.Contains(p.spaces, w.space) {
 			p.spaces = append(p.spaces, w.space)
 		}
@@ -87,6 +92,8 @@ func (r *Router) survey(req *Request) (*choice, error) {
 		if c.targets, err = r.pinned(p, req); err != nil {
 			return nil, err
 		}
+	} else if len(req.Avoid) > 0 && !slices.ContainsFunc(p.targets, req.trusts) {
+		c.targets = slices.Concat(p.targets, p.standby)
 	}
 	if len(c.targets) == 0 {
 		return nil, ErrNoWorker
