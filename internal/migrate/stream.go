@@ -48,9 +48,6 @@ type Stream struct {
 	seam *seam // Nil until Continue.
 }
 
-// Begun reports whether the client has had a chunk.
-func (s *Stream) Begun() bool { return s.id != "" || s.obstacle != nil }
-
 // Length grows whenever the client is sent more text.
 func (s *Stream) Length() int { return len(s.text) + len(s.reasoning) }
 
