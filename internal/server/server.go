@@ -114,6 +114,7 @@ func Start(cfg Config) (_ *Server, err error) {
 			return nil, err
 		}
 		metrics.MustRegister(s.Roster)
+		doctor.WatchBus(s.Bus, func() bool { return s.Roster.Stats().Workers > 0 })
 	}
 	return s, nil
 }
