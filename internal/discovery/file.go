@@ -2,8 +2,6 @@ package discovery
 
 import (
 	"fmt"
-	"os"
-	"regexp"
 	"strings"
 
 	"github.com/stoker-llm/stoker/internal/textfile"
@@ -11,22 +9,6 @@ import (
 
 // maxFileBytes bounds the file, with room for a full fleet's long lines.
 const maxFileBytes = 8 << 20
-
-var (
-	lineEnd = regexp.MustCompile(`\r\n?|\n`)
-	// A # inside a word may be part of a key.
-	comment = regexp.MustCompile(`(^|\s)#.*`)
-)
-
-// readText returns what the path leads to now. Opening it anew each time
-// follows renames and swapped links.
-func readText(path string) (string, error) {
-	// Opening a pipe would block.
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return "", fmt.Errorf("%s is not a regular file", path)
-	}
-	return textfile.Read(path, maxFileBytes)
-}
 
 // parseList reads one entry a line. An error names the path and the line.
 func parseList(path, text string) ([]Entry, error) {
@@ -36,22 +18,19 @@ func parseList(path, text string) ([]Entry, error) {
 	}
 	var entries []Entry
 	byID := map[string]listed{}
-	for i, line := range lineEnd.Split(text, -1) {
-		if line = strings.TrimSpace(comment.ReplaceAllString(line, "")); line == "" {
-			continue
-		}
+	for number, line := range textfile.Lines(text) {
 		if strings.ContainsAny(line, "\ufffd\x00") {
-			return nil, fmt.Errorf("%s:%d: this is not text; save the file as UTF-8", path, i+1)
+			return nil, fmt.Errorf("%s:%d: this is not text; save the file as UTF-8", path, number)
 		}
 		entry, err := ParseEntry(line)
 		if err != nil {
-			return nil, fmt.Errorf("%s:%d: %w", path, i+1, err)
+			return nil, fmt.Errorf("%s:%d: %w", path, number, err)
 		}
 		switch first, taken := byID[entry.Spec.ID]; {
 		case !taken:
-			byID[entry.Spec.ID], entries = listed{entry, i + 1}, append(entries, entry)
+			byID[entry.Spec.ID], entries = listed{entry, number}, append(entries, entry)
 		case first.Entry != entry:
-			return nil, fmt.Errorf("%s:%d: line %d has a different worker with the id %q; give one another with id=", path, i+1, first.line, entry.Spec.ID)
+			return nil, fmt.Errorf("%s:%d: line %d has a different worker with the id %q; give one another with id=", path, number, first.line, entry.Spec.ID)
 		}
 	}
 	return entries, nil
@@ -68,7 +47,7 @@ type listFile struct {
 type reading struct{ text, problem string }
 
 func openList(path string) (*listFile, error) {
-	text, err := readText(path)
+	text, err := textfile.ReadRegular(path, maxFileBytes)
 	if err != nil {
 		return nil, err
 	}
@@ -80,7 +59,7 @@ func openList(path string) (*listFile, error) {
 // caught between its truncation and its writing drains nobody. It reports each
 // change once, with an error if the entries stay as they were.
 func (f *listFile) refresh() (changed bool, err error) {
-	text, err := readText(f.path)
+	text, err := textfile.ReadRegular(f.path, maxFileBytes)
 	now := reading{text: text}
 	if err != nil {
 		now.problem = err.Error()
