@@ -1,0 +1,80 @@
+package proxy
+
+import (
+	"context"
+	"log/slog"
+	"strings"
+	"time"
+)
+
+// maxTextBytes bounds a client's or an engine's text in a log line or a span.
+const maxTextBytes = 256
+
+// log returns a logger whose lines name the request.
+func (x *exchange) log() *slog.Logger { return slog.New(x.Log.Handler().WithAttrs(x.appendIDs(nil))) }
+
+func (x *exchange) appendIDs(attrs []slog.Attr) []slog.Attr {
+	attrs = append(attrs, slog.String("request_id", x.id))
+	if x.serverSpan != nil {
+		attrs = append(attrs, slog.String("trace_id", x.serverSpan.SpanContext().TraceID().String()))
+	}
+	return attrs
+}
+
+// logAccess writes the request's line. What is not known is left out.
+func (x *exchange) logAccess(r *Report) {
+	since := func(key string, t time.Time) slog.Attr {
+		return slog.Float64(key, float64(t.Sub(r.Arrived).Microseconds())/1000)
+	}
+	attrs := append(x.appendIDs(make([]slog.Attr, 0, 16)),
+		slog.String("client", x.r.RemoteAddr), slog.String("route", r.Route), slog.Int("status", r.Status), since("duration_ms", r.Ended))
+	if r.Request != nil && r.Request.Model != "" {
+		attrs = append(attrs, slog.String("model", clip(r.Request.Model)))
+	}
+	if r.Worker != "" {
+		attrs = append(attrs, slog.String("worker", r.Worker), since("wait_ms", r.Placed))
+	}
+	if !r.FirstToken.IsZero() {
+		attrs = append(attrs, since("ttft_ms", r.FirstToken))
+	}
+	for _, count := range r.counts() {
+		if count.value >= 0 {
+			attrs = append(attrs, slog.Int(count.logKey, count.value))
+		}
+	}
+	x.Log.LogAttrs(context.Background(), slog.LevelInfo, "request", attrs...)
+}
+
+// A count is a figure of a request, under its names in the log and in a span. It is -1 if there is none.
+type count struct {
+	logKey, spanKey string
+	value           int
+}
+
+func (r *Report) counts() [6]count {
+	prompt, predicted := r.PromptTokens, -1
+	if r.Reservation != nil && r.Reservation.PromptTokens > 0 {
+		if predicted = r.Reservation.PredictedTokens; prompt < 0 {
+			prompt = r.Reservation.PromptTokens
+		}
+	}
+	positive := func(n int) int {
+		if n == 0 {
+			return -1
+		}
+		return n
+	}
+	return [...]count{
+		{"prompt_tokens", "gen_ai.usage.input_tokens", prompt},
+		{"predicted_tokens", predictedKey, predicted},
+		{"cached_tokens", "gen_ai.usage.cache_read.input_tokens", r.CachedTokens},
+		{"output_tokens", "gen_ai.usage.output_tokens", positive(r.OutputTokens)},
+		{"retries", "stoker.retries", positive(r.Retries)},
+		{"migrations", "stoker.migrations", positive(r.Migrations)},
+	}
+}
+
+// clip bounds outside text, and makes it UTF-8: one bad string would spoil a whole batch of spans.
+func clip(text string) string {
+	return strings.Clone(strings.ToValidUTF8(text[:min(len(text), maxTextBytes)], "\ufffd"))
+}

@@ -1,0 +1,57 @@
+package proxy
+
+import (
+	"encoding/binary"
+	"encoding/hex"
+	"math/rand/v2"
+	"strings"
+)
+
+const (
+	requestIDHeader = "X-Request-Id"
+	// anthropicIDHeader is where Anthropic's clients look for the id.
+	anthropicIDHeader = "Request-Id"
+
+	maxRequestIDBytes = 128
+)
+
+// identify takes the client's id for the request, or makes one, and puts it in the reply.
+func (x *exchange) identify() {
+	given := x.r.Header[requestIDHeader]
+	if len(given) > 0 && saneID(given[0]) {
+		x.id = given[0]
+	} else {
+		var id [32]byte
+		x.id, x.unusedID = string(appendRandom(appendRandom(id[:0]))), true
+	}
+	header, value := x.w.Header(), []string{x.id}
+	if header[requestIDHeader] = value; x.dialect == anthropic {
+		header[anthropicIDHeader] = value
+	}
+}
+
+// saneID allows the ids that gateways and clients make, and nothing that needs escaping in JSON or a page.
+func saneID(id string) bool {
+	return id != "" && len(id) <= maxRequestIDBytes && !strings.ContainsFunc(id, func(r rune) bool {
+		return (r < 'a' || r > 'z') && (r < 'A' || r > 'Z') && (r < '0' || r > '9') && !strings.ContainsRune("-_.:;=+/@|", r)
+	})
+}
+
+// appendEngineID appends the header line that names this attempt to the engine.
+// vLLM keys its running requests on it, so it starts with the request's id but
+// is never used twice: a client may repeat an id, through this router or another.
+func (x *exchange) appendEngineID(header []byte) []byte {
+	header = append(append(header, requestIDHeader+": "...), x.id...)
+	if !x.unusedID {
+		header = appendRandom(append(header, '-'))
+	}
+	x.unusedID = false
+	return append(header, "\r\n"...)
+}
+
+// appendRandom appends 16 random hexadecimal digits.
+func appendRandom(dst []byte) []byte {
+	var random [8]byte
+	binary.BigEndian.PutUint64(random[:], rand.Uint64())
+	return hex.AppendEncode(dst, random[:])
+}
