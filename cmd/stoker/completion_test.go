@@ -1,6 +1,9 @@
 package main
 
 import (
+	"os"
+	"os/exec"
+	"path/filepath"
 	"reflect"
 	"regexp"
 	"strings"
@@ -56,5 +59,33 @@ func TestCompletedValuesAreTaken(t *testing.T) {
 		if !used[name] {
 			t.Errorf("nothing is named %s", name)
 		}
+	}
+}
+
+// Each script runs in its shell, against a stoker that notes its arguments and gives the real answer to them.
+func TestCompletionScripts(t *testing.T) {
+	dir := t.TempDir()
+	answer := printed(t, "__complete", "serve", "--worker", "a:1", "--policy=ro")
+	program := "#!/bin/sh\n[ \"$*\" = '__complete serve --worker a:1 --policy=ro' ] && printf %s '" + answer + "'\n"
+	if err := os.WriteFile(filepath.Join(dir, "stoker"), []byte(program), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	t.Setenv("PATH", dir+":"+os.Getenv("PATH"))
+	t.Setenv("HOME", dir)
+	const line = "stoker serve --worker a:1 --policy=ro"
+	for shell, c := range map[string]struct{ before, after, want string }{
+		"bash": {"", "COMP_LINE='" + line + "' COMP_POINT=99; _stoker stoker ro =; echo ${COMPREPLY[@]}", "round-robin"},
+		"zsh":  {"compdef() {}; _describe() { print -r -- ${(P)2} }", "words=(" + line + ") CURRENT=5; _stoker", "--policy=round-robin"},
+		"fish": {"", "complete -C '" + line + "'", "--policy=round-robin"},
+	} {
+		t.Run(shell, func(t *testing.T) {
+			if _, err := exec.LookPath(shell); err != nil {
+				t.Skip(err)
+			}
+			got, err := exec.Command(shell, "-c", c.before+"\n"+printed(t, "completion", shell)+c.after).CombinedOutput()
+			if err != nil || strings.TrimSpace(string(got)) != c.want {
+				t.Errorf("got %q, %v; want %s", got, err, c.want)
+			}
+		})
 	}
 }

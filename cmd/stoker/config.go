@@ -8,6 +8,7 @@ import (
 	"reflect"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"unicode"
 
@@ -116,7 +117,7 @@ func (f *configFile) parse(text string) (top *yaml.Node, _ error) {
 		case errors.Is(err, io.EOF):
 			return top, nil
 		case err != nil:
-			return nil, f.syntaxError(err)
+			return nil, f.syntaxError(text, err)
 		case len(document.Content) == 0 || isEmpty(document.Content[0]):
 		case top != nil:
 			return nil, f.errorAt(document.Line, "a second YAML document starts here; remove the ---")
@@ -126,7 +127,7 @@ func (f *configFile) parse(text string) (top *yaml.Node, _ error) {
 	}
 }
 
-func (f *configFile) syntaxError(err error) error {
+func (f *configFile) syntaxError(text string, err error) error {
 	bad, ok := errors.AsType[*yaml.LoadError](err)
 	if !ok {
 		return fmt.Errorf("%s is not YAML", f.path)
@@ -139,6 +140,9 @@ func (f *configFile) syntaxError(err error) error {
 		problem += "; indent with spaces, and put quotes around a value that starts with a sign"
 	case strings.HasPrefix(bad.ContextMsg, "while scanning"): // The parser gives up later than the mistake.
 		line = bad.ContextMark.Line
+	}
+	if before, _, found := strings.Cut(text, "\u00a0"); found { // As a copy from a web page has.
+		problem += fmt.Sprintf("; line %d has a no-break space, which YAML does not take for a space", 1+strings.Count(before, "\n"))
 	}
 	return f.errorAt(max(line, 1), "bad YAML: %s", problem)
 }
@@ -260,6 +264,10 @@ func decodeItem(flag *kong.Flag, item *yaml.Node, target reflect.Value) error {
 				return err
 			}
 		}
+	}
+	// Helm writes a large whole number as 1.5e+06.
+	if n, err := strconv.ParseFloat(text, 64); err == nil && target.CanInt() && strings.ContainsAny(text, ".e") {
+		text = strconv.FormatFloat(n, 'f', -1, 64)
 	}
 	err := flag.Mapper.Decode(&kong.DecodeContext{Value: flag.Value, Scan: kong.ScanAsType(kong.FlagValueToken, text)}, target)
 	if err != nil && !plainValue.MatchString(text) {

@@ -78,7 +78,7 @@ func TestEverySavedFormOfAConfigReadsTheSame(t *testing.T) {
 		"document marks":   "---\n" + plainConfig + "---\n",
 		"empty sections":   plainConfig + "mock:\nstore:\n  # host-size: 1GiB\n",
 		"JSON": `{"log-level":"warn","listen":"[::1]:9000","worker":["http://a:8000,events=5557","b:8000,api-key=x#y"],
-			"prompt-cache":8388608,"predicted-ttl":0,"record":"/tmp/caf\u00e9 traffic"}`,
+			"prompt-cache":8.388608e+06,"predicted-ttl":0,"record":"/tmp/caf\u00e9 traffic"}`,
 	} {
 		t.Run(form, func(t *testing.T) {
 			if got := withConfig(t, text, "serve"); got.LogLevel != want.LogLevel || !reflect.DeepEqual(got.Serve, want.Serve) {
@@ -197,6 +197,8 @@ var badConfigs = map[string]string{
 	"listen: [a, b]":                          ":1: listen: want one value, not a list",
 	"worker:\n  - a:1\n  - ftp://u:secret@b":  ":3: worker: ",
 	"worker:\n  - url: a:1":                   ":2: worker: want a value as on the command line",
+	"listen:\u00a0a\nadmin: b":                "line 1 has a no-break space",
+	"max-index-blocks: 1.5":                   ":1: max-index-blocks: ",
 	"serve: 8080":                             ":1: want lines of the form NAME: VALUE",
 	"api-key:secret":                          ":1: want lines of the form NAME: VALUE",
 	"api-key=secret\nlisten=a":                ":1: want lines of the form NAME: VALUE",
