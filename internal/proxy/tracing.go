@@ -14,6 +14,7 @@ import (
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/stoker-llm/stoker/internal/migrate"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/upstream"
 )
@@ -147,7 +148,7 @@ func (x *exchange) endAttempt(err error) {
 		status, err = int(refused), nil
 	}
 	switch {
-	case err == nil:
+	case err == nil || errors.Is(err, migrate.ErrEnded) || errors.Is(err, migrate.ErrAgain): // These two are no failures.
 		x.attemptSpan.SetAttributes(attribute.Int("http.response.status_code", status))
 		if status >= http.StatusBadRequest {
 			markFailed(x.attemptSpan, strconv.Itoa(status), "")
