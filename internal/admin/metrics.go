@@ -26,7 +26,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	stats := c.fleet.Router.Stats()
 	out.emit("queue_requests", "Requests that wait at the router now.", float64(stats.Queued))
 	out.emit("queue_waited_total", "Requests that have waited at the router.", float64(stats.Waited))
-	out.emit("queue_refused_total", "Requests refused because the queue was full.", float64(stats.Refused))
+	out.emit("queue_refused_total", "Requests refused because the queue was full or the fleet overloaded.", float64(stats.Refused))
 	for _, s := range stats.Spaces {
 		space := out.with("model", s.Space.Model).with("block_size", strconv.Itoa(s.Space.BlockSize)).with("eagle", strconv.FormatBool(s.Space.Eagle))
 		collectIndex(space.with("index", "events"), s.Index)
@@ -57,10 +57,17 @@ func collectWorker(out emitter, s fleet.Status) {
 	out.emit("worker_in_flight_requests", "Requests that this router has on the worker.", float64(s.InFlight))
 	out.emit("worker_mirrored_requests", "Requests that other routers have on the worker.", float64(s.Mirrored))
 	out.emit("worker_foreign_requests", "Further requests that the engine reports.", float64(s.Foreign))
+	out.emit("worker_ejections_total", "Times that the worker was ejected for failing requests.", float64(s.Ejections))
 	out.emit("worker_silent_ranks", "Ranks that serve requests and publish no events.", float64(len(s.SilentRanks)))
 	out.emit("worker_mismatched_ranks", "Ranks whose events never match the prompts sent to them.", float64(len(s.MismatchedRanks)))
 	out.emit("worker_prefill_tokens_per_second", "Learned prefill speed.", s.PrefillTokensPerSecond)
 	out.emit("worker_decode_tokens_per_second", "Learned decode speed of one request.", s.DecodeTokensPerSecond)
+	if s.Events {
+		tokens := func(blocks int) uint64 { return uint64(max(blocks, 0) * s.BlockSize) }
+		out.each("worker_cached_tokens", "Tokens that events place on the worker, by the fastest tier that holds them.", "tier", map[string]uint64{
+			"device": tokens(s.IndexedBlocks - s.HostBlocks - s.DiskBlocks), "host": tokens(s.HostBlocks), "disk": tokens(s.DiskBlocks),
+		})
+	}
 	for i, e := range s.Streams {
 		stream := out.with("stream", strconv.Itoa(i))
 		stream.emit("event_stream_connected", "1 when the event socket is connected.", one(e.Connected))

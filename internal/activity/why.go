@@ -1,0 +1,96 @@
+package activity
+
+import (
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+// notableWait is more than reading and tokenizing a usual request take.
+const notableWait = 100 * time.Millisecond
+
+// why puts the facts behind a decision into a sentence or two.
+func (d *decision) why(policy string) string {
+	if d.candidates == 0 {
+		return d.whyUnplaced()
+	}
+	text := d.whyPlaced(policy)
+	if d.retries+d.migrations > 0 {
+		text = "An earlier attempt failed. " + text
+	}
+	if d.wait >= notableWait {
+		text += fmt.Sprintf(" Finding a worker took %.1f s.", d.wait.Seconds())
+	}
+	return text
+}
+
+func (d *decision) whyUnplaced() string {
+	switch {
+	case d.outcome == refused:
+		return "Refused at a limit on load, memory or its key's rate."
+	case d.outcome == failed:
+		return "No worker could take it."
+	case d.status == http.StatusUnauthorized || d.status == http.StatusForbidden:
+		return "Its API key was missing, wrong or short of a right."
+	case d.status == http.StatusNotFound:
+		return "It named a model or response that no worker has."
+	case d.status == 499:
+		return "The client left before a worker was chosen."
+	}
+	return "The request was not valid, so no worker was chosen."
+}
+
+func (p *placement) whyPlaced(policy string) string {
+	here := p.expected()
+	switch {
+	case p.pinned:
+		return "Pinned here, by a header or a stored response."
+	case p.candidates == 1:
+		return "The only worker that could take it."
+	case policy != route.Policies()[0]:
+		return fmt.Sprintf("Chosen by the %s policy. It held %s of the prompt, and the best other worker %s.", policy, p.share(here), p.share(p.elsewhere))
+	case p.light:
+		return "It generates no text, so load decided."
+	case here > p.elsewhere:
+		return fmt.Sprintf("%s; the next best held %s.", p.holding(), p.share(p.elsewhere))
+	case here < p.elsewhere:
+		return fmt.Sprintf("Another worker held more of the prompt (%s against %s), but load made this one the better choice.", p.share(p.elsewhere), p.share(here))
+	case here > 0:
+		return fmt.Sprintf("Several workers held the same %s of the prompt, so load decided: %s.", p.share(here), p.load())
+	}
+	return fmt.Sprintf("No worker held any of the prompt, so load decided: %s.", p.load())
+}
+
+// holding says how much of the prompt the worker had, and how that was known.
+func (p *placement) holding() string {
+	share := p.share(p.expected())
+	switch {
+	case p.blind:
+		return "Earlier requests had sent " + share + " of the prompt here"
+	case p.predicted > p.held:
+		return "A request just before had sent " + share + " of the prompt here"
+	case p.held > p.confirmed:
+		return fmt.Sprintf("It held %s of the prompt, %s in host memory or on disk", share, p.share(p.held-p.confirmed))
+	}
+	return "It held " + share + " of the prompt"
+}
+
+func (p *placement) load() string {
+	if p.occupancy <= 1 {
+		return "this one was idle"
+	}
+	return fmt.Sprintf("this one had %d in flight", p.occupancy-1)
+}
+
+// share writes tokens as a part of the prompt.
+func (p *placement) share(tokens int) string {
+	if tokens == 0 {
+		return "none"
+	}
+	if percent := 100 * tokens / max(p.prompt, tokens); percent > 0 {
+		return fmt.Sprintf("%d%%", percent)
+	}
+	return "under 1%"
+}
