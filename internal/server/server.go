@@ -87,7 +87,8 @@ func Start(cfg Config) (_ *Server, err error) {
 	}
 	s.Fleet = fleet.New(cfg.Fleet)
 	cfg.Proxy.Fleet, cfg.Proxy.Metrics, cfg.Proxy.Log = s.Fleet, metrics, cfg.Log
-	recent, doctor := activity.Start(s.Fleet), diagnose.Start(s.Fleet, metrics, cfg.Log)
+	doctor := diagnose.Start(s.Fleet, metrics, cfg.Log)
+	recent := activity.Watch(activity.Config{Policy: cfg.Route.Policy, Stats: cfg.Fleet.Router.Stats, Tokens: doctor.Total})
 	s.closers = append(s.closers, recent.Close, doctor.Close)
 	cfg.Proxy.Observers = append(cfg.Proxy.Observers, recent.Observe, doctor.Observe)
 	s.proxy = proxy.New(cfg.Proxy)
