@@ -106,7 +106,9 @@ func (m *merger) merge(rules *merges, symbols []uint32) []part {
 // twice as far back. It also reaches as far forward as back, so the time stays n log n.
 func (m *merger) appendLong(dst []uint32, rules *merges) []uint32 {
 	base := len(dst)
-	m.starts = m.starts[:0] // the first symbol of each token in dst[base:]
+	// Growing step by step would leave a huge word's buffers behind several times over.
+	dst = slices.Grow(dst, len(m.symbols))
+	m.starts = slices.Grow(m.starts[:0], len(m.symbols)) // the first symbol of each token in dst[base:]
 	for done, back := 0, 2; done < len(m.symbols); {
 		keep, start := max(len(m.starts)-back, 0), 0
 		if keep > 0 {

@@ -1,0 +1,65 @@
+package prompt
+
+import (
+	"context"
+	"fmt"
+	"runtime"
+
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// Turning a body into hashes needs only a CPU, but can take a hundred times the
+// body's size in memory. So large bodies take turns, and the largest take fewer.
+// A body waits only for those of about its own size.
+var turns = [...]struct {
+	from  int // Bytes.
+	taken chan struct{}
+}{
+	{16 << 20, newTurns(16)},
+	{2 << 20, newTurns(4)},
+	{256 << 10, newTurns(1)},
+	{32 << 10, newTurns(1)},
+}
+
+func newTurns(cpusEach int) chan struct{} {
+	return make(chan struct{}, (runtime.GOMAXPROCS(0)+cpusEach-1)/cpusEach)
+}
+
+// ownBlocks makes the hashes that need no engine: those of our tokens, or else
+// those of the bytes and the reason. If ctx ends before its turn, there are none.
+func (h *Hasher) ownBlocks(ctx context.Context, r *Request, s shape, layout kv.Hasher) (b Blocks, hasMedia bool, err error) {
+	size := len(r.body.Raw())
+	for _, class := range &turns {
+		if size < class.from {
+			continue
+		}
+		select {
+		case class.taken <- struct{}{}:
+			defer func() { <-class.taken }()
+		case <-ctx.Done():
+			return Blocks{Tokens: size / bytesPerToken, Method: Bytes}, false, nil
+		}
+		break
+	}
+	if b, err = h.localBlocks(r, s, layout); err == nil {
+		return b, false, nil
+	}
+	w := newWorkspace()
+	defer w.release()
+	b = w.byteBlocks(r, layout)
+	return b, w.hasMedia, err
+}
+
+// checkGrowth refuses a chat's text that is out of proportion to its body, and so to
+// the turn that it took. Some templates repeat the tools at each of many messages.
+func (w *workspace) checkGrowth(r *Request) error {
+	const factor, spare = 8, 1 << 20
+	size := 0
+	for _, piece := range w.pieces {
+		size += len(piece.Data)
+	}
+	if size > factor*len(r.body.Raw())+spare {
+		return fmt.Errorf("the chat template makes a text of more than %d MiB plus %d times the request", spare>>20, factor)
+	}
+	return nil
+}
