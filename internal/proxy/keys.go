@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"net/http"
+	"strings"
 	"sync/atomic"
 	"time"
 
@@ -15,16 +16,11 @@ import (
 type Access struct {
 	// Keyring admits clients. If it is nil, everyone is admitted.
 	Keyring *access.Keyring
-	// Keys make the Keyring if there is none.
-	Keys []access.Key
 	// SaltPerKey gives each key's prompts a cache salt of their own.
 	SaltPerKey bool
 	// TenantSecret keys the hash by which a client with no checked key is known to other routers.
 	TenantSecret string
 }
-
-// ParseKey is access.ParseKey.
-func ParseKey(text string) (access.Key, error) { return access.ParseKey(text) }
 
 // gate is the state that admission keeps between requests.
 type gate struct {
@@ -34,9 +30,6 @@ type gate struct {
 
 // openGate runs once, from New.
 func (p *Proxy) openGate() {
-	if p.Keyring == nil && len(p.Keys) > 0 {
-		p.Keyring = access.NewKeyring(p.Keys, "")
-	}
 	if p.Keyring != nil {
 		p.Metrics.MustRegister(p.Keyring)
 	}
@@ -76,6 +69,9 @@ func (p *Proxy) authenticate(header http.Header) (*access.Client, *failure) {
 func (x *exchange) salt(own string) string {
 	if !x.SaltPerKey || x.client == nil {
 		return ""
+	}
+	if x.api == prompt.Other && !strings.HasSuffix(x.pattern, "/rerank") && !strings.HasSuffix(x.pattern, "/score") {
+		return "" // It only counts or converts tokens, and touches no cache.
 	}
 	return x.client.Salt(own)
 }
