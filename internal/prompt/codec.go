@@ -61,10 +61,14 @@ func (c *Codec) render(w *workspace, r *Request) error {
 	if r.body.Get("chat_template").Text() != "" {
 		return errOwnTemplate
 	}
+	template := c.plain
 	if w.tools != nil {
-		return c.forTools.render(w)
+		template = c.forTools
 	}
-	return c.plain.render(w)
+	if err := template.render(w); err != nil {
+		return err
+	}
+	return w.checkGrowth(r)
 }
 
 func (w *workspace) readText(r *Request) error {

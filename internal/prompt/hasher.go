@@ -117,18 +117,15 @@ var (
 
 func (h *Hasher) blocks(ctx context.Context, r *Request, layout kv.Hasher) Blocks {
 	s := shapeOf(r)
-	b, localErr := h.localBlocks(r, s, layout)
+	b, hasMedia, localErr := h.ownBlocks(ctx, r, s, layout)
 	if localErr == nil {
 		return b
 	}
-	w := newWorkspace()
-	defer w.release()
-	b = w.byteBlocks(r, layout)
 	if isBadRequest(localErr) {
 		return b // The engine will refuse it: nothing is lost.
 	}
 	engineErr := errMedia
-	if !w.hasMedia {
+	if !hasMedia {
 		var tokens []uint32
 		if tokens, engineErr = h.ask(ctx, r, s); engineErr == nil {
 			b = blocksOf(r.truncate(tokens, 0, 0), layout, Engine)
