@@ -12,4 +12,4 @@ go run ./scripts/archive -version "$version" -time "$SOURCE_DATE_EPOCH" -out dis
 # The wheel names the release of flit that wrote it.
 uv build --quiet --wheel --no-create-gitignore --build-constraint <(echo flit_core==4.2.0) --out-dir dist python
 cd dist
-LC_ALL=C shasum -a 256 -- *.tar.gz *.whl | tee SHA256SUMS
+LC_ALL=C shasum -a 256 -- stoker* | tee SHA256SUMS

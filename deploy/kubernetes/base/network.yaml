@@ -1,0 +1,46 @@
+# An engine asks for no key, and its event sockets carry prompts' tokens.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: engine
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: stoker-engine}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/name: stoker}
+      ports: [{port: 8000}]
+    # The metrics of the agent and the store.
+    - from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+      ports: [{port: 8090}, {port: 8082}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: stoker-bus
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: stoker-bus}
+  ingress:
+    - from:
+        - podSelector:
+            matchExpressions:
+              - {key: app.kubernetes.io/name, operator: In, values: [stoker, stoker-engine]}
+      ports: [{port: 4222}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: stoker
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: stoker}
+  ingress:
+    - ports: [{port: 8080}]
+    - from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+      ports: [{port: 8081}]
