@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -18,10 +19,11 @@ import (
 	"text/tabwriter"
 	"time"
 	"unicode"
+	"unicode/utf8"
 
-	"github.com/dustin/go-humanize"
 	"github.com/tidwall/gjson"
 
+	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/store/control"
@@ -36,75 +38,19 @@ const (
 )
 
 type ctlCommand struct {
-	Admin string     `placeholder:"ADDR" help:"Admin port of a router or a store. The default is 127.0.0.1:8081, or for pools 127.0.0.1:8082."`
-	JSON  bool       `help:"Print the reply as JSON."`
-	Store string     `placeholder:"NAME" help:"Reach the store of this --name over the bus, in place of --admin."`
-	Bus   bus.Config `embed:""`
+	Admin      string     `placeholder:"ADDR" help:"Admin port of a router or a store. The default is 127.0.0.1:8081, or for pools 127.0.0.1:8082."`
+	AdminToken string     `placeholder:"TOKEN" help:"Bearer token of the admin port."`
+	AdminCA    string     `name:"admin-ca" placeholder:"FILE" help:"Certificates that the admin port must be signed by, in place of the system's. It implies https."`
+	JSON       bool       `help:"Print the reply as JSON."`
+	Store      string     `placeholder:"NAME" help:"Reach the store of this --name over the bus, in place of --admin."`
+	Bus        bus.Config `embed:""`
 
 	out io.Writer // Standard output, if nil.
 
-	Status  ctlStatus  `cmd:"" help:"List a router's workers or a store's pools."`
+	Status  ctlStatus  `cmd:"" help:"Show a router's workers, miss account and findings, or a store's pools."`
 	Explain ctlExplain `cmd:"" help:"Show where a router would send a request, and why."`
 	Drain   ctlDrain   `cmd:"" help:"Give a worker no new requests, and wait until it has left the router."`
 	Reset   ctlReset   `cmd:"" help:"Empty a store's pools, or take blocks out of one."`
-}
-
-type ctlStatus struct {
-	Tier   string `arg:"" optional:"" help:"Only this pool of a store: device, host or disk."`
-	Worker string `env:"-" placeholder:"ID" help:"Whose device pool, where several engines share the store."`
-}
-
-func (c *ctlStatus) Run(ctx context.Context, ctl *ctlCommand) error {
-	request := control.Request{Operation: control.OpStatus, Tier: c.Tier, Worker: c.Worker}
-	if c.Tier != "" {
-		var pool control.Pool
-		if err := ctl.askStore(ctx, request, &pool); err != nil {
-			return err
-		}
-		return ctl.print(pool, poolRows(pool))
-	}
-	var fleet workerList
-	var err error
-	if ctl.Store == "" {
-		err = ctl.askRouter(ctx, http.MethodGet, "/workers", nil, &fleet)
-	}
-	if refusal, ok := errors.AsType[*control.Error](err); ctl.Store != "" || ok && refusal.Status == http.StatusNotFound {
-		var list control.PoolList
-		if err := ctl.askStore(ctx, request, &list); err != nil {
-			return err
-		}
-		return ctl.print(list, poolRows(list.Pools...))
-	}
-	if err != nil {
-		return err
-	}
-	rows := [][]any{{"WORKER", "STATE", "MODELS", "IN FLIGHT", "BLOCKS", "INDEX", "NOTE"}}
-	for _, w := range fleet.Workers {
-		rows = append(rows, []any{w.ID, w.State, strings.Join(w.Models, ","), w.InFlight, w.IndexedBlocks, w.Index, cmp.Or(w.Problem, strings.Join(w.Warnings, "; "))})
-	}
-	return ctl.print(fleet, rows)
-}
-
-type workerList struct {
-	Workers []admin.Worker `json:"workers"`
-}
-
-func poolRows(pools ...control.Pool) [][]any {
-	count := func(n *int) any {
-		if n == nil {
-			return "?"
-		}
-		return *n
-	}
-	rows := [][]any{{"POOL", "ACTIVE", "INACTIVE", "EMPTY", "USED", "NOTE"}}
-	for _, p := range pools {
-		used := ""
-		if p.CapacityBytes > 0 {
-			used = humanize.IBytes(uint64(p.UsedBytes)) + " of " + humanize.IBytes(uint64(p.CapacityBytes))
-		}
-		rows = append(rows, []any{strings.TrimSpace(p.Tier + " " + p.Worker), count(p.ActiveBlocks), count(p.InactiveBlocks), count(p.EmptyBlocks), used, p.NotDone})
-	}
-	return rows
 }
 
 type ctlExplain struct {
@@ -127,14 +73,17 @@ func (c *ctlExplain) Run(ctx context.Context, ctl *ctlCommand) (err error) {
 		return err
 	}
 	rows := [][]any{{"WORKER", "RANK", "IN FLIGHT", "COST MS", "PROMPT", "DEVICE", "HOST", "DISK", "PREDICTED", ""}}
-	for _, w := range e.Workers {
+	for _, w := range slices.SortedStableFunc(slices.Values(e.Workers), func(a, b admin.Candidate) int { return cmp.Compare(a.CostMS, b.CostMS) }) {
 		mark, cached := "", w.CachedTokens
 		if w.ID == e.Chosen && w.Rank == e.ChosenRank {
 			mark = "chosen"
 		}
 		rows = append(rows, []any{w.ID, w.Rank, w.InFlight, fmt.Sprintf("%.1f", w.CostMS), e.PromptTokens, cached.Device, cached.Host, cached.Disk, cached.Predicted, mark})
 	}
-	return ctl.print(e, rows)
+	return ctl.print(e, rows, [][]any{
+		{"COST MS is the request's wait and prefill there, plus the delay that it brings on others."},
+		{"DEVICE is the prefix that events confirm, in tokens; HOST and DISK add to it. PREDICTED is what recent routing implies."},
+	})
 }
 
 type ctlDrain struct {
@@ -243,15 +192,30 @@ func (c *ctlCommand) Validate() error {
 // call sends a request to --admin, or else to fallback, and reads the reply into result.
 func (c *ctlCommand) call(ctx context.Context, fallback, method, path string, body []byte, result any) error {
 	base := strings.TrimRight(cmp.Or(c.Admin, fallback), "/")
-	if !strings.Contains(base, "://") {
+	switch scheme, _, given := strings.Cut(base, "://"); {
+	case !given && c.AdminCA != "":
+		base = "https://" + base
+	case !given:
 		base = "http://" + base
+	case c.AdminCA != "" && !strings.EqualFold(scheme, "https"):
+		return errors.New("--admin-ca needs an https address in --admin")
+	}
+	client, err := c.client()
+	if err != nil {
+		return err
 	}
 	request, err := http.NewRequestWithContext(ctx, method, base+path, bytes.NewReader(body))
 	if err != nil {
 		return fmt.Errorf("--admin: %w", err)
 	}
 	request.Header.Set("Content-Type", "application/json")
-	response, err := (&http.Client{Timeout: ctlTimeout}).Do(request)
+	if token := strings.TrimSpace(c.AdminToken); token != "" {
+		request.Header.Set("Authorization", "Bearer "+token)
+	}
+	response, err := client.Do(request)
+	if failure, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return fmt.Errorf("the admin port's certificate is not trusted (see --admin-ca): %s", printable(failure.Err.Error()))
+	}
 	if err != nil {
 		return fmt.Errorf("no answer from the admin port (set it with --admin): %w", err)
 	}
@@ -269,26 +233,48 @@ func (c *ctlCommand) call(ctx context.Context, fallback, method, path string, bo
 	return nil
 }
 
-// print writes the reply for --json, and else the rows as a table.
-func (c *ctlCommand) print(reply any, rows [][]any) error {
+// client returns one that trusts --admin-ca. It follows no redirect, which could take the token elsewhere.
+func (c *ctlCommand) client() (*http.Client, error) {
+	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}
+	if c.AdminCA != "" {
+		roots, err := access.ReadCAs(c.AdminCA)
+		if err != nil {
+			return nil, fmt.Errorf("--admin-ca: %w", err)
+		}
+		transport.TLSClientConfig = &tls.Config{RootCAs: roots}
+	}
+	return &http.Client{
+		Transport: transport, Timeout: ctlTimeout,
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}, nil
+}
+
+// print writes the reply for --json, and else the tables that have rows.
+func (c *ctlCommand) print(reply any, tables ...[][]any) error {
 	out := cmp.Or[io.Writer](c.out, os.Stdout)
 	if c.JSON {
 		return json.NewEncoder(out).Encode(reply)
 	}
 	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	for _, row := range rows {
-		cells := make([]string, len(row))
-		for i, cell := range row {
-			cells[i] = printable(fmt.Sprint(cell))
+	for i, rows := range tables {
+		if i > 0 && len(rows) > 0 {
+			fmt.Fprintln(table)
 		}
-		fmt.Fprintln(table, strings.Join(cells, "\t"))
+		for _, row := range rows {
+			cells := make([]string, len(row))
+			for i, cell := range row {
+				cells[i] = printable(fmt.Sprint(cell))
+			}
+			fmt.Fprintln(table, strings.Join(cells, "\t"))
+		}
 	}
 	return table.Flush()
 }
 
-// printable keeps a name that an engine chose from breaking the table or driving the terminal.
+// printable keeps a name that an engine chose from breaking the table, driving
+// the terminal or turning the text's direction.
 func printable(text string) string {
-	if strings.ContainsFunc(text, unicode.IsControl) {
+	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsGraphic(r) }) || !utf8.ValidString(text) {
 		return strconv.Quote(text)
 	}
 	return text

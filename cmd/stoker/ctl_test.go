@@ -111,7 +111,7 @@ func TestCtlOnARouter(t *testing.T) {
 		{"reset host", "error: there is no route"},
 		{"drain b", `error: there is no worker "b"`},
 		{"drain a/1", "a/1 removed"},
-		{"status --json", `{"workers":[]}`},
+		{"status --json", `{"workers":[],"misses":{"prompt_tokens":0,`},
 	})
 }
 

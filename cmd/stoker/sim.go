@@ -13,6 +13,7 @@ import (
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/stoker-llm/stoker/internal/misses"
 	"github.com/stoker-llm/stoker/internal/report"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim"
@@ -110,7 +111,10 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 		EventLag: c.EventLag, PredictedTTL: c.PredictedTTL, NoEvents: !c.Events, NoStream: !c.Stream,
 		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
 		Routers: c.Routers, RouterLag: c.RouterLag, NoSharing: !c.Sharing,
-		Seed: c.Load.Seed, Objective: c.Output.Objective,
+		Seed: c.Load.Seed, Objective: c.Output.Objective, History: misses.Exact,
+	}
+	if c.Find != "" { // A search makes many runs.
+		config.History = misses.Live
 	}
 	for _, tokens := range c.CacheTokens {
 		config.CacheTokens = append(config.CacheTokens, int(tokens))

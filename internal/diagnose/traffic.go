@@ -75,7 +75,9 @@ func (d *Doctor) Observe(report *proxy.Report) {
 		return
 	}
 	r := misses.NewRequest(report.Request.Model, res)
-	r.Placed, r.Ended, r.PromptTokens, r.CachedTokens = report.Placed, report.Ended, report.PromptTokens, report.CachedTokens
+	if r.Placed, r.Ended = report.Placed, report.Ended; report.Migrations == 0 { // Else the counts are of no one attempt.
+		r.PromptTokens, r.CachedTokens = report.PromptTokens, report.CachedTokens
+	}
 
 	d.mu.Lock()
 	known := d.models[r.Model] != nil

@@ -26,20 +26,7 @@ func (f *Fleet) newHasher(base string, kind engine.Kind) *prompt.Hasher {
 		}
 		return servers[rand.IntN(len(servers))].client.Post(ctx, path, body)
 	}
-	return prompt.NewHasher(prompt.HasherConfig{Model: base, Remote: tokenRoutes(kind, post), Cache: f.cache, Log: f.Log})
-}
-
-// tokenRoutes returns nil for a kind of engine that cannot be asked for tokens.
-func tokenRoutes(kind engine.Kind, post prompt.PostFunc) prompt.Remote {
-	switch kind {
-	case engine.VLLM:
-		return prompt.VLLMRemote(post)
-	case engine.SGLang:
-		return prompt.SGLangRemote(post)
-	case engine.LlamaCpp:
-		return prompt.LlamaCppRemote(post)
-	}
-	return nil
+	return prompt.NewHasher(prompt.HasherConfig{Model: base, Remote: remoteOf(kind, post), Cache: f.cache, Log: f.Log})
 }
 
 // Hasher returns what hashes a base model's prompts, or nil.
@@ -47,7 +34,7 @@ func (f *Fleet) Hasher(base string) *prompt.Hasher { return f.catalog.Load().has
 
 // CompareTokens is hasher.Compare with this worker's engine.
 func (w *Worker) CompareTokens(ctx context.Context, hasher *prompt.Hasher) (_ prompt.Difference, compared bool) {
-	return hasher.Compare(ctx, tokenRoutes(w.Status().Info.Kind, w.client.Post))
+	return hasher.Compare(ctx, remoteOf(w.Kind(), w.client.Post))
 }
 
 // BaseModels returns the one set of weights that the worker runs, or each of several.

@@ -5,6 +5,7 @@
 package misses
 
 import (
+	"strings"
 	"time"
 
 	"github.com/stoker-llm/stoker/kv"
@@ -25,6 +26,9 @@ type Part struct {
 	Name   string
 	Tokens int64
 }
+
+// Label returns the name as words.
+func (p Part) Label() string { return strings.ReplaceAll(p.Name, "_", " ") }
 
 // Parts returns the five fates, hits first.
 func (a Account) Parts() [5]Part {

@@ -79,6 +79,9 @@ func (r *rank) register(registry *prometheus.Registry) {
 	cache := maps.Clone(h.labels)
 	delete(cache, "model_name")
 	cache["block_size"], cache["enable_prefix_caching"] = strconv.Itoa(engine.BlockSize), "True"
+	if r.config.NoPrefixCache {
+		cache["enable_prefix_caching"] = "False"
+	}
 	cache["num_gpu_blocks"] = strconv.Itoa(engine.CacheTokens / engine.BlockSize)
 	cache["kv_cache_size_tokens"] = strconv.Itoa(engine.CacheTokens)
 	registry.MustRegister(h.queue, h.prefill, h.ttft, h.tpot, h.e2e,

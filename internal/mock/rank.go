@@ -1,6 +1,7 @@
 package mock
 
 import (
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -140,7 +141,7 @@ func (r *rank) deliver(step *simengine.Step) {
 }
 
 func (r *rank) publish(events []kv.Event, origins []simengine.Origin) {
-	if r.log != nil && len(events) > 0 {
+	if r.log != nil && len(events) > 0 && !r.config.NoPrefixCache && !slices.Contains(r.config.SilentRanks, r.index) {
 		r.log.add(encodeBatch(time.Now(), r.index, r.config.BlockSize, events, origins))
 	}
 }
@@ -149,7 +150,9 @@ func (r *rank) publish(events []kv.Event, origins []simengine.Origin) {
 func (r *rank) submit(sequences []*sequence) {
 	r.do(func() {
 		for _, q := range sequences {
-			q.Owner, q.arrived = q, r.now
+			if q.Owner, q.arrived = q, r.now; r.config.NoPrefixCache {
+				q.Hashes = nil // The engine makes up blocks that match nothing.
+			}
 			if err := r.engine.Add(r.now, &q.Request); err != nil {
 				panic(err) // The context is no longer than the cache.
 			}

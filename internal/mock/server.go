@@ -80,6 +80,11 @@ type Config struct {
 	// LateClear holds AllBlocksCleared back until the next step, as vLLM does.
 	LateClear bool
 
+	// NoPrefixCache makes the engine reuse and announce nothing, and say so in its metrics.
+	NoPrefixCache bool
+	// SilentRanks lists the ranks that have event sockets and publish nothing on them.
+	SilentRanks []int
+
 	// OnRequest sees every HTTP request before it is served, on the request's
 	// goroutine, so it may block to delay it. It may keep body but not change it.
 	OnRequest func(r *http.Request, body []byte)
@@ -162,6 +167,8 @@ func (c *Config) resolve() (err error) {
 	switch {
 	case c.Ranks < 1 || c.Ranks > maxRanks:
 		return fmt.Errorf("an engine has 1 to %d ranks, not %d", maxRanks, c.Ranks)
+	case slices.ContainsFunc(c.SilentRanks, func(rank int) bool { return rank < 0 || rank >= c.Ranks }):
+		return fmt.Errorf("a silent rank is from 0 to %d", c.Ranks-1)
 	case !(c.Speedup >= 1e-3 && c.Speedup <= maxSpeedup):
 		return fmt.Errorf("a speed-up is from 0.001 to %d, not %v", maxSpeedup, c.Speedup)
 	case capacity > 0 && (c.MaxContext < 1 || c.MaxContext > capacity):

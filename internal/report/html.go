@@ -8,6 +8,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/misses"
 )
 
 //go:embed page.html
@@ -33,8 +35,10 @@ func (r *Report) WriteHTML(w io.Writer) error {
 		cells := run.cells()
 		rows = append(rows, row{i % styles, cells[0], cells[1:]})
 	}
+	missColumns, missRows := r.missTable()
 	return pageTemplate().Execute(w, map[string]any{
 		"Title": r.Title, "Simulated": r.simulated(), "Notes": r.footnotes(), "Columns": columns, "Rows": rows,
+		"MissColumns": missColumns, "Misses": missRows, "Parts": misses.Account{}.Parts(),
 		"Plots": slices.Concat([]plot{r.ttftPlot(), r.goodputPlot()}, r.timePlots()),
 	})
 }

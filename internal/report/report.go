@@ -44,29 +44,41 @@ func (r *Report) WriteTable(w io.Writer) error {
 	for _, run := range r.Runs {
 		rows = append(rows, run.cells())
 	}
-	widths := make([]int, len(columns))
-	for _, row := range rows {
-		for i, cell := range row {
-			widths[i] = max(widths[i], utf8.RuneCountInString(cell))
-		}
-	}
 	var b strings.Builder
 	if r.Title != "" {
 		fmt.Fprintf(&b, "%s\n\n", printable(r.Title))
 	}
-	for _, row := range rows {
-		fmt.Fprintf(&b, "%-*s", widths[0], row[0])
-		for i := 1; i < len(row); i++ {
-			fmt.Fprintf(&b, "  %*s", widths[i], row[i])
+	writeRows(&b, rows)
+	if head, accounts := r.missTable(); len(accounts) > 0 {
+		rows = [][]string{head}
+		for _, a := range accounts {
+			rows = append(rows, append([]string{a.Name}, a.Cells...))
 		}
-		b.WriteByte('\n')
+		writeRows(&b, rows)
 	}
-	b.WriteByte('\n')
 	for _, note := range r.footnotes() {
 		fmt.Fprintln(&b, printable(note))
 	}
 	_, err := io.WriteString(w, b.String())
 	return err
+}
+
+// writeRows writes a table, and an empty line after it.
+func writeRows(b *strings.Builder, rows [][]string) {
+	widths := make([]int, len(rows[0]))
+	for _, row := range rows {
+		for i, cell := range row {
+			widths[i] = max(widths[i], utf8.RuneCountInString(cell))
+		}
+	}
+	for _, row := range rows {
+		fmt.Fprintf(b, "%-*s", widths[0], row[0])
+		for i := 1; i < len(row); i++ {
+			fmt.Fprintf(b, "  %*s", widths[i], row[i])
+		}
+		b.WriteByte('\n')
+	}
+	b.WriteByte('\n')
 }
 
 var columns = []string{"policy", "requests", "errors", "hit rate", "TTFT mean", "p50", "p90", "p99", "E2E mean", "p99", "goodput"}

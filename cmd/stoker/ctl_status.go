@@ -1,0 +1,174 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/stoker-llm/stoker/internal/admin"
+	"github.com/stoker-llm/stoker/internal/diagnose"
+	"github.com/stoker-llm/stoker/internal/misses"
+	"github.com/stoker-llm/stoker/internal/store/control"
+)
+
+type ctlStatus struct {
+	Tier   string `arg:"" optional:"" help:"Only this pool of a store: device, host or disk."`
+	Worker string `env:"-" placeholder:"ID" help:"Whose device pool, where several engines share the store."`
+}
+
+func (c *ctlStatus) Run(ctx context.Context, ctl *ctlCommand) error {
+	request := control.Request{Operation: control.OpStatus, Tier: c.Tier, Worker: c.Worker}
+	if c.Tier != "" {
+		var pool control.Pool
+		if err := ctl.askStore(ctx, request, &pool); err != nil {
+			return err
+		}
+		return ctl.print(pool, poolRows(pool))
+	}
+	if ctl.Store == "" {
+		if err := printRouter(ctx, ctl); !isNotFound(err) {
+			return err
+		}
+	}
+	var list control.PoolList
+	if err := ctl.askStore(ctx, request, &list); err != nil {
+		return err
+	}
+	return ctl.print(list, poolRows(list.Pools...))
+}
+
+func isNotFound(err error) bool {
+	refusal, ok := errors.AsType[*control.Error](err)
+	return ok && refusal.Status == http.StatusNotFound
+}
+
+type workerList struct {
+	Workers []admin.Worker `json:"workers"`
+}
+
+// A routerStatus has no Misses and nil Findings if the router is too old to give them.
+type routerStatus struct {
+	workerList
+	Misses *misses.Summary `json:"misses,omitempty"`
+	admin.Diagnosis
+}
+
+func printRouter(ctx context.Context, ctl *ctlCommand) error {
+	var s routerStatus
+	if err := ctl.askRouter(ctx, http.MethodGet, "/workers", nil, &s.workerList); err != nil {
+		return err
+	}
+	for path, result := range map[string]any{"/misses": &s.Misses, "/diagnosis": &s.Diagnosis} {
+		if err := ctl.askRouter(ctx, http.MethodGet, path, nil, result); err != nil && !isNotFound(err) {
+			return err
+		}
+	}
+	return ctl.print(s, s.workerRows(), s.missRows(), s.findingRows())
+}
+
+func (s *routerStatus) workerRows() [][]any {
+	accounts := map[string]misses.Account{}
+	for _, w := range cmp.Or(s.Misses, &misses.Summary{}).Workers {
+		accounts[w.ID] = w.Account
+	}
+	findings := map[string][]string{}
+	for _, f := range s.Findings {
+		for _, id := range f.Workers {
+			findings[id] = append(findings[id], f.Kind)
+		}
+	}
+	rows := [][]any{{"WORKER", "STATE", "MODELS", "IN FLIGHT", "BLOCKS", "INDEX", "HIT", "NOTE"}}
+	for _, w := range s.Workers {
+		hit := "-"
+		if a := accounts[w.ID]; a.PromptTokens > 0 {
+			hit = percent(a.Share(a.Hit))
+		}
+		note := cmp.Or(w.Problem, strings.Join(findings[w.ID], ", "), strings.Join(w.Warnings, "; "))
+		rows = append(rows, []any{w.ID, w.State, strings.Join(w.Models, ","), w.InFlight, w.IndexedBlocks, w.Index, hit, note})
+	}
+	return rows
+}
+
+func (s *routerStatus) missRows() [][]any {
+	if s.Misses == nil || s.Misses.PromptTokens == 0 {
+		return nil
+	}
+	head := []any{"MODEL", "PROMPT TOKENS"}
+	for _, part := range s.Misses.Parts() {
+		head = append(head, strings.ToUpper(part.Label()))
+	}
+	for _, e := range s.Misses.LargerCache {
+		head = append(head, fmt.Sprintf("HIT AT %dX CACHE", e.Factor))
+	}
+	rows, models := [][]any{head}, s.Misses.Models
+	if len(models) > 1 {
+		models = append(models, misses.ModelAccount{Model: "(all)", Account: s.Misses.Account, LargerCache: s.Misses.LargerCache})
+	}
+	for _, m := range models {
+		row := []any{m.Model, humanize.Comma(m.PromptTokens)}
+		for _, part := range m.Parts() {
+			row = append(row, percent(m.Share(part.Tokens)))
+		}
+		for _, e := range m.LargerCache {
+			row = append(row, percent(e.HitRate))
+		}
+		rows = append(rows, row)
+	}
+	return rows
+}
+
+func (s *routerStatus) findingRows() (rows [][]any) {
+	if s.Findings != nil && len(s.Findings) == 0 {
+		return [][]any{{"No findings."}}
+	}
+	for i, f := range s.Findings {
+		if i > 0 {
+			rows = append(rows, nil)
+		}
+		rows = append(rows, []any{f.Kind + subject(f)}, []any{"  Problem:", f.Problem}, []any{"  Cure:", f.Cure})
+		if f.Flag != "" {
+			rows = append(rows, []any{"  Engine flag:", f.Flag})
+		}
+	}
+	return rows
+}
+
+// subject says what a finding is about, in words that follow its kind.
+func subject(f diagnose.Finding) (words string) {
+	const mostNamed = 8
+	if f.Model != "" {
+		words = " in " + f.Model
+	}
+	if len(f.Workers) > 0 {
+		words += " on " + strings.Join(f.Workers[:min(len(f.Workers), mostNamed)], ", ")
+	}
+	if more := len(f.Workers) - mostNamed; more > 0 {
+		words += fmt.Sprintf(" and %d more", more)
+	}
+	return words
+}
+
+func percent(share float64) string { return fmt.Sprintf("%.1f%%", 100*share) }
+
+func poolRows(pools ...control.Pool) [][]any {
+	count := func(n *int) any {
+		if n == nil {
+			return "?"
+		}
+		return *n
+	}
+	rows := [][]any{{"POOL", "ACTIVE", "INACTIVE", "EMPTY", "USED", "NOTE"}}
+	for _, p := range pools {
+		used := ""
+		if p.CapacityBytes > 0 {
+			used = humanize.IBytes(uint64(p.UsedBytes)) + " of " + humanize.IBytes(uint64(p.CapacityBytes))
+		}
+		rows = append(rows, []any{strings.TrimSpace(p.Tier + " " + p.Worker), count(p.ActiveBlocks), count(p.InactiveBlocks), count(p.EmptyBlocks), used, p.NotDone})
+	}
+	return rows
+}
