@@ -22,7 +22,7 @@ const probeBits = 15
 //
 // A block's own hash does not depend on the blocks before it. So each prompt
 // leaves probes: the hashes of a few blocks at growing distances after the place
-// where it left the cache. A later prompt that leaves at the same place by other
+// where it left the cache. A later prompt that leaves the same text by other
 // tokens, and has the same probes, could have reused all that they span.
 //
 // A value of another length shifts the tokens, and then no block is the same. But
@@ -66,8 +66,9 @@ func (d *drift) repeatedBlocks(hashes []kv.LocalHash, start, width, size int) (r
 		d.probes = new([1 << probeBits]probe)
 	}
 	value, same := uint32(digest(0, hashes[start:after])), true
+	place := digest(uint64(start), hashes[max(start-width, 0):start])
 	for offset := 0; after+offset+width <= len(hashes); offset += max(width, offset/2) {
-		key := digest(uint64(start)<<32+uint64(offset), hashes[after+offset:][:width])
+		key := digest(place+uint64(offset), hashes[after+offset:][:width])
 		p := &d.probes[key>>(64-probeBits)]
 		if same = same && p.tag == uint32(key) && p.value != value; same {
 			repeated = offset + width

@@ -22,7 +22,7 @@ const (
 	// A cache is too small when a larger one would add this much to the recent hit rate.
 	worthwhileGain = 0.15
 	// The recent hit rate covers at least minRequests. Past recentRequests, older ones fade at each poll.
-	minRequests, recentRequests, recentFade = 50, 256, 0.95
+	minRequests, recentRequests, recentFade = 50, 128, 0.95
 )
 
 // A patient is what is remembered of a worker.
@@ -218,7 +218,9 @@ func (e *exam) checkIndex(spaces []route.SpaceStats) (orphans bool) {
 // checkBlockSizes names the workers whose block size is not the stated one, or not the model's.
 func (e *exam) checkBlockSizes() {
 	counts, commonest := map[int]int{}, 0
-	sized := slices.DeleteFunc(slices.Clone(e.charts), func(c *chart) bool { return !c.Events || c.Info.BlockSize == 0 })
+	sized := slices.DeleteFunc(slices.Clone(e.charts), func(c *chart) bool {
+		return c.Info.BlockSize == 0 || !c.Events && blockSizeFlags[c.Info.Kind] == "" // It is only Stoker's guess.
+	})
 	for _, c := range sized {
 		if counts[c.BlockSize]++; counts[c.BlockSize] > counts[commonest] {
 			commonest = c.BlockSize

@@ -17,10 +17,10 @@ const (
 // A comparison is the last answer of a worker that was asked for its tokens. The
 // router's own checks go to any worker of a model, so they cannot say which differs.
 type comparison struct {
-	asked      bool
-	difference prompt.Difference
-	poll       int
-	mismatches uint64 // The router's own count, then.
+	asked, answered bool
+	difference      prompt.Difference
+	poll            int
+	mismatches      uint64 // The router's own count, then.
 }
 
 // checkTokens names the workers whose tokens differ, or else what the router's own checks have found.
@@ -35,20 +35,21 @@ func (e *exam) checkTokens() {
 		e.bytes.observe(bytesRouted, float64(now.Bytes-was.Bytes), float64(prompts))
 	}
 	differing := hasher.Differing()
-	if differing != prompt.NoDifference && was.Mismatches > 0 && now.Engine+now.Bytes > was.Engine+was.Bytes {
+	if differing != prompt.NoDifference && now.Engine+now.Bytes > was.Engine+was.Bytes {
 		e.askedUntil = e.polls + latelyPolls
 	}
-	allAsked := true
+	allAgree := true
 	for _, c := range e.charts {
 		answer := e.patient(c.worker.ID).tokens
-		if allAsked = allAsked && answer.asked; answer.difference != prompt.NoDifference {
+		if allAgree = allAgree && answer.answered; answer.difference != prompt.NoDifference {
 			e.name(c, tokensDiffer(answer.difference, false))
 		}
 	}
 	switch byBytes := e.bytes.shows(bytesRouted); {
 	case e.any(TokenizerDiffers, TemplateDiffers):
+		e.askedUntil = 0
 	case differing != prompt.NoDifference && e.polls < e.askedUntil:
-		if allAsked {
+		if allAgree {
 			e.name(nil, tokensDiffer(differing, true))
 		}
 	case byBytes && slices.ContainsFunc(e.charts, func(c *chart) bool { return c.Events }):
@@ -81,21 +82,21 @@ func (d *Doctor) compareTokens(models map[string][]*chart) {
 	slices.SortFunc(questions, func(a, b question) int { return a.answer.poll - b.answer.poll })
 	d.comparing = true
 	d.tasks.Go(func() {
-		mended := map[*prompt.Hasher]bool{}
+		readopted := map[*prompt.Hasher]bool{}
 		for _, q := range questions[:min(len(questions), maxCompared)] {
+			next := *q.answer // Only this goroutine writes it.
 			mismatches := q.hasher.Stats().Mismatches
-			difference, compared := q.worker.CompareTokens(d.ctx, q.hasher)
-			d.mu.Lock()
-			if !compared {
-				difference = q.answer.difference
-			} else if difference < q.answer.difference {
-				mended[q.hasher] = true
+			if difference, answered := q.worker.CompareTokens(d.ctx, q.hasher); answered {
+				if difference < next.difference && !readopted[q.hasher] {
+					readopted[q.hasher] = true
+					q.hasher.Readopt(d.ctx) // By itself it would take minutes to trust its tokens again.
+				}
+				next = comparison{answered: true, difference: difference, mismatches: mismatches}
 			}
-			*q.answer = comparison{true, difference, d.polls, mismatches}
+			d.mu.Lock()
+			next.asked, next.poll = true, d.polls
+			*q.answer = next
 			d.mu.Unlock()
-		}
-		for hasher := range mended { // By itself it would take minutes to trust its tokens again.
-			hasher.Readopt(d.ctx)
 		}
 		d.mu.Lock()
 		d.comparing = false

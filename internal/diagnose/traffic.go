@@ -75,8 +75,11 @@ func (d *Doctor) Observe(report *proxy.Report) {
 		return
 	}
 	r := misses.NewRequest(report.Request.Model, res)
-	if r.Placed, r.Ended = report.Placed, report.Ended; report.Migrations == 0 { // Else the counts are of no one attempt.
-		r.PromptTokens, r.CachedTokens = report.PromptTokens, report.CachedTokens
+	r.Placed, r.Ended, r.PromptTokens, r.CachedTokens = report.Placed, report.Ended, report.PromptTokens, report.CachedTokens
+	for _, own := range report.Request.Prompts {
+		if report.Migrations > 0 && own.Space == res.Prompt().Space { // The last attempt's prompt ends with part of the reply.
+			r.Tokens, r.Hashes = own.Tokens, own.Hashes
+		}
 	}
 
 	d.mu.Lock()

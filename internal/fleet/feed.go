@@ -3,7 +3,6 @@ package fleet
 import (
 	"cmp"
 	"context"
-	"reflect"
 	"sync"
 	"time"
 
@@ -82,19 +81,15 @@ func (f *feed) Layout(blockSize int, eagle bool) {
 // checkFeed switches between events and prediction as the sockets come and go,
 // and keeps the feed's health up to date.
 func (w *Worker) checkFeed() {
-	f := w.feed
-	if len(f.streams) == 0 {
-		return
+	if f := w.feed; len(f.streams) > 0 {
+		w.change(func() {
+			w.info.Feed = f.examine(&w.info)
+			f.live = len(w.info.Feed.Unreachable) < w.info.Ranks
+		})
 	}
-	w.change(func() {
-		health := f.examine(&w.info)
-		f.live = len(health.Unreachable) < w.info.Ranks
-		if !reflect.DeepEqual(health, w.info.Feed) {
-			if w.info.Feed = health; w.fleet.Relay != nil {
-				w.fleet.Relay.Changed()
-			}
-		}
-	})
+	if relay := w.fleet.Relay; relay != nil {
+		relay.Changed() // Nothing else tells it of a change that routing does not depend on.
+	}
 }
 
 // examine is called at each poll, with the fleet's lock held.

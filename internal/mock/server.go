@@ -260,6 +260,15 @@ func (s *Server) DropEvents(n int) {
 	}
 }
 
+// PublishRaw has each rank publish a payload as its next batch.
+func (s *Server) PublishRaw(payload []byte) {
+	for _, r := range s.ranks {
+		if r.log != nil {
+			r.log.add(payload)
+		}
+	}
+}
+
 // Stats returns the sum of every rank's counts.
 func (s *Server) Stats() Stats {
 	var sum Stats

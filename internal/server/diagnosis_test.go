@@ -1,0 +1,517 @@
+package server_test
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/admin"
+	"github.com/stoker-llm/stoker/internal/agent"
+	"github.com/stoker-llm/stoker/internal/bus"
+	"github.com/stoker-llm/stoker/internal/diagnose"
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/lexicon"
+	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/server"
+)
+
+// A clinic is a router whose findings a test follows while it sends traffic.
+type clinic struct {
+	*rig
+	sent int
+}
+
+// A workload returns its nth request.
+type workload func(n int) object
+
+func briskly(c *server.Config) {
+	c.Fleet.PollInterval, c.Route.PredictedTTL = 100*time.Millisecond, 2*time.Second
+}
+
+// openClinic starts a router before the workers, which it watches itself or through agents.
+func openClinic(t *testing.T, agents bool, specs []string, edits ...func(*server.Config)) *clinic {
+	t.Helper()
+	edits = append(edits, briskly)
+	var r *rig
+	if agents {
+		r = startCold(t, nil, append(edits, func(c *server.Config) { c.Bus.Listen = "127.0.0.1:0" })...)
+		for _, spec := range specs {
+			startAgent(t, r.Bus.URL(), spec)
+		}
+	} else {
+		r = startCold(t, specs, edits...)
+	}
+	r.await("the workers", func() bool {
+		workers := r.Fleet.Workers()
+		return len(workers) == len(specs) && !slices.ContainsFunc(workers, func(w *fleet.Worker) bool { return w.Status().State != fleet.Ready })
+	})
+	return &clinic{rig: r}
+}
+
+// bothWays runs a test with workers that the router watches, and with workers behind agents.
+func bothWays(t *testing.T, test func(t *testing.T, agents bool)) {
+	together(t, map[string]bool{"direct": false, "agents": true}, test)
+}
+
+// together runs a subtest for each case, all at once, since they mostly wait.
+func together[T any](t *testing.T, cases map[string]T, test func(*testing.T, T)) {
+	t.Parallel()
+	var running sync.WaitGroup
+	for name, c := range cases {
+		running.Go(func() { t.Run(name, func(t *testing.T) { test(t, c) }) })
+	}
+	running.Wait()
+}
+
+func (r *rig) findings() []diagnose.Finding {
+	var d admin.Diagnosis
+	if err := json.Unmarshal([]byte(r.do(http.MethodGet, r.AdminURL+"/diagnosis", nil).body), &d); err != nil || d.Findings == nil {
+		r.t.Fatalf("GET /diagnosis has no list: %v", err)
+	}
+	return d.Findings
+}
+
+// send sends a workload's next request. It may fail while an engine restarts.
+func (c *clinic) send(traffic workload) {
+	c.sent++
+	c.post(chatPath, traffic(c.sent))
+}
+
+// finds sends traffic until a finding of this kind is the only one, for up to 30 seconds.
+func (c *clinic) finds(kind string, traffic workload, workers ...string) diagnose.Finding {
+	c.t.Helper()
+	var found []diagnose.Finding
+	slices.Sort(workers)
+	defer func() {
+		if c.t.Failed() {
+			c.t.Logf("findings: %+v", found)
+		}
+	}()
+	c.await(kind, func() bool {
+		c.send(traffic)
+		found = c.findings()
+		return len(found) == 1 && found[0].Kind == kind && slices.Equal(found[0].Workers, workers)
+	})
+	if got := c.metric("stoker_findings", kind); got != 1 {
+		c.t.Errorf("stoker_findings = %v", got)
+	}
+	if lines := strings.Count(c.log.String(), "finding="+kind); lines < 1 || lines > max(len(workers), 1) {
+		c.t.Errorf("%d log lines name the finding", lines)
+	}
+	return found[0]
+}
+
+// clears sends traffic until there is no finding.
+func (c *clinic) clears(traffic workload) {
+	c.t.Helper()
+	c.await("the findings to clear", func() bool {
+		c.send(traffic)
+		return len(c.findings()) == 0
+	})
+}
+
+func wantText(t *testing.T, got string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(got, part) {
+			t.Errorf("%q lacks %q", got, part)
+		}
+	}
+}
+
+// restartWith starts an engine again on its addresses, with other settings.
+func restartWith(t *testing.T, old *mock.Server, edit func(*mock.Config)) *mock.Server {
+	t.Helper()
+	config := old.Config()
+	edit(&config)
+	old.Close()
+	started, err := mock.Start(config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(started.Close)
+	return started
+}
+
+func instructed(system, user string) object {
+	return with(chat(), "messages", []object{{"role": "system", "content": system}, {"role": "user", "content": user}})
+}
+
+func uniquePrompts(n int) object { return chat(words(n, 400)) }
+func sharedSystem(n int) object  { return instructed(words(-1-n%3, 400), words(n, 100)) }
+
+// conversations takes turns among five, each of which ends after six.
+func conversations(n int) object {
+	texts, first := []string{}, 1000*(n%5)+10*(n/30)
+	for turn := range 2*(n%30/5) + 1 {
+		texts = append(texts, words(first+turn, 80))
+	}
+	return chat(texts...)
+}
+
+// documents puts four of six, all of one length and so all aligned, in any order.
+func documents(n int) object {
+	var text string
+	for _, document := range rand.New(rand.NewPCG(uint64(n), 1)).Perm(6)[:4] {
+		text += words(-10-document, 192)
+	}
+	return instructed(words(-1, 100), text+words(n, 20))
+}
+
+func TestAHealthyFleetHasNoFindings(t *testing.T) {
+	together(t, map[string]workload{
+		"unique prompts": uniquePrompts, "conversations": conversations, "shared system prompts": sharedSystem, "documents": documents,
+		"one prompt": func(int) object { return uniquePrompts(1) },
+		"streams":    func(n int) object { return with(conversations(n), "stream", true) },
+		"idle":       nil,
+	}, func(t *testing.T, traffic workload) {
+		_, urls := startMocks(t, 2, mock.Config{Ranks: 2})
+		c := openClinic(t, strings.HasSuffix(t.Name(), "conversations"), urls)
+		// Silence is noticed two seconds after a request.
+		for end := time.Now().Add(2500 * time.Millisecond); time.Now().Before(end) || traffic != nil && c.sent < 80; time.Sleep(20 * time.Millisecond) {
+			if traffic != nil {
+				c.send(traffic)
+			}
+		}
+		if found := c.findings(); len(found) > 0 || strings.Contains(c.log.String(), "finding=") {
+			t.Errorf("findings: %+v", found)
+		}
+	})
+}
+
+func TestEventsOffIsNamed(t *testing.T) {
+	bothWays(t, func(t *testing.T, agents bool) {
+		off, urls := startMocks(t, 2, mock.Config{NoEvents: true})
+		_, others := startMocks(t, 2, mock.Config{})
+		c := openClinic(t, agents, append(urls, others[0], others[1]+",events=off"))
+		f := c.finds(diagnose.EventsOff, sharedSystem, id(urls[0]), id(urls[1]))
+		wantText(t, f.Flag, `--kv-events-config '{"enable_kv_cache_events":true,`, "replay_endpoint")
+		for _, e := range off {
+			restartWith(t, e, func(c *mock.Config) { c.NoEvents = false })
+		}
+		c.clears(sharedSystem)
+	})
+}
+
+// refusingPort hangs up on every connection until it is closed.
+func refusingPort(t *testing.T) net.Listener {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { listener.Close() })
+	go func() {
+		for conn, err := listener.Accept(); err == nil; conn, err = listener.Accept() {
+			conn.Close()
+		}
+	}()
+	return listener
+}
+
+func TestUnreachableEventsAreNamed(t *testing.T) {
+	bothWays(t, func(t *testing.T, agents bool) {
+		engines, urls := startMocks(t, 1, mock.Config{})
+		wall := refusingPort(t)
+		c := openClinic(t, agents, []string{urls[0] + ",events=" + wall.Addr().String()})
+		wantText(t, c.finds(diagnose.EventsUnreachable, sharedSystem, id(urls[0])).Cure, "events=")
+		wall.Close()
+		restartWith(t, engines[0], func(c *mock.Config) { c.Events = []string{fmt.Sprint("tcp://*:", wall.Addr().(*net.TCPAddr).Port)} })
+		c.clears(sharedSystem)
+	})
+}
+
+func TestPrefixCachingOffIsNamed(t *testing.T) {
+	bothWays(t, func(t *testing.T, agents bool) {
+		engines, urls := startMocks(t, 1, mock.Config{NoPrefixCache: true})
+		c := openClinic(t, agents, urls)
+		if f := c.finds(diagnose.PrefixCacheOff, sharedSystem, id(urls[0])); f.Flag != "--enable-prefix-caching" {
+			t.Errorf("flag %q", f.Flag)
+		}
+		c.await("the engine's silence to be noticed", func() bool {
+			c.send(sharedSystem)
+			return len(c.workers()[id(urls[0])].SilentRanks) > 0
+		})
+		c.finds(diagnose.PrefixCacheOff, sharedSystem, id(urls[0]))
+		restartWith(t, engines[0], func(c *mock.Config) { c.NoPrefixCache = false })
+		c.clears(sharedSystem)
+	})
+}
+
+// disguise puts a server before engines. It takes turns among them with chats,
+// and edits the replies.
+func disguise(t *testing.T, urls []string, edit func(path string, reply []byte) []byte) string {
+	var turn atomic.Int64
+	transport := &http.Transport{}
+	front := httptest.NewServer(&httputil.ReverseProxy{
+		Transport:    transport,
+		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, _ error) { w.WriteHeader(http.StatusBadGateway) },
+		Rewrite: func(r *httputil.ProxyRequest) {
+			i := 0
+			if r.In.URL.Path == chatPath {
+				i = int(turn.Add(1)) % len(urls)
+			}
+			target, _ := url.Parse(urls[i])
+			r.SetURL(target)
+		},
+		ModifyResponse: func(resp *http.Response) error {
+			body, err := io.ReadAll(resp.Body)
+			resp.Body.Close()
+			resp.Body, resp.ContentLength = io.NopCloser(bytes.NewReader(edit(resp.Request.URL.Path, body))), -1
+			resp.Header.Del("Content-Length")
+			return err
+		},
+	})
+	t.Cleanup(func() { front.Close(); transport.CloseIdleConnections() })
+	return front.URL
+}
+
+func replacing(old, with string) func(string, []byte) []byte {
+	return func(_ string, reply []byte) []byte { return bytes.ReplaceAll(reply, []byte(old), []byte(with)) }
+}
+
+func TestAnEngineThatReusesNothingAndDoesNotSaySoIsNamed(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{NoPrefixCache: true, NoEvents: true})
+	llama := disguise(t, urls, replacing(`"owned_by":"vllm"`, `"owned_by":"llamacpp"`))
+	if f := openClinic(t, false, []string{llama}).finds(diagnose.PrefixCacheOff, sharedSystem, id(llama)); f.Flag != "--cache-prompt" {
+		t.Errorf("flag %q", f.Flag)
+	}
+}
+
+// alteredCodec returns the built-in model with one replacement made in one of its files.
+func alteredCodec(t *testing.T, file, old, with string) *prompt.Codec {
+	t.Helper()
+	dir := t.TempDir()
+	text, err := fs.ReadFile(lexicon.Files(), file)
+	if err != nil || !bytes.Contains(text, []byte(old)) || os.CopyFS(dir, lexicon.Files()) != nil {
+		t.Fatalf("cannot copy the model, or %s lacks %q: %v", file, old, err)
+	}
+	if err := os.WriteFile(filepath.Join(dir, file), replacing(old, with)("", text), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	codec, err := prompt.Load(t.Context(), dir)
+	if err != nil {
+		t.Fatal(err)
+	}
+	return codec
+}
+
+func TestATokenizerOrTemplateThatDisagreesIsNamed(t *testing.T) {
+	for kind, change := range map[string][3]string{
+		diagnose.TokenizerDiffers: {"tokenizer.json", `"add_prefix_space":false`, `"add_prefix_space":true`},
+		diagnose.TemplateDiffers:  {"chat_template.jinja", `message.role + '\n'`, `message.role + ':\n'`},
+	} {
+		t.Run(kind, func(t *testing.T) {
+			bothWays(t, func(t *testing.T, agents bool) {
+				_, urls := startMocks(t, 1, mock.Config{})
+				odd, oddURLs := startMocks(t, 1, mock.Config{Tokenizer: lexicon.Model, Codec: alteredCodec(t, change[0], change[1], change[2])})
+				c := openClinic(t, agents, append(urls, oddURLs...))
+				wantText(t, c.finds(kind, uniquePrompts, id(oddURLs[0])).Cure, "--tokenizer")
+				restartWith(t, odd[0], func(c *mock.Config) { c.Codec = nil })
+				c.clears(uniquePrompts)
+				before := c.metric("stoker_prompts_total", "local")
+				c.await("the router to trust its own tokens", func() bool {
+					c.send(uniquePrompts)
+					return c.metric("stoker_prompts_total", "local") > before
+				})
+			})
+		})
+	}
+}
+
+func TestATemplateThatDisagreesOnlyOnToolsIsNamedWhenToolsAreUsed(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{Tokenizer: lexicon.Model, Codec: alteredCodec(t, "chat_template.jinja", "You may call", "Call")})
+	c := openClinic(t, false, urls)
+	tools := []object{{"type": "function", "function": object{"name": "clock"}}}
+	f := c.finds(diagnose.TemplateDiffers, func(n int) object { return with(uniquePrompts(n), "tools", tools) })
+	wantText(t, f.Problem, "on some requests")
+	c.clears(uniquePrompts)
+}
+
+func TestASilentRankIsNamed(t *testing.T) {
+	bothWays(t, func(t *testing.T, agents bool) {
+		engines, urls := startMocks(t, 1, mock.Config{Ranks: 3, SilentRanks: []int{1}})
+		c := openClinic(t, agents, urls)
+		wantText(t, c.finds(diagnose.SilentRank, uniquePrompts, id(urls[0])).Problem, "rank 1 of")
+		restartWith(t, engines[0], func(c *mock.Config) { c.SilentRanks = nil })
+		c.clears(uniquePrompts)
+	})
+}
+
+func TestABlockSizeThatChangedIsNamed(t *testing.T) {
+	bothWays(t, func(t *testing.T, agents bool) {
+		for _, workers := range []int{1, 2} {
+			engines, urls := startMocks(t, workers, mock.Config{})
+			c := openClinic(t, agents, urls)
+			c.store(sharedSystem(0), id(urls[0]))
+			c.letPollsPass()
+			changed := restartWith(t, engines[0], func(c *mock.Config) { c.BlockSize = 32 })
+			if f := c.finds(diagnose.BlockSizeChanged, sharedSystem, id(urls[0])); f.Flag != "--block-size 16" {
+				t.Errorf("flag %q", f.Flag)
+			}
+			restartWith(t, changed, func(c *mock.Config) { c.BlockSize = 16 })
+			c.clears(sharedSystem)
+		}
+	})
+}
+
+// letPollsPass gives the diagnosis time to see how things stand, and to withdraw a finding.
+func (c *clinic) letPollsPass() {
+	for range 10 { // Each sleep overruns as a poll's does on a busy machine.
+		time.Sleep(c.Fleet.PollInterval)
+	}
+}
+
+func TestABlockSizeThatEventsContradictIsNamed(t *testing.T) {
+	bothWays(t, func(t *testing.T, agents bool) {
+		_, urls := startMocks(t, 1, mock.Config{BlockSize: 48})
+		c := openClinic(t, agents, []string{urls[0] + ",block-size=16"})
+		wantText(t, c.finds(diagnose.BlockSizeChanged, sharedSystem, id(urls[0])).Cure, "block-size=48")
+	})
+}
+
+func TestATimestampInTheSystemPromptIsNamed(t *testing.T) {
+	together(t, map[string]func(n int) string{
+		"of one length":   func(n int) string { return time.Unix(int64(n)*61, 0).UTC().Format(time.DateTime) },
+		"of many lengths": func(n int) string { return fmt.Sprint(n, strings.Repeat(".", n*7%23)) },
+	}, func(t *testing.T, stamp func(int) string) {
+		_, urls := startMocks(t, 2, mock.Config{})
+		c := openClinic(t, false, urls)
+		f := c.finds(diagnose.PromptsDiffer, func(n int) object { return instructed(words(-1, 40)+stamp(n)+words(-2, 400), words(n, 50)) })
+		wantText(t, f.Cure, "timestamp")
+		c.clears(func(n int) object { return instructed(words(-1, 40)+words(-2, 400), words(n, 50)+stamp(n)) })
+	})
+}
+
+func TestLostEventsAreNamed(t *testing.T) {
+	bothWays(t, func(t *testing.T, agents bool) {
+		engines, urls := startMocks(t, 1, mock.Config{NoReplay: true})
+		c := openClinic(t, agents, urls)
+		f := c.finds(diagnose.EventsLost, func(n int) object {
+			engines[0].DropEvents(n % 2)
+			return uniquePrompts(n)
+		}, id(urls[0]))
+		wantText(t, f.Cure, "replay_endpoint")
+		engines[0].DropEvents(0)
+		c.clears(uniquePrompts)
+	})
+}
+
+// A router that joins late with no replay never learns the block that every prompt starts with.
+func TestEventsFromBeforeTheRouterAreNotBlamedOnTheTokenizer(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{NoReplay: true})
+	traffic := func(n int) object { return instructed(words(-1, 400), words(n, 100)) }
+	openClinic(t, false, urls).send(traffic)
+	c := openClinic(t, false, urls)
+	c.await("the events to match nothing, and the gap to be old", func() bool {
+		c.send(traffic)
+		status := c.Fleet.Worker(id(urls[0])).Status()
+		return len(status.MismatchedRanks) > 0 && !status.Info.Feed.Lost
+	})
+	c.letPollsPass()
+	if found := c.findings(); len(found) != 1 || found[0].Kind != diagnose.EventsLost {
+		t.Errorf("findings: %+v", found)
+	}
+}
+
+func TestTheEventsOfAnotherEngineAreNamed(t *testing.T) {
+	t.Parallel()
+	engines, urls := startMocks(t, 2, mock.Config{})
+	other := engines[1].Config()
+	c := openClinic(t, false, []string{urls[0] + ",events=" + other.Events[0] + ",replay=" + other.Replay[0]})
+	c.do(http.MethodPost, urls[1]+chatPath, uniquePrompts(-1))
+	c.finds(diagnose.EventsUnmatched, uniquePrompts, id(urls[0]))
+}
+
+func TestUndecodableEventsAreNamed(t *testing.T) {
+	bothWays(t, func(t *testing.T, agents bool) {
+		engines, urls := startMocks(t, 1, mock.Config{})
+		openClinic(t, agents, urls).finds(diagnose.EventsUndecodable, func(n int) object {
+			engines[0].PublishRaw([]byte("not a batch"))
+			return uniquePrompts(n)
+		}, id(urls[0]))
+	})
+}
+
+func TestAnEngineThatCountsNoCachedTokensIsNamed(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{})
+	var mended atomic.Bool
+	front := disguise(t, urls, func(path string, reply []byte) []byte {
+		if mended.Load() {
+			return reply
+		}
+		return replacing("prompt_tokens_details", "other_details")(path, reply)
+	})
+	c := openClinic(t, false, []string{front})
+	if f := c.finds(diagnose.NoCachedCounts, sharedSystem, id(front)); f.Flag != "--enable-prompt-tokens-details" {
+		t.Errorf("flag %q", f.Flag)
+	}
+	mended.Store(true)
+	c.clears(sharedSystem)
+}
+
+func TestMispredictionsAreNamed(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 2, mock.Config{})
+	balancer := disguise(t, urls, func(_ string, reply []byte) []byte { return reply })
+	c := openClinic(t, false, []string{balancer})
+	// The engine whose events are read gets each prompt first, and the other gets it next.
+	f := c.finds(diagnose.Mispredicted, func(n int) object { return uniquePrompts(n / 2) }, id(balancer))
+	wantText(t, f.Cure, "load balancer")
+}
+
+func TestACacheThatIsTooSmallIsNamed(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{CacheTokens: 2048})
+	c := openClinic(t, false, urls)
+	f := c.finds(diagnose.CacheTooSmall, func(n int) object { return uniquePrompts(n % 15) })
+	wantText(t, f.Problem, "hit rate is 0%", "4 times the cache")
+	c.clears(func(n int) object { return chat(words(n%2, 900)) })
+}
+
+func TestAnIndexAtItsCapIsNamed(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{})
+	c := openClinic(t, false, urls, func(c *server.Config) { c.Route.MaxIndexBlocks = 256 })
+	wantText(t, c.finds(diagnose.IndexFull, uniquePrompts).Cure, "--max-index-blocks")
+}
+
+func TestAgentsOfAnotherFleetAreNamed(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{})
+	c := openClinic(t, true, nil)
+	spec, err := engine.ParseSpec(urls[0])
+	if err != nil {
+		t.Fatal(err)
+	}
+	stranger, err := agent.Start(agent.Config{Worker: spec, Bus: bus.Config{URL: c.Bus.URL(), Fleet: "prod"}, Log: slog.New(slog.DiscardHandler)})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer stranger.Close()
+	wantText(t, c.finds(diagnose.OtherFleet, uniquePrompts).Problem, `"default"`, `"prod"`)
+	startAgent(t, c.Bus.URL(), urls[0])
+	c.clears(uniquePrompts)
+}
