@@ -87,12 +87,17 @@ func (c *ctlExplain) Run(ctx context.Context, ctl *ctlCommand) (err error) {
 }
 
 type ctlDrain struct {
-	ID string `arg:"" help:"The worker's id, as status lists it."`
+	ID    string        `arg:"" help:"The worker's id, as status lists it."`
+	Grace time.Duration `env:"-" help:"Break off the requests that are left after this long. The default is to wait for all."`
 }
 
 func (c *ctlDrain) Run(ctx context.Context, ctl *ctlCommand) error {
 	var worker admin.Worker
-	if err := ctl.askRouter(ctx, http.MethodDelete, "/workers/"+url.PathEscape(c.ID), nil, &worker); err != nil {
+	path := "/workers/" + url.PathEscape(c.ID)
+	if c.Grace != 0 {
+		path += "?grace=" + url.QueryEscape(c.Grace.String())
+	}
+	if err := ctl.askRouter(ctx, http.MethodDelete, path, nil, &worker); err != nil {
 		return err
 	}
 	if worker.InFlight > 0 {

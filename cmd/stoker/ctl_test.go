@@ -110,7 +110,8 @@ func TestCtlOnARouter(t *testing.T) {
 		{"explain {", "error: "},
 		{"reset host", "error: there is no route"},
 		{"drain b", `error: there is no worker "b"`},
-		{"drain a/1", "a/1 removed"},
+		{"drain a/1 --grace=-1s", "error: "},
+		{"drain a/1 --grace 1s", "a/1 removed"},
 		{"status --json", `{"workers":[],"misses":{"prompt_tokens":0,`},
 	})
 }

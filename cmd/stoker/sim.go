@@ -39,6 +39,7 @@ type simCommand struct {
 	Routers      int               `default:"1" help:"Number of routers. Each request goes to one at random."`
 	RouterLag    time.Duration     `default:"1ms" help:"Time for one router's message to reach the others."`
 	Sharing      bool              `default:"true" negatable:"" help:"Routers tell each other of their requests, as on a bus."`
+	Shed         bool              `help:"Routers refuse requests that cannot meet the objective, as live ones do."`
 	Find         string            `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput."`
 	Goodput      float64           `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
 }
@@ -111,7 +112,7 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 		EventLag: c.EventLag, PredictedTTL: c.PredictedTTL, NoEvents: !c.Events, NoStream: !c.Stream,
 		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
 		Routers: c.Routers, RouterLag: c.RouterLag, NoSharing: !c.Sharing,
-		Seed: c.Load.Seed, Objective: c.Output.Objective, History: misses.Exact,
+		Seed: c.Load.Seed, Objective: c.Output.Objective, Shed: c.Shed, History: misses.Exact,
 	}
 	if c.Find != "" { // A search makes many runs.
 		config.History = misses.Live

@@ -64,7 +64,6 @@ func (res *Reservation) announceFirstToken() {
 }
 
 func (res *Reservation) announceRelease(outcome Outcome) {
-	res.learnCrowding(outcome)
 	if res.mirrored {
 		res.Worker.mirrored--
 	} else if res.sharedAs != 0 {

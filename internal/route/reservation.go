@@ -124,6 +124,7 @@ func (res *Reservation) release(outcome Outcome) {
 		return
 	}
 	res.released = true
+	res.learnCrowding(outcome)
 	res.announceRelease(outcome)
 	t.count(-1)
 	if !res.light {

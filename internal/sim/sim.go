@@ -66,6 +66,8 @@ type Config struct {
 	NoSharing bool
 	Seed      uint64
 	Objective report.Objective
+	// Shed has the routers keep to the Objective and refuse overload, as live ones do.
+	Shed bool
 	// History is as for misses.New. With 0 the run has no miss account.
 	History int
 }
@@ -187,7 +189,11 @@ func (c Config) Check() error {
 }
 
 func (c Config) newRouter() (*route.Router, error) {
-	return route.New(route.Config{Policy: c.Policy, Seed: c.Seed, PredictedTTL: c.PredictedTTL, MaxIndexBlocks: maxBlocks})
+	config := route.Config{Policy: c.Policy, Seed: c.Seed, PredictedTTL: c.PredictedTTL, MaxIndexBlocks: maxBlocks}
+	if c.Shed {
+		config.Objective = route.Objective(c.Objective)
+	}
+	return route.New(config)
 }
 
 func newSimulation(config Config) (*simulation, error) {
