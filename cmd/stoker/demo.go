@@ -11,6 +11,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/lexicon"
@@ -24,13 +25,17 @@ import (
 	"github.com/stoker-llm/stoker/internal/trace"
 )
 
-const demoEngines = 4
+const (
+	demoEngines     = 4
+	demoTokensPerID = 256
+	// Each engine's caches hold all of the comparison, but fill within a minute of the traffic after it.
+	demoCacheTokens, demoHostTokens = 112 << 10, 144 << 10
+)
 
 // demoWorkload is 24 conversations, each about its own document, whose six
 // turns come a little over a second apart. It is short and sparse enough to
 // run in real time on a small machine.
 func demoWorkload() (requests trace.Trace) {
-	const tokensPerID = 256
 	random := rand.New(rand.NewPCG(1, 1))
 	within := func(d time.Duration) time.Duration { return time.Duration(random.Int64N(int64(d))) }
 	for range 24 {
@@ -40,7 +45,7 @@ func demoWorkload() (requests trace.Trace) {
 				ids = append(ids, random.Uint64())
 			}
 			requests = append(requests, trace.Request{
-				Arrival: arrival, InputTokens: len(ids) * tokensPerID, OutputTokens: 16 + random.IntN(32), IDs: ids, TokensPerID: tokensPerID,
+				Arrival: arrival, InputTokens: len(ids) * demoTokensPerID, OutputTokens: 16 + random.IntN(32), IDs: ids, TokensPerID: demoTokensPerID,
 			})
 			arrival += time.Second + within(400*time.Millisecond)
 		}
@@ -51,23 +56,29 @@ func demoWorkload() (requests trace.Trace) {
 
 type demoCommand struct {
 	Addresses `embed:""`
-	Exit      bool `help:"Stop after the comparison."`
-	JSON      bool `help:"Print JSON in place of the table."`
+	Exit      bool       `help:"Stop after the comparison, in place of serving the dashboard with traffic."`
+	JSON      bool       `help:"Print JSON in place of the table."`
+	Access    adminFlags `embed:""`
 }
 
 func (c *demoCommand) Run(ctx context.Context) error {
 	requests := demoWorkload()
+	security := server.Security{Files: new(access.Files)}
+	var err error
+	if security.AdminAccess, err = c.Access.load(security.Files); err != nil {
+		return err
+	}
 	// The fleet that stays is started first, so that a port in use is reported at once.
 	addresses := c.Addresses
 	if c.Exit {
 		addresses = freePorts
 	}
-	stays, err := startDemo(ctx, route.Policies()[0], addresses)
+	stays, err := startDemo(ctx, route.Policies()[0], addresses, security)
 	if err != nil {
 		return err
 	}
 	defer stays.close()
-	baseline, err := startDemo(ctx, "round-robin", freePorts)
+	baseline, err := startDemo(ctx, "round-robin", freePorts, server.Security{})
 	if err != nil {
 		return err
 	}
@@ -92,13 +103,14 @@ func (c *demoCommand) Run(ctx context.Context) error {
 		invitation = os.Stderr
 	}
 	fmt.Fprintf(invitation, `
-The router is still serving; Ctrl-C stops it. Try:
+The dashboard is at %s/
+
+Simulated clients keep the router busy. One of them has a timestamp in its system prompt,
+which the dashboard will soon point out. Ctrl-C stops it all. Or send a request of your own:
 
   curl -i %s/v1/chat/completions -H 'Content-Type: application/json' -d '{"model":"%s","max_tokens":12,"messages":[{"role":"user","content":"Hello"}]}'
-  curl %s/workers
-`, stays.router.URL, lexicon.Model, stays.router.AdminURL)
-	<-ctx.Done()
-	return nil
+`, stays.router.AdminURL, stays.router.URL, lexicon.Model)
+	return stays.keepBusy(ctx)
 }
 
 var freePorts = Addresses{Listen: "127.0.0.1:0", Admin: "127.0.0.1:0"}
@@ -110,7 +122,7 @@ type demoFleet struct {
 	engines []*mock.Server
 }
 
-func startDemo(ctx context.Context, policy string, at Addresses) (_ *demoFleet, err error) {
+func startDemo(ctx context.Context, policy string, at Addresses, security server.Security) (_ *demoFleet, err error) {
 	d := &demoFleet{policy: policy}
 	defer func() {
 		if err != nil {
@@ -122,18 +134,18 @@ func startDemo(ctx context.Context, policy string, at Addresses) (_ *demoFleet, 
 		return nil, err
 	}
 	config := server.Config{
-		Listen: at.Listen, Admin: at.Admin,
+		Listen: at.Listen, Admin: at.Admin, Security: security,
 		Log:   slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),
 		Route: route.Config{Policy: policy, PredictedTTL: 5 * time.Second},
 		Proxy: proxy.Config{MaxBody: 64 << 20, MaxBodyMemory: 1 << 30},
 	}
-	for range demoEngines {
-		started, err := mock.Start(mock.Config{Codec: codec})
+	for i := range demoEngines {
+		started, err := mock.Start(mock.Config{Codec: codec, CacheTokens: demoCacheTokens, HostTokens: demoHostTokens})
 		if err != nil {
 			return nil, err
 		}
 		d.engines = append(d.engines, started)
-		spec, err := engine.ParseSpec(started.URL())
+		spec, err := engine.ParseSpec(fmt.Sprintf("%s,id=simulated-%d", started.URL(), i+1))
 		if err != nil {
 			return nil, err
 		}

@@ -71,7 +71,7 @@ func TestEachRequestIsCountedOnceInEveryWindow(t *testing.T) {
 			AtMS: time.Now().UnixMilli(), Seconds: 60, Requests: 7, Served: 2, Refused: 1, Failed: 2, ClientErrors: 2,
 			Tokens: misses.Account{PromptTokens: 210, Hit: 70, Evicted: 140}, QueuePeak: 9, Waited: 7,
 		}
-		for window, points := range map[string]int{"": 30, "5m": 30, "1h": 2, "24h": 1} {
+		for window, points := range map[string]int{"": 10, "5m": 10, "1h": 1, "24h": 1} {
 			if s := summary(t, l, window); s.Total != want || len(s.Points) != points || s.Queued != 2 {
 				t.Errorf("window %q has %d points, %d queued and\n%+v, want %d, 2 and\n%+v", window, len(s.Points), s.Queued, s.Total, points, want)
 			}
@@ -85,15 +85,15 @@ func TestEachRequestIsCountedOnceInEveryWindow(t *testing.T) {
 func TestHistoryKeepsJustItsWindow(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l := new(router).watch(t)
-		time.Sleep(time.Second)
-		for range 25 * 60 {
+		for range 26 * 60 {
+			time.Sleep(time.Second)
 			l.Observe(report(200, 0))
-			time.Sleep(time.Minute)
+			time.Sleep(59 * time.Second)
 		}
 		for window, minutes := range map[string]uint64{"5m": 5, "1h": 60, "24h": 24 * 60} {
 			s := summary(t, l, window)
 			inOrder := slices.IsSortedFunc(s.Points, func(a, b Point) int { return int(a.AtMS - b.AtMS) })
-			if s.Total.Requests != minutes || s.Total.Seconds != s.WindowSeconds || len(s.Points) > 150 || !inOrder {
+			if s.Total.Requests != minutes || s.Total.Seconds != s.WindowSeconds || len(s.Points) > 73 || !inOrder {
 				t.Errorf("window %s has %d points (in order: %v) and %+v", window, len(s.Points), inOrder, s.Total)
 			}
 		}

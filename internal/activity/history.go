@@ -42,30 +42,30 @@ func addTokens(sum *misses.Account, a misses.Account, times int64) {
 	sum.Mispredicted += times * a.Mispredicted
 }
 
-// A history covers a window of time with periods of one length.
+// A history covers a window of time with periods that are each a grain long.
 type history struct {
-	name         string
-	window, step time.Duration
-	closed       ring[period]
-	open         period
+	name          string
+	window, grain time.Duration
+	closed        ring[period]
+	open          period
 }
 
-// newHistories returns about 700 KB in all, which is first touched as time passes.
+// newHistories returns about 300 KB in all.
 func newHistories() []*history {
 	histories := []*history{
-		{name: "5m", window: 5 * time.Minute, step: step},
-		{name: "1h", window: time.Hour, step: 30 * time.Second},
-		{name: "24h", window: 24 * time.Hour, step: 10 * time.Minute},
+		{name: "5m", window: 5 * time.Minute, grain: 6 * time.Second},
+		{name: "1h", window: time.Hour, grain: time.Minute},
+		{name: "24h", window: 24 * time.Hour, grain: 20 * time.Minute},
 	}
 	for _, h := range histories {
-		h.closed = newRing[period](int(h.window / h.step))
+		h.closed = newRing[period](int(h.window / h.grain))
 	}
 	return histories
 }
 
 func (h *history) add(p *period) {
 	// Half a step allows for a ticker that runs a little early or late.
-	if h.open.extend(p); h.open.length >= h.step-step/2 {
+	if h.open.extend(p); h.open.length >= h.grain-step/2 {
 		h.closed.push(h.open)
 		h.open = period{}
 	}

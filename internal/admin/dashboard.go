@@ -1,3 +1,35 @@
 package admin
 
-func (a admin) dashboardRoutes() []resource { return nil }
+import (
+	"fmt"
+	"net/http"
+
+	"github.com/stoker-llm/stoker/internal/dashboard"
+)
+
+func (a admin) dashboardRoutes() []resource {
+	return []resource{
+		{"GET /{$}", http.HandlerFunc(serveDashboard)},
+		{"GET /assets/{file}", http.HandlerFunc(serveDashboard)},
+		{"GET /activity", handler(a.activity)},
+		{"GET /decisions", handler(a.decisions)},
+	}
+}
+
+func serveDashboard(w http.ResponseWriter, r *http.Request) {
+	if !dashboard.Serve(w, r) {
+		handler(func(*http.Request) (int, any) {
+			return http.StatusNotFound, fmt.Errorf("the dashboard has no file %.200q", r.URL.Path)
+		}).ServeHTTP(w, r)
+	}
+}
+
+func (a admin) activity(r *http.Request) (int, any) {
+	summary, err := a.Activity.Summary(r.URL.Query().Get("window"))
+	if err != nil {
+		return http.StatusBadRequest, err
+	}
+	return http.StatusOK, summary
+}
+
+func (a admin) decisions(*http.Request) (int, any) { return http.StatusOK, a.Activity.Decisions() }

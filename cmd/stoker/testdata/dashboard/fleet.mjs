@@ -1,0 +1,113 @@
+// The dashboard of a router with a token, through a fleet's life: empty, faulty, large and gone.
+
+import assert from 'node:assert/strict';
+import { test } from 'node:test';
+import { checkEveryForm, freePorts, open, shows, state, stoker, text, texts } from './rig.mjs';
+
+const token = 'open-sesame-0123456789';
+const hostileModel = `<img/src=x/onerror=alert(1)>"'&amp;\u202e${'W'.repeat(120)}`;
+const hostileID = `</td><script>alert(2)</script>${'M'.repeat(120)}`;
+
+const serve = (...args) => stoker(['serve', '--admin-token', token, ...args], /serving url=(?<url>\S+) admin=(?<admin>\S+) /);
+const mock = (...args) => stoker(['mock', '--listen', '127.0.0.1:0', '--speedup', '0', ...args], /^(?<url>http\S+)\n/m);
+const [router, plain, hostile] = await Promise.all([serve(...freePorts), mock(), mock('--model', hostileModel, '--no-events')]);
+const page = await open(`${router.admin}/`);
+
+const admin = (path, body) =>
+  fetch(`${router.admin}/${path}`, { method: body ? 'POST' : 'GET', headers: { Authorization: `Bearer ${token}` }, body: JSON.stringify(body) });
+
+async function complete(model, prompt) {
+  const reply = await fetch(`${router.url}/v1/completions`, { method: 'POST', body: JSON.stringify({ model, prompt, max_tokens: 2, stream: true }) });
+  await reply.text();
+  return reply.status;
+}
+
+async function enterToken(value) {
+  await page.getByLabel('Admin token').fill(value);
+  await page.keyboard.press('Enter');
+}
+
+test('it asks for the token, and keeps it over a reload', async () => {
+  await state(page, 'locked');
+  assert.ok(await page.locator('#panels').isHidden());
+  await enterToken('wröng ✗');
+  await shows(page, '#token-problem', 'missing or wrong');
+  await checkEveryForm(page, 'locked');
+  await enterToken(token);
+  await state(page, 'live');
+  await page.reload();
+  await state(page, 'live');
+  assert.ok(!page.url().includes(token) && !(await page.content()).includes(token));
+  // The browser itself reports each refusal.
+  assert.deepEqual(page.complaints.splice(0).map((complaint) => complaint.includes('401')), [true, true]);
+});
+
+test('an empty router claims nothing', async () => {
+  assert.match(await text(page, '#diagnosis'), /No worker is ready/);
+  assert.match(await text(page, '#workers .empty'), /There are no workers/);
+  assert.match(await text(page, '#decisions .empty'), /No request/);
+  assert.deepEqual(await texts(page, ':is(#ttft, #hits) strong'), ['–', '–']);
+  assert.doesNotMatch(await text(page, 'main'), /NaN|undefined|Infinity/);
+  await checkEveryForm(page, 'empty');
+});
+
+test('names from engines and users stay text', async () => {
+  for (const spec of [plain.url, `${hostile.url},id=${hostileID}`]) assert.equal((await admin('workers', { spec })).status, 201);
+  await shows(page, '#workers .segments', 'Ready 2');
+  for (const model of ['stoker-mock', hostileModel, 'stoker-mock', hostileModel]) assert.equal(await complete(model, 'confidential '.repeat(200)), 200);
+  assert.equal(await complete('<b>no such model</b>', 'confidential'), 404);
+
+  await shows(page, '#decisions', 'Status 404');
+  for (const [panel, name] of [['workers', hostileID], ['workers', hostileModel], ['models', hostileModel], ['decisions', hostileID], ['diagnosis', hostileID]]) {
+    await shows(page, `#${panel} bdi`, name);
+  }
+  assert.equal(await page.locator('main :is(img, script)').count(), 0);
+  assert.doesNotMatch((await page.content()) + (await (await admin('decisions')).text()), /confidential|no such model/);
+  await checkEveryForm(page, 'faulty');
+});
+
+test('a finding gives its cure, and its flag can be copied', async () => {
+  const { findings } = await (await admin('diagnosis')).json();
+  const { kind, cure, flag } = findings.find((finding) => finding.flag);
+  const card = page.locator(`.finding[data-kind="${kind}"]`);
+  assert.ok((await card.textContent()).includes(cure));
+  await card.getByRole('button', { name: 'Copy' }).press('Enter');
+  await card.getByRole('button', { name: 'Copied' }).waitFor();
+  assert.equal(await page.evaluate(() => navigator.clipboard.readText()), flag);
+});
+
+test('among 1,000 workers the troubled come first, and any can be found', async () => {
+  // The router's own entry is multiplied on its way to the page.
+  const [real] = (await (await admin('workers')).json()).workers.filter(({ id }) => id !== hostileID);
+  const workers = Array.from({ length: 1000 }, (_, i) => ({ ...real, id: `gpu-${i}`, in_flight: i, state: i === 700 ? 'down' : 'ready' }));
+  await page.route('**/workers', (route) => route.fulfill({ json: { workers } }));
+  const names = () => texts(page, '#workers td:first-child b');
+
+  await shows(page, '#workers .pager', '1–12 of 1,000');
+  assert.deepEqual((await names()).slice(0, 4), ['gpu-700', 'gpu-0', 'gpu-1', 'gpu-2']);
+  await page.locator('#workers').getByRole('button', { name: 'Next' }).press('Enter');
+  assert.equal((await names())[0], 'gpu-11');
+  await page.getByLabel('Order of workers').selectOption('load');
+  assert.equal((await names())[0], 'gpu-999');
+  await page.getByRole('button', { name: 'Down 1' }).press('Enter');
+  assert.deepEqual(await names(), ['gpu-700']);
+  await page.waitForResponse('**/workers');
+  assert.equal(await page.evaluate(() => document.activeElement.textContent), 'Down 1');
+  await page.getByRole('button', { name: 'All 1,000' }).click();
+  await page.getByRole('searchbox').fill('GPU-512');
+  assert.deepEqual(await names(), ['gpu-512']);
+  await page.unroute('**/workers');
+});
+
+test('it raises no error and calls no other origin', () => assert.deepEqual(page.complaints, []));
+
+test('it says when the router has gone, and recovers by itself', async () => {
+  await page.getByRole('searchbox').clear();
+  await router.stop();
+  await state(page, 'lost');
+  assert.match(await text(page, '#outage'), /The figures below are from \d\d:\d\d:\d\d/);
+  await checkEveryForm(page, 'lost');
+  await serve('--listen', '127.0.0.1:0', '--admin', new URL(router.admin).host);
+  await state(page, 'live');
+  assert.ok(await page.locator('#outage').isHidden());
+});

@@ -1,0 +1,42 @@
+// Fetches the router's state, with the admin token if one has been given.
+
+const timeoutMS = 10_000;
+
+/** Thrown when the router wants a token, or another one. */
+export class TokenNeeded extends Error {}
+
+// A browser may forbid storage. The token then lasts until the page is reloaded.
+function withStorage(use) {
+  try {
+    return use(sessionStorage);
+  } catch {
+    return undefined;
+  }
+}
+
+let token = withStorage((storage) => storage.getItem('stoker-token')) ?? '';
+
+export function setToken(value) {
+  token = value;
+  withStorage((storage) => storage.setItem('stoker-token', value));
+}
+
+async function get(path) {
+  // A header is bytes, each given as one character.
+  const bytes = String.fromCharCode(...new TextEncoder().encode(token));
+  const headers = token ? { Authorization: `Bearer ${bytes}` } : {};
+  const reply = await fetch(path, { headers, cache: 'no-store', signal: AbortSignal.timeout(timeoutMS) }).catch(() => {
+    throw new Error('The router does not answer.');
+  });
+  if (reply.ok) return reply.json();
+  const message = (await reply.json().catch(() => undefined))?.error?.message ?? `status ${reply.status}`;
+  if (reply.status === 401) throw new TokenNeeded(token && `Refused: ${message}.`);
+  throw new Error(`The router refused /${path}: ${message}.`);
+}
+
+/** Returns everything that the page shows. Paths are relative, so that a proxy may add a prefix. */
+export async function fetchState(window) {
+  const activity = await get(`activity?window=${window}`); // Alone, so that a wrong token costs one refusal.
+  const [{ workers }, misses, { findings }, decisions] = await Promise.all(['workers', 'misses', 'diagnosis', 'decisions'].map(get));
+  return { activity, workers, misses, findings, decisions };
+}
