@@ -89,7 +89,8 @@ func (post PostFunc) ask(ctx context.Context, path string, body []byte, field st
 	status, reply, err := post(ctx, path, body)
 	switch {
 	case err != nil:
-	case status == http.StatusNotFound || status == http.StatusMethodNotAllowed || status == http.StatusNotImplemented:
+	case status == http.StatusNotFound || status == http.StatusMethodNotAllowed || status == http.StatusNotImplemented ||
+		status == http.StatusForbidden: // As vLLM answers for a route that is switched off.
 		err = ErrNoRemote
 	case status == http.StatusTooManyRequests || status > http.StatusInternalServerError:
 		err = fmt.Errorf("%s answers with status %d", path, status)
