@@ -18,13 +18,13 @@ SCHEMA = {
     "additionalProperties": False,
 }
 ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
-FUNCTION = {"name": "weather", "description": "Gives a city's weather.", "parameters": SCHEMA}
+FUNCTION = {"name": "weather", "description": "Gives a city's weather.", "parameters": SCHEMA, "strict": True}
 
 
 def chat(client, model, stream, tools):
-    args = {"model": model, "messages": ASK, "temperature": 0, "max_tokens": 40 if tools else 6}
+    args = {"model": model, "messages": ASK, "temperature": 0, "max_tokens": 100 if tools else 6}
     if tools:
-        args["tools"] = [{"type": "function", "function": FUNCTION | {"strict": True}}]
+        args["tools"] = [{"type": "function", "function": FUNCTION}]
         args["tool_choice"] = {"type": "function", "function": {"name": "weather"}}
     if stream:
         with client.chat.completions.stream(**args) as events:
@@ -44,7 +44,7 @@ def responses(client, model, stream, tools):
         "model": model,
         "input": ASK,
         "temperature": 0,
-        "max_output_tokens": 40 if tools else 6,
+        "max_output_tokens": 100 if tools else 6,
         "stream": stream,
     }
     if tools:
@@ -63,12 +63,12 @@ def messages(claude, model, stream, tools):
     args = {
         "model": model,
         "messages": ASK,
-        "max_tokens": 40 if tools else 6,
+        "max_tokens": 100 if tools else 6,
         "extra_body": {"temperature": 0},
     }
     if tools:
         args |= {
-            "tools": [{"name": "weather", "input_schema": SCHEMA}],
+            "tools": [{"name": "weather", "input_schema": SCHEMA, "strict": True}],
             "tool_choice": {"type": "tool", "name": "weather"},
         }
     if stream:
