@@ -94,12 +94,28 @@ func (c *conn) receive() (*http.Response, error) {
 	for {
 		resp, err := http.ReadResponse(c.reader, nil)
 		c.heard = c.limit.N < maxHeadBytes
-		if err != nil {
-			return nil, fmt.Errorf("reading the reply: %w", err)
+		if err != nil && c.limit.N == 0 {
+			return nil, fmt.Errorf("the head of the reply is over the limit of %d bytes", maxHeadBytes)
+		} else if err != nil {
+			return nil, fmt.Errorf("reading the reply: %w", unquoted(err))
 		}
 		if resp.StatusCode >= http.StatusOK { // Interim replies have no body.
 			c.limit.N = 1<<63 - 1
 			return resp, nil
 		}
 	}
+}
+
+var errMalformed = errors.New("it is not valid HTTP")
+
+// unquoted keeps an error of the connection, and replaces one of net/http's
+// parser. Those quote the engine's bytes, which may hold a prompt or a key.
+func unquoted(err error) error {
+	if err == nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return err
+	}
+	if _, ok := errors.AsType[net.Error](err); ok {
+		return err
+	}
+	return errMalformed
 }

@@ -134,7 +134,7 @@ func (r *Reply) Read(b []byte) (int, error) {
 	n, err := r.body.Read(b)
 	r.drained = err == io.EOF
 	r.conn.stirred.Store(true)
-	return n, err
+	return n, unquoted(err)
 }
 
 // Ready reports whether some of the body has already arrived.
