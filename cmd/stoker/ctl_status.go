@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 
 	"github.com/dustin/go-humanize"
@@ -105,7 +106,7 @@ func (s *routerStatus) missRows() [][]any {
 	for _, e := range s.Misses.LargerCache {
 		head = append(head, fmt.Sprintf("HIT AT %dX CACHE", e.Factor))
 	}
-	rows, models := [][]any{head}, s.Misses.Models
+	rows, models := [][]any{head}, slices.DeleteFunc(slices.Clone(s.Misses.Models), func(m misses.ModelAccount) bool { return m.PromptTokens == 0 })
 	if len(models) > 1 {
 		models = append(models, misses.ModelAccount{Model: "(all)", Account: s.Misses.Account, LargerCache: s.Misses.LargerCache})
 	}

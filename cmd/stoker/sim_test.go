@@ -41,9 +41,23 @@ func TestSimWritesJSONAndAReport(t *testing.T) {
 	}
 	html, _ := os.ReadFile(page)
 	for i, policy := range route.Policies() {
-		if run := result.Runs[i]; run.Policy != policy || run.Requests != 60 || run.HitRate == 0 || !strings.Contains(string(html), policy) {
+		if run := result.Runs[i]; run.Policy != policy || run.Requests != 60 || run.HitRate == 0 || run.Misses.Share(run.Misses.Hit) != run.HitRate || !strings.Contains(string(html), policy) {
 			t.Errorf("%s: got %+v, or it is not in the page", policy, run)
 		}
+	}
+}
+
+func TestSimShowsTheMissAccount(t *testing.T) {
+	page := filepath.Join(t.TempDir(), "report.html")
+	text, err := simulate(t, "--report", page)
+	html, _ := os.ReadFile(page)
+	for _, want := range []string{"first seen", "mispredicted", "hit at 8x cache"} {
+		if err != nil || !strings.Contains(text, want) || !strings.Contains(string(html), want) {
+			t.Errorf("%q is not in the page, or not in %s (%v)", want, text, err)
+		}
+	}
+	if !strings.Contains(string(html), "worker 1") || strings.Contains(string(html), "ZgotmplZ") {
+		t.Error("the page has no workers, or a bar was not drawn")
 	}
 }
 

@@ -64,17 +64,24 @@ type chart struct {
 	worker *fleet.Worker
 }
 
-// rounds returns the ready workers of each base model.
-func (d *Doctor) rounds() map[string][]*chart {
-	models := map[string][]*chart{}
+// A census is the fleet as one poll finds it.
+type census struct {
+	workers, models map[string]bool     // Ready or not.
+	ready           map[string][]*chart // By base model.
+}
+
+func (d *Doctor) takeCensus() census {
+	all := census{map[string]bool{}, map[string]bool{}, map[string][]*chart{}}
 	for _, w := range d.fleet.Workers() {
-		if c := (&chart{w.Status(), w}); c.State == fleet.Ready {
-			for _, model := range c.BaseModels() {
-				models[model] = append(models[model], c)
+		c := &chart{w.Status(), w}
+		all.workers[w.ID] = true
+		for _, model := range c.BaseModels() {
+			if all.models[model] = true; c.State == fleet.Ready {
+				all.ready[model] = append(all.ready[model], c)
 			}
 		}
 	}
-	return models
+	return all
 }
 
 // measureCaches tells the ledger what each model's caches hold. Lower tiers count
@@ -91,28 +98,21 @@ func (d *Doctor) measureCaches(models map[string][]*chart) {
 
 // examine returns the faults that show now.
 func (d *Doctor) examine() map[caseKey]Finding {
-	members, served := map[string]bool{}, map[string]bool{}
-	for _, w := range d.fleet.Workers() {
-		members[w.ID] = true
-	}
-	for model := range d.fleet.HasherStats() {
-		served[model] = true
-	}
-	models, spaces := d.rounds(), d.fleet.Router.Stats().Spaces
-	d.measureCaches(models)
-	d.ledger.KeepWorkers(func(id string) bool { return members[id] })
+	all, spaces := d.takeCensus(), d.fleet.Router.Stats().Spaces
+	d.measureCaches(all.ready)
+	d.ledger.KeepWorkers(func(id string) bool { return all.workers[id] })
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.polls++
-	maps.DeleteFunc(d.workers, func(id string, _ *patient) bool { return !members[id] })
-	maps.DeleteFunc(d.models, func(model string, _ *ward) bool { return !served[model] })
+	maps.DeleteFunc(d.workers, func(id string, _ *patient) bool { return !all.workers[id] })
+	maps.DeleteFunc(d.models, func(model string, _ *ward) bool { return !all.models[model] })
 	faults := map[caseKey]Finding{}
-	for model, charts := range models {
+	for model, charts := range all.ready {
 		e := exam{Doctor: d, ward: d.ward(model), model: model, charts: charts, faults: faults, found: map[string]bool{}}
 		e.run(spaces)
 	}
-	d.compareTokens(models)
+	d.compareTokens(all.ready)
 	if s := d.strangers; s.fleet != "" {
 		faults[caseKey{kind: OtherFleet}] = otherFleet(s.ours, s.fleet)
 	}

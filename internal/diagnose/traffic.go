@@ -90,17 +90,18 @@ func (d *Doctor) Observe(report *proxy.Report) {
 	}
 	d.mu.Unlock()
 	if !known { // It has come before the first poll.
-		d.measureCaches(d.rounds())
+		d.measureCaches(d.takeCensus().ready)
 	}
-	account := d.ledger.Add(&r)
+	d.ledger.Add(&r)
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	w.requests++
 	w.drift.observe(&r, max(res.PredictedTokens, r.Held, r.Elsewhere))
 	switch counted := r.CachedTokens >= 0; {
-	case counted && r.Held > 0:
-		p.mispredicts.observe(mispredicts, float64(account.Mispredicted), float64(r.Held))
+	case counted && res.ConfirmedTokens > 0:
+		// A sound engine may compute its last block again, and may pass over a lower tier.
+		p.mispredicts.observe(mispredicts, float64(max(res.ConfirmedTokens-r.BlockSize-r.CachedTokens, 0)), float64(res.ConfirmedTokens))
 	case counted && (r.Assumed >= minPrefix || r.CachedTokens > 0):
 		p.noReuse.observe(noReuse, one(r.CachedTokens == 0), 1)
 	}

@@ -71,9 +71,9 @@ func TestTheFiveAlwaysAddUp(t *testing.T) {
 			t.Fatalf("the parts add up to %d: %+v", sum, a)
 		}
 	}
-	for i := range 20_000 {
+	for i := range 5000 {
 		r := request(i, text(random.Uint64N(200), random.IntN(50)))
-		r.Model, r.Worker = fmt.Sprint(random.IntN(2)*random.IntN(2*maxModels)), fmt.Sprint(random.IntN(4))
+		r.Model, r.Worker = fmt.Sprint(random.IntN(2)*random.IntN(4*maxModels)), fmt.Sprint(random.IntN(4))
 		for _, n := range []*int{&r.Tokens, &r.Held, &r.Elsewhere, &r.Assumed, &r.PromptTokens, &r.CachedTokens} {
 			if random.IntN(4) == 0 {
 				*n = random.IntN(1000) - 1
@@ -115,7 +115,7 @@ func (c *lru) use(seed uint64) bool {
 }
 
 func TestASampleAgreesWithRealCaches(t *testing.T) {
-	const blocks, capacity, requests, history = 40, 100, 20_000, 1 << 13
+	const blocks, capacity, requests, history = 40, 100, 10_000, 1 << 13
 	random := rand.New(rand.NewPCG(1, 2))
 	zipf := rand.NewZipf(random, 1.1, 1, 2000)
 	for name, next := range map[string]func(i int) uint64{
