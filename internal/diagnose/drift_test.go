@@ -42,7 +42,7 @@ func drifts(prompt func(n int) []uint32, blockSize int, keeps bool) bool {
 }
 
 func TestDriftIsFoundAtAnyBlockSize(t *testing.T) {
-	system := text(-1, 1000)
+	system := text(-1, 1500)
 	stamped := func(at, length, n int) []uint32 {
 		return slices.Concat(system[:at], text(n, length), system[at:], text(1000+n, 100))
 	}
@@ -67,7 +67,7 @@ func TestDriftIsFoundAtAnyBlockSize(t *testing.T) {
 			return slices.Concat(text(n, 19), text(-1-n%30, 400*(1+n/30)))
 		}, true},
 
-		"a value last":       {func(n int) []uint32 { return stamped(1000, 19, n) }, false},
+		"a value last":       {func(n int) []uint32 { return stamped(1500, 19, n) }, false},
 		"a date that stands": {func(n int) []uint32 { return slices.Concat(text(n/100, 8), system, text(n, 100)) }, false},
 		"unique prompts":     {func(n int) []uint32 { return text(n, 1500) }, false},
 		"repeated prompts":   {func(n int) []uint32 { return text(n%7, 1500) }, false},

@@ -1,7 +1,7 @@
 package misses
 
 import (
-	"math/bits"
+	"math"
 	"slices"
 
 	"github.com/stoker-llm/stoker/kv"
@@ -42,15 +42,14 @@ type sample struct {
 	block int // Its place in the prompt.
 }
 
-func sampled(key uint64, level int) bool { return bits.LeadingZeros64(key) >= level }
+func sampled(key uint64, level int) bool { return key <= math.MaxUint64>>level }
 
 // appendSamples appends those of a prompt's blocks that are in the sample at a level.
 func appendSamples(dst []sample, hashes []kv.LocalHash, level int) []sample {
 	var key uint64
 	for i, hash := range hashes {
-		high, low := bits.Mul64(key^uint64(hash), 0x9e3779b97f4a7c15)
-		key = bits.RotateLeft64(high, 32) + low + 0xd6e8feb86659fd93
-		if sampled(key, level) {
+		// The hashes are random already, so one multiplication is enough to chain them.
+		if key = key*0xd1342543de82ef95 + uint64(hash); sampled(key, level) {
 			dst = append(dst, sample{key, i})
 		}
 	}
@@ -66,10 +65,11 @@ type visit struct {
 	distance    float64
 }
 
-// begin makes room for a prompt's blocks.
+// begin makes room for a prompt's blocks. It thins the sample long before that
+// is full, since each sampled block costs its request a look-up.
 func (h *history) begin(capacity, blockSize int, placed, now uint32) visit {
 	full, canThin := len(h.blocks) >= h.maxBlocks, capacity/blockSize>>h.level >= 2*h.maxBlocks/cachesRemembered
-	if canThin && (full || h.touches >= h.maxBlocks) {
+	if canThin && (full || h.touches >= h.maxBlocks/4) {
 		h.level, h.touches = h.level+1, 0
 		h.sweep(capacity, blockSize)
 	} else if full || len(h.epochs) == maxEpochs {

@@ -11,8 +11,8 @@ import (
 
 const (
 	// Live is the history for a router, about 2 MB a model when full. Exact takes
-	// up to 8 million blocks of prompts before it starts to sample.
-	Live, Exact = 1 << 16, 1 << 23
+	// at least 4 million blocks of prompts before it starts to sample.
+	Live, Exact = 1 << 16, 1 << 24
 
 	// Models beyond maxModels are counted together as otherModels.
 	maxModels   = 256
