@@ -1,3 +1,5 @@
 package admin
 
-func (a admin) openAPIRoutes() []resource { return nil }
+import "github.com/stoker-llm/stoker/internal/openapi"
+
+func (admin) openAPIRoutes() []resource { return []resource{{"GET /openapi.json", openapi.Router}} }

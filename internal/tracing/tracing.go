@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net/url"
 	"os"
@@ -68,7 +69,7 @@ func Start(ctx context.Context, endpoint, version string, log *slog.Logger) (_ t
 		flush, cancel := context.WithTimeout(context.Background(), flushTimeout)
 		defer cancel()
 		if err := provider.Shutdown(flush); err != nil {
-			complaints.lost(err)
+			complaints.lost(fmt.Errorf("the collector did not take the last spans: %w", err))
 		}
 	}, nil
 }
