@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 )
 
 // Config says how to reach the bus. Its tags make it a set of command-line flags.
@@ -98,7 +99,17 @@ func (c Config) tls() (*tls.Config, error) {
 		if err != nil {
 			return nil, fmt.Errorf("--bus-cert and --bus-key: %w", err)
 		}
-		config.Certificates = []tls.Certificate{pair}
+		// Connections to a bus are few and long, so each can read the files anew.
+		var lastGood atomic.Pointer[tls.Certificate]
+		lastGood.Store(&pair)
+		current := func() (*tls.Certificate, error) {
+			if pair, err := tls.LoadX509KeyPair(c.Cert, c.Key); err == nil {
+				lastGood.Store(&pair)
+			}
+			return lastGood.Load(), nil
+		}
+		config.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current() }
+		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return current() }
 	}
 	if c.CA != "" {
 		pem, err := os.ReadFile(c.CA)
