@@ -1,6 +1,7 @@
 package access
 
 import (
+	"bufio"
 	"cmp"
 	"log/slog"
 	"net/http"
@@ -101,4 +102,26 @@ func settle(files *Files) {
 	for range 2 {
 		files.refresh(slog.New(slog.DiscardHandler))
 	}
+}
+
+// FuzzOpenPaths checks that no way of writing a path that needs no token leads to a route with data.
+func FuzzOpenPaths(f *testing.F) {
+	for _, target := range []string{"/", "/assets/a.js?x", "/assets/%2e%2e/workers", "//workers", "http://h/assets/..%2fworkers", "/assets%2fx", "/%2f"} {
+		f.Add(target)
+	}
+	mux := http.NewServeMux()
+	for _, pattern := range []string{"/workers", "/workers/{id...}", "/metrics"} {
+		mux.HandleFunc(pattern, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusTeapot) })
+	}
+	guarded := Admin{}.protect("", mux)
+	f.Fuzz(func(t *testing.T, target string) {
+		r, err := http.ReadRequest(bufio.NewReader(strings.NewReader(get(target, ""))))
+		if err != nil {
+			return
+		}
+		w := httptest.NewRecorder()
+		if guarded.ServeHTTP(w, r); w.Code == http.StatusTeapot {
+			t.Fatal("it passed the guard")
+		}
+	})
 }
