@@ -52,9 +52,10 @@ type suspect struct {
 
 // A setback is an attempt that did not bring the whole reply.
 type setback struct {
-	cause   error
-	refusal *refusal // Set if the engine answered with an error status.
-	words   []byte   // Set if it sent an error event.
+	cause     error
+	refusal   *refusal // Set if the engine answered with an error status.
+	words     []byte   // Set if it sent an error event.
+	midStream bool     // It came after new text.
 }
 
 // A refusal is an engine's error reply, read whole.
@@ -142,7 +143,9 @@ func (x *exchange) judge(s *setback) (f *failure, again bool) {
 
 // permit counts another attempt against the limits, and reports whether they allow it.
 func (x *exchange) permit(s *setback) bool {
-	progressed := x.transcript != nil && x.transcript.Length() > x.length
+	if s.midStream = x.transcript != nil && x.transcript.Length() > x.length; s.midStream {
+		x.length, x.fruitless = x.transcript.Length(), 0
+	}
 	switch {
 	case x.request.Pin != "":
 		return false
@@ -151,14 +154,15 @@ func (x *exchange) permit(s *setback) bool {
 	case errors.Is(s.cause, upstream.ErrUnreachable):
 		x.unreachable++
 		return x.unreachable < maxUnreachable
-	case progressed:
-		x.length, x.fruitless = x.transcript.Length(), 0
+	case x.worker.Status().State == fleet.Draining: // The operator moved it, and it cannot be sent back.
+		return true
+	case s.midStream:
 		return x.migrations < x.MaxMigrations
 	}
 	if x.fruitless++; x.fruitless > x.MaxRetries {
 		return false
 	}
-	if x.worker.Status().State != fleet.Draining && !x.budget.spend(time.Now()) {
+	if !x.budget.spend(time.Now()) {
 		x.recoveries.refused.Inc()
 		return false
 	}
@@ -205,7 +209,7 @@ func (x *exchange) countMove(s *setback) {
 	case errors.Is(s.cause, os.ErrDeadlineExceeded):
 		reason = "stalled"
 	}
-	if x.sent == someEvents && x.fruitless == 0 && reason != "unreachable" {
+	if s.midStream {
 		x.migrations++
 		x.recoveries.migrations.WithLabelValues("continued").Inc()
 		x.log().Info("continuing a stream on another worker", "worker", x.worker.ID, "error", s.cause)

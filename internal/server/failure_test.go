@@ -33,7 +33,7 @@ func TestARequestThatKillsEnginesStopsAtMaxRetries(t *testing.T) {
 	for _, url := range urls { // Leave a kept connection to each.
 		r.ok(chatPath, `{"model":"m"}`, "X-Stoker-Worker", id(url))
 	}
-	if got := r.post(chatPath+"?poison", `{"model":"m"}`); got.status != 502 || poisoned.Load() != 3 {
+	if got := r.post(chatPath+"?poison", `{"model":"m"}`); got.status != 502 || poisoned.Load() != 4 {
 		t.Errorf("got %d after %d engines had it", got.status, poisoned.Load())
 	}
 }

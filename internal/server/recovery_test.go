@@ -271,7 +271,7 @@ func TestFaultDroppedFieldsOnRetry(t *testing.T) {
 }
 
 func TestWhatIsAndIsNotRetried(t *testing.T) {
-	f := startShaky(t, 4)
+	f := startShaky(t, 5)
 	messages := object{"model": lexicon.Model, "max_tokens": 4, "stream": true, "messages": turns("hi")}
 	for name, c := range map[string]struct {
 		path             string
@@ -284,7 +284,7 @@ func TestWhatIsAndIsNotRetried(t *testing.T) {
 		"a 500":                 {chatPath, chat("hi"), []mishap{{0, answer(500)}}, nil, 200, 2},
 		"a head and no event":   {"/v1/messages", messages, []mishap{{0, func(w http.ResponseWriter, r *http.Request) { emit(w, ": ping\n\n"); die(w, r) }}}, nil, 200, 2},
 		"the client's error":    {chatPath, chat("hi"), []mishap{{0, answer(400)}}, nil, 400, 1},
-		"an error on every try": {chatPath, chat("hi"), slices.Repeat([]mishap{{0, answer(500)}}, 4), nil, 500, 3},
+		"an error on every try": {chatPath, chat("hi"), slices.Repeat([]mishap{{0, answer(500)}}, 5), nil, 500, 4},
 		"a pinned request":      {chatPath, chat("hi"), []mishap{{0, answer(503)}}, []string{"X-Stoker-Worker", id(f.urls[0])}, 503, 1},
 	} {
 		r := start(t, f.urls)

@@ -97,7 +97,7 @@ func startCold(t *testing.T, specs []string, edits ...func(*server.Config)) *rig
 		Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Log: slog.New(slog.NewTextHandler(r.log, nil)),
 		Route: route.Config{PredictedTTL: 5 * time.Second},
 		Fleet: fleet.Config{PollInterval: 100 * time.Millisecond},
-		Proxy: proxy.Config{MaxBody: 64 << 20, Recovery: proxy.Recovery{MaxRetries: 2, RetryBudget: 0.2, MaxMigrations: 8}},
+		Proxy: proxy.Config{MaxBody: 64 << 20, Recovery: proxy.Recovery{MaxRetries: 3, RetryBudget: 0.2, MaxMigrations: 8}},
 	}
 	for _, text := range specs {
 		spec, err := engine.ParseSpec(text)
