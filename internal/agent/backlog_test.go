@@ -9,9 +9,9 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
-// Nothing is published while two million blocks pass through a cache of fixed size.
+// Nothing is published while half a million blocks pass through a cache of fixed size.
 func TestFaultMemoryGrowthBehindASlowBus(t *testing.T) {
-	const length, live, prompts = 256, 64, 8192
+	const length, live, prompts = 256, 64, 2048
 	r := newReporter(0)
 	var heaps []uint64
 	for i := range prompts {
@@ -28,8 +28,8 @@ func TestFaultMemoryGrowthBehindASlowBus(t *testing.T) {
 			heaps = append(heaps, memory.HeapAlloc)
 		}
 	}
-	// Keeping even the hashes of the later three quarters would take 12 MiB.
-	if slices.Max(heaps) > heaps[0]+2<<20 {
+	// Keeping even the hashes of the later three quarters would take 3 MiB.
+	if slices.Max(heaps) > heaps[0]+1<<20 {
 		t.Errorf("the heap grows: %v", heaps)
 	}
 

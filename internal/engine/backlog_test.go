@@ -23,11 +23,10 @@ func (s stuckSink) Apply(events []kv.Event) {
 // A stream has no queue of its own, so an index that falls behind holds up the
 // publisher, whose high-water mark is then the bound.
 func TestFaultMemoryGrowthBehindASlowIndex(t *testing.T) {
-	const flood, blockSize = 48 << 20, 1 << 14 // Far more bytes than a socket's buffers take.
+	const flood = 48 << 20 // Far more bytes than a socket's buffers take.
 	f, open := newFakeRank(t), make(chan struct{})
 	r := f.read(noReplay, func(r *reader) { r.config.Sink = stuckSink{r, open} })
-	prompt := span(1<<20, blockSize)
-	payload := encode(nil, list{0, list{removed(1), stored(0, 1, prompt, blockSize)}})
+	payload := encode(nil, list{0, list{removed(1), stored(0, 1, promptP[:4], 4, "padding", make([]byte, 1<<18))}})
 	batches := flood / len(payload)
 
 	var sent atomic.Int64
@@ -49,5 +48,5 @@ func TestFaultMemoryGrowthBehindASlowIndex(t *testing.T) {
 	close(open)
 	sending.Wait()
 	r.waitFor(StreamStats{Batches: uint64(batches)})
-	r.wantOverlap(prompt, 1)
+	r.wantOverlap(promptP, 1)
 }

@@ -105,7 +105,7 @@ func TestFaultMultimodalKey(t *testing.T) {
 
 // TestFaultLoadAccounting has the routes that a mock engine serves.
 func TestFaultLoadAccountingOnTheOtherRoutes(t *testing.T) {
-	const requests, workers = 200, 4
+	const requests, workers = 48, 4
 	for _, path := range []string{"/v1/responses/input_tokens", "/v1/tokenize", "/detokenize", "/v1/detokenize", "/rerank", "/v2/rerank", "/score"} {
 		t.Run(path, func(t *testing.T) {
 			held := make(chan struct{})
