@@ -7,13 +7,16 @@ import (
 	"encoding/json/v2"
 	"errors"
 	"io"
+	"maps"
 	"net/http"
 	"net/url"
+	"slices"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/stoker-llm/stoker/internal/openapi"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -27,17 +30,29 @@ func (c *Controller) Handler(more ...prometheus.Collector) http.Handler {
 	metrics.MustRegister(collector{c.Store}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	metrics.MustRegister(more...)
 	mux := http.NewServeMux()
-	mux.HandleFunc("GET /live", func(http.ResponseWriter, *http.Request) {})
-	mux.Handle("GET /pools", c.route(OpStatus))
-	mux.Handle("GET /pools/{tier}", c.route(OpStatus))
-	mux.Handle("POST /pools/reset", c.route(OpReset))
-	mux.Handle("POST /pools/{tier}/reset", c.route(OpReset))
-	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
+	for pattern, handler := range c.routes(metrics) {
+		mux.Handle(pattern, handler)
+	}
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		respond(w, nil, refuse(http.StatusNotFound, "there is no route %.20s %.200q; a store has /pools and /metrics", r.Method, r.URL.Path))
+		respond(w, nil, refuse(http.StatusNotFound, "there is no route %.20s %.200q; /openapi.json lists those of a store", r.Method, r.URL.Path))
 	})
 	return mux
 }
+
+func (c *Controller) routes(metrics prometheus.Gatherer) map[string]http.Handler {
+	return map[string]http.Handler{
+		"GET /live":                http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}),
+		"GET /pools":               c.route(OpStatus),
+		"GET /pools/{tier}":        c.route(OpStatus),
+		"POST /pools/reset":        c.route(OpReset),
+		"POST /pools/{tier}/reset": c.route(OpReset),
+		"GET /metrics":             promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}),
+		"GET /openapi.json":        openapi.Store,
+	}
+}
+
+// Patterns lists the routes of Handler, each as a method and a path.
+func Patterns() []string { return slices.Sorted(maps.Keys(new(Controller).routes(nil))) }
 
 // The operations.
 const (
