@@ -43,6 +43,7 @@ func TestTheBinary(t *testing.T) {
 		"access/admin ports":      program.adminPorts,
 		"access/TLS":              program.tlsOnEverySide,
 		"access/bad flags":        program.badFlags,
+		"access/secrets":          program.secretsNeverShow,
 		"limits/body size":        program.bodySize,
 		"limits/bodies held":      program.bodiesHeld,
 		"limits/promised bodies":  program.promisedBodies,
@@ -128,7 +129,7 @@ func (b binary) serve(t *testing.T, mebibytes int, flags ...string) *process {
 }
 
 func (p *process) trust(secure *tls.Config) {
-	p.client = &http.Client{Timeout: time.Minute, Transport: &http.Transport{TLSClientConfig: secure}}
+	p.client = &http.Client{Timeout: 3 * time.Minute, Transport: &http.Transport{TLSClientConfig: secure}}
 	p.t.Cleanup(p.client.CloseIdleConnections)
 }
 

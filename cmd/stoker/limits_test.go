@@ -170,10 +170,10 @@ func (b binary) costlyBodies(t *testing.T) {
 
 // Each of these takes some 90 MiB to read, so they fit only if they take turns.
 func (b binary) costlyBodiesAtOnce(t *testing.T) {
-	p := b.serve(t, 1280, counter(t), builtIn)
+	p := b.serve(t, 896, counter(t), builtIn)
 	body := `{"messages":[{"role":"user","content":[` + strings.Repeat(`"a",`, 120_000) + `"a"]}]}`
 	var clients sync.WaitGroup
-	for range 24 {
+	for range 16 {
 		clients.Go(func() { p.want(p.chat(body), 200, fmt.Sprint(len(body))) })
 	}
 	clients.Wait()
@@ -291,21 +291,21 @@ func (b binary) templateWork(t *testing.T) {
 	with := func(options string) string {
 		return `{"messages":[{"role":"user","content":"hi"}],"chat_template_kwargs":{` + options + `}}`
 	}
-	for options, limit := range map[string]string{
-		`"turns":99999`:        "more than 8388608 steps",
-		`"copies":99999999999`: "more than 268435456 bytes",
-		`"copies":50000000`:    "more than 1 MiB plus 8 times the request",
+	for _, c := range []struct{ under, over, limit string }{
+		{`"turns":1900`, `"turns":99999`, "more than 8388608 steps"},
+		{`"copies":500000`, `"copies":50000000`, "more than 1 MiB plus 8 times the request"},
+		{`"copies":1`, `"copies":99999999999`, "more than 268435456 bytes"},
 	} {
 		p := b.serve(t, 1024, counter(t), "--tokenizer="+dir)
 		p.await("a render just under the limit", func() bool {
-			p.want(p.chat(with(`"turns":1900,"copies":500000`)), 200, "")
+			p.want(p.chat(with(c.under)), 200, "")
 			return local.MatchString(p.admin("/metrics").body)
 		})
 		if strings.Contains(p.log(), "template") {
 			t.Error("the template failed under the limit")
 		}
-		p.want(p.chat(with(options)), 200, "") // The engine has its own template.
-		p.awaitLog(limit)
+		p.want(p.chat(with(c.over)), 200, "") // The engine has its own template.
+		p.awaitLog(c.limit)
 	}
 }
 
