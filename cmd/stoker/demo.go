@@ -140,7 +140,7 @@ func startDemo(ctx context.Context, policy string, at Addresses, security server
 		Proxy: proxy.Config{MaxBody: 64 << 20, MaxBodyMemory: 1 << 30},
 	}
 	for i := range demoEngines {
-		started, err := mock.Start(mock.Config{Codec: codec, CacheTokens: demoCacheTokens, HostTokens: demoHostTokens})
+		started, err := mock.Start(mock.Config{Codec: codec, CacheTokens: demoCacheTokens, HostTokens: demoHostTokens, ReplayBatches: 500})
 		if err != nil {
 			return nil, err
 		}

@@ -71,9 +71,9 @@ func TestEachRequestIsCountedOnceInEveryWindow(t *testing.T) {
 			AtMS: time.Now().UnixMilli(), Seconds: 60, Requests: 7, Served: 2, Refused: 1, Failed: 2, ClientErrors: 2,
 			Tokens: misses.Account{PromptTokens: 210, Hit: 70, Evicted: 140}, QueuePeak: 9, Waited: 7,
 		}
-		for window, points := range map[string]int{"": 10, "5m": 10, "1h": 1, "24h": 1} {
-			if s := summary(t, l, window); s.Total != want || len(s.Points) != points || s.Queued != 2 {
-				t.Errorf("window %q has %d points, %d queued and\n%+v, want %d, 2 and\n%+v", window, len(s.Points), s.Queued, s.Total, points, want)
+		for _, window := range []string{"", "5m", "1h", "24h"} {
+			if s := summary(t, l, window); s.Total != want || len(s.Points) != 10 || s.Queued != 2 {
+				t.Errorf("window %q has %d points, %d queued and\n%+v, want 10, 2 and\n%+v", window, len(s.Points), s.Queued, s.Total, want)
 			}
 		}
 		if _, err := l.Summary("week"); err == nil || !strings.Contains(err.Error(), "week") {

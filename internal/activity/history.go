@@ -126,8 +126,11 @@ func (l *Log) Summary(window string) (Summary, error) {
 		return Summary{}, fmt.Errorf("the window must be 5m, 1h or 24h, not %.40q", window)
 	}
 	h, now := l.histories[i], time.Now()
+	for i > 0 && now.Sub(l.started) < l.histories[i-1].window { // A finer history still has everything.
+		i--
+	}
 	l.historyMu.Lock()
-	periods := h.periods(now)
+	periods := l.histories[i].periods(now)
 	l.historyMu.Unlock()
 
 	s := Summary{

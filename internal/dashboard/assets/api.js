@@ -21,11 +21,12 @@ export function setToken(value) {
   withStorage((storage) => storage.setItem('stoker-token', value));
 }
 
-async function get(path) {
+async function get(path, cancelled) {
   // A header is bytes, each given as one character.
   const bytes = String.fromCharCode(...new TextEncoder().encode(token));
   const headers = token ? { Authorization: `Bearer ${bytes}` } : {};
-  const reply = await fetch(path, { headers, cache: 'no-store', signal: AbortSignal.timeout(timeoutMS) }).catch(() => {
+  const signal = AbortSignal.any([cancelled, AbortSignal.timeout(timeoutMS)]);
+  const reply = await fetch(path, { headers, signal, cache: 'no-store' }).catch(() => {
     throw new Error('The router does not answer.');
   });
   if (reply.ok) return reply.json();
@@ -35,8 +36,9 @@ async function get(path) {
 }
 
 /** Returns everything that the page shows. Paths are relative, so that a proxy may add a prefix. */
-export async function fetchState(window) {
-  const activity = await get(`activity?window=${window}`); // Alone, so that a wrong token costs one refusal.
-  const [{ workers }, misses, { findings }, decisions] = await Promise.all(['workers', 'misses', 'diagnosis', 'decisions'].map(get));
+export async function fetchState(window, cancelled) {
+  const activity = await get(`activity?window=${window}`, cancelled); // Alone, so that a wrong token costs one refusal.
+  const [{ workers }, misses, { findings }, decisions] = await Promise.all(
+    ['workers', 'misses', 'diagnosis', 'decisions'].map((path) => get(path, cancelled)));
   return { activity, workers, misses, findings, decisions };
 }

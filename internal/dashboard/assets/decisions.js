@@ -15,7 +15,7 @@ let chosen = 'decisions';
 function cached({ prompt_tokens: prompt, predicted_tokens: predicted, cached_tokens: reported }) {
   if (!prompt) return '–';
   const tokens = reported ?? predicted;
-  return [bar(['hit', Math.min(tokens / prompt, 1)]), html('small', {}, `${whole(tokens)} of ${whole(prompt)}`, reported === undefined && ' expected')];
+  return [bar(['hit', Math.min(tokens / prompt, 1)]), html('small', {}, reported === undefined && 'Expected ', `${whole(tokens)} of ${whole(prompt)}`)];
 }
 
 function outcome({ outcome, status }) {

@@ -18,7 +18,7 @@ const byID = (id) => document.getElementById(id);
 
 let paused = false;
 let timer;
-let turn = 0; // Counts refreshes, so that the reply to an outdated one is dropped.
+let fetching;
 let shownAt; // When the figures on the page were fetched.
 
 function showAbout({ activity, workers }) {
@@ -42,14 +42,15 @@ function chosenWindow() {
 
 function stop() {
   clearTimeout(timer);
-  return ++turn;
+  fetching?.abort();
 }
 
 async function refresh() {
-  const mine = stop();
-  choose(byID('windows'), chosenWindow());
-  const [{ value: state, reason: error }] = await Promise.allSettled([fetchState(chosenWindow())]);
-  if (mine !== turn) return;
+  stop();
+  fetching = new AbortController();
+  const { signal } = fetching;
+  const [{ value: state, reason: error }] = await Promise.allSettled([fetchState(chosenWindow(), signal)]);
+  if (signal.aborted) return;
 
   if (error instanceof TokenNeeded) {
     setState('locked');
@@ -65,6 +66,7 @@ async function refresh() {
   }
   shownAt = Date.now();
   setState(paused ? 'paused' : 'live');
+  choose(byID('windows'), chosenWindow());
   for (const show of panels) show(state);
 }
 

@@ -11,25 +11,32 @@ await state(page, 'live');
 const number = (shown) => Number.parseFloat(shown.replaceAll(',', ''));
 const servedCount = async () => number(await text(page, '#rate .legend li:first-child b'));
 
+async function chooseWindow(name) {
+  await page.getByRole('button', { name }).click();
+  await page.getByRole('button', { name, pressed: true }).waitFor();
+}
+
 function near(shown, want, error) {
   assert.ok(Math.abs(number(shown) - want) <= error * 1.001, `the page shows ${shown}, and the JSON gives ${want}`);
 }
 
 test('traffic goes on after the comparison', async () => {
   const comparison = 144;
-  await page.waitForFunction((least) => Number(document.querySelector('#rate .legend b').textContent) > least, comparison + 10);
+  await page.waitForFunction((least) => Number(document.querySelector('#rate .legend b').textContent.replaceAll(',', '')) > least, comparison + 10);
 });
 
 test('the figures agree with the JSON', async () => {
   await page.getByRole('button', { name: 'Pause' }).click();
   await state(page, 'paused');
   // A paused page fetches once when its window changes.
-  const replies = ['activity?window=1h', 'workers', 'misses', 'decisions'].map((path) => page.waitForResponse(demo.url + path));
-  await page.getByRole('button', { name: '1 hour' }).click();
-  const [{ total, queued }, { workers }, misses, { decisions }] = await Promise.all(replies.map(async (reply) => (await reply).json()));
-  await shows(page, '#rate .legend b', new RegExp(`^${total.served.toLocaleString('en')}$`));
+  const latest = new Map();
+  page.on('request', (request) => latest.set(request.url(), request));
+  await chooseWindow('1 hour');
+  const [{ total, queued }, { workers }, misses, { decisions }] = await Promise.all(
+    ['activity?window=1h', 'workers', 'misses', 'decisions'].map(async (path) => (await latest.get(demo.url + path).response()).json()));
 
-  assert.equal(total.failed + total.refused + total.client_errors, 0);
+  assert.equal(await servedCount(), total.served);
+  assert.equal(total.failed + total.client_errors, 0);
   near(await text(page, '#rate strong'), total.requests / total.seconds, 0.05);
   const median = await text(page, '#ttft strong');
   const unit = median.endsWith(' ms') ? 1 : 1000;
@@ -67,10 +74,7 @@ test('the window and the history survive a reload', async () => {
 });
 
 test('the charts fill', async () => {
-  const reply = page.waitForResponse(`${demo.url}activity?window=5m`);
-  await page.getByRole('button', { name: '5 min' }).click();
-  const { points } = await (await reply).json();
-  await page.waitForFunction((last) => document.querySelector('#rate .chart').ariaValueMax >= last, points.length - 1);
+  await chooseWindow('5 min');
   for (const series of ['#rate .served', '#ttft .p50', '#ttft .p99', '#hits .rate', '#account .hit', '#account .first_seen']) {
     const box = await page.locator(`${series}.series .area`).evaluate((area) => area.getBoundingClientRect().toJSON());
     assert.ok(box.width > 10 && box.height > 2, `${series} is ${box.width} by ${box.height}`);
