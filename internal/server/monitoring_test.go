@@ -112,6 +112,7 @@ func TestEveryMetricPassesTheLinterAndIsInTheManual(t *testing.T) {
 }
 
 func TestAlertRules(t *testing.T) {
+	t.Parallel()
 	promtool := testenv.Installed(t, "prometheus", "bin", "promtool")
 	for _, args := range []string{"check rules alerts.yml", "test rules alerts_test.yml"} {
 		command := exec.CommandContext(t.Context(), promtool, strings.Fields(args)...)
@@ -157,6 +158,7 @@ func (m monitored) startPrometheus(binary string) (address string) {
 // Every query of the Grafana dashboard must give numbers, and every selector in
 // it or in the alert rules must match a series, labels and all.
 func TestPanelsAndAlertsFindDataInPrometheus(t *testing.T) {
+	t.Parallel()
 	binary := testenv.Installed(t, "prometheus", "bin", "prometheus")
 	m := startMonitored(t)
 	prometheus := m.startPrometheus(binary)

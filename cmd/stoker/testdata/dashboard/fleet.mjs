@@ -76,6 +76,27 @@ test('a finding gives its cure, and its flag can be copied', async () => {
   assert.equal(await page.evaluate(() => navigator.clipboard.readText()), flag);
 });
 
+test('many findings fold away', async () => {
+  const [real] = (await (await admin('diagnosis')).json()).findings;
+  await page.route('**/diagnosis', (route) => route.fulfill({ json: { findings: Array(5).fill(real) } }));
+  const unfold = page.getByRole('button', { name: 'Show all 5 faults' });
+  await unfold.waitFor();
+  assert.equal(await page.locator('.finding').count(), 3);
+  await unfold.press('Enter');
+  assert.equal(await page.locator('.finding').count(), 5);
+  assert.equal(await page.evaluate(() => document.activeElement.textContent), 'Show fewer');
+  await page.unroute('**/diagnosis');
+});
+
+test('a failed request is listed apart', async () => {
+  await hostile.stop();
+  const status = await complete(hostileModel, 'Hello');
+  await page.getByRole('button', { name: 'Failed or retried' }).click();
+  await shows(page, '#decisions', `Failed, ${status}`);
+  assert.equal(await page.locator('#decisions tbody tr').count(), 1);
+  await shows(page, '#rate .legend', 'Failed 1');
+});
+
 test('among 1,000 workers the troubled come first, and any can be found', async () => {
   // The router's own entry is multiplied on its way to the page.
   const [real] = (await (await admin('workers')).json()).workers.filter(({ id }) => id !== hostileID);
