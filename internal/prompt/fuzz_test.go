@@ -1,8 +1,11 @@
 package prompt
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"net/http"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -47,6 +50,25 @@ func FuzzEngineTokens(f *testing.F) {
 			if tokens, err := remote(t.Context(), r); err != nil && strings.Contains(err.Error(), "hush") || len(tokens) > len(reply)/2 {
 				t.Fatalf("got %v, %v", tokens, err)
 			}
+		}
+	})
+}
+
+// FuzzSplice checks that, to another parser, a body with a salt put in has that salt and every other value unchanged.
+func FuzzSplice(f *testing.F) {
+	for _, body := range []string{"\ufeff{ }", `{"cache_salt":"a","cache\u005fsalt":null,"seed":18446744073709551615}`, `{"a":{},"\ud800":[1.0, "{"]}`} {
+		f.Add([]byte(body))
+	}
+	f.Fuzz(func(t *testing.T, body []byte) {
+		var before, after map[string]json.RawMessage
+		r, err := Parse(Chat, body)
+		if err != nil || json.Unmarshal(bytes.TrimPrefix(body, []byte("\ufeff")), &before) != nil {
+			return
+		}
+		before["cache_salt"] = []byte(`"ours"`)
+		spliced := r.AppendWith(nil, Field{"cache_salt", `"ours"`})
+		if err := json.Unmarshal(spliced, &after); err != nil || !reflect.DeepEqual(before, after) {
+			t.Fatalf("got %q, %v", spliced, err)
 		}
 	})
 }
