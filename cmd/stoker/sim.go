@@ -40,6 +40,7 @@ type simCommand struct {
 	RouterLag    time.Duration     `default:"1ms" help:"Time for one router's message to reach the others."`
 	Sharing      bool              `default:"true" negatable:"" help:"Routers tell each other of their requests, as on a bus."`
 	Shed         bool              `help:"Routers refuse requests that cannot meet the objective, as live ones do."`
+	ExactMisses  bool              `help:"Keep every block in the miss account's history, in place of a router's sample."`
 	Find         string            `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput."`
 	Goodput      float64           `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
 }
@@ -112,10 +113,10 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 		EventLag: c.EventLag, PredictedTTL: c.PredictedTTL, NoEvents: !c.Events, NoStream: !c.Stream,
 		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
 		Routers: c.Routers, RouterLag: c.RouterLag, NoSharing: !c.Sharing,
-		Seed: c.Load.Seed, Objective: c.Output.Objective, Shed: c.Shed, History: misses.Exact,
+		Seed: c.Load.Seed, Objective: c.Output.Objective, Shed: c.Shed, History: misses.Live,
 	}
-	if c.Find != "" { // A search makes many runs.
-		config.History = misses.Live
+	if c.ExactMisses {
+		config.History = misses.Exact
 	}
 	for _, tokens := range c.CacheTokens {
 		config.CacheTokens = append(config.CacheTokens, int(tokens))

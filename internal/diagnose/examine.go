@@ -20,7 +20,7 @@ const (
 	// settlePolls is how long a block size that all of a model's workers have changed to is news.
 	settlePolls = 120
 	// A cache is too small when a larger one would add this much to the recent hit rate.
-	worthwhileGain = 0.15
+	worthwhileGain = 0.2
 	// The recent hit rate covers at least minRequests. Past recentRequests, older ones fade at each poll.
 	minRequests, recentRequests, recentFade = 50, 128, 0.95
 )
