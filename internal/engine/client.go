@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -110,6 +111,10 @@ func (c *Client) exchange(ctx context.Context, method, path string, body []byte,
 		request.Header.Set("Authorization", c.spec.authorization)
 	}
 	response, err := c.http.Do(request)
+	if err != nil && body != nil && strings.Contains(err.Error(), "transport connection broken") {
+		// net/http would quote the engine's bytes, which may hold the prompt.
+		err = fmt.Errorf("%s %s%s: the reply is cut short or is not valid HTTP", method, c.spec.URL, path)
+	}
 	if err != nil {
 		return 0, nil, err
 	}
