@@ -88,7 +88,7 @@ func (c *Client) get(ctx context.Context, path string, use func(http.Header, []b
 
 func (c *Client) getJSON(ctx context.Context, path string) (gjson.Result, error) {
 	var text string
-	if err := c.get(ctx, path, func(_ http.Header, body []byte) { text = string(body) }); err != nil {
+	if err := c.get(ctx, path, func(_ http.Header, body []byte) { text = strings.ToValidUTF8(string(body), "\ufffd") }); err != nil {
 		return gjson.Result{}, err
 	}
 	reply := gjson.Parse(text)

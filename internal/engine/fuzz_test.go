@@ -34,6 +34,7 @@ func FuzzProbe(f *testing.F) {
 	net.DefaultResolver = &net.Resolver{PreferGo: true, Dial: func(context.Context, string, string) (net.Conn, error) {
 		return nil, errors.New("made-up names are not looked up")
 	}}
+	f.Add("[{\"id\":\"Latin-1: \xe9\"}]", "", "")
 	f.Add(vllm["/v1/models"], vllmPage, vllm["/kv_event_sources"])
 	f.Add(sglang["/v1/models"], sglang["/v1/loads"], sglang["/server_info"])
 	f.Add(llama["/v1/models"], llama["/slots"], llama["/props"])
