@@ -2,7 +2,7 @@ export GOTOOLCHAIN := go1.27.3
 
 LINT_VERSION := v2.15.0
 LINT := .cache/lint-$(LINT_VERSION)/golangci-lint
-ONLY ?= index tokenizer events router policy fleet eviction store $(if $(TRACES),live)
+ONLY ?= index tokenizer events router policy fleet eviction store $(if $(TRACES),live misses)
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
@@ -19,7 +19,7 @@ test: build ## Run the tests. Those that need test-deps are skipped without it.
 	go test $(if $(filter 1,$(shell go env CGO_ENABLED)),-race) ./...
 	$(if $(wildcard .cache/py/bin/pytest)$(STOKER_TEST_STRICT),.cache/py/bin/python -m pytest --quiet python,@echo "skipped the connector's tests: run make test-deps")
 
-test-deps: ## Install the Python packages and tokenizer files that tests compare against.
+test-deps: ## Install the Python packages, tokenizer files, browser and Prometheus that tests use.
 	scripts/test-deps.sh
 
 lint: $(LINT) test-deps ## Run the linters and type checkers.

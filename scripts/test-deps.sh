@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs what the tests compare against: Python's tokenizers, pyzmq, the
-# official API clients, and the tokenizer files of eight model families.
+# Installs what the tests compare against: Python's tokenizers, pyzmq, the official API
+# clients, the tokenizer files of eight model families, a browser and Prometheus.
 source "$(dirname "$0")/lib.sh"
 
 venv py --requirement scripts/requirements.txt
@@ -44,3 +44,6 @@ if [ ! -d .cache/templates ]; then
 	mv .cache/templates.part/trl/chat_templates .cache/templates
 	rm -r .cache/templates.part
 fi
+
+scripts/browser-deps.sh
+scripts/monitoring-deps.sh
