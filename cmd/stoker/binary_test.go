@@ -192,8 +192,8 @@ func (p *process) want(got reply, status int, text string) {
 }
 
 // metric returns the value of one series, or -1.
-func (p *process) metric(series string, headers ...string) float64 {
-	_, rest, _ := strings.Cut(p.admin("/metrics", headers...).body, "\n"+series+" ")
+func (p *process) metric(series string) float64 {
+	_, rest, _ := strings.Cut(p.admin("/metrics").body, "\n"+series+" ")
 	text, _, _ := strings.Cut(rest, "\n")
 	if value, err := strconv.ParseFloat(text, 64); err == nil {
 		return value

@@ -53,8 +53,8 @@ func (p *process) dial(url, text string) net.Conn {
 	return c
 }
 
-func head(path string, length int) string {
-	return fmt.Sprintf("POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n", path, length)
+func head(length int) string {
+	return fmt.Sprintf("POST %s HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n", chatPath, length)
 }
 
 func answer(c net.Conn) reply {
@@ -82,7 +82,7 @@ func (b binary) bodySize(t *testing.T) {
 	}
 	const limit = "limit of 67108864 bytes (--max-body)"
 	for _, n := range []int{64*mib + 1, 1 << 40} {
-		p.want(answer(p.dial(p.url, head(chatPath, n))), 413, limit) // Before a byte of it is sent.
+		p.want(answer(p.dial(p.url, head(n))), 413, limit) // Before a byte of it is sent.
 	}
 	p.want(p.flood(p.url, chatPath), 413, limit)
 	p.want(p.chat(chat("hi")), 200, "")
@@ -108,7 +108,7 @@ func (b binary) bodiesHeld(t *testing.T) {
 	p.await("four bodies to be held", func() bool { return len(arrived) == 4 })
 	const limit = "limit of 16777216 bytes of requests held at once (--max-body-memory)"
 	for range 200 {
-		p.want(answer(p.dial(p.url, head(chatPath, 4*mib))), 429, limit)
+		p.want(answer(p.dial(p.url, head(4*mib))), 429, limit)
 	}
 	got := p.chat(chat("hi"))
 	if p.want(got, 429, limit); got.header.Get("Retry-After") == "" {
@@ -124,7 +124,7 @@ func (b binary) promisedBodies(t *testing.T) {
 	p := b.serve(t, small, counter(t), "--max-connections=1000")
 	for range 600 {
 		// The router says to continue once it has begun to read.
-		p.want(answer(p.dial(p.url, strings.Replace(head(chatPath, 64*mib), "Host", "Expect: 100-continue\r\nHost", 1))), 100, "")
+		p.want(answer(p.dial(p.url, strings.Replace(head(64*mib), "Host", "Expect: 100-continue\r\nHost", 1))), 100, "")
 	}
 	p.want(p.chat(sized(mib)), 200, fmt.Sprint(mib))
 }
@@ -211,7 +211,7 @@ func (b binary) slowClients(t *testing.T) {
 	}
 	p := b.serve(t, small, counter(t))
 	body := chat("hi")
-	request := head(chatPath, len(body)) + body
+	request := head(len(body)) + body
 	var clients sync.WaitGroup
 	for _, c := range []struct {
 		first  int
@@ -235,7 +235,7 @@ func (b binary) slowClients(t *testing.T) {
 
 func (b binary) connections(t *testing.T) {
 	p := b.serve(t, small, counter(t), "--max-connections=50")
-	request := head(chatPath, len(chat("hi"))) + chat("hi")
+	request := head(len(chat("hi"))) + chat("hi")
 	for range 50 {
 		p.want(answer(p.dial(p.url, request)), 200, "")
 	}

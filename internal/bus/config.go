@@ -102,14 +102,14 @@ func (c Config) tls() (*tls.Config, error) {
 		// Connections to a bus are few and long, so each can read the files anew.
 		var lastGood atomic.Pointer[tls.Certificate]
 		lastGood.Store(&pair)
-		current := func() (*tls.Certificate, error) {
+		current := func() *tls.Certificate {
 			if pair, err := tls.LoadX509KeyPair(c.Cert, c.Key); err == nil {
 				lastGood.Store(&pair)
 			}
-			return lastGood.Load(), nil
+			return lastGood.Load()
 		}
-		config.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current() }
-		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return current() }
+		config.GetCertificate = func(*tls.ClientHelloInfo) (*tls.Certificate, error) { return current(), nil }
+		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return current(), nil }
 	}
 	if c.CA != "" {
 		pem, err := os.ReadFile(c.CA)
