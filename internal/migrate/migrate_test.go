@@ -86,35 +86,40 @@ func TestSeams(t *testing.T) {
 		body, want string
 		err        error
 	}{
-		"llama.cpp repeats the text":  {engine: engine.LlamaCpp, sent: " one| two", next: " one two three| four", want: " three four"},
-		"llama.cpp does not":          {engine: engine.LlamaCpp, sent: " one", next: " one| two", want: " one two"},
-		"vLLM never does":             {sent: " one", next: " one two", want: " one two"},
-		"llama.cpp's own limit":       {engine: engine.LlamaCpp, fields: `,"n_predict":5`, sent: " one| two", body: `"n_predict":3`},
-		"the least length":            {fields: `,"min_tokens":5,"max_tokens":9`, sent: " one| two", body: `"max_tokens":7,"min_tokens":3`},
-		"a spent budget":              {fields: `,"max_tokens":2` + usage, sent: " one| two", want: "!length#2[DONE]"},
-		"two tokens in one chunk":     {fields: `,"max_tokens":9`, sent: " one two| three", body: `"max_tokens":6`},
-		"chunks stand in for tokens":  {blind: true, fields: `,"max_tokens":9`, sent: " one| two", body: `"max_tokens":7`},
-		"only the end is missing":     {fields: usage, sent: " one| two|!stop", want: "#2[DONE]"},
-		"escapes":                     {sent: "a|b|\"é\\|\n|c|d", body: `"content":"ab\"é\\\ncd"`},
-		"a cut word is mended":        {fields: `,"stop":"zzzz"`, sent: " one| tw", next: " t|wo| three", body: `"content":" one"}`, want: "o three"},
-		"another word comes":          {fields: `,"stop":"zzzz"`, sent: " one| tw", next: " four", err: ErrAgain},
-		"a stop across the seam":      {engine: engine.SGLang, fields: `,"stop":["x","one end"]` + usage, sent: " one", next: " e|nd more", want: "!stop#3[DONE]", err: ErrEnded},
-		"a stop that is kept":         {engine: engine.SGLang, fields: `,"stop":"one end","no_stop_trim":true`, sent: " one", next: " end more", want: " end!stop[DONE]", err: ErrEnded},
-		"nearly a stop":               {engine: engine.SGLang, fields: `,"stop":"one end"`, sent: " one", next: " e|gg| end", want: " egg end"},
-		"held text at the end":        {engine: engine.SGLang, fields: `,"stop":"one end"`, sent: " one", next: " e|!length", want: " e!length"},
-		"an unknown engine":           {engine: engine.Generic, sent: " one", err: errEngine},
-		"it is asked again if greedy": {engine: engine.Generic, fields: greedy, sent: " one| tw", next: " o|ne two|!stop", body: `"hi"}],`, want: "o!stop"},
-		"and must say the same":       {engine: engine.Generic, fields: `,"seed":1`, sent: " one| two", next: " one| four", err: ErrDiverged},
-		"and no less":                 {engine: engine.Generic, fields: greedy, sent: " one| two", next: " one|!stop", err: ErrDiverged},
-		"reasoning under way":         {sent: "~ one", err: errReasoning},
-		"greedy reasoning":            {fields: greedy, sent: "~ one", next: "~ on|~e more| two", want: "~ more two"},
-		"reasoning that is dropped":   {sent: "~ one two three four| five", err: errTemplate},
-		"reasoning after the text":    {sent: " one", next: "~ hm", err: ErrDiverged},
-		"a named tool":                {fields: greedy + `,"tool_choice":{"type":"function"}`, sent: " one", err: errStructured},
-		"a grammar":                   {fields: `,"structured_outputs":{"regex":"a+"}`, sent: "a", err: errStructured},
-		"tools that are not called":   {fields: `,"tool_choice":"auto","response_format":{"type":"text"}`, sent: " one", next: " two", want: " two"},
-		"audio":                       {sent: `{"id":"first","choices":[{"delta":{"audio":{}}}]}`, err: errUnreadable},
-		"too much text":               {sent: strings.Repeat(strings.Repeat("a", 1<<20)+"|", 4) + "a", err: errTooLong},
+		"llama.cpp repeats the text":    {engine: engine.LlamaCpp, sent: " one| two", next: " one two three| four", want: " three four"},
+		"llama.cpp does not":            {engine: engine.LlamaCpp, sent: " one", next: " one| two", want: " one two"},
+		"llama.cpp repeats it alone":    {engine: engine.LlamaCpp, sent: " one| two", next: " one two| three", want: " three"},
+		"a token starts with the first": {engine: engine.LlamaCpp, sent: "1", next: "10", want: "10"},
+		"a space is not changed":        {fields: `,"stop":"zzzz"`, sent: " one| tw| ", next: " tw|\nx", err: ErrAgain},
+		"no bracket opens the output":   {fields: `,"tools":[{"function":{"name":"f"}}]`, sent: " one| two| [a", next: " two [a|]", body: `"content":" one"}`, want: "]"},
+		"a whole tool call":             {fields: usage, sent: `{"id":"first","choices":[{"delta":{"tool_calls":[{}]}}]}|!tool_calls`, want: "#1[DONE]"},
+		"vLLM never does":               {sent: " one", next: " one two", want: " one two"},
+		"llama.cpp's own limit":         {engine: engine.LlamaCpp, fields: `,"n_predict":5`, sent: " one| two", body: `"n_predict":3`},
+		"the least length":              {fields: `,"min_tokens":5,"max_tokens":9`, sent: " one| two", body: `"max_tokens":7,"min_tokens":3`},
+		"a spent budget":                {fields: `,"max_tokens":2` + usage, sent: " one| two", want: "!length#2[DONE]"},
+		"two tokens in one chunk":       {fields: `,"max_tokens":9`, sent: " one two| three", body: `"max_tokens":6`},
+		"chunks stand in for tokens":    {blind: true, fields: `,"max_tokens":9`, sent: " one| two", body: `"max_tokens":7`},
+		"only the end is missing":       {fields: usage, sent: " one| two|!stop", want: "#2[DONE]"},
+		"escapes":                       {sent: "a|b|\"é\\|\n|c|d", body: `"content":"ab\"é\\\ncd"`},
+		"a cut word is mended":          {fields: `,"stop":"zzzz"`, sent: " one| tw", next: " t|wo| three", body: `"content":" one"}`, want: "o three"},
+		"another word comes":            {fields: `,"stop":"zzzz"`, sent: " one| tw", next: " four", err: ErrAgain},
+		"a stop across the seam":        {engine: engine.SGLang, fields: `,"stop":["x","one end"]` + usage, sent: " one", next: " e|nd more", want: "!stop#3[DONE]", err: ErrEnded},
+		"a stop that is kept":           {engine: engine.SGLang, fields: `,"stop":"one end","no_stop_trim":true`, sent: " one", next: " end more", want: " end!stop[DONE]", err: ErrEnded},
+		"nearly a stop":                 {engine: engine.SGLang, fields: `,"stop":"one end"`, sent: " one", next: " e|gg| end", want: " egg end"},
+		"held text at the end":          {engine: engine.SGLang, fields: `,"stop":"one end"`, sent: " one", next: " e|!length", want: " e!length"},
+		"an unknown engine":             {engine: engine.Generic, sent: " one", err: errEngine},
+		"it is asked again if greedy":   {engine: engine.Generic, fields: greedy, sent: " one| tw", next: " o|ne two|!stop", body: `"hi"}],`, want: "o!stop"},
+		"and must say the same":         {engine: engine.Generic, fields: `,"seed":1`, sent: " one| two", next: " one| four", err: ErrDiverged},
+		"and no less":                   {engine: engine.Generic, fields: greedy, sent: " one| two", next: " one|!stop", err: ErrDiverged},
+		"reasoning under way":           {sent: "~ one", err: errReasoning},
+		"greedy reasoning":              {fields: greedy, sent: "~ one", next: "~ on|~e more| two", want: "~ more two"},
+		"reasoning that is dropped":     {sent: "~ one two three four| five", err: errTemplate},
+		"reasoning after the text":      {sent: " one", next: "~ hm", err: ErrDiverged},
+		"a named tool":                  {fields: greedy + `,"tool_choice":{"type":"function"}`, sent: " one", err: errStructured},
+		"a grammar":                     {fields: `,"structured_outputs":{"regex":"a+"}`, sent: "a", err: errStructured},
+		"tools that are not called":     {fields: `,"tool_choice":"auto","response_format":{"type":"text"}`, sent: " one", next: " two", want: " two"},
+		"audio":                         {sent: `{"id":"first","choices":[{"delta":{"audio":{}}}]}`, err: errUnreadable},
+		"too much text":                 {sent: strings.Repeat(strings.Repeat("a", 1<<20)+"|", 4) + "a", err: errTooLong},
 	} {
 		o := Origin{Request: request(t, c.fields), Engine: cmp.Or(c.engine, engine.VLLM), Tokens: tokens}
 		if c.blind {
@@ -122,6 +127,7 @@ func TestSeams(t *testing.T) {
 		}
 		s := noted(strings.Split(c.sent, "|")...)
 		sequel, err := s.Continue(o)
+		s.GoesTo(o.Engine)
 		events := sequel.Ending
 		for piece := range strings.SplitSeq(c.next, "|") {
 			if err == nil && piece != "" {
@@ -132,7 +138,7 @@ func TestSeams(t *testing.T) {
 			t.Errorf("%s: got %q and %v after sending %.300s", name, got, err, sequel.Body)
 		}
 		if errors.Is(err, ErrAgain) {
-			if sequel, err = s.Continue(o); err != nil || !strings.Contains(string(sequel.Body), `" one tw"`) {
+			if sequel, err = s.Continue(o); err != nil || !strings.Contains(string(sequel.Body), `" one tw`) {
 				t.Errorf("%s: then sent %s, %v", name, sequel.Body, err)
 			}
 		}

@@ -151,10 +151,11 @@ func (s *Stream) extend(o Origin, text, reasoning string) (*prompt.Request, erro
 		return v.extended(text)
 	}
 	m.given, m.promptTokens, v.before = text, len(before), before
-	// With stop strings, vLLM holds back a fixed number of characters, and so cuts words in two.
-	if cut := strings.LastIndexFunc(text, unicode.IsSpace); has(r, "stop") && o.Engine == engine.VLLM && !m.exact && len(text)-cut <= longestWord {
-		if whole := strings.TrimRightFunc(text[:max(cut, 0)], unicode.IsSpace); whole != "" || reasoning == "" {
-			m.given = whole
+	// With stop strings, vLLM holds back a fixed number of characters, and so cuts words in two. With
+	// tools, some of its parsers take any output that starts with a bracket for a call.
+	if o.Engine == engine.VLLM && has(r, "stop", "tools") && !m.exact {
+		if whole := beforeLastWord(text); whole != "" || reasoning == "" {
+			m.given, m.mending = whole, whole != text
 		}
 	}
 	if m.given, err = v.surviving(m.given); err != nil {
@@ -164,6 +165,21 @@ func (s *Stream) extend(o Origin, text, reasoning string) (*prompt.Request, erro
 	next, err := v.check(m.given)
 	m.carried, m.carriedReasoning = v.growth, v.reasoningTokens
 	return next, err
+}
+
+// beforeLastWord cuts text before its last word that starts with no bracket, if that is near the end.
+func beforeLastWord(text string) string {
+	for rest := strings.TrimRightFunc(text, unicode.IsSpace); rest != ""; {
+		start := strings.LastIndexAny(rest, " \t\n") + 1
+		if len(text)-start > longestWord {
+			break
+		}
+		word := rest[start:]
+		if rest = strings.TrimRightFunc(rest[:start], unicode.IsSpace); word[0] != '{' && word[0] != '[' {
+			return rest
+		}
+	}
+	return text
 }
 
 // extended returns the request with the reasoning and this text after its prompt.

@@ -36,7 +36,7 @@ type seam struct {
 	// The client has these, and the new engine is to write them again.
 	overlap, reasoningOverlap string
 	replay                    bool // They are the whole reply.
-	exact                     bool // Mending a cut word has been tried.
+	mending, exact            bool // They are the last word; that has been tried and must not be again.
 	// stops holds what is missing of each stop string that the client's text
 	// ends in the start of. The new engine cannot see these. Text waits in held while it may be one.
 	stops []string
@@ -48,7 +48,7 @@ type seam struct {
 
 func newSeam(o Origin, text string) *seam {
 	r := o.Request
-	m := &seam{wantsUsage: r.IncludeUsage, keepsStop: has(r, "include_stop_str_in_output", "no_stop_trim"), promptTokens: o.PromptTokens, mayRepeat: o.Engine == engine.LlamaCpp && r.API == prompt.Chat}
+	m := &seam{wantsUsage: r.IncludeUsage, keepsStop: has(r, "include_stop_str_in_output", "no_stop_trim"), promptTokens: o.PromptTokens}
 	for _, v := range append(slices.Collect(r.Get("stop").Elements()), r.Get("stop")) {
 		if v.Kind() != jsonscan.String {
 			continue
@@ -67,6 +67,14 @@ const maxStops, maxStopBytes = 256, 256
 
 // Stitching reports whether the engine's events must go through Stitch.
 func (s *Stream) Stitching() bool { return s.seam != nil }
+
+// GoesTo says which kind of engine gets the Sequel. Some builds of llama.cpp repeat
+// the message that they continue. It sends a token at a time, so only a text of several can be told from a new one.
+func (s *Stream) GoesTo(kind engine.Kind) {
+	if m := s.seam; m != nil {
+		m.mayRepeat = s.Chat && kind == engine.LlamaCpp && m.carried > 1 && strings.TrimSpace(m.given) != ""
+	}
+}
 
 // Stitch takes the data of an event of the new engine, and appends and notes the events that the client gets for it.
 func (s *Stream) Stitch(dst []byte, data string) ([]byte, error) {
@@ -152,7 +160,7 @@ func (m *seam) newText(text string) (string, error) {
 	if m.reasoningOverlap != "" {
 		return "", ErrDiverged
 	}
-	if m.mayRepeat && len(text) > len(m.given) {
+	if m.mayRepeat {
 		text = strings.TrimPrefix(text, m.given)
 	}
 	m.mayRepeat = false
@@ -163,7 +171,7 @@ func (m *seam) newText(text string) (string, error) {
 	if err := m.unwritten(); err != nil {
 		return "", err
 	}
-	m.overlap = "" // It was white space, which stands in for the engine's.
+	m.overlap = "" // It was white space that the template trimmed, and stands in for the engine's.
 	return strings.TrimLeftFunc(text, unicode.IsSpace), nil
 }
 
@@ -172,7 +180,7 @@ func (m *seam) unwritten() error {
 	switch {
 	case m.replay && m.overlap+m.reasoningOverlap != "":
 		return ErrDiverged
-	case strings.TrimSpace(m.overlap) != "":
+	case m.mending && m.overlap != "":
 		m.exact = true
 		return ErrAgain
 	}

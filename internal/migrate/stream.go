@@ -37,7 +37,7 @@ type Stream struct {
 	id, created, model string
 	// text and reasoning keep their JSON escapes, so that noting a chunk is one append.
 	text, reasoning []byte
-	pieces          int // Chunks that added to either.
+	pieces          int // Chunks that added to either, or to a tool call.
 	finished        bool
 	usageSent       bool // In or after the chunk that finished it.
 	calls           bool
@@ -73,12 +73,15 @@ func (s *Stream) Note(data string) {
 	}
 	s.add(&s.reasoning, encoded(c.reasoning))
 	s.add(&s.text, encoded(c.text))
+	if c.calls {
+		s.pieces++
+	}
 	s.calls, s.finished = s.calls || c.calls, s.finished || c.finish != ""
 	s.usageSent = s.usageSent || s.finished && c.usage.IsObject()
 	if c.foreign {
 		s.obstacle = errUnreadable
 	}
-	if c.text.Str != "" && c.reasoning.Str == "" && c.text.Index > 0 && !c.role && len(data) <= maxPattern && !c.usage.IsObject() && strings.IndexByte(c.text.Raw, '\\') < 0 {
+	if c.text.Str != "" && c.reasoning.Str == "" && c.text.Index > 0 && !c.role && !c.calls && len(data) <= maxPattern && !c.usage.IsObject() && strings.IndexByte(c.text.Raw, '\\') < 0 {
 		s.before, s.after = strings.Clone(data[:c.text.Index+1]), strings.Clone(data[c.text.Index+len(c.text.Raw)-1:])
 	}
 }

@@ -19,7 +19,7 @@ import (
 // An API is the route that a request came by.
 type API uint8
 
-// Of an Other request (rerank, score, tokenize, count_tokens) only the model is read.
+// Of an Other request (rerank, score, tokenize, count_tokens) only the model and the salt are read.
 const (
 	Chat API = iota
 	Completion
@@ -68,10 +68,9 @@ func parse(api API, body string) (*Request, error) {
 	}
 	text := func(name string) string { return strings.Clone(root.Get(name).Text()) }
 	r := &Request{API: api, Model: text("model"), Choices: 1, body: root}
-	if api >= Other {
+	if r.Salt = text("cache_salt"); api >= Other {
 		return r, nil
 	}
-	r.Salt = text("cache_salt")
 	r.Stream = flag(root.Get("stream"), false)
 	r.IncludeUsage = flag(root.Get("stream_options").Get("include_usage"), false)
 	r.Choices = max(count(root.Get("n")), 1)

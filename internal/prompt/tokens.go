@@ -7,8 +7,13 @@ import "context"
 func (h *Hasher) Tokens(ctx context.Context, r *Request, remote Remote) ([]uint32, error) {
 	err := errNoCodec
 	if codec := h.codec.Load(); codec != nil && h.shapes[shapeOf(r)].verdict.Load() != differs {
+		turn, ok := takeTurn(ctx, r)
+		if !ok {
+			return nil, ctx.Err()
+		}
 		var tokens []uint32
-		if tokens, err = codec.Tokens(nil, r); err == nil {
+		tokens, err = codec.Tokens(nil, r)
+		if turn.end(); err == nil {
 			return tokens, nil
 		}
 	}

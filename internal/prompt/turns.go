@@ -25,22 +25,38 @@ func newTurns(cpusEach int) chan struct{} {
 	return make(chan struct{}, (runtime.GOMAXPROCS(0)+cpusEach-1)/cpusEach)
 }
 
+// A turn is nil for a body that is too small to need one.
+type turn chan struct{}
+
+// takeTurn waits for r's turn, and reports false if ctx ends first.
+func takeTurn(ctx context.Context, r *Request) (turn, bool) {
+	for _, class := range &turns {
+		if len(r.body.Raw()) >= class.from {
+			select {
+			case class.taken <- struct{}{}:
+				return class.taken, true
+			case <-ctx.Done():
+				return nil, false
+			}
+		}
+	}
+	return nil, true
+}
+
+func (t turn) end() {
+	if t != nil {
+		<-t
+	}
+}
+
 // ownBlocks makes the hashes that need no engine: those of our tokens, or else
 // those of the bytes and the reason. If ctx ends before its turn, there are none.
 func (h *Hasher) ownBlocks(ctx context.Context, r *Request, s shape, layout kv.Hasher) (b Blocks, hasMedia bool, err error) {
-	size := len(r.body.Raw())
-	for _, class := range &turns {
-		if size < class.from {
-			continue
-		}
-		select {
-		case class.taken <- struct{}{}:
-			defer func() { <-class.taken }()
-		case <-ctx.Done():
-			return Blocks{Tokens: size / bytesPerToken, Method: Bytes}, false, nil
-		}
-		break
+	turn, ok := takeTurn(ctx, r)
+	if !ok {
+		return Blocks{Tokens: len(r.body.Raw()) / bytesPerToken, Method: Bytes}, false, nil
 	}
+	defer turn.end()
 	if b, err = h.localBlocks(r, s, layout); err == nil {
 		return b, false, nil
 	}

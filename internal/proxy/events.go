@@ -6,8 +6,6 @@ import (
 	"strings"
 
 	"github.com/tidwall/gjson"
-
-	"github.com/stoker-llm/stoker/internal/migrate"
 )
 
 // An engine may say in a stream that it has failed.
@@ -34,7 +32,7 @@ func (x *exchange) sift(events []byte) ([]byte, *setback) {
 		}
 		x.reader.readEvent(data)
 		switch {
-		case x.hidesUsage && isOnlyUsage(data):
+		case x.hides(data):
 			continue
 		case stitching && !isError(data) && !x.reader.failed:
 			var err error
@@ -58,18 +56,32 @@ func (x *exchange) engineSetback(event []byte, data string) *setback {
 		if code := gjson.Get(data, "error.code").Int(); code < 400 || code >= 500 {
 			return &setback{cause: errErrorEvent, words: bytes.Clone(event)}
 		}
-	case x.transcript != nil && strings.Contains(data, `"abort"`) && gjson.Get(data, "choices.0.finish_reason").Str == "abort":
-		if parsed, err := x.parse(); err == nil && x.transcript.Obstacle(parsed) == nil && migrate.Known(x.worker.Kind()) && x.request.Pin == "" {
-			return &setback{cause: errAborted}
-		}
+	case isAborted(data):
+		return &setback{cause: errAborted}
 	}
 	return nil
 }
 
 func isError(data string) bool { return strings.HasPrefix(data, `{"error":`) }
 
-func isOnlyUsage(data string) bool {
-	return strings.Contains(data, `_tokens"`) && gjson.Get(data, "choices").Raw == "[]"
+// isAborted reports whether a chunk or a whole reply was cut off by its engine, as at
+// a shutdown. A client that asks for token ids is a trainer, and goes on from there itself.
+func isAborted(data string) bool {
+	if !strings.Contains(data, `"abort"`) {
+		return false
+	}
+	choice := gjson.Get(data, `choices.#(finish_reason=="abort")`)
+	return choice.Exists() && !choice.Get("token_ids").IsArray()
+}
+
+// hides reports whether a chunk is the usage that only the router asked for.
+func (x *exchange) hides(data string) bool {
+	if !x.hidesUsage || !strings.Contains(data, `_tokens"`) {
+		return false
+	}
+	// An engine that puts usage in other chunks is set to send it unasked.
+	x.hidesUsage = gjson.Get(data, "choices").Raw == "[]"
+	return x.hidesUsage
 }
 
 // firstEvent returns the first event with its blank line, and the data of its last data line.

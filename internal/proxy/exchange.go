@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/migrate"
 	"github.com/stoker-llm/stoker/internal/prompt"
@@ -39,6 +40,7 @@ type exchange struct {
 	reader      replyReader
 
 	sent      progress
+	torn      bool // The client has part of an event that was too large to hold.
 	status    int  // What the metrics record.
 	truncated bool // The reply is cut short, and only hanging up can say so.
 }
@@ -77,10 +79,10 @@ func (x *exchange) refuse(f *failure) {
 	x.status = f.status
 	x.release()
 	x.extendWriteDeadline(time.Now())
-	switch x.sent {
-	case nothing:
+	switch {
+	case x.sent == nothing:
 		f.write(x.w, x.dialect)
-	case someBytes:
+	case x.sent == someBytes || x.torn:
 		x.truncated = true
 	default:
 		_, _ = x.w.Write(f.event(x.api))
@@ -181,7 +183,8 @@ func (x *exchange) send(body []byte) (*upstream.Reply, error) {
 	if x.worker.Ranked() {
 		rank = int(x.reservation.Rank)
 	}
-	if x.hidesUsage = x.sampled && migrate.Known(x.worker.Kind()); x.hidesUsage {
+	// llama.cpp would move its timings to the hidden chunk.
+	if x.hidesUsage = x.sampled && slices.Contains([]engine.Kind{engine.VLLM, engine.SGLang}, x.worker.Kind()); x.hidesUsage {
 		if parsed, err := prompt.Parse(x.api, body); err == nil {
 			asking := edited(parsed, len(body), parsed.AskingForUsage())
 			defer asking.free()

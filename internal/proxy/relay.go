@@ -1,9 +1,11 @@
 package proxy
 
 import (
+	"bytes"
 	"errors"
 	"io"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -46,6 +48,9 @@ func (x *exchange) relay(reply *upstream.Reply) *setback {
 	if err == nil {
 		x.writeHead(reply)
 		return x.stream(reply, buf, false)
+	}
+	if x.chunked() && reply.Status == http.StatusOK && isAborted(view(buf.data)) {
+		return &setback{cause: errAborted, refusal: &refusal{reply, slices.Clone(buf.data)}}
 	}
 	x.writeWhole(reply, buf.data)
 	return nil
@@ -91,11 +96,10 @@ func (x *exchange) stream(reply *upstream.Reply, buf *buffer, events bool) *setb
 	flush := !reply.Ready()
 	for {
 		n := len(buf.data)
-		if events && !errors.Is(readErr, io.EOF) {
-			if whole := wholeEvents(buf.data); n-whole <= maxHeldEvent {
-				n = whole
-			} else {
-				x.dropBody() // Nothing can follow half an event.
+		if events {
+			var s *setback
+			if n, s = x.sendable(buf.data, errors.Is(readErr, io.EOF)); s != nil {
+				return s
 			}
 		}
 		if n > 0 {
@@ -129,6 +133,29 @@ func (x *exchange) stream(reply *upstream.Reply, buf *buffer, events bool) *setb
 			readErr = io.ErrUnexpectedEOF // Unless the last event has come.
 		}
 	}
+}
+
+// sendable returns how much of an event stream's data may go to the client now.
+func (x *exchange) sendable(data []byte, atEnd bool) (int, *setback) {
+	n := wholeEvents(data)
+	rest := data[n:]
+	switch {
+	case atEnd && (len(rest) == 0 || !x.owesEnd() || string(bytes.TrimSpace(rest)) == "data: [DONE]"):
+		return len(data), nil
+	case len(rest) <= maxHeldEvent:
+		x.torn = x.torn && n == 0
+		return n, nil
+	case x.transcript != nil && x.transcript.Stitching():
+		return 0, &setback{cause: migrate.ErrDiverged}
+	}
+	x.torn = true
+	x.dropBody()
+	return len(data), nil
+}
+
+// owesEnd reports whether a last event is still to come from an engine that always sends one.
+func (x *exchange) owesEnd() bool {
+	return !x.reader.ended && !x.reader.failed && x.request.Stream && !x.request.Light && migrate.Known(x.worker.Kind())
 }
 
 func (x *exchange) extendWriteDeadline(now time.Time) {
@@ -176,8 +203,8 @@ func (x *exchange) hungUp() *setback {
 
 func (x *exchange) endStream(err error, events bool) *setback {
 	x.extendWriteDeadline(time.Now())
-	if errors.Is(err, io.EOF) && events && x.chunked() && !x.reader.ended && !x.reader.failed && migrate.Known(x.worker.Kind()) {
-		err = io.ErrUnexpectedEOF // These engines always send [DONE].
+	if errors.Is(err, io.EOF) && events && x.owesEnd() {
+		err = io.ErrUnexpectedEOF
 	}
 	if errors.Is(err, io.EOF) || x.reader.ended {
 		return nil

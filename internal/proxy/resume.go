@@ -30,8 +30,8 @@ func (x *exchange) resume() (*route.Request, []byte, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	x.carried, x.reader = sequel.Carried, newReplyReader(x.api)
-	if sequel.Body == nil {
+	if x.carried = sequel.Carried; sequel.Body == nil {
+		x.reader = newReplyReader(x.api) // Its chunks are among the carried tokens.
 		x.extendWriteDeadline(time.Now())
 		_, _ = x.w.Write(sequel.Ending)
 		return nil, nil, migrate.ErrEnded

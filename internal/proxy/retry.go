@@ -3,6 +3,7 @@ package proxy
 import (
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"os"
 	"slices"
@@ -17,14 +18,18 @@ import (
 	"github.com/stoker-llm/stoker/internal/upstream"
 )
 
-// maxUnreachable bounds the workers that one request fails to connect to. They
-// have seen nothing of it, so moving on from them counts against no other limit.
-const maxUnreachable = 16
+const (
+	// maxBlameless bounds one request's moves from workers that it could not
+	// connect to or that were drained. These count against no other limit.
+	maxBlameless = 16
+	// fruitfulBytes is the new text by which an attempt shows that the request is getting somewhere, and not just killing engines.
+	fruitfulBytes = 256
+)
 
 // Recovery says how far a request is carried past failing workers. The zero value moves it only from those that refuse the connection.
 type Recovery struct {
 	// MaxRetries bounds the further attempts after failures in a row that gave the
-	// client no new text. A request that crashes engines reaches one more than this many.
+	// client little or no new text. A request that crashes engines reaches one more than this many.
 	MaxRetries int
 	// RetryBudget is the share of a retry that each request earns.
 	RetryBudget float64
@@ -38,10 +43,10 @@ type recovery struct {
 	carried    int             // Tokens of the reply that the latest attempt got as prompt.
 	length     int             // Of the transcript, when that attempt began.
 
-	retries, migrations    int
-	fruitless, unreachable int // Failures in a row with no new text, and refused connections.
-	avoid                  []string
-	// suspects answered with an error. Whose fault that was shows only when another worker serves the request.
+	retries, migrations  int
+	fruitless, blameless int // Failures in a row with little new text, and moves that cost nothing.
+	avoid                []string
+	// suspects answered with an error or fell silent. Whose fault that was shows only when another worker serves the request.
 	suspects []suspect
 }
 
@@ -57,6 +62,9 @@ type setback struct {
 	words     []byte   // Set if it sent an error event.
 	midStream bool     // It came after new text.
 }
+
+// drained reports whether the router itself closed the connection, at the end of a worker's grace.
+func (s *setback) drained() bool { return errors.Is(s.cause, net.ErrClosed) }
 
 // A refusal is an engine's error reply, read whole.
 type refusal struct {
@@ -125,6 +133,7 @@ func (x *exchange) judge(s *setback) (f *failure, again bool) {
 		return fail(http.StatusServiceUnavailable, "router_full", "the router cannot open another connection now"), false
 	case errors.Is(s.cause, upstream.ErrUnreachable):
 		w.Unreachable(s.cause)
+	case s.drained(), errors.Is(s.cause, errAborted): // The engine did as it was told.
 	case s.refusal != nil && !retryable(s.refusal.reply.Status): // To a request that another had accepted.
 		f.message = fmt.Sprintf("a worker failed, and worker %q refused to take over with status %d", w.ID, s.refusal.reply.Status)
 		return f, false
@@ -133,7 +142,7 @@ func (x *exchange) judge(s *setback) (f *failure, again bool) {
 		x.suspects = append(x.suspects, suspect{w, s.cause})
 	case errors.Is(s.cause, os.ErrDeadlineExceeded):
 		f = fail(http.StatusGatewayTimeout, "stream_idle", "worker %q sent nothing for %v (--stream-idle-timeout)", w.ID, x.StreamIdleTimeout)
-		fallthrough
+		x.suspects = append(x.suspects, suspect{w, s.cause})
 	default:
 		w.Failed(s.cause)
 	}
@@ -143,23 +152,28 @@ func (x *exchange) judge(s *setback) (f *failure, again bool) {
 
 // permit counts another attempt against the limits, and reports whether they allow it.
 func (x *exchange) permit(s *setback) bool {
-	if s.midStream = x.transcript != nil && x.transcript.Length() > x.length; s.midStream {
-		x.length, x.fruitless = x.transcript.Length(), 0
+	gained := 0
+	if x.transcript != nil {
+		gained, x.length = x.transcript.Length()-x.length, x.transcript.Length()
+	}
+	if s.midStream = gained > 0; gained >= fruitfulBytes {
+		x.fruitless = 0
 	}
 	switch {
 	case x.request.Pin != "":
 		return false
 	case errors.Is(s.cause, migrate.ErrAgain): // It comes once at most.
 		return true
-	case errors.Is(s.cause, upstream.ErrUnreachable):
-		x.unreachable++
-		return x.unreachable < maxUnreachable
-	case x.worker.Status().State == fleet.Draining: // The operator moved it, and it cannot be sent back.
-		return true
-	case s.midStream:
-		return x.migrations < x.MaxMigrations
+	case errors.Is(s.cause, upstream.ErrUnreachable), s.drained():
+		x.blameless++
+		return x.blameless < maxBlameless
+	case gained < fruitfulBytes:
+		x.fruitless++
 	}
-	if x.fruitless++; x.fruitless > x.MaxRetries {
+	if s.midStream {
+		return x.migrations < x.MaxMigrations && x.fruitless <= max(x.MaxRetries, 1)
+	}
+	if x.fruitless > x.MaxRetries {
 		return false
 	}
 	if !x.budget.spend(time.Now()) {
@@ -171,19 +185,28 @@ func (x *exchange) permit(s *setback) bool {
 
 // move reserves another worker than the one that has just failed.
 func (x *exchange) move(req *route.Request, s *setback) bool {
-	next := *req
-	next.Resumed, next.Avoid = true, x.avoid
-	reservation, worker, err := x.Fleet.Reserve(x.r.Context(), &next)
-	if err != nil {
-		return false
-	}
-	if !x.worthTrying(worker, s) {
+	for range maxBlameless {
+		next := *req
+		next.Resumed, next.Avoid = true, x.avoid
+		reservation, worker, err := x.Fleet.Reserve(x.r.Context(), &next)
+		if err != nil {
+			return false
+		}
+		if x.worthTrying(worker, s) {
+			x.countMove(s)
+			x.reservation, x.worker, x.reader = reservation, worker, newReplyReader(x.api)
+			if x.transcript != nil {
+				x.transcript.GoesTo(worker.Kind())
+			}
+			return true
+		}
 		reservation.Release(time.Now(), route.Outcome{CachedTokens: -1})
-		return false
+		if slices.Contains(x.avoid, worker.ID) { // There is no other.
+			return false
+		}
+		x.avoid = append(slices.Clip(x.avoid), worker.ID)
 	}
-	x.countMove(s)
-	x.reservation, x.worker, x.reader = reservation, worker, newReplyReader(x.api)
-	return true
+	return false
 }
 
 func (x *exchange) worthTrying(worker *fleet.Worker, s *setback) bool {
@@ -241,6 +264,7 @@ func (x *exchange) giveUp(s *setback, f *failure) *failure {
 	}
 	switch {
 	case s.refusal != nil && x.sent == nothing:
+		x.reader.failed = errors.Is(s.cause, errAborted)
 		x.writeWhole(s.refusal.reply, s.refusal.body)
 		return nil
 	case errors.Is(s.cause, upstream.ErrUnreachable) && x.sent == nothing && x.request.Pin != "":

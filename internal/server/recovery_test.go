@@ -195,16 +195,17 @@ func TestEveryWayOfFailingIsSurvived(t *testing.T) {
 		plan                []mishap
 		retries, migrations float64
 	}{
-		"a dead core":              {[]mishap{{4, say(deadCore)}}, 0, 1},
-		"a dead core, at once":     {[]mishap{{0, say(deadCore)}}, 1, 0},
-		"an abort":                 {[]mishap{{4, say(aborted)}}, 0, 1},
-		"a stall":                  {[]mishap{{4, stall}}, 0, 1},
-		"a clean but early end":    {[]mishap{{4, stopShort}}, 0, 1},
-		"half an event":            {[]mishap{{4, func(w http.ResponseWriter, r *http.Request) { emit(w, `data: {"id":`); die(w, r) }}}, 0, 1},
-		"a 503, then a reset":      {[]mishap{{0, answer(503)}, {0, die}}, 2, 0},
-		"a 429":                    {[]mishap{{0, answer(429)}}, 1, 0},
-		"three deaths in a stream": {[]mishap{{3, die}, {3, die}, {3, die}}, 0, 3},
-		"a 500 to the sequel":      {[]mishap{{3, die}, {0, answer(500)}}, 1, 1},
+		"a dead core":                 {[]mishap{{4, say(deadCore)}}, 0, 1},
+		"a dead core, at once":        {[]mishap{{0, say(deadCore)}}, 1, 0},
+		"an abort":                    {[]mishap{{4, say(aborted)}}, 0, 1},
+		"a stall":                     {[]mishap{{4, stall}}, 0, 1},
+		"a clean but early end":       {[]mishap{{4, stopShort}}, 0, 1},
+		"half an event":               {[]mishap{{4, func(w http.ResponseWriter, r *http.Request) { emit(w, `data: {"id":`); die(w, r) }}}, 0, 1},
+		"a 503, then a reset":         {[]mishap{{0, answer(503)}, {0, die}}, 2, 0},
+		"a 429":                       {[]mishap{{0, answer(429)}}, 1, 0},
+		"half an event, then the end": {[]mishap{{4, say(`data: {"id":`)}}, 0, 1},
+		"three deaths in a stream":    {[]mishap{{3, die}, {3, die}, {3, die}}, 0, 3},
+		"a 500 to the sequel":         {[]mishap{{3, die}, {0, answer(500)}}, 1, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := start(t, f.urls, func(config *server.Config) {
@@ -237,6 +238,8 @@ func TestStreamsThatCannotGoOnEndWithAnError(t *testing.T) {
 		"its output is structured":      {body: with(base(), "response_format", object{"type": "json_object"}), plan: []mishap{{4, die}}},
 		"a tool call was under way":     {body: base(), plan: []mishap{{4, func(w http.ResponseWriter, r *http.Request) { emit(w, call); die(w, r) }}}},
 		"refused to take over":          {body: base(), plan: []mishap{{4, die}, {0, answer(400)}}},
+		"worker \"":                     {body: with(base(), "n", 2), plan: []mishap{{4, say(aborted)}}},
+		"\" failed":                     {body: base(), plan: slices.Repeat([]mishap{{2, die}}, 4)},
 		"EngineCore encountered":        {body: with(base(), "n", 2), plan: []mishap{{4, say(deadCore)}}},
 		"before it finished the reply":  {body: base(), plan: []mishap{{4, die}}, edit: func(c *server.Config) { c.Proxy.MaxMigrations = 0 }},
 		"failed before it finished the": {body: base(), plan: []mishap{{4, die}, {4, die}}, edit: func(c *server.Config) { c.Proxy.MaxMigrations = 1 }},
@@ -254,6 +257,24 @@ func TestStreamsThatCannotGoOnEndWithAnError(t *testing.T) {
 		if r.metric("stoker_requests_total", `code="502"`) != 1 || r.metric("stoker_migrations_total", "failed") != 1 || r.inFlight() != 0 {
 			t.Errorf("%s: it was not counted as one failure", want)
 		}
+	}
+}
+
+func TestAStreamNeverMerelyStops(t *testing.T) {
+	f := startShaky(t, 2)
+	r := start(t, f.urls)
+	f.expect(mishap{3, stopShort})
+	if got := r.ok("/v1/messages", with(chat("hi"), "stream", true)).body; !strings.Contains(got, "event: error") {
+		t.Errorf("a Messages stream with no last event gave %q", got)
+	}
+	f.expect(mishap{3, func(w http.ResponseWriter, r *http.Request) { emit(w, "data: "+strings.Repeat("x", 3<<20)); die(w, r) }})
+	resp, err := r.open(t.Context(), http.MethodPost, r.URL+chatPath, streaming(chat("hi")))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer resp.Body.Close()
+	if body, err := io.ReadAll(resp.Body); err == nil {
+		t.Errorf("a break inside a huge event ended with %q", body[max(len(body)-200, 0):])
 	}
 }
 
@@ -280,7 +301,10 @@ func TestWhatIsAndIsNotRetried(t *testing.T) {
 		headers          []string
 		status, attempts int
 	}{
-		"a reset":               {chatPath, chat("hi"), []mishap{{0, die}}, nil, 200, 2},
+		"a reset": {chatPath, chat("hi"), []mishap{{0, die}}, nil, 200, 2},
+		"an abort": {chatPath, chat("hi"), []mishap{{0, func(w http.ResponseWriter, _ *http.Request) {
+			_, _ = io.WriteString(w, `{"choices":[{"finish_reason":"abort"}]}`)
+		}}}, nil, 200, 2},
 		"a 500":                 {chatPath, chat("hi"), []mishap{{0, answer(500)}}, nil, 200, 2},
 		"a head and no event":   {"/v1/messages", messages, []mishap{{0, func(w http.ResponseWriter, r *http.Request) { emit(w, ": ping\n\n"); die(w, r) }}}, nil, 200, 2},
 		"the client's error":    {chatPath, chat("hi"), []mishap{{0, answer(400)}}, nil, 400, 1},
