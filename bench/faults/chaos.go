@@ -1,0 +1,222 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/stoker-llm/stoker/bench/internal/measure"
+	"github.com/stoker-llm/stoker/internal/mock"
+)
+
+const (
+	// Questions are drawn from so many prompts, which share sharedPrefixes openings.
+	prompts, sharedPrefixes = 4096, 16
+	// maxComplaints bounds the failures that are described.
+	maxComplaints = 10
+)
+
+// A chaos sends requests through two routers, while all engines but one may be
+// out of order at any time. Every answer must equal an undisturbed engine's.
+type chaos struct {
+	site
+	seed              uint64
+	requests, clients int
+	// longestFreeze is of one freeze in four. The rest are short enough for probes to miss.
+	longestFreeze time.Duration
+
+	*rig
+	oracle   *mock.Server
+	expected sync.Map // A content for each prompt's number.
+
+	sent, failed atomic.Int64
+	done         []atomic.Int64 // For each of faults.
+	mu           sync.Mutex
+	complaints   []error
+}
+
+// A fault leaves its engine running.
+type fault struct {
+	name  string
+	cause func(c *chaos, ctx context.Context, engine *process, random *rand.Rand) error
+}
+
+var faults = []fault{{"killed", (*chaos).kill}, {"frozen", (*chaos).freeze}, {"drained", (*chaos).drain}, {"restarted", (*chaos).restart}}
+
+func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
+	if c.oracle, err = mock.Start(mock.Config{NoDelay: true, NoEvents: true}); err != nil {
+		return nil, err
+	}
+	defer c.oracle.Close()
+	c.rig, err = c.start(ctx, layout{
+		name: "chaos", engines: 4, routers: 2,
+		engineFlags: "--speedup 2 --coalesce 20ms --block-size 16 --cache-tokens 64k", routerFlags: "--stream-idle-timeout 2s",
+	})
+	if err != nil {
+		return nil, err
+	}
+	defer c.close()
+	before, err := c.census(ctx)
+	if err != nil {
+		return nil, err
+	}
+
+	c.done = make([]atomic.Int64, len(faults))
+	load, stop := context.WithCancel(ctx)
+	defer stop()
+	var clients sync.WaitGroup
+	for i := range uint64(c.clients) {
+		clients.Go(func() { c.send(ctx, load, rand.New(rand.NewPCG(c.seed, i))) })
+	}
+	c.complain(c.disturb(ctx))
+	stop()
+	clients.Wait()
+	after, err := c.awaitRest(ctx, before)
+	c.complain(err)
+
+	rows = []measure.Row{figure("chaos: requests", "", c.sent.Load()), figure("chaos: failed or wrong", "", c.failed.Load())}
+	for i := range c.done {
+		rows = append(rows, figure("chaos: engines "+faults[i].name, "", c.done[i].Load()))
+	}
+	for _, name := range []string{"stoker_retries_total", "stoker_migrations_total"} {
+		if rows = append(rows, figure("chaos: "+name, "", after[name])); after[name] == 0 {
+			c.complain(fmt.Errorf("%s is 0, so the faults missed the requests", name))
+		}
+	}
+	for _, name := range []string{goroutines, descriptors} {
+		rows = append(rows, figure("chaos: "+name+" before", "", before[name]), figure("chaos: "+name+" after", "", after[name]))
+	}
+	return rows, errors.Join(c.complaints...)
+}
+
+func (c *chaos) complain(err error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err != nil && len(c.complaints) < maxComplaints {
+		c.complaints = append(c.complaints, fmt.Errorf("%s: %w", time.Now().Format("15:04:05.000"), err))
+	}
+}
+
+// send asks one question after another for as long as load is live.
+func (c *chaos) send(ctx, load context.Context, random *rand.Rand) {
+	client := newClient()
+	defer client.CloseIdleConnections()
+	for load.Err() == nil {
+		n := random.Uint64N(prompts)
+		q := question{prompt: words(n%sharedPrefixes, 100) + words(sharedPrefixes+n, 20+int(n%97)), tokens: 1 + int(n%61), chat: n%3 > 0}
+		want, known := c.expected.Load(n)
+		if !known {
+			a, err := q.ask(ctx, client, c.oracle.URL()[len("http://"):])
+			c.complain(err)
+			want = a.content
+			c.expected.Store(n, want)
+		}
+		q.stream, q.usage = random.IntN(4) > 0, random.IntN(2) > 0
+		expected := want.(content)
+		if q.stream && !q.usage {
+			expected.promptTokens, expected.outputTokens = 0, 0
+		}
+		router := c.routers[random.IntN(len(c.routers))]
+		got, err := q.ask(ctx, client, router.address)
+		if c.sent.Add(1); err == nil && got.content != expected {
+			err = fmt.Errorf("got %+v, want %+v", got.content, expected)
+		}
+		if err != nil {
+			c.failed.Add(1)
+			c.complain(fmt.Errorf("prompt %d through %s (chat %t, streamed %t): %w", n, router.name, q.chat, q.stream, err))
+		}
+	}
+}
+
+// disturb causes rounds of faults until enough requests have been sent, and each
+// kind has been tried. A round spares one engine, and ends when all are back.
+func (c *chaos) disturb(ctx context.Context) error {
+	random := rand.New(rand.NewPCG(c.seed, uint64(c.clients)))
+	for caused := 0; caused < len(faults) || c.sent.Load() < int64(c.requests); {
+		victims := random.Perm(len(c.engines))[:1+random.IntN(len(c.engines)-1)]
+		errs := make([]error, len(victims))
+		var round sync.WaitGroup
+		for i, victim := range victims {
+			kind, random := caused%len(faults), rand.New(rand.NewPCG(c.seed, random.Uint64()))
+			caused++
+			round.Go(func() {
+				pause(ctx, between(random, 100*time.Millisecond, time.Second))
+				errs[i] = faults[kind].cause(c, ctx, c.engines[victim], random)
+				c.done[kind].Add(1)
+			})
+		}
+		round.Wait()
+		if err := errors.Join(append(errs, ctx.Err())...); err != nil {
+			return err
+		}
+		if err := c.awaitEngines(ctx); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// awaitEngines waits until every engine serves, and every router knows it.
+func (c *chaos) awaitEngines(ctx context.Context) error {
+	for _, engine := range c.engines {
+		if err := engine.awaitHealth(ctx); err != nil {
+			return err
+		}
+	}
+	return c.awaitReady(ctx, c.engines...)
+}
+
+func between(random *rand.Rand, least, most time.Duration) time.Duration {
+	return least + time.Duration(random.Int64N(int64(most-least)))
+}
+
+func (*chaos) kill(ctx context.Context, engine *process, random *rand.Rand) error {
+	engine.stop(os.Kill)
+	pause(ctx, between(random, 0, 2*time.Second))
+	return engine.start()
+}
+
+func (*chaos) restart(_ context.Context, engine *process, _ *rand.Rand) error {
+	engine.stop(syscall.SIGTERM)
+	return engine.start()
+}
+
+// freeze ends with the engine going on as if nothing had happened, or being killed.
+func (c *chaos) freeze(ctx context.Context, engine *process, random *rand.Rand) error {
+	engine.signal(syscall.SIGSTOP)
+	if random.IntN(4) == 0 {
+		pause(ctx, c.longestFreeze)
+	} else {
+		pause(ctx, between(random, time.Second, 4*time.Second))
+	}
+	if random.IntN(3) == 0 {
+		return c.kill(ctx, engine, random)
+	}
+	engine.signal(syscall.SIGCONT)
+	return nil
+}
+
+// drain takes the engine off both routers, with a grace that may be too short, and then adds it again.
+func (c *chaos) drain(ctx context.Context, engine *process, random *rand.Rand) error {
+	for _, router := range c.routers {
+		target := fmt.Sprintf("%s/workers/%s?grace=%dms", router.admin, engine.address, random.IntN(100))
+		if code, body := call(ctx, http.MethodDelete, target, ""); code != http.StatusOK && code != http.StatusAccepted {
+			return fmt.Errorf("draining %s: %d %s", engine.name, code, body)
+		}
+	}
+	for _, router := range c.routers {
+		if err := await(ctx, engine.name+" to be added again", func() bool {
+			return status(ctx, http.MethodPost, router.admin+"/workers", fmt.Sprintf(`{"spec":%q}`, engine.address)) == http.StatusCreated
+		}); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,2 @@
+#!/usr/bin/env bash
+# The fault runs need nothing but bin/stoker.

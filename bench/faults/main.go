@@ -1,0 +1,71 @@
+// Faults runs real stoker processes through dying engines, overload and a long
+// soak. It fails if a request is lost or wrong, if goodput collapses, or if anything leaks.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/stoker-llm/stoker/bench/internal/measure"
+)
+
+var (
+	binary   = flag.String("stoker", filepath.Join("bin", "stoker"), "the binary to run")
+	only     = flag.String("only", "chaos,overload,soak", "the runs to make")
+	seed     = flag.Uint64("seed", 1, "seed of the requests and the faults")
+	requests = flag.Int("requests", 100_000, "least number of requests in the chaos run")
+	trialFor = flag.Duration("trial", 2*time.Minute, "length of each of the overload run's eight trials")
+	soakFor  = flag.Duration("soak", 20*time.Minute, "length of the soak")
+	_        = flag.String("traces", "", "unused")
+)
+
+func main() {
+	flag.Parse()
+	if err := run(); err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func run() error {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	if err := os.MkdirAll(filepath.Join("bench", "out"), 0o755); err != nil {
+		return err
+	}
+	logs, err := os.MkdirTemp(filepath.Join("bench", "out"), "faults-")
+	if err != nil {
+		return err
+	}
+	s := site{binary: *binary, logs: logs}
+	var all []measure.Row
+	var misses []error
+	for name := range strings.SplitSeq(*only, ",") {
+		fmt.Fprintf(os.Stderr, "running %s, with logs in %s\n", name, logs)
+		var rows []measure.Row
+		switch name {
+		case "chaos":
+			rows, err = (&chaos{site: s, seed: *seed, requests: *requests, clients: 64, longestFreeze: 30 * time.Second}).run(ctx)
+		case "overload":
+			rows, err = s.overload(ctx, *seed, *trialFor)
+		case "soak":
+			rows, err = s.soak(ctx, *seed, *soakFor)
+		default:
+			return fmt.Errorf("there is no run %q: choose from chaos, overload and soak", name)
+		}
+		all, misses = append(all, rows...), append(misses, err)
+	}
+	return errors.Join(append(misses, measure.Report("faults", all))...)
+}
+
+func figure[T int | int64 | float64](name, unit string, value T) measure.Row {
+	return measure.Alone(name, unit, measure.Samples{float64(value)})
+}
