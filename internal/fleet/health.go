@@ -15,6 +15,8 @@ const (
 	firstEjection, maxDoublings, cleanSlate = 5, 6, 120
 	// slowStart is how long a worker that is back takes to get its full share.
 	slowStart = 10
+	// closedSweep is the time between sweeps of an engine that has closed its port.
+	closedSweep = 3
 )
 
 // A verdict is what probes and requests have shown of a worker, besides its state.
@@ -122,6 +124,35 @@ func (w *Worker) setDown(cause error, refuses bool) {
 		}
 		w.problem, w.refuses = cause.Error(), refuses
 	})
+}
+
+// sweep is told why a probe failed. It breaks off the requests that hang on an engine
+// that is frozen, or that has closed its port but not its connections, as vLLM
+// does on SIGTERM. Such an engine may yet finish, so its requests are hurried
+// only if they have somewhere to go.
+func (w *Worker) sweep(probeErr error) {
+	every := w.fleet.FrozenTimeout
+	switch {
+	case refused(probeErr) && w.replaceable():
+		every = closedSweep * w.fleet.PollInterval
+	case every == 0 || !refused(probeErr) && !timedOut(probeErr):
+		return
+	}
+	if time.Since(w.swept) >= every {
+		w.swept = time.Now()
+		w.Conns.AbortSilent()
+	}
+}
+
+// replaceable reports whether the worker has requests that another could take.
+func (w *Worker) replaceable() bool {
+	if w.route.Status().InFlight == 0 {
+		return false
+	}
+	w.fleet.mu.Lock()
+	defer w.fleet.mu.Unlock()
+	ready, _ := w.peers()
+	return len(ready) > 0
 }
 
 func (w *Worker) setSilent(silent bool) {

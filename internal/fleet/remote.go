@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net"
 	"net/url"
-	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -62,37 +61,33 @@ func (w *Worker) evict() {
 // attend stands in for watch, and asks the engine only what no agent can say.
 func (w *Worker) attend() {
 	defer w.leave()
-	var flagged route.WorkerStatus
-	var swept time.Time
 	for wait := w.fleet.PollInterval; sleep(w.ctx, wait, w.recheck); {
 		w.Conns.Prune()
-		flagged, wait = w.reportRanks(flagged), w.fleet.PollInterval
-		switch limit := w.fleet.FrozenTimeout; w.Status().State {
+		wait = w.fleet.PollInterval
+		switch w.Status().State {
 		case Down: // This router failed to connect, whatever the agent finds.
-			if w.accepts() {
+			if err := w.dial(); err == nil {
 				w.setReady(Down)
+			} else {
+				w.sweep(err)
 			}
-		case Draining: // The agent has left, perhaps because the engine froze.
-			if limit > 0 && time.Since(swept) >= limit && timedOut(w.health(w.ctx)) {
-				swept = time.Now()
-				w.Conns.AbortSilent()
-			}
+		case Draining: // The agent has left, perhaps because the engine froze or is shutting down.
+			w.sweep(w.health(w.ctx))
 		default:
 			wait *= 5
 		}
 	}
 }
 
-func (w *Worker) accepts() bool {
+func (w *Worker) dial() error {
 	base, err := url.Parse(w.URL)
 	if err != nil {
-		return false
+		return err
 	}
 	dialer := net.Dialer{Timeout: checkTimeout}
 	conn, err := dialer.DialContext(w.ctx, "tcp", net.JoinHostPort(base.Hostname(), cmp.Or(base.Port(), base.Scheme)))
 	if err != nil {
-		return false
+		return err
 	}
-	conn.Close()
-	return true
+	return conn.Close()
 }

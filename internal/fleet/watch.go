@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/route"
 )
 
 const (
@@ -31,7 +30,6 @@ func (w *Worker) watch() {
 	defer w.leave()
 	defer func() { w.feed.close() }()
 	first := w.fleet.PollInterval / 10
-	var swept time.Time
 	for delay := first; ; delay = min(2*delay, w.fleet.PollInterval) {
 		info, err := w.probe()
 		if err == nil {
@@ -44,11 +42,8 @@ func (w *Worker) watch() {
 		if errors.Is(err, errRestarted) {
 			continue
 		}
-		w.setDown(err, errors.Is(err, syscall.ECONNREFUSED))
-		if limit := w.fleet.FrozenTimeout; limit > 0 && timedOut(err) && time.Since(swept) >= limit {
-			swept = time.Now()
-			w.Conns.AbortSilent()
-		}
+		w.setDown(err, refused(err))
+		w.sweep(err)
 		if !sleep(w.ctx, delay, nil) {
 			return
 		}
@@ -73,6 +68,8 @@ func timedOut(err error) bool {
 	failure, ok := errors.AsType[net.Error](err)
 	return ok && failure.Timeout()
 }
+
+func refused(err error) bool { return errors.Is(err, syscall.ECONNREFUSED) }
 
 // adopt makes the worker ready, as the probe found it.
 func (w *Worker) adopt(info engine.Info) {
@@ -117,7 +114,6 @@ func (w *Worker) follow(info engine.Info) error {
 }
 
 func (w *Worker) pollLoad(ctx context.Context, started time.Time) error {
-	var flagged route.WorkerStatus
 	for sleep(ctx, w.fleet.PollInterval, nil) {
 		loads, err := w.client.Loads(ctx)
 		if err != nil {
@@ -131,22 +127,9 @@ func (w *Worker) pollLoad(ctx context.Context, started time.Time) error {
 			w.route.takeLoad(load)
 		}
 		w.checkFeed()
-		flagged = w.reportRanks(flagged)
 		w.Conns.Prune()
 	}
 	return ctx.Err()
-}
-
-// reportRanks logs ranks whose events have newly stopped being of use.
-func (w *Worker) reportRanks(before route.WorkerStatus) route.WorkerStatus {
-	now := w.route.Status()
-	if len(now.SilentRanks) > len(before.SilentRanks) {
-		w.log.Warn("ranks serve requests but publish no events, so they are routed by prediction; check that prefix caching is on and each rank has its own event port", "ranks", now.SilentRanks)
-	}
-	if len(now.MismatchedRanks) > len(before.MismatchedRanks) {
-		w.log.Warn("events never match the prompts that were sent, so the ranks are routed by prediction; give --tokenizer the engine's own tokenizer and chat template", "ranks", now.MismatchedRanks)
-	}
-	return now
 }
 
 func (w *Worker) pollHealth(ctx context.Context) error {

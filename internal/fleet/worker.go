@@ -51,6 +51,7 @@ type Worker struct {
 	replied atomic.Bool // A client has heard from the engine since the last health check.
 	stirred atomic.Bool // It has given any sign of life since the last health check began.
 	conduct conduct
+	swept   time.Time     // When sweep last acted. Only the watching goroutine uses it.
 	recheck chan struct{} // Asks for a health check now.
 	ctx     context.Context
 	stop    context.CancelFunc

@@ -21,8 +21,9 @@ const (
 	minBacklog = 4
 	// A backlog is an overload once the pool's requests have grown by growthShare beyond the first burst.
 	growthShare = 0.125
-	// In overload the queue holds what will be sent in queueShare of the time allowed.
-	queueShare = 0.25
+	// In overload the queue holds what will be sent in queueShare of the time allowed,
+	// or up to maxQueueShare if requests come in waves and it runs empty between them.
+	queueShare, maxQueueShare = 0.25, 0.85
 	// Overload ends after calmAfter times the time allowed with no refusal.
 	calmAfter = 5
 )
@@ -34,6 +35,7 @@ type pressure struct {
 	reviewedAt float64
 	allowed    float64 // Seconds that a request may take to its first token.
 	sent       float64 // Requests sent in about the last 2×allowed seconds.
+	queued     float64 // The share of that time in which any waited.
 
 	backlogged      bool
 	since           float64
@@ -59,7 +61,10 @@ func (r *Router) review(p *pool) {
 		return
 	}
 	p.allowed = max(r.config.Objective.TTFT.Seconds(), slowTurns*turn/float64(len(p.targets)))
-	p.sent *= math.Exp(-elapsed / (2 * p.allowed))
+	kept := math.Exp(-elapsed / (2 * p.allowed))
+	if p.sent, p.queued = p.sent*kept, p.queued*kept; p.waiting > 0 {
+		p.queued += min(elapsed, 2*reviewSeconds) / (2 * p.allowed) // After a longer gap, nothing waited.
+	}
 
 	tolerable := max(p.sent/2, minBacklog*float64(len(p.targets)))
 	switch {
@@ -90,7 +95,9 @@ func (t *target) excess() (n int) {
 // swamped reports whether first tokens are late on a target in overload. For an
 // engine that reports no load, that is the only sign that it is full.
 func (t *target) swamped() bool {
-	return t.worker.router.now < t.space.strictUntil && len(t.prefilling) > 1 && t.prefilling[0].stream
+	r := t.worker.router
+	return r.now < t.space.strictUntil && len(t.prefilling) > 1 && t.prefilling[0].stream &&
+		r.now-t.prefilling[0].sentAt > queueShare*r.config.Objective.TTFT.Seconds()
 }
 
 // turnSeconds returns how long a typical request keeps the next from starting on the target.
@@ -115,7 +122,8 @@ func (r *Router) queueLimit(p *pool) int {
 	if r.now >= p.overloadedUntil {
 		return math.MaxInt
 	}
-	return max(int(queueShare*p.sent/2), len(p.targets))
+	share := min(queueShare+1.5*max(1-p.queued, 0), maxQueueShare)
+	return max(int(share*p.sent/2/max(p.queued, 0.5)), len(p.targets))
 }
 
 // shed refuses waiters until an overloaded pool's queue is short enough.

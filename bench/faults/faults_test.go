@@ -1,0 +1,101 @@
+package main
+
+import (
+	"fmt"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+)
+
+var built string
+
+func TestMain(m *testing.M) {
+	dir, err := os.MkdirTemp("", "faults")
+	if err != nil {
+		panic(err)
+	}
+	defer os.RemoveAll(dir)
+	built = filepath.Join(dir, "stoker")
+	build := exec.Command("go", "build", "-o", built, "../../cmd/stoker")
+	build.Env = append(os.Environ(), "CGO_ENABLED=0") // As make build has it, so that its work is reused.
+	if output, err := build.CombinedOutput(); err != nil {
+		panic(fmt.Sprintf("%v: %s", err, output))
+	}
+	m.Run()
+}
+
+// testSite shows the end of each router's log if the test fails.
+func testSite(t *testing.T) site {
+	s := site{binary: built, logs: t.TempDir()}
+	t.Cleanup(func() {
+		logs, _ := filepath.Glob(filepath.Join(s.logs, "*router*"))
+		for _, path := range logs {
+			if text, _ := os.ReadFile(path); t.Failed() {
+				t.Logf("%s:\n%s", filepath.Base(path), text[max(len(text)-8000, 0):])
+			}
+		}
+	})
+	return s
+}
+
+func TestChaos(t *testing.T) {
+	t.Parallel()
+	c := &chaos{site: testSite(t), seed: *seed, requests: 1000, clients: 24, longestFreeze: 4 * time.Second}
+	if _, err := c.run(t.Context()); err != nil {
+		t.Error(err)
+	}
+}
+
+func TestFaultShutdown(t *testing.T) {
+	t.Parallel()
+	ctx := t.Context()
+	r, err := testSite(t).start(ctx, layout{name: "shutdown", engines: 1, routers: 1, routerFlags: "--shutdown-grace 1m --shutdown-delay 100ms"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer r.close()
+	engine, router, client := r.engines[0], r.routers[0], newClient()
+	defer client.CloseIdleConnections()
+	var calls sync.WaitGroup
+	defer calls.Wait()
+	send := func(n, promptTokens, tokens int) {
+		for i := range n {
+			calls.Go(func() {
+				q := question{prompt: words(uint64(promptTokens+i), promptTokens), tokens: tokens, chat: true, stream: true}
+				if a, err := q.ask(ctx, client, router.address); err != nil || len(strings.Fields(a.text)) != tokens {
+					t.Errorf("got %d of %d tokens: %v", len(strings.Fields(a.text)), tokens, err)
+				}
+			})
+		}
+	}
+	awaitMetric := func(name string, least float64) {
+		if err := await(ctx, name, func() bool { metrics, _ := router.metrics(ctx); return metrics[name] >= least }); err != nil {
+			t.Error(err)
+		}
+	}
+	send(10, 20, 500)
+	awaitMetric("stoker_time_to_first_token_seconds_count", 10)
+	// The engine stands still, so that the rest queue behind a long prompt however slow this machine is.
+	engine.signal(syscall.SIGSTOP)
+	send(1, 40_000, 1)
+	awaitMetric("stoker_worker_in_flight_requests", 11)
+	send(5, 2000, 10)
+	awaitMetric("stoker_queue_requests", 5)
+
+	router.signal(syscall.SIGTERM)
+	if err := await(ctx, "/health to fail", func() bool {
+		return status(ctx, http.MethodGet, router.address+"/health", "") == http.StatusServiceUnavailable
+	}); err != nil {
+		t.Error(err)
+	}
+	engine.signal(syscall.SIGCONT)
+	if <-router.exited; !router.cmd.ProcessState.Success() {
+		t.Errorf("the router ended with %v", router.cmd.ProcessState)
+	}
+}

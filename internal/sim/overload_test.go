@@ -1,0 +1,102 @@
+package sim
+
+import (
+	"flag"
+	"testing"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/trace"
+)
+
+var allOverloads = flag.Bool("all-overloads", false, "try every workload, also unstreamed and with two routers")
+
+// A load is a workload, with about the rate that two reference engines can serve.
+// One with a prompt length has every request alike, so that none is cheaper to pick.
+type load struct {
+	name, workload        string
+	capacity              float64
+	prompt, output, cache int
+}
+
+var quickLoads, slowLoads = []load{
+	{name: "bound by the time between tokens", workload: "no-reuse", capacity: 15, prompt: 2000, output: 100},
+	{name: "bound by prefill", workload: "no-reuse", capacity: 9, prompt: 4000, output: 1},
+	{name: "bound by KV memory", workload: "no-reuse", capacity: 7, prompt: 1000, output: 1000, cache: 100_000},
+}, []load{
+	{name: "bound by the batch", workload: "no-reuse", capacity: 40, prompt: 100, output: 500},
+	{name: "chat", workload: "chat", capacity: 16},
+	{name: "rag", workload: "rag", capacity: 5},
+	{name: "hot prefix", workload: "hot-prefix", capacity: 14},
+}
+
+const overloadFor = 2 * time.Minute
+
+// offer returns the requests a second that met the objective at a multiple of capacity, and the number refused.
+func (l load) offer(t *testing.T, config Config, times float64) (goodput float64, refused int) {
+	rate := times * l.capacity
+	requests := generate(t, l.workload, int(rate*overloadFor.Seconds()), rate)
+	for i := range requests {
+		if l.prompt > 0 {
+			requests[i] = lone(requests[i].Arrival, uint64(i), l.prompt, l.output)
+		}
+	}
+	if l.cache > 0 {
+		config.CacheTokens = []int{l.cache}
+	}
+	run := mustRun(t, config, requests)
+	return run.Goodput * run.Rate, run.Errors
+}
+
+func TestGoodputHoldsAtThreeTimesCapacity(t *testing.T) {
+	loads := quickLoads
+	if *allOverloads {
+		loads = append(loads, slowLoads...)
+	}
+	for _, l := range loads {
+		config := fleet("predictive", 2)
+		config.Shed = true
+		if _, refused := l.offer(t, config, 0.6); refused > 0 {
+			t.Errorf("%s: %d were refused well below capacity", l.name, refused)
+		}
+		at, _ := l.offer(t, config, 1)
+		above, _ := l.offer(t, config, 1.25)
+		peak, configs := max(at, above), map[string]Config{"streamed": config}
+		if peak < 0.8*l.capacity {
+			t.Errorf("%s: the peak is only %.1f/s", l.name, peak)
+		}
+		if *allOverloads || l == loads[0] {
+			unstreamed, shared := config, config
+			unstreamed.NoStream, shared.Routers, shared.RouterLag = true, 2, time.Millisecond
+			configs["unstreamed"], configs["two routers"] = unstreamed, shared
+			if collapsed, _ := l.offer(t, fleet("predictive", 2), 1.5); collapsed > peak/2 {
+				t.Errorf("%s: with no shedding, %.1f/s are left at 1.5 times capacity, so that is no overload", l.name, collapsed)
+			}
+		}
+		for name, config := range configs {
+			goodput, _ := l.offer(t, config, 3)
+			if t.Logf("%s, %s: %.1f/s of %.1f/s", l.name, name, goodput, peak); goodput < 0.9*peak {
+				t.Fail()
+			}
+		}
+	}
+}
+
+func TestAPolicyWithNoQueueShedsToo(t *testing.T) {
+	config, l := fleet("round-robin", 2), quickLoads[0]
+	config.Shed = true
+	if goodput, _ := l.offer(t, config, 3); goodput < 0.8*l.capacity {
+		t.Errorf("goodput is %.1f/s, and capacity %v/s", goodput, l.capacity)
+	}
+}
+
+func TestASlowEngineIsNotRefusedForBeingSlow(t *testing.T) {
+	config := fleet("predictive", 1)
+	config.Speeds, config.Shed = []float64{0.01}, true // 5 s to the first token, and 600 ms between tokens.
+	var requests trace.Trace
+	for i := range 200 {
+		requests = append(requests, lone(time.Duration(i/5)*40*time.Second+time.Duration(i%5)*time.Second, uint64(i), 1000, 20))
+	}
+	if run := mustRun(t, config, requests); run.Errors > 0 || run.Goodput > 0 {
+		t.Errorf("%d were refused, and %.2f met the objective", run.Errors, run.Goodput)
+	}
+}
