@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"os"
@@ -83,7 +84,11 @@ func TestFaultShutdown(t *testing.T) {
 	awaitMetric("stoker_time_to_first_token_seconds_count", 10)
 	// The engine stands still, so that the rest queue behind a long prompt however slow this machine is.
 	engine.signal(syscall.SIGSTOP)
-	send(1, 40_000, 1)
+	blocking, hangUp := context.WithCancel(ctx)
+	defer hangUp()
+	calls.Go(func() {
+		_, _ = question{prompt: words(0, 200_000), tokens: 1, stream: true}.ask(blocking, client, router.address)
+	})
 	awaitMetric("stoker_worker_in_flight_requests", 11)
 	send(5, 2000, 10)
 	awaitMetric("stoker_queue_requests", 5)
@@ -94,6 +99,7 @@ func TestFaultShutdown(t *testing.T) {
 	}); err != nil {
 		t.Error(err)
 	}
+	hangUp()
 	engine.signal(syscall.SIGCONT)
 	if <-router.exited; !router.cmd.ProcessState.Success() {
 		t.Errorf("the router ended with %v", router.cmd.ProcessState)

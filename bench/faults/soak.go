@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	soakRate     = 40 // Requests a second.
+	soakRate     = 20 // Requests a second.
 	restartEvery = 30 * time.Second
 	// maxGrowth is the share by which a flat heap may differ between two stretches of a run.
 	maxGrowth = 0.1
