@@ -204,8 +204,8 @@ func (f *configFile) unknownKey(key *yaml.Node, command *kong.Node, flags []*kon
 	if slices.Contains(notInFiles, key.Value) {
 		return f.errorAt(key.Line, "--%s cannot be set in a file", key.Value)
 	}
-	if other := commandWith(command, key.Value); other != nil && !alike {
-		return f.errorAt(key.Line, "%s has no flag %s; for %s, put it in a section named %s", f.running.Path(), key.Value, other.Path(), other.Name)
+	if other := commandWith(command, key.Value); other != nil {
+		return f.errorAt(key.Line, "unknown key %q for %s; the nearest known one is %s. If it is for %s, put it in a section of that name", key.Value, f.running.Path(), nearest, other.Name)
 	}
 	if alike {
 		return f.errorAt(key.Line, "unknown key %.64q; did you mean %s?", key.Value, nearest)

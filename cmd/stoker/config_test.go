@@ -181,13 +181,13 @@ func TestAConfigTakesEveryFlagOfEveryCommand(t *testing.T) {
 
 var badConfigs = map[string]string{
 	"listen: a\r\n\r\nwroker: b\r\n":          `:3: unknown key "wroker"; did you mean worker?`,
-	"workers: [a]":                            `:1: unknown key "workers"; did you mean worker?`,
+	"workers: [a]":                            `:1: unknown key "workers" for serve; the nearest known one is worker. If it is for sim, put it in a section`,
 	"max_body: 1MiB":                          "did you mean max-body?",
 	"--listen: a":                             "did you mean listen?",
 	"# x\nmock:\n  cuont: 2":                  `:3: unknown key "cuont"; did you mean count?`,
 	"sevre:\n  listen: a":                     "did you mean serve?",
 	"sk-4f9a-secret: pin":                     ":1: unknown key; the nearest known one is ",
-	"block-size: 16":                          ":1: serve has no flag block-size; for mock, put it in a section named mock",
+	"block-size: 16":                          "If it is for mock, ",
 	"config: other.yaml":                      ":1: --config cannot be set in a file",
 	"listen: a\nlisten: b":                    ":2: listen is already set on line 1",
 	"\nmax-body: lots":                        `:2: max-body: "lots" is not a size`,

@@ -95,7 +95,7 @@ type flagGroup struct{ title, pattern string }
 
 var (
 	busGroup      = flagGroup{"Bus", "bus|bus-.*|name|store"}
-	accessGroup   = flagGroup{"Access", ".*(key|tls|token|cert|salt).*|.*-ca|.*insecure.*|rate-.*"}
+	accessGroup   = flagGroup{"Access", ".*(key|tls|secret).*|.*-ca|admin-.*"}
 	workloadGroup = flagGroup{"Workload", "trace|workload|requests|rate|scale|speedup|seed"}
 	resultsGroup  = flagGroup{"Results", "slo-.*|json|report|label|simulated|find|goodput"}
 )
@@ -107,9 +107,9 @@ var flagGroups = map[string][]flagGroup{
 		{"Ports", "listen|admin"},
 		{"Workers", "worker|workers-file|tokenizer"},
 		{"Routing", "policy|predicted-ttl|event-threads|prompt-cache"},
-		{"Failures and shutdown", ".*(retr|migrat|drain|shutdown).*|.*-timeout"},
-		{"Limits", "max-.*|.*(queue|overload).*|slo-.*"},
-		{"Logs and traces", "record|access-log|otlp-.*|trace-.*|usage-.*"},
+		{"Failures and shutdown", ".*(retr|migrat|shutdown).*|.*-timeout"},
+		{"Limits", "max-.*|slo-.*"},
+		{"Logs and traces", "record|access-log|otlp-.*|usage-.*"},
 		busGroup,
 		accessGroup,
 	},
@@ -117,18 +117,19 @@ var flagGroups = map[string][]flagGroup{
 		{"Model", "model|tokenizer|adapter|max-context"},
 		{"Cache", "block-size|cache-tokens|ranks|host-.*|eviction|.*caching"},
 		{"Timing", "profile|speedup|coalesce"},
-		{"Events", "event.*|replay.*"},
+		{"Events", "event.*|replay.*|silent-rank"},
 	},
 	"sim": {
 		workloadGroup,
 		{"Engines", "worker.*|block-size|cache-tokens|profile|host-.*|eviction|event.*|stream"},
-		{"Routers", "policy|predicted-ttl|router.*|sharing"},
+		{"Routers", "policy|predicted-ttl|router.*|sharing|shed"},
 		resultsGroup,
 	},
 	"bench": {workloadGroup, resultsGroup},
 	"store": {{"Tiers", "host-.*|disk-.*|eviction"}, busGroup, accessGroup},
 	"agent": {busGroup, accessGroup},
-	"ctl":   {busGroup},
+	"demo":  {accessGroup},
+	"ctl":   {busGroup, accessGroup},
 }
 
 // groupFlags puts flags under their headings, in the order of flagGroups.
