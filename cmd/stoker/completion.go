@@ -35,7 +35,9 @@ type completeCommand struct {
 
 func (c *completeCommand) Run(app *kong.Kong) error {
 	for _, line := range complete(app.Model.Node, c.Words) {
-		fmt.Fprintln(app.Stdout, line)
+		if _, err := fmt.Fprintln(app.Stdout, line); err != nil {
+			return err
+		}
 	}
 	return nil
 }

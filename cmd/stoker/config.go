@@ -246,7 +246,7 @@ func decodeItem(flag *kong.Flag, item *yaml.Node, target reflect.Value) error {
 	case item.Kind != yaml.ScalarNode:
 		return errors.New("want a value as on the command line, not keys and values")
 	case item.Style&yaml.TaggedStyle != 0 && item.Tag != "!!str":
-		return errors.New("put quotes around a value that starts with !")
+		return errors.New("put quotes around a value that starts with an exclamation mark")
 	case isEmpty(item): // Skipping it would let a template's unset variable switch the API keys off.
 		return errors.New("the value is missing; put quotes around one that starts with # or &")
 	case len(text) > maxValueBytes:

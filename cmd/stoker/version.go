@@ -24,7 +24,9 @@ type versionFlag bool
 
 // BeforeReset is kong's earliest hook, so that no bad variable or file is in the way.
 func (versionFlag) BeforeReset(app *kong.Kong) error {
-	fmt.Fprintf(app.Stdout, "stoker %s %s %s/%s\n", buildVersion(), runtime.Version(), runtime.GOOS, runtime.GOARCH)
-	app.Exit(0)
-	return nil
+	_, err := fmt.Fprintf(app.Stdout, "stoker %s %s %s/%s\n", buildVersion(), runtime.Version(), runtime.GOOS, runtime.GOARCH)
+	if err == nil {
+		app.Exit(0)
+	}
+	return err
 }

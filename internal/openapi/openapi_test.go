@@ -163,9 +163,9 @@ func (c *checker) call(request string, headers ...string) (status int, body stri
 	return resp.StatusCode, string(data)
 }
 
-func (c *checker) want(status int, request string, headers ...string) string {
+func (c *checker) want(status int, request string) string {
 	c.t.Helper()
-	got, body := c.call(request, headers...)
+	got, body := c.call(request)
 	if got != status {
 		c.t.Errorf("%.100s: got %d %.300s, want %d", request, got, body, status)
 	}
