@@ -17,6 +17,8 @@ const (
 	assumedCacheTokens = 1 << 20
 	// latelyPolls is how long an incident counts.
 	latelyPolls = 30
+	// absentPolls is how long a model with no worker is remembered. An agent withdraws its worker while the engine restarts.
+	absentPolls = 1800
 	// settlePolls is how long a block size that all of a model's workers have changed to is news.
 	settlePolls = 120
 	// A cache is too small when a larger one would add this much to the recent hit rate.
@@ -34,17 +36,20 @@ type patient struct {
 
 // A ward is what is remembered of a base model.
 type ward struct {
+	absent   int // Polls in a row that found it with no worker.
 	drift    drift
 	requests float64 // In the ledger's recent account.
 	tooSmall bool
 
-	blockSize  int // The one that every worker last had for long, or 0.
-	sameSince  int // The poll since which they have all had one.
-	hashed     prompt.HasherStats
-	bytes      symptom
-	askedUntil int // The poll until which it counts that engines had to tokenize.
-	dropped    uint64
-	fullUntil  int // The same for the index being at its cap.
+	blockSize       int // The one that every worker last had for long, or 0.
+	same, sameSince int // The one that they all have, or 0, and since which poll.
+	hashed          prompt.HasherStats
+	bytes           symptom
+	// differed is set from when a worker's tokens differ until the router has checked its own afresh, which is due when all agree.
+	differed, readoptDue bool
+	askedUntil           int // The poll until which it counts that engines had to tokenize.
+	dropped              uint64
+	fullUntil            int // The same for the index being at its cap.
 }
 
 // patient and ward return a record, which they add if need be. The caller holds the lock.
@@ -106,7 +111,12 @@ func (d *Doctor) examine() map[caseKey]Finding {
 	defer d.mu.Unlock()
 	d.polls++
 	maps.DeleteFunc(d.workers, func(id string, _ *patient) bool { return !all.workers[id] })
-	maps.DeleteFunc(d.models, func(model string, _ *ward) bool { return !all.models[model] })
+	maps.DeleteFunc(d.models, func(model string, w *ward) bool {
+		if w.absent++; all.models[model] {
+			w.absent = 0
+		}
+		return w.absent > absentPolls
+	})
 	faults := map[caseKey]Finding{}
 	for model, charts := range all.ready {
 		e := exam{Doctor: d, ward: d.ward(model), model: model, charts: charts, faults: faults, found: map[string]bool{}}
@@ -226,8 +236,10 @@ func (e *exam) checkBlockSizes() {
 			commonest = c.BlockSize
 		}
 	}
-	if len(counts) != 1 || commonest == e.blockSize {
-		e.sameSince = e.polls
+	if len(counts) != 1 {
+		e.same = 0
+	} else if commonest != e.same {
+		e.same, e.sameSince = commonest, e.polls
 	}
 	stated := slices.ContainsFunc(sized, func(c *chart) bool { return c.Info.Feed.StatedBlockSize != 0 })
 	if len(counts) == 1 && (e.blockSize == 0 || stated || e.polls-e.sameSince >= settlePolls) {

@@ -47,7 +47,9 @@ func (e *exam) checkTokens() {
 	}
 	switch byBytes := e.bytes.shows(bytesRouted); {
 	case e.any(TokenizerDiffers, TemplateDiffers):
-		e.askedUntil = 0
+		e.differed, e.readoptDue = true, false
+	case e.differed:
+		e.readoptDue, e.askedUntil = allAgree, 0
 	case differing != prompt.NoDifference && e.polls < e.askedUntil:
 		if allAgree {
 			e.name(nil, tokensDiffer(differing, true))
@@ -66,8 +68,12 @@ func (d *Doctor) compareTokens(models map[string][]*chart) {
 		answer *comparison
 	}
 	var questions []question
+	mended := map[*ward]*prompt.Hasher{}
 	for model, charts := range models {
 		mismatches, hasher := d.ward(model).hashed.Mismatches, d.fleet.Hasher(model)
+		if w := d.ward(model); w.readoptDue && hasher != nil {
+			mended[w] = hasher
+		}
 		for _, c := range charts {
 			last := &d.patient(c.worker.ID).tokens
 			suspect := mismatches != last.mismatches || last.difference != prompt.NoDifference || len(c.MismatchedRanks) > 0
@@ -76,21 +82,22 @@ func (d *Doctor) compareTokens(models map[string][]*chart) {
 			}
 		}
 	}
-	if d.comparing || len(questions) == 0 {
+	if d.comparing || len(questions)+len(mended) == 0 {
 		return
 	}
 	slices.SortFunc(questions, func(a, b question) int { return a.answer.poll - b.answer.poll })
 	d.comparing = true
 	d.tasks.Go(func() {
-		readopted := map[*prompt.Hasher]bool{}
+		for w, hasher := range mended {
+			hasher.Readopt(d.ctx) // By itself it would take minutes to trust its tokens again.
+			d.mu.Lock()
+			w.differed, w.readoptDue, w.hashed = false, false, hasher.Stats()
+			d.mu.Unlock()
+		}
 		for _, q := range questions[:min(len(questions), maxCompared)] {
 			next := *q.answer // Only this goroutine writes it.
 			mismatches := q.hasher.Stats().Mismatches
 			if difference, answered := q.worker.CompareTokens(d.ctx, q.hasher); answered {
-				if difference < next.difference && !readopted[q.hasher] {
-					readopted[q.hasher] = true
-					q.hasher.Readopt(d.ctx) // By itself it would take minutes to trust its tokens again.
-				}
 				next = comparison{answered: true, difference: difference, mismatches: mismatches}
 			}
 			d.mu.Lock()

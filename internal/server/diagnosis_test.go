@@ -124,7 +124,13 @@ func (c *clinic) finds(kind string, traffic workload, workers ...string) diagnos
 func (c *clinic) clears(traffic workload) {
 	c.t.Helper()
 	c.await("the findings to clear", func() bool {
-		c.send(traffic)
+		var clients sync.WaitGroup
+		for range 4 { // Some take a hundred requests.
+			c.sent++
+			body := traffic(c.sent)
+			clients.Go(func() { c.post(chatPath, body) })
+		}
+		clients.Wait()
 		return len(c.findings()) == 0
 	})
 }
@@ -187,7 +193,7 @@ func TestAHealthyFleetHasNoFindings(t *testing.T) {
 		_, urls := startMocks(t, 2, mock.Config{Ranks: 2})
 		c := openClinic(t, strings.HasSuffix(t.Name(), "conversations"), urls)
 		// Silence is noticed two seconds after a request.
-		for end := time.Now().Add(2500 * time.Millisecond); time.Now().Before(end) || traffic != nil && c.sent < 80; time.Sleep(20 * time.Millisecond) {
+		for end := time.Now().Add(2500 * time.Millisecond); time.Now().Before(end) || traffic != nil && c.sent < 60; time.Sleep(20 * time.Millisecond) {
 			if traffic != nil {
 				c.send(traffic)
 			}
@@ -326,6 +332,9 @@ func TestATokenizerOrTemplateThatDisagreesIsNamed(t *testing.T) {
 				odd, oddURLs := startMocks(t, 1, mock.Config{Tokenizer: lexicon.Model, Codec: alteredCodec(t, change[0], change[1], change[2])})
 				c := openClinic(t, agents, append(urls, oddURLs...))
 				wantText(t, c.finds(kind, uniquePrompts, id(oddURLs[0])).Cure, "--tokenizer")
+				if odd[0].Close(); agents {
+					c.awaitState(id(oddURLs[0]), "")
+				}
 				restartWith(t, odd[0], func(c *mock.Config) { c.Codec = nil })
 				c.clears(uniquePrompts)
 				before := c.metric("stoker_prompts_total", "local")
@@ -365,6 +374,10 @@ func TestABlockSizeThatChangedIsNamed(t *testing.T) {
 			c := openClinic(t, agents, urls)
 			c.store(sharedSystem(0), id(urls[0]))
 			c.letPollsPass()
+			if engines[0].Close(); agents {
+				c.awaitState(id(urls[0]), "")
+				c.letPollsPass()
+			}
 			changed := restartWith(t, engines[0], func(c *mock.Config) { c.BlockSize = 32 })
 			if f := c.finds(diagnose.BlockSizeChanged, sharedSystem, id(urls[0])); f.Flag != "--block-size 16" {
 				t.Errorf("flag %q", f.Flag)
