@@ -501,7 +501,7 @@ func TestACacheThatIsTooSmallIsNamed(t *testing.T) {
 	c := openClinic(t, false, urls)
 	f := c.finds(diagnose.CacheTooSmall, func(n int) object { return uniquePrompts(n % 15) })
 	wantText(t, f.Problem, "hit rate is 0%", "4 times the cache")
-	c.clears(func(n int) object { return chat(words(n%2, 900)) })
+	c.clears(func(int) object { return chat(words(0, 1800)) })
 }
 
 func TestAnIndexAtItsCapIsNamed(t *testing.T) {
