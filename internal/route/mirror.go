@@ -28,6 +28,14 @@ func (r *Router) Observe(observer Observer) {
 	r.observer = observer
 }
 
+// Overhear has the prompt of each request that another router has had served
+// sent to a channel, unless that is full.
+func (r *Router) Overhear(prompts chan<- Prompt) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.overheard = prompts
+}
+
 // align orders a pool's workers as other routers do, whatever the order in which
 // each heard of them, so that all settle a tie alike.
 func (r *Router) align(p *pool) {
@@ -65,7 +73,12 @@ func (res *Reservation) announceFirstToken() {
 
 func (res *Reservation) announceRelease(outcome Outcome) {
 	if res.mirrored {
-		res.Worker.mirrored--
+		if res.Worker.mirrored--; outcome.Served && !res.light {
+			select {
+			case res.Worker.router.overheard <- res.prompt:
+			default:
+			}
+		}
 	} else if res.sharedAs != 0 {
 		if outcome.OutputTokens <= 0 {
 			outcome.OutputTokens = int(res.output.Load())

@@ -55,7 +55,8 @@ type Router struct {
 	queue   queue
 	choice  choice // Scratch for the decision being made.
 
-	observer Observer
+	observer  Observer
+	overheard chan<- Prompt
 }
 
 // New returns a Router with no workers.
