@@ -20,10 +20,14 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/misses"
+	"github.com/stoker-llm/stoker/internal/route"
 )
 
 // steadyPolls is how many polls in a row must find a fault, or find it gone, before that is said.
 const steadyPolls = 3
+
+// maxOverheard bounds the prompts of other routers that wait to enter the history.
+const maxOverheard = 256
 
 // A Doctor is safe for concurrent use.
 type Doctor struct {
@@ -65,7 +69,22 @@ func Start(f *fleet.Fleet, metrics prometheus.Registerer, log *slog.Logger) *Doc
 	d.findings.Store(&[]Finding{})
 	metrics.MustRegister(collector{d})
 	d.every(f.PollInterval, func() { d.conclude(d.examine()) })
+	d.tasks.Go(d.overhear)
 	return d
+}
+
+// overhear keeps the history whole when other routers share the traffic.
+func (d *Doctor) overhear() {
+	prompts := make(chan route.Prompt, maxOverheard)
+	d.fleet.Router.Overhear(prompts)
+	for {
+		select {
+		case <-d.ctx.Done():
+			return
+		case prompt := <-prompts:
+			d.ledger.Overhear(time.Now(), prompt)
+		}
+	}
 }
 
 // every runs work in the background, after each pause.

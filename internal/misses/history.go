@@ -87,6 +87,9 @@ func (h *history) begin(capacity, blockSize int, placed, now uint32) visit {
 // touch makes a block the most recently used. If it had been seen when its
 // request was placed, touch returns the distinct tokens used since its last use.
 func (v *visit) touch(key uint64) (distance float64, seen bool) {
+	if !sampled(key, v.level) { // The level has just risen.
+		return 0, false
+	}
 	last := len(v.epochs) - 1
 	u, known := v.blocks[key]
 	v.touches++

@@ -4,9 +4,10 @@ import (
 	"maps"
 	"slices"
 	"sync"
-	"sync/atomic"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/kv"
 )
 
 const (
@@ -52,7 +53,6 @@ type model struct {
 	Account
 	capacity    int
 	history     history
-	level       atomic.Int32 // The history's, for sampling with no lock.
 	all, recent curve
 }
 
@@ -90,11 +90,8 @@ func (l *Ledger) SetCapacity(model string, tokens int) {
 // Add enters a request, and returns its own account.
 func (l *Ledger) Add(r *Request) Account {
 	a, reusable, blockTokens := r.settle()
-	l.mu.Lock()
-	m := l.model(r.Model)
-	l.mu.Unlock()
 	var room [128]sample
-	samples := appendSamples(room[:0], r.Hashes, int(m.level.Load()))
+	m, samples := l.sample(room[:0], r.Model, r.Hashes)
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -120,13 +117,9 @@ func (l *Ledger) Add(r *Request) Account {
 // remember enters a prompt's sampled blocks. It estimates how many of its blocks
 // between two places had been seen before.
 func (m *model) remember(r *Request, samples []sample, from, to float64) (seenBlocks float64) {
-	v := m.history.begin(m.capacity, r.BlockSize, uint32(r.Placed.UnixMilli()), uint32(r.Ended.UnixMilli()))
-	m.level.Store(int32(v.level))
+	v := m.begin(r.BlockSize, r.Placed, r.Ended)
 	lastDistance, at := 0.0, -1
 	for _, s := range samples {
-		if !sampled(s.key, v.level) { // The level has just risen.
-			continue
-		}
 		distance, seen := v.touch(s.key)
 		if !seen {
 			continue
@@ -143,6 +136,33 @@ func (m *model) remember(r *Request, samples []sample, from, to float64) (seenBl
 		}
 	}
 	return seenBlocks * float64(int(1)<<v.level)
+}
+
+// Overhear adds a prompt that another router has had served to the history, and to no account.
+func (l *Ledger) Overhear(now time.Time, prompt route.Prompt) {
+	if len(prompt.Hashes) == 0 || prompt.Space.BlockSize <= 0 || prompt.Space.Model == "" {
+		return
+	}
+	m, samples := l.sample(nil, prompt.Space.Model, prompt.Hashes)
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	v := m.begin(prompt.Space.BlockSize, now, now)
+	for _, s := range samples {
+		v.touch(s.key)
+	}
+}
+
+// sample returns a model's record, and appends a prompt's sampled blocks with no lock held.
+func (l *Ledger) sample(dst []sample, name string, hashes []kv.LocalHash) (*model, []sample) {
+	l.mu.Lock()
+	m := l.model(name)
+	level := m.history.level
+	l.mu.Unlock()
+	return m, appendSamples(dst, hashes, level)
+}
+
+func (m *model) begin(blockSize int, placed, now time.Time) visit {
+	return m.history.begin(m.capacity, blockSize, uint32(placed.UnixMilli()), uint32(now.UnixMilli()))
 }
 
 // KeepWorkers forgets the accounts of all other workers. Their tokens stay in their models'.

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"testing"
 
+	"github.com/stoker-llm/stoker/internal/bus/bustest"
 	"github.com/stoker-llm/stoker/internal/misses"
 	"github.com/stoker-llm/stoker/internal/mock"
 )
@@ -83,6 +84,25 @@ func TestARetriedOrMigratedRequestIsCountedOnce(t *testing.T) {
 		if len(shaky.seen()) != 2 || got.PromptTokens != 328 || got.Hit+got.FirstSeen+got.Evicted+got.Elsewhere+got.Mispredicted != 328 {
 			t.Errorf("%d attempts added %+v", len(shaky.seen()), got)
 		}
+	}
+}
+
+func TestAnotherRoutersPromptCountsAsSeen(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{})
+	routers := startReplicas(t, bustest.Start(t), 2, urls)
+	seed := 0
+	routers[1].await("a prompt to count as evicted", func() bool { // The first may outrun the other router's news.
+		seed++
+		body := chat(words(seed, 320))
+		routers[0].account(body)
+		routers[1].await("the store events", func() bool { return routers[1].cached(body, id(urls[0])).Device == 320 })
+		routers[0].do(http.MethodPost, urls[0]+"/reset_prefix_cache", nil)
+		routers[1].await("the reset", func() bool { return routers[1].cached(body, id(urls[0])).Device == 0 })
+		return routers[1].account(body).Evicted == 320
+	})
+	if got := routers[1].misses().PromptTokens; got != int64(seed)*328 {
+		t.Errorf("%d requests of its own came to %d tokens", seed, got)
 	}
 }
 
