@@ -57,7 +57,7 @@ func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 	defer c.oracle.Close()
 	c.rig, err = c.start(ctx, layout{
 		name: "chaos", engines: 4, routers: 2,
-		engineFlags: "--speedup 2 --coalesce 20ms --block-size 16 --cache-tokens 64k", routerFlags: "--stream-idle-timeout 2s --max-retries 3",
+		engineFlags: "--speedup 2 --coalesce 20ms --block-size 16 --cache-tokens 64k", routerFlags: "--stream-idle-timeout 2s",
 	})
 	if err != nil {
 		return nil, err
