@@ -43,7 +43,8 @@ type trial struct {
 	heap     []float64
 }
 
-// overload finds the peak goodput, and then offers three times that. Each trial starts a new router with no flags but its addresses.
+// overload finds the peak goodput, and then offers three times that. Each trial starts a
+// new router, whose prompt cache is small so that its filling is not taken for growth.
 func (s site) overload(ctx context.Context, seed uint64, length time.Duration) (rows []measure.Row, err error) {
 	var misses []error
 	for _, b := range bottlenecks {
@@ -80,7 +81,7 @@ func (s site) overload(ctx context.Context, seed uint64, length time.Duration) (
 
 // try offers one rate. Any outcome but a whole reply, or a 429 with Retry-After, is an error.
 func (s site) try(ctx context.Context, b bottleneck, seed uint64, rate float64, length time.Duration) (t trial, err error) {
-	r, err := s.start(ctx, layout{name: "overload", engines: 2, routers: 1, engineFlags: "--coalesce 100ms " + b.engineFlags})
+	r, err := s.start(ctx, layout{name: "overload", engines: 2, routers: 1, engineFlags: "--coalesce 100ms " + b.engineFlags, routerFlags: "--prompt-cache 1MiB"})
 	if err != nil {
 		return t, err
 	}
