@@ -1,6 +1,8 @@
 """The client's side of docs/store-protocol.md."""
 
+import functools
 import json
+import logging
 import mmap
 import os
 import select
@@ -24,6 +26,9 @@ PRESENT = 2**64 - 1
 HEADER = struct.Struct("<IIB")
 
 T = TypeVar("T")
+
+# vLLM configures only the loggers under its own name.
+log = logging.getLogger("vllm.stoker")
 
 
 class StoreError(Exception):
@@ -287,14 +292,23 @@ def _connect(path: str, timeout: float) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(timeout)
         connection.connect(path)
-        # Whoever listens chooses the bytes that the engine takes for its own cache.
         if (user := _listening_user(connection, path)) not in (0, os.geteuid()):
-            raise PermissionError(f"it belongs to user {user}; run the store as user {os.geteuid()}")
+            _warn_of_stranger(path, user)
     except OSError as error:
         if connection:
             connection.close()
         raise StoreError(f"cannot connect to {path}: {error.strerror or error}") from error
     return connection
+
+
+@functools.cache  # Once is enough, however often the engine reconnects.
+def _warn_of_stranger(path: str, user: int) -> None:
+    log.warning(
+        "Stoker: %s belongs to user %d, who chooses the bytes that this engine takes for its own cache; "
+        "unless that is your store's user, move the socket to a folder that only the store can write to",
+        path,
+        user,
+    )
 
 
 def _listening_user(connection: socket.socket, path: str) -> int:

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
-from .link import log
+from .client import log
 from .pages import Bytes
 
 # Small enough for the slack that vLLM leaves in GPU memory, and large enough to fill the bus.

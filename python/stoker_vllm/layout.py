@@ -18,9 +18,9 @@ from vllm.v1.kv_cache_interface import (
     UniformTypeKVCacheSpecs,
 )
 
+from .client import log
 from .cuda import CudaPages
 from .keys import digest
-from .link import log
 from .messages import Part
 from .pages import HostPages, Layers, Pages, merge
 from .weights import survey

@@ -1,13 +1,9 @@
 """Keeps a session open across restarts of the store."""
 
-import logging
 import threading
 import time
 
-from .client import Hello, Session, StoreError
-
-# vLLM configures only the loggers under its own name.
-log = logging.getLogger("vllm.stoker")
+from .client import Hello, Session, StoreError, log
 
 RETRY_SECONDS = 1.0
 STALLED_SECONDS = 1.0

@@ -4,8 +4,8 @@ import threading
 import time
 from collections import deque
 
-from .client import Memory, StoreError
-from .link import RETRY_SECONDS, log
+from .client import Memory, StoreError, log
+from .link import RETRY_SECONDS
 from .messages import Copied, Copy, Plan
 from .pages import Pages
 

@@ -46,7 +46,9 @@ def test_a_lack_of_descriptors_is_a_store_error(store: Store) -> None:
 
 
 @pytest.mark.skipif(not hasattr(socket, "SO_PEERCRED"), reason="needs Linux")
-def test_another_users_socket_is_told_nothing(store: Store, monkeypatch: pytest.MonkeyPatch) -> None:
+def test_another_users_socket_is_used_with_one_warning(
+    store: Store, monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
+) -> None:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(store.path)
         owner = os.geteuid() or 12345
@@ -59,14 +61,17 @@ def test_another_users_socket_is_told_nothing(store: Store, monkeypatch: pytest.
         else:
             listener.listen()
             monkeypatch.setattr(os, "geteuid", lambda: owner + 1)
-        for connect in lambda: Session(store.path, HELLO), lambda: Memory(store.path, "session"):
-            with pytest.raises(StoreError, match=f"belongs to user {owner}"):
-                connect()
-            with listener.accept()[0] as connection:
-                assert connection.recv(1) == b""
+        with monkeypatch.context() as as_owner:
+            as_owner.setattr(os, "geteuid", lambda: owner)
+            Session(store.path, HELLO).close()
+            listener.accept()[0].close()
+        assert not caplog.messages
 
-        monkeypatch.setattr(os, "geteuid", lambda: owner)
-        Session(store.path, HELLO).close()
+        for _ in range(2):
+            with closing(Session(store.path, HELLO)), listener.accept()[0] as connection:
+                assert connection.recv(1), "the greeting was not sent"
+        assert len(caplog.messages) == 1
+        assert f"belongs to user {owner}" in caplog.messages[0]
 
 
 def test_a_rank_keeps_its_dead_schedulers_leases(store: Store) -> None:
