@@ -11,6 +11,8 @@ const (
 	confirmWindow = 16
 	// eventSeconds is how long after a prefill its events are awaited, at least.
 	eventSeconds = 2
+	// lateSeconds is how long events that have missed that time may still show that they match.
+	lateSeconds = 60
 )
 
 // A prediction is a reservation's claim that its target will hold its prompt.
@@ -23,6 +25,23 @@ type prediction struct {
 	stored     int // Blocks of the prompt that events place on the target.
 	grew       bool
 	watchTimer timer
+}
+
+// A missRun is a run of served requests of which events confirmed nothing in time.
+// One of them is kept, to tell events that are late from those that do not match.
+type missRun struct {
+	misses   int
+	missed   *Reservation
+	missedAt float64
+	late     bool // Events confirmed the last one kept, after its time.
+}
+
+func (t *target) miss(res *Reservation) {
+	t.misses++
+	if now := t.worker.router.now; t.missed == nil || now > t.missedAt+lateSeconds {
+		t.late = t.late && t.missed == nil
+		t.missed, t.missedAt = res, now
+	}
 }
 
 // blind reports whether the target's events cannot be relied on.
@@ -61,9 +80,10 @@ func (res *Reservation) startTTL() {
 	}
 	res.watchTimer.fire = func() {
 		// Only a prefill that is known to be over can have been missed.
-		if res.decoding || res.released {
+		// Its events may have come while it was outside confirmWindow.
+		if (res.decoding || res.released) && !res.checkStored() {
 			if !res.grew {
-				res.target.misses++
+				res.target.miss(res)
 			}
 			res.unwatch()
 		}
@@ -94,17 +114,22 @@ func (res *Reservation) unwatch() {
 	}
 }
 
+// storedNow returns the blocks of the prompt that events place on the target.
+func (res *Reservation) storedNow() int {
+	return res.space.index.Overlap(res.target.source, res.prompt.Hashes[:res.prompt.Exact]).Device
+}
+
 // checkStored asks the index how much of a watched prompt has been stored. When
 // it is all there, it retires the prediction and returns true.
 func (res *Reservation) checkStored() bool {
 	t, exact := res.target, res.prompt.Exact
-	stored := res.space.index.Overlap(t.source, res.prompt.Hashes[:exact]).Device
+	stored := res.storedNow()
 	if stored > res.stored {
 		res.stored, res.grew = stored, true
 		if t.blind() {
 			t.dropPredictions()
 		}
-		t.misses = 0
+		t.missRun = missRun{}
 	}
 	if stored < exact {
 		return false
@@ -119,6 +144,9 @@ func (res *Reservation) checkStored() bool {
 // confirm follows up a batch of store events. It reports whether the target's
 // prefill is further on than it was.
 func (t *target) confirm() (progress bool) {
+	if t.missed != nil && t.missed.storedNow() > t.missed.stored {
+		t.missed, t.late = nil, true
+	}
 	var window [confirmWindow]*Reservation
 	for _, res := range window[:copy(window[:], t.watched)] {
 		if !res.watched {

@@ -174,3 +174,42 @@ func TestFaultHashMismatchIsFlaggedUntilEventsMatch(t *testing.T) {
 	equal(t, "flagged after a match", len(status.MismatchedRanks)+len(status.SilentRanks), 0)
 	equal(t, "predicted blocks", status.PredictedBlocks, 0)
 }
+
+func TestLateEventsAreNoMismatch(t *testing.T) {
+	f := newFleet(t, "", 1)
+	f.run(ask(text(99, 1600)))
+	serveUnheard := func(first int) {
+		for i := range missesIfHeard {
+			f.mustReserve(ask(text(first+i, 1600))).Release(f.clock, served)
+		}
+		f.pass(2 * testTTL)
+	}
+	serveUnheard(0)
+	for i := range missesIfHeard {
+		f.store(f.w[0], text(i, 1600))
+	}
+	equal(t, "flagged once the events have come", len(f.w[0].Status().MismatchedRanks), 0)
+
+	serveUnheard(100)
+	equal(t, "flagged while events are known to be late", len(f.w[0].Status().MismatchedRanks), 0)
+	f.pass(lateSeconds * time.Second)
+	serveUnheard(200)
+	equal(t, "flagged when they never come", len(f.w[0].Status().MismatchedRanks), 1)
+}
+
+func TestEventsOfManyRequestsInOneBatchAreNoMismatch(t *testing.T) {
+	f := newFleet(t, "", 1)
+	var batch []kv.Event
+	for i := range confirmWindow + missesIfHeard {
+		f.mustReserve(ask(text(i, 160))).Release(f.clock, served)
+		e := kv.Event{Source: kv.Source{Worker: f.w[0].IndexID()}, Kind: kv.Stored, Tier: kv.Device, Hashes: text(i, 160)}
+		for _, h := range kv.AppendSequence(nil, e.Hashes) {
+			e.Blocks = append(e.Blocks, kv.EngineHash(h))
+		}
+		batch = append(batch, e)
+	}
+	f.w[0].Apply(f.clock, batch)
+	f.pass(2 * testTTL)
+	equal(t, "flagged", len(f.w[0].Status().MismatchedRanks), 0)
+	equal(t, "routed by prediction", f.mustReserve(ask(text(99, 160))).Blind, false)
+}

@@ -44,7 +44,7 @@ type target struct {
 	// watched lists the requests whose blocks events have yet to confirm, oldest first.
 	watched []*Reservation
 	heard   bool // The rank has published an event.
-	misses  int  // Requests in a row of which events confirmed nothing.
+	missRun
 
 	wanted int // Waiters whose latest plan is this target.
 	shared int // Scratch: blocks of the prompt that running requests hold.
@@ -79,7 +79,7 @@ func (t *target) forget() {
 	t.space.index.RemoveRank(t.source)
 	t.space.predictions.RemoveRank(t.source)
 	t.boundPredictions()
-	t.misses = 0
+	t.missRun = missRun{}
 	for len(t.watched) > 0 {
 		t.watched[len(t.watched)-1].unwatch()
 	}

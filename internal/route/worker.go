@@ -216,7 +216,7 @@ func (w *Worker) Status() WorkerStatus {
 		status.HostBlocks, status.DiskBlocks = status.HostBlocks+host, status.DiskBlocks+disk
 		status.PredictedBlocks += w.space.predictions.Blocks(t.source)
 		switch {
-		case !w.config.Events || !t.blind():
+		case !w.config.Events || !t.blind() || t.late:
 		case t.heard:
 			status.MismatchedRanks = append(status.MismatchedRanks, t.source.Rank)
 		default:
