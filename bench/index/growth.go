@@ -168,10 +168,10 @@ func predict(workers int, finish func(*index.Predictions, index.Ticket)) float64
 
 func filledIndex(millions int) ([]figure, error) {
 	const workers = 128
-	conversations, heap := millions*1e6/ownBlocks, liveHeap()
+	conversations, heap := millions*1e6/ownBlocks, measure.LiveHeap()
 	x, spent := fill(workers, conversations)
 	entries := float64(x.Stats().Blocks)
-	heap = liveHeap() - heap
+	heap = measure.LiveHeap() - heap
 
 	const collections = 5
 	var before, after runtime.MemStats

@@ -38,7 +38,7 @@ type player func(mode) (outcome, error)
 // replay is the player for Stoker's index.
 func (sc *script) replay(m mode) (outcome, error) {
 	out := outcome{QueryNanos: make([]float64, 0, len(sc.steps))}
-	heap, x := liveHeap(), index.New(index.Config{})
+	heap, x := measure.LiveHeap(), index.New(index.Config{})
 	var s step
 	var events []kv.Event
 	var matches []index.Match
@@ -62,7 +62,7 @@ func (sc *script) replay(m mode) (outcome, error) {
 	}
 	out.CPUNanos = float64(measure.CPU() - cpu)
 	if m == countHeap {
-		out.HeapBytes = liveHeap() - heap
+		out.HeapBytes = measure.LiveHeap() - heap
 		runtime.KeepAlive(x)
 	}
 	return out, nil
@@ -73,14 +73,6 @@ func answer(matches []index.Match) (sum uint64) {
 		sum += answerTerm(matches[i].Worker, matches[i].Device)
 	}
 	return sum
-}
-
-func liveHeap() float64 {
-	runtime.GC()
-	runtime.GC() // What a sync.Pool holds takes two.
-	var stats runtime.MemStats
-	runtime.ReadMemStats(&stats)
-	return float64(stats.HeapAlloc)
 }
 
 // A peer is the process that replays a script against Dynamo's index.

@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"runtime/debug"
 	"time"
 
@@ -77,7 +76,7 @@ type cost struct {
 // withStore opens the folder, runs use, and then measures the heap.
 func withStore(dir string, use func(*store.Store, *store.Session) error) (c cost, err error) {
 	debug.FreeOSMemory()
-	before, start, cpu := liveHeap(), time.Now(), measure.CPU()
+	before, start, cpu := measure.LiveHeap(), time.Now(), measure.CPU()
 	folder, err := disk.LockFolder(dir)
 	if err != nil {
 		return c, err
@@ -95,15 +94,8 @@ func withStore(dir string, use func(*store.Store, *store.Session) error) (c cost
 	if status.InactiveBlocks < manyBlocks {
 		return c, fmt.Errorf("the disk has only %d blocks", status.InactiveBlocks)
 	}
-	c.heap = (liveHeap() - before) / float64(status.InactiveBlocks)
+	c.heap = (measure.LiveHeap() - before) / float64(status.InactiveBlocks)
 	return c, nil
-}
-
-func liveHeap() float64 {
-	var stats runtime.MemStats
-	runtime.GC()
-	runtime.ReadMemStats(&stats)
-	return float64(stats.HeapAlloc)
 }
 
 // dropFromPageCache asks fio, which knows how on every system.

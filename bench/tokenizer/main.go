@@ -72,13 +72,15 @@ func measureFamily(family string, corpora []corpus, withPeer bool) (rows []measu
 	var load, memory measure.Samples
 	ours, peer := make([]measure.Samples, len(corpora)), make([]measure.Samples, len(corpora))
 	for range measure.Runs {
-		heap, start := liveHeap(), measure.CPU()
+		debug.FreeOSMemory() // Each load and each run starts with nothing to collect or to return.
+		heap, start := measure.LiveHeap(), measure.CPU()
 		t, err := tokenizer.Load(os.DirFS(folder(family)))
 		if err != nil {
 			return nil, err
 		}
 		load = append(load, (measure.CPU() - start).Seconds())
-		memory = append(memory, (liveHeap()-heap)/1e6)
+		debug.FreeOSMemory()
+		memory = append(memory, (measure.LiveHeap()-heap)/1e6)
 		results := runOurs(t, corpora)
 		for i, c := range corpora {
 			ours[i] = append(ours[i], float64(c.bytes)/1e6/results[i].Seconds)
@@ -105,15 +107,6 @@ func measureFamily(family string, corpora []corpus, withPeer bool) (rows []measu
 		rows = append(rows, row)
 	}
 	return append(rows, measure.Alone(family+", load", "CPU s", load), measure.Alone(family+", heap", "MB", memory)), nil
-}
-
-// liveHeap also leaves the collector with nothing to do during what follows.
-func liveHeap() float64 {
-	runtime.GC() // A pool keeps its contents for one more cycle.
-	debug.FreeOSMemory()
-	var stats runtime.MemStats
-	runtime.ReadMemStats(&stats)
-	return float64(stats.HeapAlloc)
 }
 
 func runOurs(t *tokenizer.Tokenizer, corpora []corpus) []result {

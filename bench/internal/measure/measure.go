@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"syscall"
 	"text/tabwriter"
@@ -115,4 +116,13 @@ func CPU() time.Duration {
 	var usage syscall.Rusage
 	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // It fails only for a bad argument.
 	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
+// LiveHeap returns the bytes that this process's heap holds once its garbage is collected.
+func LiveHeap() float64 {
+	runtime.GC()
+	runtime.GC() // What a sync.Pool holds takes two.
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	return float64(stats.HeapAlloc)
 }
