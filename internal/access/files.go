@@ -36,10 +36,9 @@ type source struct {
 	flag  string
 	paths []string
 	// take adopts the texts, or changes nothing and returns an error.
-	take func(texts []string) error
-	// latest is the last reading, and judged the last that was taken or reported.
-	latest, judged reading
-	stale          bool
+	take   func(texts []string) error
+	change textfile.Change[reading]
+	stale  bool
 }
 
 type reading struct {
@@ -69,7 +68,7 @@ func (f *Files) follow(flag string, take func(texts []string) error, paths ...st
 	if err != nil {
 		return fmt.Errorf("%s: %w", flag, err)
 	}
-	s.latest, s.judged = now, now
+	s.change = textfile.Since(now)
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.sources = append(f.sources, s)
@@ -99,20 +98,15 @@ func (f *Files) all() []*source {
 	return slices.Clone(f.sources)
 }
 
-// refresh takes up a change once two readings in a row agree, so that it
-// passes over a file that is being written. It reports each change once.
+// refresh takes up and reports each change that has settled.
 func (f *Files) refresh(log *slog.Logger) {
 	for _, s := range f.all() {
 		now, err := s.read()
-		if now != s.latest {
-			s.latest = now
+		if !s.change.Settled(now) {
 			continue
 		}
-		if s.latest == s.judged {
-			continue
-		}
-		if s.judged = s.latest; err == nil {
-			err = s.take(s.judged.texts[:len(s.paths)])
+		if err == nil {
+			err = s.take(now.texts[:len(s.paths)])
 		}
 		f.mu.Lock()
 		s.stale = err != nil

@@ -40,8 +40,7 @@ func parseList(path, text string) ([]Entry, error) {
 type listFile struct {
 	path    string
 	entries []Entry
-	// latest is the last reading, and judged the last that was parsed or reported.
-	latest, judged reading
+	change  textfile.Change[reading]
 }
 
 type reading struct{ text, problem string }
@@ -52,7 +51,7 @@ func openList(path string) (*listFile, error) {
 		return nil, err
 	}
 	entries, err := parseList(path, text)
-	return &listFile{path: path, entries: entries, latest: reading{text: text}, judged: reading{text: text}}, err
+	return &listFile{path: path, entries: entries, change: textfile.Since(reading{text: text})}, err
 }
 
 // refresh takes up a change once two readings in a row agree, so that a file
@@ -64,11 +63,10 @@ func (f *listFile) refresh() (changed bool, err error) {
 	if err != nil {
 		now.problem = err.Error()
 	}
-	settled := now == f.latest
-	if f.latest = now; !settled || now == f.judged {
+	if !f.change.Settled(now) {
 		return false, nil
 	}
-	if f.judged = now; err != nil {
+	if err != nil {
 		return true, err
 	}
 	if strings.TrimSpace(text) == "" && len(f.entries) > 0 { // As a failed script leaves it.
