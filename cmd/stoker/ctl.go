@@ -1,29 +1,18 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"crypto/tls"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"net/http"
 	"net/url"
 	"os"
 	"slices"
-	"strconv"
 	"strings"
-	"text/tabwriter"
 	"time"
-	"unicode"
-	"unicode/utf8"
 
-	"github.com/tidwall/gjson"
-
-	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/store/control"
@@ -164,123 +153,10 @@ func resetBlocks(ctx context.Context, ctl *ctlCommand, request control.Request) 
 	return ctl.print(result, rows)
 }
 
-func (c *ctlCommand) askRouter(ctx context.Context, method, path string, body []byte, result any) error {
-	if c.Store != "" {
-		return errors.New("this needs a router's --admin, not --store")
-	}
-	return c.call(ctx, routerAdmin, method, path, body, result)
-}
-
-func (c *ctlCommand) askStore(ctx context.Context, request control.Request, result any) error {
-	if c.Store == "" {
-		method, path, body := request.HTTP()
-		return c.call(ctx, storeAdmin, method, path, body, result)
-	}
-	b, err := bus.Open(c.Bus, "stoker ctl", slog.New(slog.DiscardHandler))
-	if err != nil {
-		return err
-	}
-	defer b.Close()
-	ctx, cancel := context.WithTimeout(ctx, ctlTimeout)
-	defer cancel()
-	return control.Ask(ctx, b, c.Store, request, result)
-}
-
 // Validate is called by kong. A bus with no store must not leave a reset to the default admin port.
 func (c *ctlCommand) Validate() error {
 	if c.Bus.Enabled() && c.Store == "" && c.Admin == "" {
 		return errors.New("--bus needs --store, the name of the store to reach")
 	}
 	return nil
-}
-
-// call sends a request to --admin, or else to fallback, and reads the reply into result.
-func (c *ctlCommand) call(ctx context.Context, fallback, method, path string, body []byte, result any) error {
-	base := strings.TrimRight(cmp.Or(c.Admin, fallback), "/")
-	switch scheme, _, given := strings.Cut(base, "://"); {
-	case !given && c.AdminCA != "":
-		base = "https://" + base
-	case !given:
-		base = "http://" + base
-	case c.AdminCA != "" && !strings.EqualFold(scheme, "https"):
-		return errors.New("--admin-ca needs an https address in --admin")
-	}
-	client, err := c.client()
-	if err != nil {
-		return err
-	}
-	request, err := http.NewRequestWithContext(ctx, method, base+path, bytes.NewReader(body))
-	if err != nil {
-		return fmt.Errorf("--admin: %w", err)
-	}
-	request.Header.Set("Content-Type", "application/json")
-	if token := strings.TrimSpace(c.AdminToken); token != "" {
-		request.Header.Set("Authorization", "Bearer "+token)
-	}
-	response, err := client.Do(request)
-	if failure, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return fmt.Errorf("the admin port's certificate is not trusted (see --admin-ca): %s", printable(failure.Err.Error()))
-	}
-	if err != nil {
-		return fmt.Errorf("no answer from the admin port (set it with --admin): %w", err)
-	}
-	defer response.Body.Close()
-	reply, err := io.ReadAll(io.LimitReader(response.Body, maxCtlBytes))
-	switch {
-	case err != nil:
-		return err
-	case response.StatusCode/100 != 2:
-		message := cmp.Or(gjson.GetBytes(reply, "error.message").Str, base+path+" answered "+response.Status)
-		return &control.Error{Status: response.StatusCode, Message: printable(message)}
-	case json.Unmarshal(reply, result) != nil:
-		return fmt.Errorf("%s is not the admin port of a router or a store", base)
-	}
-	return nil
-}
-
-// client returns one that trusts --admin-ca. It follows no redirect, which could take the token elsewhere.
-func (c *ctlCommand) client() (*http.Client, error) {
-	transport := &http.Transport{Proxy: http.ProxyFromEnvironment, DisableKeepAlives: true}
-	if c.AdminCA != "" {
-		roots, err := access.ReadCAs(c.AdminCA)
-		if err != nil {
-			return nil, fmt.Errorf("--admin-ca: %w", err)
-		}
-		transport.TLSClientConfig = &tls.Config{RootCAs: roots}
-	}
-	return &http.Client{
-		Transport: transport, Timeout: ctlTimeout,
-		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-	}, nil
-}
-
-// print writes the reply for --json, and else the tables that have rows.
-func (c *ctlCommand) print(reply any, tables ...[][]any) error {
-	out := cmp.Or[io.Writer](c.out, os.Stdout)
-	if c.JSON {
-		return json.NewEncoder(out).Encode(reply)
-	}
-	table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-	for i, rows := range tables {
-		if i > 0 && len(rows) > 0 {
-			fmt.Fprintln(table)
-		}
-		for _, row := range rows {
-			cells := make([]string, len(row))
-			for i, cell := range row {
-				cells[i] = printable(fmt.Sprint(cell))
-			}
-			fmt.Fprintln(table, strings.Join(cells, "\t"))
-		}
-	}
-	return table.Flush()
-}
-
-// printable keeps a name that an engine chose from breaking the table, driving
-// the terminal or turning the text's direction.
-func printable(text string) string {
-	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsGraphic(r) }) || !utf8.ValidString(text) {
-		return strconv.Quote(text)
-	}
-	return text
 }

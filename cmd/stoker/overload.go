@@ -34,10 +34,6 @@ func (c *overloadFlags) apply(_ context.Context, config *server.Config) error {
 	return nil
 }
 
-func (c *overloadFlags) shutDown(router *server.Server, log *slog.Logger) {
-	drainWithin(c.ShutdownGrace, router.Shutdown, log)
-}
-
 // drainWithin gives drain the grace to see requests to their end.
 func drainWithin(grace time.Duration, drain func(context.Context) (finished bool), log *slog.Logger) {
 	log.Info("draining", "grace", grace)

@@ -16,6 +16,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/activity"
 	"github.com/stoker-llm/stoker/internal/diagnose"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/openapi"
 	"github.com/stoker-llm/stoker/internal/trace"
 )
 
@@ -43,8 +44,9 @@ func (a admin) resources() []resource {
 	own := []resource{
 		{"POST /explain", handler(a.explain)},
 		{"GET /metrics", promhttp.HandlerFor(a.Metrics, promhttp.HandlerOpts{})},
+		{"GET /openapi.json", openapi.Router},
 	}
-	return slices.Concat(own, a.workerRoutes(), a.missRoutes(), a.dashboardRoutes(), a.openAPIRoutes())
+	return slices.Concat(own, a.workerRoutes(), a.missRoutes(), a.dashboardRoutes())
 }
 
 // Patterns lists the routes, each as a method and a path.

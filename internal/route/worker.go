@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/stoker-llm/stoker/index"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -181,55 +180,6 @@ func (w *Worker) ReportLoad(now time.Time, load Load) {
 	w.router.serveAndUnlock()
 }
 
-// A WorkerStatus is a snapshot of a worker, summed over its ranks.
-type WorkerStatus struct {
-	Routable bool
-	// InFlight counts this router's reservations that are not yet released, Mirrored
-	// those of other routers, and Foreign the further requests that the engine reports.
-	InFlight, Mirrored, Foreign    int
-	IndexedBlocks, PredictedBlocks int
-	// HostBlocks and DiskBlocks are those of IndexedBlocks that are not on the device.
-	HostBlocks, DiskBlocks int
-	// SilentRanks lists the ranks that should publish events, have served
-	// requests, and have published nothing. MismatchedRanks lists those whose
-	// events keep failing to match the prompts sent to them, which points to a
-	// wrong tokenizer or template. Both kinds are routed by prediction.
-	SilentRanks, MismatchedRanks []uint32
-	// PrefillTokensPerSecond and DecodeTokensPerSecond are the learned speeds
-	// of one request of 4,096 tokens on an idle rank, or 0 before anything is learned.
-	PrefillTokensPerSecond, DecodeTokensPerSecond float64
-}
-
-// Status returns a snapshot of the worker.
-func (w *Worker) Status() WorkerStatus {
-	w.router.mu.Lock()
-	defer w.router.mu.Unlock()
-	status := WorkerStatus{Routable: w.standing.Routable, InFlight: w.inFlight - w.mirrored, Mirrored: w.mirrored}
-	if w.removed {
-		return status
-	}
-	const typicalPrompt = 4096
-	for _, t := range w.ranks {
-		status.Foreign += t.foreign
-		status.IndexedBlocks += w.space.index.Blocks(t.source)
-		host, disk := w.space.index.Offloaded(t.source)
-		status.HostBlocks, status.DiskBlocks = status.HostBlocks+host, status.DiskBlocks+disk
-		status.PredictedBlocks += w.space.predictions.Blocks(t.source)
-		switch {
-		case !w.config.Events || !t.blind() || t.late:
-		case t.heard:
-			status.MismatchedRanks = append(status.MismatchedRanks, t.source.Rank)
-		default:
-			status.SilentRanks = append(status.SilentRanks, t.source.Rank)
-		}
-		if m := &w.space.speed; m.samples > 0 {
-			status.PrefillTokensPerSecond += typicalPrompt / (m.prefill(0, typicalPrompt) * t.prefillPace.factor * float64(len(w.ranks)))
-			status.DecodeTokensPerSecond += 1 / (m.time(usage{perStep: 1, perStepContext: typicalPrompt}) * t.decodePace.factor * float64(len(w.ranks)))
-		}
-	}
-	return status
-}
-
 // rank returns the target for a rank, or nil when there is none.
 func (w *Worker) rank(rank uint32) *target {
 	if w.removed || uint64(rank) >= uint64(len(w.ranks)) {
@@ -318,33 +268,4 @@ func (w *Worker) setModels(models []string) {
 func (w *Worker) serves(model string) bool {
 	_, found := slices.BinarySearch(w.config.Models, model)
 	return found
-}
-
-// A space holds what the workers of one Space share.
-type space struct {
-	key         Space
-	workers     []*Worker
-	index       *index.Index
-	predictions *index.Predictions
-	// running holds the prompts of the requests in flight, to count the blocks
-	// that they pin only once.
-	running  *index.Predictions
-	speed    speedModel
-	traffic  traffic
-	crowding crowding
-	// strictUntil is when the overload of a pool with workers here will end.
-	strictUntil float64
-
-	prompt Prompt // Scratch: the prompt being placed.
-}
-
-func newSpace(key Space, config Config) *space {
-	return &space{
-		key:         key,
-		index:       index.New(index.Config{MaxBlocks: config.MaxIndexBlocks}),
-		predictions: index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
-		running:     index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
-		speed:       newSpeedModel(),
-		traffic:     traffic{outputTokens: 256, seconds: 4, price: 1 + basePrice},
-	}
 }

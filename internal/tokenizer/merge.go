@@ -26,12 +26,6 @@ type merger struct {
 // A part is a token in a linked list, at the index of its first symbol.
 type part struct{ id, prev, next uint32 }
 
-// appendWord appends the tokens that merging makes of word.
-func (m *merger) appendWord(dst []uint32, rules *merges, word []byte) []uint32 {
-	m.symbols = rules.appendSymbols(m.symbols[:0], word)
-	return m.appendMerged(dst, rules)
-}
-
 // appendMerged appends the tokens that merging makes of m.symbols.
 func (m *merger) appendMerged(dst []uint32, rules *merges) []uint32 {
 	switch n := len(m.symbols); {

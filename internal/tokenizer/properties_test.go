@@ -79,7 +79,8 @@ func TestShortcutsChangeNoID(t *testing.T) {
 			for parts, i := m.merge(&plain, symbols), uint32(0); int(i) < len(parts); i = parts[i].next {
 				want = append(want, parts[i].id)
 			}
-			checkIDs(t, tok, string(word), m.appendWord(nil, tok.merges, word), want)
+			m.symbols = tok.merges.appendSymbols(nil, word)
+			checkIDs(t, tok, string(word), m.appendMerged(nil, tok.merges), want)
 
 			symbols = symbols[:min(len(symbols), maxBatchSymbols)]
 			batch.count, m.symbols = 0, symbols

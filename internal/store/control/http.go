@@ -2,14 +2,12 @@ package control
 
 import (
 	"bytes"
-	"context"
 	"encoding/json/jsontext"
 	"encoding/json/v2"
 	"errors"
 	"io"
 	"maps"
 	"net/http"
-	"net/url"
 	"slices"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -17,7 +15,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/stoker-llm/stoker/internal/openapi"
-	"github.com/stoker-llm/stoker/kv"
 )
 
 // maxBody bounds a request. It holds some 180,000 hashes.
@@ -53,70 +50,6 @@ func (c *Controller) routes(metrics prometheus.Gatherer) map[string]http.Handler
 
 // Patterns lists the routes of Handler, each as a method and a path.
 func Patterns() []string { return slices.Sorted(maps.Keys(new(Controller).routes(nil))) }
-
-// The operations.
-const (
-	OpStatus = "status"
-	OpReset  = "reset"
-)
-
-// A Request is one operation, as it comes over HTTP or the bus. With no Tier it
-// is for every pool, and with no SequenceHashes for the whole of a pool.
-type Request struct {
-	Operation      string `json:"operation"`
-	Tier           string `json:"tier,omitzero"`
-	Worker         string `json:"worker,omitzero"`
-	SequenceHashes Hashes `json:"sequence_hashes,omitzero"`
-}
-
-// HTTP returns the request as the admin port takes it.
-func (r Request) HTTP() (method, path string, body []byte) {
-	method, path = http.MethodGet, "/pools"
-	if r.Tier != "" {
-		path += "/" + url.PathEscape(r.Tier)
-	}
-	if r.Operation == OpReset {
-		method, path = http.MethodPost, path+"/reset"
-	}
-	if r.Worker != "" {
-		path += "?worker=" + url.QueryEscape(r.Worker)
-	}
-	if r.SequenceHashes != nil {
-		body = encode(map[string][]Hash{"sequence_hashes": r.SequenceHashes})
-	}
-	return method, path, body
-}
-
-// A PoolList is the status of every pool.
-type PoolList struct {
-	Pools []Pool `json:"pools"`
-}
-
-// Do returns a PoolList, a Pool, a PoolsReset or a BlocksReset.
-func (c *Controller) Do(ctx context.Context, r Request) (any, error) {
-	switch {
-	case r.Operation != OpStatus && r.Operation != OpReset:
-		return nil, refuse(http.StatusBadRequest, "there is no operation %.40q: want status or reset", r.Operation)
-	case r.Tier == "" && (r.SequenceHashes != nil || r.Worker != ""):
-		return nil, refuse(http.StatusBadRequest, "sequence hashes and a worker need a tier")
-	case r.Tier == "" && r.Operation == OpStatus:
-		return PoolList{c.Pools(ctx)}, nil
-	case r.Tier == "":
-		return c.ResetAll(ctx)
-	}
-	tier, err := ParseTier(r.Tier)
-	switch {
-	case err != nil:
-		return nil, err
-	case r.Operation == OpStatus:
-		return c.Status(ctx, tier, r.Worker)
-	case r.Worker != "" && tier != kv.Device:
-		return nil, refuse(http.StatusBadRequest, "all engines share the %s pool, so it cannot be reset for one worker", tier)
-	case r.SequenceHashes == nil:
-		return c.Reset(ctx, tier, r.Worker)
-	}
-	return c.ResetBlocks(ctx, tier, r.Worker, r.SequenceHashes)
-}
 
 func (c *Controller) route(operation string) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {

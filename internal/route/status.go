@@ -1,0 +1,50 @@
+package route
+
+// A WorkerStatus is a snapshot of a worker, summed over its ranks.
+type WorkerStatus struct {
+	Routable bool
+	// InFlight counts this router's reservations that are not yet released, Mirrored
+	// those of other routers, and Foreign the further requests that the engine reports.
+	InFlight, Mirrored, Foreign    int
+	IndexedBlocks, PredictedBlocks int
+	// HostBlocks and DiskBlocks are those of IndexedBlocks that are not on the device.
+	HostBlocks, DiskBlocks int
+	// SilentRanks lists the ranks that should publish events, have served
+	// requests, and have published nothing. MismatchedRanks lists those whose
+	// events keep failing to match the prompts sent to them, which points to a
+	// wrong tokenizer or template. Both kinds are routed by prediction.
+	SilentRanks, MismatchedRanks []uint32
+	// PrefillTokensPerSecond and DecodeTokensPerSecond are the learned speeds
+	// of one request of 4,096 tokens on an idle rank, or 0 before anything is learned.
+	PrefillTokensPerSecond, DecodeTokensPerSecond float64
+}
+
+// Status returns a snapshot of the worker.
+func (w *Worker) Status() WorkerStatus {
+	w.router.mu.Lock()
+	defer w.router.mu.Unlock()
+	status := WorkerStatus{Routable: w.standing.Routable, InFlight: w.inFlight - w.mirrored, Mirrored: w.mirrored}
+	if w.removed {
+		return status
+	}
+	const typicalPrompt = 4096
+	for _, t := range w.ranks {
+		status.Foreign += t.foreign
+		status.IndexedBlocks += w.space.index.Blocks(t.source)
+		host, disk := w.space.index.Offloaded(t.source)
+		status.HostBlocks, status.DiskBlocks = status.HostBlocks+host, status.DiskBlocks+disk
+		status.PredictedBlocks += w.space.predictions.Blocks(t.source)
+		switch {
+		case !w.config.Events || !t.blind() || t.late:
+		case t.heard:
+			status.MismatchedRanks = append(status.MismatchedRanks, t.source.Rank)
+		default:
+			status.SilentRanks = append(status.SilentRanks, t.source.Rank)
+		}
+		if m := &w.space.speed; m.samples > 0 {
+			status.PrefillTokensPerSecond += typicalPrompt / (m.prefill(0, typicalPrompt) * t.prefillPace.factor * float64(len(w.ranks)))
+			status.DecodeTokensPerSecond += 1 / (m.time(usage{perStep: 1, perStepContext: typicalPrompt}) * t.decodePace.factor * float64(len(w.ranks)))
+		}
+	}
+	return status
+}
