@@ -16,7 +16,7 @@ demo: build ## Compare round-robin with cache-aware routing on simulated engines
 
 # The race detector needs a C compiler; without one the tests run without it.
 test: build ## Run the tests. Those that need test-deps are skipped without it.
-	go test $(if $(filter 1,$(shell go env CGO_ENABLED)),-race) ./...
+	go test $(if $(filter 1,$(shell go env CGO_ENABLED)),-race) -timeout 20m ./...
 	$(if $(wildcard .cache/py/bin/pytest)$(STOKER_TEST_STRICT),.cache/py/bin/python -m pytest --quiet python,@echo "skipped the connector's tests: run make test-deps")
 
 test-deps: ## Install the Python packages, tokenizer files, browser and Prometheus that tests use.

@@ -37,7 +37,9 @@ func (c *ctlStatus) Run(ctx context.Context, ctl *ctlCommand) error {
 		}
 	}
 	var list control.PoolList
-	if err := ctl.askStore(ctx, request, &list); err != nil {
+	if err := ctl.askStore(ctx, request, &list); isNotFound(err) && c.Worker == "" {
+		return errors.New("--admin is not the admin port of a router or a store; a router's is 127.0.0.1:8081 by default")
+	} else if err != nil {
 		return err
 	}
 	return ctl.print(list, poolRows(list.Pools...))

@@ -46,10 +46,10 @@ type serveCommand struct {
 	MaxPredictedBlocks int           `placeholder:"N" help:"Cap on the blocks in each model's predictions."`
 	PromptCache        byteSize      `default:"64MiB" help:"Memory for the hashes of recent prompts, which saves tokenizing a history again."`
 	StreamIdleTimeout  time.Duration `default:"2m" help:"End a stream that has begun to give tokens and then stalls this long; 0 means never."`
-	MaxRetries         int           `default:"3" placeholder:"N" help:"Further workers to try for a request that fails with no new text; 0 switches retries off."`
-	RetryBudget        float64       `default:"0.2" placeholder:"SHARE" help:"Most retries, as a share of requests, beyond those that one dying engine needs."`
-	MaxMigrations      int           `default:"8" placeholder:"N" help:"Times that one stream may be continued on another worker; 0 switches migration off."`
-	UsageSample        int           `default:"16" placeholder:"N" help:"Ask for usage on one in N streams that do not, to check the hit rate; 0 means never."`
+	MaxRetries         int           `default:"3" help:"Further workers to try for a request that fails with no new text; 0 switches retries off."`
+	RetryBudget        float64       `default:"0.2" help:"Most retries, as a share of requests, beyond those that one dying engine needs."`
+	MaxMigrations      int           `default:"8" help:"Times that one stream may be continued on another worker; 0 switches migration off."`
+	UsageSample        int           `default:"16" help:"Ask for usage on one in N streams that do not, to check the hit rate; 0 means never."`
 
 	Access    accessFlags    `embed:""`
 	Overload  overloadFlags  `embed:""`

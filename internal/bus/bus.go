@@ -87,7 +87,10 @@ func Open(cfg Config, name string, log *slog.Logger) (*Bus, error) {
 
 func (b *Bus) options() []nats.Option {
 	unreachable := func(_ *nats.Conn, err error) {
-		if err != nil {
+		switch {
+		case errors.Is(err, nats.ErrAuthorization):
+			b.warn("the bus refuses the credentials in --bus; still trying", "error", err)
+		case err != nil:
 			b.warn("the bus is unreachable; still trying", "error", err)
 		}
 	}

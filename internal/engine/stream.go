@@ -139,10 +139,14 @@ func (s *Stream) Run(ctx context.Context) {
 			}
 		}
 		s.count(func(n *StreamStats) { n.Connected, n.Problem = false, err.Error() })
-		if !reported {
-			reported = true
+		switch {
+		case reported:
+		case lost.IsZero():
 			s.warn("cache events are not arriving; still trying", "error", err, "hint", s.hint(err))
+		default: // The address has worked, so it needs no hint.
+			s.warn("cache events are not arriving; still trying", "error", err)
 		}
+		reported = true
 	}
 	s.count(func(n *StreamStats) { n.Connected = false })
 }

@@ -60,7 +60,7 @@ func (c *client) findModel(ctx context.Context) error {
 	}
 	defer reply.Body.Close()
 	if reply.StatusCode == http.StatusUnauthorized {
-		return fmt.Errorf("the API key is missing or wrong: %w", refusal(reply))
+		return fmt.Errorf("--api-key: %w", refusal(reply))
 	}
 	list, _ := io.ReadAll(io.LimitReader(reply.Body, maxReplyBytes)) // A broken list names no model.
 	if c.model = cmp.Or(c.model, gjson.GetBytes(list, "data.0.id").Str); c.model == "" {

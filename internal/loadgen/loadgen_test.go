@@ -160,7 +160,7 @@ func TestBadEndpoints(t *testing.T) {
 		}
 	}
 	check("ftp://"+engine.Config().Listen, "not an HTTP URL")
-	check(engine.URL(), "API key is missing")
+	check(engine.URL(), "--api-key: status 401")
 	check(engine.URL()+"/elsewhere", "lists no model")
 	engine.Close()
 	check(engine.URL(), "connection refused")

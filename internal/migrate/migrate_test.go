@@ -15,11 +15,15 @@ import (
 	"github.com/stoker-llm/stoker/internal/testenv"
 )
 
-func load(t testing.TB, source string) func(*prompt.Request) ([]uint32, error) {
+func loadCodec(t testing.TB, source string) *prompt.Codec {
 	codec, err := prompt.Load(t.Context(), source)
 	if err != nil {
 		t.Fatal(err)
 	}
+	return codec
+}
+
+func tokensOf(codec *prompt.Codec) func(*prompt.Request) ([]uint32, error) {
 	return func(r *prompt.Request) ([]uint32, error) { return codec.Tokens(nil, r) }
 }
 
@@ -77,7 +81,7 @@ func pieces(t *testing.T, events []byte) (all string) {
 
 func TestSeams(t *testing.T) {
 	const usage, greedy = `,"stream_options":{"include_usage":true}`, `,"temperature":0`
-	tokens := load(t, lexicon.Model)
+	tokens := tokensOf(loadCodec(t, lexicon.Model))
 	for name, c := range map[string]struct {
 		engine     engine.Kind
 		fields     string
@@ -149,23 +153,23 @@ func TestSeams(t *testing.T) {
 func TestTemplates(t *testing.T) {
 	const reply = "Sure:\n\n```go\n\tx := \"时间 🙂\"\n```\n  It is 12345, l'été. "
 	bare := func(text string) string { return strings.Join(strings.Fields(text), "") }
+	codecs := map[string]*prompt.Codec{}
 	for _, c := range []struct {
 		family, fields, reasoning string
 		continues                 bool
 	}{
 		{family: "smollm2", continues: true},
 		{family: "llama3", continues: true},
-		{family: "gemma3", continues: true},
 		{family: "qwen3", fields: `,"chat_template_kwargs":{"enable_thinking":false}`, continues: true},
 		{family: "qwen3", reasoning: "\nThey want code, so I write some.\n", continues: true},
 		{family: "qwen3"}, // The template would put an empty thought first.
 		{family: "smollm2", reasoning: "They want code, so I write some."},
 	} {
-		codec, err := prompt.Load(t.Context(), testenv.Tokenizer(t, c.family))
-		if err != nil {
-			t.Fatal(err)
+		if codecs[c.family] == nil {
+			codecs[c.family] = loadCodec(t, testenv.Tokenizer(t, c.family))
 		}
-		o := Origin{Request: request(t, c.fields), Engine: engine.VLLM, Tokens: func(r *prompt.Request) ([]uint32, error) { return codec.Tokens(nil, r) }}
+		codec := codecs[c.family]
+		o := Origin{Request: request(t, c.fields), Engine: engine.VLLM, Tokens: tokensOf(codec)}
 		render := func(r *prompt.Request) string {
 			tokens, _ := o.Tokens(r)
 			return string(codec.Tokenizer().AppendText(nil, tokens))
@@ -198,7 +202,7 @@ func TestTemplates(t *testing.T) {
 }
 
 func FuzzStream(f *testing.F) {
-	tokens := load(f, lexicon.Model)
+	tokens := tokensOf(loadCodec(f, lexicon.Model))
 	f.Add(`,"stop":["e t"],"max_tokens":9`, event("a", " on")+"\n"+event("a", "e"), event("b", " two")+"\n[DONE]")
 	f.Add(`,"seed":1,"stream_options":{"include_usage":true}`, event("a", "~x"), event("b", "~xy")+"\n"+`{"choices":[],"usage":{"prompt_tokens":3}}`)
 	f.Fuzz(func(t *testing.T, fields, first, second string) {

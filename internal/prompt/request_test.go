@@ -17,7 +17,7 @@ func TestParseCopiesItsFields(t *testing.T) {
 		{API: Chat, Model: "mé", Stream: true, IncludeUsage: true, MaxTokens: 6, Choices: 3, Salt: "s"},
 		{API: Messages, Model: "mé", Stream: true, IncludeUsage: true, MaxTokens: 5, Choices: 3, Salt: "s"},
 		{API: Responses, Model: "mé", Stream: true, IncludeUsage: true, MaxTokens: 1 << 30, Choices: 3, Salt: "s", PreviousResponseID: "p"},
-		{API: Other, Model: "mé", Choices: 1},
+		{API: Other, Model: "mé", Choices: 1, Salt: "s"},
 	} {
 		buffer := []byte(body)
 		got := *must(Parse(want.API, buffer))

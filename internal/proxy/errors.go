@@ -38,7 +38,10 @@ var errHungUp = fail(statusHungUp, "client_closed_request", "the client hung up"
 // routingFailure says why a request found no worker.
 func routingFailure(err error, req *route.Request) *failure {
 	if full, ok := errors.AsType[*route.QueueFullError](err); ok {
-		f := fail(http.StatusTooManyRequests, "queue_full", "every worker is busy and the router's queue is full")
+		f := fail(http.StatusTooManyRequests, "queue_full", "every worker is busy and the router's queue is full (--max-queue)")
+		if full.Overloaded {
+			f.message = "the fleet is overloaded, and the request would not be served in time (--slo-ttft)"
+		}
 		f.retryAfter = max(full.RetryAfter, time.Second)
 		return f
 	}

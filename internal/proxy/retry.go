@@ -102,10 +102,13 @@ func (x *exchange) permit(s *setback) bool {
 	if s.midStream {
 		return x.migrations < x.MaxMigrations && x.fruitless <= max(x.MaxRetries, 1)
 	}
-	if x.fruitless > x.MaxRetries {
-		return false
-	}
-	if !x.budget.spend(time.Now()) {
+	s.costly = true
+	return x.fruitless <= x.MaxRetries
+}
+
+// afford spends from the budget, once there is a worker to spend it on.
+func (x *exchange) afford(s *setback) bool {
+	if s.costly && !x.budget.spend(time.Now()) {
 		x.recoveries.refused.Inc()
 		return false
 	}
@@ -121,7 +124,8 @@ func (x *exchange) move(req *route.Request, s *setback) bool {
 		if err != nil {
 			return false
 		}
-		if x.worthTrying(worker, s) {
+		worth := x.worthTrying(worker, s)
+		if worth && x.afford(s) {
 			x.countMove(s)
 			x.reservation, x.worker, x.reader = reservation, worker, newReplyReader(x.api)
 			if x.transcript != nil {
@@ -130,7 +134,7 @@ func (x *exchange) move(req *route.Request, s *setback) bool {
 			return true
 		}
 		reservation.Release(time.Now(), route.Outcome{CachedTokens: -1})
-		if slices.Contains(x.avoid, worker.ID) { // There is no other.
+		if worth || slices.Contains(x.avoid, worker.ID) { // The budget is spent, or there is no other.
 			return false
 		}
 		x.avoid = append(slices.Clip(x.avoid), worker.ID)

@@ -24,6 +24,7 @@ type setback struct {
 	refusal   *refusal // Set if the engine answered with an error status.
 	words     []byte   // Set if it sent an error event.
 	midStream bool     // It came after new text.
+	costly    bool     // A retry comes out of the budget.
 }
 
 // drained reports whether the router itself closed the connection, at the end of a worker's grace.
