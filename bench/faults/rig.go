@@ -140,7 +140,8 @@ func (r *rig) awaitReady(ctx context.Context, engines ...*process) error {
 		for _, engine := range engines {
 			if err := await(ctx, router.name+" to find "+engine.name+" ready", func() bool {
 				w := router.worker(ctx, engine)
-				return w.Get("state").Str == "ready" && !w.Get("silent").Bool()
+				// An ejected engine is left too: it gets the requests that no other can serve.
+				return (w.Get("state").Str == "ready" || w.Get("state").Str == "ejected") && !w.Get("silent").Bool()
 			}); err != nil {
 				return err
 			}

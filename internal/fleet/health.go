@@ -86,19 +86,17 @@ func (w *Worker) eject(now time.Time, cause error) {
 		w.doublings = 0
 	}
 	term := (firstEjection * poll) << w.doublings
-	w.doublings = min(w.doublings+1, maxDoublings)
 	w.ejections++
 	w.state, w.offence = Ejected, fmt.Sprintf("it fails requests that other workers serve, and is out for %v: %v", term, cause)
 	w.log.Warn("worker ejected, because it fails requests that others serve", "for", term, "error", cause)
 	ejection := w.ejections
-	w.fleet.tasks.Go(func() {
-		if sleep(w.ctx, term, nil) {
-			w.change(func() {
-				if w.state == Ejected && w.ejections == ejection {
-					w.state = Ready
-				}
-			})
-		}
+	time.AfterFunc(term, func() {
+		w.change(func() {
+			// An ejection that a restart cut short was the dead process's, and makes the next no longer.
+			if w.state == Ejected && w.ejections == ejection && w.ctx.Err() == nil {
+				w.state, w.doublings = Ready, min(w.doublings+1, maxDoublings)
+			}
+		})
 	})
 }
 

@@ -89,7 +89,7 @@ func (x *exchange) interrupted() *failure {
 
 func (p *Proxy) health(w http.ResponseWriter, _ *http.Request) {
 	switch {
-	case p.draining.unready.Load():
+	case p.unready.Load():
 		w.Header().Set("Connection", "close")
 		errShuttingDown.write(w, openAI)
 	case !p.Fleet.Ready():

@@ -70,6 +70,20 @@ func TestAWorkerThatFailsRequestsIsEjectedAndComesBack(t *testing.T) {
 	r.await("it to serve again", func() bool { return r.ok(chatPath, plainRequest).worker() == id(sick.url) })
 }
 
+func TestAnEjectionThatIsCutShortMakesTheNextNoLonger(t *testing.T) {
+	t.Parallel()
+	patients, urls := startPatients(t, 3)
+	r := start(t, urls, func(c *server.Config) { c.Fleet.PollInterval = time.Second })
+	worker := r.Fleet.Worker(id(patients[0].url))
+	patients[0].broken.Store(true)
+	r.sendUntil("an ejection", func() bool { return r.workers()[worker.ID].Ejections == 1 })
+	worker.Unreachable(io.EOF) // As when it restarts.
+	r.sendUntil("another", func() bool { return r.workers()[worker.ID].Ejections == 2 })
+	if n := strings.Count(r.log.String(), "for=5s"); n != 2 {
+		t.Errorf("%d of the two ejections were of the first length", n)
+	}
+}
+
 func TestPoisonRequestsDoNotEjectTheFleet(t *testing.T) {
 	t.Parallel()
 	_, urls := startPatients(t, 4)

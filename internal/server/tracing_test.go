@@ -68,9 +68,10 @@ func (c *collector) await(r *rig, n int) (servers, clients []*tracepb.Span) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, span := range c.spans {
-		if span.Kind == tracepb.Span_SPAN_KIND_SERVER {
+		switch span.Kind {
+		case tracepb.Span_SPAN_KIND_SERVER:
 			servers = append(servers, span)
-		} else if span.Kind == tracepb.Span_SPAN_KIND_CLIENT {
+		case tracepb.Span_SPAN_KIND_CLIENT:
 			clients = append(clients, span)
 		}
 	}
