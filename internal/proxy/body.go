@@ -100,7 +100,7 @@ func (m *meter) Read(b []byte) (int, error) {
 func (m *meter) release() { m.proxy.bodyBytes.Add(-m.bytes) }
 
 // readBody reads a request's whole body through its meter. The caller frees it.
-func (p *Proxy) readBody(_ http.ResponseWriter, r *http.Request, metered *meter) (*buffer, *failure) {
+func (p *Proxy) readBody(r *http.Request, metered *meter) (*buffer, *failure) {
 	if r.ContentLength > p.MaxBody {
 		return nil, p.tooLarge()
 	}

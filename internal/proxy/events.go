@@ -34,7 +34,7 @@ func (x *exchange) sift(events []byte) ([]byte, *setback) {
 		switch {
 		case x.hides(data):
 			continue
-		case stitching && !isError(data) && !x.reader.failed:
+		case stitching && !x.reader.failed:
 			var err error
 			if out, err = x.transcript.Stitch(out, data); err != nil {
 				return out, &setback{cause: err}

@@ -98,7 +98,7 @@ func (x *exchange) accept() (f *failure) {
 		return fail(http.StatusLoopDetected, "loop", "the router is among its own workers")
 	}
 	x.metered = meter{Reader: x.r.Body, proxy: x.Proxy}
-	if x.body, f = x.readBody(x.w, x.r, &x.metered); f != nil {
+	if x.body, f = x.readBody(x.r, &x.metered); f != nil {
 		return f
 	}
 	response := x.r.PathValue("response")

@@ -11,14 +11,11 @@ import (
 
 var errModelGone = errors.New("no worker serves the model now")
 
-// parse reads the body again. Its index is not kept while a stream runs.
-func (x *exchange) parse() (*prompt.Request, error) { return prompt.Parse(x.api, x.body.data) }
-
 // resume returns the request that goes on with the stream. If the client already
 // has all its text, resume closes the stream and returns migrate.ErrEnded.
 func (x *exchange) resume() (*route.Request, []byte, error) {
 	ctx := x.r.Context()
-	parsed, err := x.parse()
+	parsed, err := prompt.Parse(x.api, x.body.data) // Its index is not kept while a stream runs.
 	if err != nil {
 		return nil, nil, err
 	}
