@@ -21,7 +21,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/stoker-llm/stoker/internal/admin"
-	"github.com/stoker-llm/stoker/internal/testenv"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // startCluster starts three nats-server processes that form one cluster.

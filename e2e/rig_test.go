@@ -19,7 +19,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/admin"
-	"github.com/stoker-llm/stoker/internal/testenv"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 const (

@@ -1,7 +1,7 @@
 package index
 
 import (
-	"github.com/stoker-llm/stoker/internal/digest"
+	"github.com/stoker-llm/stoker/internal/util/digest"
 	"github.com/stoker-llm/stoker/kv"
 )
 

@@ -21,11 +21,11 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
-	"github.com/stoker-llm/stoker/bench/internal/workload"
+	"github.com/stoker-llm/stoker/bench/internal/traces"
 	"github.com/stoker-llm/stoker/index"
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/trace"
-	"github.com/stoker-llm/stoker/internal/zmtp"
+	"github.com/stoker-llm/stoker/internal/engine/zmtp"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -42,21 +42,21 @@ const (
 )
 
 func main() {
-	traces := flag.String("traces", "", "folder with Mooncake's conversation trace; by default a chat workload is generated")
+	folder := flag.String("traces", "", "folder with Mooncake's conversation trace; by default a chat workload is generated")
 	profile := flag.String("cpuprofile", "", "write a CPU profile to this file")
 	flag.Parse()
-	if err := run(*traces, *profile); err != nil {
+	if err := run(*folder, *profile); err != nil {
 		fmt.Fprintln(os.Stderr, "events:", err)
 		os.Exit(1)
 	}
 }
 
-func run(traces, profile string) error {
-	name, requests, err := workload.Conversation(traces)
+func run(folder, profile string) error {
+	name, requests, err := traces.Conversation(folder)
 	if err != nil {
 		return err
 	}
-	requests = slices.DeleteFunc(requests, func(r trace.Request) bool { return r.Arrival > span })
+	requests = slices.DeleteFunc(requests, func(r workload.Request) bool { return r.Arrival > span })
 	dir, err := os.MkdirTemp("", "stoker-events")
 	if err != nil {
 		return err

@@ -10,8 +10,8 @@ import (
 	"github.com/tinylib/msgp/msgp"
 
 	"github.com/stoker-llm/stoker/index"
-	"github.com/stoker-llm/stoker/internal/simengine"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/model"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -26,16 +26,16 @@ type recording struct {
 
 // record plays a trace on the engines, round-robin, which reuses least and so
 // publishes most. It writes their batches up to the last arrival, as publish.py reads them.
-func record(path string, requests trace.Trace, blockSize int) (recording, error) {
+func record(path string, requests workload.Trace, blockSize int) (recording, error) {
 	file, err := os.Create(path)
 	if err != nil {
 		return recording{}, err
 	}
 	defer file.Close()
-	var fleet [engines]*simengine.Engine
+	var fleet [engines]*model.Engine
 	for i := range fleet {
-		config := simengine.Config{BlockSize: blockSize, CacheTokens: cacheTokens, Source: kv.Source{Worker: kv.WorkerID(i)}, Seed: uint64(i)}
-		if fleet[i], err = simengine.New(config); err != nil {
+		config := model.Config{BlockSize: blockSize, CacheTokens: cacheTokens, Source: kv.Source{Worker: kv.WorkerID(i)}, Seed: uint64(i)}
+		if fleet[i], err = model.New(config); err != nil {
 			return recording{}, err
 		}
 	}
@@ -64,7 +64,7 @@ func record(path string, requests trace.Trace, blockSize int) (recording, error)
 			}
 			expected.Apply(step.Events)
 		}
-		err := fleet[n%engines].Add(request.Arrival, &simengine.Request{
+		err := fleet[n%engines].Add(request.Arrival, &model.Request{
 			PromptTokens: request.InputTokens, OutputTokens: request.OutputTokens, Hashes: request.AppendHashes(nil, blockSize),
 		})
 		if err != nil {
@@ -75,7 +75,7 @@ func record(path string, requests trace.Trace, blockSize int) (recording, error)
 	return result, out.Flush()
 }
 
-func earliest(fleet [engines]*simengine.Engine) (first int) {
+func earliest(fleet [engines]*model.Engine) (first int) {
 	for i, engine := range fleet {
 		if engine.Next() < fleet[first].Next() {
 			first = i
@@ -85,7 +85,7 @@ func earliest(fleet [engines]*simengine.Engine) (first int) {
 }
 
 // encodeBatch writes a step's events field for field as vLLM 0.32 does.
-func encodeBatch(step *simengine.Step, blockSize int) []byte {
+func encodeBatch(step *model.Step, blockSize int) []byte {
 	b := msgp.AppendFloat64(msgp.AppendArrayHeader(nil, 3), step.End.Seconds())
 	b = msgp.AppendArrayHeader(b, uint32(len(step.Events)))
 	key := func(name string) []byte { return msgp.AppendString(b, name) }

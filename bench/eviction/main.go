@@ -12,8 +12,8 @@ import (
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/internal/sim"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/internal/store/pool"
-	"github.com/stoker-llm/stoker/internal/trace"
 )
 
 func main() {
@@ -28,11 +28,11 @@ func main() {
 func run(dir string) error {
 	rows := bookkeeping()
 	if dir != "" {
-		chats, err := trace.Open(filepath.Join(dir, "mooncake-conversation.jsonl"))
+		chats, err := workload.Open(filepath.Join(dir, "mooncake-conversation.jsonl"))
 		if err != nil {
 			return err
 		}
-		agents, err := trace.Open(filepath.Join(dir, "coding-agents.jsonl"))
+		agents, err := workload.Open(filepath.Join(dir, "coding-agents.jsonl"))
 		if err != nil {
 			return err
 		}
@@ -44,9 +44,9 @@ func run(dir string) error {
 		rows = append(rows, row, conversation.compare(4000, 1.6), newWorkload("conversation", chats, 16).compare(128_000, 0.98))
 		rows = slices.Concat(rows, conversation.sweep(), newWorkload("coding-agents", agents, 512).sweep())
 	}
-	var shifting trace.Trace
-	for _, name := range trace.Workloads() {
-		requests, err := trace.Generate(name, trace.Params{Requests: 4000, Seed: 7})
+	var shifting workload.Trace
+	for _, name := range workload.Workloads() {
+		requests, err := workload.Generate(name, workload.Params{Requests: 4000, Seed: 7})
 		if err != nil {
 			return err
 		}
@@ -63,7 +63,7 @@ func run(dir string) error {
 }
 
 // fleet compares the rules in the host tiers of a simulated fleet.
-func fleet(requests trace.Trace) (measure.Row, error) {
+func fleet(requests workload.Trace) (measure.Row, error) {
 	var rates [2]measure.Samples
 	for i, eviction := range []pool.Eviction{pool.Learned, pool.LRU} {
 		run, err := sim.Run(context.Background(), sim.Config{

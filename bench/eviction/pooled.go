@@ -6,21 +6,21 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/internal/store/pool"
-	"github.com/stoker-llm/stoker/internal/trace"
 	"github.com/stoker-llm/stoker/kv"
 )
 
-// A workload is a trace with its prompts cut into blocks.
-type workload struct {
+// A cutTrace is a trace with its prompts cut into blocks.
+type cutTrace struct {
 	name      string
 	blockSize int
-	requests  trace.Trace
+	requests  workload.Trace
 	keys      [][]uint64
 }
 
-func newWorkload(name string, requests trace.Trace, blockSize int) *workload {
-	w := &workload{name: name, blockSize: blockSize, requests: requests}
+func newWorkload(name string, requests workload.Trace, blockSize int) *cutTrace {
+	w := &cutTrace{name: name, blockSize: blockSize, requests: requests}
 	for _, r := range requests {
 		var keys []uint64
 		var key uint64
@@ -35,7 +35,7 @@ func newWorkload(name string, requests trace.Trace, blockSize int) *workload {
 }
 
 // hitRate serves the requests one at a time from one cache.
-func (w *workload) hitRate(eviction pool.Eviction, blocks int) float64 {
+func (w *cutTrace) hitRate(eviction pool.Eviction, blocks int) float64 {
 	config := pool.Config[uint64]{Eviction: eviction, Chained: true, Hash: func(key uint64) uint64 { return key }}
 	config.Capacity[kv.Host] = int64(blocks)
 	p := pool.New[uint64, struct{}](config)
@@ -68,14 +68,14 @@ func store[K comparable, V any](p *pool.Pool[K, V], now time.Duration, keys []K,
 }
 
 // sweep compares the two rules at sizes from 125 to 64,000 blocks of 512 tokens.
-func (w *workload) sweep() (rows []measure.Row) {
+func (w *cutTrace) sweep() (rows []measure.Row) {
 	for _, size := range []int{125, 250, 500, 1000, 2000, 3000, 4000, 6000, 8000, 12_000, 16_000, 32_000, 64_000} {
 		rows = append(rows, w.compare(size*512/w.blockSize, 0.98))
 	}
 	return rows
 }
 
-func (w *workload) compare(blocks int, target float64) measure.Row {
+func (w *cutTrace) compare(blocks int, target float64) measure.Row {
 	learned, lru := w.hitRate(pool.Learned, blocks), w.hitRate(pool.LRU, blocks)
 	name := fmt.Sprintf("%s, %d blocks of %d", w.name, blocks, w.blockSize)
 	return measure.Rate(name, "% hit", measure.Samples{100 * learned}, measure.Samples{100 * lru}, target)

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 const (

@@ -13,7 +13,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 )
 
 // A question is a request to the mock engines' model.
@@ -49,7 +49,7 @@ func words(seed uint64, n int) string {
 	random := rand.New(rand.NewPCG(seed, 0))
 	var text strings.Builder
 	for range n {
-		text.WriteString(" " + lexicon.Words[random.IntN(len(lexicon.Words))])
+		text.WriteString(" " + builtin.Words[random.IntN(len(builtin.Words))])
 	}
 	return text.String()
 }
@@ -66,7 +66,7 @@ func (q question) request() (path, body string) {
 	if q.stream && q.usage {
 		body += `,"stream_options":{"include_usage":true}`
 	}
-	return path, fmt.Sprintf(`{"model":%q,"max_tokens":%d,"stream":%t,%s}`, lexicon.Model, q.tokens, q.stream, body)
+	return path, fmt.Sprintf(`{"model":%q,"max_tokens":%d,"stream":%t,%s}`, builtin.Model, q.tokens, q.stream, body)
 }
 
 // ask sends the question, and fails unless the reply is well formed and whole.

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
-	"github.com/stoker-llm/stoker/internal/report"
+	"github.com/stoker-llm/stoker/internal/sim/report"
 )
 
 const (

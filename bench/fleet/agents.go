@@ -13,12 +13,12 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/agent"
+	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/simengine"
-	"github.com/stoker-llm/stoker/internal/trace"
-	"github.com/stoker-llm/stoker/internal/wire"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/sim/model"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -36,12 +36,12 @@ const (
 type frame struct {
 	at     time.Duration
 	events []kv.Event
-	stats  simengine.Stats
+	stats  model.Stats
 }
 
 // record plays every eighth request on one engine.
-func record(requests trace.Trace, first, blockSize int) (tape []frame, err error) {
-	e, err := simengine.New(simengine.Config{BlockSize: blockSize, CacheTokens: cacheTokens, Seed: uint64(first)})
+func record(requests workload.Trace, first, blockSize int) (tape []frame, err error) {
+	e, err := model.New(model.Config{BlockSize: blockSize, CacheTokens: cacheTokens, Seed: uint64(first)})
 	for i := first; err == nil && i < len(requests) && requests[i].Arrival < tapeSpan; i += tapes {
 		r := &requests[i]
 		for e.Next() <= r.Arrival {
@@ -53,7 +53,7 @@ func record(requests trace.Trace, first, blockSize int) (tape []frame, err error
 				tape = append(tape, frame{step.End, events, e.Stats()})
 			}
 		}
-		err = e.Add(r.Arrival, &simengine.Request{PromptTokens: r.InputTokens, OutputTokens: r.OutputTokens, Hashes: r.AppendHashes(nil, blockSize)})
+		err = e.Add(r.Arrival, &model.Request{PromptTokens: r.InputTokens, OutputTokens: r.OutputTokens, Hashes: r.AppendHashes(nil, blockSize)})
 	}
 	return tape, err
 }
@@ -75,7 +75,7 @@ func (p *player) play(elapsed time.Duration) {
 		return
 	}
 	p.Update(func(r *agent.Reporter) {
-		var stats simengine.Stats
+		var stats model.Stats
 		for ; len(p.tape) > 0 && p.tape[0].at <= now; p.tape = p.tape[1:] {
 			for _, event := range p.tape[0].events {
 				p.hashes = p.hashes[:0]
@@ -97,7 +97,7 @@ func (p *player) play(elapsed time.Duration) {
 // runAgents is the second process: the bus and the agents. It prints the bus's
 // URL and the sum of the agents' digests once the caches are full. Then each
 // line of input starts or stops the engines; on stopping, it prints both again.
-func runAgents(requests trace.Trace, s scenario) error {
+func runAgents(requests workload.Trace, s scenario) error {
 	log := slog.New(slog.DiscardHandler)
 	server, err := bus.Open(bus.Config{Listen: "127.0.0.1:0"}, "bench", log)
 	if err != nil {
@@ -123,8 +123,8 @@ func runAgents(requests trace.Trace, s scenario) error {
 		id := "w" + strconv.Itoa(i)
 		p.Update(func(r *agent.Reporter) {
 			r.Register(wire.Registration{
-				ID: id, URL: "http://" + id + ".invalid", Engine: engine.Generic, Tokenizer: lexicon.Model, Events: true,
-				Ranks: 1, BlockSize: s.blockSize, CacheTokens: cacheTokens, Models: []wire.Model{{ID: lexicon.Model, Entry: []byte("{}")}},
+				ID: id, URL: "http://" + id + ".invalid", Engine: engine.Generic, Tokenizer: builtin.Model, Events: true,
+				Ranks: 1, BlockSize: s.blockSize, CacheTokens: cacheTokens, Models: []wire.Model{{ID: builtin.Model, Entry: []byte("{}")}},
 			})
 		})
 		players = append(players, p)

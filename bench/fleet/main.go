@@ -17,7 +17,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
-	"github.com/stoker-llm/stoker/bench/internal/workload"
+	"github.com/stoker-llm/stoker/bench/internal/traces"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/server"
@@ -41,20 +41,20 @@ type scenario struct {
 var scenarios = []scenario{{64, 16, 2}, {1000, 64, 0}}
 
 func main() {
-	traces := flag.String("traces", "", "folder with Mooncake's conversation trace; by default a chat workload is generated")
+	folder := flag.String("traces", "", "folder with Mooncake's conversation trace; by default a chat workload is generated")
 	profile := flag.String("cpuprofile", "", "write the router's CPU profile to this file")
 	agents := flag.Int("agents", 0, "run only the scenario with this many agents: 64 or 1000")
 	child := flag.Int("play", -1, "be the second process, for the scenario with this number")
 	flag.Parse()
-	if err := run(*traces, *profile, *agents, *child); err != nil {
+	if err := run(*folder, *profile, *agents, *child); err != nil {
 		fmt.Fprintln(os.Stderr, "fleet:", err)
 		os.Exit(1)
 	}
 }
 
-func run(traces, profile string, agents, child int) error {
+func run(folder, profile string, agents, child int) error {
 	if child >= 0 {
-		_, requests, err := workload.Conversation(traces)
+		_, requests, err := traces.Conversation(folder)
 		if err != nil {
 			return err
 		}
@@ -71,7 +71,7 @@ func run(traces, profile string, agents, child int) error {
 		if agents != 0 && agents != s.agents {
 			continue
 		}
-		more, err := s.run(exec.Command(os.Args[0], "-traces", traces, "-play", strconv.Itoa(i)))
+		more, err := s.run(exec.Command(os.Args[0], "-traces", folder, "-play", strconv.Itoa(i)))
 		if err != nil {
 			return errors.Join(fmt.Errorf("%d agents: %w", s.agents, err), measure.Report("fleet", rows))
 		}

@@ -21,7 +21,7 @@ type side struct {
 }
 
 // compare runs one workload on one fleet against both indexes, alternating.
-func compare(w workload, f fleet) (_ []measure.Row, err error) {
+func compare(w namedTrace, f fleet) (_ []measure.Row, err error) {
 	sc, err := newScript(f.serve(w.requests))
 	if err != nil {
 		return nil, err
@@ -60,7 +60,7 @@ func compare(w workload, f fleet) (_ []measure.Row, err error) {
 	}, nil
 }
 
-func (f fleet) describe(w workload) string {
+func (f fleet) describe(w namedTrace) string {
 	name := fmt.Sprintf("%s, %d workers, block %d", w.name, f.workers, f.blockSize)
 	if f.shuffled {
 		name += ", shuffled removals"

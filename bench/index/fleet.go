@@ -4,7 +4,7 @@ import (
 	"math/rand/v2"
 	"sort"
 
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -24,7 +24,7 @@ type fleet struct {
 }
 
 // serve yields the steps of each request. A step is valid until the next.
-func (f fleet) serve(requests trace.Trace) func(yield func(step) bool) {
+func (f fleet) serve(requests workload.Trace) func(yield func(step) bool) {
 	return func(yield func(step) bool) {
 		capacity, random, turn := cacheTokens/f.blockSize, rand.New(rand.NewPCG(1, 1)), 0
 		caches := make([]*lru, f.workers)

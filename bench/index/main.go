@@ -11,12 +11,12 @@ import (
 	"strings"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
-type workload struct {
+type namedTrace struct {
 	name     string
-	requests trace.Trace
+	requests workload.Trace
 }
 
 // A job measures some rows.
@@ -75,14 +75,14 @@ func run(traces, only string) error {
 	return measure.Report("index", rows)
 }
 
-func load(dir string) (workloads []workload, err error) {
+func load(dir string) (workloads []namedTrace, err error) {
 	if dir == "" {
 		for _, name := range []string{"chat", "agents"} {
-			requests, err := trace.Generate(name, trace.Params{Requests: 8000, Seed: 1})
+			requests, err := workload.Generate(name, workload.Params{Requests: 8000, Seed: 1})
 			if err != nil {
 				return nil, err
 			}
-			workloads = append(workloads, workload{"generated " + name, requests})
+			workloads = append(workloads, namedTrace{"generated " + name, requests})
 		}
 		return workloads, nil
 	}
@@ -91,11 +91,11 @@ func load(dir string) (workloads []workload, err error) {
 		return nil, fmt.Errorf("no *.jsonl in %s", dir)
 	}
 	for _, path := range paths {
-		requests, err := trace.Open(path)
+		requests, err := workload.Open(path)
 		if err != nil {
 			return nil, err
 		}
-		workloads = append(workloads, workload{strings.TrimSuffix(filepath.Base(path), ".jsonl"), requests})
+		workloads = append(workloads, namedTrace{strings.TrimSuffix(filepath.Base(path), ".jsonl"), requests})
 	}
 	return workloads, nil
 }

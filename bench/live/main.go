@@ -15,11 +15,11 @@ import (
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/bench/internal/routers"
-	"github.com/stoker-llm/stoker/internal/loadgen"
-	"github.com/stoker-llm/stoker/internal/mock"
-	"github.com/stoker-llm/stoker/internal/report"
 	"github.com/stoker-llm/stoker/internal/sim"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/loadgen"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 const engines, cacheTokens, blockSize = 8, 1 << 20, 64
@@ -49,7 +49,7 @@ func run() error {
 		if *onlyTrace != "" && *onlyTrace != c.name {
 			continue
 		}
-		requests, err := trace.Open(filepath.Join(*dir, c.file))
+		requests, err := workload.Open(filepath.Join(*dir, c.file))
 		if err != nil {
 			return err
 		}
@@ -75,7 +75,7 @@ func run() error {
 }
 
 // compare returns the simulator's run, and then each router's.
-func compare(requests trace.Trace, speedup float64) (*report.Report, error) {
+func compare(requests workload.Trace, speedup float64) (*report.Report, error) {
 	simulated, err := sim.Run(context.Background(), sim.Config{
 		Policy: "predictive", Workers: engines, CacheTokens: []int{cacheTokens}, BlockSize: blockSize,
 		EventLag: sim.DefaultEventLag, PredictedTTL: sim.DefaultPredictedTTL, Objective: report.DefaultObjective,

@@ -14,7 +14,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/misses"
+	"github.com/stoker-llm/stoker/internal/observe/misses"
 )
 
 // replay sends a trace through real processes, and returns the router's account of it.

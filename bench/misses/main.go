@@ -15,10 +15,10 @@ import (
 	"path/filepath"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
-	"github.com/stoker-llm/stoker/internal/misses"
-	"github.com/stoker-llm/stoker/internal/report"
+	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/sim"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 const (
@@ -48,14 +48,14 @@ func main() {
 func run() error {
 	paths, generated := []string{*file}, []string(nil)
 	if *file == "" {
-		paths, generated = nil, trace.Workloads()
+		paths, generated = nil, workload.Workloads()
 		if *dir != "" {
 			paths = []string{filepath.Join(*dir, "mooncake-conversation.jsonl"), filepath.Join(*dir, "coding-agents.jsonl")}
 		}
 	}
 	var rows []measure.Row
 	for _, path := range paths {
-		requests, err := trace.Open(path)
+		requests, err := workload.Open(path)
 		if err != nil {
 			return err
 		}
@@ -68,7 +68,7 @@ func run() error {
 		}
 	}
 	for _, name := range generated {
-		requests, err := trace.Generate(name, trace.Params{Requests: generatedRequests, Seed: 1})
+		requests, err := workload.Generate(name, workload.Params{Requests: generatedRequests, Seed: 1})
 		if err != nil {
 			return err
 		}
@@ -83,7 +83,7 @@ func run() error {
 // A check is one workload. It is replayed live if it has a path.
 type check struct {
 	name, path string
-	requests   trace.Trace
+	requests   workload.Trace
 	cache      int
 }
 

@@ -11,10 +11,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
-	"github.com/stoker-llm/stoker/internal/report"
 	"github.com/stoker-llm/stoker/internal/sim"
-	"github.com/stoker-llm/stoker/internal/simengine"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/model"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 // The policies that know about caches. The plain ones join them in the sweep
@@ -26,14 +26,14 @@ var (
 
 func defaults() sim.Config {
 	return sim.Config{
-		Workers: 8, BlockSize: simengine.DefaultBlockSize, Seed: 1,
+		Workers: 8, BlockSize: model.DefaultBlockSize, Seed: 1,
 		EventLag: sim.DefaultEventLag, PredictedTTL: sim.DefaultPredictedTTL, Objective: report.DefaultObjective,
 	}
 }
 
 // compare simulates the predictive policy and the baselines. A refusal would
 // flatter the mean, so it is an error.
-func compare(name string, config sim.Config, requests trace.Trace, baselines []string) (ours report.Run, theirs []report.Run, err error) {
+func compare(name string, config sim.Config, requests workload.Trace, baselines []string) (ours report.Run, theirs []report.Run, err error) {
 	fmt.Fprintln(os.Stderr, "simulating", name)
 	runs := make([]report.Run, 1+len(baselines))
 	var group errgroup.Group
@@ -63,7 +63,7 @@ func against(name string, figure func(report.Run) float64, ours report.Run, thei
 }
 
 // headline runs the public traces on eight reference workers.
-func headline(traces map[string]trace.Trace) (rows []measure.Row, err error) {
+func headline(traces map[string]workload.Trace) (rows []measure.Row, err error) {
 	for _, c := range []struct {
 		trace   string
 		speedup float64

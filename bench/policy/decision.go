@@ -10,7 +10,7 @@ import (
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -42,7 +42,7 @@ type flight struct {
 }
 
 // decision times select-and-reserve, with its index queries, on a large busy fleet.
-func decision(map[string]trace.Trace) ([]measure.Row, error) {
+func decision(map[string]workload.Trace) ([]measure.Row, error) {
 	f, err := newBusyFleet()
 	if err != nil {
 		return nil, err

@@ -11,7 +11,7 @@ import (
 	"slices"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 // The public traces, by the names that cases use.
@@ -32,7 +32,7 @@ func main() {
 type part struct {
 	name        string
 	needsTraces bool
-	run         func(traces map[string]trace.Trace) ([]measure.Row, error)
+	run         func(traces map[string]workload.Trace) ([]measure.Row, error)
 }
 
 func run(dir, only string) error {
@@ -42,11 +42,11 @@ func run(dir, only string) error {
 			return fmt.Errorf("-only %q is not decision, replay, headline or sweep", only)
 		}
 	}
-	traces := map[string]trace.Trace{}
+	traces := map[string]workload.Trace{}
 	if dir != "" {
 		for name, file := range traceFiles {
 			var err error
-			if traces[name], err = trace.Open(filepath.Join(dir, file)); err != nil {
+			if traces[name], err = workload.Open(filepath.Join(dir, file)); err != nil {
 				return err
 			}
 		}

@@ -8,8 +8,8 @@ import (
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/internal/sim"
-	"github.com/stoker-llm/stoker/internal/simengine"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/model"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 // What the offline replay of Dynamo 1.6.1 gives on eight default mock workers.
@@ -24,9 +24,9 @@ var dynamoReplays = []struct {
 }
 
 // replay sets the simulator's results beside those of Dynamo's own, and times it.
-func replay(traces map[string]trace.Trace) (rows []measure.Row, err error) {
+func replay(traces map[string]workload.Trace) (rows []measure.Row, err error) {
 	config := defaults()
-	config.Profile = simengine.DynamoMocker
+	config.Profile = model.DynamoMocker
 	for _, want := range dynamoReplays {
 		config.Policy = want.policy
 		name := want.trace + ", " + want.policy + " on dynamo-mocker"

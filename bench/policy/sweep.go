@@ -5,8 +5,8 @@ import (
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/internal/sim"
-	"github.com/stoker-llm/stoker/internal/simengine"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/model"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 // A variation changes the eight reference workers, and the load for each of them.
@@ -20,7 +20,7 @@ func same(*sim.Config, int) {}
 
 func workers(n int) func(*sim.Config, int) { return func(c *sim.Config, _ int) { c.Workers = n } }
 
-func mocker(c *sim.Config, _ int) { c.Profile = simengine.DynamoMocker }
+func mocker(c *sim.Config, _ int) { c.Profile = model.DynamoMocker }
 
 var variations = []variation{
 	{"light load", 0.2, same},
@@ -41,32 +41,32 @@ var variations = []variation{
 }
 
 // sweep runs every workload under every variation.
-func sweep(traces map[string]trace.Trace) (rows []measure.Row, err error) {
-	workloads := trace.Workloads()
+func sweep(traces map[string]workload.Trace) (rows []measure.Row, err error) {
+	workloads := workload.Workloads()
 	if len(traces) > 0 {
 		workloads = append(workloads, conversation, codingAgents)
 	}
-	for _, workload := range workloads {
+	for _, source := range workloads {
 		for _, v := range variations {
 			config, smallCache := defaults(), 96<<10
-			if workload == "agents" || traces[workload] != nil {
+			if source == "agents" || traces[source] != nil {
 				smallCache = 384 << 10 // Their longest requests would not fit otherwise.
 			}
 			v.edit(&config, smallCache)
 			// A larger fleet gets more requests, or the run would be all warm-up.
 			length, speedup := 2000*min(max(config.Workers/8, 1), 3), v.load*float64(config.Workers)/8
-			requests := traces[workload]
+			requests := traces[source]
 			if requests != nil {
 				// The traces' ids cover 512 tokens, so smaller blocks only cost time.
 				requests, config.BlockSize = requests[:min(2*length, len(requests))], 512
-				if workload == conversation {
+				if source == conversation {
 					speedup *= 1.5
 				}
-			} else if requests, err = trace.Generate(workload, trace.Params{Requests: length, Seed: 1}); err != nil {
+			} else if requests, err = workload.Generate(source, workload.Params{Requests: length, Seed: 1}); err != nil {
 				return nil, err
 			}
-			name, baselines := workload+", "+v.name, peers
-			if workload == "no-reuse" {
+			name, baselines := source+", "+v.name, peers
+			if source == "no-reuse" {
 				baselines = slices.Concat(peers, plain)
 			}
 			ours, theirs, err := compare(name, config, requests.Faster(speedup), baselines)

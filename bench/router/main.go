@@ -13,8 +13,8 @@ import (
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/bench/internal/routers"
-	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 const engines = 4

@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/stoker-llm/stoker/bench/internal/routers"
-	"github.com/stoker-llm/stoker/internal/tokenizer"
+	"github.com/stoker-llm/stoker/internal/prompt/tokenizer"
 )
 
 // A corpus hands out pieces of real text, code and comments from the Go

@@ -7,7 +7,7 @@ import (
 	"os"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
-	"github.com/stoker-llm/stoker/internal/tokenizer"
+	"github.com/stoker-llm/stoker/internal/prompt/tokenizer"
 )
 
 // measureGrowth times the worst inputs, single huge words, at two sizes. The speed should not fall with size.

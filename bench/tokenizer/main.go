@@ -18,7 +18,7 @@ import (
 	"strings"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
-	"github.com/stoker-llm/stoker/internal/tokenizer"
+	"github.com/stoker-llm/stoker/internal/prompt/tokenizer"
 )
 
 const python = ".cache/py/bin/python"

@@ -17,8 +17,8 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/stoker-llm/stoker/internal/access/accesstest"
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 func bearer(secret string, more ...string) []string {
@@ -177,7 +177,7 @@ func (b binary) salts(t *testing.T) {
 func (b binary) storedResponses(t *testing.T) {
 	p := b.serve(t, small, "--worker", startMock(t, mock.Config{}).URL(), "--api-key=a1,name=alice", "--api-key=a2,name=alice", "--api-key=b1")
 	create := func(key, fields string) reply {
-		body := `{"model":"` + lexicon.Model + `",` + fields + `"input":"hi","max_output_tokens":2}`
+		body := `{"model":"` + builtin.Model + `",` + fields + `"input":"hi","max_output_tokens":2}`
 		return p.send(http.MethodPost, p.url+"/v1/responses", strings.NewReader(body), bearer(key)...)
 	}
 	id := gjson.Get(create("a1", "").body, "id").Str

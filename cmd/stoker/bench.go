@@ -10,24 +10,24 @@ import (
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/loadgen"
-	"github.com/stoker-llm/stoker/internal/report"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/sim/loadgen"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 type benchCommand struct {
-	URL           string        `name:"url" required:"" help:"Base URL of an OpenAI-compatible endpoint."`
-	Model         string        `help:"Model to ask for. The default is the first that the endpoint lists."`
-	APIKey        string        `name:"api-key" placeholder:"KEY" help:"Bearer token for the endpoint."`
-	API           string        `name:"api" enum:"chat,completions" default:"chat" help:"Route to call: chat or completions."`
-	Source        trace.Flags   `embed:""`
-	IgnoreEOS     bool          `name:"ignore-eos" default:"true" negatable:"" help:"Ask the engine for each reply's full length."`
-	Timeout       time.Duration `default:"30m" help:"Give up on a request after this long."`
-	EngineSpeedup float64       `default:"1" help:"The --speedup of the mock engines behind the URL: send that much faster, and report in their time."`
-	Label         string        `default:"live" help:"Name of the run in the report."`
-	Simulated     bool          `help:"Mark the engines as simulated. The built-in mock model and --engine-speedup imply it."`
-	Output        report.Flags  `embed:""`
+	URL           string         `name:"url" required:"" help:"Base URL of an OpenAI-compatible endpoint."`
+	Model         string         `help:"Model to ask for. The default is the first that the endpoint lists."`
+	APIKey        string         `name:"api-key" placeholder:"KEY" help:"Bearer token for the endpoint."`
+	API           string         `name:"api" enum:"chat,completions" default:"chat" help:"Route to call: chat or completions."`
+	Source        workload.Flags `embed:""`
+	IgnoreEOS     bool           `name:"ignore-eos" default:"true" negatable:"" help:"Ask the engine for each reply's full length."`
+	Timeout       time.Duration  `default:"30m" help:"Give up on a request after this long."`
+	EngineSpeedup float64        `default:"1" help:"The --speedup of the mock engines behind the URL: send that much faster, and report in their time."`
+	Label         string         `default:"live" help:"Name of the run in the report."`
+	Simulated     bool           `help:"Mark the engines as simulated. The built-in mock model and --engine-speedup imply it."`
+	Output        report.Flags   `embed:""`
 }
 
 func (c *benchCommand) Run(ctx context.Context) error {
@@ -65,7 +65,7 @@ func (c *benchCommand) Run(ctx context.Context) error {
 	}
 
 	run := report.Summarize(c.Label, result.Samples, c.Output.Objective)
-	run.Simulated = c.Simulated || c.EngineSpeedup != 1 || result.Model == lexicon.Model
+	run.Simulated = c.Simulated || c.EngineSpeedup != 1 || result.Model == builtin.Model
 	if err := c.Output.Write(os.Stdout, &report.Report{
 		Title: fmt.Sprintf("%s at speed-up %v, against %s", c.Source.Name(), c.Source.Speedup, result.Model),
 		Runs:  []report.Run{run}, Notes: result.Notes(),

@@ -19,7 +19,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 )
 
 // TestTheBinary uses Stoker as an operator does: real processes, each under a cap on memory and CPU time.
@@ -211,7 +211,7 @@ func chat(text string) string {
 func newEngine(t *testing.T, generate http.HandlerFunc) *httptest.Server {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /v1/models", func(w http.ResponseWriter, _ *http.Request) {
-		fmt.Fprintf(w, `{"object":"list","data":[{"id":%q,"object":"model"}]}`, lexicon.Model)
+		fmt.Fprintf(w, `{"object":"list","data":[{"id":%q,"object":"model"}]}`, builtin.Model)
 	})
 	mux.HandleFunc("POST /v1/", generate)
 	mux.HandleFunc("/", http.NotFound)

@@ -13,8 +13,8 @@ import (
 	"github.com/alecthomas/kong"
 	"go.yaml.in/yaml/v4"
 
-	"github.com/stoker-llm/stoker/internal/spelling"
-	"github.com/stoker-llm/stoker/internal/textfile"
+	"github.com/stoker-llm/stoker/internal/util/spelling"
+	"github.com/stoker-llm/stoker/internal/util/textfile"
 )
 
 const (

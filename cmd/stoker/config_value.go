@@ -12,7 +12,7 @@ import (
 	"github.com/alecthomas/kong"
 	"go.yaml.in/yaml/v4"
 
-	"github.com/stoker-llm/stoker/internal/discovery"
+	"github.com/stoker-llm/stoker/internal/fleet/discovery"
 )
 
 // decode reads a setting as the command line would read each of its values.

@@ -12,8 +12,8 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/stoker-llm/stoker/internal/admin"
-	"github.com/stoker-llm/stoker/internal/diagnose"
-	"github.com/stoker-llm/stoker/internal/misses"
+	"github.com/stoker-llm/stoker/internal/observe/diagnose"
+	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/store/control"
 )
 

@@ -7,7 +7,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/stoker-llm/stoker/internal/testenv"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // TestDashboard drives the page in headless Chromium, against the real binary.

@@ -14,15 +14,15 @@ import (
 	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/loadgen"
-	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/proxy"
-	"github.com/stoker-llm/stoker/internal/report"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/server"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/loadgen"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 const (
@@ -35,7 +35,7 @@ const (
 // demoWorkload is 24 conversations, each about its own document, whose six
 // turns come a little over a second apart. It is short and sparse enough to
 // run in real time on a small machine.
-func demoWorkload() (requests trace.Trace) {
+func demoWorkload() (requests workload.Trace) {
 	random := rand.New(rand.NewPCG(1, 1))
 	within := func(d time.Duration) time.Duration { return time.Duration(random.Int64N(int64(d))) }
 	for range 24 {
@@ -44,13 +44,13 @@ func demoWorkload() (requests trace.Trace) {
 			for range more {
 				ids = append(ids, random.Uint64())
 			}
-			requests = append(requests, trace.Request{
+			requests = append(requests, workload.Request{
 				Arrival: arrival, InputTokens: len(ids) * demoTokensPerID, OutputTokens: 16 + random.IntN(32), IDs: ids, TokensPerID: demoTokensPerID,
 			})
 			arrival += time.Second + within(400*time.Millisecond)
 		}
 	}
-	slices.SortFunc(requests, func(a, b trace.Request) int { return cmp.Compare(a.Arrival, b.Arrival) })
+	slices.SortFunc(requests, func(a, b workload.Request) int { return cmp.Compare(a.Arrival, b.Arrival) })
 	return requests
 }
 
@@ -109,7 +109,7 @@ Simulated clients keep the router busy. One of them has a timestamp in its syste
 which the dashboard will soon point out. Ctrl-C stops it all. Or send a request of your own:
 
   curl -i %s/v1/chat/completions -H 'Content-Type: application/json' -d '{"model":"%s","max_tokens":12,"messages":[{"role":"user","content":"Hello"}]}'
-`, stays.router.AdminURL, stays.router.URL, lexicon.Model)
+`, stays.router.AdminURL, stays.router.URL, builtin.Model)
 	return stays.keepBusy(ctx)
 }
 
@@ -129,7 +129,7 @@ func startDemo(ctx context.Context, policy string, at Addresses, security server
 			d.close()
 		}
 	}()
-	codec, err := prompt.Load(ctx, lexicon.Model)
+	codec, err := prompt.Load(ctx, builtin.Model)
 	if err != nil {
 		return nil, err
 	}
@@ -166,7 +166,7 @@ func startDemo(ctx context.Context, policy string, at Addresses, security server
 	return d, nil
 }
 
-func (d *demoFleet) replay(ctx context.Context, requests trace.Trace) (report.Run, error) {
+func (d *demoFleet) replay(ctx context.Context, requests workload.Trace) (report.Run, error) {
 	fmt.Fprintf(os.Stderr, "Sending %d requests under %s...\n", len(requests), d.policy)
 	result, err := loadgen.Run(ctx, loadgen.Config{URL: d.router.URL, Seed: 1}, requests)
 	if ctx.Err() != nil {

@@ -8,16 +8,16 @@ import (
 	"slices"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/loadgen"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/sim/loadgen"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 // keepBusy sends made-up traffic until ctx ends, so that the dashboard has something to show.
 func (d *demoFleet) keepBusy(ctx context.Context) error {
 	users := demoUsers{random: rand.New(rand.NewPCG(2, 2))}
 	for ctx.Err() == nil {
-		if _, err := loadgen.Run(ctx, loadgen.Config{URL: d.router.URL, Model: lexicon.Model, Seed: 1}, users.round()); err != nil && ctx.Err() == nil {
+		if _, err := loadgen.Run(ctx, loadgen.Config{URL: d.router.URL, Model: builtin.Model, Seed: 1}, users.round()); err != nil && ctx.Err() == nil {
 			return err
 		}
 	}
@@ -30,10 +30,10 @@ const demoRound = 6 * time.Minute
 // demoUsers makes about ten requests a second, from three kinds of client.
 type demoUsers struct {
 	random   *rand.Rand
-	requests trace.Trace
+	requests workload.Trace
 }
 
-func (u *demoUsers) round() trace.Trace {
+func (u *demoUsers) round() workload.Trace {
 	u.requests = nil
 	// Chats come in waves.
 	for at := time.Duration(0); at < demoRound; {
@@ -53,7 +53,7 @@ func (u *demoUsers) round() trace.Trace {
 		ids[1] = u.random.Uint64()
 		u.send(at, u.extend(ids, 8), 8)
 	}
-	slices.SortStableFunc(u.requests, func(a, b trace.Request) int { return cmp.Compare(a.Arrival, b.Arrival) })
+	slices.SortStableFunc(u.requests, func(a, b workload.Request) int { return cmp.Compare(a.Arrival, b.Arrival) })
 	return u.requests
 }
 
@@ -95,7 +95,7 @@ func (u *demoUsers) pause(mean time.Duration) time.Duration {
 
 func (u *demoUsers) send(at time.Duration, ids []uint64, tokensPerID int) {
 	if at < demoRound {
-		u.requests = append(u.requests, trace.Request{
+		u.requests = append(u.requests, workload.Request{
 			Arrival: at, InputTokens: len(ids) * tokensPerID, OutputTokens: 24 + u.random.IntN(96), IDs: ids, TokensPerID: tokensPerID,
 		})
 	}

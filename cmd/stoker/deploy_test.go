@@ -18,8 +18,8 @@ import (
 	"github.com/alecthomas/kong"
 	"go.yaml.in/yaml/v4"
 
-	"github.com/stoker-llm/stoker/internal/discovery"
-	"github.com/stoker-llm/stoker/internal/testenv"
+	"github.com/stoker-llm/stoker/internal/fleet/discovery"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // A launch is one way in which a deployment file starts stoker.

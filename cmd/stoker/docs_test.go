@@ -9,7 +9,7 @@ import (
 
 	"github.com/alecthomas/kong"
 
-	"github.com/stoker-llm/stoker/internal/testenv"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // manual returns the text of each page, by path.

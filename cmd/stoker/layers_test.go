@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/stoker-llm/stoker/internal/testenv"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // documentedLayers returns each package's row in the architecture page's table.
@@ -38,7 +38,7 @@ func TestImportsRunOneWay(t *testing.T) {
 				return err
 			}
 			name := strings.TrimPrefix(path, "internal/")
-			if strings.HasSuffix(name, "test") || name == "testenv" || entry.Name() == "testdata" {
+			if strings.HasSuffix(name, "test") || name == "util/testenv" || entry.Name() == "testdata" {
 				return fs.SkipDir
 			}
 			pkg, err := build.ImportDir(filepath.Join(root, path), 0)

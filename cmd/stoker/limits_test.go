@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/access/accesstest"
-	"github.com/stoker-llm/stoker/internal/lexicon"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 )
 
 const (
@@ -24,7 +24,7 @@ const (
 	// small is a cap, in MiB, for a process that should hold no large body.
 	small = 512
 	// builtIn makes the router tokenize, as it does before a real engine.
-	builtIn = "--tokenizer=" + lexicon.Model
+	builtIn = "--tokenizer=" + builtin.Model
 )
 
 // long reports whether to run the slow forms too: full sizes, and time limits at their real length.
@@ -282,7 +282,7 @@ func (b binary) eventSize(t *testing.T) {
 
 func (b binary) templateWork(t *testing.T) {
 	dir := t.TempDir()
-	if err := os.CopyFS(dir, lexicon.Files()); err != nil {
+	if err := os.CopyFS(dir, builtin.Files()); err != nil {
 		t.Fatal(err)
 	}
 	accesstest.Write(t, filepath.Join(dir, "chat_template.jinja"),

@@ -9,33 +9,33 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/prompt"
-	"github.com/stoker-llm/stoker/internal/simengine"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/sim/model"
 )
 
 type mockCommand struct {
-	Listen        string            `default:"127.0.0.1:8000" help:"Address of the first engine; the others take the next ports. With port 0, each takes a free one."`
-	Count         int               `default:"1" help:"Number of engines."`
-	Model         string            `default:"stoker-mock" help:"Model name to serve."`
-	Tokenizer     string            `placeholder:"NAME_OR_DIR" help:"Hugging Face name or folder of the tokenizer and chat template. The default is built in."`
-	Adapter       []string          `placeholder:"NAME" help:"LoRA adapter to serve too (repeatable)."`
-	APIKey        string            `name:"api-key" env:"STOKER_MOCK_API_KEY" placeholder:"KEY" help:"Require this key on the routes under /v1."`
-	BlockSize     int               `default:"64" help:"Tokens in a KV block."`
-	CacheTokens   tokenCount        `default:"1Mi" help:"Size of each rank's KV cache, such as 500k."`
-	MaxContext    int               `placeholder:"TOKENS" help:"Longest prompt plus output (262144, or the cache if that is smaller)."`
-	Ranks         int               `default:"1" help:"Data-parallel ranks in each engine."`
-	Profile       simengine.Profile `default:"reference" help:"Timing: reference or dynamo-mocker."`
-	Speedup       float64           `default:"1" help:"Run this many times faster than the profile; 0 means no delay at all."`
-	Coalesce      time.Duration     `default:"5ms" help:"Least time between two writes in the middle of a stream. More saves CPU."`
-	Events        bool              `default:"true" negatable:"" help:"Publish KV events over ZMQ."`
-	Replay        bool              `default:"true" negatable:"" help:"Offer a replay socket for missed events."`
-	EventsPort    int               `placeholder:"PORT" help:"First of the consecutive ports for events, one for each rank. The default is free ports."`
-	ReplayPort    int               `placeholder:"PORT" help:"The same for replay."`
-	EventLag      time.Duration     `help:"Delay every event by this long."`
-	PrefixCaching bool              `default:"true" negatable:"" help:"Reuse the blocks of earlier prompts."`
-	SilentRank    []int             `placeholder:"RANK" help:"Rank that publishes nothing on its event socket (repeatable)."`
+	Listen        string        `default:"127.0.0.1:8000" help:"Address of the first engine; the others take the next ports. With port 0, each takes a free one."`
+	Count         int           `default:"1" help:"Number of engines."`
+	Model         string        `default:"stoker-mock" help:"Model name to serve."`
+	Tokenizer     string        `placeholder:"NAME_OR_DIR" help:"Hugging Face name or folder of the tokenizer and chat template. The default is built in."`
+	Adapter       []string      `placeholder:"NAME" help:"LoRA adapter to serve too (repeatable)."`
+	APIKey        string        `name:"api-key" env:"STOKER_MOCK_API_KEY" placeholder:"KEY" help:"Require this key on the routes under /v1."`
+	BlockSize     int           `default:"64" help:"Tokens in a KV block."`
+	CacheTokens   tokenCount    `default:"1Mi" help:"Size of each rank's KV cache, such as 500k."`
+	MaxContext    int           `placeholder:"TOKENS" help:"Longest prompt plus output (262144, or the cache if that is smaller)."`
+	Ranks         int           `default:"1" help:"Data-parallel ranks in each engine."`
+	Profile       model.Profile `default:"reference" help:"Timing: reference or dynamo-mocker."`
+	Speedup       float64       `default:"1" help:"Run this many times faster than the profile; 0 means no delay at all."`
+	Coalesce      time.Duration `default:"5ms" help:"Least time between two writes in the middle of a stream. More saves CPU."`
+	Events        bool          `default:"true" negatable:"" help:"Publish KV events over ZMQ."`
+	Replay        bool          `default:"true" negatable:"" help:"Offer a replay socket for missed events."`
+	EventsPort    int           `placeholder:"PORT" help:"First of the consecutive ports for events, one for each rank. The default is free ports."`
+	ReplayPort    int           `placeholder:"PORT" help:"The same for replay."`
+	EventLag      time.Duration `help:"Delay every event by this long."`
+	PrefixCaching bool          `default:"true" negatable:"" help:"Reuse the blocks of earlier prompts."`
+	SilentRank    []int         `placeholder:"RANK" help:"Rank that publishes nothing on its event socket (repeatable)."`
 
 	Host hostFlags `embed:""`
 }
@@ -52,7 +52,7 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 		return fmt.Errorf("--block-size and --ranks must be at least 1, not %d and %d", c.BlockSize, c.Ranks)
 	}
 	config := mock.Config{
-		Model: c.Model, Tokenizer: cmp.Or(c.Tokenizer, lexicon.Model), Adapters: c.Adapter, APIKey: c.APIKey,
+		Model: c.Model, Tokenizer: cmp.Or(c.Tokenizer, builtin.Model), Adapters: c.Adapter, APIKey: c.APIKey,
 		Profile: c.Profile, BlockSize: c.BlockSize, CacheTokens: int(c.CacheTokens), MaxContext: c.MaxContext, Ranks: c.Ranks,
 		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
 		Speedup: c.Speedup, NoDelay: c.Speedup == 0, Coalesce: c.Coalesce,

@@ -13,7 +13,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/access/accesstest"
 	"github.com/stoker-llm/stoker/internal/admin"
-	"github.com/stoker-llm/stoker/internal/lexicon"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 )
 
 // canary is in every key and prompt of secretsNeverShow.
@@ -65,7 +65,7 @@ func (b binary) secretsNeverShow(t *testing.T) {
 	collector := httptest.NewServer(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { _, _ = io.Copy(&spans, r.Body) }))
 	t.Cleanup(collector.Close)
 	model, record := t.TempDir(), filepath.Join(t.TempDir(), "record")
-	if err := os.CopyFS(model, lexicon.Files()); err != nil {
+	if err := os.CopyFS(model, builtin.Files()); err != nil {
 		t.Fatal(err)
 	}
 	accesstest.Write(t, filepath.Join(model, "chat_template.jinja"),

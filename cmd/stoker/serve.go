@@ -11,13 +11,13 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/bus"
-	"github.com/stoker-llm/stoker/internal/discovery"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/discovery"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/server"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 // Addresses are the router's two ports.
@@ -62,7 +62,7 @@ func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return err
 	}
 	if c.Record != "" {
-		if config.Proxy.Recorder, err = trace.OpenRecorder(c.Record); err != nil {
+		if config.Proxy.Recorder, err = workload.OpenRecorder(c.Record); err != nil {
 			return fmt.Errorf("--record: %w", err)
 		}
 		defer func() { err = errors.Join(err, config.Proxy.Recorder.Close()) }()

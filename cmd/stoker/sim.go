@@ -13,36 +13,36 @@ import (
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/stoker-llm/stoker/internal/misses"
-	"github.com/stoker-llm/stoker/internal/report"
+	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim"
-	"github.com/stoker-llm/stoker/internal/simengine"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/model"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 type simCommand struct {
-	Load   trace.Flags  `embed:""`
-	Output report.Flags `embed:""`
-	Host   hostFlags    `embed:""`
+	Load   workload.Flags `embed:""`
+	Output report.Flags   `embed:""`
+	Host   hostFlags      `embed:""`
 
-	Policy       []string          `default:"predictive" help:"Policies to compare, or all: predictive, round-robin, random, power-of-two, least-loaded, dynamo, llm-d, sglang, lmetric."`
-	Workers      int               `default:"8" help:"Number of workers."`
-	CacheTokens  []tokenCount      `default:"1Mi" help:"Size of each worker's KV cache, such as 500k. A list is dealt to the workers in turn."`
-	WorkerSpeed  []float64         `default:"1" help:"How many times faster than the profile each worker is. A list is dealt to the workers in turn."`
-	BlockSize    int               `default:"64" help:"Tokens in a KV block."`
-	Profile      simengine.Profile `default:"reference" help:"Engine timing: reference or dynamo-mocker."`
-	Events       bool              `default:"true" negatable:"" help:"Engines publish KV events."`
-	EventLag     time.Duration     `default:"5ms" help:"Time for an event to reach the router."`
-	Stream       bool              `default:"true" negatable:"" help:"Replies are streamed, so the router sees each first token."`
-	PredictedTTL time.Duration     `name:"predicted-ttl" default:"5s" help:"How long after its prefill a routing decision stands in for events; 0 switches prediction off."`
-	Routers      int               `default:"1" help:"Number of routers. Each request goes to one at random."`
-	RouterLag    time.Duration     `default:"1ms" help:"Time for one router's message to reach the others."`
-	Sharing      bool              `default:"true" negatable:"" help:"Routers tell each other of their requests, as on a bus."`
-	Shed         bool              `help:"Routers refuse requests that cannot meet the objective, as live ones do."`
-	ExactMisses  bool              `help:"Keep every block in the miss account's history, in place of a router's sample."`
-	Find         string            `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput."`
-	Goodput      float64           `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
+	Policy       []string      `default:"predictive" help:"Policies to compare, or all: predictive, round-robin, random, power-of-two, least-loaded, dynamo, llm-d, sglang, lmetric."`
+	Workers      int           `default:"8" help:"Number of workers."`
+	CacheTokens  []tokenCount  `default:"1Mi" help:"Size of each worker's KV cache, such as 500k. A list is dealt to the workers in turn."`
+	WorkerSpeed  []float64     `default:"1" help:"How many times faster than the profile each worker is. A list is dealt to the workers in turn."`
+	BlockSize    int           `default:"64" help:"Tokens in a KV block."`
+	Profile      model.Profile `default:"reference" help:"Engine timing: reference or dynamo-mocker."`
+	Events       bool          `default:"true" negatable:"" help:"Engines publish KV events."`
+	EventLag     time.Duration `default:"5ms" help:"Time for an event to reach the router."`
+	Stream       bool          `default:"true" negatable:"" help:"Replies are streamed, so the router sees each first token."`
+	PredictedTTL time.Duration `name:"predicted-ttl" default:"5s" help:"How long after its prefill a routing decision stands in for events; 0 switches prediction off."`
+	Routers      int           `default:"1" help:"Number of routers. Each request goes to one at random."`
+	RouterLag    time.Duration `default:"1ms" help:"Time for one router's message to reach the others."`
+	Sharing      bool          `default:"true" negatable:"" help:"Routers tell each other of their requests, as on a bus."`
+	Shed         bool          `help:"Routers refuse requests that cannot meet the objective, as live ones do."`
+	ExactMisses  bool          `help:"Keep every block in the miss account's history, in place of a router's sample."`
+	Find         string        `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput."`
+	Goodput      float64       `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
 }
 
 // A tokenCount is a number of tokens, which may have a unit: 500k, 1Mi.

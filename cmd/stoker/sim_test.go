@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/stoker-llm/stoker/internal/report"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim"
+	"github.com/stoker-llm/stoker/internal/sim/report"
 )
 
 // simulate runs stoker sim on a small workload and returns its standard output.

@@ -4,8 +4,8 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/stoker-llm/stoker/internal/observe/tracing"
 	"github.com/stoker-llm/stoker/internal/server"
-	"github.com/stoker-llm/stoker/internal/tracing"
 )
 
 type telemetryFlags struct {

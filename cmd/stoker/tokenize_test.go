@@ -4,12 +4,12 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
 	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 )
 
 func TestTokenizeLines(t *testing.T) {
-	codec, err := prompt.Load(t.Context(), lexicon.Model)
+	codec, err := prompt.Load(t.Context(), builtin.Model)
 	if err != nil {
 		t.Fatal(err)
 	}

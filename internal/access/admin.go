@@ -14,7 +14,7 @@ import (
 	"strings"
 	"sync/atomic"
 
-	"github.com/stoker-llm/stoker/internal/textfile"
+	"github.com/stoker-llm/stoker/internal/util/textfile"
 )
 
 // AdminTokens admit the callers of an admin port. They are safe for concurrent use.

@@ -7,7 +7,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/stoker-llm/stoker/internal/textfile"
+	"github.com/stoker-llm/stoker/internal/util/textfile"
 )
 
 const (

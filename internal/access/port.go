@@ -15,7 +15,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/leanconn"
+	"github.com/stoker-llm/stoker/internal/util/leanconn"
 )
 
 const (

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/stoker-llm/stoker/internal/textfile"
+	"github.com/stoker-llm/stoker/internal/util/textfile"
 )
 
 // A digest stands in for a secret, so that comparing takes a time that depends on neither's text.

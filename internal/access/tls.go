@@ -9,7 +9,7 @@ import (
 	"strings"
 	"sync/atomic"
 
-	"github.com/stoker-llm/stoker/internal/textfile"
+	"github.com/stoker-llm/stoker/internal/util/textfile"
 )
 
 // Certificate returns settings with which a server or a client presents the

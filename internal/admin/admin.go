@@ -13,17 +13,17 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/stoker-llm/stoker/internal/activity"
-	"github.com/stoker-llm/stoker/internal/diagnose"
+	"github.com/stoker-llm/stoker/internal/admin/openapi"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/openapi"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/observe/activity"
+	"github.com/stoker-llm/stoker/internal/observe/diagnose"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 // Config holds what the admin routes show and change.
 type Config struct {
 	Fleet    *fleet.Fleet
-	Recorder *trace.Recorder
+	Recorder *workload.Recorder
 	Activity *activity.Log
 	Doctor   *diagnose.Doctor
 	// Metrics is served, with the fleet's own added.

@@ -3,8 +3,6 @@ package admin
 import (
 	"fmt"
 	"net/http"
-
-	"github.com/stoker-llm/stoker/internal/dashboard"
 )
 
 func (a admin) dashboardRoutes() []resource {
@@ -17,7 +15,7 @@ func (a admin) dashboardRoutes() []resource {
 }
 
 func serveDashboard(w http.ResponseWriter, r *http.Request) {
-	if !dashboard.Serve(w, r) {
+	if !servePage(w, r) {
 		handler(func(*http.Request) (int, any) {
 			return http.StatusNotFound, fmt.Errorf("the dashboard has no file %.200q", r.URL.Path)
 		}).ServeHTTP(w, r)

@@ -8,14 +8,14 @@ import (
 
 	"github.com/stoker-llm/stoker/index"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 // A collector reads the fleet's own counts at each scrape, so that no hot path
 // keeps a second set and a removed worker leaves no series behind.
 type collector struct {
 	fleet    *fleet.Fleet
-	recorder *trace.Recorder
+	recorder *workload.Recorder
 }
 
 // Describe sends nothing, which registers the collector unchecked.

@@ -3,7 +3,7 @@ package admin
 import (
 	"net/http"
 
-	"github.com/stoker-llm/stoker/internal/diagnose"
+	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 )
 
 // A Diagnosis is the reply of GET /diagnosis.

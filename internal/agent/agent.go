@@ -16,11 +16,11 @@ import (
 	"sync"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/route"
-	"github.com/stoker-llm/stoker/internal/wire"
 	"github.com/stoker-llm/stoker/kv"
 )
 

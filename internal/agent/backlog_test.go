@@ -5,7 +5,7 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/stoker-llm/stoker/internal/wire"
+	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/kv"
 )
 

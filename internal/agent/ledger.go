@@ -1,8 +1,8 @@
 package agent
 
 import (
-	"github.com/stoker-llm/stoker/internal/digest"
-	"github.com/stoker-llm/stoker/internal/wire"
+	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/util/digest"
 	"github.com/stoker-llm/stoker/kv"
 )
 

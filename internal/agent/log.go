@@ -1,7 +1,7 @@
 package agent
 
 import (
-	"github.com/stoker-llm/stoker/internal/wire"
+	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/kv"
 )
 

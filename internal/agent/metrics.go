@@ -3,7 +3,7 @@ package agent
 import (
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/stoker-llm/stoker/internal/wire"
+	"github.com/stoker-llm/stoker/internal/agent/wire"
 )
 
 var (

@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/internal/bus"
-	"github.com/stoker-llm/stoker/internal/wire"
 )
 
 // spacing is the least time between two rounds of reports. The first change

@@ -6,7 +6,7 @@ import (
 	"reflect"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/wire"
+	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/kv"
 )
 

@@ -16,7 +16,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/zmtp"
+	"github.com/stoker-llm/stoker/internal/engine/zmtp"
 )
 
 // routes maps paths to replies. A reply that is a number is that status.

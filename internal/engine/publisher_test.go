@@ -15,7 +15,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/index"
-	"github.com/stoker-llm/stoker/internal/zmtp"
+	"github.com/stoker-llm/stoker/internal/engine/zmtp"
 	"github.com/stoker-llm/stoker/kv"
 )
 

@@ -7,7 +7,7 @@ import (
 	"math"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/zmtp"
+	"github.com/stoker-llm/stoker/internal/engine/zmtp"
 )
 
 // endOfReplay is the sequence number of a replay's last reply, which has no batch.

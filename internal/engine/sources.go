@@ -9,7 +9,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/stoker-llm/stoker/internal/zmtp"
+	"github.com/stoker-llm/stoker/internal/engine/zmtp"
 )
 
 // firstEphemeralPort is the lowest port that a kernel picks for "tcp://*:0".

@@ -18,8 +18,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/stoker-llm/stoker/internal/spelling"
-	"github.com/stoker-llm/stoker/internal/zmtp"
+	"github.com/stoker-llm/stoker/internal/engine/zmtp"
+	"github.com/stoker-llm/stoker/internal/util/spelling"
 )
 
 // Off is the value of Spec.Events or Spec.Replay that leaves the socket unused.

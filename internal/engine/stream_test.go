@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/index"
-	"github.com/stoker-llm/stoker/internal/testenv"
-	"github.com/stoker-llm/stoker/internal/zmtp"
+	"github.com/stoker-llm/stoker/internal/engine/zmtp"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
 )
 

@@ -18,8 +18,8 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/prompt"
-	"github.com/stoker-llm/stoker/internal/replica"
 	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/route/replica"
 )
 
 // maxWorkers bounds the fleet.

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/hub"
 	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/prompt/hub"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 

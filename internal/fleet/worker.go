@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/store/follow"
-	"github.com/stoker-llm/stoker/internal/upstream"
 	"github.com/stoker-llm/stoker/kv"
 )
 

@@ -7,8 +7,8 @@ import (
 
 	"github.com/zeebo/xxh3"
 
-	"github.com/stoker-llm/stoker/internal/jinja"
-	"github.com/stoker-llm/stoker/internal/jsonscan"
+	"github.com/stoker-llm/stoker/internal/prompt/jinja"
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 	"github.com/stoker-llm/stoker/kv"
 )
 

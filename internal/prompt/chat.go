@@ -4,8 +4,8 @@ import (
 	"errors"
 	"sync"
 
-	"github.com/stoker-llm/stoker/internal/jinja"
-	"github.com/stoker-llm/stoker/internal/jsonscan"
+	"github.com/stoker-llm/stoker/internal/prompt/jinja"
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
 // A chat is a conversation of any API, in the terms of OpenAI's chat API.

@@ -1,9 +1,9 @@
 package prompt
 
 import (
-	"github.com/stoker-llm/stoker/internal/jinja"
-	"github.com/stoker-llm/stoker/internal/jsonscan"
-	"github.com/stoker-llm/stoker/internal/tokenizer"
+	"github.com/stoker-llm/stoker/internal/prompt/jinja"
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
+	"github.com/stoker-llm/stoker/internal/prompt/tokenizer"
 )
 
 // A Codec is one model's tokenizer and chat templates. It is safe for concurrent use.

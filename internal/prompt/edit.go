@@ -4,7 +4,7 @@ import (
 	"encoding/json/jsontext"
 	"slices"
 
-	"github.com/stoker-llm/stoker/internal/jsonscan"
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
 // A Field is a member of a body's top level. Its value is JSON.

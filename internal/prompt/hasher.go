@@ -7,7 +7,7 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/stoker-llm/stoker/internal/jinja"
+	"github.com/stoker-llm/stoker/internal/prompt/jinja"
 	"github.com/stoker-llm/stoker/kv"
 )
 

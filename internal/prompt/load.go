@@ -12,11 +12,11 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/stoker-llm/stoker/internal/hub"
-	"github.com/stoker-llm/stoker/internal/jinja"
-	"github.com/stoker-llm/stoker/internal/jsonscan"
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/tokenizer"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/prompt/hub"
+	"github.com/stoker-llm/stoker/internal/prompt/jinja"
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
+	"github.com/stoker-llm/stoker/internal/prompt/tokenizer"
 )
 
 const (
@@ -35,21 +35,21 @@ var modelFiles = []string{
 	tokenizerFile, configFile, "config.json", specialsFile, "added_tokens.json", templateFile, toolTemplateFile, processorFile,
 }
 
-var builtIn = sync.OnceValues(func() (*Codec, error) { return loadFiles(lexicon.Files()) })
+var builtIn = sync.OnceValues(func() (*Codec, error) { return loadFiles(builtin.Files()) })
 
 // IsPath reports whether Load takes nameOrDir for a path: it exists, or it
 // cannot be the name of a model on the hub.
 func IsPath(nameOrDir string) bool {
 	_, err := os.Stat(nameOrDir)
-	return nameOrDir != lexicon.Model && (err == nil || !hub.IsName(nameOrDir))
+	return nameOrDir != builtin.Model && (err == nil || !hub.IsName(nameOrDir))
 }
 
 // Load reads a model's tokenizer and chat templates from a folder, from the
 // Hugging Face hub (OWNER/MODEL, with an optional @REVISION), or for
-// lexicon.Model from the binary. A template that is missing or not understood
+// builtin.Model from the binary. A template that is missing or not understood
 // is no error here; Tokens reports it for each chat.
 func Load(ctx context.Context, nameOrDir string) (*Codec, error) {
-	if nameOrDir == lexicon.Model {
+	if nameOrDir == builtin.Model {
 		return builtIn()
 	}
 	files, err := openModel(ctx, nameOrDir)

@@ -10,11 +10,11 @@ import (
 	"testing"
 	"testing/fstest"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 )
 
 func modelFolder(t *testing.T, files map[string]string) string {
-	all := fstest.MapFS{tokenizerFile: {Data: must(fs.ReadFile(lexicon.Files(), tokenizerFile))}}
+	all := fstest.MapFS{tokenizerFile: {Data: must(fs.ReadFile(builtin.Files(), tokenizerFile))}}
 	for name, text := range files {
 		all[name] = &fstest.MapFile{Data: []byte(text)}
 	}

@@ -11,8 +11,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/jinja"
-	"github.com/stoker-llm/stoker/internal/testenv"
+	"github.com/stoker-llm/stoker/internal/prompt/jinja"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // schema has keys out of order, an apostrophe, HTML, a float and non-ASCII

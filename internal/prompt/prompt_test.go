@@ -9,7 +9,7 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -28,7 +28,7 @@ func check(tb testing.TB, err error) {
 	}
 }
 
-func builtInCodec() *Codec { return must(Load(context.Background(), lexicon.Model)) }
+func builtInCodec() *Codec { return must(Load(context.Background(), builtin.Model)) }
 
 // withTemplate returns the built-in tokenizer with another template.
 func withTemplate(source string) *Codec {
@@ -46,7 +46,7 @@ func localHasher(codec *Codec, cache *Cache) *Hasher {
 func words(random *rand.Rand, n int) string {
 	var text strings.Builder
 	for i := range n {
-		text.WriteString(" " + lexicon.Words[random.IntN(len(lexicon.Words))])
+		text.WriteString(" " + builtin.Words[random.IntN(len(builtin.Words))])
 		if i%16 == 15 {
 			text.WriteString("\n")
 		}

@@ -3,8 +3,8 @@ package prompt
 import (
 	"cmp"
 
-	"github.com/stoker-llm/stoker/internal/jinja"
-	"github.com/stoker-llm/stoker/internal/jsonscan"
+	"github.com/stoker-llm/stoker/internal/prompt/jinja"
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
 // readAnthropic reads a request of Anthropic's Messages API.

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/stoker-llm/stoker/internal/jinja"
-	"github.com/stoker-llm/stoker/internal/jsonscan"
+	"github.com/stoker-llm/stoker/internal/prompt/jinja"
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
 // billingHeader starts a line that Claude Code changes with every request.

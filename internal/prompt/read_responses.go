@@ -1,8 +1,8 @@
 package prompt
 
 import (
-	"github.com/stoker-llm/stoker/internal/jinja"
-	"github.com/stoker-llm/stoker/internal/jsonscan"
+	"github.com/stoker-llm/stoker/internal/prompt/jinja"
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
 // readResponses reads a request of OpenAI's Responses API.

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"unsafe"
 
-	"github.com/stoker-llm/stoker/internal/jsonscan"
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
 // An API is the route that a request came by.

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/stoker-llm/stoker/internal/jsonscan"
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 	"github.com/stoker-llm/stoker/kv"
 )
 

@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/stoker-llm/stoker/internal/jinja"
+	"github.com/stoker-llm/stoker/internal/prompt/jinja"
 )
 
 // A chatTemplate is a model's template and the ways in which vLLM adapts a chat to it.

@@ -5,7 +5,7 @@ package prompt
 import (
 	"testing"
 
-	"github.com/stoker-llm/stoker/internal/testenv"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 func TestRequestsEqualVLLM(t *testing.T) {

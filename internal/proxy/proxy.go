@@ -16,7 +16,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 // Config holds a Proxy's parts and limits.
@@ -39,7 +39,7 @@ type Config struct {
 	// Observers get the Report of every request, on its goroutine. They must be quick, and not keep it.
 	Observers []func(*Report)
 	// Recorder, if not nil, gets every generation that was served.
-	Recorder *trace.Recorder
+	Recorder *workload.Recorder
 }
 
 // A Proxy is the http.Handler of the front door.

@@ -10,8 +10,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/migrate"
-	"github.com/stoker-llm/stoker/internal/upstream"
+	"github.com/stoker-llm/stoker/internal/engine/upstream"
+	"github.com/stoker-llm/stoker/internal/proxy/migrate"
 )
 
 const (

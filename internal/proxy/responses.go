@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/route"
-	"github.com/stoker-llm/stoker/internal/upstream"
 )
 
 const (

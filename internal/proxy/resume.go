@@ -4,8 +4,8 @@ import (
 	"errors"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/migrate"
 	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/proxy/migrate"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 

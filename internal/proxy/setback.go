@@ -8,9 +8,9 @@ import (
 	"os"
 	"slices"
 
+	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/migrate"
-	"github.com/stoker-llm/stoker/internal/upstream"
+	"github.com/stoker-llm/stoker/internal/proxy/migrate"
 )
 
 type suspect struct {

@@ -14,9 +14,9 @@ import (
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/stoker-llm/stoker/internal/migrate"
+	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/prompt"
-	"github.com/stoker-llm/stoker/internal/upstream"
+	"github.com/stoker-llm/stoker/internal/proxy/migrate"
 )
 
 const (

@@ -3,6 +3,8 @@ package route
 import (
 	"math"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/route/speed"
 )
 
 // An Objective is what a request should get. With a TTFT of zero the router
@@ -55,7 +57,7 @@ func (r *Router) review(p *pool) {
 	for _, t := range p.targets {
 		t.setSlots()
 		requests, backlog = requests+t.inFlight, backlog+float64(t.excess())
-		turn, learned = turn+t.turnSeconds(), learned || t.space.speed.samples+t.space.traffic.finished+t.spellEnds > 0
+		turn, learned = turn+t.turnSeconds(), learned || t.space.speed.Samples+t.space.traffic.finished+t.spellEnds > 0
 	}
 	if r.config.Objective.TTFT <= 0 {
 		return
@@ -103,7 +105,7 @@ func (t *target) swamped() bool {
 // turnSeconds returns how long a typical request keeps the next from starting on the target.
 func (t *target) turnSeconds() float64 {
 	f := &t.space.traffic
-	turn := f.work*t.prefillPace.factor + t.space.speed.seconds[perRequest]
+	turn := f.work*t.prefillPace.Factor + t.space.speed.Seconds[speed.PerRequest]
 	if t.slots > 0 {
 		turn = max(turn, f.outputTokens*t.shortestStep()/float64(t.slots))
 	}
@@ -163,7 +165,7 @@ func (r *Router) turnsAway(key laneKey, t *target) bool {
 		return full
 	}
 	// It would miss the objective, make others miss it, and has no claim by priority or tenant.
-	return key == p.losing && t.own() > max(r.config.Objective.TTFT.Seconds(), 2*t.space.traffic.work*t.prefillPace.factor)
+	return key == p.losing && t.own() > max(r.config.Objective.TTFT.Seconds(), 2*t.space.traffic.work*t.prefillPace.Factor)
 }
 
 // refuse counts a request that an overloaded pool turns away.

@@ -1,6 +1,10 @@
 package route
 
-import "math"
+import (
+	"math"
+
+	"github.com/stoker-llm/stoker/internal/route/speed"
+)
 
 // The predictive policy sends a request where it costs the fewest seconds: its
 // own wait and prefill, and the delay that it brings on others. The prices below
@@ -137,12 +141,12 @@ func (c *choice) cheapest(limit float64, onlyFree bool) (best *target) {
 // floor returns a quick lower bound on t's cost.
 func (c *choice) floor(t *target) float64 {
 	s := t.space
-	floor := c.charged(t) * t.prefillPace.factor * (s.traffic.price + stallPrice*float64(t.inFlight))
+	floor := c.charged(t) * t.prefillPace.Factor * (s.traffic.price + stallPrice*float64(t.inFlight))
 	if len(t.prefilling) > 0 {
-		floor += s.speed.seconds[perRequest]
+		floor += s.speed.Seconds[speed.PerRequest]
 	}
 	if !c.private {
-		floor += decodePrice * s.speed.seconds[perStepContext] * t.context * c.output * t.decodePace.factor
+		floor += decodePrice * s.speed.Seconds[speed.PerStepContext] * t.context * c.output * t.decodePace.Factor
 	}
 	return floor
 }
@@ -150,20 +154,20 @@ func (c *choice) floor(t *target) float64 {
 // charged returns the seconds of a typical worker's prefill that the surveyed
 // request has to answer for on t.
 func (c *choice) charged(t *target) float64 {
-	speed := &t.space.speed
-	return speed.prefill(t.credit, float64(t.space.prompt.Tokens)) - c.rebate*speed.prefill(t.credit, c.hot)
+	learned := &t.space.speed
+	return learned.Prefill(t.credit, float64(t.space.prompt.Tokens)) - c.rebate*learned.Prefill(t.credit, c.hot)
 }
 
 // own returns the seconds that the target would take to compute the surveyed prompt.
 func (t *target) own() float64 {
-	return t.space.speed.prefill(t.credit, float64(t.space.prompt.Tokens)) * t.prefillPace.factor
+	return t.space.speed.Prefill(t.credit, float64(t.space.prompt.Tokens)) * t.prefillPace.Factor
 }
 
 // cost returns the seconds that sending the surveyed request to t would cost it
 // and others. Of those, wait would pass before its prefill.
 func (c *choice) cost(t *target) (cost, wait float64) {
 	s, now := t.space, c.router.now
-	f, seconds := &s.traffic, &s.speed.seconds
+	f, seconds := &s.traffic, &s.speed.Seconds
 	tokens, requests := float64(s.prompt.Tokens), float64(t.requests())
 
 	wait, slowness := t.backlog(now)
@@ -184,17 +188,17 @@ func (c *choice) cost(t *target) (cost, wait float64) {
 	price := f.price + f.evictionPrice*t.churn + spreadPrice*spread +
 		returnPrice*t.returns*(wait+charged/2) + stallPrice*requests
 
-	mine := seconds[perStepContext] * tokens
-	each := decodePrice*stepShare*seconds[perStep] + crowdPrice*mine
-	step := each*requests + decodePrice*seconds[perStepContext]*(t.context+t.foreignHeld)
+	mine := seconds[speed.PerStepContext] * tokens
+	each := decodePrice*stepShare*seconds[speed.PerStep] + crowdPrice*mine
+	step := each*requests + decodePrice*seconds[speed.PerStepContext]*(t.context+t.foreignHeld)
 	if c.private && t == c.holder {
 		step = max(0, step-loyalty*(each+decodePrice*mine))
 	}
 	decode := step * c.output
 	if requests > 0 {
-		decode += seconds[perStep] / 2 // The rest of the step in progress.
+		decode += seconds[speed.PerStep] / 2 // The rest of the step in progress.
 	}
-	return wait + charged*price + decode*t.decodePace.factor, wait
+	return wait + charged*price + decode*t.decodePace.Factor, wait
 }
 
 // sends reports whether the surveyed request should go to t now.
@@ -219,5 +223,5 @@ func (t *target) ready(p *pool, own float64) bool {
 	if elapsed > latency {
 		unstarted--
 	}
-	return t.work*t.prefillPace.factor-elapsed <= slack && float64(unstarted)*own <= 2*slack
+	return t.work*t.prefillPace.Factor-elapsed <= slack && float64(unstarted)*own <= 2*slack
 }

@@ -1,5 +1,7 @@
 package route
 
+import "github.com/stoker-llm/stoker/internal/route/speed"
+
 // A prefill is a reservation's place in its target's line of prompts to compute.
 type prefill struct {
 	prefilling bool
@@ -11,7 +13,7 @@ type prefill struct {
 	// crowded says that it may wait for a slot, for memory or behind strangers,
 	// so that its time teaches nothing.
 	crowded    bool
-	sentBefore usage // The target's sent, up to and with this prompt.
+	sentBefore speed.Usage // The target's sent, up to and with this prompt.
 
 	decoding   bool // The end of the prefill was seen, not estimated.
 	decodeFrom float64
@@ -24,16 +26,16 @@ type prefills struct {
 	prefilling    []*Reservation
 	work          float64 // The sum of their work.
 	headWork      float64
-	headSince     float64 // When the first of them last made progress.
-	prefillTokens int     // Their uncached tokens, as expected when each was sent.
-	sent          usage   // All the prefill ever sent.
+	headSince     float64     // When the first of them last made progress.
+	prefillTokens int         // Their uncached tokens, as expected when each was sent.
+	sent          speed.Usage // All the prefill ever sent.
 	// overdue is set when the first may be over with no signal to say so. It then holds nobody up.
 	overdue      bool
 	prefillTimer timer
 
 	// A spell runs from an idle moment to the next. It is timed as a whole,
 	// because prompts that share a step cannot be timed apart.
-	spell      usage
+	spell      speed.Usage
 	spellSince float64
 	spellEnds  int
 	spoiled    bool
@@ -50,14 +52,14 @@ const (
 func (t *target) beginPrefill(res *Reservation) {
 	now, tokens := t.worker.router.now, float64(res.PromptTokens)
 	res.prefilling, res.credit, res.computed, res.prefix = true, t.credit, t.credit, t.prefix()
-	res.work = t.space.speed.prefill(res.credit, tokens)
+	res.work = t.space.speed.Prefill(res.credit, tokens)
 	t.prefilling = append(t.prefilling, res)
 	t.prefillTokens += res.PromptTokens - res.PredictedTokens
 	t.work += res.work
-	t.sent.addPrefill(res.credit, tokens)
+	t.sent.AddPrefill(res.credit, tokens)
 	res.sentBefore = t.sent
 	if len(t.prefilling) == 1 {
-		t.spell, t.spellSince, t.spellEnds, t.spoiled = usage{perRequest: 1, perStepContext: latencySteps * t.context}, now, 0, false
+		t.spell, t.spellSince, t.spellEnds, t.spoiled = speed.Usage{speed.PerRequest: 1, speed.PerStepContext: latencySteps * t.context}, now, 0, false
 		t.loads.spellLoads = tierTokens{}
 		t.restartHead()
 	}
@@ -74,20 +76,20 @@ func (t *target) restartHead() {
 		r.timers.stop(&t.prefillTimer)
 		return
 	}
-	head, speed := t.prefilling[0], &t.space.speed
-	t.headWork = speed.prefill(head.computed, float64(head.PromptTokens))
+	head, learned := t.prefilling[0], &t.space.speed
+	t.headWork = learned.Prefill(head.computed, float64(head.PromptTokens))
 	t.work, head.work = t.work+t.headWork-head.work, t.headWork
 	// With a signal to wait for, err late. With none, err early while the speed
 	// is unsure, or the engine might stand idle.
 	due := 2 * t.headSeconds()
 	if !head.signals() {
-		due /= speed.margin()
+		due /= learned.Margin()
 	}
 	r.timers.set(&t.prefillTimer, r.now+due)
 }
 
 // headSeconds returns how long the first prompt in line should take from headSince.
-func (t *target) headSeconds() float64 { return (t.headWork + t.latency()) * t.prefillPace.factor }
+func (t *target) headSeconds() float64 { return (t.headWork + t.latency()) * t.prefillPace.Factor }
 
 // signals reports whether a first token or an event should mark the end of the prefill.
 func (res *Reservation) signals() bool { return res.stream || res.watched && !res.target.blind() }
@@ -102,7 +104,7 @@ func (t *target) prefillDue() {
 	default:
 		r, end := t.worker.router, t.headSeconds()
 		if head.signals() {
-			end *= t.space.speed.margin()
+			end *= t.space.speed.Margin()
 		}
 		r.timers.set(&t.prefillTimer, t.headSince+end)
 	}
@@ -121,7 +123,7 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 	if !res.prefilling {
 		// The estimate ended it too soon. Its time still tells if it had the engine to itself.
 		if res.Occupancy == 1 {
-			u, loads := usage{perRequest: 1}, tierTokens{}
+			u, loads := speed.Usage{speed.PerRequest: 1}, tierTokens{}
 			res.addWork(&u, &loads)
 			t.learnPrefill(u, loads, now-res.sentAt)
 		}
@@ -138,7 +140,7 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 			t.learnPrefill(t.spell, t.loads.spellLoads, now-t.spellSince)
 		}
 		t.busy += now - t.spellSince
-		t.spell, t.loads.spellLoads, t.spellSince, t.spellEnds = usage{}, tierTokens{}, now, 0
+		t.spell, t.loads.spellLoads, t.spellSince, t.spellEnds = speed.Usage{}, tierTokens{}, now, 0
 	}
 	t.leaveLine(res)
 }
@@ -167,7 +169,7 @@ func (t *target) leaveLine(res *Reservation) {
 
 // latency returns the seconds that a first token takes beyond the prefill itself.
 func (t *target) latency() float64 {
-	return t.space.speed.seconds[perRequest] + latencySteps*t.space.speed.seconds[perStepContext]*t.context
+	return t.space.speed.Seconds[speed.PerRequest] + latencySteps*t.space.speed.Seconds[speed.PerStepContext]*t.context
 }
 
 // busySeconds returns how long the target has had prompts to compute, in all.
@@ -183,7 +185,7 @@ func (t *target) busySeconds() float64 {
 // the target to be slower than was thought, which is all that is known of a
 // slow engine before its first reply.
 func (t *target) backlog(now float64) (seconds, slowness float64) {
-	slowness = t.prefillPace.factor
+	slowness = t.prefillPace.Factor
 	if len(t.prefilling) == 0 {
 		return 0, slowness
 	}

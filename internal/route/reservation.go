@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/index"
+	"github.com/stoker-llm/stoker/internal/route/speed"
 )
 
 // A Reservation counts a request against a worker until Release is called. Its
@@ -156,7 +157,7 @@ func (res *Reservation) learnFromReply(outcome Outcome) {
 		// Time that the engine gave to other requests' prefill is not decoding time.
 		seconds, stalled := now-res.decodeFrom, t.busySeconds()-res.busyBefore
 		if steps >= minDecodeSteps && stalled < seconds/2 {
-			res.space.speed.learn(usage{perStep: steps, perStepContext: steps * context}, seconds-stalled, &t.decodePace)
+			res.space.speed.Learn(speed.Usage{speed.PerStep: steps, speed.PerStepContext: steps * context}, seconds-stalled, &t.decodePace)
 		}
 	case !res.crowded:
 		cached := res.credit
@@ -164,12 +165,12 @@ func (res *Reservation) learnFromReply(outcome Outcome) {
 			cached = float64(min(outcome.CachedTokens, res.PromptTokens))
 		}
 		// The reply also sat through the prefill of every request sent after it.
-		u := usage{
-			perRequest: 1, perStep: steps, perStepContext: steps * context,
-			perToken: t.sent[perToken] - res.sentBefore[perToken], perPair: t.sent[perPair] - res.sentBefore[perPair],
+		u := speed.Usage{
+			speed.PerRequest: 1, speed.PerStep: steps, speed.PerStepContext: steps * context,
+			speed.PerToken: t.sent[speed.PerToken] - res.sentBefore[speed.PerToken], speed.PerPair: t.sent[speed.PerPair] - res.sentBefore[speed.PerPair],
 		}
-		u.addPrefill(cached, float64(res.PromptTokens))
-		res.space.speed.learn(u, now-res.sentAt, &t.prefillPace)
+		u.AddPrefill(cached, float64(res.PromptTokens))
+		res.space.speed.Learn(u, now-res.sentAt, &t.prefillPace)
 		t.decodePace = t.prefillPace
 	}
 }

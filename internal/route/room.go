@@ -3,6 +3,8 @@ package route
 import (
 	"cmp"
 	"math"
+
+	"github.com/stoker-llm/stoker/internal/route/speed"
 )
 
 // Each reply that a target runs lengthens the steps of the others, by its own
@@ -47,10 +49,10 @@ func (res *Reservation) learnCrowding(outcome Outcome) {
 	if r.config.Objective.ITL <= 0 || !outcome.Served || res.light || steps < 1 {
 		return
 	}
-	speed, pace := &res.space.speed, t.prefillPace.factor
+	learned, pace := &res.space.speed, t.prefillPace.Factor
 	seconds := r.now - res.decodeFrom
 	if !res.decoding {
-		seconds = r.now - res.sentAt - (speed.prefill(res.credit, float64(res.PromptTokens))+speed.seconds[perRequest])*pace
+		seconds = r.now - res.sentAt - (learned.Prefill(res.credit, float64(res.PromptTokens))+learned.Seconds[speed.PerRequest])*pace
 	}
 	// One stall must not close the fleet.
 	step := min(seconds/steps, 4*r.longestStep(t, calmPace))
@@ -59,7 +61,9 @@ func (res *Reservation) learnCrowding(outcome Outcome) {
 	c.steps += weight*float64(res.Occupancy+t.inFlight)/2 - c.steps/crowdMemory
 }
 
-func (t *target) shortestStep() float64 { return t.space.speed.seconds[perStep] * t.decodePace.factor }
+func (t *target) shortestStep() float64 {
+	return t.space.speed.Seconds[speed.PerStep] * t.decodePace.Factor
+}
 
 func (r *Router) longestStep(t *target, share float64) float64 {
 	return share * max(r.config.Objective.ITL.Seconds(), slowSteps*t.shortestStep())
@@ -76,10 +80,10 @@ func (t *target) setSlots() {
 	if s.traffic.finished >= crowdMemory { // The first to finish are the shortest.
 		output = s.traffic.outputTokens
 	}
-	if r.config.Objective.ITL > 0 && s.speed.samples > 0 && output >= 2 {
+	if r.config.Objective.ITL > 0 && s.speed.Samples > 0 && output >= 2 {
 		prior := crowdPrior * min(output, pricedSteps)
-		modelled := s.traffic.work/output + s.speed.seconds[perStepContext]*t.context/float64(max(t.inFlight, 1))
-		each := (max(c.seconds, 0) + prior*modelled) / (c.steps + prior) * t.prefillPace.factor
+		modelled := s.traffic.work/output + s.speed.Seconds[speed.PerStepContext]*t.context/float64(max(t.inFlight, 1))
+		each := (max(c.seconds, 0) + prior*modelled) / (c.steps + prior) * t.prefillPace.Factor
 		share, least := float64(calmPace), float64(calmRoom)
 		if r.now < s.strictUntil {
 			share, least = strictPace, 2

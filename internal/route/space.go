@@ -2,6 +2,7 @@ package route
 
 import (
 	"github.com/stoker-llm/stoker/index"
+	"github.com/stoker-llm/stoker/internal/route/speed"
 )
 
 // A space holds what the workers of one Space share.
@@ -13,7 +14,7 @@ type space struct {
 	// running holds the prompts of the requests in flight, to count the blocks
 	// that they pin only once.
 	running  *index.Predictions
-	speed    speedModel
+	speed    speed.Model
 	traffic  traffic
 	crowding crowding
 	// strictUntil is when the overload of a pool with workers here will end.
@@ -28,7 +29,7 @@ func newSpace(key Space, config Config) *space {
 		index:       index.New(index.Config{MaxBlocks: config.MaxIndexBlocks}),
 		predictions: index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
 		running:     index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
-		speed:       newSpeedModel(),
+		speed:       speed.NewModel(),
 		traffic:     traffic{outputTokens: 256, seconds: 4, price: 1 + basePrice},
 	}
 }

@@ -1,5 +1,7 @@
 package route
 
+import "github.com/stoker-llm/stoker/internal/route/speed"
+
 // A WorkerStatus is a snapshot of a worker, summed over its ranks.
 type WorkerStatus struct {
 	Routable bool
@@ -41,9 +43,9 @@ func (w *Worker) Status() WorkerStatus {
 		default:
 			status.SilentRanks = append(status.SilentRanks, t.source.Rank)
 		}
-		if m := &w.space.speed; m.samples > 0 {
-			status.PrefillTokensPerSecond += typicalPrompt / (m.prefill(0, typicalPrompt) * t.prefillPace.factor * float64(len(w.ranks)))
-			status.DecodeTokensPerSecond += 1 / (m.time(usage{perStep: 1, perStepContext: typicalPrompt}) * t.decodePace.factor * float64(len(w.ranks)))
+		if m := &w.space.speed; m.Samples > 0 {
+			status.PrefillTokensPerSecond += typicalPrompt / (m.Prefill(0, typicalPrompt) * t.prefillPace.Factor * float64(len(w.ranks)))
+			status.DecodeTokensPerSecond += 1 / (m.Time(speed.Usage{speed.PerStep: 1, speed.PerStepContext: typicalPrompt}) * t.decodePace.Factor * float64(len(w.ranks)))
 		}
 	}
 	return status

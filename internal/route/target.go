@@ -3,6 +3,7 @@ package route
 import (
 	"slices"
 
+	"github.com/stoker-llm/stoker/internal/route/speed"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -31,7 +32,7 @@ type target struct {
 	foreign, foreignWaiting int
 	foreignHeld             float64
 
-	decodePace, prefillPace pace
+	decodePace, prefillPace speed.Pace
 	prefills
 
 	changedAt      float64 // When inFlight last changed.
@@ -65,7 +66,7 @@ func (t *target) configure() {
 	config := &t.worker.config
 	if t.space != t.worker.space {
 		// These are all relative to a space's other workers.
-		t.prefillPace, t.decodePace, t.share = newPace(), newPace(), share{}
+		t.prefillPace, t.decodePace, t.share = speed.NewPace(), speed.NewPace(), share{}
 	}
 	t.space, t.slots, t.capacity = t.worker.space, max(config.Slots, 0), assumedCapacityTokens
 	if config.CapacityTokens > 0 {

@@ -3,6 +3,8 @@ package route
 import (
 	"math"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/route/speed"
 )
 
 // The tiers below the device.
@@ -43,9 +45,9 @@ func (w *Worker) ReportLoadSpeeds(now time.Time, host, disk float64) {
 	w.router.lock(now)
 	for _, t := range w.ranks {
 		t.loads.reported, t.loads.reportedAt = [lowerTiers]float64{}, w.router.now
-		for tier, speed := range [...]float64{fromHost: host, fromDisk: disk} {
-			if speed > 0 {
-				t.loads.reported[tier] = 1 / speed
+		for tier, rate := range [...]float64{fromHost: host, fromDisk: disk} {
+			if rate > 0 {
+				t.loads.reported[tier] = 1 / rate
 			}
 		}
 	}
@@ -59,7 +61,7 @@ func (t *target) loadCost(tier int) (cost float64, reported bool) {
 	if l.reported[tier] == 0 || t.worker.router.now > l.reportedAt+loadReportSeconds {
 		return firstLoadGuess[tier] * math.Exp(l.log[tier]), false
 	}
-	cost = l.reported[tier] / (t.space.speed.seconds[perToken] * t.prefillPace.factor)
+	cost = l.reported[tier] / (t.space.speed.Seconds[speed.PerToken] * t.prefillPace.Factor)
 	if tier == fromDisk {
 		host, _ := t.loadCost(fromHost)
 		cost += host
@@ -85,12 +87,12 @@ func (t *target) saving() float64 {
 	if t.host == 0 && t.disk == 0 {
 		return float64(t.cached())
 	}
-	ends, speed := t.prefix(), &t.space.speed
+	ends, learned := t.prefix(), &t.space.speed
 	best, saved := ends[0], ends[0]
 	for tier := range lowerTiers {
 		from, to := ends[tier], ends[tier+1]
 		cost, _ := t.loadCost(tier)
-		computing := 1 + speed.seconds[perPair]/speed.seconds[perToken]*(from+to)/2
+		computing := 1 + learned.Seconds[speed.PerPair]/learned.Seconds[speed.PerToken]*(from+to)/2
 		// The disk's part is of use only with the host's before it.
 		saved += (to - from) * (1 - cost/computing)
 		best = max(best, saved)
@@ -99,7 +101,7 @@ func (t *target) saving() float64 {
 }
 
 // addWork adds a request's prefill to u, with its loads as the tokens that could be computed in their time.
-func (res *Reservation) addWork(u *usage, loads *tierTokens) {
+func (res *Reservation) addWork(u *speed.Usage, loads *tierTokens) {
 	from := res.prefix[0]
 	for tier := range lowerTiers {
 		to := res.prefix[tier+1]
@@ -110,31 +112,31 @@ func (res *Reservation) addWork(u *usage, loads *tierTokens) {
 		if reported && res.credit <= from {
 			break // An engine with a store skips a load that would be slower.
 		}
-		if u[perToken] += cost * (to - from); !reported {
+		if u[speed.PerToken] += cost * (to - from); !reported {
 			loads[tier] += cost * (to - from)
 		}
 		from = to
 	}
-	u.addPrefill(from, float64(res.PromptTokens))
+	u.AddPrefill(from, float64(res.PromptTokens))
 }
 
 // learnPrefill takes in that work from addWork took so many seconds. It is a
 // Kalman step on the logarithms of the load speeds, as in speedModel. While they
 // are the most doubtful part of the time, the engine's own speed learns nothing.
-func (t *target) learnPrefill(u usage, loads tierTokens, seconds float64) {
-	speed, l := &t.space.speed, &t.loads
-	expected := speed.time(u)
+func (t *target) learnPrefill(u speed.Usage, loads tierTokens, seconds float64) {
+	learned, l := &t.space.speed, &t.loads
+	expected := learned.Time(u)
 	if loads != (tierTokens{}) && seconds > 0 {
 		var gain [lowerTiers]float64
-		others, own := sampleNoise+speed.covariance[perToken][perToken], 0.0
+		others, own := speed.SampleNoise+learned.Variance(speed.PerToken), 0.0
 		for tier, tokens := range loads {
-			share := tokens * speed.seconds[perToken] / expected
+			share := tokens * learned.Seconds[speed.PerToken] / expected
 			gain[tier] = share * (loadDoubt - l.sure[tier])
 			own += share * gain[tier]
 		}
 		spread := others + own
 		limit := 3 * math.Sqrt(spread)
-		surprise := min(max(math.Log(seconds/expected/t.prefillPace.factor), -limit), limit)
+		surprise := min(max(math.Log(seconds/expected/t.prefillPace.Factor), -limit), limit)
 		for tier, g := range gain {
 			if g > 0 {
 				l.log[tier] += g / spread * surprise
@@ -146,5 +148,5 @@ func (t *target) learnPrefill(u usage, loads tierTokens, seconds float64) {
 			return
 		}
 	}
-	speed.learn(u, seconds, &t.prefillPace)
+	learned.Learn(u, seconds, &t.prefillPace)
 }

@@ -70,7 +70,7 @@ func (s *space) admit(c *choice, t *target) {
 	f.admitted++
 	s.crowding.ask(c.req.MaxTokens)
 	c.pool.sent++
-	f.work += (s.speed.prefill(t.credit, tokens) - f.work) / float64(min(f.admitted, meanMemory))
+	f.work += (s.speed.Prefill(t.credit, tokens) - f.work) / float64(min(f.admitted, meanMemory))
 
 	memory := returnMemory * f.seconds
 	if owed := (c.router.now - f.fadedAt) / memory; owed > fadeStep || f.churnOwed > fadeStep {
@@ -80,8 +80,8 @@ func (s *space) admit(c *choice, t *target) {
 			for _, t := range w.ranks {
 				t.returns, t.churn = t.returns*returns, t.churn*churn
 				f.churn += t.churn
-				t.prefillPace.age(min(owed, 1))
-				t.decodePace.age(min(owed, 1))
+				t.prefillPace.Age(min(owed, 1))
+				t.decodePace.Age(min(owed, 1))
 			}
 		}
 	}

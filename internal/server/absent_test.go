@@ -6,7 +6,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 func TestAModelStillExistsWhileItsOnlyEngineRestarts(t *testing.T) {

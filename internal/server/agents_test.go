@@ -21,8 +21,8 @@ import (
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 func startAgent(t *testing.T, busURL, worker string) *agent.Agent {

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 func TestDashboardFilesAreServedUnderAStrictPolicy(t *testing.T) {

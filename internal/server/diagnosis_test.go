@@ -25,13 +25,13 @@ import (
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/agent"
 	"github.com/stoker-llm/stoker/internal/bus"
-	"github.com/stoker-llm/stoker/internal/diagnose"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 // A clinic is a router whose findings a test follows while it sends traffic.
@@ -40,8 +40,8 @@ type clinic struct {
 	sent int
 }
 
-// A workload returns its nth request.
-type workload func(n int) object
+// A requestSource returns its nth request.
+type requestSource func(n int) object
 
 func briskly(c *server.Config) {
 	c.Fleet.PollInterval, c.Route.PredictedTTL = 100*time.Millisecond, 2*time.Second
@@ -91,13 +91,13 @@ func (r *rig) findings() []diagnose.Finding {
 }
 
 // send sends a workload's next request. It may fail while an engine restarts.
-func (c *clinic) send(traffic workload) {
+func (c *clinic) send(traffic requestSource) {
 	c.sent++
 	c.post(chatPath, traffic(c.sent))
 }
 
 // finds sends traffic until a finding of this kind is the only one, for up to 30 seconds.
-func (c *clinic) finds(kind string, traffic workload, workers ...string) diagnose.Finding {
+func (c *clinic) finds(kind string, traffic requestSource, workers ...string) diagnose.Finding {
 	c.t.Helper()
 	var found []diagnose.Finding
 	slices.Sort(workers)
@@ -121,7 +121,7 @@ func (c *clinic) finds(kind string, traffic workload, workers ...string) diagnos
 }
 
 // clears sends traffic until there is no finding.
-func (c *clinic) clears(traffic workload) {
+func (c *clinic) clears(traffic requestSource) {
 	c.t.Helper()
 	c.await("the findings to clear", func() bool {
 		var clients sync.WaitGroup
@@ -184,12 +184,12 @@ func documents(n int) object {
 }
 
 func TestAHealthyFleetHasNoFindings(t *testing.T) {
-	together(t, map[string]workload{
+	together(t, map[string]requestSource{
 		"unique prompts": uniquePrompts, "conversations": conversations, "shared system prompts": sharedSystem, "documents": documents,
 		"one prompt": func(int) object { return uniquePrompts(1) },
 		"streams":    func(n int) object { return with(conversations(n), "stream", true) },
 		"idle":       nil,
-	}, func(t *testing.T, traffic workload) {
+	}, func(t *testing.T, traffic requestSource) {
 		_, urls := startMocks(t, 2, mock.Config{Ranks: 2})
 		c := openClinic(t, strings.HasSuffix(t.Name(), "conversations"), urls)
 		// Silence is noticed two seconds after a request.
@@ -307,8 +307,8 @@ func TestAnEngineThatReusesNothingAndDoesNotSaySoIsNamed(t *testing.T) {
 func alteredCodec(t *testing.T, file, old, with string) *prompt.Codec {
 	t.Helper()
 	dir := t.TempDir()
-	text, err := fs.ReadFile(lexicon.Files(), file)
-	if err != nil || !bytes.Contains(text, []byte(old)) || os.CopyFS(dir, lexicon.Files()) != nil {
+	text, err := fs.ReadFile(builtin.Files(), file)
+	if err != nil || !bytes.Contains(text, []byte(old)) || os.CopyFS(dir, builtin.Files()) != nil {
 		t.Fatalf("cannot copy the model, or %s lacks %q: %v", file, old, err)
 	}
 	if err := os.WriteFile(filepath.Join(dir, file), replacing(old, with)("", text), 0o600); err != nil {
@@ -329,7 +329,7 @@ func TestATokenizerOrTemplateThatDisagreesIsNamed(t *testing.T) {
 		t.Run(kind, func(t *testing.T) {
 			bothWays(t, func(t *testing.T, agents bool) {
 				_, urls := startMocks(t, 1, mock.Config{})
-				odd, oddURLs := startMocks(t, 1, mock.Config{Tokenizer: lexicon.Model, Codec: alteredCodec(t, change[0], change[1], change[2])})
+				odd, oddURLs := startMocks(t, 1, mock.Config{Tokenizer: builtin.Model, Codec: alteredCodec(t, change[0], change[1], change[2])})
 				c := openClinic(t, agents, append(urls, oddURLs...))
 				wantText(t, c.finds(kind, uniquePrompts, id(oddURLs[0])).Cure, "--tokenizer")
 				if odd[0].Close(); agents {
@@ -349,7 +349,7 @@ func TestATokenizerOrTemplateThatDisagreesIsNamed(t *testing.T) {
 
 func TestATemplateThatDisagreesOnlyOnToolsIsNamedWhenToolsAreUsed(t *testing.T) {
 	t.Parallel()
-	_, urls := startMocks(t, 1, mock.Config{Tokenizer: lexicon.Model, Codec: alteredCodec(t, "chat_template.jinja", "You may call", "Call")})
+	_, urls := startMocks(t, 1, mock.Config{Tokenizer: builtin.Model, Codec: alteredCodec(t, "chat_template.jinja", "You may call", "Call")})
 	c := openClinic(t, false, urls)
 	tools := []object{{"type": "function", "function": object{"name": "clock"}}}
 	f := c.finds(diagnose.TemplateDiffers, func(n int) object { return with(uniquePrompts(n), "tools", tools) })

@@ -9,10 +9,10 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 func TestARequestThatKillsEnginesStopsAtMaxRetries(t *testing.T) {
@@ -128,7 +128,7 @@ func TestBodiesHeldAtOnceAreBounded(t *testing.T) {
 }
 
 func TestMistakesInSetUpAreNamed(t *testing.T) {
-	codec, err := prompt.Load(t.Context(), lexicon.Model)
+	codec, err := prompt.Load(t.Context(), builtin.Model)
 	if err != nil {
 		t.Fatal(err)
 	}

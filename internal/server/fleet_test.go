@@ -8,8 +8,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus/testutil/promlint"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 func TestAWorkerMayComeUpLate(t *testing.T) {
@@ -156,7 +156,7 @@ func TestMetrics(t *testing.T) {
 		}
 	}
 	r.await("prompt counts that equal the engine's", func() bool {
-		return r.metric("stoker_tokens_total", `kind="prompt"`, lexicon.Model) == r.metric("stoker_tokens_total", `kind="reported_prompt"`)
+		return r.metric("stoker_tokens_total", `kind="prompt"`, builtin.Model) == r.metric("stoker_tokens_total", `kind="reported_prompt"`)
 	})
 	page := r.do(http.MethodGet, r.AdminURL+"/metrics", nil)
 	if problems, err := promlint.New(strings.NewReader(page.body)).Lint(); err != nil || len(problems) > 0 {

@@ -10,8 +10,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 // A patient is an engine whose health checks and requests can each be made to fail.

@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
-	"github.com/stoker-llm/stoker/internal/misses"
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/observe/misses"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 func (r *rig) misses() (s misses.Summary) {

@@ -18,12 +18,12 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/stoker-llm/stoker/internal/access"
-	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/internal/store/control"
 	"github.com/stoker-llm/stoker/internal/store/storetest"
-	"github.com/stoker-llm/stoker/internal/testenv"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // A monitored fleet has every part that exports metrics, and a worker with a fault.
@@ -45,7 +45,7 @@ func startMonitored(t *testing.T) monitored {
 		}
 		return path
 	}
-	recorder, err := trace.OpenRecorder(filepath.Join(dir, "trace"))
+	recorder, err := workload.OpenRecorder(filepath.Join(dir, "trace"))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -12,9 +12,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/server"
-	"github.com/stoker-llm/stoker/internal/testenv"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 const (

@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/server"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 func TestAFullQueueAnswers429(t *testing.T) {
@@ -35,7 +35,7 @@ func TestAFullQueueAnswers429(t *testing.T) {
 
 func TestRecordingKeepsSharingAndNoText(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "trace.jsonl")
-	recorder, err := trace.OpenRecorder(path)
+	recorder, err := workload.OpenRecorder(path)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -48,7 +48,7 @@ func TestRecordingKeepsSharingAndNoText(t *testing.T) {
 	if err := recorder.Close(); err != nil {
 		t.Fatal(err)
 	}
-	requests, err := trace.Open(path)
+	requests, err := workload.Open(path)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -18,9 +18,9 @@ import (
 
 	"github.com/tidwall/gjson"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 // A mishap befalls one generation after it has sent so many events.
@@ -293,7 +293,7 @@ func TestFaultDroppedFieldsOnRetry(t *testing.T) {
 
 func TestWhatIsAndIsNotRetried(t *testing.T) {
 	f := startShaky(t, 5)
-	messages := object{"model": lexicon.Model, "max_tokens": 4, "stream": true, "messages": turns("hi")}
+	messages := object{"model": builtin.Model, "max_tokens": 4, "stream": true, "messages": turns("hi")}
 	for name, c := range map[string]struct {
 		path             string
 		body             object

@@ -7,8 +7,8 @@ import (
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
-	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 // startReplicas starts routers on one bus, and waits until all hear each other.

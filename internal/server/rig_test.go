@@ -22,11 +22,11 @@ import (
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -277,7 +277,7 @@ func words(seed, n int) string {
 	random := rand.New(rand.NewPCG(uint64(seed), 0))
 	var text strings.Builder
 	for range n {
-		text.WriteString(" " + lexicon.Words[random.IntN(len(lexicon.Words))])
+		text.WriteString(" " + builtin.Words[random.IntN(len(builtin.Words))])
 	}
 	return text.String()
 }
@@ -291,7 +291,7 @@ func turns(texts ...string) (messages []object) {
 }
 
 func chat(texts ...string) object {
-	return object{"model": lexicon.Model, "max_tokens": 4, "messages": turns(texts...)}
+	return object{"model": builtin.Model, "max_tokens": 4, "messages": turns(texts...)}
 }
 
 func with(body object, key string, value any) object {

@@ -11,9 +11,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 // bodies makes each API's request for a conversation.
@@ -21,10 +21,10 @@ var bodies = map[string]func(texts ...string) object{
 	chatPath:       chat,
 	"/v1/messages": chat,
 	"/v1/completions": func(texts ...string) object {
-		return object{"model": lexicon.Model, "max_tokens": 4, "prompt": strings.Join(texts, "")}
+		return object{"model": builtin.Model, "max_tokens": 4, "prompt": strings.Join(texts, "")}
 	},
 	"/v1/responses": func(texts ...string) object {
-		return object{"model": lexicon.Model, "max_output_tokens": 4, "input": turns(texts...)}
+		return object{"model": builtin.Model, "max_output_tokens": 4, "input": turns(texts...)}
 	},
 }
 
@@ -96,7 +96,7 @@ func TestFaultWrongBlockSize(t *testing.T) {
 func TestFaultTenancyAndAdapters(t *testing.T) {
 	_, urls := startMocks(t, 1, mock.Config{Adapters: []string{"x", "y"}})
 	r, worker := start(t, urls), id(urls[0])
-	for _, field := range [][2]string{{"model", lexicon.Model}, {"cache_salt", "a"}, {"cache_salt", "b"}, {"model", "x"}, {"model", "y"}, {"cache_salt", "x"}} {
+	for _, field := range [][2]string{{"model", builtin.Model}, {"cache_salt", "a"}, {"cache_salt", "b"}, {"model", "x"}, {"model", "y"}, {"cache_salt", "x"}} {
 		body := with(chat(words(1, 500)), field[0], field[1])
 		if got := r.cached(body, worker); got.Device != 0 || got.Predicted != 0 {
 			t.Errorf("%v shares %+v with an earlier key space", field, got)
@@ -228,7 +228,7 @@ func TestFaultLoadAccounting(t *testing.T) {
 			defer sent.Wait()
 			release := sync.OnceFunc(func() { close(held) })
 			defer release()
-			body["model"] = lexicon.Model
+			body["model"] = builtin.Model
 			for range requests {
 				sent.Go(func() { r.ok(path, body, "X-Hold", "1") })
 			}

@@ -11,17 +11,17 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
-	"github.com/stoker-llm/stoker/internal/activity"
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/bus"
-	"github.com/stoker-llm/stoker/internal/diagnose"
-	"github.com/stoker-llm/stoker/internal/discovery"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/discovery"
+	"github.com/stoker-llm/stoker/internal/fleet/roster"
+	"github.com/stoker-llm/stoker/internal/observe/activity"
+	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 	"github.com/stoker-llm/stoker/internal/proxy"
-	"github.com/stoker-llm/stoker/internal/replica"
-	"github.com/stoker-llm/stoker/internal/roster"
 	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/route/replica"
 )
 
 // Config describes a router. Start fills in the fields of Fleet and Proxy that join the parts.

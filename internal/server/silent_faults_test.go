@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/mock"
 	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 // shortGuesses makes predictions expire, and silence show, within a test's time.

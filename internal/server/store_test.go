@@ -8,8 +8,8 @@ import (
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 	"github.com/stoker-llm/stoker/internal/store/storetest"
 	"github.com/stoker-llm/stoker/internal/store/wire"
 	"github.com/stoker-llm/stoker/kv"
@@ -39,7 +39,7 @@ func followStore(t *testing.T, startRouter func(specs []string) *rig) {
 		tokens[i] = uint32(100 + i)
 	}
 	hashes := kv.Hasher{BlockSize: 16}.Append(nil, tokens)
-	body := object{"model": lexicon.Model, "prompt": tokens, "max_tokens": 1}
+	body := object{"model": builtin.Model, "prompt": tokens, "max_tokens": 1}
 	engines, urls := startMocks(t, 2, mock.Config{})
 	a, b := id(urls[0]), id(urls[1])
 	address, _ := url.Parse(urls[0])
@@ -72,7 +72,7 @@ func followStore(t *testing.T, startRouter func(specs []string) *rig) {
 	}
 	sees("blocks that are left on disk", 0, 4, 2)
 
-	short := object{"model": lexicon.Model, "prompt": tokens[:2*16+1], "max_tokens": 1}
+	short := object{"model": builtin.Model, "prompt": tokens[:2*16+1], "max_tokens": 1}
 	if got := r.ok("/v1/completions", short).worker(); got != a {
 		t.Errorf("the request went to %s, not to the engine that can load it", got)
 	}

@@ -18,10 +18,10 @@ import (
 	tracepb "go.opentelemetry.io/proto/otlp/trace/v1"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/stoker-llm/stoker/internal/lexicon"
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/observe/tracing"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/server"
-	"github.com/stoker-llm/stoker/internal/tracing"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 const (
@@ -200,7 +200,7 @@ func TestSpansAndTheAccessLogDescribeARequestWithoutItsText(t *testing.T) {
 	worker, seconds := regexp.QuoteMeta(id(urls[0])), `\d[\d.e-]*`
 	expectAttributes(t, servers[1], map[string]string{
 		"http.route": chatPath, "http.response.status_code": "200", "stoker.request_id": "job-7", "stoker.worker": worker,
-		"gen_ai.operation.name": "chat", "gen_ai.request.model": lexicon.Model, "gen_ai.request.max_tokens": "4",
+		"gen_ai.operation.name": "chat", "gen_ai.request.model": builtin.Model, "gen_ai.request.max_tokens": "4",
 		"gen_ai.usage.input_tokens": prompt, "gen_ai.usage.cache_read.input_tokens": cached, "gen_ai.usage.output_tokens": "4",
 		"stoker.predicted_tokens": predicted, "stoker.queue_wait": seconds, "gen_ai.response.time_to_first_chunk": seconds, "error.type": "",
 	})
@@ -214,7 +214,7 @@ func TestSpansAndTheAccessLogDescribeARequestWithoutItsText(t *testing.T) {
 
 	line := gjson.Get(access.String(), `..#(request_id=="job-7")`)
 	for key, want := range map[string]string{
-		"msg": "request", "trace_id": hex.EncodeToString(servers[1].TraceId), "route": "POST " + chatPath, "status": "200", "model": lexicon.Model, "worker": id(urls[0]),
+		"msg": "request", "trace_id": hex.EncodeToString(servers[1].TraceId), "route": "POST " + chatPath, "status": "200", "model": builtin.Model, "worker": id(urls[0]),
 		"prompt_tokens": prompt, "predicted_tokens": predicted, "cached_tokens": cached, "output_tokens": "4",
 	} {
 		if line.Get(key).String() != want {

@@ -5,13 +5,13 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/route"
-	"github.com/stoker-llm/stoker/internal/simengine"
+	"github.com/stoker-llm/stoker/internal/sim/model"
 )
 
 // A worker is an engine and the routers' records of it.
 type worker struct {
 	views  []*route.Worker // One for each router.
-	engine *simengine.Engine
+	engine *model.Engine
 	next   time.Duration // When its step ends.
 	place  int           // In the agenda.
 }
@@ -46,7 +46,7 @@ func (l *line[T]) push(due time.Duration, value T) { *l = append(*l, entry[T]{du
 
 func (l line[T]) due() time.Duration {
 	if len(l) == 0 {
-		return simengine.Never
+		return model.Never
 	}
 	return l[0].due
 }

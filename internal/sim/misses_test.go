@@ -4,13 +4,13 @@ import (
 	"math"
 	"testing"
 
-	"github.com/stoker-llm/stoker/internal/misses"
-	"github.com/stoker-llm/stoker/internal/report"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/observe/misses"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 func TestEstimatesAgreeWithLargerCaches(t *testing.T) {
-	requests, err := trace.Generate("rag", trace.Params{Requests: 1000, Rate: 4, Scale: 0.25, Seed: 1})
+	requests, err := workload.Generate("rag", workload.Params{Requests: 1000, Rate: 4, Scale: 0.25, Seed: 1})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 var allOverloads = flag.Bool("all-overloads", false, "try every workload, also unstreamed and with two routers")
@@ -92,7 +92,7 @@ func TestAPolicyWithNoQueueShedsToo(t *testing.T) {
 func TestASlowEngineIsNotRefusedForBeingSlow(t *testing.T) {
 	config := fleet("predictive", 1)
 	config.Speeds, config.Shed = []float64{0.01}, true // 5 s to the first token, and 600 ms between tokens.
-	var requests trace.Trace
+	var requests workload.Trace
 	for i := range 200 {
 		requests = append(requests, lone(time.Duration(i/5)*40*time.Second+time.Duration(i%5)*time.Second, uint64(i), 1000, 20))
 	}

@@ -5,9 +5,9 @@ import (
 	"math/rand/v2"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/replica"
 	"github.com/stoker-llm/stoker/internal/route"
-	"github.com/stoker-llm/stoker/internal/simengine"
+	"github.com/stoker-llm/stoker/internal/route/replica"
+	"github.com/stoker-llm/stoker/internal/sim/model"
 )
 
 const maxRouters = 64
@@ -52,7 +52,7 @@ func (s *simulation) startRouters() error {
 		if err != nil {
 			return err
 		}
-		r := &router{Router: own, tick: simengine.Never}
+		r := &router{Router: own, tick: model.Never}
 		if s.Routers > 1 && !s.NoSharing {
 			r.replica = replica.New(own, i+1, func() { s.news.push(s.now, r) })
 		}
@@ -80,10 +80,10 @@ func (s *simulation) anyRouter() *router { return s.routers[s.balancer.IntN(len(
 
 // tickRouters ticks the routers that are due, and the one that has just queued a request, if any.
 func (s *simulation) tickRouters(queued *router) {
-	s.tick = simengine.Never
+	s.tick = model.Never
 	for _, r := range s.routers {
 		if r == queued || r.tick <= s.now {
-			r.tick = simengine.Never
+			r.tick = model.Never
 			if next := r.runTick(s.clock()); !next.IsZero() {
 				r.tick = next.Sub(epoch)
 			}

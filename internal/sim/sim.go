@@ -13,12 +13,12 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/misses"
-	"github.com/stoker-llm/stoker/internal/report"
+	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/route"
-	"github.com/stoker-llm/stoker/internal/simengine"
+	"github.com/stoker-llm/stoker/internal/sim/model"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/internal/store/pool"
-	"github.com/stoker-llm/stoker/internal/trace"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -37,7 +37,7 @@ const (
 	hop = 500 * time.Microsecond
 	// pollInterval is how often the router reads the engines' metrics.
 	pollInterval = time.Second
-	model        = "model"
+	modelName    = "model"
 )
 
 // A Config describes a fleet and its router.
@@ -49,8 +49,8 @@ type Config struct {
 	CacheTokens []int
 	Speeds      []float64
 	BlockSize   int
-	Profile     simengine.Profile
-	// HostTokens, Eviction and HostSpeed describe each worker's host tier, as in simengine.Config.
+	Profile     model.Profile
+	// HostTokens, Eviction and HostSpeed describe each worker's host tier, as in model.Config.
 	HostTokens int
 	Eviction   pool.Eviction
 	HostSpeed  float64
@@ -91,7 +91,7 @@ type simulation struct {
 }
 
 type request struct {
-	simengine.Request
+	model.Request
 	res    *route.Reservation
 	placed time.Time
 	sample *report.Sample
@@ -110,7 +110,7 @@ type batch struct {
 }
 
 // Run replays the trace. One Config gives one result.
-func Run(ctx context.Context, config Config, requests trace.Trace) (report.Run, error) {
+func Run(ctx context.Context, config Config, requests workload.Trace) (report.Run, error) {
 	s, err := newSimulation(config)
 	if err != nil {
 		return report.Run{}, err
@@ -120,17 +120,17 @@ func Run(ctx context.Context, config Config, requests trace.Trace) (report.Run, 
 		if steps%4096 == 0 && ctx.Err() != nil {
 			return report.Run{}, ctx.Err()
 		}
-		arrival, step := simengine.Never, s.workers[0].next
+		arrival, step := model.Never, s.workers[0].next
 		if arrived < len(requests) {
 			arrival = requests[arrived].Arrival
 		}
 		s.now = min(step, s.requests.due(), s.batches.due(), s.replies.due(), s.news.due(), s.messages.due(), s.tick, arrival)
-		if s.now != simengine.Never && s.poll < s.now {
+		if s.now != model.Never && s.poll < s.now {
 			s.pollLoads()
 			continue
 		}
 		switch s.now {
-		case simengine.Never:
+		case model.Never:
 			run := report.Summarize(config.Policy, samples, config.Objective)
 			if run.Simulated = true; s.ledger != nil {
 				run.Misses = new(s.ledger.Summary())
@@ -200,24 +200,24 @@ func newSimulation(config Config) (*simulation, error) {
 	if err := config.Check(); err != nil {
 		return nil, err
 	}
-	s := &simulation{Config: config, space: route.Space{Model: model, BlockSize: config.BlockSize}, tick: simengine.Never}
+	s := &simulation{Config: config, space: route.Space{Model: modelName, BlockSize: config.BlockSize}, tick: model.Never}
 	if config.History > 0 {
 		s.ledger = misses.New(config.History)
-		s.ledger.SetCapacity(model, config.FleetTokens())
+		s.ledger.SetCapacity(modelName, config.FleetTokens())
 	}
 	err := s.startRouters()
 	if err != nil {
 		return nil, err
 	}
 	for i := range config.Workers {
-		w := &worker{next: simengine.Never, place: i}
-		capacity := dealt(config.CacheTokens, i, simengine.DefaultCacheTokens)
+		w := &worker{next: model.Never, place: i}
+		capacity := dealt(config.CacheTokens, i, model.DefaultCacheTokens)
 		if w.views, err = s.addWorker(route.WorkerConfig{
-			ID: strconv.Itoa(i), Models: []string{model}, Space: s.space, CapacityTokens: capacity, MaxContext: capacity, Events: !config.NoEvents, Owner: w,
+			ID: strconv.Itoa(i), Models: []string{modelName}, Space: s.space, CapacityTokens: capacity, MaxContext: capacity, Events: !config.NoEvents, Owner: w,
 		}); err != nil {
 			return nil, err
 		}
-		if w.engine, err = simengine.New(simengine.Config{
+		if w.engine, err = model.New(model.Config{
 			Profile: config.Profile, BlockSize: config.BlockSize, CacheTokens: capacity, Speed: dealt(config.Speeds, i, 1),
 			HostTokens: config.HostTokens, Eviction: config.Eviction, HostSpeed: config.HostSpeed,
 			Source: kv.Source{Worker: w.views[0].IndexID()}, Seed: uint64(i),
@@ -232,7 +232,7 @@ func newSimulation(config Config) (*simulation, error) {
 // FleetTokens returns the size of all the caches together.
 func (c Config) FleetTokens() (tokens int) {
 	for i := range c.Workers {
-		tokens += dealt(c.CacheTokens, i, simengine.DefaultCacheTokens) + c.HostTokens
+		tokens += dealt(c.CacheTokens, i, model.DefaultCacheTokens) + c.HostTokens
 	}
 	return tokens
 }
@@ -249,11 +249,11 @@ var epoch = time.Unix(0, 0)
 func (s *simulation) clock() time.Time { return epoch.Add(s.now) }
 
 // submit brings a request to the router.
-func (s *simulation) submit(line *trace.Request, sample *report.Sample) {
+func (s *simulation) submit(line *workload.Request, sample *report.Sample) {
 	*sample = report.Sample{Arrival: s.now, PromptTokens: line.InputTokens, OutputTokens: line.OutputTokens}
 	hashes := line.AppendHashes(nil, s.BlockSize)
 	r := &request{sample: sample}
-	r.Request = simengine.Request{PromptTokens: line.InputTokens, OutputTokens: line.OutputTokens, Hashes: hashes, Owner: r}
+	r.Request = model.Request{PromptTokens: line.InputTokens, OutputTokens: line.OutputTokens, Hashes: hashes, Owner: r}
 	send := func(res *route.Reservation, err error) {
 		if sample.Failed = err != nil; err == nil {
 			r.res, r.placed = res, s.clock()
@@ -262,7 +262,7 @@ func (s *simulation) submit(line *trace.Request, sample *report.Sample) {
 	}
 	router := s.anyRouter()
 	res, waits, err := router.submit(s.clock(), &route.Request{
-		Model: model, Stream: !s.NoStream,
+		Model: modelName, Stream: !s.NoStream,
 		Prompts: []route.Prompt{{Space: s.space, Tokens: line.InputTokens, Counted: true, Hashes: hashes, Exact: len(hashes)}},
 	}, send)
 	if !waits {
@@ -289,7 +289,7 @@ func (s *simulation) pollLoads() {
 // start brings a request to its engine.
 func (s *simulation) start(r *request) {
 	w := r.res.Worker.Owner().(*worker)
-	if err := w.engine.Add(s.now, &r.Request); errors.Is(err, simengine.ErrTooLong) {
+	if err := w.engine.Add(s.now, &r.Request); errors.Is(err, model.ErrTooLong) {
 		r.sample.Failed = true
 		s.replies.push(s.now+hop, reply{request: r, last: true})
 	}
@@ -340,7 +340,7 @@ func (s *simulation) relay(r reply) {
 		r.sample.E2E = s.now - r.sample.Arrival
 		r.res.Release(s.clock(), route.Outcome{Served: !r.sample.Failed, OutputTokens: r.Generated, CachedTokens: -1})
 		if s.ledger != nil && !r.sample.Failed {
-			served := misses.NewRequest(model, r.res)
+			served := misses.NewRequest(modelName, r.res)
 			served.Placed, served.Ended, served.CachedTokens = r.placed, s.clock(), r.CachedTokens
 			s.ledger.Add(&served)
 		}

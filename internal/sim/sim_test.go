@@ -9,9 +9,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/report"
 	"github.com/stoker-llm/stoker/internal/route"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 func fleet(policy string, workers int) Config {
@@ -21,16 +21,16 @@ func fleet(policy string, workers int) Config {
 	}
 }
 
-func generate(t *testing.T, workload string, requests int, rate float64) trace.Trace {
+func generate(t *testing.T, name string, requests int, rate float64) workload.Trace {
 	t.Helper()
-	generated, err := trace.Generate(workload, trace.Params{Requests: requests, Rate: rate, Seed: 7})
+	generated, err := workload.Generate(name, workload.Params{Requests: requests, Rate: rate, Seed: 7})
 	if err != nil {
 		t.Fatal(err)
 	}
 	return generated
 }
 
-func mustRun(t *testing.T, config Config, requests trace.Trace) report.Run {
+func mustRun(t *testing.T, config Config, requests workload.Trace) report.Run {
 	t.Helper()
 	run, err := Run(t.Context(), config, requests)
 	if err != nil {
@@ -39,12 +39,12 @@ func mustRun(t *testing.T, config Config, requests trace.Trace) report.Run {
 	return run
 }
 
-func lone(arrival time.Duration, id uint64, input, output int) trace.Request {
-	return trace.Request{Arrival: arrival, InputTokens: input, OutputTokens: output, IDs: []uint64{id}, TokensPerID: input}
+func lone(arrival time.Duration, id uint64, input, output int) workload.Request {
+	return workload.Request{Arrival: arrival, InputTokens: input, OutputTokens: output, IDs: []uint64{id}, TokensPerID: input}
 }
 
 func TestTimesFollowTheProfile(t *testing.T) {
-	run := mustRun(t, fleet("predictive", 1), trace.Trace{lone(0, 1, 1000, 2), lone(1000*time.Hour, 1, 1000, 2)})
+	run := mustRun(t, fleet("predictive", 1), workload.Trace{lone(0, 1, 1000, 2), lone(1000*time.Hour, 1, 1000, 2)})
 	const hops, decode = 1, 6 + 0.05 + 1001*4e-5
 	cold, warm := hops+6+1000*(0.05+500e-6), hops+6+232*(0.05+884e-6)
 	for name, pair := range map[string][2]float64{
@@ -58,7 +58,7 @@ func TestTimesFollowTheProfile(t *testing.T) {
 }
 
 func TestTTFTIncludesTheWaitInTheRouter(t *testing.T) {
-	run := mustRun(t, fleet("predictive", 1), trace.Trace{lone(0, 1, 8000, 1), lone(0, 2, 8000, 1)})
+	run := mustRun(t, fleet("predictive", 1), workload.Trace{lone(0, 1, 8000, 1), lone(0, 2, 8000, 1)})
 	if run.TTFT.P99 < 1.99*run.TTFT.P50 {
 		t.Errorf("the second of two equal requests took %v ms, and the first %v", run.TTFT.P99, run.TTFT.P50)
 	}
@@ -137,7 +137,7 @@ func TestPredictiveKeepsUpWithEveryBaseline(t *testing.T) {
 func TestRequestLargerThanTheCacheIsAnError(t *testing.T) {
 	config := fleet("predictive", 2)
 	config.CacheTokens = []int{2048}
-	run := mustRun(t, config, trace.Trace{lone(0, 1, 4000, 1), lone(0, 2, 2000, 100), lone(0, 3, 1000, 1)})
+	run := mustRun(t, config, workload.Trace{lone(0, 1, 4000, 1), lone(0, 2, 2000, 100), lone(0, 3, 1000, 1)})
 	if run.Errors != 2 || math.Abs(run.Goodput-1.0/3) > 1e-3 {
 		t.Errorf("%d errors, goodput %v", run.Errors, run.Goodput)
 	}
@@ -146,7 +146,7 @@ func TestRequestLargerThanTheCacheIsAnError(t *testing.T) {
 func TestRequestAvoidsACacheThatIsTooSmall(t *testing.T) {
 	config := fleet("round-robin", 2)
 	config.CacheTokens = []int{2048, 1 << 20}
-	if run := mustRun(t, config, trace.Trace{lone(0, 1, 4000, 1), lone(0, 2, 4000, 1)}); run.Errors != 0 {
+	if run := mustRun(t, config, workload.Trace{lone(0, 1, 4000, 1), lone(0, 2, 4000, 1)}); run.Errors != 0 {
 		t.Errorf("%d errors", run.Errors)
 	}
 }

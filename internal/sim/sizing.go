@@ -6,8 +6,8 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/stoker-llm/stoker/internal/report"
-	"github.com/stoker-llm/stoker/internal/trace"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 // A Sizing answers a sizing question for one policy.
@@ -33,7 +33,7 @@ const maxDoublings, stepsPerDoubling = 10, 32
 
 // HighestRate finds how much faster the trace can arrive while a share goal of
 // its requests stays inside the objective.
-func HighestRate(ctx context.Context, config Config, requests trace.Trace, goal float64) (Sizing, error) {
+func HighestRate(ctx context.Context, config Config, requests workload.Trace, goal float64) (Sizing, error) {
 	if requests.Rate() == 0 {
 		return Sizing{}, errors.New("the trace's requests all arrive at once, so it has no rate to raise")
 	}
@@ -51,7 +51,7 @@ const maxSizedWorkers = 1024
 
 // FewestWorkers finds the smallest fleet that keeps a share goal of the
 // requests inside the objective. It starts from config.Workers.
-func FewestWorkers(ctx context.Context, config Config, requests trace.Trace, goal float64) (Sizing, error) {
+func FewestWorkers(ctx context.Context, config Config, requests workload.Trace, goal float64) (Sizing, error) {
 	// More workers than requests cannot help.
 	largest := config
 	largest.Workers = max(config.Workers, min(maxSizedWorkers, len(requests)))

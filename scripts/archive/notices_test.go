@@ -4,7 +4,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/stoker-llm/stoker/internal/testenv"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // This fails as soon as a dependency with no licence file is added, and not at the next release.

@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/mock"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 // Model is the name under which every benchmark's model is served.

@@ -14,7 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/stoker-llm/stoker/internal/openapi"
+	"github.com/stoker-llm/stoker/internal/admin/openapi"
 )
 
 // maxBody bounds a request. It holds some 180,000 hashes.

@@ -1,0 +1,176 @@
+package openapi_test
+
+import (
+	"github.com/getkin/kin-openapi/openapi3"
+
+	"github.com/stoker-llm/stoker/internal/admin"
+	"github.com/stoker-llm/stoker/internal/observe/activity"
+	"github.com/stoker-llm/stoker/internal/observe/misses"
+	"github.com/stoker-llm/stoker/internal/store/control"
+)
+
+// These are the bodies for which the handlers have no type with a name.
+type (
+	WorkerList struct {
+		Workers []admin.Worker `json:"workers"`
+	}
+	NewWorker struct {
+		Spec string `json:"spec"`
+	}
+	BlockList struct {
+		SequenceHashes []hashInput `json:"sequence_hashes,omitempty"`
+	}
+	Failure struct {
+		Type  string `json:"type,omitempty"`
+		Error struct {
+			Type    string `json:"type,omitempty"`
+			Message string `json:"message"`
+		} `json:"error"`
+	}
+	anyObject struct{}
+	hashInput struct{}
+)
+
+var (
+	metrics = operation{pattern: "GET /metrics", id: "getMetrics", summary: "Read the Prometheus metrics", replies: []reply{{200, "The metrics.", media("text/plain")}}}
+	itself  = operation{pattern: "GET /openapi.json", id: "getOpenAPI", summary: "Read this file", replies: []reply{{200, "This file.", anyObject{}}}}
+
+	tier = path("tier", "The pool: device, host or disk, or G1, G2 or G3.")
+	// A store's device pool belongs to an engine.
+	whose = query("worker", "The engine whose device pool is meant, where several share the store.")
+)
+
+var router = api{
+	title: "Stoker router admin API", address: "127.0.0.1:8081",
+	operations: []operation{{
+		pattern: "GET /workers", id: "listWorkers", summary: "List the workers",
+		replies: []reply{{200, "Every worker, whatever its state.", WorkerList{}}},
+	}, {
+		pattern: "POST /workers", id: "addWorker", summary: "Add a worker",
+		body: NewWorker{}, example: `{"spec":"http://10.0.0.5:8000,events=5557"}`,
+		replies: []reply{
+			{201, "It is added, and gets requests once it answers.", admin.Worker{}},
+			refusal(400, "The spec is malformed."), refusal(409, "The id is taken."), tooLarge, refusal(503, "The fleet can take no worker now."),
+		},
+	}, {
+		pattern: "DELETE /workers/{id...}", id: "removeWorker", summary: "Drain a worker, then remove it",
+		parameters: []*openapi3.Parameter{
+			path("id", "The worker's id."),
+			query("grace", "A time such as 30s. Requests that outlast it are broken off, and move to other workers."),
+		},
+		replies: []reply{
+			{200, "It has gone.", admin.Worker{}}, {202, "It is draining.", admin.Worker{}},
+			refusal(400, "The grace is malformed."), refusal(404, "No worker has the id."),
+		},
+	}, {
+		pattern: "POST /explain", id: "explain", summary: "Show where a chat or completion request would go, and reserve nothing",
+		body: anyObject{}, example: `{"model":"stoker-mock","messages":[{"role":"user","content":"Hi"}]}`,
+		replies: []reply{
+			{200, "The choice, and every candidate.", admin.Explanation{}},
+			refusal(400, "The request is malformed or too long for the model."), refusal(404, "No worker serves the model."), tooLarge, refusal(503, "No worker is routable."),
+		},
+	}, {
+		pattern: "GET /misses", id: "getMisses", summary: "Account for every prompt token since the start",
+		replies: []reply{{200, "The account, overall and by model and worker.", misses.Summary{}}},
+	}, {
+		pattern: "GET /diagnosis", id: "getDiagnosis", summary: "Name the faults that lower the hit rate, with their cures",
+		replies: []reply{{200, "The findings. A healthy fleet has none.", admin.Diagnosis{}}},
+	}, {
+		pattern: "GET /activity", id: "getActivity", summary: "Read recent traffic as a time series",
+		parameters: []*openapi3.Parameter{query("window", "How far back to go. The default is 5m.").WithSchema(openapi3.NewStringSchema().WithEnum("5m", "1h", "24h"))},
+		replies:    []reply{{200, "The series.", activity.Summary{}}, refusal(400, "There is no such window.")},
+	}, {
+		pattern: "GET /decisions", id: "listDecisions", summary: "List where the latest requests went, and why",
+		replies: []reply{{200, "The decisions, newest first.", activity.Decisions{}}},
+	}, {
+		pattern: "GET /{$}", id: "getDashboard", summary: "Open the dashboard", open: true,
+		replies: []reply{{200, "The page.", media("text/html")}},
+	}, {
+		pattern: "GET /assets/{file}", id: "getAsset", summary: "Read one of the dashboard's files", open: true,
+		parameters: []*openapi3.Parameter{path("file", "The file's name.")},
+		replies:    []reply{{200, "The file.", media("*/*")}, refusal(404, "There is no such file.")},
+	}, metrics, itself},
+}
+
+var store = api{
+	title: "Stoker store admin API", address: "127.0.0.1:8082",
+	operations: []operation{{
+		pattern: "GET /pools", id: "listPools", summary: "Count the blocks of every pool",
+		replies: []reply{{200, "The pools that exist.", control.PoolList{}}},
+	}, {
+		pattern: "GET /pools/{tier}", id: "getPool", summary: "Count the blocks of one pool",
+		parameters: []*openapi3.Parameter{tier, whose},
+		replies:    []reply{{200, "The pool.", control.Pool{}}, refusal(400, "A worker must be named."), noPool, engineFailed},
+	}, {
+		pattern: "POST /pools/reset", id: "resetPools", summary: "Empty every pool, device first, and stop at the first error",
+		replies: []reply{{200, "The pools that were emptied.", control.PoolsReset{}}, refusal(400, "Hashes and a worker need a tier."), active, engineFailed},
+	}, {
+		pattern: "POST /pools/{tier}/reset", id: "resetPool", summary: "Empty a pool, or with a body take some blocks out of it",
+		parameters: []*openapi3.Parameter{tier, whose},
+		body:       BlockList{}, optionalBody: true, example: `{"sequence_hashes":["11452072432348230411",42]}`,
+		replies: []reply{
+			{200, "The pool that was emptied, or what became of each hash.", either{control.PoolsReset{}, control.BlocksReset{}}},
+			refusal(400, "The body is malformed, or the worker does not suit the tier."), noPool, active, tooLarge,
+			refusal(501, "The engine has no route that resets its cache."), engineFailed,
+		},
+	}, {
+		pattern: "GET /live", id: "getLive", summary: "Check that the store runs", open: true,
+		replies: []reply{{200, "It runs.", nil}},
+	}, metrics, itself},
+}
+
+var (
+	tooLarge     = refusal(413, "The body is over the limit.")
+	noPool       = refusal(404, "There is no such pool.")
+	active       = refusal(409, "A pool has active blocks.")
+	engineFailed = refusal(502, "The engine did not answer as it should.")
+)
+
+// schemaNames replaces the names of Go types that need their package to make sense.
+var schemaNames = map[string]string{"misses.Summary": "Misses", "activity.Summary": "Activity"}
+
+// descriptions explain the schemas, and the fields whose names do not say enough.
+var descriptions = map[string]string{
+	"Worker.state":            "starting, ready, down, ejected or draining; removed in the reply to a DELETE.",
+	"Worker.index":            "events, or predicted where the router knows the cache only from its own decisions.",
+	"Worker.indexed_blocks":   "Blocks that the router believes to be on the worker's devices.",
+	"Worker.engine":           "vllm, sglang, llama.cpp, ollama or generic.",
+	"Worker.cache_tokens":     "The size of each rank's KV cache.",
+	"Worker.silent":           "A health check is overdue, with no other sign of life.",
+	"Worker.recovering":       "It is coming back, and gets a growing share of requests.",
+	"Worker.problem":          "Why it is not ready.",
+	"Worker.silent_ranks":     "Ranks that get requests but send no events.",
+	"Worker.mismatched_ranks": "Ranks whose events do not match the router's tokens.",
+	"NewWorker.spec":          "A URL with optional overrides, as --worker takes it.",
+
+	"Candidate.cost_ms":      "The policy's cost of sending the request here.",
+	"CachedTokens.device":    "The prefix that events confirm, in whole blocks.",
+	"CachedTokens.host":      "The further tokens in the host tier.",
+	"CachedTokens.disk":      "The further tokens in the disk tier.",
+	"CachedTokens.predicted": "The prefix that recent decisions imply.",
+
+	"Account":              "Prompt tokens by their fate. The other five add up to prompt_tokens.",
+	"Account.first_seen":   "Never seen before.",
+	"Account.evicted":      "Seen before, and since evicted.",
+	"Account.elsewhere":    "Cached on another worker.",
+	"Account.mispredicted": "Events placed them on the chosen worker, which did not have them.",
+	"Estimate":             "The hit rate that caches this many times as large would have had.",
+	"Finding.workers":      "Empty when the fault is not of particular workers.",
+	"Finding.flag":         "What to add to the engine's command line.",
+
+	"Activity.queued":    "Requests that wait now.",
+	"Activity.points":    "Oldest first.",
+	"Point":              "The requests that ended in the seconds up to at_ms, a Unix time.",
+	"Decisions.troubled": "Those that failed, or were refused, retried or migrated.",
+	"Decision.id":        "The request's X-Request-Id.",
+	"Decision.at_ms":     "The Unix time of its end.",
+
+	"Pool":                  "A count is null if the engine does not give it.",
+	"Pool.active_blocks":    "In use by a request.",
+	"Pool.inactive_blocks":  "Cached, and free to be evicted.",
+	"Pool.block_bytes":      "The size of block that empty_blocks counts.",
+	"Pool.not_done":         "What could not be found out.",
+	"PoolsReset.not_done":   "A line for each engine that cannot reset its cache.",
+	"BlocksReset.not_reset": "Blocks that stay, as when they are active.",
+	"BlocksReset.not_done":  "Set if the engine cannot reset single blocks.",
+}

@@ -1,0 +1,121 @@
+package upstream
+
+import (
+	"bufio"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strconv"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/util/leanconn"
+)
+
+const (
+	dialTimeout  = 5 * time.Second
+	maxHeadBytes = 1 << 20
+	// maxCopiedBody is the largest body that is joined to the head for one plain write.
+	maxCopiedBody = 1 << 10
+)
+
+type conn struct {
+	net.Conn
+	socket    syscall.RawConn
+	limit     io.LimitedReader // Bounds the head of a reply.
+	reader    *bufio.Reader
+	head      []byte
+	heard     bool        // The engine has sent something since the last request.
+	stirred   atomic.Bool // It has carried a request, or some of a reply, since AbortSilent last looked.
+	idleSince time.Time
+}
+
+func (p *Pool) dial(ctx context.Context) (*conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
+	defer cancel()
+	tcp, err := new(net.Dialer).DialContext(ctx, "tcp", p.address)
+	if err != nil {
+		return nil, dialError(err)
+	}
+	c := &conn{Conn: leanconn.Wrap(tcp)}
+	if c.socket, err = tcp.(*net.TCPConn).SyscallConn(); err == nil && p.tls != nil {
+		secure := tls.Client(c.Conn, p.tls)
+		c.Conn, err = secure, secure.HandshakeContext(ctx)
+	}
+	if err != nil {
+		tcp.Close()
+		return nil, dialError(err)
+	}
+	c.limit.R, c.reader = c.Conn, bufio.NewReaderSize(&c.limit, 2048)
+	return c, nil
+}
+
+func dialError(err error) error {
+	for _, ours := range []syscall.Errno{syscall.EMFILE, syscall.ENFILE, syscall.EADDRNOTAVAIL, syscall.ENOBUFS, syscall.ENOMEM} {
+		if errors.Is(err, ours) {
+			return fmt.Errorf("%w: %w", ErrExhausted, err)
+		}
+	}
+	return fmt.Errorf("%w: %w", ErrUnreachable, err)
+}
+
+// quiet reports whether the engine has neither closed an idle connection nor sent on it.
+func (c *conn) quiet() (quiet bool) {
+	err := c.socket.Control(func(fd uintptr) {
+		_, _, err := syscall.Recvfrom(int(fd), make([]byte, 1), syscall.MSG_PEEK)
+		quiet = errors.Is(err, syscall.EAGAIN)
+	})
+	return quiet && err == nil
+}
+
+func (c *conn) send(p *Pool, req *Request) error {
+	c.head = c.head[:0]
+	for _, part := range []string{req.Method, " ", p.prefix, req.Target, " HTTP/1.1\r\nHost: ", p.host, "\r\nContent-Length: "} {
+		c.head = append(c.head, part...)
+	}
+	c.head = append(strconv.AppendInt(c.head, int64(len(req.Body)), 10), "\r\n"...)
+	c.head = append(append(c.head, req.Header...), "\r\n"...)
+	if len(req.Body) <= maxCopiedBody {
+		c.head = append(c.head, req.Body...)
+		_, err := c.Write(c.head)
+		return err
+	}
+	_, err := (&net.Buffers{c.head, req.Body}).WriteTo(c.Conn)
+	return err
+}
+
+func (c *conn) receive() (*http.Response, error) {
+	c.limit.N = maxHeadBytes
+	for {
+		resp, err := http.ReadResponse(c.reader, nil)
+		c.heard = c.limit.N < maxHeadBytes
+		if err != nil && c.limit.N == 0 {
+			return nil, fmt.Errorf("the head of the reply is over the limit of %d bytes", maxHeadBytes)
+		} else if err != nil {
+			return nil, fmt.Errorf("reading the reply: %w", unquoted(err))
+		}
+		if resp.StatusCode >= http.StatusOK { // Interim replies have no body.
+			c.limit.N = 1<<63 - 1
+			return resp, nil
+		}
+	}
+}
+
+var errMalformed = errors.New("it is not valid HTTP")
+
+// unquoted keeps an error of the connection, and replaces one of net/http's
+// parser. Those quote the engine's bytes, which may hold a prompt or a key.
+func unquoted(err error) error {
+	if err == nil || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		return err
+	}
+	if _, ok := errors.AsType[net.Error](err); ok {
+		return err
+	}
+	return errMalformed
+}

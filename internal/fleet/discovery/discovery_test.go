@@ -1,0 +1,284 @@
+package discovery
+
+import (
+	"context"
+	"log/slog"
+	"maps"
+	"net"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus/testutil"
+	"go.uber.org/goleak"
+	"golang.org/x/net/dns/dnsmessage"
+
+	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+type states = map[string]fleet.State
+
+// A rig is a watcher and its fleet.
+type rig struct {
+	*Watcher
+	t       *testing.T
+	logPath string
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func start(t *testing.T, config Config) *rig {
+	t.Helper()
+	output, err := os.Create(filepath.Join(t.TempDir(), "log"))
+	must(t, err)
+	log := slog.New(slog.NewTextHandler(output, nil))
+	router, err := route.New(route.Config{})
+	must(t, err)
+	workers := fleet.New(fleet.Config{Router: router, Log: log})
+	config.FileInterval, config.DNSInterval = 10*time.Millisecond, 10*time.Millisecond
+	watcher, err := Start(config, workers, log)
+	must(t, err)
+	t.Cleanup(func() { watcher.Close(); workers.Close(); output.Close() })
+	return &rig{watcher, t, output.Name()}
+}
+
+// startMock returns an engine's address, which is also its id.
+func startMock(t *testing.T, config mock.Config) string {
+	t.Helper()
+	engine, err := mock.Start(config)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(engine.Close)
+	return engine.Config().Listen
+}
+
+func (r *rig) logged(text string) int {
+	log, _ := os.ReadFile(r.logPath)
+	return strings.Count(string(log), text)
+}
+
+func (r *rig) states() states {
+	got := states{}
+	for _, w := range r.fleet.Workers() {
+		got[w.ID] = w.Status().State
+	}
+	return got
+}
+
+func (r *rig) await(what any, done func() bool) {
+	r.t.Helper()
+	for deadline := time.Now().Add(30 * time.Second); !done(); time.Sleep(5 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			log, _ := os.ReadFile(r.logPath)
+			r.t.Fatalf("gave up waiting for %v; the fleet is %v\n%s", what, r.states(), log)
+		}
+	}
+}
+
+func (r *rig) awaitStates(want states) {
+	r.t.Helper()
+	r.await(want, func() bool { return maps.Equal(r.states(), want) })
+}
+
+// awaitFailure waits for a failing source, and checks that it changes nothing and is logged once.
+func (r *rig) awaitFailure(cause string, want states) {
+	r.t.Helper()
+	r.await(cause, func() bool { return r.logged(cause) > 0 && testutil.ToFloat64(r.Metrics()) == 1 })
+	time.Sleep(100 * time.Millisecond)
+	if got := r.states(); !maps.Equal(got, want) || r.logged(cause) != 1 {
+		r.t.Errorf("after %q, logged %d times, the fleet is %v, want %v", cause, r.logged(cause), got, want)
+	}
+}
+
+// occupy puts a request in flight on a worker, and returns what ends it.
+func (r *rig) occupy(id string) func() {
+	r.t.Helper()
+	res, _, err := r.fleet.Reserve(r.t.Context(), &route.Request{Model: builtin.Model, Pin: id})
+	if err != nil {
+		r.t.Fatal(err)
+	}
+	return func() { res.Release(time.Now(), route.Outcome{}) }
+}
+
+func replace(t *testing.T, path, text string) {
+	t.Helper()
+	if err := os.Rename(write(t, path+".new", text), path); err != nil {
+		t.Fatal(err)
+	}
+}
+
+func TestTheFleetFollowsTheFile(t *testing.T) {
+	a, b := startMock(t, mock.Config{}), startMock(t, mock.Config{})
+	path := write(t, filepath.Join(t.TempDir(), "workers"), a)
+	r := start(t, Config{File: path})
+	r.awaitStates(states{a: fleet.Ready})
+	replace(t, path, a+"\n"+b)
+	both := states{a: fleet.Ready, b: fleet.Ready}
+	r.awaitStates(both)
+
+	replace(t, path, a+"\n"+b+",evnts=1")
+	r.awaitFailure("workers:2: ", both)
+	os.Remove(path)
+	r.awaitFailure("no such file", both)
+
+	release, before := r.occupy(b), r.fleet.Worker(b)
+	replace(t, path, a)
+	r.awaitStates(states{a: fleet.Ready, b: fleet.Draining})
+	replace(t, path, a+"\n"+b)
+	r.awaitStates(both)
+	release()
+	time.Sleep(100 * time.Millisecond)
+	if r.fleet.Worker(b) != before || testutil.ToFloat64(r.Metrics()) != 0 {
+		t.Error("the worker that returned was removed, or the file still counts as failing")
+	}
+
+	release = r.occupy(b)
+	replace(t, path, b+",events=off")
+	r.awaitStates(states{b: fleet.Draining})
+	release()
+	r.awaitStates(states{b: fleet.Ready})
+	if r.fleet.Worker(b).Status().Events {
+		t.Error("the changed line was not taken up")
+	}
+}
+
+func TestAConfigMapSwapIsFollowed(t *testing.T) {
+	a, b, dir := startMock(t, mock.Config{}), startMock(t, mock.Config{}), t.TempDir()
+	// As the kubelet does: workers -> ..data/workers, and ..data -> the current version.
+	publish := func(text string) string {
+		version := t.TempDir()
+		write(t, filepath.Join(version, "workers"), text)
+		must(t, os.Symlink(version, filepath.Join(dir, "..data_tmp")))
+		must(t, os.Rename(filepath.Join(dir, "..data_tmp"), filepath.Join(dir, "..data")))
+		return version
+	}
+	first := publish(a)
+	must(t, os.Symlink("..data/workers", filepath.Join(dir, "workers")))
+	r := start(t, Config{File: filepath.Join(dir, "workers")})
+	r.awaitStates(states{a: fleet.Ready})
+	publish(b)
+	os.RemoveAll(first)
+	r.awaitStates(states{b: fleet.Ready})
+}
+
+func TestTheOperatorsChoicesStand(t *testing.T) {
+	a, b := startMock(t, mock.Config{}), startMock(t, mock.Config{})
+	path := write(t, filepath.Join(t.TempDir(), "workers"), a)
+	r := start(t, Config{File: path})
+	<-r.fleet.Worker(a).Drain()
+	byHand, _ := ParseEntry(b)
+	if _, err := r.fleet.Add(byHand.Spec); err != nil {
+		t.Fatal(err)
+	}
+	replace(t, path, a+"\n"+b)
+	r.await("the clash", func() bool { return r.logged("two workers have one id") == 1 })
+	r.awaitStates(states{b: fleet.Ready})
+	replace(t, path, "# nobody")
+	r.await("the empty list", func() bool { return r.logged("entries=0") == 1 })
+	replace(t, path, a)
+	r.awaitStates(states{a: fleet.Ready, b: fleet.Ready})
+}
+
+// A zone is a DNS server on loopback that gives every name the same answer.
+type zone struct{ answer atomic.Pointer[answer] }
+
+type answer struct {
+	code      dnsmessage.RCode
+	addresses []string
+}
+
+func (z *zone) set(code dnsmessage.RCode, addresses ...string) {
+	z.answer.Store(&answer{code, addresses})
+}
+
+func startZone(t *testing.T) (*zone, *net.Resolver) {
+	conn, err := net.ListenPacket("udp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { conn.Close() })
+	z := &zone{}
+	z.set(dnsmessage.RCodeNameError)
+	go func() {
+		for packet := make([]byte, 1500); ; {
+			n, from, err := conn.ReadFrom(packet)
+			if err != nil {
+				return
+			}
+			_, _ = conn.WriteTo(z.reply(packet[:n]), from)
+		}
+	}()
+	return z, &net.Resolver{PreferGo: true, StrictErrors: true, Dial: func(context.Context, string, string) (net.Conn, error) {
+		return net.Dial("udp", conn.LocalAddr().String())
+	}}
+}
+
+func (z *zone) reply(query []byte) []byte {
+	var m dnsmessage.Message
+	if m.Unpack(query) != nil {
+		return nil
+	}
+	answer, question := z.answer.Load(), m.Questions[0]
+	m.Response, m.Authoritative, m.RCode = true, true, answer.code
+	for _, text := range answer.addresses {
+		header := dnsmessage.ResourceHeader{Name: question.Name, Class: question.Class}
+		switch address := netip.MustParseAddr(text); {
+		case address.Is4() && question.Type == dnsmessage.TypeA:
+			m.Answers = append(m.Answers, dnsmessage.Resource{Header: header, Body: &dnsmessage.AResource{A: address.As4()}})
+		case address.Is6() && question.Type == dnsmessage.TypeAAAA:
+			m.Answers = append(m.Answers, dnsmessage.Resource{Header: header, Body: &dnsmessage.AAAAResource{AAAA: address.As16()}})
+		}
+	}
+	packet, _ := m.Pack()
+	return packet
+}
+
+func TestTheFleetFollowsAName(t *testing.T) {
+	probe, err := net.Listen("tcp", "127.0.0.2:0")
+	if err != nil {
+		t.Skip("loopback has one address here")
+	}
+	probe.Close()
+	a := startMock(t, mock.Config{APIKey: "key"})
+	_, port, _ := net.SplitHostPort(a)
+	b := startMock(t, mock.Config{APIKey: "key", Listen: "127.0.0.2:" + port})
+	zone, resolver := startZone(t)
+	path := write(t, filepath.Join(t.TempDir(), "workers"), "dns+engines.test.:"+port+",api-key=key")
+	r := start(t, Config{File: path, Resolver: resolver})
+	r.awaitFailure("no such host", states{})
+
+	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2", "127.0.0.1")
+	both := states{a: fleet.Ready, b: fleet.Ready}
+	r.awaitStates(both)
+	zone.set(dnsmessage.RCodeServerFailure)
+	r.awaitFailure("server misbehaving", both)
+	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2")
+	r.awaitStates(states{b: fleet.Ready})
+	replace(t, path, "# nobody")
+	r.awaitStates(states{})
+}
+
+func TestAnEngineWithTwoFamiliesOfAddressIsOneWorker(t *testing.T) {
+	zone, resolver := startZone(t)
+	for want, addresses := range map[string][]string{"127.0.0.1": {"::1", "127.0.0.1", "127.0.0.1"}, "::1": {"::1"}} {
+		zone.set(dnsmessage.RCodeSuccess, addresses...)
+		if got, err := lookup(t.Context(), resolver, "engines.test."); err != nil || len(got) != 1 || got[0].String() != want {
+			t.Errorf("%v gave %v, %v", addresses, got, err)
+		}
+	}
+}

@@ -1,0 +1,169 @@
+package roster
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// maxHeldBytes bounds the live batches that one rank holds during a recovery.
+// Beyond it the oldest go, and are asked for afterwards.
+const maxHeldBytes = 1 << 20
+
+// A reply can overtake a beat. But when maxAhead beats in a row are behind the
+// cursor, it was moved by events that were not the agent's.
+const maxAhead = 3
+
+// A mirror follows one rank. While its task is wanted it is recovering: it
+// leaves the index as it is, and holds live batches.
+type mirror struct {
+	task
+	rank uint32
+	// based is false until a snapshot is applied, and when only another will do.
+	based  bool
+	tried  bool   // A query has succeeded, or enough have failed.
+	cursor uint64 // The id of the last event applied.
+	// reported is the highest id that a beat has given.
+	reported  uint64
+	ahead     int // Beats in a row that were behind the cursor.
+	held      []heldBatch
+	heldBytes int
+	reading   uint64 // Of the last load.
+}
+
+type heldBatch struct {
+	first   uint64
+	encoded []byte
+}
+
+func (b heldBatch) size() int { return 64 + len(b.encoded) }
+
+// live handles a published batch.
+func (r *Roster) live(k *mirror, first uint64, encoded []byte) error {
+	r.decoder.Reset()
+	if err := r.decoder.Decode(encoded); err != nil {
+		return err
+	}
+	if first == 0 || len(encoded) == 0 {
+		return errors.New("a batch has no events, or no id")
+	}
+	if !k.wanted && first > k.cursor+1 {
+		r.stats.Gaps++
+		r.want(&k.task)
+	}
+	switch {
+	case k.wanted:
+		k.hold(heldBatch{first, slices.Clone(encoded)})
+	case r.advance(k, first, r.decoder.Events):
+		r.stats.Blocks += uint64(r.decoder.Blocks)
+	default:
+		r.stats.Repeated++
+	}
+	return nil
+}
+
+func (k *mirror) hold(batch heldBatch) {
+	k.held = append(k.held, batch)
+	for k.heldBytes += batch.size(); k.heldBytes > maxHeldBytes; k.held = k.held[1:] {
+		k.heldBytes -= k.held[0].size()
+		k.held[0] = heldBatch{}
+	}
+}
+
+// advance applies those of the events that are beyond the cursor, and reports
+// whether there were any. The first must not be beyond the next.
+func (r *Roster) advance(k *mirror, first uint64, events []kv.Event) bool {
+	known := k.cursor + 1 - first
+	if known >= uint64(len(events)) {
+		return false
+	}
+	k.member.worker.Route().Apply(r.now, k.label(events[known:]))
+	k.cursor += uint64(len(events)) - known
+	return true
+}
+
+func (k *mirror) label(events []kv.Event) []kv.Event {
+	source := kv.Source{Worker: k.member.worker.Route().IndexID(), Rank: k.rank}
+	for i := range events {
+		events[i].Source = source
+	}
+	return events
+}
+
+// compare checks the rank against a position that its agent reported.
+func (r *Roster) compare(k *mirror, at wire.Position) {
+	k.reported = max(k.reported, at.Last)
+	if k.ahead++; at.Last >= k.cursor || k.wanted {
+		k.ahead = 0
+	}
+	switch {
+	case k.wanted:
+	case k.ahead == maxAhead:
+		r.stats.Divergences++
+		k.doubt()
+		r.want(&k.task)
+	case at.Last > k.cursor:
+		r.stats.Gaps++
+		r.want(&k.task)
+	case at.Last == k.cursor && r.diverged(k, at):
+		r.want(&k.task)
+	}
+}
+
+// diverged reports whether the index differs from the agent's, which was at the cursor.
+func (r *Roster) diverged(k *mirror, at wire.Position) bool {
+	digest, complete := k.member.worker.Route().Digest(k.rank)
+	if !complete || digest == at.Digest {
+		return false
+	}
+	k.based = false
+	r.stats.Divergences++
+	return true
+}
+
+// recovered takes in the whole of a reply. An error means that another is needed.
+func (r *Roster) recovered(k *mirror, q *query, reply *wire.Reply) error {
+	events := q.decoder.Events
+	switch {
+	case reply.Answer == wire.SnapshotAnswer:
+		k.member.worker.Route().ReplaceRank(k.rank, k.label(events))
+		k.based, k.cursor = true, reply.Position.Last
+		r.stats.Snapshots++
+	case !k.based || q.first == 0 || q.first > k.cursor+1 || len(events) == 0 || q.first+uint64(len(events)) != reply.Position.Last+1:
+		return fmt.Errorf("the reply has %d events up to %d, for a query from %d", len(events), reply.Position.Last, q.first)
+	default:
+		r.advance(k, q.first, events)
+		r.stats.Replays++
+	}
+	if k.cursor == reply.Position.Last && r.diverged(k, reply.Position) {
+		return errors.New("the index differs from the agent's digest")
+	}
+	r.cancel(&k.task)
+
+	slices.SortStableFunc(k.held, func(a, b heldBatch) int { return cmp.Compare(a.first, b.first) })
+	for ; len(k.held) > 0 && k.held[0].first <= k.cursor+1; k.held = k.held[1:] {
+		k.heldBytes -= k.held[0].size()
+		r.decoder.Reset()
+		_ = r.decoder.Decode(k.held[0].encoded) // It was checked when it came.
+		if !r.advance(k, k.held[0].first, r.decoder.Events) {
+			r.stats.Repeated++
+		}
+	}
+	if len(k.held) == 0 {
+		k.held = nil
+	}
+	if len(k.held) > 0 || k.reported > k.cursor {
+		r.stats.Gaps++
+		r.want(&k.task)
+	}
+	return nil
+}
+
+// doubt forgets ids that the agent does not know of, and asks for a snapshot next.
+func (k *mirror) doubt() {
+	k.based, k.reported, k.held, k.heldBytes = false, 0, nil, 0
+}

@@ -1,0 +1,316 @@
+// Package roster is a router's side of the protocol with agents. It keeps the
+// list of workers that agents have registered, and keeps the router's index of
+// each equal to its agent's, whatever the bus loses, repeats or reorders.
+package roster
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+const (
+	// Lease is how long a worker stays after its agent's last beat. It allows for
+	// an agent to find that its node of the bus has gone silent, and to move.
+	Lease = 8 * wire.Heartbeat
+	// TickInterval is how often Tick must be called.
+	TickInterval = wire.Heartbeat / 20
+
+	// tombstoneLife outlasts any message on its way.
+	tombstoneLife = time.Minute
+	// maxInstances bounds the members, and the tombstones.
+	maxInstances = 1 << 15
+)
+
+// A Host is what a Roster acts on.
+type Host interface {
+	// Ask sends a query, whose replies must be given to Roster.Reply with this id.
+	Ask(to wire.Instance, id uint64, query wire.Query) error
+	// Join adds a worker, or brings up to date or replaces the one that an
+	// earlier Join with its id returned.
+	Join(*wire.Registration) (Worker, error)
+}
+
+// A Worker is a worker that has joined.
+type Worker interface {
+	// Route returns the router's record of it.
+	Route() *route.Worker
+	// Admit lets it have requests.
+	Admit()
+	// Leave removes it, once its requests have ended.
+	Leave()
+}
+
+// Stats describes a Roster. The unsigned fields only grow.
+type Stats struct {
+	Workers, Tombstones int
+	// Recovering counts the ranks whose index is known to be behind or wrong.
+	Recovering int
+
+	Joined, Left, Expired uint64
+	// Blocks counts those in live events that were applied.
+	Blocks uint64
+	// Gaps counts the times that events were found missing, and Divergences those that a digest differed.
+	Gaps, Divergences uint64
+	// Repeated counts batches that were already applied, and Late the reports of tombstoned instances.
+	Repeated, Late uint64
+	// Queries, by how they ended.
+	Snapshots, Replays, Failed, Cancelled uint64
+}
+
+// A Roster does no I/O and reads no clock. It is not safe for concurrent use.
+type Roster struct {
+	host Host
+	log  *slog.Logger
+	now  time.Time
+	// ticked is when Tick was last called.
+	ticked time.Time
+
+	members    map[wire.Instance]*member
+	order      []*member          // Oldest first, so that no outcome depends on a map's order.
+	owners     map[string]*member // By worker id.
+	tombstones map[wire.Instance]tombstone
+	queries    queries
+	stats      Stats
+
+	report  wire.Report  // Scratch.
+	decoder wire.Decoder // Scratch.
+}
+
+// A member is an instance that has been heard from. It has no worker until it
+// has answered a query, which proves that it is alive: so no late message can
+// bring a dead one back.
+type member struct {
+	instance wire.Instance
+	serial   uint64
+	heard    time.Time
+	describe task
+	gone     bool
+	// problem is the last reason, already logged, why it has no worker.
+	problem string
+	// claimed is when it first asked for a worker id that another member has.
+	claimed time.Time
+
+	registration wire.Registration
+	revision     uint64
+	worker       Worker
+	admitted     bool
+	ranks        []*mirror
+}
+
+// A tombstone marks an instance that left. Reports up to its serial are late.
+type tombstone struct {
+	serial uint64
+	at     time.Time
+}
+
+// New returns an empty roster.
+func New(host Host, log *slog.Logger) *Roster {
+	return &Roster{
+		host: host, log: log, queries: queries{open: map[uint64]*query{}},
+		members: map[wire.Instance]*member{}, owners: map[string]*member{}, tombstones: map[wire.Instance]tombstone{},
+	}
+}
+
+// Report handles an agent's report. An error means that it was malformed.
+func (r *Roster) Report(now time.Time, message []byte) error {
+	r.now = now
+	defer r.dispatch()
+	report := &r.report
+	if err := report.Decode(message); err != nil {
+		return err
+	}
+	m := r.members[report.Instance]
+	if grave, buried := r.tombstones[report.Instance]; buried && report.Serial <= grave.serial {
+		r.stats.Late++
+		return nil
+	}
+	switch {
+	case report.Kind == wire.LeaveReport && m == nil:
+		r.bury(report.Instance, report.Serial)
+	case report.Kind == wire.LeaveReport && report.Serial > m.serial:
+		m.serial = report.Serial
+		r.leave(m, "the agent says so", &r.stats.Left)
+	case report.Kind == wire.BeatReport && m == nil && len(r.members) < maxInstances:
+		m = &member{instance: report.Instance}
+		m.describe.member = m
+		r.members[m.instance], r.order = m, append(r.order, m)
+		r.beat(m, report)
+	case m == nil:
+	case report.Kind == wire.BeatReport && report.Serial > m.serial:
+		r.beat(m, report)
+	case report.Kind == wire.LoadReport:
+		r.takeLoads(m, report.Loads)
+	case report.Kind == wire.EventsReport && int(report.Rank) < len(m.ranks):
+		return r.live(m.ranks[report.Rank], report.First, report.Events)
+	}
+	return nil
+}
+
+func (r *Roster) beat(m *member, beat *wire.Report) {
+	m.serial, m.heard = max(m.serial, beat.Serial), r.now
+	if m.worker == nil || beat.Revision > m.revision {
+		r.want(&m.describe)
+	}
+	for i, k := range m.ranks[:min(len(m.ranks), len(beat.Positions))] {
+		r.compare(k, beat.Positions[i])
+	}
+	r.takeLoads(m, beat.Loads)
+}
+
+// takeLoads passes on each reading once, as the router compares it with the requests that it had then.
+func (r *Roster) takeLoads(m *member, loads []wire.Load) {
+	for _, load := range loads {
+		if int(load.Rank) < len(m.ranks) && load.Reading > m.ranks[load.Rank].reading {
+			m.ranks[load.Rank].reading = load.Reading
+			m.worker.Route().ReportLoad(r.now, route.Load{Rank: load.Rank, Running: load.ActiveSlots, Waiting: load.Waiting, KVUsage: load.CacheUsage})
+		}
+	}
+}
+
+// described takes in a member's answer about itself.
+func (r *Roster) described(m *member, d *wire.Description) {
+	if d.Beat.Revision > m.revision {
+		if err := r.join(m, d); err != nil {
+			if m.problem != err.Error() && !errors.Is(err, errTaken) {
+				m.problem = err.Error()
+				r.log.Error("an agent's worker is refused", "error", err)
+			}
+			return // It is asked again at its next beat.
+		}
+	}
+	r.beat(m, &d.Beat)
+}
+
+var errTaken = errors.New("the id belongs to an instance that may be dead")
+
+// join gives a member its worker, or updates it.
+func (r *Roster) join(m *member, d *wire.Description) error {
+	old, next := m.registration, &d.Registration
+	if m.worker != nil && next.ID != old.ID {
+		return fmt.Errorf("instance %s has changed its worker's id from %q to %q", m.instance, old.ID, next.ID)
+	}
+	owner := r.owners[next.ID]
+	if m.worker == nil {
+		m.registration = *next
+	}
+	if owner != nil && owner != m && (owner.registration.URL != next.URL || owner.registration.Started >= next.Started) {
+		if m.claimed.IsZero() {
+			m.claimed = r.now
+		}
+		if !owner.heard.After(m.claimed) {
+			return errTaken
+		}
+		return fmt.Errorf("two workers have one id: %s (instance %s) and %s (instance %s) are both %q; give one another with id=",
+			owner.registration.URL, owner.instance, next.URL, m.instance, next.ID)
+	}
+	worker, err := r.host.Join(next)
+	if err != nil {
+		return err
+	}
+	if owner != nil && owner != m {
+		// The agent has restarted. Its worker serves on, with the old index until the new one comes.
+		owner.worker = nil
+		r.remove(owner)
+		r.stats.Left++
+	}
+	if m.worker == nil {
+		r.stats.Joined++
+		r.log.Info("an agent has registered a worker", "worker", next.ID, "url", next.URL, "instance", m.instance)
+	}
+	if m.worker == nil || worker.Route() != m.worker.Route() || next.Ranks != old.Ranks || next.BlockSize != old.BlockSize || next.Eagle != old.Eagle {
+		r.dropRanks(m)
+		m.admitted = false
+		for rank := range uint32(next.Ranks) {
+			k := &mirror{rank: rank}
+			k.task = task{member: m, mirror: k}
+			m.ranks = append(m.ranks, k)
+			r.want(&k.task)
+		}
+	}
+	m.worker, m.registration, m.revision, m.problem, r.owners[next.ID] = worker, *next, d.Beat.Revision, "", m
+	delete(r.tombstones, m.instance)
+	return nil
+}
+
+// admit lets a worker have requests once each rank has its blocks, or has failed to get them.
+func (m *member) admit() {
+	if !m.admitted && !slices.ContainsFunc(m.ranks, func(k *mirror) bool { return !k.tried }) {
+		m.admitted = true
+		m.worker.Admit()
+	}
+}
+
+// leave removes a member and its worker, if it has one, which it counts.
+func (r *Roster) leave(m *member, why string, count *uint64) {
+	r.remove(m)
+	if m.worker != nil {
+		*count++
+		delete(r.owners, m.registration.ID)
+		r.log.Info("an agent's worker is leaving", "worker", m.registration.ID, "instance", m.instance, "cause", why)
+		m.worker.Leave()
+	}
+}
+
+// remove cancels a member's queries and tombstones it.
+func (r *Roster) remove(m *member) {
+	m.gone = true
+	r.stats.Cancelled += r.cancel(&m.describe)
+	r.dropRanks(m)
+	delete(r.members, m.instance)
+	r.bury(m.instance, m.serial)
+}
+
+func (r *Roster) dropRanks(m *member) {
+	for _, k := range m.ranks {
+		r.stats.Cancelled += r.cancel(&k.task)
+	}
+	m.ranks = nil
+}
+
+func (r *Roster) bury(instance wire.Instance, serial uint64) {
+	if _, buried := r.tombstones[instance]; buried || len(r.tombstones) < maxInstances {
+		r.tombstones[instance] = tombstone{serial, r.now}
+	}
+}
+
+// Tick ends leases and retries queries. While the router is not connected to the
+// bus no lease runs, so it keeps the workers that it knows.
+func (r *Roster) Tick(now time.Time, connected bool) {
+	// After a pause of this process, beats may be waiting unread.
+	deaf := !connected || now.Sub(r.ticked) > 2*wire.Heartbeat
+	if now.Truncate(tombstoneLife) != r.ticked.Truncate(tombstoneLife) {
+		maps.DeleteFunc(r.tombstones, func(_ wire.Instance, t tombstone) bool { return now.Sub(t.at) > tombstoneLife })
+	}
+	r.now, r.ticked, r.queries.paused = now, now, !connected
+	r.order = slices.DeleteFunc(r.order, func(m *member) bool {
+		if deaf {
+			m.heard = now
+		} else if !m.gone && now.Sub(m.heard) > Lease {
+			r.leave(m, "its lease has expired", &r.stats.Expired)
+		}
+		return m.gone
+	})
+	r.retry()
+	r.dispatch()
+}
+
+// Stats returns the figures so far.
+func (r *Roster) Stats() Stats {
+	stats := r.stats
+	stats.Workers, stats.Tombstones = len(r.owners), len(r.tombstones)
+	for _, m := range r.order {
+		for _, k := range m.ranks {
+			if k.wanted {
+				stats.Recovering++
+			}
+		}
+	}
+	return stats
+}

@@ -1,0 +1,130 @@
+package roster
+
+import (
+	"context"
+	"log/slog"
+	"math/rand/v2"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats.go"
+
+	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/bus"
+	"github.com/stoker-llm/stoker/internal/fleet"
+)
+
+// A Service runs a Roster between a bus and a fleet. It is safe for concurrent use.
+type Service struct {
+	stop          context.CancelFunc
+	ticking       sync.WaitGroup
+	subscriptions []*nats.Subscription
+
+	mu     sync.Mutex
+	roster *Roster
+	closed bool
+}
+
+// Start adds the workers that agents register to the fleet, until Close.
+// If engineKey is not empty, it is the API key that their engines need.
+func Start(b *bus.Bus, f *fleet.Fleet, engineKey string, log *slog.Logger) (*Service, error) {
+	h := host{bus: b, fleet: f, engineKey: engineKey, inbox: b.Subject("reply", strconv.FormatUint(rand.Uint64(), 36)) + "."}
+	s := &Service{roster: New(h, log)}
+	var ctx context.Context
+	ctx, s.stop = context.WithCancel(context.Background())
+	s.roster.Tick(time.Now(), true)
+
+	err := s.subscribe(b, h.inbox+"*", func(m bus.Message) error {
+		id, err := strconv.ParseUint(strings.TrimPrefix(m.Subject, h.inbox), 10, 64)
+		if err != nil {
+			return err
+		}
+		return s.roster.Reply(time.Now(), id, m.Payload)
+	})
+	if err == nil {
+		err = s.subscribe(b, b.Subject(wire.ReportSubject), func(m bus.Message) error { return s.roster.Report(time.Now(), m.Payload) })
+	}
+	if err != nil {
+		s.Close()
+		return nil, err
+	}
+	b.OnConnect(func() { _ = b.Publish(b.Subject(wire.HelloSubject), nil) }) // If it is lost, the next beats do as well.
+	s.ticking.Go(func() {
+		ticker := time.NewTicker(TickInterval)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-ctx.Done():
+				return
+			case <-ticker.C:
+				connected := b.Connected()
+				s.mu.Lock()
+				s.roster.Tick(time.Now(), connected)
+				s.mu.Unlock()
+			}
+		}
+	})
+	return s, nil
+}
+
+func (s *Service) subscribe(b *bus.Bus, subject string, handle func(bus.Message) error) error {
+	subscription, err := b.Subscribe(subject, func(m bus.Message) error {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.closed {
+			return nil
+		}
+		return handle(m)
+	})
+	if err == nil {
+		s.subscriptions = append(s.subscriptions, subscription)
+	}
+	return err
+}
+
+// Close stops the service, and leaves the fleet's workers as they are.
+func (s *Service) Close() {
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	for _, subscription := range s.subscriptions {
+		_ = subscription.Unsubscribe() // It fails only if the bus has closed.
+	}
+	s.stop()
+	s.ticking.Wait()
+}
+
+// Stats returns the roster's figures.
+func (s *Service) Stats() Stats {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.roster.Stats()
+}
+
+type host struct {
+	bus              *bus.Bus
+	fleet            *fleet.Fleet
+	engineKey, inbox string
+}
+
+func (h host) Ask(to wire.Instance, id uint64, query wire.Query) error {
+	return h.bus.Ask(h.bus.Subject(wire.QuerySubject, to.String()), h.inbox+strconv.FormatUint(id, 10), query.Append(nil))
+}
+
+func (h host) Join(r *wire.Registration) (Worker, error) {
+	spec, err := r.Spec(h.engineKey)
+	if err != nil {
+		return nil, err
+	}
+	w, err := h.fleet.AddRemote(spec, r.Info(), r.Events)
+	if err != nil {
+		return nil, err
+	}
+	return fleetWorker{w}, nil
+}
+
+type fleetWorker struct{ *fleet.Worker }
+
+func (w fleetWorker) Leave() { w.Drain() }

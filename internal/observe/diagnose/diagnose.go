@@ -1,0 +1,175 @@
+// Package diagnose names the silent faults that lower a fleet's hit rate, and
+// keeps the router's miss account.
+//
+// Finished requests leave symptoms (traffic.go, drift.go). Once a poll, those and
+// the workers' states are turned into findings (examine.go), whose wording is in
+// findings.go.
+package diagnose
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/observe/misses"
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+// steadyPolls is how many polls in a row must find a fault, or find it gone, before that is said.
+const steadyPolls = 3
+
+// maxOverheard bounds the prompts of other routers that wait to enter the history.
+const maxOverheard = 256
+
+// A Doctor is safe for concurrent use.
+type Doctor struct {
+	fleet    *fleet.Fleet
+	ledger   *misses.Ledger
+	log      *slog.Logger
+	findings atomic.Pointer[[]Finding]
+
+	ctx   context.Context
+	stop  context.CancelFunc
+	tasks sync.WaitGroup
+
+	mu        sync.Mutex
+	polls     int
+	workers   map[string]*patient
+	models    map[string]*ward
+	comparing bool // Engines are being asked for their tokens.
+	strangers strangers
+
+	cases map[caseKey]*openCase // Only the polling goroutine uses it.
+}
+
+// A caseKey names one fault of one worker, or of a model if worker is empty.
+type caseKey struct{ kind, model, worker string }
+
+type openCase struct {
+	Finding
+	present, absent int // Polls in a row.
+	raised          bool
+}
+
+// Start follows the fleet until Close.
+func Start(f *fleet.Fleet, metrics prometheus.Registerer, log *slog.Logger) *Doctor {
+	d := &Doctor{
+		fleet: f, ledger: misses.New(misses.Live), log: log,
+		workers: map[string]*patient{}, models: map[string]*ward{}, cases: map[caseKey]*openCase{},
+	}
+	d.ctx, d.stop = context.WithCancel(context.Background())
+	d.findings.Store(&[]Finding{})
+	metrics.MustRegister(collector{d})
+	d.every(f.PollInterval, func() { d.conclude(d.examine()) })
+	d.tasks.Go(d.overhear)
+	return d
+}
+
+// overhear keeps the history whole when other routers share the traffic.
+func (d *Doctor) overhear() {
+	prompts := make(chan route.Prompt, maxOverheard)
+	d.fleet.Router.Overhear(prompts)
+	for {
+		select {
+		case <-d.ctx.Done():
+			return
+		case prompt := <-prompts:
+			d.ledger.Overhear(time.Now(), prompt)
+		}
+	}
+}
+
+// every runs work in the background, after each pause.
+func (d *Doctor) every(pause time.Duration, work func()) {
+	d.tasks.Go(func() {
+		for {
+			select {
+			case <-d.ctx.Done():
+				return
+			case <-time.After(pause):
+				work()
+			}
+		}
+	})
+}
+
+// Close stops the background work.
+func (d *Doctor) Close() {
+	d.stop()
+	d.tasks.Wait()
+}
+
+// Total returns the miss account of all requests so far.
+func (d *Doctor) Total() misses.Account { return d.ledger.Total() }
+
+// Misses returns the miss accounts so far.
+func (d *Doctor) Misses() misses.Summary { return d.ledger.Summary() }
+
+// Findings returns the faults that stand now, gravest first. The caller must not change them.
+func (d *Doctor) Findings() []Finding { return *d.findings.Load() }
+
+// conclude takes one poll's faults. It publishes those that have lasted, with
+// workers that need the same cure together, and logs what has changed.
+func (d *Doctor) conclude(faults map[caseKey]Finding) {
+	var raised, mended, standing []Finding
+	for key := range faults {
+		d.cases[key] = cmp.Or(d.cases[key], &openCase{})
+	}
+	for _, key := range slices.SortedFunc(maps.Keys(d.cases), caseKey.compare) {
+		c := d.cases[key]
+		if finding, present := faults[key]; present {
+			c.Finding, c.present, c.absent = finding, c.present+1, 0
+		} else {
+			c.present, c.absent = 0, c.absent+1
+		}
+		switch {
+		case c.absent >= steadyPolls:
+			if delete(d.cases, key); c.raised {
+				mended = gather(mended, c.Finding)
+			}
+			continue
+		case c.present >= steadyPolls && !c.raised:
+			c.raised, raised = true, gather(raised, c.Finding)
+		}
+		if c.raised {
+			standing = gather(standing, c.Finding)
+		}
+	}
+	for _, f := range raised {
+		d.log.Warn(f.Problem, append(f.subject(), "cure", f.Cure, "flag", f.Flag)...)
+	}
+	for _, f := range mended {
+		d.log.Info("a finding has cleared", f.subject()...)
+	}
+	d.findings.Store(new(append([]Finding{}, standing...)))
+}
+
+func (a caseKey) compare(b caseKey) int {
+	return cmp.Or(cmp.Compare(slices.Index(kinds, a.kind), slices.Index(kinds, b.kind)), cmp.Compare(a.model, b.model), cmp.Compare(a.worker, b.worker))
+}
+
+// gather adds a finding to a list, or its workers to one that has the same cure.
+func gather(list []Finding, f Finding) []Finding {
+	for i, other := range slices.Backward(list) {
+		if other.Kind == f.Kind && other.Model == f.Model && other.Cure == f.Cure && other.Flag == f.Flag {
+			list[i].Workers = append(other.Workers, f.Workers...)
+			return list
+		}
+	}
+	f.Workers = append([]string{}, f.Workers...)
+	return append(list, f)
+}
+
+// subject returns the attributes by which a log line names the finding.
+func (f Finding) subject() []any {
+	const mostNamed = 16
+	return []any{"finding", f.Kind, "model", f.Model, "workers", f.Workers[:min(len(f.Workers), mostNamed)]}
+}

@@ -1,0 +1,256 @@
+package diagnose
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/observe/misses"
+	"github.com/stoker-llm/stoker/internal/prompt"
+)
+
+// A Finding is a fault with its cure. It may hold names and errors that came from engines.
+type Finding struct {
+	Kind string `json:"kind"`
+	// Workers is empty when the fault is not of particular workers.
+	Workers []string `json:"workers"`
+	Model   string   `json:"model"`
+	// Problem and Cure are a sentence each.
+	Problem string `json:"problem"`
+	Cure    string `json:"cure"`
+	// Flag is what to add to the engine's command line, as a shell takes it.
+	Flag string `json:"flag,omitempty"`
+}
+
+// The kinds of Finding.
+const (
+	OtherFleet        = "other_fleet"
+	PrefixCacheOff    = "prefix_cache_off"
+	PromptsDiffer     = "prompts_differ"
+	EventsOff         = "events_off"
+	EventsUnreachable = "events_unreachable"
+	EventsUndecodable = "events_undecodable"
+	SilentRank        = "silent_rank"
+	EventsLost        = "events_lost"
+	EventsUnmatched   = "events_unmatched"
+	TokenizerDiffers  = "tokenizer_differs"
+	TemplateDiffers   = "template_differs"
+	NoTokenizer       = "no_tokenizer"
+	BlockSizeChanged  = "block_size_changed"
+	IndexFull         = "index_full"
+	CacheTooSmall     = "cache_too_small"
+	Mispredicted      = "mispredicted"
+	NoCachedCounts    = "no_cached_counts"
+)
+
+// kinds lists them, gravest first.
+var kinds = []string{
+	OtherFleet, PrefixCacheOff, PromptsDiffer, EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
+	TokenizerDiffers, TemplateDiffers, NoTokenizer, BlockSizeChanged, IndexFull, CacheTooSmall, Mispredicted, NoCachedCounts,
+}
+
+var (
+	countFlags     = map[engine.Kind]string{engine.VLLM: "--enable-prompt-tokens-details", engine.SGLang: "--enable-cache-report"}
+	blockSizeFlags = map[engine.Kind]string{engine.VLLM: "--block-size", engine.SGLang: "--page-size"}
+)
+
+// eventsFlag returns the flag that makes an engine publish events, with any further settings.
+func eventsFlag(kind engine.Kind, further string) string {
+	settings := `"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"` + further
+	return map[engine.Kind]string{
+		engine.VLLM:   `--kv-events-config '{"enable_kv_cache_events":true,` + settings + `}'`,
+		engine.SGLang: `--kv-events-config '{` + settings + `}'`,
+	}[kind]
+}
+
+func otherFleet(ours, theirs string) Finding {
+	return Finding{
+		Kind:    OtherFleet,
+		Problem: fmt.Sprintf("No agent has joined this router's fleet %q, but agents on its bus report to the fleet %q.", ours, theirs),
+		Cure:    "Give the router and its agents the same --bus-fleet.",
+	}
+}
+
+func prefixCacheOff(kind engine.Kind, stated bool) Finding {
+	f := Finding{Kind: PrefixCacheOff, Problem: "Prefix caching is off, so no request can reuse another's work.", Cure: "Switch on the engine's prefix cache."}
+	if !stated {
+		f.Problem = "Prefix caching seems to be off, since the engine reports no cached tokens for prompts that it has just served."
+	}
+	switch kind {
+	case engine.VLLM:
+		f.Cure, f.Flag = "Restart the engine with --enable-prefix-caching, and without --no-enable-prefix-caching.", "--enable-prefix-caching"
+	case engine.SGLang:
+		f.Cure = "Restart the engine without --disable-radix-cache."
+	case engine.LlamaCpp:
+		f.Cure, f.Flag = `Restart the engine with --cache-prompt, and send no "cache_prompt":false in requests.`, "--cache-prompt"
+	}
+	return f
+}
+
+func promptsDiffer(at int, share float64) Finding {
+	where := "in their first tokens"
+	if at > 0 {
+		where = fmt.Sprintf("just after token %d", at)
+	}
+	return Finding{
+		Kind: PromptsDiffer,
+		Problem: fmt.Sprintf("Prompts differ near their start, %s, and then repeat earlier prompts, so at least %s of prompt tokens are computed again for nothing.",
+			where, percent(share)),
+		Cure: "Move what changes, such as a timestamp or a request id in the system prompt, to the end of the prompt, and keep cache_salt the same between requests.",
+	}
+}
+
+func eventsOff(kind engine.Kind) Finding {
+	return Finding{
+		Kind: EventsOff, Flag: eventsFlag(kind, ""),
+		Problem: "KV events are off, so Stoker has to guess what the engine's cache holds and never learns of an eviction.",
+		Cure:    "Restart the engine with --kv-events-config, or, if it has that, give its socket as events= in the worker's spec.",
+	}
+}
+
+func eventsUnreachable(kind engine.Kind, worker, cause string) Finding {
+	return Finding{
+		Kind: EventsUnreachable, Flag: eventsFlag(kind, ""),
+		Problem: fmt.Sprintf("KV events are unreachable, so Stoker has to guess what the engine's cache holds (%s: %.400s).", worker, cause),
+		Cure:    "Have the engine bind tcp://*:PORT and open that port to Stoker, or give the address that leads there as events= in the worker's spec.",
+	}
+}
+
+func eventsUndecodable() Finding {
+	return Finding{
+		Kind:    EventsUndecodable,
+		Problem: "KV events arrive that Stoker cannot decode, so its index misses what they say.",
+		Cure:    "Check that the event address leads to the engine's KV event socket, and upgrade Stoker if the engine is newer.",
+	}
+}
+
+func silentRanks(kind engine.Kind, worker string, ranks []uint32) Finding {
+	const mostNamed = 8
+	list := strings.ReplaceAll(strings.Trim(fmt.Sprint(ranks[:min(len(ranks), mostNamed)]), "[]"), " ", ", ")
+	if len(ranks) > mostNamed {
+		list += fmt.Sprintf(" and %d more", len(ranks)-mostNamed)
+	}
+	return Finding{
+		Kind: SilentRank, Flag: eventsFlag(kind, ""),
+		Problem: fmt.Sprintf("A rank is silent: no KV events come from rank %s of %s, so Stoker has to guess what is cached there.", list, worker),
+		Cure:    "Each rank publishes on the event port plus its rank, so see that all those ports are free on the engine's machine and open to Stoker.",
+	}
+}
+
+func eventsLost(kind engine.Kind, noReplay bool) Finding {
+	f := Finding{
+		Kind: EventsLost, Flag: eventsFlag(kind, `,"buffer_steps":100000`),
+		Problem: "KV events were lost, so Stoker cannot match the blocks that were stored before, nor any that follow from them.",
+		Cure:    "Raise buffer_steps in the engine's --kv-events-config, or run stoker agent beside the engine, and check the network between them.",
+	}
+	if noReplay {
+		f.Cure, f.Flag = "Add a replay_endpoint to the engine's --kv-events-config, so that Stoker can ask for what it missed.", eventsFlag(kind, "")
+	}
+	return f
+}
+
+func eventsUnmatched() Finding {
+	return Finding{
+		Kind:    EventsUnmatched,
+		Problem: "The engine's KV events never match the prompts that it is sent, so Stoker has to guess what its cache holds.",
+		Cure:    "Check that the event address is this engine's and not another's, and that --tokenizer has the tokenizer and chat template that it runs.",
+	}
+}
+
+// tokensDiffer words a difference on every request, or on only some kinds.
+func tokensDiffer(difference prompt.Difference, onlySome bool) Finding {
+	const cost = ", so Stoker must ask an engine for each prompt's tokens or lose the match."
+	scope := ""
+	if onlySome {
+		scope = " on some requests"
+	}
+	if difference == prompt.TokenizerDiffers {
+		return Finding{
+			Kind:    TokenizerDiffers,
+			Problem: "Stoker's tokenizer disagrees with the engine's" + scope + cost,
+			Cure:    "Give stoker serve --tokenizer a folder with the tokenizer.json that the engine runs, and run the same one on every worker of the model.",
+		}
+	}
+	return Finding{
+		Kind:    TemplateDiffers,
+		Problem: "Stoker's chat template disagrees with the engine's" + scope + cost,
+		Cure:    "Give stoker serve --tokenizer a folder whose chat_template.jinja is the engine's --chat-template, and run the same one on every worker of the model.",
+	}
+}
+
+func noTokenizer() Finding {
+	return Finding{
+		Kind:    NoTokenizer,
+		Problem: "Neither Stoker nor the engine's routes can tokenize the prompts, so they are matched by their text and KV events go unused.",
+		Cure:    "Give stoker serve --tokenizer the model's name on the hub, or a folder with its tokenizer.json and chat template.",
+	}
+}
+
+func blockSizeMisstated(worker string, stated, shown int) Finding {
+	return Finding{
+		Kind:    BlockSizeChanged,
+		Problem: fmt.Sprintf("The block size of %s was given as %d, but its events have blocks of %d tokens, so requests match nothing until the first event after each start.", worker, stated, shown),
+		Cure:    fmt.Sprintf("Put block-size=%d in the worker's spec.", shown),
+	}
+}
+
+// blockSizeChanged words a change that has left the model's workers mixed, or that all have made.
+func blockSizeChanged(kind engine.Kind, worker string, usual, size int, mixed bool) Finding {
+	f := Finding{
+		Kind:    BlockSizeChanged,
+		Problem: fmt.Sprintf("The block size of %s has changed from %d to %d tokens, so nothing that was cached or stored before can be reused.", worker, usual, size),
+		Cure:    fmt.Sprintf("If that was not meant, restart the engine with blocks of %d tokens.", usual),
+	}
+	if mixed {
+		f.Problem = fmt.Sprintf("The block size of %s is %d tokens and that of the model's other workers %d, so each prompt is hashed twice and they can share no stored blocks.", worker, size, usual)
+		f.Cure = fmt.Sprintf("Restart the engine with blocks of %d tokens, or give the others its size.", usual)
+	}
+	if flag := blockSizeFlags[kind]; flag != "" {
+		f.Flag = fmt.Sprintf("%s %d", flag, usual)
+	}
+	return f
+}
+
+func indexFull(blocks int) Finding {
+	return Finding{
+		Kind:    IndexFull,
+		Problem: fmt.Sprintf("The index is at its cap, with %d blocks, so Stoker forgets blocks that the engines still hold.", blocks),
+		Cure:    "Raise --max-index-blocks of stoker serve above the number of blocks in all the model's caches.",
+	}
+}
+
+func cacheTooSmall(kind engine.Kind, hitRate float64, larger misses.Estimate) Finding {
+	f := Finding{
+		Kind: CacheTooSmall,
+		Problem: fmt.Sprintf("The cache is too small for this traffic: the hit rate is %s, and with %d times the cache it would be about %s.",
+			percent(hitRate), larger.Factor, percent(larger.HitRate)),
+		Cure: "Give the engines more cache, or add workers.",
+	}
+	switch kind {
+	case engine.VLLM:
+		f.Cure = "Keep evicted blocks in host memory, with stoker store or the engine's --kv-offloading-size, or add workers."
+	case engine.SGLang:
+		f.Cure, f.Flag = "Keep evicted blocks in host memory with --enable-hierarchical-cache, or add workers.", "--enable-hierarchical-cache"
+	case engine.LlamaCpp:
+		f.Cure = "Raise the engine's --cache-ram, which is in MiB, or add workers."
+	}
+	return f
+}
+
+func mispredicted(worker string, share float64) Finding {
+	return Finding{
+		Kind:    Mispredicted,
+		Problem: fmt.Sprintf("The engine often lacks what its events said it held: %s computed %s of those tokens again.", worker, percent(share)),
+		Cure:    "Check that the worker's URL leads to one engine and not to a load balancer, and add duplicates=set to its spec if the engine announces blocks twice.",
+	}
+}
+
+func noCachedCounts(kind engine.Kind) Finding {
+	return Finding{
+		Kind: NoCachedCounts, Flag: countFlags[kind],
+		Problem: "The engine's replies do not count cached tokens, so Stoker cannot check its predictions or report mispredicted tokens.",
+		Cure:    "Restart the engine with " + countFlags[kind] + ".",
+	}
+}
+
+func percent(share float64) string { return fmt.Sprintf("%.0f%%", 100*share) }

@@ -1,0 +1,286 @@
+// Package mock serves the engine model of package model, in wall time,
+// behind vLLM's HTTP, metrics and ZMQ protocols.
+package mock
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/sim/model"
+	"github.com/stoker-llm/stoker/internal/store/pool"
+	"github.com/stoker-llm/stoker/kv"
+)
+
+const (
+	defaultMaxContext = 1 << 18
+	maxRanks          = 64
+	maxSpeedup        = 1000 // virtual time then overflows after 100 days
+)
+
+// Config describes a mock engine. Zero values are defaults.
+type Config struct {
+	// Listen is the HTTP address: a free port on 127.0.0.1 by default.
+	Listen string
+	// Model is the served name, builtin.Model by default.
+	Model string
+	// Codec turns requests into tokens. Tokenizer says where it came from, and is
+	// reported as the model's root so that a router can load it too. A nil Codec
+	// is loaded from Tokenizer, whose default is builtin.Model.
+	Codec     *prompt.Codec
+	Tokenizer string
+	// Adapters names the LoRA adapters that are loaded at the start.
+	Adapters []string
+	// APIKey, if set, is required on the routes under /v1.
+	APIKey string
+
+	Profile model.Profile
+	// BlockSize and CacheTokens, which is for each rank, default as in model.
+	BlockSize, CacheTokens int
+	// HostTokens, Eviction and HostSpeed describe each rank's host tier, as in model.
+	HostTokens int
+	Eviction   pool.Eviction
+	HostSpeed  float64
+	// MaxContext bounds prompt plus output: 262,144, or the cache if that is smaller.
+	MaxContext int
+	// Ranks is the number of data-parallel ranks.
+	Ranks int
+	// Seed sets the engine's own block hashes. It is random by default.
+	Seed uint64
+
+	// Speedup divides all engine times. It may be below 1.
+	Speedup float64
+	// NoDelay finishes each request the moment that it arrives.
+	NoDelay bool
+	// Coalesce is the least wall time between two writes to a stream, other than
+	// those of its first and last token: 5 ms by default. Each token is still an
+	// event of its own.
+	Coalesce time.Duration
+
+	// Events and Replay hold a ZMQ endpoint for each rank, and default to free
+	// ports. As in vLLM, "tcp://*:PORT" is bound (here on the host of Listen) and
+	// any other Events endpoint is connected to.
+	Events, Replay     []string
+	NoEvents, NoReplay bool
+	// ReplayBatches is how many batches can be replayed: 10,000 by default, and
+	// never more than 32 MiB of them.
+	ReplayBatches int
+	// EventLag delays every batch, in wall time.
+	EventLag time.Duration
+	// LateClear holds AllBlocksCleared back until the next step, as vLLM does.
+	LateClear bool
+
+	// NoPrefixCache makes the engine reuse and announce nothing, and say so in its metrics.
+	NoPrefixCache bool
+	// SilentRanks lists the ranks that have event sockets and publish nothing on them.
+	SilentRanks []int
+
+	// OnRequest sees every HTTP request before it is served, on the request's
+	// goroutine, so it may block to delay it. It may keep body but not change it.
+	OnRequest func(r *http.Request, body []byte)
+}
+
+// Stats counts sequences: a request has one for each prompt and choice.
+// Embeddings count too; rerank, score and token-counting requests do not.
+type Stats struct {
+	// Running and Waiting are in the engine now. Served reached their last token,
+	// and Aborted lost their client first.
+	Running, Waiting, Served, Aborted int
+	// PromptTokens and CachedTokens are totals over the sequences that have run.
+	PromptTokens, CachedTokens int
+	// Batches counts published event batches, and Subscribers who hears them now.
+	Batches, Subscribers int
+}
+
+// A Server is a running mock engine. Its methods are safe for concurrent use.
+type Server struct {
+	config    Config
+	started   time.Time
+	ranks     []*rank
+	author    *author
+	responses responseStore
+	http      *http.Server
+	stop      context.CancelFunc
+	tasks     sync.WaitGroup
+
+	mu       sync.Mutex
+	adapters []adapter
+	loads    uint // of adapters, ever
+	turn     int  // the rank that wins the next tie
+}
+
+// Start binds every socket and serves until Close.
+func Start(config Config) (_ *Server, err error) {
+	if err := config.resolve(); err != nil {
+		return nil, err
+	}
+	s := &Server{config: config, started: time.Now()}
+	if s.author, err = newAuthor(config.Codec.Tokenizer()); err != nil {
+		return nil, err
+	}
+	for _, name := range config.Adapters {
+		if err := s.loadAdapter(name, name); err != nil {
+			return nil, err
+		}
+	}
+	listener, err := net.Listen("tcp", config.Listen)
+	if err != nil {
+		return nil, err
+	}
+	s.config.Listen = listener.Addr().String()
+
+	var ctx context.Context
+	ctx, s.stop = context.WithCancel(context.Background())
+	for i := range config.Ranks {
+		if err := s.startRank(ctx, i); err != nil {
+			s.stop()
+			s.tasks.Wait()
+			return nil, errors.Join(err, listener.Close())
+		}
+	}
+	s.http = &http.Server{
+		Handler: s.routes(), ReadHeaderTimeout: time.Minute,
+		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
+	}
+	s.tasks.Go(func() { _ = s.http.Serve(listener) }) // It ends only by Close.
+	return s, nil
+}
+
+func (c *Config) resolve() (err error) {
+	c.Listen, c.Model = cmp.Or(c.Listen, "127.0.0.1:0"), cmp.Or(c.Model, builtin.Model)
+	c.BlockSize = cmp.Or(c.BlockSize, model.DefaultBlockSize)
+	c.CacheTokens = cmp.Or(c.CacheTokens, model.DefaultCacheTokens)
+	capacity := c.CacheTokens / c.BlockSize * c.BlockSize
+	c.MaxContext = cmp.Or(c.MaxContext, min(defaultMaxContext, capacity))
+	c.Ranks, c.Speedup = cmp.Or(c.Ranks, 1), cmp.Or(c.Speedup, 1)
+	c.Coalesce, c.ReplayBatches = cmp.Or(c.Coalesce, 5*time.Millisecond), cmp.Or(c.ReplayBatches, logBatches)
+	switch {
+	case c.Ranks < 1 || c.Ranks > maxRanks:
+		return fmt.Errorf("an engine has 1 to %d ranks, not %d", maxRanks, c.Ranks)
+	case slices.ContainsFunc(c.SilentRanks, func(rank int) bool { return rank < 0 || rank >= c.Ranks }):
+		return fmt.Errorf("a silent rank is from 0 to %d", c.Ranks-1)
+	case !(c.Speedup >= 1e-3 && c.Speedup <= maxSpeedup):
+		return fmt.Errorf("a speed-up is from 0.001 to %d, not %v", maxSpeedup, c.Speedup)
+	case capacity > 0 && (c.MaxContext < 1 || c.MaxContext > capacity):
+		return fmt.Errorf("the context must be from 1 to the cache's %d tokens, not %d", capacity, c.MaxContext)
+	}
+	for _, endpoints := range []*[]string{&c.Events, &c.Replay} {
+		if *endpoints = slices.Clone(*endpoints); len(*endpoints) == 0 {
+			*endpoints = slices.Repeat([]string{"tcp://*:0"}, c.Ranks)
+		} else if len(*endpoints) != c.Ranks {
+			return fmt.Errorf("%d event endpoints for %d ranks", len(*endpoints), c.Ranks)
+		}
+	}
+	if c.Codec == nil {
+		c.Tokenizer = cmp.Or(c.Tokenizer, builtin.Model)
+		c.Codec, err = prompt.Load(context.Background(), c.Tokenizer)
+	}
+	return err
+}
+
+func (s *Server) startRank(ctx context.Context, i int) error {
+	c := &s.config
+	engine, err := model.New(model.Config{
+		Profile: c.Profile, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens,
+		HostTokens: c.HostTokens, Eviction: c.Eviction, HostSpeed: c.HostSpeed,
+		Source: kv.Source{Rank: uint32(i)}, Seed: cmp.Or(c.Seed, rand.Uint64()),
+	})
+	if err != nil {
+		return err
+	}
+	r := newRank(c, i, engine)
+	s.ranks = append(s.ranks, r)
+	if c.NoEvents {
+		return nil
+	}
+	r.log = newEventLog(c.EventLag, c.ReplayBatches)
+	host, _, _ := net.SplitHostPort(c.Listen) // It came from a listener.
+	sockets := sockets{ctx: ctx, tasks: &s.tasks, host: host, log: r.log}
+	if c.Events[i], err = sockets.publish(c.Events[i]); err != nil || c.NoReplay {
+		return err
+	}
+	c.Replay[i], err = sockets.replay(c.Replay[i])
+	return err
+}
+
+// URL returns the engine's base URL, such as http://127.0.0.1:8000.
+func (s *Server) URL() string { return "http://" + s.config.Listen }
+
+// Config returns the settings in force, with defaults and chosen ports filled in.
+func (s *Server) Config() Config { return s.config }
+
+// Close stops the engine as a crash would: every connection is cut at once. It
+// may be called more than once.
+func (s *Server) Close() {
+	_ = s.http.Close() // Only a listener that is closed already can fail.
+	s.stop()
+	s.Pause()
+	s.tasks.Wait()
+}
+
+// Restart closes the engine and starts another on the same addresses, with an
+// empty cache and event numbers that start again.
+func (s *Server) Restart() (*Server, error) {
+	s.Close()
+	return Start(s.config)
+}
+
+// Pause stops the engine's clock until Resume. Requests are still accepted, and
+// every route that needs no engine step still answers.
+func (s *Server) Pause() {
+	for _, r := range s.ranks {
+		r.setPaused(true)
+	}
+}
+
+// Resume undoes Pause.
+func (s *Server) Resume() {
+	for _, r := range s.ranks {
+		r.setPaused(false)
+	}
+}
+
+// DropEvents keeps each rank's next n batches from subscribers. They can still
+// be replayed.
+func (s *Server) DropEvents(n int) {
+	for _, r := range s.ranks {
+		if r.log != nil {
+			r.log.drop(n)
+		}
+	}
+}
+
+// PublishRaw has each rank publish a payload as its next batch.
+func (s *Server) PublishRaw(payload []byte) {
+	for _, r := range s.ranks {
+		if r.log != nil {
+			r.log.add(payload)
+		}
+	}
+}
+
+// Stats returns the sum of every rank's counts.
+func (s *Server) Stats() Stats {
+	var sum Stats
+	for _, r := range s.ranks {
+		r.addStats(&sum)
+	}
+	return sum
+}
+
+// RankStats returns one rank's counts.
+func (s *Server) RankStats(rank int) Stats {
+	var stats Stats
+	s.ranks[rank].addStats(&stats)
+	return stats
+}

@@ -1,0 +1,49 @@
+package report
+
+import (
+	"fmt"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/stoker-llm/stoker/internal/observe/misses"
+)
+
+// A missRow is one miss account, ready to show.
+type missRow struct {
+	Name   string
+	Style  int
+	Cells  []string
+	Shares []float64 // Of the five parts, in percent.
+	// Workers divides a run's row.
+	Workers []missRow
+}
+
+func newMissRow(name string, a misses.Account) missRow {
+	row := missRow{Name: printable(name), Cells: []string{humanize.Comma(a.PromptTokens)}}
+	for _, part := range a.Parts() {
+		row.Cells, row.Shares = append(row.Cells, percent(a.Share(part.Tokens))), append(row.Shares, 100*a.Share(part.Tokens))
+	}
+	return row
+}
+
+// missTable returns the columns, and a row for each run that has a miss account.
+func (r *Report) missTable() (head []string, rows []missRow) {
+	for i, run := range r.Runs {
+		if run.Misses == nil {
+			continue
+		}
+		row := newMissRow(run.Policy, run.Misses.Account)
+		row.Style, head = i%styles, []string{"miss account", "prompt tokens"}
+		for _, part := range run.Misses.Parts() {
+			head = append(head, part.Label())
+		}
+		for _, e := range run.Misses.LargerCache {
+			head, row.Cells = append(head, fmt.Sprintf("hit at %dx cache", e.Factor)), append(row.Cells, percent(e.HitRate))
+		}
+		for _, w := range run.Misses.Workers {
+			row.Workers = append(row.Workers, newMissRow("worker "+w.ID, w.Account))
+		}
+		rows = append(rows, row)
+	}
+	return head, rows
+}

@@ -1,0 +1,122 @@
+// Package report sums up the requests of a simulated or live run, and presents
+// runs as a table, as JSON and as an HTML page.
+package report
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/observe/misses"
+)
+
+// A Sample is the outcome of one request.
+type Sample struct {
+	// Arrival counts from the start of the run.
+	Arrival time.Duration
+	// TTFT and E2E count from Arrival to the first token and to the last.
+	TTFT, E2E                                time.Duration
+	PromptTokens, CachedTokens, OutputTokens int
+	// Failed marks a request that was refused or broke off. Only its Arrival counts.
+	Failed bool
+}
+
+// ITL returns the mean time between tokens, or 0 for a single token.
+func (s Sample) ITL() time.Duration {
+	if s.OutputTokens < 2 {
+		return 0
+	}
+	return (s.E2E - s.TTFT) / time.Duration(s.OutputTokens-1)
+}
+
+// An Objective is what a request must meet to count towards goodput. Embedded
+// in a command, it gives the flags --slo-ttft and --slo-itl.
+type Objective struct {
+	TTFT time.Duration `name:"slo-ttft" default:"2s" help:"Objective for the time to first token."`
+	ITL  time.Duration `name:"slo-itl" default:"100ms" help:"Objective for a request's mean time between tokens."`
+}
+
+// DefaultObjective equals the flags' defaults.
+var DefaultObjective = Objective{TTFT: 2 * time.Second, ITL: 100 * time.Millisecond}
+
+// Met reports whether a request succeeded inside the objective.
+func (o Objective) Met(s Sample) bool {
+	return !s.Failed && s.TTFT <= o.TTFT && s.ITL() <= o.ITL
+}
+
+// Latency describes times in milliseconds. Percentiles are by nearest rank.
+type Latency struct {
+	Mean float64 `json:"mean"`
+	P50  float64 `json:"p50"`
+	P90  float64 `json:"p90"`
+	P99  float64 `json:"p99"`
+}
+
+// A Run sums up one policy on one workload. Latencies and the hit rate cover the
+// requests that succeeded; goodput is a share of all of them.
+type Run struct {
+	Policy   string  `json:"policy"`
+	Requests int     `json:"requests"`
+	Errors   int     `json:"errors"`
+	HitRate  float64 `json:"hit_rate"`
+	TTFT     Latency `json:"ttft_ms"`
+	E2E      Latency `json:"e2e_ms"`
+	ITL      Latency `json:"itl_ms"`
+	Goodput  float64 `json:"goodput"`
+	// Rate is the offered load in requests a second, or 0 if all came at once.
+	Rate float64 `json:"requests_per_s"`
+	// Simulated is for the caller to set when the engines were not real ones.
+	Simulated bool `json:"simulated"`
+	// Misses is for the caller to set when it has the router's miss account.
+	Misses *misses.Summary `json:"misses,omitempty"`
+
+	objective Objective
+	samples   []Sample
+}
+
+// Summarize returns the run that these samples, in any order, make up. The run
+// keeps the slice for its plots.
+func Summarize(policy string, samples []Sample, objective Objective) Run {
+	run := Run{Policy: policy, Requests: len(samples), objective: objective, samples: samples}
+	var prompt, cached, good int
+	var ttft, e2e, itl []time.Duration
+	first, last := time.Duration(math.MaxInt64), time.Duration(0)
+	for _, s := range samples {
+		first, last = min(first, s.Arrival), max(last, s.Arrival)
+		if s.Failed {
+			run.Errors++
+			continue
+		}
+		prompt, cached = prompt+s.PromptTokens, cached+s.CachedTokens
+		ttft, e2e = append(ttft, s.TTFT), append(e2e, s.E2E)
+		if s.OutputTokens > 1 {
+			itl = append(itl, s.ITL())
+		}
+		if objective.Met(s) {
+			good++
+		}
+	}
+	run.HitRate, run.Goodput = share(cached, prompt), share(good, len(samples))
+	run.TTFT, run.E2E, run.ITL = latency(ttft), latency(e2e), latency(itl)
+	if last > first {
+		run.Rate = float64(len(samples)-1) / (last - first).Seconds()
+	}
+	return run
+}
+
+func share(part, whole int) float64 { return float64(part) / float64(max(whole, 1)) }
+
+func millis(d time.Duration) float64 { return float64(d) / float64(time.Millisecond) }
+
+func latency(times []time.Duration) Latency {
+	if len(times) == 0 {
+		return Latency{}
+	}
+	slices.Sort(times)
+	sum := 0.0
+	for _, t := range times {
+		sum += millis(t)
+	}
+	percentile := func(p int) float64 { return millis(times[(len(times)*p+99)/100-1]) }
+	return Latency{sum / float64(len(times)), percentile(50), percentile(90), percentile(99)}
+}

@@ -1,0 +1,46 @@
+package workload
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+)
+
+// Flags are the command-line flags that choose a trace. Embed them in a command.
+type Flags struct {
+	Trace    string  `placeholder:"FILE" help:"Trace in Mooncake's format, plain or gzipped; - is standard input."`
+	Workload string  `placeholder:"NAME" help:"Generated workload, in place of --trace: chat, agents, rag, hot-prefix or no-reuse."`
+	Requests int     `placeholder:"N" help:"Use only the first N requests of a trace, or generate N (2000)."`
+	Rate     float64 `placeholder:"N" help:"Requests a second of a generated workload."`
+	Scale    float64 `placeholder:"X" help:"Multiply the lengths of a generated workload."`
+	Speedup  float64 `default:"1" help:"Make requests arrive this many times faster."`
+	Seed     uint64  `default:"1" help:"Seed for everything that is random."`
+}
+
+// Name returns the workload, or the file without its folder.
+func (f *Flags) Name() string { return filepath.Base(f.Trace + f.Workload) }
+
+// Load returns the trace that the flags describe, already sped up.
+func (f *Flags) Load() (t Trace, err error) {
+	switch {
+	case (f.Trace == "") == (f.Workload == ""):
+		return nil, errors.New("give either --trace FILE or --workload NAME")
+	case !(f.Speedup > 0):
+		return nil, fmt.Errorf("--speedup must be above 0, not %v", f.Speedup)
+	case f.Requests < 0:
+		return nil, fmt.Errorf("--requests must be above 0, not %d", f.Requests)
+	case f.Workload != "":
+		t, err = Generate(f.Workload, Params{Requests: f.Requests, Rate: f.Rate, Scale: f.Scale, Seed: f.Seed})
+	case f.Rate != 0 || f.Scale != 0:
+		return nil, errors.New("--rate and --scale are for --workload; use --speedup with --trace")
+	default:
+		t, err = Open(f.Trace)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if f.Requests > 0 {
+		t = t[:min(f.Requests, len(t))]
+	}
+	return t.Faster(f.Speedup), nil
+}
