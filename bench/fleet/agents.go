@@ -16,6 +16,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/sim/model"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
@@ -89,7 +90,7 @@ func (p *player) play(elapsed time.Duration) {
 		}
 		if now >= p.nextLoad {
 			p.nextLoad = now + time.Second
-			r.SetLoad(wire.Load{ActiveSlots: stats.Running, Waiting: stats.Waiting, CacheUsage: stats.KVUsage})
+			r.SetLoad(gauge.Load{Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage})
 		}
 	})
 }

@@ -130,7 +130,7 @@ func (f *busyFleet) request(history []kv.LocalHash) (time.Duration, error) {
 		f.flights[i].FirstToken(f.now)
 	}
 	if len(f.flights) > inFlight {
-		f.flights[0].Release(f.now, route.Outcome{Served: true, OutputTokens: 64, CachedTokens: -1})
+		f.flights[0].Release(f.now, route.Outcome{Served: true, OutputTokens: 64})
 		f.flights = f.flights[1:]
 	}
 	return took, nil

@@ -19,6 +19,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/kv"
@@ -158,7 +159,7 @@ func (a *Agent) Drain(ctx context.Context) bool {
 		}
 		requests := 0
 		for _, load := range a.loads() {
-			requests += load.ActiveSlots + load.Waiting
+			requests += load.Running + load.Waiting
 		}
 		if requests == 0 || a.worker.Status().State != fleet.Ready {
 			break
@@ -167,7 +168,7 @@ func (a *Agent) Drain(ctx context.Context) bool {
 	return true
 }
 
-func (a *Agent) loads() (loads []wire.Load) {
+func (a *Agent) loads() (loads []gauge.Load) {
 	a.publisher.Read(func(r *Reporter) { loads = r.Loads() })
 	return loads
 }
@@ -203,25 +204,23 @@ func (a relay) Changed() {
 	}
 }
 
-func (a relay) Load(load engine.Load) {
+func (a relay) Load(load gauge.Load) {
 	a.publisher.Update(func(r *Reporter) {
 		if !a.pushesLoad {
-			r.SetLoad(a.complete(wire.Load{
-				Rank: uint32(load.Rank), ActiveSlots: load.Running, Waiting: load.Waiting, CacheUsage: load.KVUsage, HitRate: load.HitRate,
-			}))
+			r.SetLoad(a.complete(load))
 		}
 	})
 }
 
 // complete fills in the fields of a load that follow from the others and from the registration.
-func (a *Agent) complete(load wire.Load) wire.Load {
-	load.TotalSlots = cmp.Or(load.TotalSlots, a.registration.Slots)
+func (a *Agent) complete(load gauge.Load) gauge.Load {
+	load.Slots = cmp.Or(load.Slots, a.registration.Slots)
 	load.TotalBlocks = cmp.Or(load.TotalBlocks, a.registration.CacheTokens/max(a.registration.BlockSize, 1))
 	switch {
-	case load.ActiveBlocks == 0 && load.CacheUsage > 0:
-		load.ActiveBlocks = int(math.Round(load.CacheUsage * float64(load.TotalBlocks)))
-	case load.ActiveBlocks > 0 && load.CacheUsage < 0 && load.TotalBlocks > 0:
-		load.CacheUsage = min(float64(load.ActiveBlocks)/float64(load.TotalBlocks), 1)
+	case load.ActiveBlocks == 0 && load.KVUsage > 0:
+		load.ActiveBlocks = int(math.Round(load.KVUsage * float64(load.TotalBlocks)))
+	case load.ActiveBlocks > 0 && load.KVUsage < 0 && load.TotalBlocks > 0:
+		load.KVUsage = min(float64(load.ActiveBlocks)/float64(load.TotalBlocks), 1)
 	}
 	return load
 }

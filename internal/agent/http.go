@@ -12,7 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
-	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
 
 // maxPush bounds a body. The tokens of a prompt of two million fit.
@@ -85,7 +85,7 @@ func (a *Agent) pushLoad(body []byte) error {
 func (a *Agent) checkRank(rank uint32) error {
 	ranks := a.registration.Ranks
 	if ranks == 0 {
-		ranks = wire.MaxRanks
+		ranks = gauge.MaxRanks
 	}
 	if int(rank) >= ranks {
 		return fmt.Errorf("the rank is %d, and the engine's last is %d", rank, ranks-1)

@@ -9,11 +9,10 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
 )
-
-const maxBlockSize = 1 << 20
 
 // A pushedEvent is an event as an engine with no ZMQ writes it.
 type pushedEvent struct {
@@ -91,7 +90,7 @@ func (p *push) add(e pushedEvent, repeats bool) error {
 	}
 	if kind == kv.Stored && len(e.TokenIDs) > 0 {
 		size := len(e.TokenIDs) / len(e.BlockHashes)
-		if size*len(e.BlockHashes) != len(e.TokenIDs) || size > maxBlockSize || size != cmp.Or(p.blockSize, size) {
+		if size*len(e.BlockHashes) != len(e.TokenIDs) || size > engine.MaxBlockSize || size != cmp.Or(p.blockSize, size) {
 			return fmt.Errorf("%d tokens do not fill %d blocks of the same size as the others", len(e.TokenIDs), len(e.BlockHashes))
 		}
 		hasher := kv.Hasher{BlockSize: size, Adapter: e.Adapter}
@@ -106,17 +105,17 @@ func (p *push) add(e pushedEvent, repeats bool) error {
 	return nil
 }
 
-func parseLoad(body []byte) (wire.Load, error) {
-	load := wire.Load{CacheUsage: -1}
+func parseLoad(body []byte) (gauge.Load, error) {
+	load := gauge.Load{KVUsage: -1}
 	if err := json.Unmarshal(body, &load, json.RejectUnknownMembers(true)); err != nil {
 		return load, err
 	}
-	for _, n := range []int{load.ActiveSlots, load.TotalSlots, load.ActiveBlocks, load.TotalBlocks, load.Waiting} {
+	for _, n := range []int{load.Running, load.Slots, load.ActiveBlocks, load.TotalBlocks, load.Waiting} {
 		if n < 0 || n > math.MaxInt32 {
 			return load, fmt.Errorf("the count %d is out of range", n)
 		}
 	}
-	if load.HitRate < 0 || load.CacheUsage < 0 && load.CacheUsage != -1 || max(load.HitRate, load.CacheUsage) > 1 {
+	if load.HitRate < 0 || load.KVUsage < 0 && load.KVUsage != -1 || max(load.HitRate, load.KVUsage) > 1 {
 		return load, errors.New("cache_usage and prefix_hit_rate run from 0 to 1")
 	}
 	return load, nil

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -41,7 +42,7 @@ type rank struct {
 	published uint64    // The id of the last event that was handed out, or given up.
 	urgent    bool      // An event that is not yet published must not linger.
 	lingers   time.Time // Until then, others do.
-	load      wire.Load
+	load      gauge.Load
 	newLoad   bool
 }
 
@@ -94,7 +95,7 @@ func (r *Reporter) Withdraw() {
 // Greet makes a heartbeat due now.
 func (r *Reporter) Greet() { r.nextBeat = time.Time{} }
 
-// rank returns a rank below wire.MaxRanks, which it adds if need be.
+// rank returns a rank below gauge.MaxRanks, which it adds if need be.
 func (r *Reporter) rank(n uint32) *rank {
 	for len(r.ranks) <= int(n) {
 		added := &rank{log: eventLog{maxBlocks: r.logBlocks}}
@@ -111,7 +112,7 @@ func (r *Reporter) rank(n uint32) *rank {
 // Apply takes in an engine's events, and keeps none of their slices.
 func (r *Reporter) Apply(events []kv.Event) {
 	for i := range events {
-		if e := &events[i]; e.Rank < wire.MaxRanks {
+		if e := &events[i]; e.Rank < gauge.MaxRanks {
 			k := r.rank(e.Rank)
 			k.ledger.apply(e, &k.changes)
 		}
@@ -126,8 +127,8 @@ func (r *Reporter) Reset(rank uint32) {
 }
 
 // SetLoad takes in a reading of a rank's load.
-func (r *Reporter) SetLoad(load wire.Load) {
-	if load.Rank < wire.MaxRanks {
+func (r *Reporter) SetLoad(load gauge.Load) {
+	if load.Rank < gauge.MaxRanks {
 		k := r.rank(load.Rank)
 		load.Reading = k.load.Reading
 		k.newLoad = k.newLoad || load != k.load || load.Reading == 0
@@ -137,7 +138,7 @@ func (r *Reporter) SetLoad(load wire.Load) {
 }
 
 // Loads returns the latest load of each rank that has one.
-func (r *Reporter) Loads() (loads []wire.Load) {
+func (r *Reporter) Loads() (loads []gauge.Load) {
 	for _, k := range r.ranks {
 		if k.load.Reading > 0 {
 			loads = append(loads, k.load)
@@ -158,7 +159,7 @@ func (r *Reporter) Due(now time.Time) (reports [][]byte, next time.Time) {
 		r.nextBeat = now.Add(wire.Heartbeat)
 	}
 	next = r.nextBeat
-	var loads []wire.Load
+	var loads []gauge.Load
 	for n, k := range r.ranks {
 		k.changes.flush()
 		wanted := r.serving && n < r.registration.Ranks

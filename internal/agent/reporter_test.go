@@ -7,6 +7,7 @@ import (
 
 	"github.com/stoker-llm/stoker/index"
 	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -124,7 +125,7 @@ func TestOnlyDecodingLingers(t *testing.T) {
 
 func TestLoadIsSentOnChangeAndServedOnRequest(t *testing.T) {
 	r := newReporter(0)
-	load := wire.Load{ActiveSlots: 1, TotalSlots: 2, ActiveBlocks: 3, TotalBlocks: 4, Waiting: 5, CacheUsage: 0.75, HitRate: 0.5}
+	load := gauge.Load{Running: 1, Slots: 2, ActiveBlocks: 3, TotalBlocks: 4, Waiting: 5, KVUsage: 0.75, HitRate: 0.5}
 	for _, c := range []struct{ waiting, reports int }{{5, 1}, {5, 0}, {6, 1}} {
 		load.Waiting = c.waiting
 		if r.SetLoad(load); len(due(t, r, epoch)) != c.reports {

@@ -8,6 +8,8 @@ import (
 	"net/http/httptest"
 	"testing"
 	"unicode/utf8"
+
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
 
 // anyReplies is an engine with no socket. It has one reply for its models, one
@@ -45,7 +47,7 @@ func FuzzProbe(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if min(info.BlockSize, info.CapacityTokens, info.Slots, info.Ranks-1, len(info.Models)-1) < 0 || info.Ranks > maxRanks || len(info.Sources) > info.Ranks {
+		if min(info.BlockSize, info.CapacityTokens, info.Slots, info.Ranks-1, len(info.Models)-1) < 0 || info.Ranks > gauge.MaxRanks || len(info.Sources) > info.Ranks {
 			t.Fatalf("got %+v", info)
 		}
 		for _, model := range info.Models {
@@ -55,7 +57,7 @@ func FuzzProbe(f *testing.F) {
 		}
 		ranks, _ := client.Loads(t.Context())
 		for _, load := range ranks {
-			if min(load.Rank, load.Running, load.Waiting) < 0 || load.Rank >= maxRanks || load.KVUsage != -1 && load.KVUsage != share(load.KVUsage) {
+			if min(load.Running, load.Waiting) < 0 || load.Rank >= gauge.MaxRanks || load.KVUsage != -1 && load.KVUsage != share(load.KVUsage) {
 				t.Fatalf("got %+v", load)
 			}
 		}

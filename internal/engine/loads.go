@@ -8,22 +8,12 @@ import (
 	"slices"
 	"strconv"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
 
-// A Load is what one rank is doing now, for all of its clients.
-type Load struct {
-	Rank, Running, Waiting int
-	// KVUsage is the share of the KV cache that running requests hold, from 0
-	// to 1, or -1 if unknown.
-	KVUsage float64
-	// HitRate is the share of prompt tokens that the cache has held, or 0 if unknown.
-	HitRate float64
-	// Started is as in Info, so that polling notices a restart.
-	Started time.Time
-}
-
 // A loadReader asks an engine for its loads in one way.
-type loadReader func(context.Context, *Client) ([]Load, error)
+type loadReader func(context.Context, *Client) ([]gauge.Load, error)
 
 // loadReaders lists each kind's ways, cheapest first.
 var loadReaders = map[Kind][]loadReader{
@@ -34,7 +24,7 @@ var loadReaders = map[Kind][]loadReader{
 
 // Loads returns the load of each rank, in order of rank. It returns none, at no
 // cost, for an engine that reports none. It probes first if Probe has not succeeded.
-func (c *Client) Loads(ctx context.Context) ([]Load, error) {
+func (c *Client) Loads(ctx context.Context) ([]gauge.Load, error) {
 	if c.loads.Load() == nil {
 		if _, err := c.Probe(ctx); err != nil {
 			return nil, err
@@ -91,7 +81,7 @@ func (m loadMetrics) filteredPath() string {
 }
 
 func (m loadMetrics) from(path string) loadReader {
-	return func(ctx context.Context, c *Client) (loads []Load, err error) {
+	return func(ctx context.Context, c *Client) (loads []gauge.Load, err error) {
 		err = c.get(ctx, path, func(header http.Header, page []byte) {
 			started := startTime(page)
 			// Despite its name, llama.cpp's header counts microseconds from the machine's boot.
@@ -106,13 +96,13 @@ func (m loadMetrics) from(path string) loadReader {
 
 // read returns the loads on a page. Where a rank has several samples, as with
 // one for each tensor-parallel process or priority, the largest is its total.
-func (m loadMetrics) read(page []byte, started time.Time) []Load {
-	var loads []Load
-	find := func(s sample) *Load {
-		rank := min(s.count(m.rankLabel), maxRanks-1)
-		i, found := slices.BinarySearchFunc(loads, rank, func(l Load, rank int) int { return l.Rank - rank })
+func (m loadMetrics) read(page []byte, started time.Time) []gauge.Load {
+	var loads []gauge.Load
+	find := func(s sample) *gauge.Load {
+		rank := uint32(min(s.count(m.rankLabel), gauge.MaxRanks-1))
+		i, found := slices.BinarySearchFunc(loads, rank, func(l gauge.Load, rank uint32) int { return cmp.Compare(l.Rank, rank) })
 		if !found {
-			loads = slices.Insert(loads, i, Load{Rank: rank, KVUsage: -1, Started: started})
+			loads = slices.Insert(loads, i, gauge.Load{Rank: rank, KVUsage: -1, Started: started})
 		}
 		return &loads[i]
 	}
@@ -150,36 +140,36 @@ func (m loadMetrics) read(page []byte, started time.Time) []Load {
 	return loads
 }
 
-func readSGLangLoads(ctx context.Context, c *Client) ([]Load, error) {
+func readSGLangLoads(ctx context.Context, c *Client) ([]gauge.Load, error) {
 	reply, err := c.getJSON(ctx, "/v1/loads?include=core")
 	if err != nil {
 		return nil, err
 	}
 	started := unixTime(reply.Get("process_start_time").Num)
-	var loads []Load
+	var loads []gauge.Load
 	for _, rank := range reply.Get("loads").Array() {
-		load := Load{
-			Rank: count(rank.Get("dp_rank")), Running: count(rank.Get("num_running_reqs")),
+		load := gauge.Load{
+			Rank: uint32(count(rank.Get("dp_rank"))), Running: count(rank.Get("num_running_reqs")),
 			Waiting: count(rank.Get("num_waiting_reqs")), KVUsage: -1, HitRate: share(rank.Get("cache_hit_rate").Num), Started: started,
 		}
 		if capacity := count(rank.Get("max_total_num_tokens")); capacity > 0 {
 			load.KVUsage = share(float64(count(rank.Get("num_used_tokens"))) / float64(capacity))
 		}
-		if load.Rank < maxRanks {
+		if load.Rank < gauge.MaxRanks {
 			loads = append(loads, load)
 		}
 	}
-	slices.SortFunc(loads, func(a, b Load) int { return a.Rank - b.Rank })
+	slices.SortFunc(loads, func(a, b gauge.Load) int { return cmp.Compare(a.Rank, b.Rank) })
 	return loads, nil
 }
 
 // readSlots counts the busy slots of a llama.cpp server that has no --metrics.
-func readSlots(ctx context.Context, c *Client) ([]Load, error) {
+func readSlots(ctx context.Context, c *Client) ([]gauge.Load, error) {
 	slots, err := c.getJSON(ctx, "/slots")
 	if err != nil || !slots.IsArray() {
 		return nil, err
 	}
-	return []Load{{Running: len(slots.Get("#(is_processing==true)#").Array()), KVUsage: -1}}, nil
+	return []gauge.Load{{Running: len(slots.Get("#(is_processing==true)#").Array()), KVUsage: -1}}, nil
 }
 
 func share(x float64) float64 { return min(max(x, 0), 1) }

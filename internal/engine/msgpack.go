@@ -102,7 +102,7 @@ func (c *cursor) integer() uint64 {
 func (c *cursor) count() int {
 	if kind := c.peek(); kind != msgp.IntType && kind != msgp.UintType {
 		c.skip()
-	} else if n := c.integer(); n <= maxBlockSize {
+	} else if n := c.integer(); n <= MaxBlockSize {
 		return int(n)
 	}
 	return -1

@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/tidwall/gjson"
+
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
 
 // A Kind is a family of engines.
@@ -25,9 +27,6 @@ const (
 	Ollama   Kind = "ollama"
 	Generic  Kind = "generic"
 )
-
-// maxRanks bounds the data-parallel ranks of one worker.
-const maxRanks = 1024
 
 // A Model is a name that an engine answers to.
 type Model struct {
@@ -109,8 +108,8 @@ func (c *Client) Probe(ctx context.Context) (Info, error) {
 		return Info{}, err
 	}
 	c.noHealthRoute.Store(false)
-	info.Ranks = min(max(info.Ranks, 1), maxRanks)
-	info.BlockSize = min(cmp.Or(c.spec.BlockSize, info.BlockSize), maxBlockSize)
+	info.Ranks = min(max(info.Ranks, 1), gauge.MaxRanks)
+	info.BlockSize = min(cmp.Or(c.spec.BlockSize, info.BlockSize), MaxBlockSize)
 	info.CapacityTokens = cmp.Or(c.spec.CacheTokens, info.CapacityTokens)
 	if info.NoPrefixCache {
 		info.warnf("the engine's prefix cache is switched off, so no request can reuse another's work")
@@ -197,7 +196,7 @@ func (c *Client) probeVLLM(ctx context.Context, info *Info) ([]publisher, error)
 		return nil, nil
 	}
 	first := slices.Min(ranks)
-	info.Ranks = min(slices.Max(ranks)-first+1, maxRanks)
+	info.Ranks = min(slices.Max(ranks)-first+1, gauge.MaxRanks)
 	publishers := make([]publisher, info.Ranks)
 	for rank := range publishers {
 		config := sources.Get(strconv.Itoa(first + rank))
@@ -243,7 +242,7 @@ func (c *Client) probeSGLang(ctx context.Context, info *Info) ([]publisher, erro
 	info.Tokenizer = cmp.Or(server.Get("tokenizer_path").Str, server.Get("model_path").Str, info.Models[0].ID)
 	info.BlockSize = cmp.Or(count(described.Get("block_size")), count(server.Get("page_size")))
 	info.CapacityTokens = count(server.Get("max_total_num_tokens"))
-	info.Ranks = min(cmp.Or(count(described.Get("dp_size")), count(server.Get("dp_size")), 1), maxRanks)
+	info.Ranks = min(cmp.Or(count(described.Get("dp_size")), count(server.Get("dp_size")), 1), gauge.MaxRanks)
 	info.Slots = count(server.Get("internal_states.0.effective_max_running_requests_per_dp"))
 	info.Eagle = slices.Contains([]string{"EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP"}, server.Get("speculative_algorithm").Str)
 	info.NoPrefixCache = server.Get("disable_radix_cache").Bool()

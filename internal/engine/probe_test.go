@@ -16,6 +16,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/engine/zmtp"
 )
 
@@ -103,7 +104,7 @@ func TestProbe(t *testing.T) {
 		overrides string
 		engine    routes
 		want      Info
-		loads     []Load
+		loads     []gauge.Load
 	}{
 		"vLLM": {
 			engine: vllm,
@@ -111,7 +112,7 @@ func TestProbe(t *testing.T) {
 				Kind: VLLM, Version: "0.32.0", Started: started, Models: vllmModels, Tokenizer: "org/model", BlockSize: 128, CapacityTokens: 8576, Ranks: 1,
 				Sources: []EventSource{{Ranks: 1, Events: at(5557), Replay: at(5657), BlockSize: 128}},
 			},
-			loads: []Load{{Running: 3, Waiting: 2, KVUsage: 0.25, Started: started}},
+			loads: []gauge.Load{{Running: 3, Waiting: 2, KVUsage: 0.25, Started: started}},
 		},
 		"old vLLM with two ranks of a larger group": {
 			overrides: ",events=5557,replay=5657",
@@ -127,7 +128,7 @@ vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0`}),
 					{Rank: 1, Ranks: 2, FirstRank: 4, Events: at(5558), Replay: at(5658), BlockSize: 16},
 				},
 			},
-			loads: []Load{{Running: 2, KVUsage: -1}, {Rank: 1, Running: 1, KVUsage: 0.5}},
+			loads: []gauge.Load{{Running: 2, KVUsage: -1}, {Rank: 1, Running: 1, KVUsage: 0.5}},
 		},
 		"vLLM with no metrics or events": {
 			overrides: ",block-size=32,cache-tokens=1k",
@@ -151,7 +152,7 @@ vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0`}),
 					{Rank: 1, Ranks: 2, Events: at(5558), Replay: at(5658), BlockSize: 64, Eagle: true},
 				},
 			},
-			loads: []Load{{KVUsage: -1, Started: started}, {Rank: 1, Running: 4, Waiting: 1, KVUsage: 0.5, Started: started}},
+			loads: []gauge.Load{{KVUsage: -1, Started: started}, {Rank: 1, Running: 4, Waiting: 1, KVUsage: 0.5, Started: started}},
 		},
 		"old SGLang": {
 			overrides: ",replay=off",
@@ -164,10 +165,10 @@ vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0`}),
 				Kind: SGLang, Models: []Model{{ID: "m", Root: "m", MaxContext: 32768}}, Tokenizer: "org/m", BlockSize: 16, Feed: FeedHealth{NoReplay: true}, Ranks: 1,
 				Sources: []EventSource{{Ranks: 1, Events: at(6000), BlockSize: 16}},
 			},
-			loads: []Load{{Running: 6, Waiting: 1, KVUsage: 0.1}},
+			loads: []gauge.Load{{Running: 6, Waiting: 1, KVUsage: 0.1}},
 		},
-		"llama.cpp":                 {engine: llama, want: llamaInfo, loads: []Load{{Running: 2, Waiting: 5, KVUsage: -1}}},
-		"llama.cpp with no metrics": {engine: llama.with(routes{"/metrics": "501"}), want: llamaInfo, loads: []Load{{Running: 1, KVUsage: -1}}},
+		"llama.cpp":                 {engine: llama, want: llamaInfo, loads: []gauge.Load{{Running: 2, Waiting: 5, KVUsage: -1}}},
+		"llama.cpp with no metrics": {engine: llama.with(routes{"/metrics": "501"}), want: llamaInfo, loads: []gauge.Load{{Running: 1, KVUsage: -1}}},
 		"Ollama": {
 			engine: routes{"/v1/models": `{"data":[{"id":"qwen3:latest","owned_by":"library"}]}`, "/api/version": `{"version":"0.40.4"}`},
 			want:   Info{Kind: Ollama, Version: "0.40.4", Ranks: 1, Models: []Model{{ID: "qwen3:latest", Aliases: []string{"qwen3"}}}},
@@ -329,7 +330,7 @@ func FuzzMetrics(f *testing.F) {
 			t.Fatalf("got %+v", info)
 		}
 		for _, load := range vllmLoads.read(page, time.Time{}) {
-			if min(load.Rank, load.Running, load.Waiting) < 0 || load.Rank >= maxRanks || load.KVUsage != -1 && load.KVUsage != share(load.KVUsage) {
+			if min(load.Running, load.Waiting) < 0 || load.Rank >= gauge.MaxRanks || load.KVUsage != -1 && load.KVUsage != share(load.KVUsage) {
 				t.Fatalf("got %+v", load)
 			}
 		}

@@ -28,8 +28,8 @@ const Off = "off"
 // bindPrefix before an address in Spec.Events says that we bind it.
 const bindPrefix = "bind:"
 
-// maxBlockSize bounds a block's tokens. The largest in use are a few thousand.
-const maxBlockSize = 1 << 20
+// MaxBlockSize bounds a block's tokens. The largest in use are a few thousand.
+const MaxBlockSize = 1 << 20
 
 // A Spec names a worker, and overrides what probing it would find.
 type Spec struct {
@@ -173,8 +173,8 @@ func (s *Spec) override(key, value string) (err error) {
 	case "store":
 		s.Store = value
 	case "block-size":
-		if s.BlockSize, err = strconv.Atoi(value); err != nil || s.BlockSize < 1 || s.BlockSize > maxBlockSize {
-			err = fmt.Errorf("want a number of tokens from 1 to %d", maxBlockSize)
+		if s.BlockSize, err = strconv.Atoi(value); err != nil || s.BlockSize < 1 || s.BlockSize > MaxBlockSize {
+			err = fmt.Errorf("want a number of tokens from 1 to %d", MaxBlockSize)
 		}
 	case "cache-tokens":
 		tokens, bad := humanize.ParseBytes(value)

@@ -3,7 +3,7 @@ package fleet
 import (
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -14,7 +14,7 @@ type Relay interface {
 	// Apply and Reset are as in engine.Sink.
 	Apply(events []kv.Event)
 	Reset(rank uint32)
-	Load(engine.Load)
+	Load(gauge.Load)
 	// Changed says that a worker's Status has. It must not call the fleet.
 	Changed()
 }
@@ -41,10 +41,10 @@ func (r record) ResetRank(rank uint32) {
 	}
 }
 
-func (r record) takeLoad(load engine.Load) {
+func (r record) takeLoad(load gauge.Load) {
 	if r.relay != nil {
 		r.relay.Load(load)
 	} else {
-		r.ReportLoad(time.Now(), route.Load{Rank: uint32(load.Rank), Running: load.Running, Waiting: load.Waiting, KVUsage: load.KVUsage})
+		r.ReportLoad(time.Now(), load)
 	}
 }

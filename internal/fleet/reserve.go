@@ -90,7 +90,7 @@ func (f *Fleet) submit(ctx context.Context, req *route.Request) (*route.Reservat
 		return r.reservation, r.err
 	case <-ctx.Done():
 		if !waiter.Cancel() {
-			(<-ready).reservation.Release(time.Now(), route.Outcome{CachedTokens: -1})
+			(<-ready).reservation.Release(time.Now(), route.Outcome{})
 		}
 		return nil, ctx.Err()
 	}

@@ -213,7 +213,7 @@ func (x *exchange) writeHead(reply *upstream.Reply) {
 
 // release ends the reservation. Only the first call counts.
 func (x *exchange) release() {
-	x.reservation.Release(time.Now(), route.Outcome{Served: x.served(), OutputTokens: x.reader.outputTokens(), CachedTokens: x.reader.cached})
+	x.reservation.Release(time.Now(), route.Outcome{Served: x.served(), OutputTokens: x.reader.outputTokens(), CachedTokens: x.reader.cached, HasCached: x.reader.cached >= 0})
 }
 
 func (x *exchange) served() bool { return x.status == http.StatusOK && !x.reader.failed }

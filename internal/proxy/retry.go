@@ -62,7 +62,7 @@ func (x *exchange) forward() *failure {
 			x.settle()
 			return nil
 		}
-		x.reservation.Release(time.Now(), route.Outcome{CachedTokens: -1})
+		x.reservation.Release(time.Now(), route.Outcome{})
 		f, again := x.judge(s)
 		if again && x.sent == someEvents {
 			var why error
@@ -133,7 +133,7 @@ func (x *exchange) move(req *route.Request, s *setback) bool {
 			}
 			return true
 		}
-		reservation.Release(time.Now(), route.Outcome{CachedTokens: -1})
+		reservation.Release(time.Now(), route.Outcome{})
 		if worth || slices.Contains(x.avoid, worker.ID) { // The budget is spent, or there is no other.
 			return false
 		}

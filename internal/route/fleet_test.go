@@ -16,8 +16,8 @@ const (
 
 var (
 	testSpace = Space{Model: testModel, BlockSize: testBlock}
-	served    = Outcome{Served: true, OutputTokens: 1, CachedTokens: -1}
-	failed    = Outcome{CachedTokens: -1}
+	served    = Outcome{Served: true, OutputTokens: 1}
+	failed    = Outcome{}
 )
 
 // A fleet is a router, its workers w0, w1, … and a clock that the test moves.

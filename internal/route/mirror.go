@@ -164,7 +164,7 @@ func (m *Mirror) Place(now time.Time, worker string, rank uint32) (placed, guess
 }
 
 // withdraw takes the request out of the queue, or off its worker.
-func (m *Mirror) withdraw() { m.end(Outcome{CachedTokens: -1}) }
+func (m *Mirror) withdraw() { m.end(Outcome{}) }
 
 func (m *Mirror) end(outcome Outcome) {
 	r := m.router

@@ -8,6 +8,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -162,7 +163,7 @@ func TestConversationsStickAndSpreadAtAnySpeed(t *testing.T) {
 							equal(t, fmt.Sprintf("turn %d of conversation %d", turn, i), res.Worker.ID(), homes[i])
 							f.prefill(res, speed)
 							f.pass(time.Duration(200 / speed * float64(time.Second)))
-							last.Release(f.clock, Outcome{Served: true, OutputTokens: 30, CachedTokens: -1})
+							last.Release(f.clock, Outcome{Served: true, OutputTokens: 30})
 							last = res
 						}
 					}
@@ -238,11 +239,11 @@ func TestLoadReportsCountOnlyForeignTraffic(t *testing.T) {
 		f := newFleet(t, policy, 2)
 		own := f.mustReserve(pinned("w1", ask(text(1, 64))))
 		own.Release(f.clock, served)
-		f.w[1].ReportLoad(f.clock, Load{Running: 1, KVUsage: -1})
+		f.w[1].ReportLoad(f.clock, gauge.Load{Running: 1, KVUsage: -1})
 		equal(t, "our own request, just ended", f.w[1].Status().Foreign, 0)
 
 		f.load("w1", 2, 64)
-		f.w[0].ReportLoad(f.clock, Load{Running: 20, Waiting: 5, KVUsage: 0.5})
+		f.w[0].ReportLoad(f.clock, gauge.Load{Running: 20, Waiting: 5, KVUsage: 0.5})
 		equal(t, "foreign requests", f.w[0].Status().Foreign, 25)
 		equal(t, policy, f.chosen(ask(text(2, 1600))), "w1")
 		f.pass(time.Minute)
@@ -267,7 +268,7 @@ func (f *fleet) teach(w *Worker, requests int, stream bool, prefill, decode floa
 		f.prefill(res, prefill)
 		f.pass(time.Duration(float64(output-1) / decode * float64(time.Second)))
 		res.Progress(output)
-		res.Release(f.clock, Outcome{Served: true, CachedTokens: -1})
+		res.Release(f.clock, Outcome{Served: true})
 	}
 }
 
@@ -328,7 +329,7 @@ func TestFloorNeverExceedsCost(t *testing.T) {
 			f.prefill(res, float64(2000*(1+uint32(res.Worker.IndexID()))))
 		}
 		if i%4 > 0 {
-			res.Release(f.clock, Outcome{Served: true, OutputTokens: 100, CachedTokens: -1})
+			res.Release(f.clock, Outcome{Served: true, OutputTokens: 100})
 		}
 		c, _ := f.survey(ask(text(random.IntN(3), 1600), text(10+random.IntN(60), 3200)))
 		for _, target := range c.targets {

@@ -61,15 +61,16 @@ type Request struct {
 	mirror *Mirror // Nil unless it is another router's.
 }
 
-// An Outcome says how a request ended.
+// An Outcome says how a request ended. The zero value is a failure of which nothing more is known.
 type Outcome struct {
 	// Served is false when the request failed, was refused or was cancelled.
 	Served bool
 	// OutputTokens is the length of the reply, or 0 to go by Progress.
 	OutputTokens int
 	// CachedTokens is the engine's count of prompt tokens that it did not
-	// compute, or -1 when the reply has none.
+	// compute. HasCached says that the reply gave one.
 	CachedTokens int
+	HasCached    bool
 	// Shed says that another router refused the request because of overload.
 	Shed bool
 }

@@ -161,7 +161,7 @@ func (res *Reservation) learnFromReply(outcome Outcome) {
 		}
 	case !res.crowded:
 		cached := res.credit
-		if outcome.CachedTokens >= 0 {
+		if outcome.HasCached {
 			cached = float64(min(outcome.CachedTokens, res.PromptTokens))
 		}
 		// The reply also sat through the prefill of every request sent after it.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/route/speed"
 )
 
@@ -97,7 +98,7 @@ func (t *target) setSlots() {
 
 // learnRoom notes from an engine's report that its batch or its memory is full.
 // It may then have what it runs, and as many more as it will start soon.
-func (t *target) learnRoom(load Load) {
+func (t *target) learnRoom(load gauge.Load) {
 	r := t.worker.router
 	if r.config.Objective.TTFT <= 0 || load.Running <= 0 {
 		t.engineRoom = 0

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -246,14 +247,14 @@ func useAtRandom(f *fleet, seed uint64, advance func(millis int) time.Time) {
 		case n < 9 && len(flying) > 0:
 			flying[random.IntN(len(flying))].FirstToken(now)
 		case n < 14 && len(flying) > 0:
-			flying[0].Release(now, Outcome{Served: n > 9, OutputTokens: random.IntN(50), CachedTokens: random.IntN(5000) - 1})
+			flying[0].Release(now, Outcome{Served: n > 9, OutputTokens: random.IntN(50), CachedTokens: random.IntN(5000), HasCached: n%5 > 0})
 			flying = flying[1:]
 		case n == 14 && len(waiters) > 0 && waiters[len(waiters)-1].Cancel():
 			owed--
 		case n == 15:
 			f.publish(w, uint32(random.IntN(3)), kv.EventKind(random.IntN(5)%3), kv.Tier(random.IntN(4)%3), req.Prompts[0].Hashes)
 		case n == 16:
-			w.ReportLoad(now, Load{Running: random.IntN(9), Waiting: random.IntN(3), KVUsage: 2*random.Float64() - 1})
+			w.ReportLoad(now, gauge.Load{Running: random.IntN(9), Waiting: random.IntN(3), KVUsage: 2*random.Float64() - 1})
 		case n == 17:
 			w.SetRoutable(random.IntN(4) > 0)
 		case n == 18:

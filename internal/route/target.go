@@ -3,6 +3,7 @@ package route
 import (
 	"slices"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/route/speed"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -95,7 +96,7 @@ func (t *target) requests() int { return t.inFlight + t.foreign }
 
 // report takes what the engine has beyond the most that this router had there
 // since the last report, because the engine counted at some unknown moment between.
-func (t *target) report(load Load) {
+func (t *target) report(load gauge.Load) {
 	t.foreign = max(0, load.Running+load.Waiting-t.peakInFlight)
 	t.foreignWaiting, t.foreignHeld = min(t.foreign, max(load.Waiting, 0)), 0
 	if t.foreign > 0 && load.KVUsage > 0 {

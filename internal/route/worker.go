@@ -7,11 +7,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
 )
-
-// maxRanks bounds what one engine's description can make the router allocate.
-const maxRanks = 1024
 
 // A WorkerConfig describes an engine. A number is 0 when it is unknown.
 type WorkerConfig struct {
@@ -163,16 +161,8 @@ func (w *Worker) Apply(now time.Time, events []kv.Event) {
 	}
 }
 
-// A Load is an engine's own account of one rank.
-type Load struct {
-	Rank             uint32
-	Running, Waiting int
-	// KVUsage is the share of the cache that running requests hold, or -1.
-	KVUsage float64
-}
-
 // ReportLoad tells the router of requests that it did not send itself.
-func (w *Worker) ReportLoad(now time.Time, load Load) {
+func (w *Worker) ReportLoad(now time.Time, load gauge.Load) {
 	w.router.lock(now)
 	if t := w.rank(load.Rank); t != nil {
 		t.report(load)
@@ -206,7 +196,7 @@ func (w *Worker) configure(config WorkerConfig) {
 		w.space = r.spaces[config.Space]
 		w.space.workers = append(w.space.workers, w)
 	}
-	ranks := min(max(config.Ranks, 1), maxRanks)
+	ranks := min(max(config.Ranks, 1), gauge.MaxRanks)
 	for len(w.ranks) > ranks {
 		last := len(w.ranks) - 1
 		w.ranks[last].forget()

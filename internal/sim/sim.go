@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim/model"
@@ -280,7 +281,7 @@ func (s *simulation) pollLoads() {
 	for _, w := range s.workers {
 		stats := w.engine.Stats()
 		for _, view := range w.views {
-			view.ReportLoad(s.clock(), route.Load{Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage})
+			view.ReportLoad(s.clock(), gauge.Load{Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage})
 		}
 	}
 	s.beat()
@@ -338,7 +339,7 @@ func (s *simulation) relay(r reply) {
 	}
 	if r.last {
 		r.sample.E2E = s.now - r.sample.Arrival
-		r.res.Release(s.clock(), route.Outcome{Served: !r.sample.Failed, OutputTokens: r.Generated, CachedTokens: -1})
+		r.res.Release(s.clock(), route.Outcome{Served: !r.sample.Failed, OutputTokens: r.Generated})
 		if s.ledger != nil && !r.sample.Failed {
 			served := misses.NewRequest(modelName, r.res)
 			served.Placed, served.Ended, served.CachedTokens = r.placed, s.clock(), r.CachedTokens

@@ -104,7 +104,6 @@ func (d *Description) Encode() ([]byte, error) {
 
 // Decode fills in a zero description, and checks it.
 func (d *Description) Decode(data []byte) error {
-	const maxBlockSize = 1 << 20
 	r, reg := reader{data: data}, &d.Registration
 	if err := d.Beat.Decode(r.bytes(r.count(len(data)))); err != nil {
 		return err
@@ -115,7 +114,7 @@ func (d *Description) Decode(data []byte) error {
 	switch {
 	case d.Beat.Kind != BeatReport || reg.Ranks < 1 || reg.Ranks != len(d.Beat.Positions):
 		return fmt.Errorf("the registration has %d ranks and its beat %d", reg.Ranks, len(d.Beat.Positions))
-	case reg.BlockSize < 1 || reg.BlockSize > maxBlockSize || reg.CacheTokens < 0 || reg.Slots < 0:
+	case reg.BlockSize < 1 || reg.BlockSize > engine.MaxBlockSize || reg.CacheTokens < 0 || reg.Slots < 0:
 		return errors.New("the block size, capacity or slots are out of range")
 	case len(reg.Models) == 0 || slices.ContainsFunc(reg.Models, func(m Model) bool { return m.ID == "" || m.Entry.Kind() != '{' }):
 		return errors.New("there is no model, or one lacks its id or entry")

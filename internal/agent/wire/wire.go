@@ -8,6 +8,8 @@ import (
 	"math"
 	"strconv"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
 
 // Subjects, under the fleet's prefix.
@@ -17,12 +19,8 @@ const (
 	QuerySubject  = "query"  // A router to one agent, whose Instance is a further token.
 )
 
-const (
-	// Heartbeat is the time between an agent's beats.
-	Heartbeat = time.Second
-	// MaxRanks bounds a worker's data-parallel ranks.
-	MaxRanks = 1024
-)
+// Heartbeat is the time between an agent's beats.
+const Heartbeat = time.Second
 
 // An Instance is one life of an agent. It is random.
 type Instance uint64
@@ -51,7 +49,7 @@ type Report struct {
 	Revision  uint64
 	Positions []Position
 	// Loads is in a beat and in a load report.
-	Loads []Load
+	Loads []gauge.Load
 
 	// Events holds a rank's encoded events, of which the first has the id First.
 	Rank   uint32
@@ -61,21 +59,6 @@ type Report struct {
 
 // A Position is the id of a rank's last event, and the digest of its blocks after it.
 type Position struct{ Last, Digest uint64 }
-
-// A Load is what one rank is doing. A total is 0 when it is unknown.
-type Load struct {
-	Rank uint32 `json:"rank"`
-	// Reading counts the times that the load was measured, changed or not.
-	Reading      uint64 `json:"-"`
-	ActiveSlots  int    `json:"active_slots"`
-	TotalSlots   int    `json:"total_slots"`
-	ActiveBlocks int    `json:"active_blocks"`
-	TotalBlocks  int    `json:"total_blocks"`
-	Waiting      int    `json:"waiting"`
-	// CacheUsage and HitRate run from 0 to 1. CacheUsage is -1 when it is unknown.
-	CacheUsage float64 `json:"cache_usage"`
-	HitRate    float64 `json:"prefix_hit_rate"`
-}
 
 // Append appends the report's encoding.
 func (m *Report) Append(dst []byte) []byte {
@@ -93,8 +76,8 @@ func (m *Report) Append(dst []byte) []byte {
 	}
 	dst = appendNumbers(dst, uint64(len(m.Loads)))
 	for _, l := range m.Loads {
-		dst = appendNumbers(dst, uint64(l.Rank), l.Reading, uint64(l.ActiveSlots), uint64(l.TotalSlots),
-			uint64(l.ActiveBlocks), uint64(l.TotalBlocks), uint64(l.Waiting), fromShare(l.CacheUsage), fromShare(l.HitRate))
+		dst = appendNumbers(dst, uint64(l.Rank), l.Reading, uint64(l.Running), uint64(l.Slots),
+			uint64(l.ActiveBlocks), uint64(l.TotalBlocks), uint64(l.Waiting), fromShare(l.KVUsage), fromShare(l.HitRate))
 	}
 	return dst
 }
@@ -110,16 +93,16 @@ func (m *Report) Decode(data []byte) error {
 		m.Serial = r.id()
 	case BeatReport:
 		m.Serial, m.Revision = r.id(), r.id()
-		for range r.count(MaxRanks) {
+		for range r.count(gauge.MaxRanks) {
 			m.Positions = append(m.Positions, r.position())
 		}
 		fallthrough
 	case LoadReport:
 		const most = math.MaxInt32
-		for range r.count(MaxRanks) {
-			m.Loads = append(m.Loads, Load{
-				Rank: r.rank(), Reading: r.id(), ActiveSlots: r.count(most), TotalSlots: r.count(most),
-				ActiveBlocks: r.count(most), TotalBlocks: r.count(most), Waiting: r.count(most), CacheUsage: r.share(), HitRate: r.share(),
+		for range r.count(gauge.MaxRanks) {
+			m.Loads = append(m.Loads, gauge.Load{
+				Rank: r.rank(), Reading: r.id(), Running: r.count(most), Slots: r.count(most),
+				ActiveBlocks: r.count(most), TotalBlocks: r.count(most), Waiting: r.count(most), KVUsage: r.share(), HitRate: r.share(),
 			})
 		}
 	default:
@@ -221,7 +204,7 @@ func (p Position) append(dst []byte) []byte {
 }
 
 func (r *reader) position() Position { return Position{r.id(), r.uint64()} }
-func (r *reader) rank() uint32       { return uint32(r.count(MaxRanks - 1)) }
+func (r *reader) rank() uint32       { return uint32(r.count(gauge.MaxRanks - 1)) }
 
 // A share travels as 0 for unknown, or else as one more than its ten-thousandths.
 const shareSteps = 10000

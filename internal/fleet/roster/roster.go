@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
@@ -165,11 +166,11 @@ func (r *Roster) beat(m *member, beat *wire.Report) {
 }
 
 // takeLoads passes on each reading once, as the router compares it with the requests that it had then.
-func (r *Roster) takeLoads(m *member, loads []wire.Load) {
+func (r *Roster) takeLoads(m *member, loads []gauge.Load) {
 	for _, load := range loads {
 		if int(load.Rank) < len(m.ranks) && load.Reading > m.ranks[load.Rank].reading {
 			m.ranks[load.Rank].reading = load.Reading
-			m.worker.Route().ReportLoad(r.now, route.Load{Rank: load.Rank, Running: load.ActiveSlots, Waiting: load.Waiting, KVUsage: load.CacheUsage})
+			m.worker.Route().ReportLoad(r.now, load)
 		}
 	}
 }

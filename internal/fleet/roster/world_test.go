@@ -10,6 +10,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/agent"
 	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/fleet/roster"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/kv"
@@ -194,7 +195,7 @@ func (e *simEngine) work() {
 	e.history = append(e.history, event)
 	e.tell(func(r *agent.Reporter) {
 		r.Apply([]kv.Event{event})
-		r.SetLoad(wire.Load{Rank: event.Rank, ActiveSlots: e.IntN(3)})
+		r.SetLoad(gauge.Load{Rank: event.Rank, Running: e.IntN(3)})
 	})
 }
 
@@ -337,7 +338,7 @@ func (r *simRouter) Ask(to wire.Instance, id uint64, query wire.Query) error {
 func (r *simRouter) serve() {
 	if reservation, err := r.router.Reserve(r.now, request(r.prompts[r.IntN(len(r.prompts))])); err == nil {
 		r.soon(3*time.Second, func() {
-			reservation.Release(r.now, route.Outcome{Served: true, CachedTokens: -1})
+			reservation.Release(r.now, route.Outcome{Served: true})
 		})
 	}
 }

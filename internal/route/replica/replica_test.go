@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -18,7 +19,7 @@ var seeds = flag.Int("seeds", 30, "how many seeds the test of faults runs")
 
 var (
 	space  = route.Space{Model: "m", BlockSize: 16}
-	served = route.Outcome{Served: true, OutputTokens: 10, CachedTokens: -1}
+	served = route.Outcome{Served: true, OutputTokens: 10}
 )
 
 // A world is routers, whose workers publish no events, on a bus that the test drives.
@@ -195,7 +196,7 @@ func TestReportedLoadIsNotCountedTwice(t *testing.T) {
 	w.submit(w.nodes[0], pinned)
 	w.submit(w.nodes[0], &route.Request{Model: "m", Light: true})
 	w.settle()
-	w.nodes[1].workers[0].ReportLoad(w.now, route.Load{Running: 5})
+	w.nodes[1].workers[0].ReportLoad(w.now, gauge.Load{Running: 5})
 	if s := w.nodes[1].status(); s.InFlight != 0 || s.Mirrored != 2 || s.Foreign != 3 {
 		t.Errorf("with 2 of the engine's 5 requests from another router: %+v", s)
 	}

@@ -65,7 +65,7 @@ func (w *Waiter) answer(res *route.Reservation, err error) {
 }
 
 func (w *Waiter) withdraw(shed bool) {
-	w.replica.out.Released(w.req.ID, route.Outcome{CachedTokens: -1, Shed: shed})
+	w.replica.out.Released(w.req.ID, route.Outcome{Shed: shed})
 }
 
 // Cancel is as for the router's Waiter.

@@ -92,7 +92,11 @@ func (n *note) append(dst []byte) []byte {
 	case arrived, started:
 		dst = appendRequest(dst, &n.request)
 	case ended:
-		dst = appendCounts(dst, bit(n.outcome.Served, 1), n.outcome.OutputTokens, max(n.outcome.CachedTokens+1, bit(n.outcome.Shed, shedMark)))
+		cached := bit(n.outcome.Shed, shedMark)
+		if n.outcome.HasCached {
+			cached = max(cached, n.outcome.CachedTokens+1)
+		}
+		dst = appendCounts(dst, bit(n.outcome.Served, 1), n.outcome.OutputTokens, cached)
 	case state:
 		dst = appendCounts(dst, len(n.live))
 		var last uint64
@@ -215,9 +219,11 @@ func (r *reader) note() note {
 	case arrived, started:
 		n.request = r.request(n.worker)
 	case ended:
-		n.outcome = route.Outcome{Served: r.flag(), OutputTokens: r.count(maxCount), CachedTokens: r.count(maxCount) - 1}
-		if !n.outcome.Served && n.outcome.CachedTokens+1 == shedMark {
-			n.outcome.CachedTokens, n.outcome.Shed = -1, true
+		n.outcome = route.Outcome{Served: r.flag(), OutputTokens: r.count(maxCount)}
+		if cached := r.count(maxCount); cached == shedMark && !n.outcome.Served {
+			n.outcome.Shed = true
+		} else if cached > 0 {
+			n.outcome.CachedTokens, n.outcome.HasCached = cached-1, true
 		}
 	case state:
 		var last uint64
