@@ -15,13 +15,6 @@ import (
 // A loadReader asks an engine for its loads in one way.
 type loadReader func(context.Context, *Client) ([]gauge.Load, error)
 
-// loadReaders lists each kind's ways, cheapest first.
-var loadReaders = map[Kind][]loadReader{
-	VLLM:     {vllmLoads.from(vllmLoads.filteredPath()), vllmLoads.from("/metrics")},
-	SGLang:   {readSGLangLoads, sglangLoads.from("/metrics")},
-	LlamaCpp: {llamaLoads.from("/metrics"), readSlots},
-}
-
 // Loads returns the load of each rank, in order of rank. It returns none, at no
 // cost, for an engine that reports none. It probes first if Probe has not succeeded.
 func (c *Client) Loads(ctx context.Context) ([]gauge.Load, error) {
@@ -39,7 +32,7 @@ func (c *Client) Loads(ctx context.Context) ([]gauge.Load, error) {
 // chooseLoads picks the first way of reading loads that gives any.
 func (c *Client) chooseLoads(ctx context.Context, info *Info) error {
 	var failure error
-	for _, read := range loadReaders[info.Kind] {
+	for _, read := range info.Kind.Traits().loads {
 		loads, err := read(ctx, c)
 		if len(loads) > 0 {
 			c.loads.Store(&read)

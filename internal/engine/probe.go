@@ -16,18 +16,6 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
 
-// A Kind is a family of engines.
-type Kind string
-
-// The kinds. Generic is anything else that lists its models at /v1/models.
-const (
-	VLLM     Kind = "vllm"
-	SGLang   Kind = "sglang"
-	LlamaCpp Kind = "llama.cpp"
-	Ollama   Kind = "ollama"
-	Generic  Kind = "generic"
-)
-
 // A Model is a name that an engine answers to.
 type Model struct {
 	ID string
@@ -69,6 +57,25 @@ type Info struct {
 	Warnings []string
 }
 
+// BaseModel returns the name of the one set of weights that the engine runs, or
+// "" for a server such as Ollama that runs several.
+func (i *Info) BaseModel() string {
+	var base *Model
+	for n, model := range i.Models {
+		switch {
+		case model.Parent != "":
+		case base == nil:
+			base = &i.Models[n]
+		case model.Root == "" || model.Root != base.Root:
+			return ""
+		}
+	}
+	if base == nil {
+		return ""
+	}
+	return base.ID
+}
+
 func (i *Info) warnf(format string, args ...any) {
 	if line := fmt.Sprintf(format, args...); !slices.Contains(i.Warnings, line) {
 		i.Warnings = append(i.Warnings, line)
@@ -89,16 +96,11 @@ func (c *Client) Probe(ctx context.Context) (Info, error) {
 	if err != nil {
 		return Info{}, err
 	}
-	info := Info{Kind: Generic, Models: models}
+	info := Info{Kind: kindOf(owner), Models: models}
 	var publishers []publisher
-	switch owner {
-	case "vllm":
-		publishers, err = c.probeVLLM(ctx, &info)
-	case "sglang":
-		publishers, err = c.probeSGLang(ctx, &info)
-	case "llamacpp":
-		err = c.probeLlamaCpp(ctx, &info)
-	default:
+	if probe := info.Kind.Traits().probe; probe != nil {
+		publishers, err = probe(c, ctx, &info)
+	} else {
 		c.probeOllama(ctx, &info)
 	}
 	if err != nil {
@@ -166,7 +168,6 @@ func (c *Client) listModels(ctx context.Context) (models []Model, owner string, 
 }
 
 func (c *Client) probeVLLM(ctx context.Context, info *Info) ([]publisher, error) {
-	info.Kind = VLLM
 	if i := slices.IndexFunc(info.Models, func(m Model) bool { return m.Parent == "" }); i >= 0 {
 		info.Tokenizer = cmp.Or(info.Models[i].Root, info.Models[i].ID)
 	}
@@ -229,7 +230,6 @@ func readVLLMCache(page []byte, info *Info) (ranks []int) {
 }
 
 func (c *Client) probeSGLang(ctx context.Context, info *Info) ([]publisher, error) {
-	info.Kind = SGLang
 	server, err := c.getJSON(ctx, "/server_info")
 	if isAbsent(err) {
 		server, err = c.getJSON(ctx, "/get_server_info")
@@ -271,11 +271,10 @@ func (c *Client) probeSGLang(ctx context.Context, info *Info) ([]publisher, erro
 	return publishers, nil
 }
 
-func (c *Client) probeLlamaCpp(ctx context.Context, info *Info) error {
-	info.Kind = LlamaCpp
+func (c *Client) probeLlamaCpp(ctx context.Context, info *Info) ([]publisher, error) {
 	props, err := c.getJSON(ctx, "/props")
 	if unlessAbsent(err) != nil {
-		return err
+		return nil, err
 	}
 	slotTokens := count(props.Get("default_generation_settings.n_ctx"))
 	info.Version = props.Get("build_info").Str
@@ -284,7 +283,7 @@ func (c *Client) probeLlamaCpp(ctx context.Context, info *Info) error {
 	for i := range info.Models {
 		info.Models[i].MaxContext = cmp.Or(slotTokens, info.Models[i].MaxContext)
 	}
-	return nil
+	return nil, nil
 }
 
 // probeOllama leaves info generic on any failure, since an unknown server may

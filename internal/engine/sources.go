@@ -68,7 +68,7 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 	case c.spec.Events == Off:
 		return
 	case c.spec.Events == "" && !slices.ContainsFunc(publishers, func(p publisher) bool { return p.events != "" }):
-		if (info.Kind == VLLM || info.Kind == SGLang) && !info.NoPrefixCache {
+		if info.Kind.Traits().EventsFlag != "" && !info.NoPrefixCache {
 			info.Feed.Off = true
 			info.warnf("the engine names no event socket, so its cache is predicted: start it with --kv-events-config, or give the socket as events=")
 		}

@@ -110,6 +110,28 @@ func ParseSpec(text string) (Spec, error) {
 	return Spec{}, fmt.Errorf("worker %.200q: %w", name, err)
 }
 
+// NewSpec returns the spec of a worker that was announced and not typed, as by
+// an agent. The URL may hold no credentials, and the key may be empty.
+func NewSpec(address, id, apiKey string) (Spec, error) {
+	base, _, err := parseURL(address)
+	switch {
+	case strings.Contains(address, "@") || strings.Contains(address+id, ","): // First, as err may quote a password.
+		return Spec{}, errors.New("the URL or the id holds a comma or credentials")
+	case err != nil:
+		return Spec{}, fmt.Errorf("a worker's URL: %w", err)
+	case id != strings.TrimSpace(id):
+		return Spec{}, errors.New("the id starts or ends with a space")
+	}
+	spec := Spec{URL: base, Advertise: base}
+	if err := spec.override("id", id); err != nil {
+		return Spec{}, fmt.Errorf("a worker's id: %w", err)
+	}
+	if apiKey != "" {
+		err = spec.override("api-key", apiKey)
+	}
+	return spec, err
+}
+
 func parseSpec(text string) (Spec, error) {
 	parts := strings.Split(text, ",")
 	base, user, err := parseURL(strings.TrimSpace(parts[0]))

@@ -26,7 +26,7 @@ func (f *Fleet) newHasher(base string, kind engine.Kind) *prompt.Hasher {
 		}
 		return servers[rand.IntN(len(servers))].client.Post(ctx, path, body)
 	}
-	return prompt.NewHasher(prompt.HasherConfig{Model: base, Remote: remoteOf(kind, post), Cache: f.cache, Log: f.Log})
+	return prompt.NewHasher(prompt.HasherConfig{Model: base, Remote: kind.Remote(post), Cache: f.cache, Log: f.Log})
 }
 
 // Hasher returns what hashes a base model's prompts, or nil.
@@ -34,7 +34,7 @@ func (f *Fleet) Hasher(base string) *prompt.Hasher { return f.catalog.Load().has
 
 // CompareTokens is hasher.Compare with this worker's engine.
 func (w *Worker) CompareTokens(ctx context.Context, hasher *prompt.Hasher) (_ prompt.Difference, compared bool) {
-	return hasher.Compare(ctx, remoteOf(w.Kind(), w.client.Post))
+	return hasher.Compare(ctx, w.Kind().Remote(w.client.Post))
 }
 
 // BaseModels returns the one set of weights that the worker runs, or each of several.

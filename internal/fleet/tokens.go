@@ -23,7 +23,7 @@ func (f *Fleet) Tokens(ctx context.Context, model string, r *prompt.Request, avo
 	var remote prompt.Remote
 	if len(servers) > 0 {
 		w := servers[rand.IntN(len(servers))]
-		remote = remoteOf(w.Kind(), w.client.Post)
+		remote = w.Kind().Remote(w.client.Post)
 	}
 	return v.hasher.Tokens(ctx, r, remote)
 }
@@ -33,17 +33,4 @@ func (w *Worker) Kind() engine.Kind {
 	w.fleet.mu.Lock()
 	defer w.fleet.mu.Unlock()
 	return w.info.Kind
-}
-
-// remoteOf returns nil for a kind of engine that cannot be asked for tokens.
-func remoteOf(kind engine.Kind, post prompt.PostFunc) prompt.Remote {
-	switch kind {
-	case engine.VLLM:
-		return prompt.VLLMRemote(post)
-	case engine.SGLang:
-		return prompt.SGLangRemote(post)
-	case engine.LlamaCpp:
-		return prompt.LlamaCppRemote(post)
-	}
-	return nil
 }

@@ -6,7 +6,6 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/prompt"
@@ -184,7 +183,7 @@ func (x *exchange) send(body []byte) (*upstream.Reply, error) {
 		rank = int(x.reservation.Rank)
 	}
 	// llama.cpp would move its timings to the hidden chunk.
-	if x.hidesUsage = x.sampled && slices.Contains([]engine.Kind{engine.VLLM, engine.SGLang}, x.worker.Kind()); x.hidesUsage {
+	if x.hidesUsage = x.sampled && x.worker.Kind().Traits().UsageChunk; x.hidesUsage {
 		if parsed, err := prompt.Parse(x.api, body); err == nil {
 			asking := edited(parsed, len(body), parsed.AskingForUsage())
 			defer asking.free()

@@ -155,7 +155,7 @@ func (x *exchange) sendable(data []byte, atEnd bool) (int, *setback) {
 
 // owesEnd reports whether a last event is still to come from an engine that always sends one.
 func (x *exchange) owesEnd() bool {
-	return !x.reader.ended && !x.reader.failed && x.request.Stream && !x.request.Light && migrate.Known(x.worker.Kind())
+	return !x.reader.ended && !x.reader.failed && x.request.Stream && !x.request.Light && x.worker.Kind().Traits().EndsStreams
 }
 
 func (x *exchange) extendWriteDeadline(now time.Time) {

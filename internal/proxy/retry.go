@@ -144,7 +144,7 @@ func (x *exchange) move(req *route.Request, s *setback) bool {
 
 func (x *exchange) worthTrying(worker *fleet.Worker, s *setback) bool {
 	switch {
-	case x.carried > 0 && worker.Kind() != x.worker.Kind() && !migrate.Known(worker.Kind()):
+	case x.carried > 0 && worker.Kind() != x.worker.Kind() && !worker.Kind().Traits().Continues:
 		return false // It might begin the reply afresh.
 	case s.refusal != nil || s.words != nil:
 		return !slices.Contains(x.avoid, worker.ID)

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/stoker-llm/stoker/internal/engine"
 )
@@ -72,18 +71,7 @@ func (r *Registration) Info() engine.Info {
 
 // Spec returns the spec with which a router reaches the worker. The key may be empty.
 func (r *Registration) Spec(apiKey string) (engine.Spec, error) {
-	if strings.Contains(r.URL+r.ID, ",") || strings.Contains(r.URL, "@") {
-		return engine.Spec{}, errors.New("the URL or the id holds a comma or credentials")
-	}
-	text := r.URL + ",id=" + r.ID
-	if apiKey != "" {
-		text += ",api-key=" + apiKey
-	}
-	spec, err := engine.ParseSpec(text)
-	if err == nil && spec.ID != r.ID {
-		err = errors.New("the id starts or ends with a space")
-	}
-	return spec, err
+	return engine.NewSpec(r.URL, r.ID, apiKey)
 }
 
 // A Description is the body of a WorkerAnswer.

@@ -31,7 +31,7 @@ type conn struct {
 	reader    *bufio.Reader
 	head      []byte
 	heard     bool        // The engine has sent something since the last request.
-	stirred   atomic.Bool // It has carried a request, or some of a reply, since AbortSilent last looked.
+	active    atomic.Bool // It has carried a request, or some of a reply, since AbortSilent last looked.
 	idleSince time.Time
 }
 

@@ -109,7 +109,7 @@ func (p *Pool) Do(ctx context.Context, req *Request) (*Reply, error) {
 }
 
 func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, error) {
-	c.stirred.Store(true)
+	c.active.Store(true)
 	p.mu.Lock()
 	p.busy[c] = struct{}{}
 	p.mu.Unlock()
@@ -133,7 +133,7 @@ func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, err
 func (r *Reply) Read(b []byte) (int, error) {
 	n, err := r.body.Read(b)
 	r.drained = err == io.EOF
-	r.conn.stirred.Store(true)
+	r.conn.active.Store(true)
 	return n, unquoted(err)
 }
 
@@ -156,7 +156,7 @@ func (p *Pool) AbortSilent() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for c := range p.busy {
-		if !c.stirred.Swap(false) {
+		if !c.active.Swap(false) {
 			_ = c.SetDeadline(time.Now()) // It fails only when closed.
 		}
 	}

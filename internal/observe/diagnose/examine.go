@@ -169,7 +169,7 @@ func (e *exam) run(spaces []route.SpaceStats) {
 			e.name(c, prefixCacheOff(c.Info.Kind, p.noPrefixCache))
 			continue
 		}
-		if uncounted && countFlags[c.Info.Kind] != "" {
+		if uncounted && c.Info.Kind.Traits().CachedCountFlag != "" {
 			e.name(c, noCachedCounts(c.Info.Kind))
 		}
 		if f, faulty := e.checkEvents(c, p, orphans); faulty {
@@ -229,7 +229,7 @@ func (e *exam) checkIndex(spaces []route.SpaceStats) (orphans bool) {
 func (e *exam) checkBlockSizes() {
 	counts, commonest := map[int]int{}, 0
 	sized := slices.DeleteFunc(slices.Clone(e.charts), func(c *chart) bool {
-		return c.Info.BlockSize == 0 || !c.Events && blockSizeFlags[c.Info.Kind] == "" // It is only Stoker's guess.
+		return c.Info.BlockSize == 0 || !c.Events && c.Info.Kind.Traits().BlockSizeFlag == "" // It is only Stoker's guess.
 	})
 	for _, c := range sized {
 		if counts[c.BlockSize]++; counts[c.BlockSize] > counts[commonest] {

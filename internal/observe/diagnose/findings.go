@@ -49,18 +49,10 @@ var kinds = []string{
 	TokenizerDiffers, TemplateDiffers, NoTokenizer, BlockSizeChanged, IndexFull, CacheTooSmall, Mispredicted, NoCachedCounts,
 }
 
-var (
-	countFlags     = map[engine.Kind]string{engine.VLLM: "--enable-prompt-tokens-details", engine.SGLang: "--enable-cache-report"}
-	blockSizeFlags = map[engine.Kind]string{engine.VLLM: "--block-size", engine.SGLang: "--page-size"}
-)
-
 // eventsFlag returns the flag that makes an engine publish events, with any further settings.
 func eventsFlag(kind engine.Kind, further string) string {
 	settings := `"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"` + further
-	return map[engine.Kind]string{
-		engine.VLLM:   `--kv-events-config '{"enable_kv_cache_events":true,` + settings + `}'`,
-		engine.SGLang: `--kv-events-config '{` + settings + `}'`,
-	}[kind]
+	return strings.Replace(kind.Traits().EventsFlag, "%s", settings, 1)
 }
 
 func otherFleet(ours, theirs string) Finding {
@@ -76,13 +68,8 @@ func prefixCacheOff(kind engine.Kind, stated bool) Finding {
 	if !stated {
 		f.Problem = "Prefix caching seems to be off, since the engine reports no cached tokens for prompts that it has just served."
 	}
-	switch kind {
-	case engine.VLLM:
-		f.Cure, f.Flag = "Restart the engine with --enable-prefix-caching, and without --no-enable-prefix-caching.", "--enable-prefix-caching"
-	case engine.SGLang:
-		f.Cure = "Restart the engine without --disable-radix-cache."
-	case engine.LlamaCpp:
-		f.Cure, f.Flag = `Restart the engine with --cache-prompt, and send no "cache_prompt":false in requests.`, "--cache-prompt"
+	if cure := kind.Traits().PrefixCacheOn; cure.Text != "" {
+		f.Cure, f.Flag = cure.Text, cure.Flag
 	}
 	return f
 }
@@ -205,7 +192,7 @@ func blockSizeChanged(kind engine.Kind, worker string, usual, size int, mixed bo
 		f.Problem = fmt.Sprintf("The block size of %s is %d tokens and that of the model's other workers %d, so each prompt is hashed twice and they can share no stored blocks.", worker, size, usual)
 		f.Cure = fmt.Sprintf("Restart the engine with blocks of %d tokens, or give the others its size.", usual)
 	}
-	if flag := blockSizeFlags[kind]; flag != "" {
+	if flag := kind.Traits().BlockSizeFlag; flag != "" {
 		f.Flag = fmt.Sprintf("%s %d", flag, usual)
 	}
 	return f
@@ -226,13 +213,8 @@ func cacheTooSmall(kind engine.Kind, hitRate float64, larger misses.Estimate) Fi
 			percent(hitRate), larger.Factor, percent(larger.HitRate)),
 		Cure: "Give the engines more cache, or add workers.",
 	}
-	switch kind {
-	case engine.VLLM:
-		f.Cure = "Keep evicted blocks in host memory, with stoker store or the engine's --kv-offloading-size, or add workers."
-	case engine.SGLang:
-		f.Cure, f.Flag = "Keep evicted blocks in host memory with --enable-hierarchical-cache, or add workers.", "--enable-hierarchical-cache"
-	case engine.LlamaCpp:
-		f.Cure = "Raise the engine's --cache-ram, which is in MiB, or add workers."
+	if cure := kind.Traits().LargerCache; cure.Text != "" {
+		f.Cure, f.Flag = cure.Text, cure.Flag
 	}
 	return f
 }
@@ -247,9 +229,9 @@ func mispredicted(worker string, share float64) Finding {
 
 func noCachedCounts(kind engine.Kind) Finding {
 	return Finding{
-		Kind: NoCachedCounts, Flag: countFlags[kind],
+		Kind: NoCachedCounts, Flag: kind.Traits().CachedCountFlag,
 		Problem: "The engine's replies do not count cached tokens, so Stoker cannot check its predictions or report mispredicted tokens.",
-		Cure:    "Restart the engine with " + countFlags[kind] + ".",
+		Cure:    "Restart the engine with " + kind.Traits().CachedCountFlag + ".",
 	}
 }
 

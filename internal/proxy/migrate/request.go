@@ -53,12 +53,6 @@ type Sequel struct {
 	Carried int
 }
 
-// Known reports whether we know how this kind of engine continues a reply, ends
-// a stream and reports usage.
-func Known(kind engine.Kind) bool {
-	return kind == engine.VLLM || kind == engine.SGLang || kind == engine.LlamaCpp
-}
-
 // Obstacle says why no engine could go on with the stream, or returns nil.
 func (s *Stream) Obstacle(r *prompt.Request) error {
 	format, choice := r.Get("response_format"), r.Get("tool_choice")
@@ -134,9 +128,9 @@ func (s *Stream) extend(o Origin, text, reasoning string) (*prompt.Request, erro
 	switch {
 	case text == "" && reasoning == "":
 		return r, nil
-	case reasoning != "" && (strings.TrimSpace(text) == "" || o.Engine == engine.SGLang): // It would drop the reasoning.
+	case reasoning != "" && (strings.TrimSpace(text) == "" || o.Engine.Traits().DropsReasoning):
 		return nil, errReasoning
-	case !Known(o.Engine) && (s.Chat || r.MaxTokens == 0):
+	case !o.Engine.Traits().Continues && (s.Chat || r.MaxTokens == 0):
 		return nil, errEngine
 	case has(r, "echo", "suffix", "prompt_embeds", "input_ids", "truncate_prompt_tokens", "use_beam_search") || !s.Chat && has(r, "logprobs"):
 		return nil, errPrompt
@@ -151,9 +145,7 @@ func (s *Stream) extend(o Origin, text, reasoning string) (*prompt.Request, erro
 		return v.extended(text)
 	}
 	m.given, m.promptTokens, v.before = text, len(before), before
-	// With stop strings, vLLM holds back a fixed number of characters, and so cuts words in two. With
-	// tools, some of its parsers take any output that starts with a bracket for a call.
-	if o.Engine == engine.VLLM && has(r, "stop", "tools") && !m.exact {
+	if o.Engine.Traits().CutsWords && has(r, "stop", "tools") && !m.exact {
 		if whole := beforeLastWord(text); whole != "" || reasoning == "" {
 			m.given, m.mending = whole, whole != text
 		}
@@ -217,11 +209,10 @@ func (v *verifier) extended(text string) (*prompt.Request, error) {
 }
 
 // prefill returns the last message if the client's own request continues it.
-// vLLM and SGLang do so when asked; llama.cpp whenever it is the assistant's.
 func (o Origin) prefill() (last jsonscan.Value, ok bool) {
 	for last = range o.Request.Get("messages").Elements() {
 	}
-	return last, has(o.Request, "continue_final_message") || o.Engine == engine.LlamaCpp && last.Get("role").Text() == "assistant"
+	return last, has(o.Request, "continue_final_message") || o.Engine.Traits().ContinuesUnasked && last.Get("role").Text() == "assistant"
 }
 
 func (v *verifier) messages(text string) (string, error) {
@@ -249,8 +240,8 @@ func (v *verifier) messages(text string) (string, error) {
 // outputLimit returns the most tokens that the whole reply may have, or 0.
 func outputLimit(o Origin) int {
 	r := o.Request
-	if o.Engine == engine.LlamaCpp {
-		own, _ := r.Get("n_predict").Int()
+	if field := o.Engine.Traits().LimitField; field != "" {
+		own, _ := r.Get(field).Int()
 		return cmp.Or(max(own, 0), r.MaxTokens)
 	}
 	if r.API == prompt.Completion {

@@ -68,11 +68,11 @@ const maxStops, maxStopBytes = 256, 256
 // Stitching reports whether the engine's events must go through Stitch.
 func (s *Stream) Stitching() bool { return s.seam != nil }
 
-// GoesTo says which kind of engine gets the Sequel. Some builds of llama.cpp repeat
-// the message that they continue. It sends a token at a time, so only a text of several can be told from a new one.
+// GoesTo says which kind of engine gets the Sequel. One that repeats the message which it
+// continues sends a token at a time, so only a text of several can be told from a new one.
 func (s *Stream) GoesTo(kind engine.Kind) {
 	if m := s.seam; m != nil {
-		m.mayRepeat = s.Chat && kind == engine.LlamaCpp && m.carried > 1 && strings.TrimSpace(m.given) != ""
+		m.mayRepeat = s.Chat && kind.Traits().MayRepeat && m.carried > 1 && strings.TrimSpace(m.given) != ""
 	}
 }
 

@@ -1,0 +1,129 @@
+package engine
+
+import (
+	"context"
+
+	"github.com/stoker-llm/stoker/internal/prompt"
+)
+
+// A Kind is a family of engines.
+type Kind string
+
+// The kinds. Generic is anything else that lists its models at /v1/models.
+const (
+	VLLM     Kind = "vllm"
+	SGLang   Kind = "sglang"
+	LlamaCpp Kind = "llama.cpp"
+	Ollama   Kind = "ollama"
+	Generic  Kind = "generic"
+)
+
+// Traits says what a kind of engine can do, and how. Code elsewhere asks for a
+// trait and never compares kinds, so a new engine is a new row of the table
+// below. The zero value describes an engine of which nothing is known.
+type Traits struct {
+	// Tokenize returns what asks the engine for a request's tokens. It is nil if the engine cannot be asked.
+	Tokenize func(prompt.PostFunc) prompt.Remote
+	// EndsStreams says that a sound stream always has its API's last event, so one without it was cut.
+	EndsStreams bool
+	// UsageChunk says that asking a stream for usage adds one chunk and changes no other.
+	// llama.cpp would move its timings there.
+	UsageChunk bool
+
+	Continuation
+	Advice
+
+	// owner is the engine's name for itself in /v1/models, which selects probe.
+	owner string
+	probe func(*Client, context.Context, *Info) ([]publisher, error)
+	// loads lists the ways to read its load, cheapest first.
+	loads []loadReader
+}
+
+// Continuation says how an engine goes on with a reply that another began.
+type Continuation struct {
+	// Continues says that it extends a chat's last message, and does not begin a new one.
+	Continues bool
+	// ContinuesUnasked says that it extends any last message of the assistant's, with no continue_final_message.
+	ContinuesUnasked bool
+	// MayRepeat says that some builds send the text that they were given before the new text.
+	MayRepeat bool
+	// DropsReasoning says that it leaves the reasoning out of the message that it extends.
+	DropsReasoning bool
+	// CutsWords says that it holds back a fixed number of characters for stop strings, and so
+	// cuts words in two, and that some of its tool parsers take a leading bracket for a call.
+	CutsWords bool
+	// LimitField is a field of its own that overrides max_tokens, or empty.
+	LimitField string
+}
+
+// Advice holds the engine's own flags, for findings to name. A field is empty if the engine has none.
+type Advice struct {
+	// CachedCountFlag makes replies count their cached tokens, and BlockSizeFlag sets the size of a block.
+	CachedCountFlag, BlockSizeFlag string
+	// EventsFlag switches cache events on. Its %s stands for the settings of the sockets.
+	EventsFlag string
+	// PrefixCacheOn switches the prefix cache on, and LargerCache makes it hold more.
+	PrefixCacheOn, LargerCache Cure
+}
+
+// A Cure is a sentence for an operator, with the flag to add if there is just one.
+type Cure struct{ Text, Flag string }
+
+var kinds = map[Kind]Traits{
+	VLLM: {
+		owner: "vllm", probe: (*Client).probeVLLM,
+		loads:    []loadReader{vllmLoads.from(vllmLoads.filteredPath()), vllmLoads.from("/metrics")},
+		Tokenize: prompt.VLLMRemote, EndsStreams: true, UsageChunk: true,
+		Continuation: Continuation{Continues: true, CutsWords: true},
+		Advice: Advice{
+			CachedCountFlag: "--enable-prompt-tokens-details", BlockSizeFlag: "--block-size",
+			EventsFlag:    `--kv-events-config '{"enable_kv_cache_events":true,%s}'`,
+			PrefixCacheOn: Cure{"Restart the engine with --enable-prefix-caching, and without --no-enable-prefix-caching.", "--enable-prefix-caching"},
+			LargerCache:   Cure{Text: "Keep evicted blocks in host memory, with stoker store or the engine's --kv-offloading-size, or add workers."},
+		},
+	},
+	SGLang: {
+		owner: "sglang", probe: (*Client).probeSGLang,
+		loads:    []loadReader{readSGLangLoads, sglangLoads.from("/metrics")},
+		Tokenize: prompt.SGLangRemote, EndsStreams: true, UsageChunk: true,
+		Continuation: Continuation{Continues: true, DropsReasoning: true},
+		Advice: Advice{
+			CachedCountFlag: "--enable-cache-report", BlockSizeFlag: "--page-size",
+			EventsFlag:    `--kv-events-config '{%s}'`,
+			PrefixCacheOn: Cure{Text: "Restart the engine without --disable-radix-cache."},
+			LargerCache:   Cure{"Keep evicted blocks in host memory with --enable-hierarchical-cache, or add workers.", "--enable-hierarchical-cache"},
+		},
+	},
+	LlamaCpp: {
+		owner: "llamacpp", probe: (*Client).probeLlamaCpp,
+		loads:    []loadReader{llamaLoads.from("/metrics"), readSlots},
+		Tokenize: prompt.LlamaCppRemote, EndsStreams: true,
+		Continuation: Continuation{Continues: true, ContinuesUnasked: true, MayRepeat: true, LimitField: "n_predict"},
+		Advice: Advice{
+			PrefixCacheOn: Cure{`Restart the engine with --cache-prompt, and send no "cache_prompt":false in requests.`, "--cache-prompt"},
+			LargerCache:   Cure{Text: "Raise the engine's --cache-ram, which is in MiB, or add workers."},
+		},
+	},
+}
+
+// Traits returns the kind's row of the table.
+func (k Kind) Traits() Traits { return kinds[k] }
+
+// Remote returns what asks an engine of this kind for tokens, or nil if it cannot be asked.
+func (k Kind) Remote(post prompt.PostFunc) prompt.Remote {
+	if tokenize := k.Traits().Tokenize; tokenize != nil {
+		return tokenize(post)
+	}
+	return nil
+}
+
+// kindOf returns the kind that gives this name as the owner of its models.
+func kindOf(owner string) Kind {
+	for kind, traits := range kinds {
+		if traits.owner == owner {
+			return kind
+		}
+	}
+	return Generic
+}
