@@ -18,8 +18,8 @@ import (
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/bench/internal/traces"
-	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/server"
 )
 
@@ -114,7 +114,9 @@ func (s scenario) run(child *exec.Cmd) (rows []measure.Row, err error) {
 	for i := range measure.Runs {
 		runtime.GC()
 		began, used := time.Now(), measure.CPU()
-		router, err = server.Start(server.Config{Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Bus: bus.Config{URL: agents.url}, Log: slog.New(slog.DiscardHandler)})
+		config := server.DefaultConfig().OnFreePorts()
+		config.Bus.URL, config.Log = agents.url, slog.New(slog.DiscardHandler)
+		router, err = server.Start(config)
 		if err != nil {
 			return nil, err
 		}
@@ -181,7 +183,7 @@ func (s scenario) awaitExact(router *server.Server, want uint64) error {
 		waiting := slices.ContainsFunc(router.Fleet.Workers(), func(w *fleet.Worker) bool {
 			digest, _ := w.Route().Digest(0)
 			sum += digest
-			return w.Status().State != fleet.Ready
+			return w.Status().State != health.Ready
 		})
 		if !waiting && sum == want {
 			return nil

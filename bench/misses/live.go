@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/admin"
-	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 )
 
@@ -83,7 +83,7 @@ func awaitWorkers(adminAddress string) error {
 	for deadline := time.Now().Add(time.Minute); time.Now().Before(deadline); time.Sleep(100 * time.Millisecond) {
 		var list struct{ Workers []admin.Worker }
 		if get(adminAddress, "/workers", &list) == nil && len(list.Workers) == workers &&
-			!slices.ContainsFunc(list.Workers, func(w admin.Worker) bool { return w.State != fleet.Ready }) {
+			!slices.ContainsFunc(list.Workers, func(w admin.Worker) bool { return w.State != health.Ready }) {
 			return nil
 		}
 	}

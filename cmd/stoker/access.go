@@ -28,8 +28,8 @@ type accessFlags struct {
 	EngineAPIKeyFile string         `name:"engine-api-key-file" placeholder:"FILE" help:"File that holds --engine-api-key."`
 	EngineTLS        engineTLSFlags `embed:""`
 
-	MaxBody        byteSize `default:"64MiB" help:"Largest request body."`
-	MaxBodyMemory  byteSize `default:"2GiB" help:"Most bytes of request bodies to hold at once; more requests get 429."`
+	MaxBody        byteSize `default:"${max_body}" help:"Largest request body."`
+	MaxBodyMemory  byteSize `default:"${max_body_memory}" help:"Most bytes of request bodies to hold at once; more requests get 429."`
 	MaxConnections int      `placeholder:"N" help:"Most connections to the front door; more get 503. The default is half the limit on open files, up to 65536."`
 }
 

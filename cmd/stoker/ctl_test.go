@@ -14,8 +14,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/proxy"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 	"github.com/stoker-llm/stoker/internal/store/control"
@@ -87,15 +86,14 @@ func TestCtlOnAStore(t *testing.T) {
 }
 
 func TestCtlOnARouter(t *testing.T) {
-	router, err := server.Start(server.Config{
-		Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Workers: []engine.Spec{startMockEngine(t)},
-		Proxy: proxy.Config{MaxBody: 1 << 20}, Log: slog.New(slog.DiscardHandler),
-	})
+	config := server.DefaultConfig().OnFreePorts()
+	config.Workers, config.Log = []engine.Spec{startMockEngine(t)}, slog.New(slog.DiscardHandler)
+	router, err := server.Start(config)
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer router.Close()
-	for deadline := time.Now().Add(time.Minute); router.Fleet.Worker("a/1").Status().State != fleet.Ready && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(time.Minute); router.Fleet.Worker("a/1").Status().State != health.Ready && time.Now().Before(deadline); {
 		time.Sleep(10 * time.Millisecond)
 	}
 	const body = `{"model":"stoker-mock","prompt":[1,2,3]}`

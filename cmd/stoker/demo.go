@@ -13,10 +13,9 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
-	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/loadgen"
@@ -133,12 +132,9 @@ func startDemo(ctx context.Context, policy string, at Addresses, security server
 	if err != nil {
 		return nil, err
 	}
-	config := server.Config{
-		Listen: at.Listen, Admin: at.Admin, Security: security,
-		Log:   slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn})),
-		Route: route.Config{Policy: policy, PredictedTTL: 5 * time.Second},
-		Proxy: proxy.Config{MaxBody: 64 << 20, MaxBodyMemory: 1 << 30},
-	}
+	config := server.DefaultConfig()
+	config.Listen, config.Admin, config.Security, config.Route.Policy = at.Listen, at.Admin, security, policy
+	config.Log = slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
 	for i := range demoEngines {
 		started, err := mock.Start(mock.Config{Codec: codec, CacheTokens: demoCacheTokens, HostTokens: demoHostTokens, ReplayBatches: 500})
 		if err != nil {
@@ -156,7 +152,7 @@ func startDemo(ctx context.Context, policy string, at Addresses, security server
 	}
 	deadline := time.Now().Add(10 * time.Second)
 	for _, worker := range d.router.Fleet.Workers() {
-		for status := worker.Status(); status.State != fleet.Ready; status = worker.Status() {
+		for status := worker.Status(); status.State != health.Ready; status = worker.Status() {
 			if time.Now().After(deadline) {
 				return nil, fmt.Errorf("simulated engine %s did not come up: %s", worker.ID, status.Problem)
 			}

@@ -1,68 +1,128 @@
 package main
 
 import (
+	"go/ast"
 	"go/build"
+	"go/parser"
+	"go/token"
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
-// documentedLayers returns each package's row in the architecture page's table.
-func documentedLayers(t *testing.T, root string) map[string]int {
-	page, err := os.ReadFile(filepath.Join(root, "docs", "architecture.md"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	_, table, _ := strings.Cut(string(page), "| Job | Packages |")
-	table, _, _ = strings.Cut(table, "\n\n")
-	rows, name := map[string]int{}, regexp.MustCompile("`([a-z/]+)`")
-	for row, line := range strings.Split(table, "\n") {
-		for _, match := range name.FindAllStringSubmatch(line, -1) {
-			rows[match[1]] = row
-		}
-	}
-	return rows
+// layers lists the packages, lowest first. One may import only from its own layer and
+// those before it. A name stands for the packages below it too, unless they are listed.
+var layers = [][]string{
+	{"util", "kv", "index", "engine/gauge"},
+	{"route/speed", "store/pool", "store/disk", "store/wire", "engine/zmtp", "engine/upstream", "bus", "access", "admin/openapi"},
+	{"prompt"},
+	{"route"},
+	{"dispatch", "fleet/health"},
+	{"engine"},
+	{"store"},
+	{"engine/monitor"},
+	{"agent"},
+	{"fleet"},
+	{"proxy"},
+	{"observe", "sim/workload"},
+	{"admin"},
+	{"server"},
+	{"sim"},
 }
 
-func TestImportsRunOneWay(t *testing.T) {
-	root := testenv.Root(t)
-	rows, found := documentedLayers(t, root), map[string]bool{}
+// deciders take the time and what happened as arguments, so that the simulator can drive them.
+var deciders = []string{"index", "route", "route/speed", "dispatch", "fleet/health", "store/pool", "sim", "sim/model"}
+
+func layerOf(name string) int {
+	for ; name != "."; name = filepath.Dir(name) {
+		if i := slices.IndexFunc(layers, func(layer []string) bool { return slices.Contains(layer, name) }); i >= 0 {
+			return i
+		}
+	}
+	return -1
+}
+
+// packages returns the product's own, by their paths below internal.
+func packages(t *testing.T) map[string]*build.Package {
+	root, found := testenv.Root(t), map[string]*build.Package{}
 	for _, top := range []string{"kv", "index", "internal"} {
 		err := fs.WalkDir(os.DirFS(root), top, func(path string, entry fs.DirEntry, err error) error {
 			if err != nil || !entry.IsDir() {
 				return err
 			}
-			name := strings.TrimPrefix(path, "internal/")
-			if strings.HasSuffix(name, "test") || name == "util/testenv" || entry.Name() == "testdata" {
+			if name := entry.Name(); strings.HasSuffix(name, "test") || name == "testenv" || name == "testdata" {
 				return fs.SkipDir
 			}
 			pkg, err := build.ImportDir(filepath.Join(root, path), 0)
 			if len(pkg.GoFiles) == 0 {
 				return nil
 			}
-			if found[name] = true; rows[name] == 0 {
-				t.Errorf("the table lacks %s", name)
-			}
-			for _, imported := range pkg.Imports {
-				other, ours := strings.CutPrefix(imported, "github.com/stoker-llm/stoker/")
-				if other = strings.TrimPrefix(other, "internal/"); ours && (rows[other] == 0 || rows[other] > rows[name]) {
-					t.Errorf("%s imports %s, which is not in its row or above it", name, other)
-				}
-			}
+			found[strings.TrimPrefix(path, "internal/")] = pkg
 			return err
 		})
 		if err != nil {
 			t.Fatal(err)
 		}
 	}
-	for name := range rows {
-		if !found[name] {
-			t.Errorf("the table has %s, which is no package", name)
+	return found
+}
+
+func TestImportsRunOneWay(t *testing.T) {
+	found := packages(t)
+	for name, pkg := range found {
+		if layerOf(name) < 0 {
+			t.Errorf("%s is in no layer", name)
+		}
+		for _, imported := range pkg.Imports {
+			other, ours := strings.CutPrefix(imported, "github.com/stoker-llm/stoker/")
+			if other = strings.TrimPrefix(other, "internal/"); ours && (found[other] == nil || layerOf(other) > layerOf(name)) {
+				t.Errorf("%s imports %s, which is not in its layer or below it", name, other)
+			}
+		}
+	}
+	for _, name := range slices.Concat(layers...) {
+		if _, err := os.Stat(filepath.Join(testenv.Root(t), "internal", name)); err != nil && found[name] == nil {
+			t.Errorf("the layers have %s, which does not exist", name)
+		}
+	}
+}
+
+func TestTheTopOfTheTreeStaysSmall(t *testing.T) {
+	entries, err := os.ReadDir(filepath.Join(testenv.Root(t), "internal"))
+	if err != nil || len(entries) > 20 {
+		t.Errorf("internal has %d entries (%v): put a new package below the part that it belongs to", len(entries), err)
+	}
+}
+
+func TestDecisionsDoNoIOAndReadNoClock(t *testing.T) {
+	found := packages(t)
+	clock := []string{"Now", "Since", "Until", "Sleep", "After", "AfterFunc", "Tick", "NewTimer", "NewTicker"}
+	for _, name := range deciders {
+		for _, imported := range found[name].Imports {
+			if imported == "os" || imported == "net" || strings.HasPrefix(imported, "net/") {
+				t.Errorf("%s imports %s", name, imported)
+			}
+		}
+		for _, file := range found[name].GoFiles {
+			tree, err := parser.ParseFile(token.NewFileSet(), filepath.Join(found[name].Dir, file), nil, 0)
+			if err != nil {
+				t.Fatal(err)
+			}
+			for node := range ast.Preorder(tree) {
+				switch node := node.(type) {
+				case *ast.GoStmt:
+					t.Errorf("%s/%s starts a goroutine", name, file)
+				case *ast.SelectorExpr:
+					if from, ok := node.X.(*ast.Ident); ok && from.Name == "time" && slices.Contains(clock, node.Sel.Name) {
+						t.Errorf("%s/%s calls time.%s", name, file, node.Sel.Name)
+					}
+				}
+			}
 		}
 	}
 }

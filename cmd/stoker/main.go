@@ -12,8 +12,6 @@ import (
 	"syscall"
 
 	"github.com/alecthomas/kong"
-
-	"github.com/stoker-llm/stoker/internal/route"
 )
 
 // A command's Run method may ask for a context.Context, which ends on SIGINT
@@ -51,7 +49,7 @@ func newParser(root *cli) (*kong.Kong, error) {
 	return kong.New(root,
 		kong.Name("stoker"),
 		kong.Description("A KV-cache-aware router for fleets of LLM engines."),
-		kong.Vars{"policies": strings.Join(route.Policies(), ",")},
+		flagVariables(),
 		kong.DefaultEnvars("STOKER"),
 		kong.PostBuild(groupFlags),
 		kong.ConfigureHelp(kong.HelpOptions{Compact: true, NoExpandSubcommands: true, FlagsLast: true, WrapUpperBound: 120}),

@@ -11,11 +11,11 @@ import (
 )
 
 type overloadFlags struct {
-	TTFT          time.Duration `name:"slo-ttft" default:"2s" help:"Objective for the time to first token. In a lasting overload, requests that would miss it get 429; 0 means that none do."`
-	ITL           time.Duration `name:"slo-itl" default:"100ms" help:"Objective for a reply's mean time between tokens. Requests wait at the router sooner than slow a worker beyond it; 0 means no limit."`
+	TTFT          time.Duration `name:"slo-ttft" default:"${slo_ttft}" help:"Objective for the time to first token. In a lasting overload, requests that would miss it get 429; 0 means that none do."`
+	ITL           time.Duration `name:"slo-itl" default:"${slo_itl}" help:"Objective for a reply's mean time between tokens. Requests wait at the router sooner than slow a worker beyond it; 0 means no limit."`
 	MaxQueue      int           `placeholder:"N" help:"Most requests that may wait at the router; more get 429. The default is 4096."`
 	ShutdownGrace time.Duration `default:"30s" help:"How long running and queued requests may take to finish after SIGTERM."`
-	ShutdownDelay time.Duration `default:"3s" help:"How long after SIGTERM new requests are still served, while load balancers notice that /health fails. At most half of --shutdown-grace counts."`
+	ShutdownDelay time.Duration `default:"${shutdown_delay}" help:"How long after SIGTERM new requests are still served, while load balancers notice that /health fails. At most half of --shutdown-grace counts."`
 }
 
 func (c *overloadFlags) apply(_ context.Context, config *server.Config) error {

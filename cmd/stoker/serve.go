@@ -11,19 +11,17 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/bus"
-	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet/discovery"
 	"github.com/stoker-llm/stoker/internal/prompt"
-	"github.com/stoker-llm/stoker/internal/proxy"
-	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
 // Addresses are the router's two ports.
 type Addresses struct {
-	Listen string `default:"127.0.0.1:8080" help:"Address of the OpenAI-compatible front door."`
-	Admin  string `default:"127.0.0.1:8081" help:"Address of the dashboard, the metrics and the control routes."`
+	Listen string `default:"${listen}" help:"Address of the OpenAI-compatible front door."`
+	Admin  string `default:"${admin}" help:"Address of the dashboard, the metrics and the control routes."`
 }
 
 // Values of the repeatable flags hold commas, so their variables separate them with spaces.
@@ -38,18 +36,18 @@ type serveCommand struct {
 	Bus       bus.Config `embed:""`
 	BusListen string     `placeholder:"[USER:PASSWORD@]ADDR" help:"Run a NATS server here, for agents and other routers to join with --bus."`
 
-	Policy       string        `default:"predictive" enum:"${policies}" help:"How to choose a worker: ${enum}."`
-	PredictedTTL time.Duration `name:"predicted-ttl" default:"5s" help:"How long after prefill a routing decision stands in for the engine's events; 0 switches prediction off."`
+	Policy       string        `default:"${policy}" enum:"${policies}" help:"How to choose a worker: ${enum}."`
+	PredictedTTL time.Duration `name:"predicted-ttl" default:"${predicted_ttl}" help:"How long after prefill a routing decision stands in for the engine's events; 0 switches prediction off."`
 	EventThreads int           `placeholder:"N" help:"Event streams that may be applied at once. The default is one for each CPU."`
 
 	MaxIndexBlocks     int           `placeholder:"N" help:"Cap on the blocks in each model's index."`
 	MaxPredictedBlocks int           `placeholder:"N" help:"Cap on the blocks in each model's predictions."`
-	PromptCache        byteSize      `default:"64MiB" help:"Memory for the hashes of recent prompts, which saves tokenizing a history again."`
-	StreamIdleTimeout  time.Duration `default:"2m" help:"End a stream that has begun to give tokens and then stalls this long; 0 means never."`
-	MaxRetries         int           `default:"3" help:"Further workers to try for a request that fails with no new text; 0 switches retries off."`
-	RetryBudget        float64       `default:"0.2" help:"Most retries, as a share of requests, beyond those that one dying engine needs."`
-	MaxMigrations      int           `default:"8" help:"Times that one stream may be continued on another worker; 0 switches migration off."`
-	UsageSample        int           `default:"16" help:"Ask for usage on one in N streams that do not, to check the hit rate; 0 means never."`
+	PromptCache        byteSize      `default:"${prompt_cache}" help:"Memory for the hashes of recent prompts, which saves tokenizing a history again."`
+	StreamIdleTimeout  time.Duration `default:"${stream_idle_timeout}" help:"End a stream that has begun to give tokens and then stalls this long; 0 means never."`
+	MaxRetries         int           `default:"${max_retries}" help:"Further workers to try for a request that fails with no new text; 0 switches retries off."`
+	RetryBudget        float64       `default:"${retry_budget}" help:"Most retries, as a share of requests, beyond those that one dying engine needs."`
+	MaxMigrations      int           `default:"${max_migrations}" help:"Times that one stream may be continued on another worker; 0 switches migration off."`
+	UsageSample        int           `default:"${usage_sample}" help:"Ask for usage on one in N streams that do not, to check the hit rate; 0 means never."`
 
 	Access    accessFlags    `embed:""`
 	Overload  overloadFlags  `embed:""`
@@ -62,10 +60,11 @@ func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return err
 	}
 	if c.Record != "" {
-		if config.Proxy.Recorder, err = workload.OpenRecorder(c.Record); err != nil {
+		config.Recorder, err = workload.OpenRecorder(c.Record)
+		if err != nil {
 			return fmt.Errorf("--record: %w", err)
 		}
-		defer func() { err = errors.Join(err, config.Proxy.Recorder.Close()) }()
+		defer func() { err = errors.Join(err, config.Recorder.Close()) }()
 	}
 	router, err := server.Start(config)
 	if err != nil {
@@ -81,18 +80,13 @@ func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 }
 
 func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Config, error) {
-	config := server.Config{
-		Listen: c.Listen, Admin: c.Admin, Log: log, Discovery: discovery.Config{File: c.WorkersFile},
-		Route: route.Config{
-			Policy: c.Policy, Seed: rand.Uint64(), PredictedTTL: c.PredictedTTL,
-			MaxIndexBlocks: c.MaxIndexBlocks, MaxPredictedBlocks: c.MaxPredictedBlocks,
-		},
-		Fleet: fleet.Config{EventThreads: c.EventThreads, PromptCacheBytes: int(c.PromptCache), Codecs: map[string]*prompt.Codec{}},
-		Proxy: proxy.Config{
-			StreamIdleTimeout: c.StreamIdleTimeout, UsageSample: c.UsageSample,
-			Recovery: proxy.Recovery{MaxRetries: c.MaxRetries, RetryBudget: c.RetryBudget, MaxMigrations: c.MaxMigrations},
-		},
-	}
+	config := server.DefaultConfig()
+	config.Listen, config.Admin, config.Log, config.Discovery.File = c.Listen, c.Admin, log, c.WorkersFile
+	config.Route.Policy, config.Route.Seed, config.Route.PredictedTTL = c.Policy, rand.Uint64(), c.PredictedTTL
+	config.Route.MaxIndexBlocks, config.Route.MaxPredictedBlocks = c.MaxIndexBlocks, c.MaxPredictedBlocks
+	config.Fleet.EventThreads, config.Fleet.PromptCacheBytes = c.EventThreads, int(c.PromptCache)
+	config.Proxy.StreamIdleTimeout, config.Proxy.UsageSample = c.StreamIdleTimeout, c.UsageSample
+	config.Recovery = dispatch.Limits{MaxRetries: c.MaxRetries, RetryBudget: c.RetryBudget, MaxMigrations: c.MaxMigrations}
 	config.Bus = c.Bus
 	config.Bus.Listen = c.BusListen
 	if err := config.Bus.Check(); err != nil {
@@ -133,6 +127,9 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 		codec, err := prompt.Load(ctx, source)
 		if err != nil {
 			return config, fmt.Errorf("--tokenizer: %w", err)
+		}
+		if config.Fleet.Codecs == nil {
+			config.Fleet.Codecs = map[string]*prompt.Codec{}
 		}
 		config.Fleet.Codecs[model] = codec
 		debug.FreeOSMemory() // Loading needs several times what the tokenizer keeps.

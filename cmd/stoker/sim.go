@@ -35,7 +35,7 @@ type simCommand struct {
 	Events       bool          `default:"true" negatable:"" help:"Engines publish KV events."`
 	EventLag     time.Duration `default:"5ms" help:"Time for an event to reach the router."`
 	Stream       bool          `default:"true" negatable:"" help:"Replies are streamed, so the router sees each first token."`
-	PredictedTTL time.Duration `name:"predicted-ttl" default:"5s" help:"How long after its prefill a routing decision stands in for events; 0 switches prediction off."`
+	PredictedTTL time.Duration `name:"predicted-ttl" default:"${predicted_ttl}" help:"How long after its prefill a routing decision stands in for events; 0 switches prediction off."`
 	Routers      int           `default:"1" help:"Number of routers. Each request goes to one at random."`
 	RouterLag    time.Duration `default:"1ms" help:"Time for one router's message to reach the others."`
 	Sharing      bool          `default:"true" negatable:"" help:"Routers tell each other of their requests, as on a bus."`

@@ -6,7 +6,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
 )
@@ -46,14 +46,14 @@ func (a admin) explain(r *http.Request) (int, any) {
 		return http.StatusBadRequest, err
 	}
 	var peeked route.Explanation
-	req, err := a.Fleet.Describe(r.Context(), parsed)
+	req, err := a.Fleet.Catalog.Describe(r.Context(), parsed)
 	if err == nil {
 		peeked, err = a.Fleet.Router.Peek(time.Now(), req)
 	}
 	switch {
 	case errors.Is(err, route.ErrUnknownModel):
 		return http.StatusNotFound, fmt.Errorf("no worker serves the model %.200q", parsed.Model)
-	case errors.Is(err, route.ErrTooLong), errors.Is(err, fleet.ErrNoModel):
+	case errors.Is(err, route.ErrTooLong), errors.Is(err, catalog.ErrNoModel):
 		return http.StatusBadRequest, err
 	case err != nil:
 		return http.StatusServiceUnavailable, err

@@ -8,6 +8,7 @@ import (
 
 	"github.com/stoker-llm/stoker/index"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
@@ -52,7 +53,7 @@ func collectIndex(out emitter, s index.Stats) {
 }
 
 func collectWorker(out emitter, s fleet.Status) {
-	out.emit("worker_ready", "1 when the worker gets requests.", one(s.State == fleet.Ready))
+	out.emit("worker_ready", "1 when the worker gets requests.", one(s.State == health.Ready))
 	out.emit("worker_events", "1 when events feed the worker's index, 0 when it is routed by prediction.", one(s.Events))
 	out.emit("worker_in_flight_requests", "Requests that this router has on the worker.", float64(s.InFlight))
 	out.emit("worker_mirrored_requests", "Requests that other routers have on the worker.", float64(s.Mirrored))
@@ -83,7 +84,7 @@ func collectWorker(out emitter, s fleet.Status) {
 }
 
 func (c collector) collectPrompts(out emitter) {
-	for model, s := range c.fleet.HasherStats() {
+	for model, s := range c.fleet.Catalog.HasherStats() {
 		out := out.with("model", model)
 		out.each("prompts_total", "Prompts hashed from local tokens, the engine's tokens, or their bytes.", "method", map[string]uint64{
 			"local": s.Local, "engine": s.Engine, "bytes": s.Bytes,
@@ -93,7 +94,7 @@ func (c collector) collectPrompts(out emitter) {
 			"mismatch": s.Mismatches, "template": s.TemplateFailures, "engine": s.EngineFailures,
 		})
 	}
-	cache := c.fleet.CacheStats()
+	cache := c.fleet.Catalog.CacheStats()
 	out.emit("prompt_cache_bytes", "Memory that remembers the hashes of recent prompts.", float64(cache.Bytes))
 	out.emit("prompt_cache_skipped_tokens_total", "Tokens that did not have to be made again.", float64(cache.SkippedTokens))
 }

@@ -9,19 +9,20 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 )
 
 const maxSpecBody = 64 << 10
 
 // A Worker is one entry of GET /workers.
 type Worker struct {
-	ID            string      `json:"id"`
-	URL           string      `json:"url"`
-	Models        []string    `json:"models"`
-	State         fleet.State `json:"state"`
-	InFlight      int         `json:"in_flight"`
-	IndexedBlocks int         `json:"indexed_blocks"`
-	Index         string      `json:"index"`
+	ID            string       `json:"id"`
+	URL           string       `json:"url"`
+	Models        []string     `json:"models"`
+	State         health.State `json:"state"`
+	InFlight      int          `json:"in_flight"`
+	IndexedBlocks int          `json:"indexed_blocks"`
+	Index         string       `json:"index"`
 
 	Engine          engine.Kind `json:"engine,omitempty"`
 	Ranks           int         `json:"ranks,omitempty"`

@@ -1,5 +1,6 @@
 // Package agent runs beside one engine, and tells every router on the bus what
-// the engine serves, what its cache holds and how loaded it is.
+// the engine's monitor finds: what it serves, how healthy and how loaded it is,
+// and what its cache holds.
 package agent
 
 import (
@@ -8,7 +9,6 @@ import (
 	"crypto/tls"
 	"fmt"
 	"log/slog"
-	"math"
 	"net"
 	"net/http"
 	"net/netip"
@@ -16,13 +16,13 @@ import (
 	"sync"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
-	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/route"
-	"github.com/stoker-llm/stoker/kv"
+	"github.com/stoker-llm/stoker/internal/engine/monitor"
+	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
 // Config describes an agent.
@@ -31,8 +31,9 @@ type Config struct {
 	Bus    bus.Config
 	// Listen is the address of the agent's own routes, or empty for none.
 	Listen string
-	// EngineTLS and PollInterval are as in fleet.Config.
-	EngineTLS    *tls.Config
+	// EngineTLS, if set, is used with an engine whose URL is https.
+	EngineTLS *tls.Config
+	// PollInterval is the monitor's Interval.
 	PollInterval time.Duration
 	Log          *slog.Logger
 }
@@ -43,18 +44,19 @@ type Agent struct {
 	URL string
 
 	config    Config
+	started   time.Time
 	bus       *bus.Bus
 	publisher *Publisher
-	fleet     *fleet.Fleet
-	worker    *fleet.Worker
+	client    *http.Client
+	monitor   *monitor.Monitor
 	server    *http.Server
-	changed   chan struct{}
 	stop      context.CancelFunc
 	tasks     sync.WaitGroup
 
 	// These are guarded by the publisher's lock.
+	description     monitor.Description // It has no models until the engine has been healthy.
+	health          gauge.Health
 	registration    wire.Registration // As last made.
-	serving         bool
 	draining        bool
 	pushedBlockSize int // 0 until the engine has pushed blocks.
 	pushesLoad      bool
@@ -62,7 +64,8 @@ type Agent struct {
 
 // Start returns at once: neither the engine nor the bus need be up yet.
 func Start(cfg Config) (_ *Agent, err error) {
-	a := &Agent{config: cfg, changed: make(chan struct{}, 1)}
+	cfg.PollInterval = cmp.Or(cfg.PollInterval, monitor.DefaultInterval)
+	a := &Agent{config: cfg, started: time.Now(), client: engine.NewHTTPClient(cfg.EngineTLS)}
 	var ctx context.Context
 	ctx, a.stop = context.WithCancel(context.Background())
 	defer func() {
@@ -70,31 +73,28 @@ func Start(cfg Config) (_ *Agent, err error) {
 			a.Close()
 		}
 	}()
-	if a.bus, err = bus.Open(cfg.Bus, "stoker agent "+cfg.Worker.ID, cfg.Log); err != nil {
-		return nil, err
-	}
-	a.bus.OnConnect(a.checkAdvertised)
-	if a.publisher, err = Publish(a.bus); err != nil {
-		return nil, err
-	}
-	router, err := route.New(route.Config{})
+	a.bus, err = bus.Open(cfg.Bus, "stoker agent "+cfg.Worker.ID, cfg.Log)
 	if err != nil {
 		return nil, err
 	}
-	a.fleet = fleet.New(fleet.Config{Router: router, Relay: relay{a}, EngineTLS: cfg.EngineTLS, PollInterval: cfg.PollInterval, Log: cfg.Log})
-	if a.worker, err = a.fleet.Add(cfg.Worker); err != nil {
+	a.bus.OnConnect(a.checkAdvertised)
+	a.publisher, err = Publish(a.bus)
+	if err != nil {
 		return nil, err
 	}
+	a.monitor = monitor.New(monitor.Config{
+		Spec: cfg.Worker, Client: engine.NewClient(cfg.Worker, a.client), Sink: sink{a},
+		Interval: cfg.PollInterval, Threads: engine.NewThreads(0), Log: cfg.Log.With("worker", cfg.Worker.ID),
+	})
 	if cfg.Listen != "" {
-		listener, err := net.Listen("tcp", cfg.Listen)
+		port, err := access.Listen(access.PortConfig{Address: cfg.Listen, Log: cfg.Log})
 		if err != nil {
 			return nil, fmt.Errorf("--listen: %w", err)
 		}
-		a.URL = "http://" + listener.Addr().String()
-		a.server = &http.Server{Handler: a.routes(), ReadTimeout: time.Minute, MaxHeaderBytes: 64 << 10}
-		a.tasks.Go(func() { _ = a.server.Serve(listener) }) // It ends with Close.
+		a.server, a.URL = port.Server, port.URL
+		a.tasks.Go(func() { port.Serve(a.routes()) })
 	}
-	a.tasks.Go(func() { a.follow(ctx) })
+	a.tasks.Go(func() { a.monitor.Run(ctx) })
 	return a, nil
 }
 
@@ -113,57 +113,49 @@ func (a *Agent) checkAdvertised() {
 // Instance returns the id of this life of the agent.
 func (a *Agent) Instance() wire.Instance { return a.publisher.Instance }
 
-// follow keeps the worker registered, as it is now, for as long as it is healthy.
-func (a *Agent) follow(ctx context.Context) {
-	started := time.Now().UnixNano()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-a.changed:
-		}
-		status := a.worker.Status()
-		info := status.Info
-		info.BlockSize, info.Eagle = status.BlockSize, status.Eagle
-		a.publisher.Update(func(r *Reporter) {
-			if a.pushedBlockSize != 0 {
-				info.BlockSize, info.Eagle, status.Events = a.pushedBlockSize, false, true
-				info.Warnings, info.Feed = nil, engine.FeedHealth{}
-			}
-			if a.serving = status.State == fleet.Ready && !a.draining; a.serving {
-				a.registration = wire.Register(a.config.Worker, info, status.Events)
-				a.registration.Started = started
-				r.Register(a.registration)
-			} else {
-				r.Withdraw()
-			}
-		})
+// registered reports whether routers should know of the worker. They judge its
+// health themselves, but nothing can be served by one that takes no connections.
+func (a *Agent) registered() bool {
+	return len(a.description.Info.Models) > 0 && !a.draining && a.health.Fault != gauge.Closed
+}
+
+// register brings the reporter up to date with the engine.
+func (a *Agent) register(r *Reporter) {
+	if !a.registered() {
+		r.Withdraw()
+		return
 	}
+	d := a.description
+	if a.pushedBlockSize != 0 {
+		d.BlockSize, d.Eagle, d.Events = a.pushedBlockSize, false, true
+		d.Info.Warnings, d.Info.Feed = nil, engine.FeedHealth{}
+	}
+	a.registration = wire.Register(a.config.Worker, d)
+	a.registration.Started, a.registration.Health = a.started.UnixNano(), a.health
+	r.Register(a.registration)
 }
 
 // Drain has the routers send no more requests, and waits until the engine has
 // none or ctx ends. It reports whether the engine finished.
 func (a *Agent) Drain(ctx context.Context) bool {
-	var wasServing bool
+	var busy bool
 	a.publisher.Update(func(r *Reporter) {
-		wasServing, a.serving, a.draining = a.serving, false, true
-		r.Withdraw()
+		busy, a.draining = a.registered() && a.health.Fault == gauge.NoFault, true
+		a.register(r)
 	})
 	// The first reading that counts is one begun after the routers have heard.
-	settle := 2 * a.fleet.PollInterval
-	for wait := settle; wasServing; wait = settle / 20 {
-		select {
-		case <-ctx.Done():
+	settle := 2 * a.config.PollInterval
+	for wait := settle; busy; wait = settle / 20 {
+		if !pause.For(ctx, wait) {
 			return false
-		case <-time.After(wait):
 		}
-		requests := 0
-		for _, load := range a.loads() {
-			requests += load.Running + load.Waiting
-		}
-		if requests == 0 || a.worker.Status().State != fleet.Ready {
-			break
-		}
+		a.publisher.Read(func(r *Reporter) {
+			requests := 0
+			for _, load := range r.Loads() {
+				requests += load.Running + load.Waiting
+			}
+			busy = requests > 0 && a.health.Fault == gauge.NoFault
+		})
 	}
 	return true
 }
@@ -180,47 +172,11 @@ func (a *Agent) Close() {
 		a.server.Close()
 	}
 	a.tasks.Wait()
-	if a.fleet != nil {
-		a.fleet.Close()
-	}
+	a.client.CloseIdleConnections()
 	if a.publisher != nil {
 		a.publisher.Close()
 	}
 	if a.bus != nil {
 		a.bus.Close()
 	}
-}
-
-// relay takes what the fleet learns of the engine.
-type relay struct{ *Agent }
-
-func (a relay) Apply(events []kv.Event) { a.publisher.Update(func(r *Reporter) { r.Apply(events) }) }
-func (a relay) Reset(rank uint32)       { a.publisher.Update(func(r *Reporter) { r.Reset(rank) }) }
-
-func (a relay) Changed() {
-	select {
-	case a.changed <- struct{}{}:
-	default:
-	}
-}
-
-func (a relay) Load(load gauge.Load) {
-	a.publisher.Update(func(r *Reporter) {
-		if !a.pushesLoad {
-			r.SetLoad(a.complete(load))
-		}
-	})
-}
-
-// complete fills in the fields of a load that follow from the others and from the registration.
-func (a *Agent) complete(load gauge.Load) gauge.Load {
-	load.Slots = cmp.Or(load.Slots, a.registration.Slots)
-	load.TotalBlocks = cmp.Or(load.TotalBlocks, a.registration.CacheTokens/max(a.registration.BlockSize, 1))
-	switch {
-	case load.ActiveBlocks == 0 && load.KVUsage > 0:
-		load.ActiveBlocks = int(math.Round(load.KVUsage * float64(load.TotalBlocks)))
-	case load.ActiveBlocks > 0 && load.KVUsage < 0 && load.TotalBlocks > 0:
-		load.KVUsage = min(float64(load.ActiveBlocks)/float64(load.TotalBlocks), 1)
-	}
-	return load
 }

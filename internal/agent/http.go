@@ -23,7 +23,7 @@ func (a *Agent) routes() http.Handler {
 	metrics.MustRegister(a.bus, collector{a})
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
-	mux.HandleFunc("GET /health", a.health)
+	mux.HandleFunc("GET /health", a.serveHealth)
 	mux.HandleFunc("GET /load", func(w http.ResponseWriter, _ *http.Request) {
 		writeJSON(w, http.StatusOK, map[string]any{"loads": a.loads()})
 	})
@@ -32,9 +32,9 @@ func (a *Agent) routes() http.Handler {
 	return mux
 }
 
-func (a *Agent) health(w http.ResponseWriter, _ *http.Request) {
+func (a *Agent) serveHealth(w http.ResponseWriter, _ *http.Request) {
 	var serving bool
-	a.publisher.Read(func(*Reporter) { serving = a.serving })
+	a.publisher.Read(func(*Reporter) { serving = a.registered() && a.health.Fault == gauge.NoFault })
 	switch {
 	case !serving:
 		writeError(w, http.StatusServiceUnavailable, errors.New("the engine is not ready, or is draining"))
@@ -48,7 +48,7 @@ func (a *Agent) pushEvents(body []byte) error {
 	if err != nil {
 		return err
 	}
-	if len(a.worker.Status().Streams) > 0 {
+	if len(a.monitor.Streams()) > 0 {
 		return errors.New("the engine's events are read from its socket; add events=off to --worker to push them instead")
 	}
 	a.publisher.Update(func(r *Reporter) {
@@ -60,7 +60,7 @@ func (a *Agent) pushEvents(body []byte) error {
 				r.Reset(rank)
 			}
 			a.pushedBlockSize = p.blockSize
-			relay{a}.Changed()
+			a.register(r)
 		}
 		r.Apply(p.events)
 	})

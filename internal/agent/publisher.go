@@ -9,6 +9,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/internal/bus"
+	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
 // spacing is the least time between two rounds of reports. The first change
@@ -54,10 +55,7 @@ func Publish(b *bus.Bus) (*Publisher, error) {
 // Update runs change with the reporter to itself, and then has what is due published.
 func (p *Publisher) Update(change func(*Reporter)) {
 	p.Read(change)
-	select {
-	case p.wake <- struct{}{}:
-	default:
-	}
+	pause.Wake(p.wake)
 }
 
 // Read is Update for a function that leaves nothing to publish.
@@ -74,7 +72,7 @@ func (p *Publisher) Close() {
 }
 
 func (p *Publisher) pump(ctx context.Context) {
-	subject, timer := p.bus.Subject(wire.ReportSubject), time.NewTimer(0)
+	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for last := false; ; {
 		var reports [][]byte
@@ -82,7 +80,7 @@ func (p *Publisher) pump(ctx context.Context) {
 		began := time.Now()
 		p.Read(func(r *Reporter) { reports, next = r.Due(began) })
 		for _, report := range reports {
-			_ = p.bus.Publish(subject, report) // The bus counts a failure, and routers ask for what they miss.
+			_ = p.bus.Publish(p.bus.Subject(wire.SubjectOf(report)), report) // The bus counts a failure, and routers ask for what they miss.
 		}
 		if last {
 			return

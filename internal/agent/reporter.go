@@ -3,7 +3,6 @@ package agent
 import (
 	"cmp"
 	"fmt"
-	"reflect"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/agent/wire"
@@ -19,6 +18,9 @@ const defaultLogBlocks = 1 << 16
 // for them as it does for the end of a prefill.
 const linger = 100 * time.Millisecond
 
+// firstLeaveDelay is how soon after the first standby report older routers are told to leave the worker.
+const firstLeaveDelay = 100 * time.Millisecond
+
 // A Reporter is an agent's side of the protocol. It does no I/O and reads no
 // clock, and is not safe for concurrent use.
 type Reporter struct {
@@ -29,6 +31,7 @@ type Reporter struct {
 	revision     uint64
 	serving      bool
 	serial       uint64
+	standby      uint64 // The serial of the last beat, if that was a standby report, or 0.
 	nextBeat     time.Time
 	ranks        []*rank
 	stats        Stats
@@ -63,25 +66,16 @@ func NewReporter(instance wire.Instance, logBlocks int) *Reporter {
 	return &Reporter{instance: instance, logBlocks: cmp.Or(logBlocks, defaultLogBlocks)}
 }
 
-// Register says that the worker can serve, and what it is now.
+// Register says that routers should know of the worker, and what it is now.
 func (r *Reporter) Register(registration wire.Registration) {
-	if !r.serving || !sameRegistration(r.registration, registration) {
+	health := registration.Health
+	health.Problem = r.registration.Health.Problem // Its text may differ at every check.
+	if !r.serving || health != r.registration.Health || !wire.SameBesidesHealth(r.registration, registration) {
 		r.revision++
 		r.Greet()
 	}
 	r.registration, r.serving = registration, true
 	r.rank(uint32(registration.Ranks - 1))
-}
-
-// sameRegistration passes over the models' entries, which vLLM stamps anew each time that it is asked.
-func sameRegistration(a, b wire.Registration) bool {
-	for _, r := range []*wire.Registration{&a, &b} {
-		r.Models = append([]wire.Model(nil), r.Models...)
-		for i := range r.Models {
-			r.Models[i].Entry = nil
-		}
-	}
-	return reflect.DeepEqual(a, b)
 }
 
 // Withdraw says that the worker must get no new requests.
@@ -166,7 +160,8 @@ func (r *Reporter) Due(now time.Time) (reports [][]byte, next time.Time) {
 		if wanted && k.newLoad {
 			loads = append(loads, k.load)
 		}
-		switch k.newLoad = false; {
+		k.newLoad = false
+		switch {
 		case !wanted || k.published == k.log.last:
 		case !beating && !k.urgent && now.Before(k.lingers):
 			if k.lingers.Before(next) {
@@ -186,7 +181,20 @@ func (r *Reporter) Due(now time.Time) (reports [][]byte, next time.Time) {
 		k.published, k.urgent = k.log.last, false
 	}
 	switch {
+	case beating && r.serving && r.registration.Health.Fault != gauge.NoFault:
+		beat := r.beat()
+		beat.Kind = wire.StandbyReport
+		add(beat)
+		// The leave comes a round late, because routers read the two subjects side by side.
+		if r.standby != 0 {
+			add(wire.Report{Kind: wire.LeaveReport, Serial: r.standby})
+		} else {
+			r.nextBeat = now.Add(firstLeaveDelay)
+			next = r.nextBeat
+		}
+		r.standby = beat.Serial
 	case beating && r.serving:
+		r.standby = 0
 		add(r.beat())
 	case beating && r.revision > 0:
 		r.serial++

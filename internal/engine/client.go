@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io"
@@ -40,6 +41,15 @@ type Client struct {
 // means http.DefaultClient.
 func NewClient(spec Spec, client *http.Client) *Client {
 	return &Client{spec: spec, http: cmp.Or(client, http.DefaultClient)}
+}
+
+// NewHTTPClient returns what Clients should share. It reaches engines directly, as
+// the proxy does, whatever HTTP_PROXY says. A nil secure means the system's certificate authorities.
+func NewHTTPClient(secure *tls.Config) *http.Client {
+	return &http.Client{
+		Transport:     &http.Transport{MaxIdleConnsPerHost: 16, IdleConnTimeout: 4 * time.Second, TLSClientConfig: secure},
+		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
+	}
 }
 
 // Health returns nil when the engine can serve. An engine with no /health is

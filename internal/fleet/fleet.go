@@ -1,9 +1,13 @@
-// Package fleet keeps the live set of workers. It probes each engine, watches
-// its health and load, feeds its events to the router, and knows how to hash a
-// request for every model.
+// Package fleet keeps the live set of workers. It joins each one's monitor, here
+// or in an agent, to the router, the health rules and the catalog of models, and
+// holds the connections to its engine.
+//
+// Locks are taken in this order: the roster's or a monitor's, the fleet's, and
+// then those of package route. The replica's also comes before those of route.
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -13,13 +17,14 @@ import (
 	"net/http"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/monitor"
+	"github.com/stoker-llm/stoker/internal/fleet/catalog"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
-	"github.com/stoker-llm/stoker/internal/route/replica"
 )
 
 // maxWorkers bounds the fleet.
@@ -28,79 +33,55 @@ const maxWorkers = 16384
 // ErrDuplicate means that a worker's id is taken.
 var ErrDuplicate = errors.New("two workers have one id")
 
-// Config holds a Fleet's parts. Only Router and Log are required.
+// Config holds a Fleet's settings, any of which may be zero.
 type Config struct {
-	Router *route.Router
-	Log    *slog.Logger
-	// Codecs holds the tokenizers that the operator chose, by model. The one
-	// under "" serves every other model. Without one, a model's tokenizer is
-	// loaded from where its engine says that it came.
-	Codecs map[string]*prompt.Codec
+	// Codecs and PromptCacheBytes are as in catalog.Config.
+	Codecs           map[string]*prompt.Codec
+	PromptCacheBytes int
 	// EventThreads bounds how many event streams work at once.
 	EventThreads int
-	// PromptCacheBytes bounds what is remembered of recent prompts.
-	PromptCacheBytes int
 	// PollInterval is the time between readings of an engine's load: a second
 	// by default. Health and models are read half as often.
 	PollInterval time.Duration
-	// FrozenTimeout is how long requests may wait in silence on an engine that
-	// answers no probe either. It may take twice that. Zero means for ever.
+	// FrozenTimeout is as in health.Board.
 	FrozenTimeout time.Duration
 	// EngineTLS, if set, is used with engines whose URLs are https.
 	EngineTLS *tls.Config
-	// Relay, if set, gets the engines' events and loads in place of the Router.
-	Relay Relay
-	// Replica, if set, shares the Router's queue with other routers.
-	Replica *replica.Replica
 }
 
 // A Fleet is safe for concurrent use.
 type Fleet struct {
 	Config
+	Router *route.Router
+	// Catalog has the models that the workers serve.
+	Catalog *catalog.Catalog
+
+	log     *slog.Logger
 	client  *http.Client
 	threads *engine.Threads
-	cache   *prompt.Cache
-	catalog atomic.Pointer[catalog]
-	queued  chan struct{} // Wakes the clock when a request starts to wait.
+	ctx     context.Context
+	stop    context.CancelFunc
+	tasks   sync.WaitGroup
 
-	ctx   context.Context
-	stop  context.CancelFunc
-	tasks sync.WaitGroup
-
-	mu      sync.Mutex // Also guards the changing fields of every Worker.
-	workers map[string]*Worker
-	hashers map[string]*prompt.Hasher // By base model.
-	absent  map[string]time.Time      // When an agent's worker of each model last left.
-
-	unusedCodecs map[string]bool
-	published    time.Time // When the catalog was last made.
-	postponed    bool
+	mu        sync.Mutex // Also guards the changing fields of every Worker.
+	workers   map[string]*Worker
+	board     health.Board
+	published time.Time // When the catalog was last made.
+	postponed bool
 }
 
 // New returns an empty fleet, which works in the background until Close.
-func New(cfg Config) *Fleet {
-	if cfg.PollInterval == 0 {
-		cfg.PollInterval = time.Second
-	}
+func New(cfg Config, router *route.Router, log *slog.Logger) *Fleet {
+	cfg.PollInterval = cmp.Or(cfg.PollInterval, monitor.DefaultInterval)
 	f := &Fleet{
-		Config: cfg,
-		client: &http.Client{
-			// Engines are reached directly, as the proxy reaches them, whatever HTTP_PROXY says.
-			Transport:     &http.Transport{MaxIdleConnsPerHost: 16, IdleConnTimeout: 4 * time.Second, TLSClientConfig: cfg.EngineTLS},
-			CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
-		},
+		Config: cfg, Router: router, log: log,
+		Catalog: catalog.New(catalog.Config{Codecs: cfg.Codecs, PromptCacheBytes: cfg.PromptCacheBytes, Log: log}),
+		client:  engine.NewHTTPClient(cfg.EngineTLS),
 		threads: engine.NewThreads(cfg.EventThreads),
-		cache:   prompt.NewCache(cfg.PromptCacheBytes),
-		queued:  make(chan struct{}, 1),
 		workers: map[string]*Worker{},
-		hashers: map[string]*prompt.Hasher{},
-		absent:  map[string]time.Time{},
-
-		unusedCodecs: map[string]bool{},
+		board:   health.Board{Interval: cfg.PollInterval, FrozenTimeout: cfg.FrozenTimeout},
 	}
 	f.ctx, f.stop = context.WithCancel(context.Background())
-	f.catalog.Store(&catalog{})
-	f.tasks.Go(f.runClock)
 	return f
 }
 
@@ -110,16 +91,19 @@ func (f *Fleet) Close() {
 	f.stop()
 	f.mu.Unlock()
 	f.tasks.Wait()
-	for _, hasher := range f.hashers {
-		hasher.Close()
-	}
+	f.Catalog.Close()
 	f.client.CloseIdleConnections()
 }
 
-// Add starts to watch an engine, which need not be up yet.
-func (f *Fleet) Add(spec engine.Spec) (*Worker, error) { return f.add(spec, false) }
+// spawn runs a task that ends with the fleet, unless that has closed. The caller holds the lock.
+func (f *Fleet) spawn(task func()) {
+	if f.ctx.Err() == nil {
+		f.tasks.Go(task)
+	}
+}
 
-func (f *Fleet) add(spec engine.Spec, remote bool) (*Worker, error) {
+// add adds a worker. Watch makes its monitor, and is nil if an agent runs that.
+func (f *Fleet) add(spec engine.Spec, watch func(*Worker) *monitor.Monitor) (*Worker, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if err := f.ctx.Err(); err != nil {
@@ -136,12 +120,18 @@ func (f *Fleet) add(spec engine.Spec, remote bool) (*Worker, error) {
 		return nil, err
 	}
 	f.workers[spec.ID] = w
-	if w.remote = remote; remote {
-		f.tasks.Go(w.attend)
-	} else {
-		f.tasks.Go(w.watch)
+	if watch != nil {
+		w.monitor = watch(w)
 	}
-	f.tasks.Go(func() { w.store.Run(w.ctx) })
+	f.tasks.Go(func() {
+		defer close(w.gone)
+		var watching sync.WaitGroup
+		defer watching.Wait()
+		if !w.remote() {
+			watching.Go(func() { w.monitor.Run(w.ctx) })
+		}
+		w.upkeep()
+	})
 	return w, nil
 }
 
@@ -168,4 +158,4 @@ func (f *Fleet) sortedWorkers() []*Worker {
 }
 
 // Ready reports whether any worker can serve.
-func (f *Fleet) Ready() bool { return f.catalog.Load().ready }
+func (f *Fleet) Ready() bool { return f.Catalog.Ready() }

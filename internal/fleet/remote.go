@@ -1,93 +1,58 @@
 package fleet
 
 import (
-	"cmp"
+	"context"
 	"fmt"
-	"net"
-	"net/url"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/engine/monitor"
 )
 
-// AddRemote adds a worker that an agent reports on, so that the fleet neither
+// AddRemote adds a worker whose monitor runs in an agent, so that the fleet neither
 // probes nor polls it. It gets no requests until Admit. If such a worker has the
 // id already, it is updated and stops draining, or is replaced if it has another URL.
-func (f *Fleet) AddRemote(spec engine.Spec, info engine.Info, events bool) (*Worker, error) {
+func (f *Fleet) AddRemote(spec engine.Spec, d monitor.Description) (*Worker, error) {
 	w := f.Worker(spec.ID)
-	if w != nil && !w.remote && w.URL == spec.URL { // Another id would count the engine twice.
+	if w != nil && !w.remote() && w.URL == spec.URL { // Another id would count the engine twice.
 		return nil, fmt.Errorf("this router already watches %s itself; to use the agent, remove that worker", spec.URL)
 	}
-	if w != nil && w.remote && (w.URL != spec.URL || !w.Resume()) {
-		w.evict()
+	if w != nil && w.remote() && (w.URL != spec.URL || !w.Resume()) {
+		w.apply(func(time.Time) { w.remove() })
 		w = nil
 	}
-	if w == nil || !w.remote {
+	if w == nil || !w.remote() {
 		var err error
-		if w, err = f.add(spec, true); err != nil {
+		if w, err = f.add(spec, nil); err != nil {
 			return nil, err
 		}
 	}
-	w.change(func() { w.info, w.feed.live = info, events })
+	w.describe(d)
 	return w, nil
 }
 
-// Route returns the router's record of the worker, for an agent's reports to be applied to.
-func (w *Worker) Route() *route.Worker { return w.route.Worker }
+func (w *Worker) remote() bool { return w.monitor == nil }
 
-// Admit lets a new worker of AddRemote have requests.
-func (w *Worker) Admit() { w.setReady(Starting) }
+// Admit lets a new worker have requests.
+func (w *Worker) Admit() { w.change(w.health.Admit) }
 
-func (w *Worker) setReady(from State) {
-	w.change(func() {
-		if w.state == from {
-			w.state, w.problem = Ready, ""
-		}
+// Withdraw drains a worker whose agent has left. The engine may have frozen or be
+// shutting down, so the router checks its health for as long as requests are there.
+func (w *Worker) Withdraw() {
+	w.change(func(now time.Time) {
+		w.health.Drain(now, time.Time{})
+		w.stopStandIn()
+		var ctx context.Context
+		ctx, w.stopStandIn = context.WithCancel(w.ctx)
+		w.fleet.spawn(func() {
+			monitor.WatchHealth(ctx, w.client, w.fleet.PollInterval, func(found gauge.Health) {
+				w.change(func(now time.Time) {
+					if ctx.Err() == nil { // Or the agent is back, and its word counts.
+						w.health.Report(now, found)
+					}
+				})
+			})
+		})
 	})
-}
-
-// evict frees the worker's id now. Its requests run on.
-func (w *Worker) evict() {
-	w.change(func() {
-		w.stop()
-		if w.fleet.workers[w.ID] == w {
-			delete(w.fleet.workers, w.ID)
-			w.route.Remove()
-		}
-		w.state = Down // So that leave does not remove its successor.
-	})
-}
-
-// attend stands in for watch, and asks the engine only what no agent can say.
-func (w *Worker) attend() {
-	defer w.leave()
-	for wait := w.fleet.PollInterval; sleep(w.ctx, wait, w.recheck); {
-		w.Conns.Prune()
-		wait = w.fleet.PollInterval
-		switch w.Status().State {
-		case Down: // This router failed to connect, whatever the agent finds.
-			if err := w.dial(); err == nil {
-				w.setReady(Down)
-			} else {
-				w.sweep(err)
-			}
-		case Draining: // The agent has left, perhaps because the engine froze or is shutting down.
-			w.sweep(w.health(w.ctx))
-		default:
-			wait *= 5
-		}
-	}
-}
-
-func (w *Worker) dial() error {
-	base, err := url.Parse(w.URL)
-	if err != nil {
-		return err
-	}
-	dialer := net.Dialer{Timeout: checkTimeout}
-	conn, err := dialer.DialContext(w.ctx, "tcp", net.JoinHostPort(base.Hostname(), cmp.Or(base.Port(), base.Scheme)))
-	if err != nil {
-		return err
-	}
-	return conn.Close()
 }

@@ -5,29 +5,23 @@ import (
 	"log/slog"
 	"strings"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/dispatch"
 )
 
 // maxTextBytes bounds a client's or an engine's text in a log line or a span.
 const maxTextBytes = 256
 
-// log returns a logger whose lines name the request.
-func (x *exchange) log() *slog.Logger { return slog.New(x.Log.Handler().WithAttrs(x.appendIDs(nil))) }
-
-func (x *exchange) appendIDs(attrs []slog.Attr) []slog.Attr {
-	attrs = append(attrs, slog.String("request_id", x.id))
-	if x.serverSpan != nil {
-		attrs = append(attrs, slog.String("trace_id", x.serverSpan.SpanContext().TraceID().String()))
-	}
-	return attrs
-}
-
 // logAccess writes the request's line. What is not known is left out.
-func (x *exchange) logAccess(r *Report) {
+func logAccess(log *slog.Logger, r *dispatch.Report, traceID, client string) {
 	since := func(key string, t time.Time) slog.Attr {
 		return slog.Float64(key, float64(t.Sub(r.Arrived).Microseconds())/1000)
 	}
-	attrs := append(x.appendIDs(make([]slog.Attr, 0, 16)),
-		slog.String("client", x.r.RemoteAddr), slog.String("route", r.Route), slog.Int("status", r.Status), since("duration_ms", r.Ended))
+	attrs := append(make([]slog.Attr, 0, 16), slog.String("request_id", r.ID))
+	if traceID != "" {
+		attrs = append(attrs, slog.String("trace_id", traceID))
+	}
+	attrs = append(attrs, slog.String("client", client), slog.String("route", r.Route), slog.Int("status", r.Status), since("duration_ms", r.Ended))
 	if r.Request != nil && r.Request.Model != "" {
 		attrs = append(attrs, slog.String("model", clip(r.Request.Model)))
 	}
@@ -37,12 +31,12 @@ func (x *exchange) logAccess(r *Report) {
 	if !r.FirstToken.IsZero() {
 		attrs = append(attrs, since("ttft_ms", r.FirstToken))
 	}
-	for _, count := range r.counts() {
+	for _, count := range counts(r) {
 		if count.value >= 0 {
 			attrs = append(attrs, slog.Int(count.logKey, count.value))
 		}
 	}
-	x.Log.LogAttrs(context.Background(), slog.LevelInfo, "request", attrs...)
+	log.LogAttrs(context.Background(), slog.LevelInfo, "request", attrs...)
 }
 
 // A count is a figure of a request, under its names in the log and in a span. It is -1 if there is none.
@@ -51,7 +45,7 @@ type count struct {
 	value           int
 }
 
-func (r *Report) counts() [6]count {
+func counts(r *dispatch.Report) [6]count {
 	prompt, predicted := r.PromptTokens, -1
 	if r.Reservation != nil && r.Reservation.PromptTokens > 0 {
 		if predicted = r.Reservation.PredictedTokens; prompt < 0 {

@@ -3,80 +3,58 @@ package proxy
 import (
 	"errors"
 	"io"
-	"math/bits"
 	"net/http"
 	"os"
-	"sync"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/access"
+	"github.com/stoker-llm/stoker/internal/proxy/migrate"
 )
 
 const (
-	minBufferBits = 11 // 2 KiB
-	maxBufferBits = 23 // 8 MiB. Larger buffers are not kept.
-	// trustedLength is the most that is set aside for a body before it arrives.
-	trustedLength = 1 << 20
-	// maxTrusted is how many bodies at once get that trust. The rest get memory as
+	// maxTrusted is how many bodies at once get memory set aside before they arrive. The rest get memory as
 	// their bytes come, so that clients who promise much and send nothing hold little.
 	maxTrusted = 64
 	// smallBody is the length below which a body is always trusted.
 	smallBody = 16 << 10
 )
 
-// A buffer is pooled by size, so that a small request never holds a large one's memory.
-type buffer struct{ data []byte }
-
-var buffers [maxBufferBits + 1]sync.Pool
-
-func newBuffer(capacity int) *buffer {
-	class := max(bits.Len(uint(max(capacity, 1)-1)), minBufferBits)
-	if class > maxBufferBits {
-		return &buffer{make([]byte, 0, capacity)}
-	}
-	if b, ok := buffers[class].Get().(*buffer); ok {
-		return b
-	}
-	return &buffer{make([]byte, 0, 1<<class)}
+// A requestBody is what another worker would need to take a request over. It is held for as long as one might.
+type requestBody struct {
+	buffer *buffer // Nil once dropped.
+	meter  meter
+	// transcript is the reply so far, or nil unless the stream may be migrated.
+	transcript *migrate.Stream
+	// sampled says that the router may ask for usage that the client did not.
+	sampled bool
 }
 
-func (b *buffer) free() {
-	if class := bits.Len(uint(cap(b.data) - 1)); class <= maxBufferBits {
-		b.data = b.data[:0]
-		buffers[class].Put(b)
-	}
+func (b *requestBody) read(p *Proxy, r *http.Request) (f *failure) {
+	b.meter = meter{Reader: r.Body, proxy: p}
+	b.buffer, f = p.readBody(r, &b.meter)
+	return f
 }
 
-// resize moves the contents to memory of about this capacity.
-func (b *buffer) resize(capacity int) {
-	other := newBuffer(capacity)
-	b.data, other.data = append(other.data, b.data...), b.data
-	other.free()
+// drop gives up the body, and with it any later attempt.
+func (b *requestBody) drop() {
+	if b.buffer != nil {
+		b.buffer.free()
+	}
+	if b.meter.proxy != nil {
+		b.meter.release()
+	}
+	*b = requestBody{}
 }
 
-// fill reads once, after making room if there is none.
-func (b *buffer) fill(r io.Reader) error {
-	if len(b.data) == cap(b.data) {
-		b.resize(2 * len(b.data))
-	}
-	n, err := r.Read(b.data[len(b.data):cap(b.data)])
-	b.data = b.data[:len(b.data)+n]
-	return err
-}
+// stitching reports whether the stream has moved, so that its events are rewritten.
+func (b *requestBody) stitching() bool { return b.transcript != nil && b.transcript.Stitching() }
 
-// readUpTo reads until r ends, which gives io.EOF, or the buffer holds more
-// than limit bytes, which gives nil. The length is what r is said to hold, or -1.
-func readUpTo(r io.Reader, length, limit int64) (*buffer, error) {
-	b := newBuffer(int(min(length+1, trustedLength)))
-	for int64(len(b.data)) <= limit {
-		if len(b.data) == cap(b.data) && length >= int64(len(b.data)) {
-			b.resize(int(min(length+1, 8*int64(len(b.data)))))
-		}
-		if err := b.fill(r); err != nil && (!errors.Is(err, io.EOF) || int64(len(b.data)) <= limit) {
-			return b, err
-		}
+// textBytes grows whenever the client is sent more text of a stream that may be migrated.
+func (b *requestBody) textBytes() int {
+	if b.transcript == nil {
+		return 0
 	}
-	return b, nil
+	return b.transcript.Length()
 }
 
 var errBodyMemory = errors.New("too many request bodies are held")

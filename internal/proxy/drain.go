@@ -7,6 +7,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
@@ -20,7 +21,7 @@ type draining struct {
 
 	mu          sync.Mutex
 	refusing    bool
-	running     map[*exchange]context.CancelCauseFunc
+	running     map[*dispatch.Call]context.CancelCauseFunc
 	lastArrival time.Time
 }
 
@@ -53,35 +54,34 @@ func (p *Proxy) Interrupt() {
 	}
 }
 
-// enter runs first for every request. Unless it fails, leave runs last.
-func (x *exchange) enter() *failure {
-	d := &x.draining
+// enter runs first for every request, and returns it with a context that Interrupt
+// can end. Unless it fails, leave runs last.
+func (d *draining) enter(call *dispatch.Call, w http.ResponseWriter, r *http.Request) (*http.Request, *failure) {
 	if d.unready.Load() {
-		x.w.Header().Set("Connection", "close")
+		w.Header().Set("Connection", "close")
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.refusing {
-		return errShuttingDown
+		return r, errShuttingDown
 	}
 	if d.running == nil {
-		d.running = map[*exchange]context.CancelCauseFunc{}
+		d.running = map[*dispatch.Call]context.CancelCauseFunc{}
 	}
-	ctx, cancel := context.WithCancelCause(x.r.Context())
-	x.r, d.running[x], d.lastArrival = x.r.WithContext(ctx), cancel, x.arrived
-	return nil
+	ctx, cancel := context.WithCancelCause(r.Context())
+	d.running[call], d.lastArrival = cancel, call.Arrived
+	return r.WithContext(ctx), nil
 }
 
-func (x *exchange) leave() {
-	d := &x.draining
+func (d *draining) leave(call *dispatch.Call) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	delete(d.running, x)
+	delete(d.running, call)
 }
 
-// interrupted says why the request's context has ended.
-func (x *exchange) interrupted() *failure {
-	if f, ok := context.Cause(x.r.Context()).(*failure); ok { //nolint:errorlint // Interrupt does not wrap it.
+// interrupted says why a request's context has ended.
+func interrupted(ctx context.Context) *failure {
+	if f, ok := context.Cause(ctx).(*failure); ok { //nolint:errorlint // Interrupt does not wrap it.
 		return f
 	}
 	return errHungUp
@@ -89,7 +89,7 @@ func (x *exchange) interrupted() *failure {
 
 func (p *Proxy) health(w http.ResponseWriter, _ *http.Request) {
 	switch {
-	case p.unready.Load():
+	case p.draining.unready.Load():
 		w.Header().Set("Connection", "close")
 		errShuttingDown.write(w, openAI)
 	case !p.Fleet.Ready():

@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
 )
@@ -23,8 +23,8 @@ type failure struct {
 	code       string
 	message    string
 	retryAfter time.Duration
-	// words, if set, is the engine's own error event, which ends a stream in place of ours.
-	words []byte
+	// engineEvent, if set, is the engine's own error event, which ends a stream in place of ours.
+	engineEvent []byte
 }
 
 func (f *failure) Error() string { return f.message }
@@ -46,7 +46,7 @@ func routingFailure(err error, req *route.Request) *failure {
 		return f
 	}
 	switch {
-	case errors.Is(err, fleet.ErrNoModel):
+	case errors.Is(err, catalog.ErrNoModel):
 		return fail(http.StatusBadRequest, "model_required", "%v", err)
 	case errors.Is(err, route.ErrUnknownModel):
 		return fail(http.StatusNotFound, "model_not_found", "the model %.200q does not exist; GET /v1/models lists those that do", req.Model)
@@ -59,7 +59,7 @@ func routingFailure(err error, req *route.Request) *failure {
 	case errors.Is(err, route.ErrTooLong):
 		return fail(http.StatusBadRequest, "context_length_exceeded", "the prompt is longer than every worker's maximum context length")
 	}
-	return errHungUp
+	return fail(http.StatusInternalServerError, "internal_error", "the request could not be routed: %v", err)
 }
 
 // A dialect is the API family of a route, which decides the shape of its errors.
@@ -92,8 +92,8 @@ func (f *failure) detail() object {
 
 // event ends a stream that has already begun.
 func (f *failure) event(api prompt.API) []byte {
-	if f.words != nil {
-		return append(f.words, "data: [DONE]\n\n"...)
+	if f.engineEvent != nil {
+		return append(f.engineEvent, "data: [DONE]\n\n"...)
 	}
 	switch api {
 	case prompt.Messages:

@@ -2,7 +2,9 @@ package proxy
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
+	"net/http"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -16,8 +18,8 @@ var (
 
 // sift reads whole events and returns those for the client, in the same memory
 // unless a migration rewrites them. It stops at one after which the reply is of no more use.
-func (x *exchange) sift(events []byte) ([]byte, *setback) {
-	out, stitching := events[:0], x.transcript != nil && x.transcript.Stitching()
+func (r *relay) sift(events []byte) ([]byte, *attemptError) {
+	out, stitching := events[:0], r.body.stitching()
 	if stitching {
 		out = nil
 	}
@@ -27,39 +29,60 @@ func (x *exchange) sift(events []byte) ([]byte, *setback) {
 			out = append(out, event...)
 			continue
 		}
-		if s := x.engineSetback(event, data); s != nil {
-			return out, s
+		if e := r.engineFailure(event, data); e != nil {
+			return out, e
 		}
-		x.reader.readEvent(data)
+		r.reader.readEvent(data)
 		switch {
-		case x.hides(data):
+		case r.hides(data):
 			continue
-		case stitching && !x.reader.failed:
+		case stitching && r.reader.failure == 0:
 			var err error
-			if out, err = x.transcript.Stitch(out, data); err != nil {
-				return out, &setback{cause: err}
+			if out, err = r.body.transcript.Stitch(out, data); err != nil {
+				return out, &attemptError{cause: err}
 			}
 			continue
-		case x.transcript != nil:
-			x.transcript.Note(data)
+		case r.body.transcript != nil:
+			r.body.transcript.Note(data)
 		}
-		out, x.sent = append(out, event...), someEvents
+		out, r.out.sent = append(out, event...), someEvents
 	}
 	return out, nil
 }
 
-// engineSetback returns a setback for an event that says the engine has failed, as vLLM's does when its core dies.
-func (x *exchange) engineSetback(event []byte, data string) *setback {
+// engineFailure returns an error for an event that says the engine has failed, as vLLM's does when its core dies.
+func (r *relay) engineFailure(event []byte, data string) *attemptError {
 	switch {
-	case !x.chunked() || x.reader.ended || x.reader.failed:
+	case !r.endpoint.chunked() || r.reader.ended || r.reader.failure != 0:
 	case isError(data):
-		if code := gjson.Get(data, "error.code").Int(); code < 400 || code >= 500 {
-			return &setback{cause: errErrorEvent, words: bytes.Clone(event)}
+		if errorStatus(data) >= http.StatusInternalServerError {
+			return &attemptError{cause: errErrorEvent, event: bytes.Clone(event)}
 		}
 	case isAborted(data):
-		return &setback{cause: errAborted}
+		return &attemptError{cause: errAborted}
 	}
 	return nil
+}
+
+// clientErrors gives the status for each name that the APIs have for a client's mistake.
+var clientErrors = map[string]int{
+	"invalid_request_error": http.StatusBadRequest, "invalid_prompt": http.StatusBadRequest, "context_length_exceeded": http.StatusBadRequest,
+	"authentication_error": http.StatusUnauthorized, "permission_error": http.StatusForbidden,
+	"not_found_error": http.StatusNotFound, "request_too_large": http.StatusRequestEntityTooLarge,
+}
+
+// errorStatus returns the 4xx status that an error event of any API stands for, or 502 if it is not the client's mistake.
+func errorStatus(data string) int {
+	for _, path := range []string{"error.code", "response.error.code", "code", "error.type"} {
+		code := gjson.Get(data, path)
+		switch status := cmp.Or(int(code.Int()), clientErrors[code.Str]); status / 100 {
+		case 4:
+			return status
+		case 5:
+			return http.StatusBadGateway
+		}
+	}
+	return http.StatusBadGateway
 }
 
 func isError(data string) bool { return strings.HasPrefix(data, `{"error":`) }
@@ -75,13 +98,13 @@ func isAborted(data string) bool {
 }
 
 // hides reports whether a chunk is the usage that only the router asked for.
-func (x *exchange) hides(data string) bool {
-	if !x.hidesUsage || !strings.Contains(data, `_tokens"`) {
+func (r *relay) hides(data string) bool {
+	if !r.hidesUsage || !strings.Contains(data, `_tokens"`) {
 		return false
 	}
 	// An engine that puts usage in other chunks is set to send it unasked.
-	x.hidesUsage = gjson.Get(data, "choices").Raw == "[]"
-	return x.hidesUsage
+	r.hidesUsage = gjson.Get(data, "choices").Raw == "[]"
+	return r.hidesUsage
 }
 
 // firstEvent returns the first event with its blank line, and the data of its last data line.

@@ -1,238 +1,194 @@
 package proxy
 
 import (
+	"errors"
 	"net/http"
 	"slices"
-	"strconv"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/engine/upstream"
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/proxy/migrate"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
-// An exchange is one request on its way through the router.
+// An exchange is the HTTP side of one request. Its call decides where the request
+// goes and what follows a failure, and a relay carries the bytes of each attempt.
 type exchange struct {
-	*Proxy
-	endpoint
-	w http.ResponseWriter
-	r *http.Request
-	admission
-	span
-	recovery
+	proxy    *Proxy
+	endpoint *endpoint
+	r        *http.Request
+	call     *dispatch.Call
 
-	arrived, placed, firstToken time.Time
-
-	// The body is held for as long as another worker might need it.
-	body    *buffer
-	metered meter
-	request *route.Request
-	held    bool // It is pinned to the holder of a stored response, not by its client.
-	// sampled says that the request may ask for usage, and hidesUsage that it did.
-	sampled, hidesUsage bool
-
-	// These belong to the latest attempt.
-	reservation *route.Reservation
-	worker      *fleet.Worker
-	reader      replyReader
-
-	sent      progress
-	torn      bool // The client has part of an event that was too large to hold.
-	status    int  // What the metrics record.
-	truncated bool // The reply is cut short, and only hanging up can say so.
+	caller caller
+	trace  requestTrace
+	body   requestBody
+	out    downstream
+	// held says that the request is pinned to the holder of a stored response, not by its client.
+	held bool
 }
 
-// A progress is how much of a reply the client has had.
-type progress uint8
-
-const (
-	nothing    progress = iota
-	eventsHead          // The head of an event stream, and perhaps comments.
-	someEvents
-	someBytes // The head of any other reply.
-)
-
-func (x *exchange) serve() {
-	x.reader = newReplyReader(x.api)
-	x.beginSpan()
+func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
+	x := &exchange{proxy: p, endpoint: e, r: r, out: downstream{w: w, endpoint: e, idleTimeout: p.StreamIdleTimeout}}
+	arrived := time.Now()
+	x.trace.begin(p.Tracer, e, w, r, arrived)
+	x.call = p.Dispatcher.Begin(arrived, x.trace.id, e.pattern)
+	x.call.TraceID = x.trace.traceID()
 	defer x.finish()
-	f := x.enter()
+	var f *failure
+	x.r, f = p.draining.enter(x.call, w, r)
 	if f == nil {
-		defer x.leave()
+		defer p.draining.leave(x.call)
 		if f = x.accept(); f == nil {
 			f = x.forward()
 		}
 	}
 	if f != nil {
-		x.refuse(f)
+		x.call.Release(time.Now())
+		x.out.refuse(f)
 	}
-	if x.truncated {
+	if x.out.truncated {
 		panic(http.ErrAbortHandler)
 	}
 }
 
-// refuse tells the client of a failure, in the one way that what it already has allows.
-func (x *exchange) refuse(f *failure) {
-	x.status = f.status
-	x.release()
-	x.extendWriteDeadline(time.Now())
-	switch {
-	case x.sent == nothing:
-		f.write(x.w, x.dialect)
-	case x.sent == someBytes || x.torn:
-		x.truncated = true
-	default:
-		_, _ = x.w.Write(f.event(x.api))
+// finish runs once on every path, a panic included.
+func (x *exchange) finish() {
+	x.body.drop()
+	report := x.call.End(time.Now(), x.out.status)
+	x.caller.account(report, x.endpoint.api)
+	if x.proxy.AccessLog {
+		logAccess(x.proxy.Log, report, x.call.TraceID, x.r.RemoteAddr)
 	}
+	x.trace.end(x.r, report)
 }
 
 // accept reads and understands the request.
 func (x *exchange) accept() (f *failure) {
-	if f := x.admit(); f != nil {
+	p, header := x.proxy, x.r.Header
+	x.caller, f = p.admit(header, x.call.Arrived)
+	if f != nil {
 		return f
 	}
-	if slices.Contains(x.r.Header["Via"], x.via) {
+	if slices.Contains(header["Via"], p.via) {
 		return fail(http.StatusLoopDetected, "loop", "the router is among its own workers")
 	}
-	x.metered = meter{Reader: x.r.Body, proxy: x.Proxy}
-	if x.body, f = x.readBody(x.r, &x.metered); f != nil {
+	if f := x.body.read(p, x.r); f != nil {
 		return f
 	}
 	response := x.r.PathValue("response")
 	if response != "" {
-		x.request = &route.Request{Light: true}
+		x.call.Describe(&route.Request{Light: true})
 	} else if response, f = x.describe(); f != nil {
 		return f
 	}
-	if f := x.steer(); f != nil {
+	req := x.call.Request()
+	req.Tenant = x.caller.tenant(header, p.TenantSecret)
+	if f := steer(req, header, x.caller); f != nil || response == "" {
 		return f
 	}
-	if response != "" {
-		return x.pinToHolder(response)
-	}
-	return nil
+	x.held, f = p.holders.pin(x.r.Context(), req, response, x.caller.owner(), func(w *fleet.Worker) []byte {
+		return p.appendRequestHeader(nil, header, &x.trace, w.Authorization, -1)
+	})
+	return f
 }
 
 // describe works out what routing needs to know of the body. It returns the stored response that the body continues, if any.
 func (x *exchange) describe() (response string, f *failure) {
-	parsed, err := prompt.Parse(x.api, x.body.data)
+	p, body := x.proxy, &x.body
+	parsed, err := prompt.Parse(x.endpoint.api, body.buffer.data)
 	if err != nil {
 		return "", fail(http.StatusBadRequest, "invalid_json", "%v", err)
 	}
-	if salt := x.salt(parsed.Salt); salt != "" {
-		defer x.body.free()
-		parsed.Salt, x.body = salt, edited(parsed, len(x.body.data), prompt.Field{Name: "cache_salt", Value: prompt.Quote(salt)})
+	if p.SaltPerKey && x.caller.key != nil && x.endpoint.usesCache() {
+		defer body.buffer.free()
+		parsed.Salt = x.caller.key.Salt(parsed.Salt)
+		body.buffer = edited(parsed, len(body.buffer.data), prompt.Field{Name: "cache_salt", Value: prompt.Quote(parsed.Salt)})
 	}
-	if x.request, err = x.Fleet.Describe(x.r.Context(), parsed); err != nil {
+	req, err := p.Fleet.Catalog.Describe(x.r.Context(), parsed)
+	if err != nil {
 		return "", routingFailure(err, &route.Request{Model: parsed.Model})
 	}
-	if parsed.Stream && x.chunked() {
-		x.sampled = x.UsageSample > 0 && parsed.MayAskForUsage() && x.streams.Add(1)%uint64(x.UsageSample) == 0
-		if x.MaxMigrations > 0 && parsed.Choices == 1 {
-			x.transcript = &migrate.Stream{Chat: x.api == prompt.Chat}
+	x.call.Describe(req)
+	if parsed.Stream && x.endpoint.chunked() {
+		body.sampled = p.UsageSample > 0 && parsed.MayAskForUsage() && p.streams.Add(1)%uint64(p.UsageSample) == 0
+		if p.Dispatcher.Limits().MaxMigrations > 0 && parsed.Choices == 1 {
+			body.transcript = &migrate.Stream{Chat: parsed.API == prompt.Chat}
 		}
 	}
 	return parsed.PreviousResponseID, nil
 }
 
-// chunked reports whether the request's stream is made of OpenAI's completion chunks.
-func (x *exchange) chunked() bool { return x.api == prompt.Chat || x.api == prompt.Completion }
-
-func edited(parsed *prompt.Request, size int, field prompt.Field) *buffer {
-	b := newBuffer(size + len(field.Name) + len(field.Value) + len(`,"":`))
-	b.data = parsed.AppendWith(b.data, field)
-	return b
-}
-
-// dropBody gives up the body, and with it any later attempt.
-func (x *exchange) dropBody() {
-	if x.body != nil {
-		x.body.free()
-	}
-	if x.metered.proxy != nil {
-		x.metered.release()
-	}
-	x.body, x.metered, x.transcript = nil, meter{}, nil
-}
-
-// attempt sends a body to the reserved worker and relays the reply.
-func (x *exchange) attempt(body []byte) *setback {
-	x.beginAttempt()
-	reply, err := x.send(body)
-	var s *setback
+// forward carries attempts until the client has its reply, or the call allows no more.
+func (x *exchange) forward() *failure {
+	ctx, dispatcher := x.r.Context(), x.proxy.Dispatcher
+	attempt, err := dispatcher.Reserve(ctx, x.call)
 	if err != nil {
-		s = &setback{cause: err}
-	} else {
-		defer reply.Close()
-		x.worker.Replied()
-		s = x.relay(reply)
+		return x.placementFailure(err)
 	}
-	if s != nil {
-		x.endAttempt(s.cause)
-	} else {
-		x.endAttempt(nil)
-	}
-	return s
-}
-
-func (x *exchange) send(body []byte) (*upstream.Reply, error) {
-	rank := -1
-	if x.worker.Ranked() {
-		rank = int(x.reservation.Rank)
-	}
-	// llama.cpp would move its timings to the hidden chunk.
-	if x.hidesUsage = x.sampled && x.worker.Kind().Traits().UsageChunk; x.hidesUsage {
-		if parsed, err := prompt.Parse(x.api, body); err == nil {
-			asking := edited(parsed, len(body), parsed.AskingForUsage())
-			defer asking.free()
-			body = asking.data
+	for body := x.body.buffer.data; ; {
+		r := x.newRelay(attempt)
+		e := r.run(body)
+		if e == nil {
+			return nil
+		}
+		fault, f := e.classify(ctx, attempt.WorkerID(), x.proxy.StreamIdleTimeout)
+		begun := x.out.sent == someEvents
+		again := attempt.Fail(time.Now(), dispatch.Failure{Fault: fault, Cause: e.cause, Begun: begun, TextBytes: x.body.textBytes()})
+		switch {
+		case !again || x.body.buffer == nil:
+			again = false
+		case !begun:
+			again = x.call.Retry()
+		default:
+			if body, again, err = x.resume(r); errors.Is(err, migrate.ErrEnded) {
+				return nil
+			} else if err != nil {
+				f.message += "; the reply cannot be continued: " + err.Error()
+			}
+		}
+		if again {
+			attempt, err = dispatcher.Reserve(ctx, x.call)
+		}
+		if !again || err != nil {
+			return x.giveUp(r, e, f)
 		}
 	}
-	header := newBuffer(0)
-	defer header.free()
-	return x.worker.Conns.Do(x.r.Context(), &upstream.Request{
-		Method: x.r.Method,
-		Target: x.r.URL.RequestURI(),
-		Header: x.appendRequestHeader(header.data, x.worker.Authorization, rank),
-		Body:   body,
-	})
 }
 
-func (x *exchange) writeHead(reply *upstream.Reply) {
-	header := x.w.Header()
-	x.copyReplyHeader(header, reply.Header)
-	header[workerHeader] = []string{x.worker.ID}
-	header[predictedHeader] = []string{strconv.Itoa(x.reservation.PredictedTokens)}
-	x.status = reply.Status
-	x.w.WriteHeader(reply.Status)
-	reply.Header = nil // A stream may stay open for minutes.
+// giveUp returns the last word on a request that no worker served, unless an engine's own error serves for it.
+func (x *exchange) giveUp(last *relay, e *attemptError, f *failure) *failure {
+	if x.r.Context().Err() != nil {
+		return interrupted(x.r.Context())
+	}
+	reached, req := x.call.GiveUp(), x.call.Request()
+	switch {
+	case x.out.sent != nothing:
+	case e.refusal != nil:
+		last.writeWhole(e.refusal.reply, e.refusal.body)
+		if errors.Is(e.cause, errAborted) {
+			x.out.status = http.StatusBadGateway
+		}
+		return nil
+	case !reached && req.Pin != "":
+		return x.placementFailure(route.ErrPinNotRoutable)
+	case !reached:
+		return routingFailure(route.ErrNoWorker, req)
+	}
+	return f
 }
 
-// release ends the reservation. Only the first call counts.
-func (x *exchange) release() {
-	x.reservation.Release(time.Now(), route.Outcome{Served: x.served(), OutputTokens: x.reader.outputTokens(), CachedTokens: x.reader.cached, HasCached: x.reader.cached >= 0})
-}
-
-func (x *exchange) served() bool { return x.status == http.StatusOK && !x.reader.failed }
-
-// finish runs once on every path, a panic included.
-func (x *exchange) finish() {
-	x.release()
-	x.dropBody()
-	if x.reader.failed {
-		x.status = http.StatusBadGateway
+// placementFailure is routingFailure, but does not blame the client for a pin that it never sent.
+func (x *exchange) placementFailure(err error) *failure {
+	req := x.call.Request()
+	switch {
+	case x.r.Context().Err() != nil:
+		return interrupted(x.r.Context())
+	case x.held && errors.Is(err, route.ErrUnknownPin):
+		return fail(http.StatusBadRequest, "response_elsewhere", "the worker that holds the response does not serve the model %.200q", req.Model)
+	case x.held && errors.Is(err, route.ErrPinNotRoutable):
+		return fail(http.StatusServiceUnavailable, "worker_unavailable", "the worker that holds the response is down or draining")
 	}
-	report := x.report()
-	x.metrics.finished(report)
-	x.account(report)
-	x.endSpan(report)
-	for _, observe := range x.Observers {
-		observe(report)
-	}
-	if x.served() && !x.request.Light && len(x.request.Prompts) > 0 {
-		p := x.request.Prompts[0]
-		x.Recorder.Record(x.arrived, p.Tokens, report.OutputTokens, p.Hashes, p.Space.BlockSize)
-	}
+	return routingFailure(err, req)
 }

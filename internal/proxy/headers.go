@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/route"
 )
 
 const (
@@ -19,10 +20,9 @@ const (
 )
 
 // steer reads the headers with which a client steers its request.
-func (x *exchange) steer() *failure {
-	req, header := x.request, x.r.Header
-	req.Pin, req.Tenant = header.Get(workerHeader), x.tenant()
-	if req.Pin != "" && !x.mayPin() {
+func steer(req *route.Request, header http.Header, c caller) *failure {
+	req.Pin = header.Get(workerHeader)
+	if req.Pin != "" && !c.mayPin() {
 		return forbidden(workerHeader)
 	}
 	// A rank means something only on a chosen worker.
@@ -33,7 +33,7 @@ func (x *exchange) steer() *failure {
 	if text == "" {
 		return nil
 	}
-	if !x.mayPrioritize() {
+	if !c.mayPrioritize() {
 		return forbidden(priorityHeader)
 	}
 	priority, err := strconv.Atoi(text)
@@ -67,25 +67,24 @@ func hopByHop(name string, header http.Header) bool {
 
 // appendRequestHeader appends the header lines for the engine. net/http has
 // already refused names and values that could break a line.
-func (x *exchange) appendRequestHeader(dst []byte, authorization string, rank int) []byte {
-	header := x.r.Header
+func (p *Proxy) appendRequestHeader(dst []byte, header http.Header, t *requestTrace, authorization string, rank int) []byte {
 	for name, values := range header {
 		switch name {
 		case workerHeader, priorityHeader, tenantHeader, engine.RankHeader, "Expect",
 			"Accept-Encoding": // The router reads replies, so they must not be compressed.
 			continue
 		case "Authorization", "X-Api-Key":
-			if x.keyed() || authorization != "" {
+			if p.Keyring != nil || authorization != "" {
 				continue
 			}
 		}
-		if !hopByHop(name, header) && !x.traceHeader(name) {
+		if !hopByHop(name, header) && !t.writes(name) {
 			for _, value := range values {
 				dst = appendLine(dst, name, value)
 			}
 		}
 	}
-	dst = x.appendTrace(appendLine(dst, "Via", x.via))
+	dst = t.appendHeader(appendLine(dst, "Via", p.via))
 	if authorization != "" {
 		dst = appendLine(dst, "Authorization", authorization)
 	}
@@ -100,9 +99,9 @@ func appendLine(dst []byte, name, value string) []byte {
 	return append(append(dst, value...), "\r\n"...)
 }
 
-func (x *exchange) copyReplyHeader(dst, src http.Header) {
+func copyReplyHeader(dst, src http.Header, t *requestTrace) {
 	for name, values := range src {
-		if !hopByHop(name, src) && name != workerHeader && name != predictedHeader && !x.traceHeader(name) {
+		if !hopByHop(name, src) && name != workerHeader && name != predictedHeader && !t.writes(name) {
 			dst[name] = values
 		}
 	}

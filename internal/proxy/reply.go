@@ -1,11 +1,13 @@
 package proxy
 
 import (
+	"cmp"
 	"strings"
 	"unsafe"
 
 	"github.com/tidwall/gjson"
 
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/prompt"
 )
 
@@ -16,7 +18,7 @@ type replyReader struct {
 
 	generating bool   // The first token has come.
 	ended      bool   // The stream's last event has come.
-	failed     bool   // The engine has sent an error event.
+	failure    int    // The status that the engine's error event stands for, or 0.
 	chunks     int    // Events since the first token: about one a token.
 	response   string // The id of a Responses reply.
 
@@ -26,11 +28,8 @@ type replyReader struct {
 
 func newReplyReader(api prompt.API) replyReader { return replyReader{api: api, prompt: -1, cached: -1} }
 
-func (r *replyReader) outputTokens() int {
-	if r.output > 0 {
-		return r.output
-	}
-	return r.chunks
+func (r *replyReader) usage() dispatch.Usage {
+	return dispatch.Usage{Prompt: r.prompt, Cached: r.cached, Output: cmp.Or(r.output, r.chunks)}
 }
 
 // readEvent reads the data of a server-sent event.
@@ -40,7 +39,9 @@ func (r *replyReader) readEvent(data string) {
 		return
 	}
 	token := !isError(data)
-	r.failed = r.failed || !token
+	if !token {
+		r.failure = errorStatus(data)
+	}
 	if r.api == prompt.Responses || r.api == prompt.Messages {
 		// These APIs open a stream before prefill is over, and end it with a typed event.
 		kind := gjson.Get(data, "type").Str
@@ -51,7 +52,7 @@ func (r *replyReader) readEvent(data string) {
 		case "response.completed", "response.incomplete", "message_stop":
 			r.ended = true
 		case "response.failed", "error":
-			r.ended, r.failed = true, true
+			r.ended, r.failure = true, errorStatus(data)
 		}
 	}
 	if token {

@@ -81,7 +81,7 @@ func FuzzReply(f *testing.F) {
 }
 
 func TestHoldersAreBounded(t *testing.T) {
-	h := newHolders()
+	h := newHolders(nil)
 	const total = 3*holdersPerGeneration + 1
 	for i := range total {
 		h.put(strconv.Itoa(i), holder{worker: "a"})

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"encoding/hex"
 	"math/rand/v2"
+	"net/http"
 	"strings"
 )
 
@@ -16,16 +17,17 @@ const (
 )
 
 // identify takes the client's id for the request, or makes one, and puts it in the reply.
-func (x *exchange) identify() {
-	given := x.r.Header[requestIDHeader]
+func (t *requestTrace) identify(w http.ResponseWriter, r *http.Request) {
+	given := r.Header[requestIDHeader]
 	if len(given) > 0 && saneID(given[0]) {
-		x.id = given[0]
+		t.id = given[0]
 	} else {
 		var id [32]byte
-		x.id, x.unusedID = string(appendRandom(appendRandom(id[:0]))), true
+		t.id, t.unusedID = string(appendRandom(appendRandom(id[:0]))), true
 	}
-	header, value := x.w.Header(), []string{x.id}
-	if header[requestIDHeader] = value; x.dialect == anthropic {
+	header, value := w.Header(), []string{t.id}
+	header[requestIDHeader] = value
+	if t.endpoint.dialect == anthropic {
 		header[anthropicIDHeader] = value
 	}
 }
@@ -40,12 +42,12 @@ func saneID(id string) bool {
 // appendEngineID appends the header line that names this attempt to the engine.
 // vLLM keys its running requests on it, so it starts with the request's id but
 // is never used twice: a client may repeat an id, through this router or another.
-func (x *exchange) appendEngineID(header []byte) []byte {
-	header = append(append(header, requestIDHeader+": "...), x.id...)
-	if !x.unusedID {
+func (t *requestTrace) appendEngineID(header []byte) []byte {
+	header = append(append(header, requestIDHeader+": "...), t.id...)
+	if !t.unusedID {
 		header = appendRandom(append(header, '-'))
 	}
-	x.unusedID = false
+	t.unusedID = false
 	return append(header, "\r\n"...)
 }
 

@@ -2,7 +2,6 @@ package proxy
 
 import (
 	"context"
-	"errors"
 	"hash/maphash"
 	"net/http"
 	"net/url"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
@@ -34,6 +34,7 @@ type holder struct {
 
 // holders maps response ids to holders, and forgets the least recently used half when full.
 type holders struct {
+	fleet *fleet.Fleet
 	seed  maphash.Seed
 	calls *semaphore.Weighted
 
@@ -41,8 +42,8 @@ type holders struct {
 	young, old map[uint64]holder
 }
 
-func newHolders() *holders {
-	return &holders{seed: maphash.MakeSeed(), calls: semaphore.NewWeighted(maxSearchCalls), young: map[uint64]holder{}}
+func newHolders(f *fleet.Fleet) *holders {
+	return &holders{fleet: f, seed: maphash.MakeSeed(), calls: semaphore.NewWeighted(maxSearchCalls), young: map[uint64]holder{}}
 }
 
 func (h *holders) put(response string, at holder) {
@@ -65,72 +66,56 @@ func (h *holders) get(response string) (holder, bool) {
 	return at, ok
 }
 
-// noteResponse records where a response lives, before the client can learn its id.
-func (x *exchange) noteResponse() {
-	if x.reader.response != "" {
-		x.holders.put(x.reader.response, holder{x.worker.ID, x.request.Model, new(x.reservation.Rank), x.owner()})
-		x.reader.response = ""
+// pin sends a request that names a stored response to the worker that has it, and reports whether it did.
+// Header returns the header lines with which to ask a worker for the response.
+func (h *holders) pin(ctx context.Context, req *route.Request, response, owner string, header func(*fleet.Worker) []byte) (bool, *failure) {
+	at, ok := h.get(response)
+	if at.owner != "" && at.owner != owner {
+		return false, responseNotFound(response)
 	}
-}
-
-// pinToHolder sends a request that names a stored response to the worker that has it.
-func (x *exchange) pinToHolder(response string) *failure {
-	at, ok := x.holders.get(response)
-	owner, notFound := at.owner, fail(http.StatusNotFound, "response_not_found", "no worker holds the response %.200q", response)
-	if owner != "" && owner != x.owner() {
-		return notFound
-	}
-	if !ok || x.Fleet.Worker(at.worker) == nil {
-		at, ok = x.search(response)
-		at.owner = owner
+	if !ok || h.fleet.Worker(at.worker) == nil {
+		maker := at.owner
+		at, ok = h.search(ctx, response, header)
+		at.owner = maker
 	}
 	if !ok {
-		if x.request.Model != "" {
-			return nil // An engine gives the answer, and may share a store with the others.
+		if req.Model != "" {
+			return false, nil // An engine gives the answer, and may share a store with the others.
 		}
-		return notFound
+		return false, responseNotFound(response)
 	}
-	x.holders.put(response, at)
-	if x.request.Model == "" {
-		x.request.Model = at.model
+	h.put(response, at)
+	if req.Model == "" {
+		req.Model = at.model
 	}
-	if x.request.Pin == "" {
-		x.request.Pin, x.request.PinRank, x.held = at.worker, at.rank, true
+	if req.Pin != "" {
+		return false, nil
 	}
-	return nil
+	req.Pin, req.PinRank = at.worker, at.rank
+	return true, nil
 }
 
-// placementFailure is routingFailure, but does not blame the client for a pin that it never sent.
-func (x *exchange) placementFailure(err error) *failure {
-	switch {
-	case x.r.Context().Err() != nil:
-		return x.interrupted()
-	case x.held && errors.Is(err, route.ErrUnknownPin):
-		return fail(http.StatusBadRequest, "response_elsewhere", "the worker that holds the response does not serve the model %.200q", x.request.Model)
-	case x.held && errors.Is(err, route.ErrPinNotRoutable):
-		return fail(http.StatusServiceUnavailable, "worker_unavailable", "the worker that holds the response is down or draining")
-	}
-	return routingFailure(err, x.request)
+func responseNotFound(response string) *failure {
+	return fail(http.StatusNotFound, "response_not_found", "no worker holds the response %.200q", response)
 }
 
 // search finds a response that another router relayed, or this one before a restart.
-func (x *exchange) search(response string) (holder, bool) {
-	ctx, cancel := context.WithTimeout(x.r.Context(), searchTimeout)
+func (h *holders) search(ctx context.Context, response string, headerFor func(*fleet.Worker) []byte) (holder, bool) {
+	ctx, cancel := context.WithTimeout(ctx, searchTimeout)
 	defer cancel()
 	var found atomic.Pointer[holder]
 	var calls sync.WaitGroup
-	p := x.Proxy
-	for _, worker := range p.Fleet.Workers() {
+	for _, worker := range h.fleet.Workers() {
 		status := worker.Status()
-		if status.State != fleet.Ready {
+		if status.State != health.Ready {
 			continue
 		}
-		if p.holders.calls.Acquire(ctx, 1) != nil {
+		if h.calls.Acquire(ctx, 1) != nil {
 			break
 		}
-		header := x.appendRequestHeader(nil, worker.Authorization, -1)
+		header := headerFor(worker)
 		calls.Go(func() {
-			defer p.holders.calls.Release(1)
+			defer h.calls.Release(1)
 			reply, err := worker.Conns.Do(ctx, &upstream.Request{
 				Method: http.MethodGet,
 				Target: "/v1/responses/" + url.PathEscape(response),

@@ -7,16 +7,19 @@ import (
 	"net/http"
 	"net/url"
 	"strconv"
-	"strings"
+	"time"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/propagation"
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/engine/upstream"
+	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/proxy/migrate"
+	"github.com/stoker-llm/stoker/internal/route"
 )
 
 const (
@@ -35,9 +38,11 @@ type Tracing struct {
 	AccessLog bool
 }
 
-// span is a request's identity in logs and traces.
-type span struct {
-	id string
+// A requestTrace is a request's identity in logs and traces.
+type requestTrace struct {
+	tracer   trace.Tracer
+	endpoint *endpoint
+	id       string
 	// unusedID says that the router made the id and that no engine has seen it.
 	unusedID bool
 	// The spans are nil when tracing is off.
@@ -50,42 +55,48 @@ var operations = map[prompt.API]string{
 	prompt.Chat: "chat", prompt.Responses: "chat", prompt.Messages: "chat", prompt.Completion: "text_completion", prompt.Embeddings: "embeddings",
 }
 
-func (x *exchange) beginSpan() {
-	x.identify()
-	if x.Tracer != nil {
-		parent := propagation.TraceContext{}.Extract(context.Background(), propagation.HeaderCarrier(x.r.Header))
-		_, x.serverSpan = x.Tracer.Start(parent, x.pattern, trace.WithSpanKind(trace.SpanKindServer), trace.WithTimestamp(x.arrived))
+func (t *requestTrace) begin(tracer trace.Tracer, e *endpoint, w http.ResponseWriter, r *http.Request, arrived time.Time) {
+	t.tracer, t.endpoint = tracer, e
+	t.identify(w, r)
+	if tracer != nil {
+		parent := propagation.TraceContext{}.Extract(context.Background(), propagation.HeaderCarrier(r.Header))
+		_, t.serverSpan = tracer.Start(parent, e.pattern, trace.WithSpanKind(trace.SpanKindServer), trace.WithTimestamp(arrived))
 	}
 }
 
-func (x *exchange) endSpan(r *Report) {
-	if x.AccessLog {
-		x.logAccess(r)
+// traceID returns "" when tracing is off.
+func (t *requestTrace) traceID() string {
+	if t.serverSpan == nil {
+		return ""
 	}
-	if x.serverSpan == nil || !x.serverSpan.IsRecording() {
+	return t.serverSpan.SpanContext().TraceID().String()
+}
+
+func (t *requestTrace) end(request *http.Request, r *dispatch.Report) {
+	if t.serverSpan == nil || !t.serverSpan.IsRecording() {
 		return
 	}
-	x.serverSpan.SetAttributes(x.serverAttributes(r)...)
+	t.serverSpan.SetAttributes(t.serverAttributes(request, r)...)
 	if !r.FirstToken.IsZero() {
-		x.serverSpan.AddEvent("first token", trace.WithTimestamp(r.FirstToken))
+		t.serverSpan.AddEvent("first token", trace.WithTimestamp(r.FirstToken))
 	}
 	if r.Status >= http.StatusInternalServerError {
-		markFailed(x.serverSpan, strconv.Itoa(r.Status), "")
+		markFailed(t.serverSpan, strconv.Itoa(r.Status), "")
 	}
-	x.serverSpan.End()
+	t.serverSpan.End()
 }
 
-func (x *exchange) serverAttributes(r *Report) []attribute.KeyValue {
+func (t *requestTrace) serverAttributes(request *http.Request, r *dispatch.Report) []attribute.KeyValue {
 	scheme := "http"
-	if x.r.TLS != nil {
+	if request.TLS != nil {
 		scheme = "https"
 	}
-	client, _, _ := net.SplitHostPort(x.r.RemoteAddr)
+	client, _, _ := net.SplitHostPort(request.RemoteAddr)
 	attrs := append(make([]attribute.KeyValue, 0, 20),
-		attribute.String("http.request.method", x.r.Method), attribute.String("http.route", x.routePath()), attribute.Int("http.response.status_code", r.Status),
-		attribute.String("url.scheme", scheme), attribute.String("url.path", clip(x.r.URL.Path)), attribute.String("client.address", client),
-		attribute.String("stoker.request_id", x.id))
-	if operation := operations[x.api]; operation != "" {
+		attribute.String("http.request.method", request.Method), attribute.String("http.route", t.endpoint.path()), attribute.Int("http.response.status_code", r.Status),
+		attribute.String("url.scheme", scheme), attribute.String("url.path", clip(request.URL.Path)), attribute.String("client.address", client),
+		attribute.String("stoker.request_id", t.id))
+	if operation := operations[t.endpoint.api]; operation != "" {
 		attrs = append(attrs, attribute.String("gen_ai.operation.name", operation))
 	}
 	if req := r.Request; req != nil && req.Model != "" {
@@ -100,7 +111,7 @@ func (x *exchange) serverAttributes(r *Report) []attribute.KeyValue {
 	if !r.FirstToken.IsZero() {
 		attrs = append(attrs, attribute.Float64("gen_ai.response.time_to_first_chunk", r.FirstToken.Sub(r.Arrived).Seconds()))
 	}
-	for _, count := range r.counts() {
+	for _, count := range counts(r) {
 		if count.value >= 0 {
 			attrs = append(attrs, attribute.Int(count.spanKey, count.value))
 		}
@@ -108,58 +119,51 @@ func (x *exchange) serverAttributes(r *Report) []attribute.KeyValue {
 	return attrs
 }
 
-// routePath returns the endpoint's pattern less its method.
-func (x *exchange) routePath() string {
-	_, path, _ := strings.Cut(x.pattern, " ")
-	return path
-}
-
-// beginAttempt runs once x.worker and x.reservation are set, and endAttempt when that worker is done with.
-func (x *exchange) beginAttempt() {
-	if x.serverSpan == nil {
+// beginAttempt runs before a worker is sent the request, and endAttempt when that worker is done with.
+func (t *requestTrace) beginAttempt(request *http.Request, worker *fleet.Worker, reservation *route.Reservation) {
+	if t.serverSpan == nil {
 		return
 	}
-	_, x.attemptSpan = x.Tracer.Start(trace.ContextWithSpan(context.Background(), x.serverSpan), x.pattern, trace.WithSpanKind(trace.SpanKindClient))
-	if !x.attemptSpan.IsRecording() {
+	_, t.attemptSpan = t.tracer.Start(trace.ContextWithSpan(context.Background(), t.serverSpan), t.endpoint.pattern, trace.WithSpanKind(trace.SpanKindClient))
+	if !t.attemptSpan.IsRecording() {
 		return
 	}
 	attrs := append(make([]attribute.KeyValue, 0, 8),
-		attribute.String("http.request.method", x.r.Method), attribute.String("url.template", x.routePath()), attribute.String(workerKey, x.worker.ID),
-		attribute.Int("stoker.rank", int(x.reservation.Rank)), attribute.Int(predictedKey, x.reservation.PredictedTokens))
-	if engine, err := url.Parse(x.worker.URL); err == nil {
+		attribute.String("http.request.method", request.Method), attribute.String("url.template", t.endpoint.path()), attribute.String(workerKey, worker.ID),
+		attribute.Int("stoker.rank", int(reservation.Rank)), attribute.Int(predictedKey, reservation.PredictedTokens))
+	if engine, err := url.Parse(worker.URL); err == nil {
 		attrs = append(attrs, attribute.String("server.address", clip(engine.Hostname())))
 		if port, err := strconv.Atoi(engine.Port()); err == nil {
 			attrs = append(attrs, attribute.Int("server.port", port))
 		}
 	}
-	if x.attemptsTraced > 0 {
-		attrs = append(attrs, attribute.Int("http.request.resend_count", x.attemptsTraced))
+	if t.attemptsTraced > 0 {
+		attrs = append(attrs, attribute.Int("http.request.resend_count", t.attemptsTraced))
 	}
-	x.attemptsTraced++
-	x.attemptSpan.SetAttributes(attrs...)
+	t.attemptsTraced++
+	t.attemptSpan.SetAttributes(attrs...)
 }
 
-func (x *exchange) endAttempt(err error) {
-	if x.attemptSpan == nil || !x.attemptSpan.IsRecording() {
+func (t *requestTrace) endAttempt(ctx context.Context, status int, err error) {
+	if t.attemptSpan == nil || !t.attemptSpan.IsRecording() {
 		return
 	}
-	status := x.status
 	if refused, ok := errors.AsType[statusError](err); ok {
 		status, err = int(refused), nil
 	}
 	switch {
-	case err == nil || errors.Is(err, migrate.ErrEnded) || errors.Is(err, migrate.ErrAgain): // These two are no failures.
-		x.attemptSpan.SetAttributes(attribute.Int("http.response.status_code", status))
+	case err == nil || errors.Is(err, migrate.ErrAgain): // That is no failure.
+		t.attemptSpan.SetAttributes(attribute.Int("http.response.status_code", status))
 		if status >= http.StatusBadRequest {
-			markFailed(x.attemptSpan, strconv.Itoa(status), "")
+			markFailed(t.attemptSpan, strconv.Itoa(status), "")
 		}
-	case x.r.Context().Err() != nil: // The client has left, which is no fault of the worker.
+	case ctx.Err() != nil: // The client has left, which is no fault of the worker.
 	case errors.Is(err, upstream.ErrUnreachable):
-		markFailed(x.attemptSpan, "unreachable", err.Error())
+		markFailed(t.attemptSpan, "unreachable", err.Error())
 	default:
-		markFailed(x.attemptSpan, "broken_reply", err.Error())
+		markFailed(t.attemptSpan, "broken_reply", err.Error())
 	}
-	x.attemptSpan.End()
+	t.attemptSpan.End()
 }
 
 func markFailed(s trace.Span, kind, cause string) {
@@ -167,19 +171,19 @@ func markFailed(s trace.Span, kind, cause string) {
 	s.SetStatus(codes.Error, clip(cause))
 }
 
-// appendTrace appends header lines for the engine.
-func (x *exchange) appendTrace(header []byte) []byte {
-	if x.attemptSpan != nil {
-		parent := x.attemptSpan.SpanContext()
+// appendHeader appends header lines for the engine.
+func (t *requestTrace) appendHeader(header []byte) []byte {
+	if t.attemptSpan != nil {
+		parent := t.attemptSpan.SpanContext()
 		header = appendLine(header, traceParentHeader, "00-"+parent.TraceID().String()+"-"+parent.SpanID().String()+"-"+parent.TraceFlags().String())
 		if state := parent.TraceState(); state.Len() > 0 {
 			header = appendLine(header, traceStateHeader, state.String())
 		}
 	}
-	return x.appendEngineID(header)
+	return t.appendEngineID(header)
 }
 
-// traceHeader reports whether a header is one that the router writes itself, to the engine and to the client.
-func (x *exchange) traceHeader(name string) bool {
-	return name == requestIDHeader || x.Tracer != nil && (name == traceParentHeader || name == traceStateHeader)
+// writes reports whether a header is one that the router writes itself, to the engine and to the client.
+func (t *requestTrace) writes(name string) bool {
+	return name == requestIDHeader || t.tracer != nil && (name == traceParentHeader || name == traceStateHeader)
 }

@@ -5,7 +5,7 @@ import (
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
-	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
@@ -15,7 +15,7 @@ func TestAModelStillExistsWhileItsOnlyEngineRestarts(t *testing.T) {
 	b := bustest.Start(t)
 	startAgent(t, b.URL, urls[0])
 	r := start(t, others, joining(b.URL))
-	r.awaitState(id(urls[0]), fleet.Ready)
+	r.awaitState(id(urls[0]), health.Ready)
 	engines[0].Close()
 	r.awaitState(id(urls[0]), "")
 	for model, want := range map[string]int{"rare": 503, "never": 404} {
@@ -33,5 +33,5 @@ func TestAnEngineThatIsListedAndHasAnAgentIsUsedOnce(t *testing.T) {
 	r.await("the advice", func() bool { return strings.Contains(r.log.String(), "to use the agent, remove that worker") })
 	<-r.Fleet.Worker(id(urls[0])).Drain()
 	r.await("the agent's worker", func() bool { return r.Roster.Stats().Workers == 1 })
-	r.awaitState(id(urls[0]), fleet.Ready)
+	r.awaitState(id(urls[0]), health.Ready)
 }

@@ -20,7 +20,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
@@ -43,7 +43,7 @@ func startAgent(t *testing.T, busURL, worker string) *agent.Agent {
 
 func joining(url string) func(*server.Config) { return func(c *server.Config) { c.Bus.URL = url } }
 
-func (r *rig) awaitState(worker string, state fleet.State) {
+func (r *rig) awaitState(worker string, state health.State) {
 	r.t.Helper()
 	r.await(fmt.Sprintf("%s to be %q", worker, state), func() bool { return r.workers()[worker].State == state })
 }
@@ -59,11 +59,11 @@ func TestALateRouterLearnsTheCacheFromTheAgent(t *testing.T) {
 	}
 	startAgent(t, first.Bus.URL(), urls[0]+",api-key=engine-secret")
 	worker, body := id(urls[0]), chat(words(1, 500))
-	first.awaitState(worker, fleet.Ready)
+	first.awaitState(worker, health.Ready)
 	first.store(body, worker)
 
 	late := startCold(t, nil, withKey, joining(first.Bus.URL()))
-	late.awaitState(worker, fleet.Ready)
+	late.awaitState(worker, health.Ready)
 	if w := late.workers()[worker]; w.IndexedBlocks < 500/16 || w.Ranks != 2 || w.Index != "events" {
 		t.Errorf("a worker was ready before its index: %+v", w)
 	}
@@ -98,7 +98,7 @@ func TestAnAgentWaitsForItsEngineAndItsBus(t *testing.T) {
 			t.Fatal(err)
 		}
 		t.Cleanup(running.Close)
-		r.awaitState(worker, fleet.Ready)
+		r.awaitState(worker, health.Ready)
 		r.await("an empty index", func() bool { return r.workers()[worker].IndexedBlocks == 0 })
 		r.store(body, worker)
 		running.Close()
@@ -116,19 +116,19 @@ func TestARouterPollsNoEngineOfAnAgentAndServesWithNoBus(t *testing.T) {
 	b, worker := bustest.Start(t), id(urls[0])
 	a := startAgent(t, b.URL, urls[0])
 	r := startCold(t, nil, joining(b.URL))
-	r.awaitState(worker, fleet.Ready)
+	r.awaitState(worker, health.Ready)
 	b.Stop()
 	a.Close()
 	engines[0].Close()
 	polls.Store(0)
 	r.post(chatPath, chat("hello"))
-	r.awaitState(worker, fleet.Down)
+	r.awaitState(worker, health.Down)
 	again, err := engines[0].Restart()
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer again.Close()
-	r.awaitState(worker, fleet.Ready)
+	r.awaitState(worker, health.Ready)
 	for start := time.Now(); time.Since(start) < 500*time.Millisecond; {
 		r.ok(chatPath, chat("hello"))
 	}
@@ -142,7 +142,7 @@ func TestAnAgentDrains(t *testing.T) {
 	b, worker := bustest.Start(t), id(urls[0])
 	a := startAgent(t, b.URL, urls[0])
 	r := startCold(t, nil, joining(b.URL))
-	r.awaitState(worker, fleet.Ready)
+	r.awaitState(worker, health.Ready)
 	engines[0].Pause()
 	done := make(chan reply)
 	go func() { done <- r.post(chatPath, chat("hello")) }()
@@ -154,7 +154,7 @@ func TestAnAgentDrains(t *testing.T) {
 	defer cancel()
 	drained := make(chan bool, 1)
 	go func() { drained <- a.Drain(ctx) }()
-	r.awaitState(worker, fleet.Draining)
+	r.awaitState(worker, health.Draining)
 	if got := r.post(chatPath, chat("hello")); got.status != 503 || len(drained) > 0 {
 		t.Errorf("while draining: status %d, drained %d", got.status, len(drained))
 	}
@@ -177,7 +177,7 @@ func TestRequestsOnAFrozenEngineEndAfterItsAgentLeaves(t *testing.T) {
 	b := bustest.Start(t)
 	a := startAgent(t, b.URL, url)
 	r := startCold(t, nil, joining(b.URL), func(c *server.Config) { c.Proxy.StreamIdleTimeout = time.Second })
-	r.awaitState(id(url), fleet.Ready)
+	r.awaitState(id(url), health.Ready)
 	done := make(chan reply)
 	go func() { done <- r.post(chatPath, `{"model":"m"}`) }()
 	r.await("the request", frozen.Load)
@@ -193,7 +193,7 @@ func TestAnEnginePushesEventsAndLoad(t *testing.T) {
 	b, worker := bustest.Start(t), id(stub.URL)
 	a := startAgent(t, b.URL, stub.URL)
 	r := startCold(t, nil, joining(b.URL))
-	r.awaitState(worker, fleet.Ready)
+	r.awaitState(worker, health.Ready)
 	push := func(path, body string) reply {
 		return r.do(http.MethodPost, a.URL+path, body)
 	}

@@ -27,6 +27,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
@@ -62,7 +63,7 @@ func openClinic(t *testing.T, agents bool, specs []string, edits ...func(*server
 	}
 	r.await("the workers", func() bool {
 		workers := r.Fleet.Workers()
-		return len(workers) == len(specs) && !slices.ContainsFunc(workers, func(w *fleet.Worker) bool { return w.Status().State != fleet.Ready })
+		return len(workers) == len(specs) && !slices.ContainsFunc(workers, func(w *fleet.Worker) bool { return w.Status().State != health.Ready })
 	})
 	return &clinic{rig: r}
 }

@@ -14,17 +14,17 @@ import (
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
-// A patient is an engine whose health checks and requests can each be made to fail.
-type patient struct {
+// A fallible engine is one whose health checks and requests can each be made to fail.
+type fallible struct {
 	url                     string
 	unhealthy, broken, hung atomic.Bool
 	requests                atomic.Int32
 }
 
-// startPatients also answers 500 to ?poison, and hangs up on ?deadly.
-func startPatients(t *testing.T, n int) (patients []*patient, urls []string) {
+// startFallible also answers 500 to ?poison, and hangs up on ?deadly.
+func startFallible(t *testing.T, n int) (engines []*fallible, urls []string) {
 	for range n {
-		p := &patient{}
+		p := &fallible{}
 		p.url = startAiling(t, func(w http.ResponseWriter, r *http.Request) {
 			_, _ = io.Copy(io.Discard, r.Body)
 			probe := r.Method == http.MethodGet
@@ -40,9 +40,9 @@ func startPatients(t *testing.T, n int) (patients []*patient, urls []string) {
 				panic(http.ErrAbortHandler)
 			}
 		})
-		patients, urls = append(patients, p), append(urls, p.url)
+		engines, urls = append(engines, p), append(urls, p.url)
 	}
-	return patients, urls
+	return engines, urls
 }
 
 const plainRequest = `{"model":"m"}`
@@ -55,9 +55,9 @@ func (r *rig) sendUntil(what string, done func() bool) {
 
 func TestAWorkerThatFailsRequestsIsEjectedAndComesBack(t *testing.T) {
 	t.Parallel()
-	patients, urls := startPatients(t, 3)
+	engines, urls := startFallible(t, 3)
 	r := start(t, urls)
-	sick := patients[0]
+	sick := engines[0]
 	sick.broken.Store(true)
 	r.sendUntil("two ejections", func() bool { return r.workers()[id(sick.url)].Ejections >= 2 })
 	if log := r.log.String(); !strings.Contains(log, "for=500ms") || !strings.Contains(log, "for=1s") {
@@ -72,12 +72,12 @@ func TestAWorkerThatFailsRequestsIsEjectedAndComesBack(t *testing.T) {
 
 func TestAnEjectionThatIsCutShortMakesTheNextNoLonger(t *testing.T) {
 	t.Parallel()
-	patients, urls := startPatients(t, 3)
+	engines, urls := startFallible(t, 3)
 	r := start(t, urls, func(c *server.Config) { c.Fleet.PollInterval = time.Second })
-	worker := r.Fleet.Worker(id(patients[0].url))
-	patients[0].broken.Store(true)
+	worker := r.Fleet.Worker(id(engines[0].url))
+	engines[0].broken.Store(true)
 	r.sendUntil("an ejection", func() bool { return r.workers()[worker.ID].Ejections == 1 })
-	worker.Unreachable(io.EOF) // As when it restarts.
+	worker.Unreachable(time.Now(), io.EOF) // As when it restarts.
 	r.sendUntil("another", func() bool { return r.workers()[worker.ID].Ejections == 2 })
 	if n := strings.Count(r.log.String(), "for=5s"); n != 2 {
 		t.Errorf("%d of the two ejections were of the first length", n)
@@ -86,7 +86,7 @@ func TestAnEjectionThatIsCutShortMakesTheNextNoLonger(t *testing.T) {
 
 func TestPoisonRequestsDoNotEjectTheFleet(t *testing.T) {
 	t.Parallel()
-	_, urls := startPatients(t, 4)
+	_, urls := startFallible(t, 4)
 	r := start(t, urls, func(c *server.Config) { c.Fleet.PollInterval = time.Minute }) // Nobody comes back during the test.
 	for _, c := range []struct {
 		poison string
@@ -109,41 +109,41 @@ func TestPoisonRequestsDoNotEjectTheFleet(t *testing.T) {
 
 func TestThePoolIsNeverEmptiedByProbesOrEjection(t *testing.T) {
 	t.Parallel()
-	patients, urls := startPatients(t, 2)
+	engines, urls := startFallible(t, 2)
 	r := start(t, urls, func(c *server.Config) { c.Fleet.PollInterval = 50 * time.Millisecond })
 	state := func(i int) string { return string(r.workers()[id(urls[i])].State) }
-	patients[0].unhealthy.Store(true)
+	engines[0].unhealthy.Store(true)
 	r.await("one to be down", func() bool { return state(0) == "down" })
 	for range 10 {
 		if got := r.ok(chatPath, plainRequest).worker(); got != id(urls[1]) {
 			t.Fatal("a worker that is down served while another was ready")
 		}
 	}
-	patients[1].unhealthy.Store(true)
+	engines[1].unhealthy.Store(true)
 	r.await("both to be down", func() bool { return state(1) == "down" })
 	r.ok(chatPath, plainRequest)
 	if got := r.do(http.MethodGet, r.URL+"/health", nil); got.status != http.StatusOK {
 		t.Errorf("/health gave %d while requests succeed", got.status)
 	}
 
-	for _, p := range patients {
+	for _, p := range engines {
 		p.unhealthy.Store(false)
 	}
 	r.await("both to be ready", func() bool { return state(0) == "ready" && state(1) == "ready" })
-	patients[0].broken.Store(true)
+	engines[0].broken.Store(true)
 	r.sendUntil("an ejection", func() bool { return state(0) == "ejected" })
-	patients[0].broken.Store(false)
-	patients[1].broken.Store(true)
+	engines[0].broken.Store(false)
+	engines[1].broken.Store(true)
 	r.ok(chatPath, plainRequest)
 }
 
 func TestAFrozenEngineIsAvoidedAndABusyOneIsNot(t *testing.T) {
 	t.Parallel()
-	patients, urls := startPatients(t, 3)
+	engines, urls := startFallible(t, 3)
 	r := start(t, urls)
 	frozen, busy := id(urls[0]), id(urls[1])
-	patients[0].hung.Store(true)
-	patients[1].hung.Store(true)
+	engines[0].hung.Store(true)
+	engines[1].hung.Store(true)
 	r.await("the frozen one to be found silent", func() bool {
 		r.ok(chatPath, plainRequest, "X-Stoker-Worker", busy)
 		return r.workers()[frozen].Silent
@@ -155,8 +155,8 @@ func TestAFrozenEngineIsAvoidedAndABusyOneIsNot(t *testing.T) {
 	if served[frozen] > 0 || served[busy] == 0 {
 		t.Errorf("the frozen one got %d requests, and the busy one %d", served[frozen], served[busy])
 	}
-	patients[0].hung.Store(false)
-	patients[1].hung.Store(false)
+	engines[0].hung.Store(false)
+	engines[1].hung.Store(false)
 }
 
 func TestRequestsLeaveAnEngineThatClosesItsPortAndHangs(t *testing.T) {
@@ -175,7 +175,7 @@ func TestRequestsLeaveAnEngineThatClosesItsPortAndHangs(t *testing.T) {
 		calls.Go(func() { r.ok(chatPath, body) })
 	}
 	r.await("both requests", func() bool { return arrived.Load() == 2 })
-	_, spare := startPatients(t, 1)
+	_, spare := startFallible(t, 1)
 	r.do(http.MethodPost, r.AdminURL+"/workers", object{"spec": spare[0]})
 	closing.Listener.Close()
 	closing.Config.SetKeepAlivesEnabled(false) // It closes the idle connections, as uvicorn does.

@@ -5,6 +5,8 @@ import (
 	"crypto/tls"
 	"net/http"
 
+	"github.com/prometheus/client_golang/prometheus"
+
 	"github.com/stoker-llm/stoker/internal/access"
 )
 
@@ -19,7 +21,7 @@ type Security struct {
 	Files *access.Files
 }
 
-func (s *Server) listenFront(cfg *Config, handler http.Handler) error {
+func (s *Server) listenFront(cfg *Config, handler http.Handler, registry prometheus.Registerer) error {
 	port, err := access.Listen(access.PortConfig{
 		Address: cfg.Listen, TLS: cfg.TLS, MaxConnections: cfg.MaxConnections, LimitFlag: "--max-connections", Log: cfg.Log,
 	})
@@ -29,7 +31,7 @@ func (s *Server) listenFront(cfg *Config, handler http.Handler) error {
 	s.front, s.URL = port.Server, port.URL
 	s.serving.Go(func() { port.Serve(handler) })
 	if files, log := cfg.Files, cfg.Log; files != nil {
-		cfg.Proxy.Metrics.MustRegister(files)
+		registry.MustRegister(files)
 		ctx, cancel := context.WithCancel(context.Background())
 		s.closers = append(s.closers, cancel)
 		go files.Run(ctx, log)

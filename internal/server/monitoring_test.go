@@ -51,7 +51,7 @@ func startMonitored(t *testing.T) monitored {
 	}
 	t.Cleanup(func() { recorder.Close() })
 	r := start(t, urls[:1], func(c *server.Config) {
-		c.Bus.Listen, c.Discovery.File, c.Proxy.Recorder = "127.0.0.1:0", write("workers", blind[0]), recorder
+		c.Bus.Listen, c.Discovery.File, c.Recorder = "127.0.0.1:0", write("workers", blind[0]), recorder
 		c.Files, c.Proxy.Keyring = new(access.Files), access.NewKeyring(nil, "")
 		if err := c.Proxy.Keyring.Follow(c.Files, write("keys", "monitored-key,name=team")); err != nil {
 			t.Fatal(err)

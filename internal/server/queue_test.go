@@ -40,7 +40,7 @@ func TestRecordingKeepsSharingAndNoText(t *testing.T) {
 		t.Fatal(err)
 	}
 	_, urls := startMocks(t, 1, mock.Config{})
-	r := start(t, urls, func(c *server.Config) { c.Proxy.Recorder = recorder })
+	r := start(t, urls, func(c *server.Config) { c.Recorder = recorder })
 	first := r.ok(chatPath, chat("xylophone"+words(1, 3000)))
 	r.post(chatPath, with(chat("refused"), "model", "absent"))
 	r.ok(chatPath, with(chat("xylophone"+words(1, 3000), "fine", words(2, 1000)), "stream", true))

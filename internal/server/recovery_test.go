@@ -241,8 +241,8 @@ func TestStreamsThatCannotGoOnEndWithAnError(t *testing.T) {
 		"worker \"":                     {body: with(base(), "n", 2), plan: []mishap{{4, say(aborted)}}},
 		"\" failed":                     {body: base(), plan: slices.Repeat([]mishap{{2, die}}, 4)},
 		"EngineCore encountered":        {body: with(base(), "n", 2), plan: []mishap{{4, say(deadCore)}}},
-		"before it finished the reply":  {body: base(), plan: []mishap{{4, die}}, edit: func(c *server.Config) { c.Proxy.MaxMigrations = 0 }},
-		"failed before it finished the": {body: base(), plan: []mishap{{4, die}, {4, die}}, edit: func(c *server.Config) { c.Proxy.MaxMigrations = 1 }},
+		"before it finished the reply":  {body: base(), plan: []mishap{{4, die}}, edit: func(c *server.Config) { c.Recovery.MaxMigrations = 0 }},
+		"failed before it finished the": {body: base(), plan: []mishap{{4, die}, {4, die}}, edit: func(c *server.Config) { c.Recovery.MaxMigrations = 1 }},
 		"it finished the reply":         {body: base(), plan: []mishap{{4, die}}, edit: func(c *server.Config) { c.Proxy.MaxBody, c.Proxy.MaxBodyMemory = 600, 600 }},
 	} {
 		if c.edit == nil {

@@ -21,12 +21,11 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
-	"github.com/stoker-llm/stoker/internal/proxy"
-	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -93,12 +92,8 @@ func startStub(t *testing.T, handle http.HandlerFunc) *httptest.Server {
 func startCold(t *testing.T, specs []string, edits ...func(*server.Config)) *rig {
 	t.Helper()
 	r := &rig{t: t, log: &logBuffer{}, client: &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 256}}}
-	config := server.Config{
-		Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Log: slog.New(slog.NewTextHandler(r.log, nil)),
-		Route: route.Config{PredictedTTL: 5 * time.Second},
-		Fleet: fleet.Config{PollInterval: 100 * time.Millisecond},
-		Proxy: proxy.Config{MaxBody: 64 << 20, Recovery: proxy.Recovery{MaxRetries: 3, RetryBudget: 0.2, MaxMigrations: 8}},
-	}
+	config := server.DefaultConfig().OnFreePorts()
+	config.Log, config.Fleet.PollInterval = slog.New(slog.NewTextHandler(r.log, nil)), 100*time.Millisecond
 	for _, text := range specs {
 		spec, err := engine.ParseSpec(text)
 		if err != nil {
@@ -130,7 +125,7 @@ func start(t *testing.T, specs []string, edits ...func(*server.Config)) *rig {
 	for _, w := range r.Fleet.Workers() {
 		r.await(w.ID+" to be ready", func() bool {
 			status := w.Status()
-			ready := status.State == fleet.Ready && status.Events == (len(status.Streams) > 0)
+			ready := status.State == health.Ready && status.Events == (len(status.Streams) > 0)
 			for _, stream := range status.Streams {
 				ready = ready && stream.Connected
 			}
@@ -142,11 +137,7 @@ func start(t *testing.T, specs []string, edits ...func(*server.Config)) *rig {
 
 func (r *rig) await(what string, done func() bool) {
 	r.t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !done(); time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			r.t.Fatalf("gave up waiting for %s", what)
-		}
-	}
+	testenv.Await(r.t, what, done)
 }
 
 type reply struct {

@@ -1,9 +1,8 @@
-// Package server puts a router together: fleet, front door and admin port.
+// Package server puts a router together: fleet, dispatcher, front door and admin port.
 package server
 
 import (
 	"fmt"
-	"log/slog"
 	"net/http"
 	"slices"
 	"sync"
@@ -13,34 +12,19 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/bus"
-	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/dispatch"
+	"github.com/stoker-llm/stoker/internal/dispatch/realtime"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/fleet/discovery"
 	"github.com/stoker-llm/stoker/internal/fleet/roster"
 	"github.com/stoker-llm/stoker/internal/observe/activity"
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
+	"github.com/stoker-llm/stoker/internal/observe/metrics"
 	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/route/replica"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
-
-// Config describes a router. Start fills in the fields of Fleet and Proxy that join the parts.
-type Config struct {
-	Listen, Admin string
-	Workers       []engine.Spec
-	Discovery     discovery.Config
-	Route         route.Config
-	Fleet         fleet.Config
-	Proxy         proxy.Config
-	Bus           bus.Config
-	// EngineKey is the API key of the engines that agents register, or empty.
-	EngineKey string
-	Security
-	Drain
-	Log *slog.Logger
-	// Closers run, last first, when the server has closed or has failed to start.
-	Closers []func()
-}
 
 // A Server is a running router.
 type Server struct {
@@ -54,6 +38,7 @@ type Server struct {
 
 	drain        Drain
 	proxy        *proxy.Proxy
+	dispatcher   *realtime.Dispatcher
 	closers      []func()
 	front, admin *http.Server
 	serving      sync.WaitGroup
@@ -63,39 +48,46 @@ type Server struct {
 
 // Start binds both ports and serves until Shutdown.
 func Start(cfg Config) (_ *Server, err error) {
-	cfg.Fleet.Log, cfg.Fleet.FrozenTimeout = cfg.Log, cfg.Proxy.StreamIdleTimeout
-	s := &Server{drain: cfg.Drain, closers: cfg.Closers}
+	s := &Server{drain: cfg.Drain, closers: slices.Clone(cfg.Closers)}
 	defer func() {
 		if err != nil {
 			s.Close()
 		}
 	}()
-	if cfg.Fleet.Router, err = route.New(cfg.Route); err != nil {
+	router, err := route.New(cfg.Route)
+	if err != nil {
 		return nil, err
 	}
-	metrics := prometheus.NewRegistry()
-	metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	if cfg.Bus.Enabled() {
-		if s.Bus, err = bus.Open(cfg.Bus, "stoker router", cfg.Log); err != nil {
-			return nil, err
-		}
-		if s.link, err = replica.Join(s.Bus, cfg.Fleet.Router); err != nil {
-			return nil, err
-		}
-		cfg.Fleet.Replica = s.link.Replica
-		metrics.MustRegister(s.Bus, s.link)
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	if cfg.Proxy.Keyring != nil {
+		registry.MustRegister(cfg.Proxy.Keyring)
 	}
-	s.Fleet = fleet.New(cfg.Fleet)
-	cfg.Proxy.Fleet, cfg.Proxy.Metrics, cfg.Proxy.Log = s.Fleet, metrics, cfg.Log
-	doctor := diagnose.Start(s.Fleet, metrics, cfg.Log)
-	recent := activity.Watch(activity.Config{Policy: cfg.Route.Policy, Stats: cfg.Fleet.Router.Stats, Tokens: doctor.Total})
+	var shared *replica.Replica
+	if cfg.Bus.Enabled() {
+		if err := s.joinBus(&cfg, router); err != nil {
+			return nil, err
+		}
+		shared = s.link.Replica
+		registry.MustRegister(s.Bus, s.link)
+	}
+	settings := cfg.Fleet
+	settings.FrozenTimeout = cfg.Proxy.StreamIdleTimeout
+	s.Fleet = fleet.New(settings, router, cfg.Log)
+
+	requests := metrics.New(registry)
+	doctor := diagnose.Start(s.Fleet, registry, cfg.Log)
+	recent := activity.Watch(activity.Config{Policy: cfg.Route.Policy, Stats: router.Stats, Tokens: doctor.Total})
 	s.closers = append(s.closers, recent.Close, doctor.Close)
-	cfg.Proxy.Observers = append(cfg.Proxy.Observers, recent.Observe, doctor.Observe)
-	s.proxy = proxy.New(cfg.Proxy)
-	if err := s.listenFront(&cfg, s.proxy); err != nil {
+	s.dispatcher = realtime.Start(dispatch.Config{
+		Router: router, Replica: shared, Catalog: s.Fleet.Catalog, Limits: cfg.Recovery, Meter: requests, Log: cfg.Log,
+		Observers: []func(*dispatch.Report){requests.Observe, recent.Observe, doctor.Observe, recordTo(cfg.Recorder)},
+	})
+	s.proxy = proxy.New(cfg.Proxy, proxy.Parts{Fleet: s.Fleet, Dispatcher: s.dispatcher, Log: cfg.Log})
+	if err := s.listenFront(&cfg, s.proxy, registry); err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)
 	}
-	routes := admin.New(admin.Config{Fleet: s.Fleet, Recorder: cfg.Proxy.Recorder, Activity: recent, Doctor: doctor, Metrics: metrics, MaxBody: cfg.Proxy.MaxBody})
+	routes := admin.New(admin.Config{Fleet: s.Fleet, Recorder: cfg.Recorder, Activity: recent, Doctor: doctor, Metrics: registry, MaxBody: cfg.Proxy.MaxBody})
 	if err := s.listenAdmin(&cfg, routes); err != nil {
 		return nil, fmt.Errorf("--admin: %w", err)
 	}
@@ -105,19 +97,39 @@ func Start(cfg Config) (_ *Server, err error) {
 		}
 	}
 	if cfg.Discovery.Enabled() {
-		if s.discovery, err = discovery.Start(cfg.Discovery, s.Fleet, cfg.Log); err != nil {
+		s.discovery, err = discovery.Start(cfg.Discovery, s.Fleet, cfg.Log)
+		if err != nil {
 			return nil, fmt.Errorf("--workers-file: %w", err)
 		}
-		metrics.MustRegister(s.discovery.Metrics())
+		registry.MustRegister(s.discovery.Metrics())
 	}
 	if s.Bus != nil {
-		if s.Roster, err = roster.Start(s.Bus, s.Fleet, cfg.EngineKey, cfg.Log); err != nil {
+		s.Roster, err = roster.Start(s.Bus, s.Fleet, cfg.EngineKey, cfg.Log)
+		if err != nil {
 			return nil, err
 		}
-		metrics.MustRegister(s.Roster)
+		registry.MustRegister(s.Roster)
 		doctor.WatchBus(s.Bus, func() bool { return s.Roster.Stats().Workers > 0 })
 	}
 	return s, nil
+}
+
+func (s *Server) joinBus(cfg *Config, router *route.Router) (err error) {
+	s.Bus, err = bus.Open(cfg.Bus, "stoker router", cfg.Log)
+	if err == nil {
+		s.link, err = replica.Join(s.Bus, router)
+	}
+	return err
+}
+
+// recordTo returns the observer that writes served generations to a trace. A nil recorder writes none.
+func recordTo(recorder *workload.Recorder) func(*dispatch.Report) {
+	return func(r *dispatch.Report) {
+		if r.Served && !r.Request.Light && len(r.Request.Prompts) > 0 {
+			p := r.Request.Prompts[0]
+			recorder.Record(r.Arrived, p.Tokens, r.OutputTokens, p.Hashes, p.Space.BlockSize)
+		}
+	}
 }
 
 // Close stops the router at once.
@@ -136,6 +148,9 @@ func (s *Server) Close() {
 	}
 	if s.Fleet != nil {
 		s.Fleet.Close()
+	}
+	if s.dispatcher != nil {
+		s.dispatcher.Close()
 	}
 	if s.link != nil {
 		s.link.Close()

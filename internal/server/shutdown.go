@@ -3,6 +3,8 @@ package server
 import (
 	"context"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
 // farewell is how long clients get to take the last bytes of their replies.
@@ -21,10 +23,10 @@ func (s *Server) Shutdown(ctx context.Context) (finished bool) {
 	defer s.Close()
 	// A router that has had no request for the delay is not being sent any.
 	if time.Since(s.proxy.Unready()) < s.drain.ShutdownDelay {
-		pause(ctx, s.drain.ShutdownDelay)
+		pause.For(ctx, s.drain.ShutdownDelay)
 	}
 	for s.proxy.Refuse() > 0 && ctx.Err() == nil {
-		pause(ctx, 10*time.Millisecond)
+		pause.For(ctx, 10*time.Millisecond)
 	}
 	finished = s.proxy.Refuse() == 0
 	s.proxy.Interrupt()
@@ -32,11 +34,4 @@ func (s *Server) Shutdown(ctx context.Context) (finished bool) {
 	defer cancel()
 	_ = s.front.Shutdown(last) // Close ends the connections that it gives up on.
 	return finished
-}
-
-func pause(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
 }

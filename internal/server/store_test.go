@@ -7,7 +7,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
-	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 	"github.com/stoker-llm/stoker/internal/store/storetest"
@@ -26,7 +26,7 @@ func TestStoreEventsReachTheIndex(t *testing.T) {
 			for _, spec := range specs {
 				startAgent(t, url, spec)
 				address, _, _ := strings.Cut(spec, ",")
-				r.awaitState(id(address), fleet.Ready)
+				r.awaitState(id(address), health.Ready)
 			}
 			return r
 		})

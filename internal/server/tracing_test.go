@@ -237,7 +237,7 @@ func TestEachAttemptHasItsOwnSpanAndEngineID(t *testing.T) {
 		}
 		_, _ = io.WriteString(w, "{}")
 	}
-	r := start(t, []string{startStub(t, fails).URL, startStub(t, fails).URL}, tracedTo(t, c.URL), func(config *server.Config) { config.Proxy.MaxRetries = 1 })
+	r := start(t, []string{startStub(t, fails).URL, startStub(t, fails).URL}, tracedTo(t, c.URL), func(config *server.Config) { config.Recovery.MaxRetries = 1 })
 	requestID := r.ok(chatPath, stubChat()).header.Get("X-Request-Id")
 	servers, clients := c.await(r, 3)
 	if first, second := <-sent, <-sent; first != requestID || !strings.HasPrefix(second, requestID+"-") {

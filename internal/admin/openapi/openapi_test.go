@@ -22,7 +22,6 @@ import (
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/admin/openapi"
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 	"github.com/stoker-llm/stoker/internal/store/control"
@@ -197,7 +196,8 @@ func (c *checker) checkGuard(port api) {
 }
 
 func TestTheRoutersRepliesFitItsFile(t *testing.T) {
-	config := server.Config{Listen: "127.0.0.1:0", Admin: "127.0.0.1:0", Log: slog.New(slog.DiscardHandler), Proxy: proxy.Config{MaxBody: 1 << 10}}
+	config := server.DefaultConfig().OnFreePorts()
+	config.Log, config.Proxy.MaxBody = slog.New(slog.DiscardHandler), 1<<10
 	config.AdminAccess.Tokens = must(access.AdminToken(token))
 	running := must(server.Start(config))
 	defer running.Close()

@@ -5,9 +5,12 @@ import (
 	"encoding/json/v2"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/engine/monitor"
 )
 
 // A Registration is all that a router needs to know of a worker. It holds no credentials.
@@ -32,6 +35,8 @@ type Registration struct {
 
 	NoPrefixCache bool              `json:"no_prefix_cache,omitzero"`
 	Feed          engine.FeedHealth `json:"feed,omitzero"`
+	// Health is absent from the registration of an older agent, which withdraws an engine that has a fault.
+	Health gauge.Health `json:"health,omitzero"`
 }
 
 // A Model is an engine.Model.
@@ -44,12 +49,13 @@ type Model struct {
 	Entry      jsontext.Value `json:"entry"`
 }
 
-// Register describes a worker. The block size in info must be the one in use.
-func Register(spec engine.Spec, info engine.Info, events bool) Registration {
+// Register describes a worker.
+func Register(spec engine.Spec, d monitor.Description) Registration {
+	info := &d.Info
 	r := Registration{
 		ID: spec.ID, URL: spec.Advertise, Engine: info.Kind, Version: info.Version, Tokenizer: info.Tokenizer,
-		Ranks: info.Ranks, BlockSize: info.BlockSize, Eagle: info.Eagle, CacheTokens: info.CapacityTokens, Slots: info.Slots,
-		Events: events, Warnings: info.Warnings, NoPrefixCache: info.NoPrefixCache, Feed: info.Feed,
+		Ranks: info.Ranks, BlockSize: d.BlockSize, Eagle: d.Eagle, CacheTokens: info.CapacityTokens, Slots: info.Slots,
+		Events: d.Events, Warnings: info.Warnings, NoPrefixCache: info.NoPrefixCache, Feed: info.Feed,
 	}
 	for _, m := range info.Models {
 		r.Models = append(r.Models, Model{m.ID, m.Aliases, m.Root, m.Parent, m.MaxContext, m.JSON})
@@ -57,8 +63,8 @@ func Register(spec engine.Spec, info engine.Info, events bool) Registration {
 	return r
 }
 
-// Info is the reverse of Register.
-func (r *Registration) Info() engine.Info {
+// Described is the reverse of Register.
+func (r *Registration) Described() monitor.Description {
 	info := engine.Info{
 		Kind: r.Engine, Version: r.Version, Tokenizer: r.Tokenizer, Ranks: r.Ranks, BlockSize: r.BlockSize, Eagle: r.Eagle,
 		CapacityTokens: r.CacheTokens, Slots: r.Slots, Warnings: r.Warnings, NoPrefixCache: r.NoPrefixCache, Feed: r.Feed,
@@ -66,7 +72,19 @@ func (r *Registration) Info() engine.Info {
 	for _, m := range r.Models {
 		info.Models = append(info.Models, engine.Model{ID: m.ID, Aliases: m.Aliases, Root: m.Root, Parent: m.Parent, MaxContext: m.MaxContext, JSON: m.Entry})
 	}
-	return info
+	return monitor.Description{Info: info, BlockSize: r.BlockSize, Eagle: r.Eagle, Events: r.Events}
+}
+
+// SameBesidesHealth compares two registrations. It also passes over the models'
+// entries, which vLLM stamps anew each time that it is asked.
+func SameBesidesHealth(a, b Registration) bool {
+	for _, r := range []*Registration{&a, &b} {
+		r.Health, r.Models = gauge.Health{}, slices.Clone(r.Models)
+		for i := range r.Models {
+			r.Models[i].Entry = nil
+		}
+	}
+	return reflect.DeepEqual(a, b)
 }
 
 // Spec returns the spec with which a router reaches the worker. The key may be empty.

@@ -14,9 +14,10 @@ import (
 
 // Subjects, under the fleet's prefix.
 const (
-	ReportSubject = "report" // Agents to every router.
-	HelloSubject  = "hello"  // A router to every agent: send a heartbeat now.
-	QuerySubject  = "query"  // A router to one agent, whose Instance is a further token.
+	ReportSubject  = "report"  // Agents to every router.
+	StandbySubject = "standby" // The same, for the one kind of report that older routers do not know.
+	HelloSubject   = "hello"   // A router to every agent: send a heartbeat now.
+	QuerySubject   = "query"   // A router to one agent, whose Instance is a further token.
 )
 
 // Heartbeat is the time between an agent's beats.
@@ -36,7 +37,18 @@ const (
 	LeaveReport  Kind = 2 // It cannot, or it is draining.
 	EventsReport Kind = 3
 	LoadReport   Kind = 4
+	// A StandbyReport is the beat of a worker whose engine has a fault. Older routers must get a
+	// leave instead, so each is followed by one with the same serial, which newer routers take for stale.
+	StandbyReport Kind = 5
 )
+
+// SubjectOf returns where an encoded report is published.
+func SubjectOf(report []byte) string {
+	if Kind(report[0]) == StandbyReport {
+		return StandbySubject
+	}
+	return ReportSubject
+}
 
 // A Report is what an agent tells every router.
 type Report struct {
@@ -68,7 +80,7 @@ func (m *Report) Append(dst []byte) []byte {
 		return append(appendNumbers(dst, uint64(m.Rank), m.First), m.Events...)
 	case LeaveReport:
 		return appendNumbers(dst, m.Serial)
-	case BeatReport:
+	case BeatReport, StandbyReport:
 		dst = appendNumbers(dst, m.Serial, m.Revision, uint64(len(m.Positions)))
 		for _, p := range m.Positions {
 			dst = p.append(dst)
@@ -91,7 +103,7 @@ func (m *Report) Decode(data []byte) error {
 		m.Rank, m.First, m.Events = r.rank(), r.id(), r.rest()
 	case LeaveReport:
 		m.Serial = r.id()
-	case BeatReport:
+	case BeatReport, StandbyReport:
 		m.Serial, m.Revision = r.id(), r.id()
 		for range r.count(gauge.MaxRanks) {
 			m.Positions = append(m.Positions, r.position())
@@ -136,7 +148,8 @@ func (q Query) Append(dst []byte) []byte {
 // Decode replaces the query.
 func (q *Query) Decode(data []byte) error {
 	r := reader{data: data}
-	if *q = (Query{Topic(r.byte()), r.rank(), r.id(), r.id()}); q.Topic != AboutWorker && q.Topic != AboutEvents {
+	*q = Query{Topic(r.byte()), r.rank(), r.id(), r.id()}
+	if q.Topic != AboutWorker && q.Topic != AboutEvents {
 		return fmt.Errorf("unknown topic %d", q.Topic)
 	}
 	return r.finish()

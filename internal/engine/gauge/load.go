@@ -1,6 +1,6 @@
-// Package gauge holds the reading of an engine's load. It imports nothing of
-// Stoker's, so a reading keeps one type from the engine's metrics, across the
-// bus, to the router's decision.
+// Package gauge holds the readings of an engine: its load and its health. It
+// imports nothing of Stoker's, so a reading keeps one type from the engine,
+// across the bus, to the router's decision.
 package gauge
 
 import "time"

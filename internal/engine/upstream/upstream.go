@@ -150,6 +150,15 @@ func (r *Reply) Close() {
 	r.pool.finish(r.conn, r.detach() && r.reusable && r.drained && r.conn.reader.Buffered() == 0)
 }
 
+// Reach reports whether a connection can be made now. It sends no request.
+func (p *Pool) Reach(ctx context.Context) error {
+	c, err := p.dial(ctx)
+	if err == nil {
+		c.Close()
+	}
+	return err
+}
+
 // AbortSilent fails, with os.ErrDeadlineExceeded, every request that has had
 // nothing from the engine since the call before.
 func (p *Pool) AbortSilent() {

@@ -18,6 +18,7 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
@@ -25,7 +26,7 @@ import (
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-type states = map[string]fleet.State
+type states = map[string]health.State
 
 // A rig is a watcher and its fleet.
 type rig struct {
@@ -48,7 +49,7 @@ func start(t *testing.T, config Config) *rig {
 	log := slog.New(slog.NewTextHandler(output, nil))
 	router, err := route.New(route.Config{})
 	must(t, err)
-	workers := fleet.New(fleet.Config{Router: router, Log: log})
+	workers := fleet.New(fleet.Config{}, router, log)
 	config.FileInterval, config.DNSInterval = 10*time.Millisecond, 10*time.Millisecond
 	watcher, err := Start(config, workers, log)
 	must(t, err)
@@ -108,7 +109,7 @@ func (r *rig) awaitFailure(cause string, want states) {
 // occupy puts a request in flight on a worker, and returns what ends it.
 func (r *rig) occupy(id string) func() {
 	r.t.Helper()
-	res, _, err := r.fleet.Reserve(r.t.Context(), &route.Request{Model: builtin.Model, Pin: id})
+	res, err := r.fleet.Router.Reserve(time.Now(), &route.Request{Model: builtin.Model, Pin: id})
 	if err != nil {
 		r.t.Fatal(err)
 	}
@@ -126,9 +127,9 @@ func TestTheFleetFollowsTheFile(t *testing.T) {
 	a, b := startMock(t, mock.Config{}), startMock(t, mock.Config{})
 	path := write(t, filepath.Join(t.TempDir(), "workers"), a)
 	r := start(t, Config{File: path})
-	r.awaitStates(states{a: fleet.Ready})
+	r.awaitStates(states{a: health.Ready})
 	replace(t, path, a+"\n"+b)
-	both := states{a: fleet.Ready, b: fleet.Ready}
+	both := states{a: health.Ready, b: health.Ready}
 	r.awaitStates(both)
 
 	replace(t, path, a+"\n"+b+",evnts=1")
@@ -138,7 +139,7 @@ func TestTheFleetFollowsTheFile(t *testing.T) {
 
 	release, before := r.occupy(b), r.fleet.Worker(b)
 	replace(t, path, a)
-	r.awaitStates(states{a: fleet.Ready, b: fleet.Draining})
+	r.awaitStates(states{a: health.Ready, b: health.Draining})
 	replace(t, path, a+"\n"+b)
 	r.awaitStates(both)
 	release()
@@ -149,9 +150,9 @@ func TestTheFleetFollowsTheFile(t *testing.T) {
 
 	release = r.occupy(b)
 	replace(t, path, b+",events=off")
-	r.awaitStates(states{b: fleet.Draining})
+	r.awaitStates(states{b: health.Draining})
 	release()
-	r.awaitStates(states{b: fleet.Ready})
+	r.awaitStates(states{b: health.Ready})
 	if r.fleet.Worker(b).Status().Events {
 		t.Error("the changed line was not taken up")
 	}
@@ -170,10 +171,10 @@ func TestAConfigMapSwapIsFollowed(t *testing.T) {
 	first := publish(a)
 	must(t, os.Symlink("..data/workers", filepath.Join(dir, "workers")))
 	r := start(t, Config{File: filepath.Join(dir, "workers")})
-	r.awaitStates(states{a: fleet.Ready})
+	r.awaitStates(states{a: health.Ready})
 	publish(b)
 	os.RemoveAll(first)
-	r.awaitStates(states{b: fleet.Ready})
+	r.awaitStates(states{b: health.Ready})
 }
 
 func TestTheOperatorsChoicesStand(t *testing.T) {
@@ -187,11 +188,11 @@ func TestTheOperatorsChoicesStand(t *testing.T) {
 	}
 	replace(t, path, a+"\n"+b)
 	r.await("the clash", func() bool { return r.logged("two workers have one id") == 1 })
-	r.awaitStates(states{b: fleet.Ready})
+	r.awaitStates(states{b: health.Ready})
 	replace(t, path, "# nobody")
 	r.await("the empty list", func() bool { return r.logged("entries=0") == 1 })
 	replace(t, path, a)
-	r.awaitStates(states{a: fleet.Ready, b: fleet.Ready})
+	r.awaitStates(states{a: health.Ready, b: health.Ready})
 }
 
 // A zone is a DNS server on loopback that gives every name the same answer.
@@ -263,12 +264,12 @@ func TestTheFleetFollowsAName(t *testing.T) {
 	r.awaitFailure("no such host", states{})
 
 	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2", "127.0.0.1")
-	both := states{a: fleet.Ready, b: fleet.Ready}
+	both := states{a: health.Ready, b: health.Ready}
 	r.awaitStates(both)
 	zone.set(dnsmessage.RCodeServerFailure)
 	r.awaitFailure("server misbehaving", both)
 	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2")
-	r.awaitStates(states{b: fleet.Ready})
+	r.awaitStates(states{b: health.Ready})
 	replace(t, path, "# nobody")
 	r.awaitStates(states{})
 }

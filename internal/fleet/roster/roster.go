@@ -44,8 +44,10 @@ type Worker interface {
 	Route() *route.Worker
 	// Admit lets it have requests.
 	Admit()
-	// Leave removes it, once its requests have ended.
-	Leave()
+	// Report gives it the health that its agent has found.
+	Report(gauge.Health)
+	// Withdraw removes it, once its requests have ended.
+	Withdraw()
 }
 
 // Stats describes a Roster. The unsigned fields only grow.
@@ -128,23 +130,24 @@ func (r *Roster) Report(now time.Time, message []byte) error {
 		return err
 	}
 	m := r.members[report.Instance]
-	if grave, buried := r.tombstones[report.Instance]; buried && report.Serial <= grave.serial {
+	if tombstone, buried := r.tombstones[report.Instance]; buried && report.Serial <= tombstone.serial {
 		r.stats.Late++
 		return nil
 	}
+	beat := report.Kind == wire.BeatReport || report.Kind == wire.StandbyReport
 	switch {
 	case report.Kind == wire.LeaveReport && m == nil:
 		r.bury(report.Instance, report.Serial)
 	case report.Kind == wire.LeaveReport && report.Serial > m.serial:
 		m.serial = report.Serial
 		r.leave(m, "the agent says so", &r.stats.Left)
-	case report.Kind == wire.BeatReport && m == nil && len(r.members) < maxInstances:
+	case beat && m == nil && len(r.members) < maxInstances:
 		m = &member{instance: report.Instance}
 		m.describe.member = m
 		r.members[m.instance], r.order = m, append(r.order, m)
 		r.beat(m, report)
 	case m == nil:
-	case report.Kind == wire.BeatReport && report.Serial > m.serial:
+	case beat && report.Serial > m.serial:
 		r.beat(m, report)
 	case report.Kind == wire.LoadReport:
 		r.takeLoads(m, report.Loads)
@@ -197,6 +200,12 @@ func (r *Roster) join(m *member, d *wire.Description) error {
 	if m.worker != nil && next.ID != old.ID {
 		return fmt.Errorf("instance %s has changed its worker's id from %q to %q", m.instance, old.ID, next.ID)
 	}
+	if m.worker != nil && old.Health != next.Health && wire.SameBesidesHealth(old, *next) {
+		// A Join would also bring back a worker that an operator has taken out.
+		m.registration, m.revision = *next, d.Beat.Revision
+		m.worker.Report(next.Health)
+		return nil
+	}
 	owner := r.owners[next.ID]
 	if m.worker == nil {
 		m.registration = *next
@@ -215,6 +224,7 @@ func (r *Roster) join(m *member, d *wire.Description) error {
 	if err != nil {
 		return err
 	}
+	worker.Report(next.Health)
 	if owner != nil && owner != m {
 		// The agent has restarted. Its worker serves on, with the old index until the new one comes.
 		owner.worker = nil
@@ -255,7 +265,7 @@ func (r *Roster) leave(m *member, why string, count *uint64) {
 		*count++
 		delete(r.owners, m.registration.ID)
 		r.log.Info("an agent's worker is leaving", "worker", m.registration.ID, "instance", m.instance, "cause", why)
-		m.worker.Leave()
+		m.worker.Withdraw()
 	}
 }
 
@@ -285,13 +295,13 @@ func (r *Roster) bury(instance wire.Instance, serial uint64) {
 // bus no lease runs, so it keeps the workers that it knows.
 func (r *Roster) Tick(now time.Time, connected bool) {
 	// After a pause of this process, beats may be waiting unread.
-	deaf := !connected || now.Sub(r.ticked) > 2*wire.Heartbeat
+	cutOff := !connected || now.Sub(r.ticked) > 2*wire.Heartbeat
 	if now.Truncate(tombstoneLife) != r.ticked.Truncate(tombstoneLife) {
 		maps.DeleteFunc(r.tombstones, func(_ wire.Instance, t tombstone) bool { return now.Sub(t.at) > tombstoneLife })
 	}
 	r.now, r.ticked, r.queries.paused = now, now, !connected
 	r.order = slices.DeleteFunc(r.order, func(m *member) bool {
-		if deaf {
+		if cutOff {
 			m.heard = now
 		} else if !m.gone && now.Sub(m.heard) > Lease {
 			r.leave(m, "its lease has expired", &r.stats.Expired)

@@ -43,8 +43,10 @@ func Start(b *bus.Bus, f *fleet.Fleet, engineKey string, log *slog.Logger) (*Ser
 		}
 		return s.roster.Reply(time.Now(), id, m.Payload)
 	})
-	if err == nil {
-		err = s.subscribe(b, b.Subject(wire.ReportSubject), func(m bus.Message) error { return s.roster.Report(time.Now(), m.Payload) })
+	for _, subject := range []string{wire.StandbySubject, wire.ReportSubject} {
+		if err == nil {
+			err = s.subscribe(b, b.Subject(subject), func(m bus.Message) error { return s.roster.Report(time.Now(), m.Payload) })
+		}
 	}
 	if err != nil {
 		s.Close()
@@ -118,13 +120,9 @@ func (h host) Join(r *wire.Registration) (Worker, error) {
 	if err != nil {
 		return nil, err
 	}
-	w, err := h.fleet.AddRemote(spec, r.Info(), r.Events)
+	w, err := h.fleet.AddRemote(spec, r.Described())
 	if err != nil {
 		return nil, err
 	}
-	return fleetWorker{w}, nil
+	return w, nil
 }
-
-type fleetWorker struct{ *fleet.Worker }
-
-func (w fleetWorker) Leave() { w.Drain() }

@@ -58,7 +58,8 @@ func (t *table) Join(r *wire.Registration) (roster.Worker, error) {
 
 func (w *joined) Route() *route.Worker { return w.Worker }
 func (w *joined) Admit()               { w.SetRoutable(true) }
-func (w *joined) Leave() {
+func (w *joined) Report(gauge.Health)  {}
+func (w *joined) Withdraw() {
 	delete(w.table.workers, w.ID())
 	w.Remove()
 }

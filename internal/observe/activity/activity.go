@@ -7,8 +7,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
-	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
@@ -64,7 +64,7 @@ func (l *Log) Close() {
 }
 
 // Observe takes a finished request. It does not allocate.
-func (l *Log) Observe(r *proxy.Report) {
+func (l *Log) Observe(r *dispatch.Report) {
 	d := newDecision(r)
 	l.mu.Lock()
 	defer l.mu.Unlock()

@@ -11,8 +11,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
-	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
@@ -31,9 +31,9 @@ func (r *router) watch(tb testing.TB) *Log {
 	return l
 }
 
-func report(status int, ttft time.Duration) *proxy.Report {
+func report(status int, ttft time.Duration) *dispatch.Report {
 	now := time.Now()
-	r := &proxy.Report{
+	r := &dispatch.Report{
 		Status: status, Arrived: now.Add(-ttft), Ended: now, CachedTokens: -1, Worker: "w",
 		Request: &route.Request{Model: "m"}, Reservation: &route.Reservation{Candidates: 2, Occupancy: 1, PromptTokens: 1000},
 	}
@@ -130,7 +130,7 @@ func TestTroubleOutlastsLaterSuccesses(t *testing.T) {
 	l := new(router).watch(t)
 	retried := report(200, 0)
 	retried.Retries = 1
-	for _, r := range []*proxy.Report{report(502, 0), report(400, 0), retried} {
+	for _, r := range []*dispatch.Report{report(502, 0), report(400, 0), retried} {
 		l.Observe(r)
 	}
 	for i := range 1000 {
@@ -177,7 +177,7 @@ func TestWhy(t *testing.T) {
 		t.Errorf("under another policy: %q", d.why("random"))
 	}
 	for status, want := range map[int]string{400: "not valid", 401: "API key", 404: "no worker has", 429: "Refused", 499: "client left", 503: "No worker could"} {
-		d := newDecision(&proxy.Report{Status: status, Request: &route.Request{Model: "a client's text"}})
+		d := newDecision(&dispatch.Report{Status: status, Request: &route.Request{Model: "a client's text"}})
 		if !strings.Contains(d.why("predictive"), want) || d.model != "" {
 			t.Errorf("status %d gave %q, with the model %q", status, d.why("predictive"), d.model)
 		}

@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/proxy"
+	"github.com/stoker-llm/stoker/internal/dispatch"
 )
 
 // keptDecisions bounds each of the two lists.
@@ -44,7 +44,7 @@ type placement struct {
 	prompt, confirmed, predicted, held, elsewhere int
 }
 
-func newDecision(r *proxy.Report) decision {
+func newDecision(r *dispatch.Report) decision {
 	d := decision{
 		id: r.ID, route: r.Route, worker: r.Worker, ended: r.Ended, status: r.Status,
 		retries: r.Retries, migrations: r.Migrations, cached: r.CachedTokens,

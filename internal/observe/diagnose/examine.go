@@ -7,6 +7,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -81,7 +82,7 @@ func (d *Doctor) takeCensus() census {
 		c := &chart{w.Status(), w}
 		all.workers[w.ID] = true
 		for _, model := range c.BaseModels() {
-			if all.models[model] = true; c.State == fleet.Ready {
+			if all.models[model] = true; c.State == health.Ready {
 				all.ready[model] = append(all.ready[model], c)
 			}
 		}

@@ -25,7 +25,7 @@ type comparison struct {
 
 // checkTokens names the workers whose tokens differ, or else what the router's own checks have found.
 func (e *exam) checkTokens() {
-	hasher := e.fleet.Hasher(e.model)
+	hasher := e.fleet.Catalog.Hasher(e.model)
 	if hasher == nil {
 		return
 	}
@@ -70,7 +70,7 @@ func (d *Doctor) compareTokens(models map[string][]*chart) {
 	var questions []question
 	mended := map[*ward]*prompt.Hasher{}
 	for model, charts := range models {
-		mismatches, hasher := d.ward(model).hashed.Mismatches, d.fleet.Hasher(model)
+		mismatches, hasher := d.ward(model).hashed.Mismatches, d.fleet.Catalog.Hasher(model)
 		if w := d.ward(model); w.readoptDue && hasher != nil {
 			mended[w] = hasher
 		}

@@ -1,8 +1,8 @@
 package diagnose
 
 import (
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
-	"github.com/stoker-llm/stoker/internal/proxy"
 )
 
 const (
@@ -69,7 +69,7 @@ func one(b bool) float64 {
 
 // Observe takes a finished request. One that was sent more than once counts as
 // its last attempt, and one that was not served does not count.
-func (d *Doctor) Observe(report *proxy.Report) {
+func (d *Doctor) Observe(report *dispatch.Report) {
 	res := report.Reservation
 	if !report.Served || res == nil || report.Request.Light {
 		return

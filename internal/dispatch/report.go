@@ -1,6 +1,7 @@
-package proxy
+package dispatch
 
 import (
+	"cmp"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/route"
@@ -30,20 +31,21 @@ type Report struct {
 	Retries, Migrations int
 }
 
-func (x *exchange) report() *Report {
+func (c *Call) report(now time.Time, status int) *Report {
 	r := &Report{
-		ID: x.id, Route: x.pattern, Status: x.status, Served: x.served(),
-		Arrived: x.arrived, Placed: x.placed, FirstToken: x.firstToken, Ended: time.Now(),
-		Request: x.request, Reservation: x.reservation,
-		PromptTokens: x.reader.prompt, CachedTokens: x.reader.cached, OutputTokens: x.reader.outputTokens() + x.carried,
-		Retries: x.retries, Migrations: x.migrations,
+		ID: c.ID, Route: c.route, Status: status, Served: c.served,
+		Arrived: c.Arrived, Placed: c.placed, FirstToken: c.firstToken, Ended: now,
+		Request: c.request, PromptTokens: -1, CachedTokens: -1, Retries: c.retries, Migrations: c.migrations,
 	}
+	if len(c.attempts) == 0 {
+		return r
+	}
+	a := c.attempts[len(c.attempts)-1]
+	r.Reservation, r.Worker = a.Reservation, a.WorkerID()
+	r.PromptTokens, r.CachedTokens, r.OutputTokens = a.usage.Prompt, a.usage.Cached, cmp.Or(c.completedWith, a.usage.Output+a.Carried)
 	if r.PromptTokens >= 0 {
-		r.PromptTokens = max(r.PromptTokens-x.carried, 0)
+		r.PromptTokens = max(r.PromptTokens-a.Carried, 0)
 		r.CachedTokens = min(r.CachedTokens, r.PromptTokens)
-	}
-	if x.worker != nil {
-		r.Worker = x.worker.ID
 	}
 	return r
 }

@@ -1,31 +1,30 @@
-package fleet
+package monitor
 
 import (
 	"cmp"
 	"context"
 	"sync"
-	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/kv"
 )
 
 const (
-	// maxDeafPolls is how many polls in a row may find an event socket unconnected.
+	// maxDisconnectedPolls is how many polls in a row may find an event socket unconnected.
 	// When that holds for every rank, the worker is routed by prediction.
-	maxDeafPolls = 3
+	maxDisconnectedPolls = 3
 	// incidentPolls is how long a lost or undecodable batch counts against a feed's health.
 	incidentPolls = 30
 )
 
-// A feed carries a worker's events into the router. The zero feed has no streams.
+// A feed carries an engine's events to the sink. The zero feed has no streams.
 type feed struct {
-	worker  *Worker
+	monitor *Monitor
 	streams []*engine.Stream
 	stop    context.CancelFunc
 	running sync.WaitGroup
 
-	// Guarded by the fleet's lock.
+	// Guarded by the monitor's lock.
 	live      bool // Events can be expected.
 	blockSize int  // What the events have shown, or 0.
 	eagle     bool
@@ -35,16 +34,16 @@ type feed struct {
 // A streamPast is what earlier polls found of a stream.
 type streamPast struct {
 	engine.StreamStats
-	deafPolls int
+	disconnectedPolls int
 	// The polls for which the last incident of each kind still counts.
 	undecodable, lost int
 }
 
-func (w *Worker) newFeed(sources []engine.EventSource) *feed {
-	f := &feed{worker: w, live: len(sources) > 0, past: make([]streamPast, len(sources))}
+func (m *Monitor) newFeed(sources []engine.EventSource) *feed {
+	f := &feed{monitor: m, live: len(sources) > 0, past: make([]streamPast, len(sources))}
 	for _, source := range sources {
 		f.streams = append(f.streams, engine.NewStream(engine.StreamConfig{
-			Worker: w.route.IndexID(), Source: source, Spec: w.spec, Sink: f, Threads: w.fleet.threads, Log: w.log,
+			Worker: m.config.Worker, Source: source, Spec: m.config.Spec, Sink: f, Threads: m.config.Threads, Log: m.config.Log,
 		}))
 	}
 	return f
@@ -64,43 +63,34 @@ func (f *feed) close() {
 	f.running.Wait()
 }
 
-func (f *feed) Apply(events []kv.Event) { f.worker.route.Apply(time.Now(), events) }
+func (f *feed) Apply(events []kv.Event) { f.monitor.config.Sink.Apply(events) }
 
-func (f *feed) Reset(rank uint32) { f.worker.resetRank(rank) }
-
-// resetRank forgets a rank's blocks. Those in a store are still there, and so are announced again.
-func (w *Worker) resetRank(rank uint32) {
-	w.route.ResetRank(rank)
-	w.store.Resync()
-}
+func (f *feed) Reset(rank uint32) { f.monitor.resetRank(rank) }
 
 func (f *feed) Layout(blockSize int, eagle bool) {
-	f.worker.change(func() { f.blockSize, f.eagle = blockSize, eagle })
+	f.monitor.change(func() { f.blockSize, f.eagle = blockSize, eagle })
 }
 
 // checkFeed switches between events and prediction as the sockets come and go,
 // and keeps the feed's health up to date.
-func (w *Worker) checkFeed() {
-	if f := w.feed; len(f.streams) > 0 {
-		w.change(func() {
-			w.info.Feed = f.examine(&w.info)
-			f.live = len(w.info.Feed.Unreachable) < w.info.Ranks
+func (m *Monitor) checkFeed() {
+	if f := m.feed; len(f.streams) > 0 {
+		m.change(func() {
+			m.info.Feed = f.examine(&m.info)
+			f.live = len(m.info.Feed.Unreachable) < m.info.Ranks
 		})
-	}
-	if relay := w.fleet.Relay; relay != nil {
-		relay.Changed() // Nothing else tells it of a change that routing does not depend on.
 	}
 }
 
-// examine is called at each poll, with the fleet's lock held.
+// examine is called at each poll, with the monitor's lock held.
 func (f *feed) examine(info *engine.Info) engine.FeedHealth {
 	health := engine.FeedHealth{NoReplay: info.Feed.NoReplay}
 	readable := make([]bool, info.Ranks)
 	for i, stream := range f.streams {
 		stats, past := stream.Stats(), &f.past[i]
-		past.deafPolls, past.undecodable, past.lost = past.deafPolls+1, max(past.undecodable-1, 0), max(past.lost-1, 0)
+		past.disconnectedPolls, past.undecodable, past.lost = past.disconnectedPolls+1, max(past.undecodable-1, 0), max(past.lost-1, 0)
 		if stats.Connected {
-			past.deafPolls = 0
+			past.disconnectedPolls = 0
 		}
 		if stats.Undecodable > past.Undecodable || stats.Undecodable > 0 && stats.Batches == 0 {
 			past.undecodable = incidentPolls
@@ -113,7 +103,8 @@ func (f *feed) examine(info *engine.Info) engine.FeedHealth {
 		}
 		past.Undecodable, past.Losses, past.Replays = stats.Undecodable, stats.Losses, stats.Replays
 		health.Undecodable, health.Lost = health.Undecodable || past.undecodable > 0, health.Lost || past.lost > 0
-		if readable[info.Sources[i].Rank] = past.deafPolls < maxDeafPolls; past.deafPolls >= maxDeafPolls {
+		readable[info.Sources[i].Rank] = past.disconnectedPolls < maxDisconnectedPolls
+		if past.disconnectedPolls >= maxDisconnectedPolls {
 			health.Cause = cmp.Or(stats.Problem, "nothing has connected on "+info.Sources[i].Events.String())
 		}
 	}

@@ -1,4 +1,4 @@
-package fleet
+package health
 
 import (
 	"math/rand/v2"
@@ -11,7 +11,7 @@ import (
 // at its own rate, and returns those that were ejected.
 func ejections(seed uint64, rates []float64) (out []int) {
 	random, now := rand.New(rand.NewPCG(seed, 0)), time.Unix(0, 0)
-	tallies := make([]tally, len(rates))
+	stats := make([]failureStats, len(rates))
 	for step := range 1000 {
 		now = now.Add(10 * time.Millisecond)
 		w := random.IntN(len(rates))
@@ -19,17 +19,17 @@ func ejections(seed uint64, rates []float64) (out []int) {
 			continue
 		}
 		failed := step >= 300 && random.Float64() < rates[w]
-		tallies[w].add(now, failed)
-		if !failed || !tallies[w].suspect(now, false) {
+		stats[w].add(now, failed)
+		if !failed || !stats[w].suspect(now, false) {
 			continue
 		}
-		var peers []tally
-		for other, t := range tallies {
+		var peers []failureStats
+		for other, t := range stats {
 			if other != w && !slices.Contains(out, other) {
 				peers = append(peers, t)
 			}
 		}
-		if tallies[w].blamed(now, peers, len(out)) {
+		if stats[w].blamed(now, peers, len(out)) {
 			out = append(out, w)
 		}
 	}

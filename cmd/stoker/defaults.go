@@ -1,0 +1,41 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/alecthomas/kong"
+	"github.com/dustin/go-humanize"
+
+	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/server"
+)
+
+// flagVariables gives the flags' tags the router's defaults, as a person would type them.
+func flagVariables() kong.Vars {
+	d := server.DefaultConfig()
+	duration := func(d time.Duration) string { return strings.Replace(d.String(), "m0s", "m", 1) }
+	size := func(bytes int64) string {
+		return strings.NewReplacer(".0 ", "", " ", "").Replace(humanize.IBytes(uint64(bytes)))
+	}
+	return kong.Vars{
+		"policies": strings.Join(route.Policies(), ","),
+
+		"listen":              d.Listen,
+		"admin":               d.Admin,
+		"policy":              d.Route.Policy,
+		"predicted_ttl":       duration(d.Route.PredictedTTL),
+		"slo_ttft":            duration(d.Route.Objective.TTFT),
+		"slo_itl":             duration(d.Route.Objective.ITL),
+		"prompt_cache":        size(int64(d.Fleet.PromptCacheBytes)),
+		"max_retries":         fmt.Sprint(d.Recovery.MaxRetries),
+		"retry_budget":        fmt.Sprint(d.Recovery.RetryBudget),
+		"max_migrations":      fmt.Sprint(d.Recovery.MaxMigrations),
+		"max_body":            size(d.Proxy.MaxBody),
+		"max_body_memory":     size(d.Proxy.MaxBodyMemory),
+		"stream_idle_timeout": duration(d.Proxy.StreamIdleTimeout),
+		"usage_sample":        fmt.Sprint(d.Proxy.UsageSample),
+		"shutdown_delay":      duration(d.ShutdownDelay),
+	}
+}

@@ -1,0 +1,82 @@
+package dispatch
+
+import (
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+// An Attempt is one worker's try at a request. It holds one reservation, which
+// Finish or Fail releases. After either, its methods do nothing.
+type Attempt struct {
+	Worker      Worker
+	Reservation *route.Reservation
+	// Carried is the number of the reply's tokens that this attempt gets as prompt.
+	Carried int
+
+	call     *Call
+	usage    Usage
+	decoding bool
+	ended    bool
+}
+
+// Usage counts an attempt's tokens so far.
+type Usage struct {
+	// Prompt and Cached are the engine's counts, or -1 until it gives them.
+	Prompt, Cached int
+	// Output is the engine's count, or until it gives one the number of chunks.
+	Output int
+}
+
+// NoUsage is that of a reply which has not begun.
+var NoUsage = Usage{Prompt: -1, Cached: -1}
+
+// WorkerID returns the id of the attempt's worker.
+func (a *Attempt) WorkerID() string { return a.Reservation.Worker.ID() }
+
+// FirstToken marks the end of the prefill. Only a streamed reply with status 200 shows one.
+func (a *Attempt) FirstToken(now time.Time) {
+	if a.decoding || a.ended {
+		return
+	}
+	a.decoding = true
+	a.Reservation.FirstToken(now)
+	if c := a.call; c.firstToken.IsZero() {
+		c.firstToken = now
+		c.dispatcher.config.Meter.FirstToken(now.Sub(c.Arrived))
+	}
+}
+
+// Progress says that the engine has sent something, and how far the reply has come. It takes no lock.
+func (a *Attempt) Progress(now time.Time, usage Usage) {
+	if !a.ended {
+		a.usage = usage
+		a.Reservation.Progress(usage.Output)
+		a.Worker.Heard(now)
+	}
+}
+
+// Finish ends an attempt after which nothing is tried again. Served is false if the
+// client left, or got the engine's refusal of its own mistake. Call it before the client
+// can learn of the end, so that its next turn does not find the worker still counted busy.
+func (a *Attempt) Finish(now time.Time, served bool) {
+	if a.ended {
+		return
+	}
+	a.release(now, served)
+	if !served {
+		return
+	}
+	c := a.call
+	c.served = true
+	for _, s := range c.suspects {
+		s.worker.Failed(now, s.cause)
+	}
+	c.suspects = nil
+	a.Worker.Succeeded(now)
+}
+
+func (a *Attempt) release(now time.Time, served bool) {
+	a.ended = true
+	a.Reservation.Release(now, route.Outcome{Served: served, CachedTokens: max(a.usage.Cached, 0), HasCached: a.usage.Cached >= 0})
+}

@@ -1,0 +1,117 @@
+package dispatch
+
+import (
+	"slices"
+	"time"
+)
+
+// A Fault is the way in which an attempt failed.
+type Fault uint8
+
+// The faults.
+const (
+	// Broken means that the connection or the reply broke off.
+	Broken Fault = iota
+	// Unreachable means that no connection could be made, so the engine saw nothing.
+	Unreachable
+	// Stalled means that the engine sent nothing for too long.
+	Stalled
+	// Errored means that the engine answered with an error of its own, as a status or an event.
+	Errored
+	// Declined means that the engine answered that it would not serve the request now.
+	Declined
+	// Aborted means that the engine ended a stream because it was told to, as at a shutdown.
+	Aborted
+	// Drained means that the router broke the attempt off, at the end of a worker's grace.
+	Drained
+	// Reworded means that the engine did not write a cut word as the last had begun it.
+	// The stream can be continued again from the cut, which happens once at most.
+	Reworded
+	// Hopeless means that no worker would do better: the client has left, the router is out of
+	// sockets, or a continued stream was refused or does not fit what the client has.
+	Hopeless
+)
+
+// A Failure says why an attempt did not bring the whole reply.
+type Failure struct {
+	Fault Fault
+	Cause error
+	// Begun says that the client has some of a stream, and TextBytes is the length of its text over all attempts.
+	Begun     bool
+	TextBytes int
+}
+
+// blame says when a fault counts against the worker.
+type blame uint8
+
+const (
+	never blame = iota
+	atOnce
+	// ifServedElsewhere is for what a bad request causes too. Whose fault it was shows only when another worker serves it.
+	ifServedElsewhere
+)
+
+// A rule says what follows from a fault.
+type rule struct {
+	blame blame
+	// free says that the move counts against neither MaxRetries nor the budget.
+	free bool
+	// answered says that the engine is alive and has said no, so the request never returns to a
+	// worker that has failed it. After other faults it may, as that worker may have restarted since.
+	answered bool
+	reason   string
+}
+
+var rules = [...]rule{
+	Broken:      {blame: atOnce, reason: "broken"},
+	Unreachable: {free: true, reason: "unreachable"},
+	Stalled:     {blame: ifServedElsewhere, reason: "stalled"},
+	Errored:     {blame: ifServedElsewhere, answered: true, reason: "error"},
+	Declined:    {answered: true, reason: "error"},
+	Aborted:     {reason: "broken"},
+	Drained:     {free: true, reason: "broken"},
+	Reworded:    {},
+	Hopeless:    {},
+}
+
+// RetryReasons lists what a Meter may be told.
+var RetryReasons = []string{"unreachable", "broken", "stalled", "error"}
+
+type suspect struct {
+	worker Worker
+	cause  error
+}
+
+// Fail ends the attempt, and holds the failure against the worker if it is the worker's
+// fault. It reports whether another worker might do better. The caller then calls Retry or
+// Continue, or Complete, or GiveUp.
+func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
+	if a.ended {
+		return false
+	}
+	a.release(now, false)
+	c := a.call
+	c.failed, c.failure = a, f
+	switch {
+	case f.Fault == Hopeless:
+		return false
+	case f.Fault == Reworded:
+		return true
+	case f.Fault == Unreachable:
+		a.Worker.Unreachable(now, f.Cause)
+	case rules[f.Fault].blame == atOnce:
+		a.Worker.Failed(now, f.Cause)
+	case rules[f.Fault].blame == ifServedElsewhere:
+		c.suspects = append(c.suspects, suspect{a.Worker, f.Cause})
+	}
+	c.shun(a.WorkerID())
+	return true
+}
+
+// shun puts a worker last in the list to avoid, where it counts most. The router may still hold the old list.
+func (c *Call) shun(worker string) {
+	c.avoid = append(slices.DeleteFunc(slices.Clone(c.avoid), func(id string) bool { return id == worker }), worker)
+}
+
+// Avoided lists the workers that have failed the request. The caller must not change it.
+func (c *Call) Avoided() []string { return c.avoid }

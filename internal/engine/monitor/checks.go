@@ -1,0 +1,70 @@
+package monitor
+
+import (
+	"errors"
+	"net"
+	"syscall"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+)
+
+const (
+	// DefaultInterval is the time between readings of an engine's load.
+	DefaultInterval = time.Second
+	// CheckIntervals is how many of those pass between two health checks.
+	CheckIntervals = 2
+	// CheckTimeout bounds one health check.
+	CheckTimeout = 5 * time.Second
+	// MaxSilence is how long a check may wait with no other sign of life before the engine counts as silent.
+	MaxSilence = 2 * time.Second
+	// maxTimeouts is how many checks in a row must time out to make a fault. A
+	// busy engine answers late; a dead one refuses, or says that it is unhealthy.
+	maxTimeouts = 3
+)
+
+// Checks turns the results of one engine's health checks into its health. It does
+// no I/O and reads no clock, so the simulator runs it too. The zero value is
+// ready for use, by one goroutine at a time.
+type Checks struct {
+	gauge.Health
+	timeouts int
+	alive    bool // There was a sign of life since the check began, or since Waited.
+}
+
+// Begin notes that a check has been sent.
+func (c *Checks) Begin() { c.alive = false }
+
+// SignOfLife notes that the engine has answered something else.
+func (c *Checks) SignOfLife() { c.alive = true }
+
+// Waited notes that the check has taken another MaxSilence.
+func (c *Checks) Waited() { c.Silent, c.alive = !c.alive, false }
+
+// End takes the check's result. The problem is empty if there is no fault.
+func (c *Checks) End(fault gauge.Fault, problem string) {
+	if fault == gauge.Unresponsive {
+		c.timeouts++
+		c.Silent = c.Silent && !c.alive
+		if c.Fault == gauge.NoFault && c.timeouts < maxTimeouts {
+			return
+		}
+	} else {
+		c.timeouts, c.Silent = 0, false
+	}
+	c.Fault, c.Problem = fault, problem
+}
+
+// Classify returns the fault that a failed check or connection stands for, and its text.
+func Classify(err error) (fault gauge.Fault, problem string) {
+	network, isNetwork := errors.AsType[net.Error](err)
+	switch {
+	case err == nil:
+		return gauge.NoFault, ""
+	case errors.Is(err, syscall.ECONNREFUSED):
+		return gauge.Closed, err.Error()
+	case isNetwork && network.Timeout():
+		return gauge.Unresponsive, err.Error()
+	}
+	return gauge.Unhealthy, err.Error()
+}

@@ -1,0 +1,253 @@
+// Package monitor watches one engine: what it serves, whether it is healthy, how
+// loaded it is, and what its cache and its store hold. A router runs one for each
+// worker that it was given directly, and an agent runs one for its own engine.
+package monitor
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/store/follow"
+	"github.com/stoker-llm/stoker/internal/util/pause"
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// predictionBlockSize cuts prompts for an engine that does not say how it does.
+const predictionBlockSize = 16
+
+// A Sink takes what a monitor learns. Its methods are called from several
+// goroutines, but Describe and Health one at a time and in order. They may call
+// Streams and Recheck.
+type Sink interface {
+	// Describe is called before the first sound Health, and then often, changed or not.
+	Describe(Description)
+	// Health is called whenever it has changed.
+	Health(gauge.Health)
+	Load(gauge.Load)
+	// LoadSpeeds gives the tokens a second that the engine's store has measured for its two tiers.
+	LoadSpeeds(host, disk float64)
+	// Apply and Reset are as in engine.Sink.
+	Apply(events []kv.Event)
+	Reset(rank uint32)
+}
+
+// A Description is what an engine serves, and how its cache is followed.
+type Description struct {
+	Info engine.Info
+	// BlockSize and Eagle are those in use, which events may have corrected.
+	BlockSize int
+	Eagle     bool
+	// Events is false when the engine must be routed by prediction alone.
+	Events bool
+}
+
+// Config holds a Monitor's parts. Interval and Threads may be zero.
+type Config struct {
+	Spec   engine.Spec
+	Client *engine.Client
+	Sink   Sink
+	// Worker is the id that the events will carry.
+	Worker   kv.WorkerID
+	Interval time.Duration
+	Threads  *engine.Threads
+	Log      *slog.Logger
+}
+
+// A Monitor is safe for concurrent use.
+type Monitor struct {
+	config  Config
+	checker checker
+	store   *follow.Follower // Nil unless the spec names a store.
+	streams atomic.Pointer[[]*engine.Stream]
+
+	// mu is held during Describe and Health, and so comes before the sink's own locks.
+	mu     sync.Mutex
+	info   engine.Info
+	feed   *feed
+	layout layout // As last described.
+}
+
+// A layout is what an index is keyed by. When it changes, the sink forgets the engine's blocks.
+type layout struct {
+	model            string
+	ranks, blockSize int
+	eagle            bool
+}
+
+// New returns a monitor that does nothing until Run.
+func New(config Config) *Monitor {
+	config.Interval = cmp.Or(config.Interval, DefaultInterval)
+	m := &Monitor{config: config, feed: &feed{}}
+	m.checker = checker{client: config.Client, interval: config.Interval, report: config.Sink.Health, mu: &m.mu, recheck: make(chan struct{}, 1)}
+	m.streams.Store(new([]*engine.Stream))
+	m.store = follow.New(config.Spec, config.Worker, config.Sink.Apply, config.Log)
+	m.store.OnSpeeds(config.Sink.LoadSpeeds)
+	return m
+}
+
+// Run watches the engine, which need not be up yet, until ctx ends. It is called
+// once. When it returns, the sink gets no more calls.
+func (m *Monitor) Run(ctx context.Context) {
+	var store sync.WaitGroup
+	store.Go(func() { m.store.Run(ctx) })
+	defer store.Wait()
+	defer func() { m.feed.close() }()
+
+	first := m.config.Interval / 10
+	for delay := first; ctx.Err() == nil; {
+		info, err := m.probe(ctx)
+		if err == nil {
+			m.adopt(ctx, info)
+			m.follow(ctx, info.Started)
+			delay = first
+		} else if ctx.Err() == nil {
+			m.checker.fail(err)
+			pause.For(ctx, delay)
+			delay = min(2*delay, m.config.Interval)
+		}
+	}
+}
+
+// Recheck has the engine probed afresh, as after a failure to connect to it. It does not wait.
+func (m *Monitor) Recheck() { pause.Wake(m.checker.recheck) }
+
+// Streams describes each of the engine's event sockets.
+func (m *Monitor) Streams() (stats []engine.StreamStats) {
+	for _, stream := range *m.streams.Load() {
+		stats = append(stats, stream.Stats())
+	}
+	return stats
+}
+
+// probe describes an engine that says it is healthy.
+func (m *Monitor) probe(ctx context.Context) (engine.Info, error) {
+	if err := m.checker.ask(ctx); err != nil {
+		return engine.Info{}, err
+	}
+	return m.config.Client.Probe(ctx)
+}
+
+// adopt takes up the engine as the probe found it.
+func (m *Monitor) adopt(ctx context.Context, info engine.Info) {
+	m.mu.Lock()
+	old, next := m.info, m.feed
+	m.mu.Unlock()
+	sameProcess := !info.Started.IsZero() && info.Started.Equal(old.Started)
+	// Streams notice a restart by themselves, and exactly.
+	keep := slices.Equal(info.Sources, old.Sources) && (len(info.Sources) > 0 || sameProcess)
+	if !keep {
+		m.feed.close()
+		for rank := range old.Ranks {
+			m.resetRank(uint32(rank))
+		}
+		next = m.newFeed(info.Sources)
+		m.streams.Store(&next.streams)
+	}
+	m.change(func() { m.info, m.feed = info, next })
+	m.checker.update(func(c *Checks) {
+		c.End(gauge.NoFault, "")
+		if !old.Started.IsZero() && !sameProcess {
+			c.Restarts++
+		}
+	})
+	if !keep {
+		next.start(ctx)
+	}
+	log := m.config.Log
+	log.Info("worker ready", "engine", info.Kind, "model", info.Models[0].ID, "block_size", info.BlockSize, "ranks", info.Ranks, "events", len(info.Sources) > 0)
+	if !slices.Equal(info.Warnings, old.Warnings) {
+		for _, warning := range info.Warnings {
+			log.Warn(warning)
+		}
+	}
+}
+
+// change makes an edit under the lock, and describes the engine anew.
+func (m *Monitor) change(edit func()) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	edit()
+	f := m.feed
+	d := Description{
+		Info: m.info, Events: f.live,
+		BlockSize: cmp.Or(f.blockSize, m.info.BlockSize, predictionBlockSize), Eagle: f.eagle || f.blockSize == 0 && m.info.Eagle,
+	}
+	m.config.Sink.Describe(d)
+	if now := (layout{d.Info.BaseModel(), d.Info.Ranks, d.BlockSize, d.Eagle}); now != m.layout {
+		m.layout = now
+		m.store.Describe(now.model, now.ranks)
+	}
+}
+
+// resetRank forgets a rank's blocks. Those in a store are still there, and so are announced again.
+func (m *Monitor) resetRank(rank uint32) {
+	m.config.Sink.Reset(rank)
+	m.store.Resync()
+}
+
+// follow polls an engine until it must be probed again: it has failed, restarted,
+// or come back from a silence in which it may have restarted.
+func (m *Monitor) follow(ctx context.Context, started time.Time) {
+	ctx, stop := context.WithCancel(ctx)
+	var polls sync.WaitGroup
+	// A health check can take seconds, and must not hold up the readings of load.
+	polls.Go(func() {
+		defer stop()
+		m.pollLoad(ctx, started)
+	})
+	m.pollHealth(ctx)
+	stop()
+	polls.Wait()
+}
+
+func (m *Monitor) pollLoad(ctx context.Context, started time.Time) {
+	for pause.For(ctx, m.config.Interval) {
+		loads, err := m.config.Client.Loads(ctx)
+		if err != nil {
+			m.config.Log.Debug("cannot read the load", "error", err) // The router's own counts still serve.
+		}
+		for _, load := range loads {
+			if !load.Started.IsZero() && !started.IsZero() && !load.Started.Equal(started) {
+				return
+			}
+			m.checker.note((*Checks).SignOfLife)
+			m.config.Sink.Load(load)
+		}
+		m.checkFeed()
+	}
+}
+
+// pollHealth goes on through timeouts, since the load of an engine that is merely busy is worth the most.
+func (m *Monitor) pollHealth(ctx context.Context) {
+	for m.checker.due(ctx) {
+		err := m.checker.wait(ctx)
+		fault, _ := Classify(err)
+		if ctx.Err() != nil || fault == gauge.NoFault && m.checker.fault() != gauge.NoFault {
+			return
+		}
+		m.checker.end(err)
+		switch fault {
+		case gauge.NoFault:
+			m.refreshModels(ctx)
+		case gauge.Unresponsive:
+		default:
+			return
+		}
+	}
+}
+
+// refreshModels picks up adapters that came or went.
+func (m *Monitor) refreshModels(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, CheckTimeout)
+	defer cancel()
+	if models, err := m.config.Client.Models(ctx); err == nil && len(models) > 0 {
+		m.change(func() { m.info.Models = models })
+	}
+}

@@ -1,0 +1,35 @@
+package fleet
+
+import (
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/engine/monitor"
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// Add adds a worker that this router watches itself. Its engine need not be up yet.
+func (f *Fleet) Add(spec engine.Spec) (*Worker, error) {
+	return f.add(spec, func(w *Worker) *monitor.Monitor {
+		return monitor.New(monitor.Config{
+			Spec: spec, Client: w.client, Sink: sink{w}, Worker: w.route.IndexID(), Interval: f.PollInterval, Threads: f.threads, Log: w.log,
+		})
+	})
+}
+
+// A sink takes from a monitor here what the roster takes from an agent's.
+type sink struct{ w *Worker }
+
+func (s sink) Describe(d monitor.Description) { s.w.describe(d) }
+func (s sink) Load(load gauge.Load)           { s.w.route.ReportLoad(time.Now(), load) }
+func (s sink) LoadSpeeds(host, disk float64)  { s.w.route.ReportLoadSpeeds(time.Now(), host, disk) }
+func (s sink) Apply(events []kv.Event)        { s.w.route.Apply(time.Now(), events) }
+func (s sink) Reset(rank uint32)              { s.w.route.ResetRank(rank) }
+
+func (s sink) Health(found gauge.Health) {
+	s.w.Report(found)
+	if found.Fault == gauge.NoFault {
+		s.w.Admit()
+	}
+}

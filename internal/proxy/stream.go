@@ -1,0 +1,142 @@
+package proxy
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"net/http"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/engine/upstream"
+	"github.com/stoker-llm/stoker/internal/proxy/migrate"
+)
+
+// maxHeldEvent is the most of an unfinished event that is held back.
+const maxHeldEvent = 1 << 20
+
+// stream relays the rest of a body as it comes, starting with what buf holds.
+// Of an event stream it sends only whole events, so that an error event or
+// another engine's events can follow whatever the client already has.
+func (r *relay) stream(reply *upstream.Reply, buf *buffer, events bool) *attemptError {
+	out, idle := r.out, r.proxy.StreamIdleTimeout
+	control := http.NewResponseController(out.w)
+	out.sent = max(out.sent, eventsHead)
+	if !events {
+		out.sent = someBytes
+		r.body.drop()
+	}
+	var readMoved, writeMoved time.Time
+	// Moving a deadline costs a timer, so each has an eighth to spare and moves seldom.
+	stale := func(age time.Duration) bool { return idle > 0 && age > idle/8 }
+	var readErr error
+	// The head goes out with the first chunk when they come together.
+	flush := !reply.Ready()
+	for {
+		n := len(buf.data)
+		if events {
+			var e *attemptError
+			if n, e = r.sendable(buf.data, errors.Is(readErr, io.EOF)); e != nil {
+				return e
+			}
+		}
+		if n > 0 {
+			now := time.Now()
+			chunk, e := r.observe(now, buf.data[:n], events)
+			if stale(now.Sub(writeMoved)) {
+				writeMoved = now
+				out.extendDeadline(now)
+			}
+			if _, err := out.w.Write(chunk); err != nil || e != nil && control.Flush() != nil {
+				return r.hungUp()
+			}
+			if e != nil {
+				return e
+			}
+			buf.data = buf.data[:copy(buf.data, buf.data[n:])]
+			flush = true
+		}
+		if readErr != nil {
+			return r.endStream(readErr, events)
+		}
+		if flush && control.Flush() != nil {
+			return r.hungUp()
+		}
+		flush = false
+		// Time spent on a slow client does not count against the engine.
+		if n > 0 && (r.reader.generating || !events) && stale(time.Since(readMoved)) {
+			readMoved = time.Now()
+			reply.SetDeadline(readMoved.Add(idle + idle/8))
+		}
+		readErr = buf.fill(reply)
+		if errors.Is(readErr, io.EOF) && events && reply.Unframed {
+			readErr = io.ErrUnexpectedEOF // Unless the last event has come.
+		}
+	}
+}
+
+// sendable returns how much of an event stream's data may go to the client now.
+func (r *relay) sendable(data []byte, atEnd bool) (int, *attemptError) {
+	n := wholeEvents(data)
+	rest := data[n:]
+	switch {
+	case atEnd && (len(rest) == 0 || !r.owesEnd() || string(bytes.TrimSpace(rest)) == "data: [DONE]"):
+		return len(data), nil
+	case len(rest) <= maxHeldEvent:
+		r.out.torn = r.out.torn && n == 0
+		return n, nil
+	case r.body.stitching():
+		return 0, &attemptError{cause: migrate.ErrDiverged}
+	}
+	r.out.torn = true
+	r.body.drop()
+	return len(data), nil
+}
+
+// owesEnd reports whether a last event is still to come from an engine that always sends one.
+func (r *relay) owesEnd() bool {
+	return !r.reader.ended && r.reader.failure == 0 && r.request.Stream && !r.request.Light && r.worker.Kind().Traits().EndsStreams
+}
+
+// observe tells the attempt how far the reply has come, and returns the part of data that the client gets.
+func (r *relay) observe(now time.Time, data []byte, events bool) (chunk []byte, e *attemptError) {
+	chunk = data
+	sent := r.out.sent
+	if events {
+		chunk, e = r.sift(data)
+		r.noteResponse()
+	} else if r.request.Stream && r.out.status == http.StatusOK {
+		r.reader.generating = true
+	}
+	// Bodies that are kept for migration must leave room for new requests.
+	if r.out.sent != sent && (r.body.transcript == nil || r.proxy.bodyBytes.Load() > r.proxy.MaxBodyMemory/2) {
+		r.body.drop()
+	}
+	if r.reader.generating {
+		r.attempt.FirstToken(now)
+	}
+	r.progress(now)
+	if r.reader.ended && e == nil {
+		r.finish()
+	}
+	return chunk, e
+}
+
+// hungUp notes that the client has left. Clients often do so at the last event.
+func (r *relay) hungUp() *attemptError {
+	if !r.reader.ended {
+		r.out.status = statusHungUp
+	}
+	return nil
+}
+
+func (r *relay) endStream(err error, events bool) *attemptError {
+	r.out.extendDeadline(time.Now())
+	if errors.Is(err, io.EOF) && events && r.owesEnd() {
+		err = io.ErrUnexpectedEOF
+	}
+	if errors.Is(err, io.EOF) || r.reader.ended {
+		return nil
+	}
+	_ = r.out.flush() // The next attempt may take a while. If this fails, the context ends.
+	return &attemptError{cause: err}
+}
