@@ -36,6 +36,7 @@ func flagVariables() kong.Vars {
 		"max_body_memory":     size(d.Proxy.MaxBodyMemory),
 		"stream_idle_timeout": duration(d.Proxy.StreamIdleTimeout),
 		"usage_sample":        fmt.Sprint(d.Proxy.UsageSample),
+		"bus_fleet":           d.Bus.Fleet,
 		"shutdown_delay":      duration(d.ShutdownDelay),
 	}
 }

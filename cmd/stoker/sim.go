@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -40,6 +41,9 @@ type simCommand struct {
 	RouterLag    time.Duration `default:"1ms" help:"Time for one router's message to reach the others."`
 	Sharing      bool          `default:"true" negatable:"" help:"Routers tell each other of their requests, as on a bus."`
 	Shed         bool          `help:"Routers refuse requests that cannot meet the objective, as live ones do."`
+	ClosedLoop   bool          `help:"Send no turn of a conversation before the reply to its last turn has ended. Later turns slip with it."`
+	Startup      time.Duration `default:"120s" help:"How long a new worker takes to become ready. It starts empty."`
+	Roll         bool          `help:"Replace the workers one at a time, from a quarter of the way through the trace. Each new one is ready before an old one drains."`
 	ExactMisses  bool          `help:"Keep every block in the miss account's history, in place of a router's sample."`
 	Find         string        `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput."`
 	Goodput      float64       `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
@@ -94,6 +98,9 @@ func (c *simCommand) Run(ctx context.Context) error {
 	if c.Find != "" {
 		c.addSizings(result, sizings)
 	}
+	if c.ClosedLoop || c.Roll {
+		c.addThroughput(result, sizings)
+	}
 	return c.Output.Write(os.Stdout, result)
 }
 
@@ -113,6 +120,7 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 		EventLag: c.EventLag, PredictedTTL: c.PredictedTTL, NoEvents: !c.Events, NoStream: !c.Stream,
 		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
 		Routers: c.Routers, RouterLag: c.RouterLag, NoSharing: !c.Sharing,
+		ClosedLoop: c.ClosedLoop, Startup: c.Startup, Roll: c.Roll,
 		Seed: c.Load.Seed, Objective: c.Output.Objective, Shed: c.Shed, History: misses.Live,
 	}
 	if c.ExactMisses {
@@ -130,6 +138,18 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 		configs[i] = config
 	}
 	return configs, nil
+}
+
+// addThroughput says what each policy served and what that cost, which differ only in a closed loop or a roll.
+func (c *simCommand) addThroughput(result *report.Report, sizings []sim.Sizing) {
+	for _, s := range sizings {
+		run := s.Run
+		note := fmt.Sprintf("%s served %s turns an hour, in %.2f worker-hours.", run.Policy, humanize.Comma(int64(run.TurnsPerHour+0.5)), run.WorkerHours)
+		if c.Roll {
+			note += fmt.Sprintf(" By the end, %d of %d workers had been replaced.", run.Replaced, cmp.Or(s.Workers, c.Workers))
+		}
+		result.Notes = append(result.Notes, note)
+	}
 }
 
 // addSizings puts the answer for each policy into the report.

@@ -57,7 +57,7 @@ func Open(cfg Config, name string, log *slog.Logger) (*Bus, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := &Bus{prefix: "stoker." + cmp.Or(cfg.Fleet, "default") + ".", log: log, warned: map[string]time.Time{}}
+	b := &Bus{prefix: "stoker." + cmp.Or(cfg.Fleet, DefaultFleet) + ".", log: log, warned: map[string]time.Time{}}
 	options := append(b.options(), nats.Name(name))
 	if cfg.Listen != "" {
 		var join []nats.Option

@@ -14,10 +14,13 @@ import (
 	"sync/atomic"
 )
 
+// DefaultFleet is the name of a fleet that was given none.
+const DefaultFleet = "default"
+
 // Config says how to reach the bus. Its tags make it a set of command-line flags.
 type Config struct {
 	URL   string `name:"bus" placeholder:"URL" help:"NATS servers to join, separated by commas: nats://[USER:PASSWORD@]HOST:PORT, or tls:// to insist on TLS."`
-	Fleet string `name:"bus-fleet" default:"default" placeholder:"NAME" help:"Name that keeps this fleet apart from others on the same bus."`
+	Fleet string `name:"bus-fleet" default:"${bus_fleet}" placeholder:"NAME" help:"Name that keeps this fleet apart from others on the same bus."`
 	Creds string `name:"bus-creds" placeholder:"FILE" help:"NATS credentials file."`
 	CA    string `name:"bus-ca" placeholder:"FILE" help:"Certificates that the other end of a bus connection must be signed by."`
 	Cert  string `name:"bus-cert" placeholder:"FILE" help:"Certificate to present on the bus."`

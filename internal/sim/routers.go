@@ -2,9 +2,13 @@ package sim
 
 import (
 	"bytes"
+	"log/slog"
 	"math/rand/v2"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/dispatch"
+	"github.com/stoker-llm/stoker/internal/engine/monitor"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/route/replica"
 	"github.com/stoker-llm/stoker/internal/sim/model"
@@ -15,25 +19,35 @@ const maxRouters = 64
 // A router is one of those that stand before the fleet.
 type router struct {
 	*route.Router
-	tick    time.Duration
-	replica *replica.Replica // Nil unless it shares.
+	dispatcher *dispatch.Dispatcher
+	replica    *replica.Replica // Nil unless it shares.
+	board      health.Board
+	views      []*view
+	tick       time.Duration
 }
 
-// submit returns the request's answer, unless it has to wait for ready.
-func (r *router) submit(now time.Time, req *route.Request, ready func(*route.Reservation, error)) (res *route.Reservation, waits bool, err error) {
-	if r.replica != nil && r.replica.Hold(now, req, ready) != nil {
-		return nil, true, nil
+// Roomiest and Expects make a router its own dispatch.Catalog.
+func (r *router) Roomiest(string) (id string) {
+	most := 0
+	for _, v := range r.views {
+		if tokens := v.worker.settings.CacheTokens; v.State() == health.Ready && tokens > most {
+			id, most = v.worker.id, tokens
+		}
 	}
-	res, waiter, err := r.Submit(now, req, ready)
-	return res, waiter != nil, err
+	return id
 }
 
-func (r *router) runTick(now time.Time) time.Time {
-	if r.replica != nil {
-		return r.replica.Tick(now)
-	}
-	return r.Tick(now)
-}
+func (r *router) Expects(time.Time, string) bool { return true }
+
+// A run is summed up from its samples, so its routers need neither a log nor a meter.
+var silent = slog.New(slog.DiscardHandler)
+
+type noMeter struct{}
+
+func (noMeter) FirstToken(time.Duration) {}
+func (noMeter) Retried(string)           {}
+func (noMeter) RetryRefused()            {}
+func (noMeter) Migrated(bool)            {}
 
 // A tier is all the routers, and the bus between them.
 type tier struct {
@@ -41,6 +55,11 @@ type tier struct {
 	balancer *rand.Rand
 	news     line[*router] // Those with something to say.
 	messages line[[]byte]
+
+	woken   []*request // Those that have had their answer from a queue, and not yet taken it.
+	placing bool
+	// observe, if a test sets it, gets the report of every request.
+	observe func(*dispatch.Report)
 }
 
 func (s *simulation) startRouters() error {
@@ -52,27 +71,14 @@ func (s *simulation) startRouters() error {
 		if err != nil {
 			return err
 		}
-		r := &router{Router: own, tick: model.Never}
+		r := &router{Router: own, tick: model.Never, board: health.Board{Interval: monitor.DefaultInterval, FrozenTimeout: s.idleTimeout()}}
 		if s.Routers > 1 && !s.NoSharing {
 			r.replica = replica.New(own, i+1, func() { s.news.push(s.now, r) })
 		}
+		r.dispatcher = dispatch.New(dispatch.Config{Router: own, Replica: r.replica, Catalog: r, Limits: dispatch.DefaultLimits, Meter: noMeter{}, Log: silent})
 		s.routers = append(s.routers, r)
 	}
 	return nil
-}
-
-// addWorker adds a worker to every router. All give it the same IndexID, as they
-// add their workers in the same order.
-func (s *simulation) addWorker(config route.WorkerConfig) (views []*route.Worker, err error) {
-	for _, r := range s.routers {
-		view, err := r.Add(config)
-		if err != nil {
-			return nil, err
-		}
-		view.SetRoutable(true)
-		views = append(views, view)
-	}
-	return views, nil
 }
 
 // anyRouter stands for a load balancer that knows nothing of conversations.
@@ -84,7 +90,7 @@ func (s *simulation) tickRouters(queued *router) {
 	for _, r := range s.routers {
 		if r == queued || r.tick <= s.now {
 			r.tick = model.Never
-			if next := r.runTick(s.clock()); !next.IsZero() {
+			if next := r.dispatcher.Tick(s.clock()); !next.IsZero() {
 				r.tick = next.Sub(epoch)
 			}
 		}

@@ -35,9 +35,11 @@ func TestJSON(t *testing.T) {
 	if err := r.WriteJSON(&text); err != nil {
 		t.Fatal(err)
 	}
+	// The last of the 100 that are served ends at 10.191 s.
 	const expected = `{"workers":3,"runs":[{"policy":"a","requests":125,"errors":25,"hit_rate":0.25,
 		"ttft_ms":{"mean":50.5,"p50":50,"p90":90,"p99":99},"e2e_ms":{"mean":250.5,"p50":156,"p90":200,"p99":1181},
-		"itl_ms":{"mean":20,"p50":10,"p90":10,"p99":110},"goodput":0.36,"requests_per_s":10,"simulated":false}]}`
+		"itl_ms":{"mean":20,"p50":10,"p90":10,"p99":110},"goodput":0.36,"requests_per_s":10,
+		"turns_per_hour":35325.28701795702,"simulated":false}]}`
 	var got, want any
 	if json.Unmarshal([]byte(text.String()), &got) != nil || json.Unmarshal([]byte(expected), &want) != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %s", text.String())

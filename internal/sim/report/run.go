@@ -65,6 +65,12 @@ type Run struct {
 	Goodput  float64 `json:"goodput"`
 	// Rate is the offered load in requests a second, or 0 if all came at once.
 	Rate float64 `json:"requests_per_s"`
+	// TurnsPerHour is the requests that were served, over the time until the last of them ended.
+	TurnsPerHour float64 `json:"turns_per_hour"`
+	// WorkerHours sums the time for which each worker was there, starting and draining too. Only a simulation knows it.
+	WorkerHours float64 `json:"worker_hours,omitzero"`
+	// Replaced counts the workers that a simulated roll had replaced by the end.
+	Replaced int `json:"-"`
 	// Simulated is for the caller to set when the engines were not real ones.
 	Simulated bool `json:"simulated"`
 	// Misses is for the caller to set when it has the router's miss account.
@@ -80,13 +86,14 @@ func Summarize(policy string, samples []Sample, objective Objective) Run {
 	run := Run{Policy: policy, Requests: len(samples), objective: objective, samples: samples}
 	var prompt, cached, good int
 	var ttft, e2e, itl []time.Duration
-	first, last := time.Duration(math.MaxInt64), time.Duration(0)
+	first, last, end := time.Duration(math.MaxInt64), time.Duration(0), time.Duration(0)
 	for _, s := range samples {
 		first, last = min(first, s.Arrival), max(last, s.Arrival)
 		if s.Failed {
 			run.Errors++
 			continue
 		}
+		end = max(end, s.Arrival+s.E2E)
 		prompt, cached = prompt+s.PromptTokens, cached+s.CachedTokens
 		ttft, e2e = append(ttft, s.TTFT), append(e2e, s.E2E)
 		if s.OutputTokens > 1 {
@@ -98,6 +105,9 @@ func Summarize(policy string, samples []Sample, objective Objective) Run {
 	}
 	run.HitRate, run.Goodput = share(cached, prompt), share(good, len(samples))
 	run.TTFT, run.E2E, run.ITL = latency(ttft), latency(e2e), latency(itl)
+	if end > first {
+		run.TurnsPerHour = float64(len(e2e)) / (end - first).Hours()
+	}
 	if last > first {
 		run.Rate = float64(len(samples)-1) / (last - first).Seconds()
 	}

@@ -1,0 +1,163 @@
+package sim
+
+import (
+	"container/heap"
+	"slices"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/dispatch"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/engine/monitor"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
+	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/sim/model"
+)
+
+// A view is one router's record of a worker. It does for the health rules what a fleet.Worker does.
+type view struct {
+	*health.Worker
+	simulation *simulation
+	worker     *worker
+	route      *route.Worker
+	attempts   []*attempt // The router's open connections to the engine.
+
+	upkeepAt   time.Duration
+	redialling bool
+	left       bool
+}
+
+// enlist makes a worker whose engine has started ready on every router.
+func (s *simulation) enlist(w *worker) {
+	heap.Push(&s.agenda, w)
+	models, capacity := []string{modelName}, w.settings.CacheTokens
+	for _, r := range s.routers {
+		v := &view{simulation: s, worker: w, upkeepAt: model.Never}
+		var err error
+		v.route, err = r.Add(route.WorkerConfig{
+			ID: w.id, Models: models, Space: s.space, CapacityTokens: capacity, MaxContext: capacity, Events: !s.NoEvents, Owner: v,
+		})
+		if err != nil {
+			panic("sim: " + err.Error()) // No number is used twice.
+		}
+		v.Worker = r.board.Add(v.route, silent)
+		v.SetModels(models)
+		v.Admit(s.clock())
+		w.views, r.views = append(w.views, v), append(r.views, v)
+	}
+}
+
+func (v *view) Failed(now time.Time, cause error) {
+	v.Worker.Failed(now, cause)
+	v.upkeepBy(v.simulation.now)
+}
+
+func (v *view) Unreachable(now time.Time, cause error) {
+	v.Dialled(now, gauge.Closed, cause.Error())
+	v.upkeepBy(v.simulation.now)
+	if !v.redialling {
+		v.redial()
+	}
+}
+
+func (v *view) redial() {
+	s := v.simulation
+	v.redialling = true
+	s.after(monitor.DefaultInterval, func() {
+		if v.worker.closed && !v.left {
+			v.redial()
+			return
+		}
+		v.redialling = false
+		v.Dialled(s.clock(), gauge.NoFault, "")
+		v.upkeepBy(s.now)
+	})
+}
+
+// upkeepBy has the health rules given the time no later than due.
+func (v *view) upkeepBy(due time.Duration) {
+	if due >= v.upkeepAt || v.left {
+		return
+	}
+	v.upkeepAt = due
+	v.simulation.at(due, func() {
+		if v.upkeepAt == due {
+			v.upkeepAt = model.Never
+			v.upkeep()
+		}
+	})
+}
+
+func (v *view) upkeep() {
+	s, w := v.simulation, v.worker
+	duty, next := v.Tick(s.clock())
+	if !next.IsZero() {
+		v.upkeepBy(next.Sub(epoch))
+	}
+	switch duty {
+	case health.Sweep:
+		for _, a := range slices.Clone(v.attempts) {
+			if a.quiet && (w.frozen() || !a.streaming) {
+				s.fail(a, dispatch.Failure{Fault: dispatch.Stalled, Cause: errStalled})
+			}
+			a.quiet = true
+		}
+	case health.BreakOff:
+		for _, a := range slices.Clone(v.attempts) {
+			s.fail(a, dispatch.Failure{Fault: dispatch.Drained, Cause: errDrained})
+		}
+	case health.Leave:
+		v.left = true
+		if !slices.ContainsFunc(w.views, func(other *view) bool { return !other.left }) {
+			s.retire(w)
+		}
+	}
+}
+
+// watch runs the monitor's health checks, from the next that is due until the engine passes
+// one. Those of a sound engine would change nothing, and are left out. The routers' checks are in step.
+func (s *simulation) watch(w *worker) {
+	if !w.checking {
+		const period = monitor.CheckIntervals * monitor.DefaultInterval
+		w.checking = true
+		s.at(s.now.Truncate(period)+period, func() {
+			w.checks.Begin()
+			s.awaitCheck(w, 0)
+		})
+	}
+}
+
+// awaitCheck looks at a health check that was sent so long ago.
+func (s *simulation) awaitCheck(w *worker, waited time.Duration) {
+	checks := &w.checks
+	switch {
+	case w.engine == nil && !w.closed: // It has left.
+		return
+	case w.closed:
+		checks.End(gauge.Closed, errRefused.Error())
+	case !w.frozen():
+		checks.End(gauge.NoFault, "")
+		checks.Restarts = w.restarts
+	case waited >= monitor.CheckTimeout:
+		checks.End(gauge.Unresponsive, errStalled.Error())
+	default:
+		if waited > 0 {
+			checks.Waited()
+		}
+		wait := min(monitor.MaxSilence, monitor.CheckTimeout-waited)
+		s.after(wait, func() { s.awaitCheck(w, waited+wait) })
+		s.reportHealth(w)
+		return
+	}
+	s.reportHealth(w)
+	w.checking = false
+	if w.closed || w.frozen() {
+		s.watch(w)
+	}
+}
+
+func (s *simulation) reportHealth(w *worker) {
+	for _, v := range w.views {
+		v.Report(s.clock(), w.checks.Health)
+		v.upkeepBy(s.now)
+	}
+}
