@@ -18,6 +18,7 @@ type Observer interface {
 	// Reserved returns the id for the later calls, or 0 to have none.
 	Reserved(req *Request, worker string, rank uint32) (id uint64)
 	FirstToken(id uint64)
+	// Released is given the OutputTokens of one choice, so a Mirror needs no Choices.
 	Released(id uint64, outcome Outcome)
 }
 
@@ -80,9 +81,6 @@ func (res *Reservation) announceRelease(outcome Outcome) {
 			}
 		}
 	} else if res.sharedAs != 0 {
-		if outcome.OutputTokens <= 0 {
-			outcome.OutputTokens = int(res.output.Load())
-		}
 		res.Worker.router.observer.Released(res.sharedAs, outcome)
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/route/speed"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -335,6 +336,40 @@ func TestFloorNeverExceedsCost(t *testing.T) {
 		for _, target := range c.targets {
 			if cost, _ := c.cost(target); c.floor(target) > cost*(1+1e-9) {
 				t.Fatalf("step %d: the floor is %v and the cost %v", i, c.floor(target), cost)
+			}
+		}
+	}
+}
+
+func TestChoicesAtOnePaceTeachTheSame(t *testing.T) {
+	type lesson struct {
+		seconds  speed.Usage
+		crowding crowding
+		output   float64
+	}
+	for _, stream := range []bool{true, false} {
+		for _, usage := range []bool{true, false} {
+			teach := func(choices int) lesson {
+				f := newFleetWith(t, Config{Objective: Objective{ITL: time.Second}}, 1, noEvents)
+				for i := range 50 {
+					req := ask(text(i, 1600))
+					req.Stream, req.Choices = stream, choices
+					res, outcome := f.mustReserve(req), Outcome{Served: true}
+					f.prefill(res, 10_000)
+					f.pass(2 * time.Second)
+					if tokens := 61 * max(choices, 1); usage {
+						outcome.OutputTokens = tokens
+					} else {
+						res.Progress(tokens)
+					}
+					res.Release(f.clock, outcome)
+				}
+				near(t, "decode", f.w[0].Status().DecodeTokensPerSecond, 30)
+				s := f.w[0].space
+				return lesson{s.speed.Seconds, s.crowding, s.traffic.outputTokens}
+			}
+			for _, choices := range []int{0, 8} {
+				equal(t, fmt.Sprintf("%d choices, stream %v, usage %v", choices, stream, usage), teach(choices), teach(1))
 			}
 		}
 	}

@@ -36,8 +36,11 @@ type Request struct {
 	// Prompts has one entry for each Space that serves Model. A worker whose
 	// Space has none is judged by its load alone.
 	Prompts []Prompt
-	// MaxTokens is the client's limit on the output, or 0.
+	// MaxTokens is the client's limit on the output of each choice, or 0.
 	MaxTokens int
+	// Choices is the number of replies that the engine decodes side by side,
+	// which the API calls n. Zero means 1.
+	Choices int
 	// Stream promises a call to FirstToken.
 	Stream bool
 	// Light marks a request that generates nothing. It counts as load, but it
@@ -65,7 +68,7 @@ type Request struct {
 type Outcome struct {
 	// Served is false when the request failed, was refused or was cancelled.
 	Served bool
-	// OutputTokens is the length of the reply, or 0 to go by Progress.
+	// OutputTokens counts the tokens of all choices, or is 0 to go by Progress.
 	OutputTokens int
 	// CachedTokens is the engine's count of prompt tokens that it did not
 	// compute. HasCached says that the reply gave one.

@@ -35,6 +35,7 @@ type Reservation struct {
 	target        *target
 	space         *space // The target's, when it was reserved.
 	prompt        Prompt
+	choices       int
 	stream, light bool
 	released      bool
 	sentAt        float64
@@ -57,7 +58,8 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 		ElsewhereTokens: min(c.longest.besides(t), s.prompt.Tokens),
 		Blind:           t.blind(),
 
-		target: t, space: s, prompt: s.prompt, stream: c.req.Stream, light: c.req.Light, sentAt: r.now, contextBefore: t.contextSeconds,
+		target: t, space: s, prompt: s.prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light,
+		sentAt: r.now, contextBefore: t.contextSeconds,
 	}
 	if !res.light {
 		res.running = s.running.Record(t.source, res.prompt.Hashes)
@@ -101,7 +103,7 @@ func (res *Reservation) FirstToken(now time.Time) {
 	r.serveAndUnlock()
 }
 
-// Progress records how many tokens the reply has so far. It takes no lock.
+// Progress records how many tokens all choices have so far. It takes no lock.
 func (res *Reservation) Progress(tokens int) {
 	if res != nil {
 		res.output.Store(int64(tokens))
@@ -125,13 +127,11 @@ func (res *Reservation) release(outcome Outcome) {
 		return
 	}
 	res.released = true
+	outcome.OutputTokens = res.tokensPerChoice(outcome)
 	res.learnCrowding(outcome)
 	res.announceRelease(outcome)
 	t.count(-1)
 	if !res.light {
-		if outcome.OutputTokens <= 0 {
-			outcome.OutputTokens = int(res.output.Load())
-		}
 		if outcome.Served {
 			res.learnFromReply(outcome)
 		}
@@ -140,6 +140,19 @@ func (res *Reservation) release(outcome Outcome) {
 		res.space.running.Drop(res.running)
 		t.addContext(-res.PromptTokens)
 	}
+}
+
+// tokensPerChoice returns the mean length of the reply's choices, rounded up. A
+// decoding step adds a token to each, so this is the length that all learning goes by.
+func (res *Reservation) tokensPerChoice(outcome Outcome) int {
+	tokens := outcome.OutputTokens
+	if tokens <= 0 {
+		tokens = int(res.output.Load())
+	}
+	if tokens <= 0 {
+		return 0
+	}
+	return (tokens-1)/res.choices + 1
 }
 
 // learnFromReply learns the decoding speed from a reply whose prefill was seen

@@ -1,7 +1,6 @@
 package route
 
 import (
-	"cmp"
 	"math"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
@@ -46,7 +45,7 @@ func (c *crowding) ask(maxTokens int) {
 // learnCrowding takes in the pace of a reply that has ended, and is still counted in flight.
 func (res *Reservation) learnCrowding(outcome Outcome) {
 	r, t := res.Worker.router, res.target
-	steps := float64(cmp.Or(max(outcome.OutputTokens, 0), int(res.output.Load())) - 1)
+	steps := float64(outcome.OutputTokens - 1)
 	if r.config.Objective.ITL <= 0 || !outcome.Served || res.light || steps < 1 {
 		return
 	}

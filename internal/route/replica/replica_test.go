@@ -396,3 +396,32 @@ func BenchmarkRequest(b *testing.B) {
 		})
 	}
 }
+
+func TestChoicesTeachEveryRouterTheSameSpeed(t *testing.T) {
+	teach := func(choices int) (own, mirrored float64) {
+		w := newWorld(t, 2, 1)
+		for i := range uint64(30) {
+			req := request(i)
+			req.Choices = choices
+			c := w.submit(w.nodes[0], req)
+			w.settle()
+			w.pass(400 * time.Millisecond)
+			c.FirstToken(w.now)
+			w.settle()
+			w.pass(2 * time.Second)
+			outcome := route.Outcome{Served: true}
+			if i%2 == 0 {
+				outcome.OutputTokens = 61 * choices
+			} else {
+				c.Progress(61 * choices)
+			}
+			c.Release(w.now, outcome)
+			w.settle()
+		}
+		return w.nodes[0].workers[0].Status().DecodeTokensPerSecond, w.nodes[1].workers[0].Status().DecodeTokensPerSecond
+	}
+	want, _ := teach(1)
+	if own, mirrored := teach(8); want < 27 || want > 33 || own != want || mirrored != want {
+		t.Errorf("at 30 steps a second, one choice taught %v, and eight taught %v here and %v to the peer", want, own, mirrored)
+	}
+}
