@@ -116,7 +116,7 @@ func (res *Reservation) unwatch() {
 
 // storedNow returns the blocks of the prompt that events place on the target.
 func (res *Reservation) storedNow() int {
-	return res.space.index.Overlap(res.target.source, res.prompt.Hashes[:res.prompt.Exact]).Device
+	return res.space.index.Overlap(res.target.indexed(), res.prompt.Hashes[:res.prompt.Exact]).Device
 }
 
 // checkStored asks the index how much of a watched prompt has been stored. When

@@ -3,6 +3,11 @@
 // It does no I/O, reads no clock and starts no goroutine: the proxy and the
 // simulator pass in the time and what they saw. Inside the package, times are
 // seconds since the first call.
+//
+// Locks are taken in this order: one Worker.feed, Router.mu, and then either the
+// indexes' locks or an Observer's. A decision holds Router.mu and never takes a
+// feed. A Waiter's ready function is called with none of them held. Package
+// replica takes Replica.mu before all of these.
 package route
 
 import (
@@ -19,6 +24,9 @@ import (
 
 // defaultMaxQueue bounds the requests, and so the bodies, that wait in the router.
 const defaultMaxQueue = 4096
+
+// defaultMaxIndexBlocks is package index's default, which ReplaceRank has to know.
+const defaultMaxIndexBlocks = 1 << 25
 
 // A Config sets up a Router. Zero values are defaults, except for PredictedTTL.
 type Config struct {
@@ -63,6 +71,7 @@ type Router struct {
 func New(config Config) (*Router, error) {
 	config.Policy = cmp.Or(config.Policy, policies[0].name)
 	config.MaxQueue = cmp.Or(config.MaxQueue, defaultMaxQueue)
+	config.MaxIndexBlocks = cmp.Or(config.MaxIndexBlocks, defaultMaxIndexBlocks)
 	i := slices.IndexFunc(policies, func(p policy) bool { return p.name == config.Policy })
 	switch {
 	case i < 0:

@@ -262,6 +262,8 @@ func useAtRandom(f *fleet, seed uint64, advance func(millis int) time.Time) {
 			config.Ranks, config.Slots, config.Events, config.Space.Eagle = random.IntN(3), random.IntN(3), n%2 == 0, random.IntN(5) == 0
 			w.Update(config)
 			w.ResetRank(uint32(random.IntN(9)))
+			rank := uint32(random.IntN(3))
+			w.ReplaceRank(rank, snapshot(w, rank, 0, random.IntN(4)))
 		default:
 			f.Tick(now)
 			e, _ := f.Peek(now, req)

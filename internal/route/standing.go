@@ -23,12 +23,12 @@ func (w *Worker) SetRoutable(routable bool) { w.SetStanding(Standing{Routable: r
 
 // SetStanding is SetRoutable with more to choose from.
 func (w *Worker) SetStanding(standing Standing) {
-	w.change(func() {
-		if w.standing != standing {
-			w.standing = standing
-			w.stalePools()
-		}
-	})
+	w.router.mu.Lock()
+	defer w.router.serveAndUnlock()
+	if !w.removed && w.standing != standing {
+		w.standing = standing
+		w.stalePools()
+	}
 }
 
 func (w *Worker) stalePools() {

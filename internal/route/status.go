@@ -32,8 +32,8 @@ func (w *Worker) Status() WorkerStatus {
 	const typicalPrompt = 4096
 	for _, t := range w.ranks {
 		status.Foreign += t.foreign
-		status.IndexedBlocks += w.space.index.Blocks(t.source)
-		host, disk := w.space.index.Offloaded(t.source)
+		status.IndexedBlocks += w.space.index.Blocks(t.indexed())
+		host, disk := w.space.index.Offloaded(t.indexed())
 		status.HostBlocks, status.DiskBlocks = status.HostBlocks+host, status.DiskBlocks+disk
 		status.PredictedBlocks += w.space.predictions.Blocks(t.source)
 		switch {

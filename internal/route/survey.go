@@ -162,7 +162,8 @@ func (c *choice) match(s *space) {
 	c.matches = s.index.Match(c.matches[:0], hashes[:s.prompt.Exact])
 	for i := range c.matches {
 		m := &c.matches[i]
-		if t := r.target(m.Source); t != nil {
+		// The index also has blocks that are on their way in or out.
+		if t := r.target(m.Source); t != nil && t.indexID == m.Worker && t.space == s {
 			t.device, t.host, t.disk = int32(m.Device), int32(m.Host), int32(m.Disk)
 			c.longest.note(t, (m.Device+m.Host+m.Disk)*s.key.BlockSize)
 		}
@@ -188,7 +189,7 @@ type slot struct {
 
 // target returns the target that an index entry belongs to, or nil.
 func (r *Router) target(source kv.Source) *target {
-	if i := uint32(source.Worker); int(i) < len(r.slots) && r.slots[i].id == source.Worker {
+	if i := uint32(source.Worker); int(i) < len(r.slots) && r.slots[i].id == source.Worker&^bufferBit {
 		if source.Rank == 0 {
 			return r.slots[i].first
 		} else if ranks := r.slots[i].ranks; int(source.Rank) < len(ranks) {

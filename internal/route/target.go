@@ -19,7 +19,8 @@ const (
 // A target is one rank of a worker: one cache and one batch. A decision reads
 // every target, so the fields that it needs come first, in few cache lines.
 type target struct {
-	space *space
+	space   *space
+	indexID kv.WorkerID // See bufferBit. It changes with both the worker's feed and the router's lock held.
 	overlap
 	planned float64 // Scratch: seconds of prefill that the queue means to send.
 
@@ -52,11 +53,11 @@ type target struct {
 	shared int // Scratch: blocks of the prompt that running requests hold.
 	loads  loadSpeeds
 	worker *Worker
-	source kv.Source
+	source kv.Source // Names it in the predictions.
 }
 
 func newTarget(w *Worker, rank uint32) *target {
-	t := &target{worker: w, source: kv.Source{Worker: w.indexID, Rank: rank}}
+	t := &target{worker: w, indexID: w.indexID, source: kv.Source{Worker: w.indexID, Rank: rank}}
 	t.reportTimer.fire = func() { t.foreign, t.foreignWaiting, t.foreignHeld, t.engineRoom = 0, 0, 0, 0 }
 	t.prefillTimer.fire = t.prefillDue
 	return t
@@ -76,11 +77,9 @@ func (t *target) configure() {
 	t.boundPredictions()
 }
 
-// forget empties the router's picture of the target's cache.
-func (t *target) forget() {
-	t.space.index.RemoveRank(t.source)
-	t.space.predictions.RemoveRank(t.source)
-	t.boundPredictions()
+// resetPredictions withdraws the target's predictions, and stops waiting for their events.
+func (t *target) resetPredictions() {
+	t.dropPredictions()
 	t.missRun = missRun{}
 	for len(t.watched) > 0 {
 		t.watched[len(t.watched)-1].unwatch()

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
@@ -32,10 +33,11 @@ type Worker struct {
 	router  *Router
 	id      string
 	indexID kv.WorkerID
+	owner   atomic.Pointer[any]
 
-	// feed is held for reading while events enter the index, which happens
-	// outside the router's lock. It is taken before that lock. The fields
-	// below change only with both held.
+	// feed is held for reading while events enter the index, and for writing
+	// while whole ranks enter or leave it. No decision takes it. The fields
+	// below change only with both it and the router's lock held.
 	feed    sync.RWMutex
 	config  WorkerConfig
 	space   *space
@@ -75,90 +77,54 @@ func (w *Worker) ID() string { return w.id }
 // IndexID returns the id that the worker's events must carry.
 func (w *Worker) IndexID() kv.WorkerID { return w.indexID }
 
-// Owner returns the Owner of the worker's latest configuration.
-func (w *Worker) Owner() any {
-	w.feed.RLock()
-	defer w.feed.RUnlock()
-	return w.config.Owner
-}
+// Owner returns the Owner of the worker's latest configuration. It takes no lock.
+func (w *Worker) Owner() any { return *w.owner.Load() }
 
 // Update replaces the worker's configuration, except for its ID. A new Space
 // forgets the worker's blocks.
 func (w *Worker) Update(config WorkerConfig) {
-	w.change(func() { w.configure(config) })
+	w.change(func() {
+		s, ranks := w.space, slices.Clone(w.ranks)
+		w.router.mu.Lock()
+		w.configure(config)
+		w.router.mu.Unlock()
+		if w.space != s {
+			s.removeBlocks(w)
+			return
+		}
+		for _, t := range ranks[min(len(w.ranks), len(ranks)):] {
+			s.index.RemoveRank(t.indexed())
+		}
+	})
 }
 
 // Remove forgets the worker and its blocks, and frees its id.
 func (w *Worker) Remove() {
 	w.change(func() {
 		r := w.router
+		r.mu.Lock()
 		w.setModels(nil)
-		for _, t := range w.ranks {
-			t.forget()
-		}
 		w.leaveSpace()
 		delete(r.workers, w.id)
 		r.slots[uint32(w.indexID)] = slot{}
 		r.timers.stop(&w.slowStart.end)
 		w.removed, w.standing = true, Standing{}
+		r.mu.Unlock()
+		w.space.removeBlocks(w)
 	})
 }
 
-// ResetRank forgets the blocks of one rank, confirmed and predicted.
-func (w *Worker) ResetRank(rank uint32) {
-	w.change(func() {
-		w.space.index.RemoveRank(kv.Source{Worker: w.indexID, Rank: rank})
-		if t := w.rank(rank); t != nil {
-			t.forget()
-		}
-	})
-}
-
-// change runs edit with both locks held, and then serves the queue.
+// change runs edit with feed held, unless the worker is removed, and then serves
+// the queue. An edit takes the router's lock for what decisions can see, and
+// must not hold it while it adds blocks to the index or removes them.
 func (w *Worker) change(edit func()) {
 	w.feed.Lock()
-	w.router.mu.Lock()
 	if !w.removed {
 		edit()
 	}
 	w.feed.Unlock()
+	w.router.mu.Lock()
 	w.router.serveAndUnlock()
-}
-
-// Apply feeds the index with one rank's events, in order. Each must carry the
-// worker's IndexID. The slices are not retained.
-func (w *Worker) Apply(now time.Time, events []kv.Event) {
-	w.feed.RLock()
-	if w.removed || len(events) == 0 {
-		w.feed.RUnlock()
-		return
-	}
-	w.space.index.Apply(events)
-	w.feed.RUnlock()
-
-	r := w.router
-	r.lock(now)
-	freed, stored := false, false
-	for i := range events {
-		e := &events[i]
-		t := w.rank(e.Rank)
-		if t == nil {
-			continue
-		}
-		t.heard = true
-		stored = stored || e.Kind == kv.Stored
-		if e.Kind == kv.Cleared && e.Tier == kv.Device {
-			t.dropPredictions()
-		}
-		if stored && (i+1 == len(events) || events[i+1].Rank != e.Rank) {
-			freed, stored = t.confirm() || freed, false
-		}
-	}
-	if freed {
-		r.serveAndUnlock()
-	} else {
-		r.mu.Unlock()
-	}
 }
 
 // ReportLoad tells the router of requests that it did not send itself.
@@ -184,11 +150,9 @@ func (w *Worker) configure(config WorkerConfig) {
 	config.Models = w.config.Models
 	startsEvents := config.Events && !w.config.Events
 	w.config = config
+	w.owner.Store(&config.Owner)
 
 	if w.space == nil || w.space.key != config.Space {
-		for _, t := range w.ranks {
-			t.forget()
-		}
 		w.leaveSpace()
 		if r.spaces[config.Space] == nil {
 			r.spaces[config.Space] = newSpace(config.Space, r.config)
@@ -199,7 +163,7 @@ func (w *Worker) configure(config WorkerConfig) {
 	ranks := min(max(config.Ranks, 1), gauge.MaxRanks)
 	for len(w.ranks) > ranks {
 		last := len(w.ranks) - 1
-		w.ranks[last].forget()
+		w.ranks[last].resetPredictions()
 		w.space.running.RemoveRank(w.ranks[last].source)
 		w.ranks = w.ranks[:last]
 	}
@@ -215,12 +179,15 @@ func (w *Worker) configure(config WorkerConfig) {
 	}
 }
 
+// leaveSpace leaves the worker's confirmed blocks behind, for removeBlocks.
 func (w *Worker) leaveSpace() {
 	s := w.space
 	if s == nil {
 		return
 	}
-	s.index.RemoveWorker(w.indexID)
+	for _, t := range w.ranks {
+		t.resetPredictions()
+	}
 	s.predictions.RemoveWorker(w.indexID)
 	s.running.RemoveWorker(w.indexID)
 	if s.workers = remove(s.workers, w); len(s.workers) == 0 {
