@@ -10,12 +10,15 @@ import (
 // A pass over the queue books time for at most lookAhead waiters of a model, and
 // for fewer when that would take more than passCosts evaluations of a target.
 // Beyond those it looks only at waiters whose own target has become ready, and
-// gives up after minLookAhead of them have chosen to wait on.
+// gives up after minLookAhead of them have chosen to wait on. Waiters whose
+// Request.Only leaves them no free target count toward neither limit.
 const lookAhead, minLookAhead, passCosts = 32, 4, 4096
 
 // poolQueue is the queue's state for one pool.
 type poolQueue struct {
-	waiting int
+	waiting    int
+	restricted int  // Those of waiting that have a Request.Only.
+	changed    bool // The pool's workers have changed since the last pass.
 	// spare says that the look-ahead at plannedAt left a target idle. Another
 	// idle one then interests only the waiters that want it, until the next tick.
 	spare     bool
@@ -64,21 +67,26 @@ func (r *Router) serve() {
 		t.planned = 0
 	}
 	q.pools, q.touched = q.pools[:0], q.touched[:0]
+	if len(q.blocked) > 0 {
+		clear(q.blocked)
+	}
 }
 
 // beginPass decides how far the pass looks for the pool.
 func (p *pool) beginPass(now float64) {
 	p.inPass, p.looksAhead = true, false
+	ready := func(t *target) bool { return t.ready(p, 0) }
 	switch {
-	case len(p.targets) == 0:
-		p.budget = math.MaxInt // All must be told.
+	case len(p.targets) == 0 || p.changed && p.restricted > 0:
+		p.budget = math.MaxInt // All that have lost their workers must be told.
 	case p.spare && now-p.plannedAt < tickSeconds:
 		p.budget = 0
-	case slices.ContainsFunc(p.targets, func(t *target) bool { return t.ready(p, 0) }):
+	case slices.ContainsFunc(p.targets, ready) || p.restricted > 0 && slices.ContainsFunc(p.standby, ready):
 		p.budget, p.looksAhead = min(max(passCosts/len(p.targets), minLookAhead), lookAhead), true
 	default:
 		p.budget, p.spare = -minLookAhead, false
 	}
+	p.changed = false
 }
 
 // findNext moves next to a waiter that the pass should plan for, if there is one.
@@ -97,6 +105,10 @@ func (l *lane) findNext() bool {
 // plan sends the next waiter of a lane to its best target, or books time there for it.
 func (r *Router) plan(w *Waiter) {
 	q, l := &r.queue, w.lane
+	if w.restricted() && l.pool.looksAhead && r.blocked(w) {
+		q.book(w)
+		return
+	}
 	c, err := r.survey(w.req)
 	if errors.Is(err, ErrUnknownModel) {
 		err = ErrNoWorker // It was known when the request came.
@@ -118,8 +130,14 @@ func (r *Router) plan(w *Waiter) {
 		q.finish(w, r.send(c, t), nil)
 		return
 	}
-	l.next++
 	l.pool.budget--
+	q.book(w)
+}
+
+// book passes over a waiter, and counts its work against the target that it wants.
+func (q *queue) book(w *Waiter) {
+	t := w.wants
+	w.lane.next++
 	t.planned += max(w.work, 1e-9)
 	if t.slots > 0 && t.inFlight >= t.slots {
 		t.planned += t.space.traffic.seconds / float64(t.slots)

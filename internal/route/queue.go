@@ -19,14 +19,15 @@ const (
 
 // A Waiter is a request in the queue.
 type Waiter struct {
-	router  *Router
-	req     *Request
-	ready   func(*Reservation, error)
-	lane    *lane // Nil once it has left the queue.
-	arrived float64
-	due     float64 // Orders a lane.
-	work    float64 // Seconds of prefill on the target that it wants.
-	wants   *target
+	router      *Router
+	req         *Request
+	ready       func(*Reservation, error)
+	lane        *lane // Nil once it has left the queue.
+	arrived     float64
+	due         float64 // Orders a lane.
+	work        float64 // Seconds of prefill on the target that it wants.
+	wants       *target
+	restriction restriction
 
 	res *Reservation
 	err error
@@ -64,6 +65,7 @@ type queue struct {
 	order   laneHeap
 	pools   []*pool
 	touched []*target
+	blocked map[restriction]bool
 
 	done []*Waiter // Those to call once the lock is free.
 }
@@ -97,7 +99,7 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 		defer r.mu.Unlock()
 		return r.send(c, t), nil, nil
 	}
-	w := &Waiter{router: r, req: req, arrived: r.now, work: t.own(), wants: t}
+	w := &Waiter{router: r, req: req, arrived: r.now, work: t.own(), wants: t, restriction: req.restriction()}
 	w.due = r.now + patience*w.work
 	q.push(w, key)
 	r.serve()
@@ -161,9 +163,6 @@ func (r *Router) unlock() {
 func (q *queue) push(w *Waiter, key laneKey) {
 	l := q.byKey[key]
 	if l == nil {
-		if q.byKey == nil {
-			q.byKey = map[laneKey]*lane{}
-		}
 		l = &lane{laneKey: key, clock: new(float64)}
 		if i := slices.IndexFunc(q.lanes, func(l *lane) bool { return l.pool == key.pool && l.priority == key.priority }); i >= 0 {
 			l.clock, l.served = q.lanes[i].clock, *q.lanes[i].clock
@@ -177,6 +176,9 @@ func (q *queue) push(w *Waiter, key laneKey) {
 	q.length++
 	l.pool.waiting++
 	w.wants.wanted++
+	if w.restricted() {
+		l.pool.restricted++
+	}
 }
 
 func (q *queue) remove(w *Waiter) {
@@ -186,6 +188,9 @@ func (q *queue) remove(w *Waiter) {
 	q.length--
 	l.pool.waiting--
 	w.wants.wanted--
+	if w.restricted() {
+		l.pool.restricted--
+	}
 	if len(l.waiters) == 0 {
 		delete(q.byKey, l.laneKey)
 		i := slices.Index(q.lanes, l)

@@ -89,6 +89,7 @@ func New(config Config) (*Router, error) {
 		workers: map[string]*Worker{},
 		spaces:  map[Space]*space{},
 		pools:   map[string]*pool{},
+		queue:   queue{byKey: map[laneKey]*lane{}, blocked: map[restriction]bool{}},
 	}, nil
 }
 

@@ -238,6 +238,9 @@ func useAtRandom(f *fleet, seed uint64, advance func(millis int) time.Time) {
 		req := ask(text(random.IntN(4), 16*random.IntN(100)), text(random.IntN(50), 16*random.IntN(200)))
 		req.Stream, req.Light, req.Priority = random.IntN(2) == 0, random.IntN(9) == 0, random.IntN(2)
 		req.Tenant, req.Prompts[0].Exact = fmt.Sprint(random.IntN(3)), random.IntN(900)-10
+		if random.IntN(4) == 0 {
+			req.Only = []string{w.ID(), fmt.Sprint("w", random.IntN(5))}
+		}
 		switch n := random.IntN(20); {
 		case n < 6:
 			res, waiter, _ := f.Submit(now, req, func(res *Reservation, _ error) { answers <- res })

@@ -17,7 +17,7 @@ type pool struct {
 	targets    []*target
 	spaces     []*space
 	minContext int
-	standby    []*target // Those that only a retry may need.
+	standby    []*target // Those that only a retry or an allow-list may need.
 	starting   []*Worker // Those in a slow start.
 	silent     bool      // Some worker is.
 
@@ -32,6 +32,7 @@ func (p *pool) refresh() {
 	}
 	p.stale, p.targets, p.spaces, p.minContext = false, nil, nil, math.MaxInt
 	p.spare, p.standby, p.starting, p.silent = false, nil, nil, false
+	p.changed = true
 	served := slices.ContainsFunc(p.workers, func(w *Worker) bool { return w.standing == Standing{Routable: true} })
 	for _, w := range p.workers {
 		if !w.standing.Routable && !w.standing.Standby {
@@ -66,9 +67,9 @@ type choice struct {
 	outlook
 	longest prefixes
 
-	fitting, wanted []*target
-	matches         []index.Match
-	predicted       []index.Prediction
+	listed, fitting, wanted []*target
+	matches                 []index.Match
+	predicted               []index.Prediction
 }
 
 // An overlap counts the blocks of a prompt that a target holds.
@@ -87,12 +88,16 @@ func (r *Router) survey(req *Request) (*choice, error) {
 	}
 	p.refresh()
 	c.router, c.req, c.pool, c.targets = r, req, p, p.targets
-	if req.Pin != "" {
-		var err error
-		if c.targets, err = r.pinned(p, req); err != nil {
+	switch {
+	case req.Pin != "":
+		ranks, err := r.pinned(p, req)
+		if err != nil {
 			return nil, err
 		}
-	} else if len(req.Avoid) > 0 && !slices.ContainsFunc(p.targets, req.trusts) {
+		c.targets = ranks
+	case len(req.Only) > 0:
+		c.targets = c.allowed()
+	case len(req.Avoid) > 0 && !slices.ContainsFunc(p.targets, req.trusts):
 		c.targets = slices.Concat(p.targets, p.standby)
 	}
 	if len(c.targets) == 0 {
@@ -132,6 +137,8 @@ func (r *Router) pinned(p *pool, req *Request) ([]*target, error) {
 	switch {
 	case w == nil || !w.serves(req.Model) || req.PinRank != nil && w.rank(*req.PinRank) == nil:
 		return nil, ErrUnknownPin
+	case len(req.Only) > 0 && !slices.Contains(req.Only, w.id):
+		return nil, ErrNoWorker
 	case !w.standing.Routable && !slices.Contains(p.targets, w.ranks[0]):
 		return nil, ErrPinNotRoutable
 	case req.PinRank != nil:

@@ -47,7 +47,8 @@ type Worker struct {
 	standing  Standing
 	slowStart slowStart
 	inFlight  int
-	mirrored  int // Those of inFlight that other routers sent.
+	mirrored  int  // Those of inFlight that other routers sent.
+	listed    bool // Scratch: it is in choice.listed.
 }
 
 // Add registers a worker, which is not routable until SetRoutable says so.

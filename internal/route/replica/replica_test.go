@@ -425,3 +425,17 @@ func TestChoicesTeachEveryRouterTheSameSpeed(t *testing.T) {
 		t.Errorf("at 30 steps a second, one choice taught %v, and eight taught %v here and %v to the peer", want, own, mirrored)
 	}
 }
+
+func TestARequestWithAnAllowListIsSharedOnceItHasAWorker(t *testing.T) {
+	w := newWorld(t, 2, 4)
+	req := request(1)
+	req.Only = []string{"2"}
+	c := w.submit(w.nodes[0], req)
+	if c.Reservation == nil || c.Worker.ID() != "2" {
+		t.Fatalf("before the bus has run, the request has %+v", c.Reservation)
+	}
+	w.settle()
+	if peer := w.nodes[1]; peer.workers[2].Status().Mirrored != 1 || peer.Stats().Corrected != 0 {
+		t.Errorf("the peer has %+v and %+v", peer.workers[2].Status(), peer.Stats())
+	}
+}
