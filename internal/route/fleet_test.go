@@ -130,7 +130,8 @@ func (f *fleet) submit(req *Request) *submission {
 		if s.res != nil || s.err != nil {
 			f.Error("ready was called twice")
 		}
-		if s.res, s.err = res, err; err == nil {
+		s.res, s.err = res, err
+		if err == nil {
 			f.sent = append(f.sent, s)
 		} else {
 			f.refused = append(f.refused, s)

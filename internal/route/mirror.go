@@ -74,7 +74,8 @@ func (res *Reservation) announceFirstToken() {
 
 func (res *Reservation) announceRelease(outcome Outcome) {
 	if res.mirrored {
-		if res.Worker.mirrored--; outcome.Served && !res.light {
+		res.Worker.mirrored--
+		if outcome.Served && !res.light {
 			select {
 			case res.Worker.router.overheard <- res.prompt:
 			default:

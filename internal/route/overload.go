@@ -64,7 +64,8 @@ func (r *Router) review(p *pool) {
 	}
 	p.allowed = max(r.config.Objective.TTFT.Seconds(), slowTurns*turn/float64(len(p.targets)))
 	kept := math.Exp(-elapsed / (2 * p.allowed))
-	if p.sent, p.queued = p.sent*kept, p.queued*kept; p.waiting > 0 {
+	p.sent, p.queued = p.sent*kept, p.queued*kept
+	if p.waiting > 0 {
 		p.queued += min(elapsed, 2*reviewSeconds) / (2 * p.allowed) // After a longer gap, nothing waited.
 	}
 

@@ -39,7 +39,8 @@ func (r *Router) serve() {
 			p.beginPass(r.now)
 			q.pools = append(q.pools, p)
 		}
-		if l.next, l.planned = 0, l.served; l.findNext() {
+		l.next, l.planned = 0, l.served
+		if l.findNext() {
 			q.order = append(q.order, l)
 		}
 	}
@@ -56,7 +57,8 @@ func (r *Router) serve() {
 		}
 	}
 	for _, p := range q.pools {
-		if p.inPass = false; p.looksAhead {
+		p.inPass = false
+		if p.looksAhead {
 			p.plannedAt = r.now
 			p.spare = slices.ContainsFunc(p.targets, func(t *target) bool {
 				return t.planned == 0 && len(t.prefilling) == 0 && t.ready(p, 0)

@@ -82,7 +82,8 @@ func (c *choice) least(score func(*target) float64) *target {
 		case s < lowest:
 			best, lowest, ties = t, s, 1
 		case s == lowest:
-			if ties++; c.draw(ties) == 0 {
+			ties++
+			if c.draw(ties) == 0 {
 				best = t
 			}
 		}

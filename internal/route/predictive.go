@@ -66,7 +66,8 @@ func (c *choice) assess() {
 	var most, holders, sum float64
 	for _, t := range c.targets {
 		t.credit = t.saving()
-		if sum += t.credit; t.credit > most {
+		sum += t.credit
+		if t.credit > most {
 			holder, most, holders = t, t.credit, 1
 		} else if t.credit == most {
 			holders++

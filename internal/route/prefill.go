@@ -97,7 +97,8 @@ func (res *Reservation) signals() bool { return res.stream || res.watched && !re
 // prefillDue is called when the first prompt in line should have been computed.
 func (t *target) prefillDue() {
 	head, again := t.prefilling[0], t.overdue
-	switch t.overdue = true; {
+	t.overdue = true
+	switch {
 	case head.stream: // Only its first token or its end takes it out of the line.
 	case again:
 		t.endPrefill(head)

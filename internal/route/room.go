@@ -90,7 +90,8 @@ func (t *target) setSlots() {
 		}
 		room = min(room, max((r.longestStep(t, share)-t.shortestStep())/(each+1e-9), least))
 	}
-	if t.slots = max(t.worker.config.Slots, 0); room < math.MaxInt32 && (t.slots == 0 || int(room) < t.slots) {
+	t.slots = max(t.worker.config.Slots, 0)
+	if room < math.MaxInt32 && (t.slots == 0 || int(room) < t.slots) {
 		t.slots = int(room)
 	}
 }

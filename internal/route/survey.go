@@ -38,7 +38,8 @@ func (p *pool) refresh() {
 		if !w.standing.Routable && !w.standing.Standby {
 			continue
 		}
-		if p.silent = p.silent || w.standing.Silent; w.startsSlowly() {
+		p.silent = p.silent || w.standing.Silent
+		if w.startsSlowly() {
 			p.starting = append(p.starting, w)
 		}
 		if w.standing.Routable || !served {
@@ -115,7 +116,8 @@ func (r *Router) survey(req *Request) (*choice, error) {
 				c.fitting = append(c.fitting, t)
 			}
 		}
-		if c.targets = c.fitting; len(c.targets) == 0 {
+		c.targets = c.fitting
+		if len(c.targets) == 0 {
 			return nil, ErrTooLong
 		}
 	}

@@ -112,7 +112,8 @@ func (res *Reservation) addWork(u *speed.Usage, loads *tierTokens) {
 		if reported && res.credit <= from {
 			break // An engine with a store skips a load that would be slower.
 		}
-		if u[speed.PerToken] += cost * (to - from); !reported {
+		u[speed.PerToken] += cost * (to - from)
+		if !reported {
 			loads[tier] += cost * (to - from)
 		}
 		from = to

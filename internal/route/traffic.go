@@ -56,7 +56,8 @@ type share struct {
 func (c *choice) arrive() {
 	if c.req.Pin == "" && !c.req.Light {
 		f := &c.holder.space.traffic
-		if f.blocked *= 1 - 1.0/meanMemory; c.blocked {
+		f.blocked *= 1 - 1.0/meanMemory
+		if c.blocked {
 			f.blocked += 1.0 / meanMemory
 		}
 		f.price = 1 + basePrice + blockedPrice*f.blocked

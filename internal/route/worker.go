@@ -191,7 +191,8 @@ func (w *Worker) leaveSpace() {
 	}
 	s.predictions.RemoveWorker(w.indexID)
 	s.running.RemoveWorker(w.indexID)
-	if s.workers = remove(s.workers, w); len(s.workers) == 0 {
+	s.workers = remove(s.workers, w)
+	if len(s.workers) == 0 {
 		delete(w.router.spaces, s.key)
 	}
 }

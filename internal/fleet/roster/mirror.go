@@ -68,9 +68,11 @@ func (r *Roster) live(k *mirror, first uint64, encoded []byte) error {
 
 func (k *mirror) hold(batch heldBatch) {
 	k.held = append(k.held, batch)
-	for k.heldBytes += batch.size(); k.heldBytes > maxHeldBytes; k.held = k.held[1:] {
+	k.heldBytes += batch.size()
+	for k.heldBytes > maxHeldBytes {
 		k.heldBytes -= k.held[0].size()
 		k.held[0] = heldBatch{}
+		k.held = k.held[1:]
 	}
 }
 
@@ -97,7 +99,8 @@ func (k *mirror) label(events []kv.Event) []kv.Event {
 // compare checks the rank against a position that its agent reported.
 func (r *Roster) compare(k *mirror, at wire.Position) {
 	k.reported = max(k.reported, at.Last)
-	if k.ahead++; at.Last >= k.cursor || k.wanted {
+	k.ahead++
+	if at.Last >= k.cursor || k.wanted {
 		k.ahead = 0
 	}
 	switch {

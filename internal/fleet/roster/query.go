@@ -97,7 +97,8 @@ func (r *Roster) dispatch() {
 		}
 		ask := wire.Query{Topic: wire.AboutWorker}
 		if k := t.mirror; k != nil {
-			if ask = (wire.Query{Topic: wire.AboutEvents, Rank: k.rank}); k.based {
+			ask = wire.Query{Topic: wire.AboutEvents, Rank: k.rank}
+			if k.based {
 				ask.First = k.cursor + 1
 			}
 		}
@@ -149,7 +150,8 @@ func (r *Roster) fail(q *query, cause error) {
 	}
 	s.active = without(s.active, q)
 	r.stats.Failed++
-	if t.failures++; t.failures&(t.failures-1) == 0 { // Ever more rarely.
+	t.failures++
+	if t.failures&(t.failures-1) == 0 { // Ever more rarely.
 		about := []any{"worker", m.registration.ID, "instance", m.instance, "attempts", t.failures, "error", cause}
 		if t.mirror != nil {
 			about = append(about, "rank", t.mirror.rank)
@@ -224,7 +226,8 @@ func (r *Roster) take(q *query, message []byte) error {
 	}
 	q.head, q.heard = *reply, r.now
 	q.head.Body = nil
-	if q.parts++; q.parts < reply.Parts {
+	q.parts++
+	if q.parts < reply.Parts {
 		return nil
 	}
 	if err := r.recovered(k, q, reply); err != nil {

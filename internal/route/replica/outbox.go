@@ -32,7 +32,8 @@ type outbox struct {
 func (o *outbox) announce(req *route.Request) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if req.ID = o.newID(); req.ID != 0 {
+	req.ID = o.newID()
+	if req.ID != 0 {
 		o.live[req.ID] = waiting
 		o.push(note{kind: arrived, id: req.ID, request: *req})
 	}
@@ -109,7 +110,8 @@ func (o *outbox) push(n note) {
 		o.dropped++
 		return
 	}
-	if o.notes, o.blocks = append(o.notes, n), blocks; len(o.notes) == 1 {
+	o.notes, o.blocks = append(o.notes, n), blocks
+	if len(o.notes) == 1 {
 		o.wake()
 	}
 }

@@ -32,11 +32,13 @@ func (r *Replica) apply(now time.Time, p *peer, n *note) {
 		r.repair(now, p, n.live)
 	case m == nil && n.kind == arrived:
 		n.request.ID = n.id
-		if m = r.remember(p, n); m != nil {
+		m = r.remember(p, n)
+		if m != nil {
 			m.Submit(now)
 		}
 	case m == nil && n.kind == started:
-		if m = r.remember(p, n); m != nil {
+		m = r.remember(p, n)
+		if m != nil {
 			r.place(now, p, m, n)
 		}
 	case m == nil:
@@ -82,7 +84,8 @@ func (r *Replica) forget(p *peer, id uint64) *mirror {
 
 func (r *Replica) place(now time.Time, p *peer, m *mirror, n *note) (guessed bool) {
 	placed, guessed := m.Place(now, n.worker, n.rank)
-	if m.phase = prefilling; !placed {
+	m.phase = prefilling
+	if !placed {
 		r.forget(p, n.id)
 		r.stats.Unplaced++
 	}

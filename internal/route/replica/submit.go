@@ -49,7 +49,8 @@ func (r *Replica) Hold(now time.Time, req *route.Request, ready func(*route.Rese
 		return nil
 	}
 	w := &Waiter{replica: r, req: *req, ready: ready, deadline: now.Add(maxHold)}
-	if r.out.announce(&w.req); w.req.ID == 0 {
+	r.out.announce(&w.req)
+	if w.req.ID == 0 {
 		return nil
 	}
 	r.held = append(r.held, w)
@@ -97,7 +98,8 @@ func (r *Replica) admit(now time.Time, held int) {
 	w := r.held[held]
 	r.held = slices.Delete(r.held, held, held+1)
 	res, queued, err := r.router.Submit(now, &w.req, w.answer)
-	if w.queued = queued; queued == nil {
+	w.queued = queued
+	if queued == nil {
 		w.answer(res, err)
 	}
 }

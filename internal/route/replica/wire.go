@@ -157,7 +157,8 @@ type reader struct {
 var errCutShort = errors.New("it is cut short")
 
 func (r *reader) fail(err error) {
-	if r.rest = nil; r.err == nil {
+	r.rest = nil
+	if r.err == nil {
 		r.err = err
 	}
 }
@@ -203,7 +204,8 @@ func decode(data []byte) (message, error) {
 	r := reader{rest: data[8:]}
 	m := message{sender: binary.LittleEndian.Uint64(data), sequence: r.number()}
 	for len(r.rest) > 0 {
-		if m.notes = append(m.notes, r.note()); len(m.notes) > maxNotes {
+		m.notes = append(m.notes, r.note())
+		if len(m.notes) > maxNotes {
 			r.fail(fmt.Errorf("it has more than %d notes", maxNotes))
 		}
 	}
@@ -245,7 +247,8 @@ func (r *reader) note() note {
 func (r *reader) request(worker string) route.Request {
 	req := route.Request{Model: r.text(), Tenant: r.text()}
 	flags := r.count(maxCount)
-	if req.Stream, req.Light = flags&flagStream != 0, flags&flagLight != 0; flags&flagPinned != 0 {
+	req.Stream, req.Light = flags&flagStream != 0, flags&flagLight != 0
+	if flags&flagPinned != 0 {
 		req.Pin = worker
 	}
 	req.Priority, req.MaxTokens = r.count(maxCount)-priorityBias, r.count(maxCount)
