@@ -34,7 +34,7 @@ func pickDynamo(c *choice) *target {
 func pickLLMD(c *choice) *target {
 	const (
 		stickyShare     = 0.8
-		patienceSeconds = 18
+		maxLagSeconds   = 18
 		tokensPerSecond = 15928
 	)
 	sticky := func(t *target) bool {
@@ -48,7 +48,7 @@ func pickLLMD(c *choice) *target {
 			bestOther = min(bestOther, wait)
 		}
 	}
-	stay := bestSticky <= bestOther+patienceSeconds
+	stay := bestSticky <= bestOther+maxLagSeconds
 	return c.least(func(t *target) float64 {
 		if stay && !sticky(t) {
 			return math.Inf(1)

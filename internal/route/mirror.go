@@ -8,9 +8,9 @@ import (
 	"github.com/stoker-llm/stoker/index"
 )
 
-// guessLife is the seconds for which a guess at another router's choice stands
+// guessTTL is the seconds for which a guess at another router's choice stands
 // unconfirmed. That router may look at its queue a whole tick after this one.
-const guessLife = 2.5 * tickSeconds
+const guessTTL = 2.5 * tickSeconds
 
 // An Observer is told of a router's own reservations, in order. It is called
 // with the router locked, so it must be quick and must not call the router.
@@ -60,7 +60,7 @@ func (res *Reservation) announce(req *Request) {
 	if m := req.mirror; m != nil {
 		m.res, res.mirrored = res, true
 		res.Worker.mirrored++
-		r.timers.set(&m.guess, r.now+guessLife)
+		r.timers.set(&m.guess, r.now+guessTTL)
 	} else if r.observer != nil {
 		res.sharedAs = r.observer.Reserved(req, res.Worker.id, res.Rank)
 	}
@@ -90,18 +90,19 @@ func (res *Reservation) announceRelease(outcome Outcome) {
 func (q *queue) mirrors() (n int) {
 	for _, l := range q.lanes {
 		for _, w := range l.waiters {
-			n += 1 - int(w.req.own())
+			if w.req.mirror != nil {
+				n++
+			}
 		}
 	}
 	return n
 }
 
-// own is 1 for this router's request and 0 for a mirror's.
-func (req *Request) own() uint64 {
-	if req.mirror != nil {
-		return 0
+// countLocal adds the request to a counter, unless it is another router's.
+func (req *Request) countLocal(counter *uint64) {
+	if req.mirror == nil {
+		*counter++
 	}
-	return 1
 }
 
 // A Mirror stands for another router's request, which this router treats as its
@@ -183,7 +184,7 @@ func (m *Mirror) FirstToken(now time.Time) { m.res.FirstToken(now) }
 // teaches nothing.
 func (m *Mirror) MissedFirstToken(now time.Time) {
 	m.router.lock(now)
-	m.res.crowded = true
+	m.res.contended = true
 	m.res.target.endPrefill(m.res)
 	m.router.serveAndUnlock()
 }

@@ -26,8 +26,8 @@ const (
 	// In overload the queue holds what will be sent in queueShare of the time allowed,
 	// or up to maxQueueShare if requests come in waves and it runs empty between them.
 	queueShare, maxQueueShare = 0.25, 0.85
-	// Overload ends after calmAfter times the time allowed with no refusal.
-	calmAfter = 5
+	// Overload ends after overloadCooldown times the time allowed with no refusal.
+	overloadCooldown = 5
 )
 
 // pressure tells a pool's overload from a burst, and from a fixed number of
@@ -43,7 +43,7 @@ type pressure struct {
 	since           float64
 	burst           float64 // The most requests, waiting or in flight, at the start of the backlog.
 	overloadedUntil float64
-	losing          laneKey // Of the latest waiter that was refused.
+	lastShed        laneKey // Of the latest waiter that was refused.
 }
 
 // review brings the pool's limits and its pressure up to date.
@@ -57,7 +57,7 @@ func (r *Router) review(p *pool) {
 	for _, t := range p.targets {
 		t.setSlots()
 		requests, backlog = requests+t.inFlight, backlog+float64(t.excess())
-		turn, learned = turn+t.turnSeconds(), learned || t.space.speed.Samples+t.space.traffic.finished+t.spellEnds > 0
+		turn, learned = turn+t.turnSeconds(), learned || t.space.speed.Samples+t.space.traffic.finished+t.periodPrompts > 0
 	}
 	if r.config.Objective.TTFT <= 0 {
 		return
@@ -95,11 +95,11 @@ func (t *target) excess() (n int) {
 	return n
 }
 
-// swamped reports whether first tokens are late on a target in overload. For an
+// saturated reports whether first tokens are late on a target in overload. For an
 // engine that reports no load, that is the only sign that it is full.
-func (t *target) swamped() bool {
+func (t *target) saturated() bool {
 	r := t.worker.router
-	return r.now < t.space.strictUntil && len(t.prefilling) > 1 && t.prefilling[0].stream &&
+	return r.now < t.space.overloadedUntil && len(t.prefilling) > 1 && t.prefilling[0].stream &&
 		r.now-t.prefilling[0].sentAt > queueShare*r.config.Objective.TTFT.Seconds()
 }
 
@@ -114,9 +114,9 @@ func (t *target) turnSeconds() float64 {
 }
 
 func (r *Router) overload(p *pool) {
-	p.overloadedUntil = r.now + calmAfter*p.allowed
+	p.overloadedUntil = r.now + overloadCooldown*p.allowed
 	for _, s := range p.spaces {
-		s.strictUntil = p.overloadedUntil
+		s.overloadedUntil = p.overloadedUntil
 	}
 }
 
@@ -138,21 +138,21 @@ func (r *Router) shed(p *pool, newcomer *Waiter) {
 			return
 		}
 		// One that is too late for the objective loses least. Otherwise it is the last in line.
-		loser := l.waiters[len(l.waiters)-1]
+		victim := l.waiters[len(l.waiters)-1]
 		for _, w := range l.waiters {
 			if r.now-w.arrived > max(p.allowed-w.work, p.allowed/2)-p.allowed/8 {
-				loser = w
+				victim = w
 				break
 			}
 		}
-		p.losing = l.laneKey
+		p.lastShed = l.laneKey
 		r.overload(p)
-		q.finish(loser, nil, r.refuse(p, loser.req))
+		q.finish(victim, nil, r.refuse(p, victim.req))
 	}
 }
 
-// turnsAway reports whether an overloaded pool refuses the surveyed request with no wait.
-func (r *Router) turnsAway(key laneKey, t *target) bool {
+// rejectsAtOnce reports whether an overloaded pool refuses the surveyed request with no wait.
+func (r *Router) rejectsAtOnce(key laneKey, t *target) bool {
 	p := key.pool
 	if r.now >= p.overloadedUntil {
 		return false
@@ -166,11 +166,11 @@ func (r *Router) turnsAway(key laneKey, t *target) bool {
 		return full
 	}
 	// It would miss the objective, make others miss it, and has no claim by priority or tenant.
-	return key == p.losing && t.own() > max(r.config.Objective.TTFT.Seconds(), 2*t.space.traffic.work*t.prefillPace.Factor)
+	return key == p.lastShed && t.prefillSeconds() > max(r.config.Objective.TTFT.Seconds(), 2*t.space.traffic.work*t.prefillPace.Factor)
 }
 
 // refuse counts a request that an overloaded pool turns away.
 func (r *Router) refuse(p *pool, req *Request) error {
-	r.queue.refused += req.own()
+	req.countLocal(&r.queue.refused)
 	return &QueueFullError{Overloaded: true, RetryAfter: time.Duration(min(math.Ceil(p.allowed), 60)) * time.Second}
 }

@@ -12,10 +12,10 @@ const counterStep = 10 * time.Millisecond
 // A counter is workers that each serve one request at a time, in a fixed time.
 type counter struct {
 	*fleet
-	service time.Duration
-	asked   int
-	waiting []*visit
-	visits  []*visit
+	service       time.Duration
+	meanMaxTokens int
+	waiting       []*visit
+	visits        []*visit
 }
 
 type visit struct {
@@ -29,8 +29,8 @@ func newCounter(t *testing.T, workers int, service time.Duration) *counter {
 }
 
 func (c *counter) ask(edits ...func(*Request)) {
-	c.asked++
-	req := ask(text(c.asked, 1600))
+	c.meanMaxTokens++
+	req := ask(text(c.meanMaxTokens, 1600))
 	req.MaxTokens = 1
 	for _, edit := range edits {
 		edit(req)

@@ -122,7 +122,7 @@ func (r *Router) plan(w *Waiter) {
 	t := r.pick(c)
 	w.wants.wanted--
 	t.wanted++
-	w.wants, w.work = t, t.own()
+	w.wants, w.work = t, t.prefillSeconds()
 	// Even a prompt that is all cached takes a turn.
 	turn := w.work + t.latency()
 	l.planned += turn

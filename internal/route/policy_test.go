@@ -343,9 +343,9 @@ func TestFloorNeverExceedsCost(t *testing.T) {
 
 func TestChoicesAtOnePaceTeachTheSame(t *testing.T) {
 	type lesson struct {
-		seconds  speed.Usage
-		crowding crowding
-		output   float64
+		seconds   speed.Usage
+		batchCost batchCost
+		output    float64
 	}
 	for _, stream := range []bool{true, false} {
 		for _, usage := range []bool{true, false} {
@@ -366,7 +366,7 @@ func TestChoicesAtOnePaceTeachTheSame(t *testing.T) {
 				}
 				near(t, "decode", f.w[0].Status().DecodeTokensPerSecond, 30)
 				s := f.w[0].space
-				return lesson{s.speed.Seconds, s.crowding, s.traffic.outputTokens}
+				return lesson{s.speed.Seconds, s.batchCost, s.traffic.outputTokens}
 			}
 			for _, choices := range []int{0, 8} {
 				equal(t, fmt.Sprintf("%d choices, stream %v, usage %v", choices, stream, usage), teach(choices), teach(1))

@@ -23,14 +23,14 @@ const (
 	// Seconds lost by replies that are already flowing count for less than
 	// seconds before a first token: those that a prefill stalls them, those that
 	// this reply adds to their steps, and those that they add to its steps.
-	stallPrice, crowdPrice, decodePrice = 0.03, 0.05, 0.15
+	stallPrice, batchPrice, decodePrice = 0.03, 0.05, 0.15
 	// Only a reply's first pricedSteps count, or long replies would outweigh every first token.
 	pricedSteps = 256
 	// stepShare is what one more request adds to a step, its context aside.
 	stepShare = 0.02
-	// A conversation stays with a target that has up to loyalty more requests
-	// like it than another, however little it would have to recompute there.
-	loyalty = 2
+	// A conversation stays with a target that has up to affinityRequests more
+	// requests like it than another, however little it would have to recompute there.
+	affinityRequests = 2
 
 	// A prefix is hot once more than hotUses recent requests have forked from it;
 	// fewer may be one burst. Each further one for a holder promises sharers more
@@ -109,7 +109,7 @@ func pickPredictive(c *choice) *target {
 	best := c.cheapest(math.Inf(1), false)
 	// A request waits only for a target that will prefill it faster than any free one.
 	if !c.sends(best) {
-		if free := c.cheapest(1.01*best.own(), true); free != nil {
+		if free := c.cheapest(1.01*best.prefillSeconds(), true); free != nil {
 			return free
 		}
 	}
@@ -128,7 +128,7 @@ func (c *choice) cheapest(limit float64, onlyFree bool) (best *target) {
 	}
 	for _, part := range [...][]*target{first[:], c.targets[start:], c.targets[:start]} {
 		for _, t := range part {
-			if onlyFree && (len(t.prefilling) > 0 || t.own() > limit) || c.floor(t) >= lowest {
+			if onlyFree && (len(t.prefilling) > 0 || t.prefillSeconds() > limit) || c.floor(t) >= lowest {
 				continue
 			}
 			if cost, wait := c.cost(t); cost < lowest && (wait == 0 || !onlyFree) {
@@ -159,8 +159,8 @@ func (c *choice) charged(t *target) float64 {
 	return learned.Prefill(t.credit, float64(t.space.prompt.Tokens)) - c.rebate*learned.Prefill(t.credit, c.hot)
 }
 
-// own returns the seconds that the target would take to compute the surveyed prompt.
-func (t *target) own() float64 {
+// prefillSeconds returns the seconds that the target would take to compute the surveyed prompt.
+func (t *target) prefillSeconds() float64 {
 	return t.space.speed.Prefill(t.credit, float64(t.space.prompt.Tokens)) * t.prefillPace.Factor
 }
 
@@ -190,10 +190,10 @@ func (c *choice) cost(t *target) (cost, wait float64) {
 		returnPrice*t.returns*(wait+charged/2) + stallPrice*requests
 
 	mine := seconds[speed.PerStepContext] * tokens
-	each := decodePrice*stepShare*seconds[speed.PerStep] + crowdPrice*mine
+	each := decodePrice*stepShare*seconds[speed.PerStep] + batchPrice*mine
 	step := each*requests + decodePrice*seconds[speed.PerStepContext]*(t.context+t.foreignHeld)
 	if c.private && t == c.holder {
-		step = max(0, step-loyalty*(each+decodePrice*mine))
+		step = max(0, step-affinityRequests*(each+decodePrice*mine))
 	}
 	decode := step * c.output
 	if requests > 0 {
@@ -204,19 +204,19 @@ func (c *choice) cost(t *target) (cost, wait float64) {
 
 // sends reports whether the surveyed request should go to t now.
 func (c *choice) sends(t *target) bool {
-	return t.planned == 0 && t.ready(c.pool, t.own())
+	return t.planned == 0 && t.ready(c.pool, t.prefillSeconds())
 }
 
-// ready reports whether it is time to send the target a prefill of own seconds.
+// ready reports whether it is time to send the target a prefill of so many seconds.
 // Sent early, it could not be overtaken by shorter ones, and it might lengthen
 // the step that gives another its first token. Sent late, it costs the engine a
 // step with no prefill in it, which matters more the more requests wait.
-func (t *target) ready(p *pool, own float64) bool {
+func (t *target) ready(p *pool, seconds float64) bool {
 	if t.slots > 0 && t.inFlight >= t.slots {
 		return false
 	}
 	if len(t.prefilling) == 0 || t.overdue {
-		return !t.swamped()
+		return !t.saturated()
 	}
 	elapsed, latency := t.worker.router.now-t.headSince, t.latency()
 	slack := latency * (1 + min(slackPerWaiter*float64(p.waiting)/float64(max(len(p.targets), 1)), maxSlack))
@@ -224,5 +224,5 @@ func (t *target) ready(p *pool, own float64) bool {
 	if elapsed > latency {
 		unstarted--
 	}
-	return t.work*t.prefillPace.Factor-elapsed <= slack && float64(unstarted)*own <= 2*slack
+	return t.work*t.prefillPace.Factor-elapsed <= slack && float64(unstarted)*seconds <= 2*slack
 }

@@ -10,9 +10,9 @@ type prefill struct {
 	computed   float64 // The same, with those that events show to be done since.
 	work       float64 // Seconds that the rest takes a typical worker.
 
-	// crowded says that it may wait for a slot, for memory or behind strangers,
+	// contended says that it may wait for a slot, for memory or behind foreign requests,
 	// so that its time teaches nothing.
-	crowded    bool
+	contended  bool
 	sentBefore speed.Usage // The target's sent, up to and with this prompt.
 
 	decoding   bool // The end of the prefill was seen, not estimated.
@@ -33,18 +33,18 @@ type prefills struct {
 	overdue      bool
 	prefillTimer timer
 
-	// A spell runs from an idle moment to the next. It is timed as a whole,
-	// because prompts that share a step cannot be timed apart.
-	spell      speed.Usage
-	spellSince float64
-	spellEnds  int
-	spoiled    bool
-	busy       float64 // Seconds of all earlier spells.
+	// A busy period is timed as a whole, because prompts that share a step
+	// cannot be timed apart.
+	period        speed.Usage
+	periodSince   float64
+	periodPrompts int     // Prompts seen to end in it.
+	periodInvalid bool    // Its time is not that of its prompts alone.
+	busy          float64 // Seconds of all earlier busy periods.
 }
 
 const (
-	// maxSpellEnds cuts a spell short on a target that is never idle.
-	maxSpellEnds = 8
+	// maxPeriodPrompts cuts a busy period short on a target that is never idle.
+	maxPeriodPrompts = 8
 	// A new request waits out half a step, and then has one of its own.
 	latencySteps = 1.5
 )
@@ -59,12 +59,12 @@ func (t *target) beginPrefill(res *Reservation) {
 	t.sent.AddPrefill(res.credit, tokens)
 	res.sentBefore = t.sent
 	if len(t.prefilling) == 1 {
-		t.spell, t.spellSince, t.spellEnds, t.spoiled = speed.Usage{speed.PerRequest: 1, speed.PerStepContext: latencySteps * t.context}, now, 0, false
-		t.loads.spellLoads = tierTokens{}
+		t.period, t.periodSince, t.periodPrompts, t.periodInvalid = speed.Usage{speed.PerRequest: 1, speed.PerStepContext: latencySteps * t.context}, now, 0, false
+		t.loads.periodLoads = tierTokens{}
 		t.restartHead()
 	}
-	res.crowded = t.foreignWaiting > 0 || t.slots > 0 && t.requests() > t.slots || t.held > t.capacity
-	t.spoiled = t.spoiled || res.crowded
+	res.contended = t.foreignWaiting > 0 || t.slots > 0 && t.requests() > t.slots || t.held > t.capacity
+	t.periodInvalid = t.periodInvalid || res.contended
 }
 
 // restartHead notes that the first prompt in line starts, or resumes, now.
@@ -134,27 +134,27 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 	if head := t.prefilling[0]; t.overdue && head != res {
 		t.endPrefill(head)
 	}
-	res.addWork(&t.spell, &t.loads.spellLoads)
-	t.spellEnds++
-	if len(t.prefilling) == 1 || t.spellEnds == maxSpellEnds {
-		if !t.spoiled {
-			t.learnPrefill(t.spell, t.loads.spellLoads, now-t.spellSince)
+	res.addWork(&t.period, &t.loads.periodLoads)
+	t.periodPrompts++
+	if len(t.prefilling) == 1 || t.periodPrompts == maxPeriodPrompts {
+		if !t.periodInvalid {
+			t.learnPrefill(t.period, t.loads.periodLoads, now-t.periodSince)
 		}
-		t.busy += now - t.spellSince
-		t.spell, t.loads.spellLoads, t.spellSince, t.spellEnds = speed.Usage{}, tierTokens{}, now, 0
+		t.busy += now - t.periodSince
+		t.period, t.loads.periodLoads, t.periodSince, t.periodPrompts = speed.Usage{}, tierTokens{}, now, 0
 	}
-	t.leaveLine(res)
+	t.dequeuePrefill(res)
 }
 
 // endPrefill ends a prefill, if it has not ended, without knowing when it really did.
 func (t *target) endPrefill(res *Reservation) {
 	if res.prefilling {
-		t.spoiled = true
-		t.leaveLine(res)
+		t.periodInvalid = true
+		t.dequeuePrefill(res)
 	}
 }
 
-func (t *target) leaveLine(res *Reservation) {
+func (t *target) dequeuePrefill(res *Reservation) {
 	wasHead := t.prefilling[0] == res
 	if len(t.prefilling) == 1 {
 		t.busy = t.busySeconds()
@@ -178,7 +178,7 @@ func (t *target) busySeconds() float64 {
 	if len(t.prefilling) == 0 {
 		return t.busy
 	}
-	return t.busy + t.worker.router.now - t.spellSince
+	return t.busy + t.worker.router.now - t.periodSince
 }
 
 // backlog returns the seconds of prefill that the target has left, and how much

@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	// patience trades mean waiting time against the worst: a request lets
+	// shortJobBias trades mean waiting time against the worst: a request lets
 	// shorter ones pass for this many times the difference in their prefill.
-	patience = 5
+	shortJobBias = 5
 	// tickSeconds is the longest that a waiting request goes without a fresh look.
 	tickSeconds = 0.02
 	// resumedPriority is above any that a client can ask for.
@@ -90,7 +90,7 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	key := laneKey{p, req.Tenant, req.Priority}
 	if req.Resumed {
 		key.priority = resumedPriority
-	} else if mayWait && r.turnsAway(key, t) {
+	} else if mayWait && r.rejectsAtOnce(key, t) {
 		defer r.mu.Unlock()
 		return nil, nil, r.refuse(p, req)
 	}
@@ -99,22 +99,22 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 		defer r.mu.Unlock()
 		return r.send(c, t), nil, nil
 	}
-	w := &Waiter{router: r, req: req, arrived: r.now, work: t.own(), wants: t, restriction: req.restriction()}
-	w.due = r.now + patience*w.work
+	w := &Waiter{router: r, req: req, arrived: r.now, work: t.prefillSeconds(), wants: t, restriction: req.restriction()}
+	w.due = r.now + shortJobBias*w.work
 	q.push(w, key)
 	r.serve()
 	r.shed(p, w)
 	if q.length > r.config.MaxQueue {
-		if loser := q.leastDeserving(w); !loser.req.Resumed {
-			q.refused += loser.req.own()
-			q.finish(loser, nil, &QueueFullError{RetryAfter: loser.lane.pool.drainTime(q)})
+		if victim := q.overflowVictim(w); !victim.req.Resumed {
+			victim.req.countLocal(&q.refused)
+			q.finish(victim, nil, &QueueFullError{RetryAfter: victim.lane.pool.drainTime(q)})
 		}
 	}
 	if w.lane == nil {
 		r.unlock()
 		return w.res, nil, w.err
 	}
-	q.waited += req.own()
+	req.countLocal(&q.waited)
 	w.ready = ready
 	r.unlock()
 	return nil, w, nil
@@ -207,9 +207,9 @@ func (q *queue) finish(w *Waiter, res *Reservation, err error) {
 	}
 }
 
-// leastDeserving returns the waiter to turn away from a full queue: the
+// overflowVictim returns the waiter to turn away from a full queue: the
 // newcomer, unless that would let a lower priority or one tenant keep it full.
-func (q *queue) leastDeserving(newcomer *Waiter) *Waiter {
+func (q *queue) overflowVictim(newcomer *Waiter) *Waiter {
 	if worst := q.worstLane(newcomer, nil); worst != newcomer.lane {
 		return worst.waiters[len(worst.waiters)-1]
 	}

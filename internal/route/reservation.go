@@ -128,7 +128,7 @@ func (res *Reservation) release(outcome Outcome) {
 	}
 	res.released = true
 	outcome.OutputTokens = res.tokensPerChoice(outcome)
-	res.learnCrowding(outcome)
+	res.learnBatchCost(outcome)
 	res.announceRelease(outcome)
 	t.count(-1)
 	if !res.light {
@@ -172,7 +172,7 @@ func (res *Reservation) learnFromReply(outcome Outcome) {
 		if steps >= minDecodeSteps && stalled < seconds/2 {
 			res.space.speed.Learn(speed.Usage{speed.PerStep: steps, speed.PerStepContext: steps * context}, seconds-stalled, &t.decodePace)
 		}
-	case !res.crowded:
+	case !res.contended:
 		cached := res.credit
 		if outcome.HasCached {
 			cached = float64(min(outcome.CachedTokens, res.PromptTokens))

@@ -13,12 +13,12 @@ type space struct {
 	predictions *index.Predictions
 	// running holds the prompts of the requests in flight, to count the blocks
 	// that they pin only once.
-	running  *index.Predictions
-	speed    speed.Model
-	traffic  traffic
-	crowding crowding
-	// strictUntil is when the overload of a pool with workers here will end.
-	strictUntil float64
+	running   *index.Predictions
+	speed     speed.Model
+	traffic   traffic
+	batchCost batchCost
+	// overloadedUntil is when the overload of a pool with workers here will end.
+	overloadedUntil float64
 
 	prompt Prompt // Scratch: the prompt being placed.
 }

@@ -41,7 +41,7 @@ type target struct {
 	contextSeconds float64 // The integral of context up to then.
 	peakInFlight   int     // Since the engine's last report.
 	peakHeld       float64
-	engineRoom     float64 // How many requests fit in an engine that is full, or 0.
+	engineSlots    float64 // How many requests fit in an engine that is full, or 0.
 	reportTimer    timer
 
 	// watched lists the requests whose blocks events have yet to confirm, oldest first.
@@ -58,7 +58,7 @@ type target struct {
 
 func newTarget(w *Worker, rank uint32) *target {
 	t := &target{worker: w, indexID: w.indexID, source: kv.Source{Worker: w.indexID, Rank: rank}}
-	t.reportTimer.fire = func() { t.foreign, t.foreignWaiting, t.foreignHeld, t.engineRoom = 0, 0, 0, 0 }
+	t.reportTimer.fire = func() { t.foreign, t.foreignWaiting, t.foreignHeld, t.engineSlots = 0, 0, 0, 0 }
 	t.prefillTimer.fire = t.prefillDue
 	return t
 }
@@ -102,7 +102,7 @@ func (t *target) report(load gauge.Load) {
 		t.foreignHeld = max(0, min(load.KVUsage, 1)*t.capacity-t.peakHeld)
 	}
 	t.peakInFlight, t.peakHeld = t.inFlight, t.held
-	t.learnRoom(load)
+	t.learnEngineSlots(load)
 	r := t.worker.router
 	r.timers.set(&t.reportTimer, r.now+reportSeconds)
 }

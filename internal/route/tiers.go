@@ -22,7 +22,7 @@ var firstLoadGuess = [lowerTiers]float64{fromHost: 0.25, fromDisk: 0.75}
 
 const (
 	// Variances of natural logarithms: of the first guess, and what each sample adds.
-	loadDoubt, loadDrift = 2, 0.01
+	loadVariance, loadDrift = 2, 0.01
 	// loadReportSeconds is how long a store's report is believed. An engine skips
 	// slow loads, so a tier that has recovered is found only by trying it again.
 	loadReportSeconds = 60
@@ -33,10 +33,10 @@ const (
 type loadSpeeds struct {
 	reported   [lowerTiers]float64 // Seconds a token, for that tier's own hop; 0 if not known.
 	reportedAt float64
-	// The logarithm of the factor on the first guess, and how much of its doubt is gone.
-	log, sure [lowerTiers]float64
-	// spellLoads is the part of the spell's perToken that stands for loads at a learned speed.
-	spellLoads tierTokens
+	// The logarithm of the factor on the first guess, and by how much its variance has shrunk.
+	log, shrunk [lowerTiers]float64
+	// periodLoads is the part of the busy period's perToken that stands for loads at a learned speed.
+	periodLoads tierTokens
 }
 
 // ReportLoadSpeeds tells the router how many tokens a second a worker's store
@@ -122,30 +122,30 @@ func (res *Reservation) addWork(u *speed.Usage, loads *tierTokens) {
 }
 
 // learnPrefill takes in that work from addWork took so many seconds. It is a
-// Kalman step on the logarithms of the load speeds, as in speedModel. While they
-// are the most doubtful part of the time, the engine's own speed learns nothing.
+// Kalman step on the logarithms of the load speeds, as in speed.Model. While they
+// are the least certain part of the time, the engine's own speed learns nothing.
 func (t *target) learnPrefill(u speed.Usage, loads tierTokens, seconds float64) {
 	learned, l := &t.space.speed, &t.loads
 	expected := learned.Time(u)
 	if loads != (tierTokens{}) && seconds > 0 {
 		var gain [lowerTiers]float64
-		others, own := speed.SampleNoise+learned.Variance(speed.PerToken), 0.0
+		ofRest, ofLoads := speed.SampleNoise+learned.Variance(speed.PerToken), 0.0
 		for tier, tokens := range loads {
 			share := tokens * learned.Seconds[speed.PerToken] / expected
-			gain[tier] = share * (loadDoubt - l.sure[tier])
-			own += share * gain[tier]
+			gain[tier] = share * (loadVariance - l.shrunk[tier])
+			ofLoads += share * gain[tier]
 		}
-		spread := others + own
-		limit := 3 * math.Sqrt(spread)
-		surprise := min(max(math.Log(seconds/expected/t.prefillPace.Factor), -limit), limit)
+		variance := ofRest + ofLoads
+		limit := 3 * math.Sqrt(variance)
+		residual := min(max(math.Log(seconds/expected/t.prefillPace.Factor), -limit), limit)
 		for tier, g := range gain {
 			if g > 0 {
-				l.log[tier] += g / spread * surprise
-				l.sure[tier] = max(0, l.sure[tier]+g*g/spread-loadDrift)
+				l.log[tier] += g / variance * residual
+				l.shrunk[tier] = max(0, l.shrunk[tier]+g*g/variance-loadDrift)
 			}
 		}
-		// Nor does it from a surprise that the loads may explain.
-		if own > others || math.Abs(surprise) > 2*math.Sqrt(others) {
+		// Nor does it from a residual that the loads may explain.
+		if ofLoads > ofRest || math.Abs(residual) > 2*math.Sqrt(ofRest) {
 			return
 		}
 	}

@@ -8,9 +8,9 @@ const (
 	// A period of traffic is returnMemory times as long as a request. Forks are
 	// remembered for forkMemory requests a target.
 	returnMemory, forkMemory = 4, 64
-	// fadeStep is the least decay worth a pass over the fleet.
-	fadeStep = 0.02
-	forkBits = 12
+	// decayStep is the least decay worth a pass over the fleet.
+	decayStep = 0.02
+	forkBits  = 12
 )
 
 // traffic sums up the recent requests of a space.
@@ -27,8 +27,8 @@ type traffic struct {
 	churn            float64 // The sum of the targets' churn.
 	perMeanChurn     float64 // One over their mean churn.
 
-	admitted, finished int
-	fadedAt, churnOwed float64
+	admitted, finished   int
+	decayedAt, churnOwed float64
 
 	// forks counts the requests that lately left the known prefixes at each
 	// point. A conversation leaves at a new point every turn; a system prompt
@@ -69,14 +69,14 @@ func (c *choice) arrive() {
 func (s *space) admit(c *choice, t *target) {
 	f, targets, tokens := &s.traffic, float64(len(c.pool.targets)), float64(s.prompt.Tokens)
 	f.admitted++
-	s.crowding.ask(c.req.MaxTokens)
+	s.batchCost.addMaxTokens(c.req.MaxTokens)
 	c.pool.sent++
 	f.work += (s.speed.Prefill(t.credit, tokens) - f.work) / float64(min(f.admitted, meanMemory))
 
 	memory := returnMemory * f.seconds
-	if owed := (c.router.now - f.fadedAt) / memory; owed > fadeStep || f.churnOwed > fadeStep {
+	if owed := (c.router.now - f.decayedAt) / memory; owed > decayStep || f.churnOwed > decayStep {
 		returns, churn := math.Exp(-owed), math.Exp(-f.churnOwed)
-		f.fadedAt, f.churnOwed, f.churn = c.router.now, 0, 0
+		f.decayedAt, f.churnOwed, f.churn = c.router.now, 0, 0
 		for _, w := range s.workers {
 			for _, t := range w.ranks {
 				t.returns, t.churn = t.returns*returns, t.churn*churn

@@ -107,7 +107,7 @@ func (r *Roster) compare(k *mirror, at wire.Position) {
 	case k.wanted:
 	case k.ahead == maxAhead:
 		r.stats.Divergences++
-		k.doubt()
+		k.invalidate()
 		r.want(&k.task)
 	case at.Last > k.cursor:
 		r.stats.Gaps++
@@ -166,7 +166,7 @@ func (r *Roster) recovered(k *mirror, q *query, reply *wire.Reply) error {
 	return nil
 }
 
-// doubt forgets ids that the agent does not know of, and asks for a snapshot next.
-func (k *mirror) doubt() {
+// invalidate forgets ids that the agent does not know of, and asks for a snapshot next.
+func (k *mirror) invalidate() {
 	k.based, k.reported, k.held, k.heldBytes = false, 0, nil, 0
 }

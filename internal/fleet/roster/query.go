@@ -13,9 +13,9 @@ const (
 	// maxActive bounds the queries that are awaited at once, and so the
 	// snapshots on their way to this router.
 	maxActive = 32
-	// patience is how long a query may go without a part before another is sent.
+	// queryTimeout is how long a query may go without a part before another is sent.
 	// The first stays open, so that a slow agent still gets through.
-	patience = wire.Heartbeat
+	queryTimeout = wire.Heartbeat
 	// maxOpen bounds the open queries of one task. The oldest gives way.
 	maxOpen = 8
 	// admitAfter is how many queries for a rank may fail before a new worker gets requests regardless.
@@ -120,7 +120,7 @@ func (r *Roster) retry() {
 	s := &r.queries
 	for _, q := range slices.Clone(s.active) {
 		switch {
-		case r.now.Sub(q.heard) < patience:
+		case r.now.Sub(q.heard) < queryTimeout:
 		case q.parts > 0:
 			r.fail(q, fmt.Errorf("the reply was cut off after %d of %d parts", q.parts, q.head.Parts))
 		default:
@@ -213,7 +213,7 @@ func (r *Roster) take(q *query, message []byte) error {
 		return nil
 	case k == nil || reply.Answer != wire.EventsAnswer && reply.Answer != wire.SnapshotAnswer:
 		if k != nil {
-			k.doubt()
+			k.invalidate()
 		}
 		return fmt.Errorf("the agent answered %q", reply.Answer)
 	case reply.Part < q.parts:

@@ -28,13 +28,13 @@ var firstGuess = Usage{PerRequest: 20e-3, PerToken: 1e-4, PerPair: 1e-9, PerStep
 
 // Variances of natural logarithms.
 const (
-	scaleDoubt  = 9    // Of the first guess as a whole: engines differ a hundredfold.
-	termDoubt   = 1    // Of each term against the others.
-	termDrift   = 1e-5 // Added to each term by each sample, so that learning never stops.
-	paceDoubt   = 0.25 // Of one worker against its fleet.
-	paceDrift   = 2e-4
-	paceAgeing  = 0.01 // The share of a pace that is forgotten in one period of traffic.
-	SampleNoise = 0.04
+	scaleVariance = 9    // Of the first guess as a whole: engines differ a hundredfold.
+	termVariance  = 1    // Of each term against the others.
+	termDrift     = 1e-5 // Added to each term by each sample, so that learning never stops.
+	paceVariance  = 0.25 // Of one worker against its fleet.
+	paceDrift     = 2e-4
+	paceAgeing    = 0.01 // The share of a pace that is forgotten in one period of traffic.
+	SampleNoise   = 0.04
 )
 
 // A Model learns the seconds that a typical worker of a fleet takes for
@@ -52,9 +52,9 @@ func NewModel() Model {
 	m := Model{Seconds: firstGuess}
 	for i := range terms {
 		for j := range terms {
-			m.covariance[i][j] = scaleDoubt
+			m.covariance[i][j] = scaleVariance
 		}
-		m.covariance[i][i] += termDoubt
+		m.covariance[i][i] += termVariance
 	}
 	return m
 }
@@ -81,39 +81,39 @@ func (m *Model) Time(u Usage) (seconds float64) {
 }
 
 // Learn takes in that a worker with this pace took so many seconds for u. The
-// surprise is shared between the fleet and the worker by how unsure each is.
+// residual is shared between the fleet and the worker by how unsure each is.
 func (m *Model) Learn(u Usage, seconds float64, p *Pace) {
 	expected := m.Time(u)
 	if expected <= 0 || seconds <= 0 {
 		return
 	}
 	var gain Usage
-	spread := SampleNoise + p.variance
+	residualVariance := SampleNoise + p.variance
 	for i := range terms {
 		for j := range terms {
 			gain[i] += m.covariance[i][j] * u[j] * m.Seconds[j] / expected
 		}
-		spread += gain[i] * u[i] * m.Seconds[i] / expected
+		residualVariance += gain[i] * u[i] * m.Seconds[i] / expected
 	}
 	// One stall or one wrong guess at the cache must not undo what is known.
-	limit := 3 * math.Sqrt(spread)
+	limit := 3 * math.Sqrt(residualVariance)
 	// The fleet answers for all that the worker's factor leaves unexplained, so
-	// that a bias common to all workers cannot hide in their doubtful paces.
+	// that a bias common to all workers cannot hide in their uncertain paces.
 	ratio := math.Log(seconds / expected)
-	surprise, fleetDoubt := m.streak.clip(ratio-math.Log(p.Factor), limit)
-	workerSurprise, workerDoubt := p.streak.clip(ratio-p.log, limit)
+	residual, fleetInflation := m.streak.clip(ratio-math.Log(p.Factor), limit)
+	workerResidual, workerInflation := p.streak.clip(ratio-p.log, limit)
 	for i := range terms {
-		m.Seconds[i] *= math.Exp(gain[i] / spread * surprise)
+		m.Seconds[i] *= math.Exp(gain[i] / residualVariance * residual)
 		for j := range terms {
-			m.covariance[i][j] += fleetDoubt - gain[i]*gain[j]/spread
+			m.covariance[i][j] += fleetInflation - gain[i]*gain[j]/residualVariance
 		}
-		if u[i] > 0 && m.covariance[i][i] < termDoubt {
+		if u[i] > 0 && m.covariance[i][i] < termVariance {
 			m.covariance[i][i] += termDrift
 		}
 	}
 	m.Samples++
-	p.log += p.variance / spread * workerSurprise
-	p.variance += workerDoubt + paceDrift - p.variance*p.variance/spread
+	p.log += p.variance / residualVariance * workerResidual
+	p.variance += workerInflation + paceDrift - p.variance*p.variance/residualVariance
 	p.settle()
 }
 
@@ -121,11 +121,11 @@ func (m *Model) Learn(u Usage, seconds float64, p *Pace) {
 // fast when it is negative.
 type streak int
 
-// clip limits a surprise. From the third in a row that is beyond the limit, it
+// clip limits a residual. From the third in a row that is beyond the limit, it
 // also returns a variance to add: the engine has changed, or was still warming up.
-func (s *streak) clip(surprise, limit float64) (clipped, doubt float64) {
-	clipped = min(max(surprise, -limit), limit)
-	excess := surprise - clipped
+func (s *streak) clip(residual, limit float64) (clipped, variance float64) {
+	clipped = min(max(residual, -limit), limit)
+	excess := residual - clipped
 	switch {
 	case excess > 0:
 		*s = max(*s, 0) + 1
@@ -137,12 +137,12 @@ func (s *streak) clip(surprise, limit float64) (clipped, doubt float64) {
 	if -3 < *s && *s < 3 {
 		return clipped, 0
 	}
-	return clipped, min(excess*excess, scaleDoubt)
+	return clipped, min(excess*excess, scaleVariance)
 }
 
 // A Pace is how much longer than its fleet one worker takes.
 type Pace struct {
-	// Factor is 1 until the difference is beyond doubt, so that noise does not
+	// Factor is 1 until the difference is significant, so that noise does not
 	// draw all traffic to one of several equal workers.
 	Factor        float64
 	log, variance float64
@@ -150,19 +150,19 @@ type Pace struct {
 }
 
 // NewPace returns the pace of a worker that is taken to be typical.
-func NewPace() Pace { return Pace{Factor: 1, variance: paceDoubt} }
+func NewPace() Pace { return Pace{Factor: 1, variance: paceVariance} }
 
 // Age makes the pace less sure, so that a worker that was once found slow, and
 // has had no work since, is tried again.
 func (p *Pace) Age(periods float64) {
 	p.log *= 1 - paceAgeing*periods
-	p.variance += paceAgeing * periods * max(0, paceDoubt-p.variance)
+	p.variance += paceAgeing * periods * max(0, paceVariance-p.variance)
 	p.settle()
 }
 
 func (p *Pace) settle() {
 	p.Factor = 1
-	if doubt := 4 * p.variance / (p.log * p.log); doubt < 1 {
-		p.Factor = math.Exp(p.log * (1 - doubt*doubt))
+	if noise := 4 * p.variance / (p.log * p.log); noise < 1 {
+		p.Factor = math.Exp(p.log * (1 - noise*noise))
 	}
 }

@@ -13,37 +13,37 @@ import (
 // those holds it to the objective. What is over the limit waits in the router,
 // where it can still be passed or refused.
 const (
-	// The mean time between tokens is held to calmPace of the objective, or to
-	// strictPace in overload, so that most replies meet it and not just half.
-	calmPace, strictPace = 1, 0.7
+	// The mean time between tokens is held to normalITLShare of the objective, or to
+	// overloadITLShare in overload, so that most replies meet it and not just half.
+	normalITLShare, overloadITLShare = 1, 0.7
 	// An engine too slow for the objective may take slowSteps times its shortest step.
 	slowSteps = 4
-	// calmRoom is the least limit outside overload.
-	calmRoom = 16
-	// Crowding is learned from about the last crowdMemory replies. The model's
-	// own figure weighs as much as one reply among crowdPrior.
-	crowdMemory, crowdPrior = 64, 16
-	// roomGrowth is how fast, for each report, a full engine is tried with more.
-	roomGrowth = 1.125
+	// minNormalSlots is the least limit outside overload.
+	minNormalSlots = 16
+	// The batch cost is learned from about the last batchCostMemory replies. The model's
+	// own figure weighs as much as one reply among batchCostPrior.
+	batchCostMemory, batchCostPrior = 64, 16
+	// slotGrowth is how fast, for each report, a full engine is tried with more.
+	slotGrowth = 1.125
 )
 
-// crowding learns the seconds that one more request in flight adds to a step.
-type crowding struct {
+// batchCost learns the seconds that one more request in flight adds to a step.
+type batchCost struct {
 	seconds, steps float64 // Sums over replies; a step counts once for each request that shared it.
-	asked          float64 // The mean length of reply that requests allow.
-	askers         int
+	meanMaxTokens  float64 // The mean length of reply that requests allow.
+	requests       int     // Those in that mean.
 }
 
-func (c *crowding) ask(maxTokens int) {
+func (c *batchCost) addMaxTokens(maxTokens int) {
 	if maxTokens <= 0 {
 		maxTokens = pricedSteps
 	}
-	c.askers++
-	c.asked += (float64(maxTokens) - c.asked) / float64(min(c.askers, meanMemory))
+	c.requests++
+	c.meanMaxTokens += (float64(maxTokens) - c.meanMaxTokens) / float64(min(c.requests, meanMemory))
 }
 
-// learnCrowding takes in the pace of a reply that has ended, and is still counted in flight.
-func (res *Reservation) learnCrowding(outcome Outcome) {
+// learnBatchCost takes in the pace of a reply that has ended, and is still counted in flight.
+func (res *Reservation) learnBatchCost(outcome Outcome) {
 	r, t := res.Worker.router, res.target
 	steps := float64(outcome.OutputTokens - 1)
 	if r.config.Objective.ITL <= 0 || !outcome.Served || res.light || steps < 1 {
@@ -55,10 +55,10 @@ func (res *Reservation) learnCrowding(outcome Outcome) {
 		seconds = r.now - res.sentAt - (learned.Prefill(res.credit, float64(res.PromptTokens))+learned.Seconds[speed.PerRequest])*pace
 	}
 	// One stall must not close the fleet.
-	step := min(seconds/steps, 4*r.longestStep(t, calmPace))
-	c, weight := &res.space.crowding, min(steps, pricedSteps)
-	c.seconds += weight*(step-t.shortestStep())/pace - c.seconds/crowdMemory
-	c.steps += weight*float64(res.Occupancy+t.inFlight)/2 - c.steps/crowdMemory
+	step := min(seconds/steps, 4*r.longestStep(t, normalITLShare))
+	c, weight := &res.space.batchCost, min(steps, pricedSteps)
+	c.seconds += weight*(step-t.shortestStep())/pace - c.seconds/batchCostMemory
+	c.steps += weight*float64(res.Occupancy+t.inFlight)/2 - c.steps/batchCostMemory
 }
 
 func (t *target) shortestStep() float64 {
@@ -73,20 +73,20 @@ func (r *Router) longestStep(t *target, share float64) float64 {
 func (t *target) setSlots() {
 	r, s := t.worker.router, t.space
 	room := math.Inf(1)
-	if t.engineRoom > 0 {
-		room = t.engineRoom
+	if t.engineSlots > 0 {
+		room = t.engineSlots
 	}
-	c, output := &s.crowding, s.crowding.asked
-	if s.traffic.finished >= crowdMemory { // The first to finish are the shortest.
+	c, output := &s.batchCost, s.batchCost.meanMaxTokens
+	if s.traffic.finished >= batchCostMemory { // The first to finish are the shortest.
 		output = s.traffic.outputTokens
 	}
 	if r.config.Objective.ITL > 0 && s.speed.Samples > 0 && output >= 2 {
-		prior := crowdPrior * min(output, pricedSteps)
+		prior := batchCostPrior * min(output, pricedSteps)
 		modelled := s.traffic.work/output + s.speed.Seconds[speed.PerStepContext]*t.context/float64(max(t.inFlight, 1))
 		each := (max(c.seconds, 0) + prior*modelled) / (c.steps + prior) * t.prefillPace.Factor
-		share, least := float64(calmPace), float64(calmRoom)
-		if r.now < s.strictUntil {
-			share, least = strictPace, 2
+		share, least := float64(normalITLShare), float64(minNormalSlots)
+		if r.now < s.overloadedUntil {
+			share, least = overloadITLShare, 2
 		}
 		room = min(room, max((r.longestStep(t, share)-t.shortestStep())/(each+1e-9), least))
 	}
@@ -96,12 +96,12 @@ func (t *target) setSlots() {
 	}
 }
 
-// learnRoom notes from an engine's report that its batch or its memory is full.
+// learnEngineSlots notes from an engine's report that its batch or its memory is full.
 // It may then have what it runs, and as many more as it will start soon.
-func (t *target) learnRoom(load gauge.Load) {
+func (t *target) learnEngineSlots(load gauge.Load) {
 	r := t.worker.router
 	if r.config.Objective.TTFT <= 0 || load.Running <= 0 {
-		t.engineRoom = 0
+		t.engineSlots = 0
 		return
 	}
 	soon := r.config.Objective.TTFT.Seconds() / 8
@@ -110,12 +110,12 @@ func (t *target) learnRoom(load gauge.Load) {
 	// Requests that have only just been sent wait for the next step, not for room.
 	stuck := load.Waiting > len(t.prefilling) || len(t.prefilling) > 0 && r.now-t.prefilling[0].sentAt > soon+2*t.headSeconds()
 	switch {
-	case load.Waiting > 0 && (stuck && float64(load.Waiting) > spare || t.engineRoom > 0):
-		t.engineRoom = running + spare
-	case r.now < t.space.strictUntil:
-		t.engineRoom *= roomGrowth
+	case load.Waiting > 0 && (stuck && float64(load.Waiting) > spare || t.engineSlots > 0):
+		t.engineSlots = running + spare
+	case r.now < t.space.overloadedUntil:
+		t.engineSlots *= slotGrowth
 	default:
-		t.engineRoom = 0
+		t.engineSlots = 0
 	}
 	t.setSlots()
 }
