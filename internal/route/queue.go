@@ -8,9 +8,9 @@ import (
 )
 
 const (
-	// patience trades mean waiting time against the worst: a request lets
+	// shortJobBias trades mean waiting time against the worst: a request lets
 	// shorter ones pass for this many times the difference in their prefill.
-	patience = 5
+	shortJobBias = 5
 	// tickSeconds is the longest that a waiting request goes without a fresh look.
 	tickSeconds = 0.02
 	// resumedPriority is above any that a client can ask for.
@@ -19,14 +19,15 @@ const (
 
 // A Waiter is a request in the queue.
 type Waiter struct {
-	router  *Router
-	req     *Request
-	ready   func(*Reservation, error)
-	lane    *lane // Nil once it has left the queue.
-	arrived float64
-	due     float64 // Orders a lane.
-	work    float64 // Seconds of prefill on the target that it wants.
-	wants   *target
+	router      *Router
+	req         *Request
+	ready       func(*Reservation, error)
+	lane        *lane // Nil once it has left the queue.
+	arrived     float64
+	due         float64 // Orders a lane.
+	work        float64 // Seconds of prefill on the target that it wants.
+	wants       *target
+	restriction restriction
 
 	res *Reservation
 	err error
@@ -64,6 +65,7 @@ type queue struct {
 	order   laneHeap
 	pools   []*pool
 	touched []*target
+	blocked map[restriction]bool
 
 	done []*Waiter // Those to call once the lock is free.
 }
@@ -88,7 +90,7 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	key := laneKey{p, req.Tenant, req.Priority}
 	if req.Resumed {
 		key.priority = resumedPriority
-	} else if mayWait && r.turnsAway(key, t) {
+	} else if mayWait && r.rejectsAtOnce(key, t) {
 		defer r.mu.Unlock()
 		return nil, nil, r.refuse(p, req)
 	}
@@ -97,22 +99,22 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 		defer r.mu.Unlock()
 		return r.send(c, t), nil, nil
 	}
-	w := &Waiter{router: r, req: req, arrived: r.now, work: t.own(), wants: t}
-	w.due = r.now + patience*w.work
+	w := &Waiter{router: r, req: req, arrived: r.now, work: t.prefillSeconds(), wants: t, restriction: req.restriction()}
+	w.due = r.now + shortJobBias*w.work
 	q.push(w, key)
 	r.serve()
 	r.shed(p, w)
 	if q.length > r.config.MaxQueue {
-		if loser := q.leastDeserving(w); !loser.req.Resumed {
-			q.refused += loser.req.own()
-			q.finish(loser, nil, &QueueFullError{RetryAfter: loser.lane.pool.drainTime(q)})
+		if victim := q.overflowVictim(w); !victim.req.Resumed {
+			victim.req.countLocal(&q.refused)
+			q.finish(victim, nil, &QueueFullError{RetryAfter: victim.lane.pool.drainTime(q)})
 		}
 	}
 	if w.lane == nil {
 		r.unlock()
 		return w.res, nil, w.err
 	}
-	q.waited += req.own()
+	req.countLocal(&q.waited)
 	w.ready = ready
 	r.unlock()
 	return nil, w, nil
@@ -161,9 +163,6 @@ func (r *Router) unlock() {
 func (q *queue) push(w *Waiter, key laneKey) {
 	l := q.byKey[key]
 	if l == nil {
-		if q.byKey == nil {
-			q.byKey = map[laneKey]*lane{}
-		}
 		l = &lane{laneKey: key, clock: new(float64)}
 		if i := slices.IndexFunc(q.lanes, func(l *lane) bool { return l.pool == key.pool && l.priority == key.priority }); i >= 0 {
 			l.clock, l.served = q.lanes[i].clock, *q.lanes[i].clock
@@ -177,6 +176,9 @@ func (q *queue) push(w *Waiter, key laneKey) {
 	q.length++
 	l.pool.waiting++
 	w.wants.wanted++
+	if w.restricted() {
+		l.pool.restricted++
+	}
 }
 
 func (q *queue) remove(w *Waiter) {
@@ -186,6 +188,9 @@ func (q *queue) remove(w *Waiter) {
 	q.length--
 	l.pool.waiting--
 	w.wants.wanted--
+	if w.restricted() {
+		l.pool.restricted--
+	}
 	if len(l.waiters) == 0 {
 		delete(q.byKey, l.laneKey)
 		i := slices.Index(q.lanes, l)
@@ -202,9 +207,9 @@ func (q *queue) finish(w *Waiter, res *Reservation, err error) {
 	}
 }
 
-// leastDeserving returns the waiter to turn away from a full queue: the
+// overflowVictim returns the waiter to turn away from a full queue: the
 // newcomer, unless that would let a lower priority or one tenant keep it full.
-func (q *queue) leastDeserving(newcomer *Waiter) *Waiter {
+func (q *queue) overflowVictim(newcomer *Waiter) *Waiter {
 	if worst := q.worstLane(newcomer, nil); worst != newcomer.lane {
 		return worst.waiters[len(worst.waiters)-1]
 	}

@@ -36,8 +36,11 @@ type Request struct {
 	// Prompts has one entry for each Space that serves Model. A worker whose
 	// Space has none is judged by its load alone.
 	Prompts []Prompt
-	// MaxTokens is the client's limit on the output, or 0.
+	// MaxTokens is the client's limit on the output of each choice, or 0.
 	MaxTokens int
+	// Choices is the number of replies that the engine decodes side by side,
+	// which the API calls n. Zero means 1.
+	Choices int
 	// Stream promises a call to FirstToken.
 	Stream bool
 	// Light marks a request that generates nothing. It counts as load, but it
@@ -53,6 +56,9 @@ type Request struct {
 	Tenant   string
 	// Avoid names workers that have failed the request. One is chosen only if no other is routable.
 	Avoid []string
+	// Only, unless empty, names the only workers that may serve the request, even
+	// if it is pinned. When none is routable or on standby, the error is ErrNoWorker.
+	Only []string
 	// Resumed marks a request that was placed before: it goes ahead of the queue, and is never refused for load.
 	Resumed bool
 	// ID, unless 0, settles ties in place of chance, so that several routers choose alike.
@@ -65,7 +71,7 @@ type Request struct {
 type Outcome struct {
 	// Served is false when the request failed, was refused or was cancelled.
 	Served bool
-	// OutputTokens is the length of the reply, or 0 to go by Progress.
+	// OutputTokens counts the tokens of all choices, or is 0 to go by Progress.
 	OutputTokens int
 	// CachedTokens is the engine's count of prompt tokens that it did not
 	// compute. HasCached says that the reply gave one.

@@ -17,7 +17,7 @@ type pool struct {
 	targets    []*target
 	spaces     []*space
 	minContext int
-	standby    []*target // Those that only a retry may need.
+	standby    []*target // Those that only a retry or an allow-list may need.
 	starting   []*Worker // Those in a slow start.
 	silent     bool      // Some worker is.
 
@@ -32,12 +32,14 @@ func (p *pool) refresh() {
 	}
 	p.stale, p.targets, p.spaces, p.minContext = false, nil, nil, math.MaxInt
 	p.spare, p.standby, p.starting, p.silent = false, nil, nil, false
+	p.changed = true
 	served := slices.ContainsFunc(p.workers, func(w *Worker) bool { return w.standing == Standing{Routable: true} })
 	for _, w := range p.workers {
 		if !w.standing.Routable && !w.standing.Standby {
 			continue
 		}
-		if p.silent = p.silent || w.standing.Silent; w.startsSlowly() {
+		p.silent = p.silent || w.standing.Silent
+		if w.startsSlowly() {
 			p.starting = append(p.starting, w)
 		}
 		if w.standing.Routable || !served {
@@ -66,9 +68,9 @@ type choice struct {
 	outlook
 	longest prefixes
 
-	fitting, wanted []*target
-	matches         []index.Match
-	predicted       []index.Prediction
+	listed, fitting, wanted []*target
+	matches                 []index.Match
+	predicted               []index.Prediction
 }
 
 // An overlap counts the blocks of a prompt that a target holds.
@@ -87,12 +89,16 @@ func (r *Router) survey(req *Request) (*choice, error) {
 	}
 	p.refresh()
 	c.router, c.req, c.pool, c.targets = r, req, p, p.targets
-	if req.Pin != "" {
-		var err error
-		if c.targets, err = r.pinned(p, req); err != nil {
+	switch {
+	case req.Pin != "":
+		ranks, err := r.pinned(p, req)
+		if err != nil {
 			return nil, err
 		}
-	} else if len(req.Avoid) > 0 && !slices.ContainsFunc(p.targets, req.trusts) {
+		c.targets = ranks
+	case len(req.Only) > 0:
+		c.targets = c.allowed()
+	case len(req.Avoid) > 0 && !slices.ContainsFunc(p.targets, req.trusts):
 		c.targets = slices.Concat(p.targets, p.standby)
 	}
 	if len(c.targets) == 0 {
@@ -110,7 +116,8 @@ func (r *Router) survey(req *Request) (*choice, error) {
 				c.fitting = append(c.fitting, t)
 			}
 		}
-		if c.targets = c.fitting; len(c.targets) == 0 {
+		c.targets = c.fitting
+		if len(c.targets) == 0 {
 			return nil, ErrTooLong
 		}
 	}
@@ -132,6 +139,8 @@ func (r *Router) pinned(p *pool, req *Request) ([]*target, error) {
 	switch {
 	case w == nil || !w.serves(req.Model) || req.PinRank != nil && w.rank(*req.PinRank) == nil:
 		return nil, ErrUnknownPin
+	case len(req.Only) > 0 && !slices.Contains(req.Only, w.id):
+		return nil, ErrNoWorker
 	case !w.standing.Routable && !slices.Contains(p.targets, w.ranks[0]):
 		return nil, ErrPinNotRoutable
 	case req.PinRank != nil:
@@ -162,7 +171,8 @@ func (c *choice) match(s *space) {
 	c.matches = s.index.Match(c.matches[:0], hashes[:s.prompt.Exact])
 	for i := range c.matches {
 		m := &c.matches[i]
-		if t := r.target(m.Source); t != nil {
+		// The index also has blocks that are on their way in or out.
+		if t := r.target(m.Source); t != nil && t.indexID == m.Worker && t.space == s {
 			t.device, t.host, t.disk = int32(m.Device), int32(m.Host), int32(m.Disk)
 			c.longest.note(t, (m.Device+m.Host+m.Disk)*s.key.BlockSize)
 		}
@@ -188,7 +198,7 @@ type slot struct {
 
 // target returns the target that an index entry belongs to, or nil.
 func (r *Router) target(source kv.Source) *target {
-	if i := uint32(source.Worker); int(i) < len(r.slots) && r.slots[i].id == source.Worker {
+	if i := uint32(source.Worker); int(i) < len(r.slots) && r.slots[i].id == source.Worker&^bufferBit {
 		if source.Rank == 0 {
 			return r.slots[i].first
 		} else if ranks := r.slots[i].ranks; int(source.Rank) < len(ranks) {

@@ -13,9 +13,9 @@ const (
 	// maxActive bounds the queries that are awaited at once, and so the
 	// snapshots on their way to this router.
 	maxActive = 32
-	// patience is how long a query may go without a part before another is sent.
+	// queryTimeout is how long a query may go without a part before another is sent.
 	// The first stays open, so that a slow agent still gets through.
-	patience = wire.Heartbeat
+	queryTimeout = wire.Heartbeat
 	// maxOpen bounds the open queries of one task. The oldest gives way.
 	maxOpen = 8
 	// admitAfter is how many queries for a rank may fail before a new worker gets requests regardless.
@@ -97,7 +97,8 @@ func (r *Roster) dispatch() {
 		}
 		ask := wire.Query{Topic: wire.AboutWorker}
 		if k := t.mirror; k != nil {
-			if ask = (wire.Query{Topic: wire.AboutEvents, Rank: k.rank}); k.based {
+			ask = wire.Query{Topic: wire.AboutEvents, Rank: k.rank}
+			if k.based {
 				ask.First = k.cursor + 1
 			}
 		}
@@ -119,7 +120,7 @@ func (r *Roster) retry() {
 	s := &r.queries
 	for _, q := range slices.Clone(s.active) {
 		switch {
-		case r.now.Sub(q.heard) < patience:
+		case r.now.Sub(q.heard) < queryTimeout:
 		case q.parts > 0:
 			r.fail(q, fmt.Errorf("the reply was cut off after %d of %d parts", q.parts, q.head.Parts))
 		default:
@@ -149,7 +150,8 @@ func (r *Roster) fail(q *query, cause error) {
 	}
 	s.active = without(s.active, q)
 	r.stats.Failed++
-	if t.failures++; t.failures&(t.failures-1) == 0 { // Ever more rarely.
+	t.failures++
+	if t.failures&(t.failures-1) == 0 { // Ever more rarely.
 		about := []any{"worker", m.registration.ID, "instance", m.instance, "attempts", t.failures, "error", cause}
 		if t.mirror != nil {
 			about = append(about, "rank", t.mirror.rank)
@@ -211,7 +213,7 @@ func (r *Roster) take(q *query, message []byte) error {
 		return nil
 	case k == nil || reply.Answer != wire.EventsAnswer && reply.Answer != wire.SnapshotAnswer:
 		if k != nil {
-			k.doubt()
+			k.invalidate()
 		}
 		return fmt.Errorf("the agent answered %q", reply.Answer)
 	case reply.Part < q.parts:
@@ -224,7 +226,8 @@ func (r *Roster) take(q *query, message []byte) error {
 	}
 	q.head, q.heard = *reply, r.now
 	q.head.Body = nil
-	if q.parts++; q.parts < reply.Parts {
+	q.parts++
+	if q.parts < reply.Parts {
 		return nil
 	}
 	if err := r.recovered(k, q, reply); err != nil {
