@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+
+	"github.com/stoker-llm/stoker/internal/util/httpjson"
 )
 
 // A refusal is an error that a port gives before any route is known. Its body
@@ -14,7 +16,7 @@ type refusal struct {
 	message string
 }
 
-func (f refusal) body() []byte {
+func (f refusal) body() any {
 	kind := "invalid_request_error"
 	switch f.status {
 	case http.StatusUnauthorized:
@@ -24,19 +26,17 @@ func (f refusal) body() []byte {
 	case http.StatusServiceUnavailable:
 		kind = "server_error"
 	}
-	data, _ := json.Marshal(map[string]any{"type": "error", "error": map[string]string{"type": kind, "message": f.message}}) // Strings cannot fail.
-	return append(data, '\n')
+	return map[string]any{"type": "error", "error": map[string]string{"type": kind, "message": f.message}}
 }
 
 func (f refusal) ServeHTTP(w http.ResponseWriter, _ *http.Request) {
-	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(f.status)
-	_, _ = w.Write(f.body()) // A client that has left needs no error.
+	httpjson.Write(w, f.status, f.body())
 }
 
 // send writes a whole reply, on a connection that is about to close.
 func (f refusal) send(w io.Writer) error {
-	body := f.body()
+	body, _ := json.Marshal(f.body()) // Strings cannot fail.
+	body = append(body, '\n')
 	_, err := fmt.Fprintf(w, "HTTP/1.1 %d %s\r\nContent-Type: application/json\r\nContent-Length: %d\r\nConnection: close\r\n\r\n%s",
 		f.status, http.StatusText(f.status), len(body), body)
 	return err

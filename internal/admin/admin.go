@@ -2,10 +2,7 @@
 package admin
 
 import (
-	"encoding/json"
-	"errors"
 	"fmt"
-	"io"
 	"net/http"
 	"slices"
 	"strings"
@@ -18,6 +15,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/observe/activity"
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
+	"github.com/stoker-llm/stoker/internal/util/httpjson"
 )
 
 // Config holds what the admin routes show and change.
@@ -42,7 +40,7 @@ type resource struct {
 
 func (a admin) resources() []resource {
 	own := []resource{
-		{"POST /explain", handler(a.explain)},
+		{"POST /explain", httpjson.Handler(a.explain)},
 		{"GET /metrics", promhttp.HandlerFor(a.Metrics, promhttp.HandlerOpts{})},
 		{"GET /openapi.json", openapi.Router},
 	}
@@ -70,35 +68,15 @@ func New(cfg Config) http.Handler {
 		allowed := strings.Join(list, ", ")
 		mux.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
 			w.Header().Set("Allow", allowed)
-			handler(func(*http.Request) (int, any) {
-				return http.StatusMethodNotAllowed, fmt.Errorf("this route takes %s", allowed)
-			}).ServeHTTP(w, r)
+			httpjson.Error(w, http.StatusMethodNotAllowed, fmt.Errorf("this route takes %s", allowed))
 		})
 	}
-	mux.Handle("/", handler(func(r *http.Request) (int, any) {
+	mux.Handle("/", httpjson.Handler(func(r *http.Request) (int, any) {
 		return http.StatusNotFound, fmt.Errorf("there is no route %.20s %.200q; /openapi.json lists those of the admin port", r.Method, r.URL.Path)
 	}))
 	return mux
 }
 
-// A handler returns a status and either an error or a value to send as JSON.
-type handler func(*http.Request) (int, any)
+type handler = httpjson.Handler
 
-func (h handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	status, reply := h(r)
-	if err, ok := reply.(error); ok {
-		reply = map[string]any{"error": map[string]string{"message": err.Error()}}
-	}
-	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(reply) // A client that has left needs no reply.
-}
-
-// readBody returns the body, or the status and error with which to refuse it.
-func readBody(r *http.Request, limit int64) ([]byte, int, error) {
-	body, err := io.ReadAll(http.MaxBytesReader(nil, r.Body, limit))
-	if _, ok := errors.AsType[*http.MaxBytesError](err); ok {
-		return nil, http.StatusRequestEntityTooLarge, fmt.Errorf("the request body is over the limit of %d bytes", limit)
-	}
-	return body, http.StatusBadRequest, err
-}
+var readBody = httpjson.ReadBody

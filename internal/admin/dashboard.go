@@ -3,22 +3,22 @@ package admin
 import (
 	"fmt"
 	"net/http"
+
+	"github.com/stoker-llm/stoker/internal/util/httpjson"
 )
 
 func (a admin) dashboardRoutes() []resource {
 	return []resource{
 		{"GET /{$}", http.HandlerFunc(serveDashboard)},
 		{"GET /assets/{file}", http.HandlerFunc(serveDashboard)},
-		{"GET /activity", handler(a.activity)},
-		{"GET /decisions", handler(a.decisions)},
+		{"GET /activity", httpjson.Handler(a.activity)},
+		{"GET /decisions", httpjson.Handler(a.decisions)},
 	}
 }
 
 func serveDashboard(w http.ResponseWriter, r *http.Request) {
 	if !servePage(w, r) {
-		handler(func(*http.Request) (int, any) {
-			return http.StatusNotFound, fmt.Errorf("the dashboard has no file %.200q", r.URL.Path)
-		}).ServeHTTP(w, r)
+		httpjson.Error(w, http.StatusNotFound, fmt.Errorf("the dashboard has no file %.200q", r.URL.Path))
 	}
 }
 

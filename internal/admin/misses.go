@@ -4,6 +4,7 @@ import (
 	"net/http"
 
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
+	"github.com/stoker-llm/stoker/internal/util/httpjson"
 )
 
 // A Diagnosis is the reply of GET /diagnosis.
@@ -13,7 +14,7 @@ type Diagnosis struct {
 
 func (a admin) missRoutes() []resource {
 	return []resource{
-		{"GET /misses", handler(func(*http.Request) (int, any) { return http.StatusOK, a.Doctor.Misses() })},
-		{"GET /diagnosis", handler(func(*http.Request) (int, any) { return http.StatusOK, Diagnosis{a.Doctor.Findings()} })},
+		{"GET /misses", httpjson.Handler(func(*http.Request) (int, any) { return http.StatusOK, a.Doctor.Misses() })},
+		{"GET /diagnosis", httpjson.Handler(func(*http.Request) (int, any) { return http.StatusOK, Diagnosis{a.Doctor.Findings()} })},
 	}
 }

@@ -10,6 +10,11 @@ import (
 	"github.com/stoker-llm/stoker/internal/bus"
 )
 
+// A failure is the reply to a request that was refused.
+type failure struct {
+	Error *Error `json:"error"`
+}
+
 func subject(b *bus.Bus, name string) string { return b.Subject("store", bus.Token(name)) }
 
 // Serve answers requests for the named store, one at a time, until the bus is closed.

@@ -13,7 +13,7 @@ func FuzzHashes(f *testing.F) {
 		f.Add([]byte(body))
 	}
 	f.Fuzz(func(t *testing.T, body []byte) {
-		hashes, err := readHashes(bytes.NewReader(body))
+		hashes, err := parseHashes(body)
 		if err != nil {
 			return
 		}
@@ -21,7 +21,7 @@ func FuzzHashes(f *testing.F) {
 			t.Fatalf("%q would empty a pool", body)
 		}
 		_, _, sent := Request{Operation: OpReset, SequenceHashes: hashes}.HTTP()
-		if again, err := readHashes(bytes.NewReader(sent)); err != nil || !slices.Equal(again, hashes) || (again == nil) != (hashes == nil) {
+		if again, err := parseHashes(sent); err != nil || !slices.Equal(again, hashes) || (again == nil) != (hashes == nil) {
 			t.Fatalf("%v became %v, %v", hashes, again, err)
 		}
 	})

@@ -5,7 +5,7 @@ import (
 	"encoding/json/jsontext"
 	"encoding/json/v2"
 	"errors"
-	"io"
+	"fmt"
 	"maps"
 	"net/http"
 	"slices"
@@ -15,6 +15,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/stoker-llm/stoker/internal/admin/openapi"
+	"github.com/stoker-llm/stoker/internal/util/httpjson"
 )
 
 // maxBody bounds a request. It holds some 180,000 hashes.
@@ -31,7 +32,7 @@ func (c *Controller) Handler(more ...prometheus.Collector) http.Handler {
 		mux.Handle(pattern, handler)
 	}
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
-		respond(w, nil, refuse(http.StatusNotFound, "there is no route %.20s %.200q; /openapi.json lists those of a store", r.Method, r.URL.Path))
+		httpjson.Error(w, http.StatusNotFound, fmt.Errorf("there is no route %.20s %.200q; /openapi.json lists those of a store", r.Method, r.URL.Path))
 	})
 	return mux
 }
@@ -51,53 +52,34 @@ func (c *Controller) routes(metrics prometheus.Gatherer) map[string]http.Handler
 // Patterns lists the routes of Handler, each as a method and a path.
 func Patterns() []string { return slices.Sorted(maps.Keys(new(Controller).routes(nil))) }
 
-func (c *Controller) route(operation string) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		hashes, err := readHashes(http.MaxBytesReader(w, r.Body, maxBody))
-		var reply any
-		if err == nil {
-			reply, err = c.Do(r.Context(), Request{operation, r.PathValue("tier"), r.URL.Query().Get("worker"), hashes})
+func (c *Controller) route(operation string) httpjson.Handler {
+	return func(r *http.Request) (int, any) {
+		body, status, err := httpjson.ReadBody(r, maxBody)
+		if err != nil {
+			return status, err
 		}
-		respond(w, reply, err)
+		hashes, err := parseHashes(body)
+		if err != nil {
+			return http.StatusBadRequest, err
+		}
+		reply, err := c.Do(r.Context(), Request{operation, r.PathValue("tier"), r.URL.Query().Get("worker"), hashes})
+		if err != nil {
+			return statusOf(err), err
+		}
+		return http.StatusOK, jsontext.Value(encode(reply))
 	}
 }
 
-// readHashes returns nil for no body. A mistyped one must not pass for that, and empty a whole pool.
-func readHashes(r io.Reader) ([]Hash, error) {
-	body, err := io.ReadAll(r)
-	if _, ok := errors.AsType[*http.MaxBytesError](err); ok {
-		return nil, refuse(http.StatusRequestEntityTooLarge, "the request body is over the limit of %d bytes", maxBody)
-	}
-	if err == nil && len(bytes.TrimSpace(body)) == 0 {
+// parseHashes returns nil for no body. A mistyped one must not pass for that, and empty a whole pool.
+func parseHashes(body []byte) ([]Hash, error) {
+	if len(bytes.TrimSpace(body)) == 0 {
 		return nil, nil
 	}
 	var fields *struct {
 		Hashes Hashes `json:"sequence_hashes"`
 	}
-	if err == nil {
-		err = json.Unmarshal(body, &fields, json.RejectUnknownMembers(true))
-	}
-	if err != nil || fields == nil {
-		return nil, refuse(http.StatusBadRequest, `the body must be empty, or JSON of the form {"sequence_hashes":["123",456]} with unsigned 64-bit hashes`)
+	if json.Unmarshal(body, &fields, json.RejectUnknownMembers(true)) != nil || fields == nil {
+		return nil, errors.New(`the body must be empty, or JSON of the form {"sequence_hashes":["123",456]} with unsigned 64-bit hashes`)
 	}
 	return fields.Hashes, nil
-}
-
-// A failure is the reply to a request that was refused.
-type failure struct {
-	Error *Error `json:"error"`
-}
-
-func respond(w http.ResponseWriter, reply any, err error) {
-	w.Header().Set("Content-Type", "application/json")
-	if err != nil {
-		reply = failure{&Error{Message: err.Error()}}
-		w.WriteHeader(statusOf(err))
-	}
-	_, _ = w.Write(encode(reply)) // A client that has left needs no reply.
-}
-
-func encode(reply any) []byte {
-	text, _ := json.Marshal(reply, jsontext.AllowInvalidUTF8(true)) // Replies hold nothing else that could fail.
-	return append(text, '\n')
 }

@@ -2,6 +2,8 @@ package control
 
 import (
 	"context"
+	"encoding/json/jsontext"
+	"encoding/json/v2"
 	"net/http"
 	"net/url"
 
@@ -70,4 +72,10 @@ func (c *Controller) Do(ctx context.Context, r Request) (any, error) {
 		return c.Reset(ctx, tier, r.Worker)
 	}
 	return c.ResetBlocks(ctx, tier, r.Worker, r.SequenceHashes)
+}
+
+// encode gives a request or a reply one form for HTTP and the bus, in which a nil list is [].
+func encode(value any) []byte {
+	text, _ := json.Marshal(value, jsontext.AllowInvalidUTF8(true)) // They hold nothing else that could fail.
+	return append(text, '\n')
 }
