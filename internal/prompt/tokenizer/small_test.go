@@ -132,6 +132,7 @@ func TestRefusals(t *testing.T) {
 		"does not exist":        {},
 		"cut short":             whole(`{"model":{"vocab":{"a"`),
 		"git lfs pull":          whole("version https://git-lfs.github.com/spec/v1\n"),
+		"in UTF-8, at byte 0":   whole("\xff\xfe{\x00}\x00"),
 		"not valid JSON":        whole("<html>"),
 		`"Unigram"`:             whole(`{"model":{"type":"Unigram","vocab":[["a",0]]}}`),
 		"not in the vocabulary": whole(`{` + byteLevel + `,"model":{"vocab":{"a":0},"merges":["a b"]}}`),

@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"bufio"
 	"bytes"
 	"encoding/json/jsontext"
 	"encoding/json/v2"
@@ -9,9 +10,6 @@ import (
 	"io"
 	"io/fs"
 	"strconv"
-
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 )
 
 const (
@@ -46,9 +44,14 @@ type mergeList struct {
 	ends [][2]uint32
 }
 
-// asText bounds a file and heeds its byte-order mark.
+// asText bounds a file, and drops the byte-order mark that an editor may have put before its UTF-8.
 func asText(file io.Reader) io.Reader {
-	return transform.NewReader(io.LimitReader(file, maxFileBytes), unicode.BOMOverride(transform.Nop))
+	const mark = "\ufeff"
+	text := bufio.NewReader(io.LimitReader(file, maxFileBytes))
+	if start, _ := text.Peek(len(mark)); string(start) == mark {
+		_, _ = text.Discard(len(mark)) // They are in the buffer.
+	}
+	return text
 }
 
 // readJSON hands read a decoder for the text of a file. Its error is one line that names the file.
@@ -68,7 +71,7 @@ func readJSON(name string, text io.Reader, read func(*jsontext.Decoder) error) e
 	case bytes.HasPrefix(dec.UnreadBuffer(), []byte("version https://git-lfs")):
 		return fmt.Errorf("%s is a Git LFS pointer: run git lfs pull", name)
 	case errors.As(err, &syntax):
-		return fmt.Errorf("%s is not valid JSON at byte %d: %w", name, syntax.ByteOffset, syntax.Err)
+		return fmt.Errorf("%s is not valid JSON in UTF-8, at byte %d: %w", name, syntax.ByteOffset, syntax.Err)
 	case errors.As(err, &semantic):
 		return fmt.Errorf("%s: the value at %.80q has the wrong type", name, semantic.JSONPointer)
 	}

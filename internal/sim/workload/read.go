@@ -17,8 +17,8 @@ import (
 
 	"github.com/tidwall/gjson"
 	"github.com/zeebo/xxh3"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+
+	"github.com/stoker-llm/stoker/internal/util/textfile"
 )
 
 const (
@@ -58,7 +58,7 @@ func Read(r io.Reader) (Trace, error) {
 			return nil, fmt.Errorf("line 1: reading gzip: %w", err)
 		}
 	}
-	scanner := bufio.NewScanner(transform.NewReader(r, unicode.BOMOverride(transform.Nop)))
+	scanner := bufio.NewScanner(textfile.NewReader(r))
 	scanner.Buffer(make([]byte, 1<<16), maxLineBytes)
 	var lines []line
 	number := 1
