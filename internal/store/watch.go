@@ -21,10 +21,13 @@ type watcher struct {
 	store  *Store
 	engine wire.Engine
 	wake   chan struct{}
+	// pageBlocks is listingPage, except in tests.
+	pageBlocks int
 
 	space   spaceID
 	ranks   []uint32 // Empty while the engine has no session.
 	pending []byte
+	listing
 	// stale means that the watcher is owed a new view, and no changes until then.
 	stale bool
 	// speeds are the latest measured, and sentSpeeds the latest that the watcher has.
@@ -34,7 +37,7 @@ type watcher struct {
 func (s *Store) watch(engine wire.Engine) *watcher {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	w := &watcher{store: s, engine: engine, wake: make(chan struct{}, 1)}
+	w := &watcher{store: s, engine: engine, wake: make(chan struct{}, 1), pageBlocks: listingPage}
 	w.startOver()
 	s.watchers = append(s.watchers, w)
 	s.reviewWatchers()
@@ -45,15 +48,18 @@ func (w *watcher) close() {
 	s := w.store
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	w.end()
 	s.watchers = slices.DeleteFunc(s.watchers, func(other *watcher) bool { return other == w })
 }
 
 func (w *watcher) startOver() {
-	w.stale, w.pending = true, nil
+	w.end()
+	w.stale, w.pending, w.sent = true, nil, nil
 	signal(w.wake)
 }
 
-// next waits for changes. If it returns a view too, they are all that the store holds.
+// next waits for changes. If it returns a view too, they begin from an empty
+// store, and the calls that follow return the rest of its blocks without waiting.
 func (w *watcher) next(ctx context.Context) (view *wire.View, changes []byte, err error) {
 	select {
 	case <-ctx.Done():
@@ -63,23 +69,19 @@ func (w *watcher) next(ctx context.Context) (view *wire.View, changes []byte, er
 	w.store.mu.Lock()
 	defer w.store.mu.Unlock()
 	if w.stale {
-		w.stale = false
-		return &wire.View{Ranks: append([]uint32{}, w.ranks...)}, w.snapshot(), nil
-	}
-	changes, w.pending = w.pending, nil
-	return nil, changes, nil
-}
-
-// snapshot lists the disk first, since it has the prefixes of many host blocks.
-func (w *watcher) snapshot() (changes []byte) {
-	for _, level := range []kv.Tier{kv.Disk, kv.Host} {
-		for id := range w.store.pool.All(level) {
-			if w.follows(id) {
-				changes = w.store.change(level, id, false).Append(changes)
-			}
+		w.stale, view = false, &wire.View{Ranks: append([]uint32{}, w.ranks...)}
+		if len(w.ranks) > 0 {
+			w.cursor = w.store.pool.OpenCursor()
 		}
 	}
-	return changes
+	if w.cursor != nil {
+		w.listPage()
+	}
+	if w.cursor != nil {
+		signal(w.wake)
+	}
+	changes, w.pending = w.pending, nil
+	return view, changes, nil
 }
 
 func (w *watcher) follows(id pool.ID) bool {
@@ -88,23 +90,25 @@ func (w *watcher) follows(id pool.ID) bool {
 
 // announce tells watchers that a block has entered a tier, or left it.
 func (s *Store) announce(level kv.Tier, id pool.ID, removed bool) {
-	if len(s.watchers) == 0 {
-		return
-	}
-	// A damaged block leaves only when its last lease ends. If it has been stored
-	// anew by then, a watcher that never saw the old copy would remove the new one.
-	again := s.pool.Find(s.pool.Key(id))
-	confusing := removed && again != id && s.pool.Stored(level, again)
 	for _, w := range s.watchers {
 		switch {
 		case w.stale || !w.follows(id):
-		case confusing || len(w.pending) >= maxPendingChanges*wire.ChangeSize:
+		case len(w.pending) >= maxPendingChanges*wire.ChangeSize:
 			w.startOver()
-		default:
-			w.pending = s.change(level, id, removed).Append(w.pending)
+		case removed && w.sent.tiers(id)&only(level) != 0:
+			w.sent.remove(level, id)
+			w.pending = s.change(level, id, true).Append(w.pending)
+			signal(w.wake)
+		case !removed && !w.awaits(s.pool.Parent(id)):
+			w.send(w.unsent(id), id)
 			signal(w.wake)
 		}
 	}
+}
+
+// awaits reports whether the listing has yet to give the watcher a stored block.
+func (w *watcher) awaits(id pool.ID) bool {
+	return id != pool.None && w.follows(id) && w.sent.tiers(id) == 0
 }
 
 func (s *Store) change(level kv.Tier, id pool.ID, removed bool) wire.Change {

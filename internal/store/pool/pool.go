@@ -83,6 +83,7 @@ type Pool[K comparable, V any] struct {
 	tiers   [tierCount]tier
 	clock   time.Duration
 	learner *learner // nil for LRU
+	cursors []*Cursor[K, V]
 }
 
 // New returns an empty pool. Its tables grow with the blocks in it.

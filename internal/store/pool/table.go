@@ -84,6 +84,11 @@ func (p *Pool[K, V]) insert(now time.Duration, key K, parent ID, size uint32) ID
 
 // unlink takes a block with no children out of the table and the tree.
 func (p *Pool[K, V]) unlink(id ID) {
+	for _, c := range p.cursors {
+		if c.next == id {
+			c.Next()
+		}
+	}
 	b := &p.blocks[id]
 	if b.listed {
 		link := p.bucket(b.key)
