@@ -28,10 +28,10 @@ import (
 func startCluster(t *testing.T) (nodes []*process, urls []string) {
 	var routes []string
 	for range 3 {
-		routes = append(routes, "nats://127.0.0.1:"+freePort(t))
+		routes = append(routes, "nats://127.0.0.1:"+testenv.Port(t))
 	}
 	for i, route := range routes {
-		port := freePort(t)
+		port := testenv.Port(t)
 		urls = append(urls, "nats://fleet:secret@127.0.0.1:"+port)
 		nodes = append(nodes, spawn(t, nil, testenv.Installed(t, "nats", "nats-server"), "--addr", "127.0.0.1", "--port", port, "--user", "fleet", "--pass", "secret",
 			"--name", fmt.Sprint("n", i), "--cluster_name", "test", "--cluster", route, "--routes", strings.Join(routes, ",")))
@@ -213,7 +213,7 @@ func TestClusterGivesANewRouterAMillionBlocks(t *testing.T) {
 func TestVLLMThroughAnAgent(t *testing.T) {
 	engine := startVLLM(t, nil, kvEvents(t, false))
 	_, urls := startCluster(t)
-	listen := "127.0.0.1:" + freePort(t)
+	listen := "127.0.0.1:" + testenv.Port(t)
 	agent := stoker(t, "agent", "--worker", engine.url, "--bus", urls[0], "--listen", listen) // Before its engine is up.
 	// A simulated engine of the same model gives the router a wrong choice to make.
 	decoy := startEngines(t, 1, "--model", model, "--tokenizer", model, "--block-size", fmt.Sprint(vllmBlockSize))[0]

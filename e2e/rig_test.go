@@ -6,7 +6,6 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -89,15 +88,6 @@ func (p *process) await(t *testing.T, what string, done func() bool) {
 	}
 }
 
-func freePort(t *testing.T) string {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
-	}
-	defer listener.Close()
-	return strconv.Itoa(listener.Addr().(*net.TCPAddr).Port)
-}
-
 // call makes a request with no body, and decodes a JSON reply into a non-nil result.
 func call(method, url string, result any) error {
 	req, err := http.NewRequest(method, url, nil)
@@ -132,9 +122,9 @@ func (s server) awaitHealth(t *testing.T) {
 // kvEvents returns the flag that makes vLLM publish on loopback, where it
 // connects to a subscriber that binds.
 func kvEvents(t *testing.T, replay bool) string {
-	config := map[string]any{"enable_kv_cache_events": true, "publisher": "zmq", "endpoint": "tcp://127.0.0.1:" + freePort(t)}
+	config := map[string]any{"enable_kv_cache_events": true, "publisher": "zmq", "endpoint": "tcp://127.0.0.1:" + testenv.Port(t)}
 	if replay {
-		config["replay_endpoint"] = "tcp://127.0.0.1:" + freePort(t)
+		config["replay_endpoint"] = "tcp://127.0.0.1:" + testenv.Port(t)
 	}
 	text, _ := json.Marshal(config)
 	return "--kv-events-config=" + string(text)
@@ -142,7 +132,7 @@ func kvEvents(t *testing.T, replay bool) string {
 
 // startVLLM starts an engine and does not wait for it. Later arguments override earlier ones.
 func startVLLM(t *testing.T, env []string, args ...string) server {
-	port := freePort(t)
+	port := testenv.Port(t)
 	env = append([]string{
 		"PYTHONDONTWRITEBYTECODE=", "VLLM_NO_USAGE_STATS=1", "DO_NOT_TRACK=1", "VLLM_HOST_IP=127.0.0.1", "GLOO_SOCKET_IFNAME=lo",
 		"VLLM_SERVER_DEV_MODE=1", "VLLM_CPU_OMP_THREADS_BIND=nobind", "OMP_NUM_THREADS=1", "VLLM_ENABLE_V1_MULTIPROCESSING=0",
@@ -157,7 +147,7 @@ func startVLLM(t *testing.T, env []string, args ...string) server {
 }
 
 func startLlamaCpp(t *testing.T) server {
-	port := freePort(t)
+	port := testenv.Port(t)
 	return server{spawn(t, nil, testenv.Installed(t, "llama", "bin", "llama-server"),
 		"--model", testenv.Installed(t, "smollm2.gguf"), "--alias", model, "--host", "127.0.0.1", "--port", port,
 		"--ctx-size", "16384", "--parallel", "4", "--threads", "1", "--metrics", "--cache-ram", "512"), "http://127.0.0.1:" + port}
@@ -175,7 +165,7 @@ type router struct {
 // startRouter runs `stoker serve` and waits until the given number of workers are ready.
 func startRouter(t *testing.T, workers int, args ...string) router {
 	t.Helper()
-	listen, control := "127.0.0.1:"+freePort(t), "127.0.0.1:"+freePort(t)
+	listen, control := "127.0.0.1:"+testenv.Port(t), "127.0.0.1:"+testenv.Port(t)
 	r := router{server{stoker(t, append([]string{"serve", "--listen", listen, "--admin", control}, args...)...), "http://" + listen}, "http://" + control}
 	r.await(t, "the workers", func() bool {
 		return len(slices.DeleteFunc(r.workers(), func(w admin.Worker) bool { return w.State != "ready" })) == workers

@@ -37,7 +37,7 @@ type blockStore struct {
 
 func newStore(t *testing.T) *blockStore {
 	dir := t.TempDir()
-	s := &blockStore{server{url: "http://127.0.0.1:" + freePort(t)}, filepath.Join(dir, "socket"), filepath.Join(dir, "disk")}
+	s := &blockStore{server{url: "http://127.0.0.1:" + testenv.Port(t)}, filepath.Join(dir, "socket"), filepath.Join(dir, "disk")}
 	s.start(t)
 	return s
 }

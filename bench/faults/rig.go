@@ -2,11 +2,8 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -17,6 +14,8 @@ import (
 	"time"
 
 	"github.com/tidwall/gjson"
+
+	"github.com/stoker-llm/stoker/internal/util/freeport"
 )
 
 // patience bounds every wait for a condition.
@@ -212,16 +211,12 @@ func status(ctx context.Context, method, target, body string) int {
 	return code
 }
 
-// freePorts returns ports below the range that the system gives to outgoing
-// connections, since one of those could take an engine's port while it is down.
+// freePorts returns ports that nothing else takes while their process is down.
 func freePorts(n int) (ports []string, err error) {
-	for port := 10_000 + rand.IntN(20_000); len(ports) < n; port++ {
-		if port == 32_768 {
-			return nil, errors.New("there are too few free ports")
-		}
-		if listener, err := net.Listen("tcp", "127.0.0.1:"+strconv.Itoa(port)); err == nil {
-			listener.Close()
-			ports = append(ports, strconv.Itoa(port))
+	ports = make([]string, n)
+	for i := range ports {
+		if ports[i], err = freeport.Reserve(); err != nil {
+			return nil, err
 		}
 	}
 	return ports, nil

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -15,6 +14,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
+	"github.com/stoker-llm/stoker/internal/util/freeport"
 )
 
 // replay sends a trace through real processes, and returns the router's account of it.
@@ -69,12 +69,11 @@ func end(cmd *exec.Cmd) {
 
 func freeAddresses() (first, second string, err error) {
 	for _, address := range []*string{&first, &second} {
-		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		port, err := freeport.Reserve()
 		if err != nil {
 			return "", "", err
 		}
-		defer listener.Close()
-		*address = listener.Addr().String()
+		*address = "127.0.0.1:" + port
 	}
 	return first, second, nil
 }

@@ -11,7 +11,7 @@ import (
 
 func TestAModelStillExistsWhileItsOnlyEngineRestarts(t *testing.T) {
 	_, others := startMocks(t, 1, mock.Config{})
-	engines, urls := startMocks(t, 1, mock.Config{Model: "rare"})
+	engines, urls := startStoppable(t, 1, mock.Config{Model: "rare"})
 	b := bustest.Start(t)
 	startAgent(t, b.URL, urls[0])
 	r := start(t, others, joining(b.URL))

@@ -85,7 +85,7 @@ func TestALateRouterLearnsTheCacheFromTheAgent(t *testing.T) {
 }
 
 func TestAnAgentWaitsForItsEngineAndItsBus(t *testing.T) {
-	engines, urls := startMocks(t, 1, mock.Config{})
+	engines, urls := startStoppable(t, 1, mock.Config{})
 	b, worker, body := bustest.Start(t), id(urls[0]), chat(words(1, 100))
 	engines[0].Close()
 	b.Stop()
@@ -108,7 +108,7 @@ func TestAnAgentWaitsForItsEngineAndItsBus(t *testing.T) {
 
 func TestARouterPollsNoEngineOfAnAgentAndServesWithNoBus(t *testing.T) {
 	var polls atomic.Int64
-	engines, urls := startMocks(t, 1, mock.Config{OnRequest: func(r *http.Request, _ []byte) {
+	engines, urls := startStoppable(t, 1, mock.Config{OnRequest: func(r *http.Request, _ []byte) {
 		if r.Method == http.MethodGet {
 			polls.Add(1)
 		}

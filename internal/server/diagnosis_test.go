@@ -32,6 +32,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // A clinic is a router whose findings a test follows while it sends traffic.
@@ -144,20 +145,6 @@ func wantText(t *testing.T, got string, parts ...string) {
 	}
 }
 
-// restartWith starts an engine again on its addresses, with other settings.
-func restartWith(t *testing.T, old *mock.Server, edit func(*mock.Config)) *mock.Server {
-	t.Helper()
-	config := old.Config()
-	edit(&config)
-	old.Close()
-	started, err := mock.Start(config)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(started.Close)
-	return started
-}
-
 func instructed(system, user string) object {
 	return with(chat(), "messages", []object{{"role": "system", "content": system}, {"role": "user", "content": user}})
 }
@@ -206,7 +193,7 @@ func TestAHealthyFleetHasNoFindings(t *testing.T) {
 
 func TestEventsOffIsNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
-		off, urls := startMocks(t, 2, mock.Config{NoEvents: true})
+		off, urls := startStoppable(t, 2, mock.Config{NoEvents: true})
 		_, others := startMocks(t, 2, mock.Config{})
 		c := openClinic(t, agents, append(urls, others[0], others[1]+",events=off"))
 		f := c.finds(diagnose.EventsOff, sharedSystem, id(urls[0]), id(urls[1]))
@@ -220,7 +207,7 @@ func TestEventsOffIsNamed(t *testing.T) {
 
 // refusingPort hangs up on every connection until it is closed.
 func refusingPort(t *testing.T) net.Listener {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	listener, err := net.Listen("tcp", "127.0.0.1:"+testenv.Port(t))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -235,7 +222,7 @@ func refusingPort(t *testing.T) net.Listener {
 
 func TestUnreachableEventsAreNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
-		engines, urls := startMocks(t, 1, mock.Config{})
+		engines, urls := startStoppable(t, 1, mock.Config{})
 		wall := refusingPort(t)
 		c := openClinic(t, agents, []string{urls[0] + ",events=" + wall.Addr().String()})
 		wantText(t, c.finds(diagnose.EventsUnreachable, sharedSystem, id(urls[0])).Cure, "events=")
@@ -247,7 +234,7 @@ func TestUnreachableEventsAreNamed(t *testing.T) {
 
 func TestPrefixCachingOffIsNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
-		engines, urls := startMocks(t, 1, mock.Config{NoPrefixCache: true})
+		engines, urls := startStoppable(t, 1, mock.Config{NoPrefixCache: true})
 		c := openClinic(t, agents, urls)
 		if f := c.finds(diagnose.PrefixCacheOff, sharedSystem, id(urls[0])); f.Flag != "--enable-prefix-caching" {
 			t.Errorf("flag %q", f.Flag)
@@ -329,7 +316,7 @@ func TestATokenizerOrTemplateThatDisagreesIsNamed(t *testing.T) {
 		t.Run(kind, func(t *testing.T) {
 			bothWays(t, func(t *testing.T, agents bool) {
 				_, urls := startMocks(t, 1, mock.Config{})
-				odd, oddURLs := startMocks(t, 1, mock.Config{Tokenizer: builtin.Model, Codec: alteredCodec(t, change[0], change[1], change[2])})
+				odd, oddURLs := startStoppable(t, 1, mock.Config{Tokenizer: builtin.Model, Codec: alteredCodec(t, change[0], change[1], change[2])})
 				c := openClinic(t, agents, append(urls, oddURLs...))
 				wantText(t, c.finds(kind, uniquePrompts, id(oddURLs[0])).Cure, "--tokenizer")
 				if odd[0].Close(); agents {
@@ -359,7 +346,7 @@ func TestATemplateThatDisagreesOnlyOnToolsIsNamedWhenToolsAreUsed(t *testing.T) 
 
 func TestASilentRankIsNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
-		engines, urls := startMocks(t, 1, mock.Config{Ranks: 3, SilentRanks: []int{1}})
+		engines, urls := startStoppable(t, 1, mock.Config{Ranks: 3, SilentRanks: []int{1}})
 		c := openClinic(t, agents, urls)
 		wantText(t, c.finds(diagnose.SilentRank, uniquePrompts, id(urls[0])).Problem, "rank 1 of")
 		restartWith(t, engines[0], func(c *mock.Config) { c.SilentRanks = nil })
@@ -370,7 +357,7 @@ func TestASilentRankIsNamed(t *testing.T) {
 func TestABlockSizeThatChangedIsNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
 		for _, workers := range []int{1, 2} {
-			engines, urls := startMocks(t, workers, mock.Config{})
+			engines, urls := startStoppable(t, workers, mock.Config{})
 			c := openClinic(t, agents, urls)
 			c.store(sharedSystem(0), id(urls[0]))
 			c.letPollsPass()

@@ -13,7 +13,7 @@ import (
 )
 
 func TestAWorkerMayComeUpLate(t *testing.T) {
-	engines, urls := startMocks(t, 1, mock.Config{})
+	engines, urls := startStoppable(t, 1, mock.Config{})
 	engines[0].Close()
 	r := startCold(t, urls)
 	health := func() int { return r.do(http.MethodGet, r.URL+"/health", nil).status }
@@ -31,7 +31,7 @@ func TestAWorkerMayComeUpLate(t *testing.T) {
 }
 
 func TestADeadWorkerCostsNoRequest(t *testing.T) {
-	engines, urls := startMocks(t, 2, mock.Config{})
+	engines, urls := startStoppable(t, 2, mock.Config{})
 	r, body := start(t, urls), chat(words(1, 2000))
 	r.store(body, id(urls[0]))
 	engines[0].Close()

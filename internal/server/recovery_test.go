@@ -344,7 +344,7 @@ func TestTheBudgetBoundsRetriesWhenEverythingFails(t *testing.T) {
 
 func TestEveryStreamOfADeadEngineMoves(t *testing.T) {
 	const streams = 150
-	engines, urls := startMocks(t, 2, mock.Config{Speedup: 20})
+	engines, urls := startStoppable(t, 2, mock.Config{Speedup: 20})
 	engines[0].Pause()
 	r := start(t, urls[:1])
 	var clients sync.WaitGroup

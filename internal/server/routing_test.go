@@ -119,7 +119,7 @@ func TestFaultIndexDrift(t *testing.T) {
 
 func TestFaultEngineRestart(t *testing.T) {
 	for _, config := range []mock.Config{{}, {NoReplay: true}, {NoEvents: true}} {
-		engines, urls := startMocks(t, 1, config)
+		engines, urls := startStoppable(t, 1, config)
 		r, worker, body := start(t, urls), id(urls[0]), chat(words(1, 500))
 		held := func(body object) int { got := r.cached(body, worker); return max(got.Device, got.Predicted) }
 		r.ok(chatPath, body)

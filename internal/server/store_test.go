@@ -40,7 +40,7 @@ func followStore(t *testing.T, startRouter func(specs []string) *rig) {
 	}
 	hashes := kv.Hasher{BlockSize: 16}.Append(nil, tokens)
 	body := object{"model": builtin.Model, "prompt": tokens, "max_tokens": 1}
-	engines, urls := startMocks(t, 2, mock.Config{})
+	engines, urls := startStoppable(t, 2, mock.Config{})
 	a, b := id(urls[0]), id(urls[1])
 	address, _ := url.Parse(urls[0])
 

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/bus"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // A Server is a bus that lasts until the test ends.
@@ -17,9 +18,9 @@ type Server struct {
 	stop func()
 }
 
-// Start starts a server on a free port.
+// Start starts a server on a port that stays reserved while it is stopped.
 func Start(t testing.TB) *Server {
-	s := &Server{URL: "127.0.0.1:0", t: t}
+	s := &Server{URL: "127.0.0.1:" + testenv.Port(t), t: t}
 	s.Start()
 	return s
 }

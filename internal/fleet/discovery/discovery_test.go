@@ -21,6 +21,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -254,8 +255,8 @@ func TestTheFleetFollowsAName(t *testing.T) {
 		t.Skip("loopback has one address here")
 	}
 	probe.Close()
-	a := startMock(t, mock.Config{APIKey: "key"})
-	_, port, _ := net.SplitHostPort(a)
+	port := testenv.Port(t)
+	a := startMock(t, mock.Config{APIKey: "key", Listen: "127.0.0.1:" + port})
 	b := startMock(t, mock.Config{APIKey: "key", Listen: "127.0.0.2:" + port})
 	zone, resolver := startZone(t)
 	path := write(t, filepath.Join(t.TempDir(), "workers"), "dns+engines.test.:"+port+",api-key=key")

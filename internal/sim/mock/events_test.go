@@ -48,7 +48,10 @@ func follow(t *testing.T, s *Server) mirror {
 }
 
 func TestEventsMirrorTheCache(t *testing.T) {
-	s := start(t, Config{NoDelay: true, BlockSize: 16, CacheTokens: 21 * 16, Ranks: 2, Adapters: []string{"x"}})
+	s := start(t, Config{
+		Listen: "127.0.0.1:" + testenv.Port(t), Events: testenv.Endpoints(t, 2), Replay: testenv.Endpoints(t, 2),
+		NoDelay: true, BlockSize: 16, CacheTokens: 21 * 16, Ranks: 2, Adapters: []string{"x"},
+	})
 	rank := kv.Source{Rank: 1}
 	// Each request leaves ten blocks: eight of prompt and two of output.
 	serve := func(word string, hasher kv.Hasher) []kv.LocalHash {

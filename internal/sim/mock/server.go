@@ -229,7 +229,8 @@ func (s *Server) Close() {
 }
 
 // Restart closes the engine and starts another on the same addresses, with an
-// empty cache and event numbers that start again.
+// empty cache and event numbers that start again. Give it ports from package
+// freeport, since one that the system chose may go to another socket in between.
 func (s *Server) Restart() (*Server, error) {
 	s.Close()
 	return Start(s.config)
