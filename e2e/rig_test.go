@@ -77,15 +77,17 @@ func (p *process) output() string {
 // await waits for a condition, and fails at once if the process ends.
 func (p *process) await(t *testing.T, what string, done func() bool) {
 	t.Helper()
-	for deadline := time.After(startTimeout); !done(); {
+	testenv.AwaitWithin(t, startTimeout, what, func() bool {
+		if done() {
+			return true
+		}
 		select {
 		case <-p.exited:
 			t.Fatalf("%s ended while the test waited for %s", p.cmd.Path, what)
-		case <-deadline:
-			t.Fatalf("gave up waiting for %s", what)
-		case <-time.After(100 * time.Millisecond):
+		default:
 		}
-	}
+		return false
+	})
 }
 
 // call makes a request with no body, and decodes a JSON reply into a non-nil result.

@@ -9,6 +9,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // A turn is one record of testdata/conversations.py.
@@ -124,11 +126,7 @@ func TestVLLM(t *testing.T) {
 		engine, running := "http://"+resp.Header.Get("X-Stoker-Worker"), regexp.MustCompile(`(?m)^vllm:num_requests_running\S* 1`)
 		r.await(t, "the request to run", func() bool { return running.MatchString(page(t, engine+"/metrics")) })
 		resp.Body.Close()
-		for deadline := time.Now().Add(20 * time.Second); running.MatchString(page(t, engine+"/metrics")); time.Sleep(100 * time.Millisecond) {
-			if time.Now().After(deadline) {
-				t.Fatal("the engine still generates")
-			}
-		}
+		testenv.AwaitWithin(t, 20*time.Second, "the engine to stop generating", func() bool { return !running.MatchString(page(t, engine+"/metrics")) })
 	})
 
 	t.Run("a new router replays the events", func(t *testing.T) {

@@ -20,6 +20,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // TestTheBinary uses Stoker as an operator does: real processes, each under a cap on memory and CPU time.
@@ -133,13 +134,16 @@ func (p *process) trust(secure *tls.Config) {
 	p.t.Cleanup(p.client.CloseIdleConnections)
 }
 
+// await waits for a condition, and fails at once if the process has ended with an error.
 func (p *process) await(what string, done func() bool) {
 	p.t.Helper()
-	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(10 * time.Millisecond) {
-		if time.Now().After(deadline) || strings.Contains("\n"+p.log(), "\nstoker: ") {
-			p.t.Fatalf("gave up waiting for %s", what)
+	testenv.Await(p.t, what, func() bool {
+		ok := done()
+		if !ok && strings.Contains("\n"+p.log(), "\nstoker: ") {
+			p.t.Fatalf("the process failed while the test waited for %s", what)
 		}
-	}
+		return ok
+	})
 }
 
 func (p *process) awaitLog(text string) {

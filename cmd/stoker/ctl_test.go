@@ -8,7 +8,6 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/alecthomas/kong"
 
@@ -21,6 +20,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/store/control"
 	"github.com/stoker-llm/stoker/internal/store/storetest"
 	"github.com/stoker-llm/stoker/internal/store/wire"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // ctl returns what a command prints, with runs of spaces made one, or its error.
@@ -95,9 +95,7 @@ func TestCtlOnARouter(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer router.Close()
-	for deadline := time.Now().Add(time.Minute); router.Fleet.Worker("a/1").Status().State != fleet.Ready && time.Now().Before(deadline); {
-		time.Sleep(10 * time.Millisecond)
-	}
+	testenv.Await(t, "the worker", func() bool { return router.Fleet.Worker("a/1").Status().State == fleet.Ready })
 	const body = `{"model":"stoker-mock","prompt":[1,2,3]}`
 	file := filepath.Join(t.TempDir(), "request.json")
 	if err := os.WriteFile(file, []byte(body), 0o600); err != nil {

@@ -15,6 +15,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/stoker-llm/stoker/internal/access/accesstest"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -131,11 +132,7 @@ func TestConnectionsAreBounded(t *testing.T) {
 			t.Errorf("at the limit, a probe gets %q and an open connection %q", probe, kept)
 		}
 		held[0].Close()
-		for deadline := time.Now().Add(30 * time.Second); ask(dial(), get("/", "")) != served; time.Sleep(10 * time.Millisecond) {
-			if time.Now().After(deadline) {
-				t.Fatal("a closed connection's place is not given to another")
-			}
-		}
+		testenv.Await(t, "a closed connection's place to go to another", func() bool { return ask(dial(), get("/", "")) == served })
 	})
 }
 

@@ -21,6 +21,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 type logBuffer struct {
@@ -51,15 +52,6 @@ func open(t *testing.T, cfg bus.Config) (*bus.Bus, *logBuffer) {
 	return b, log
 }
 
-func await(t *testing.T, what string, done func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !done(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("timed out waiting for " + what)
-		}
-	}
-}
-
 func serveEcho(t *testing.T, b *bus.Bus) {
 	t.Helper()
 	if _, err := b.Subscribe(b.Subject("echo"), func(m bus.Message) error { return b.Publish(m.Reply, m.Payload) }); err != nil {
@@ -84,13 +76,13 @@ func TestWaitsForAServerAndOutlivesIt(t *testing.T) {
 	connects := make(chan struct{}, 8)
 	b.OnConnect(func() { connects <- struct{}{} })
 	for range 2 {
-		await(t, "the connection to drop", func() bool { return !b.Connected() })
+		testenv.Await(t, "the connection to drop", func() bool { return !b.Connected() })
 		if err := b.Publish(b.Subject("x"), nil); err == nil {
 			t.Error("a publish with no server succeeded")
 		}
 		s.Start()
 		<-connects
-		await(t, "an echo", echoes(t, b))
+		testenv.Await(t, "an echo", echoes(t, b))
 		s.Stop()
 	}
 }
@@ -98,7 +90,7 @@ func TestWaitsForAServerAndOutlivesIt(t *testing.T) {
 func TestFleetsAreKeptApart(t *testing.T) {
 	a, _ := open(t, bus.Config{Listen: "127.0.0.1:0", Fleet: "a"})
 	serveEcho(t, a)
-	await(t, "an echo", echoes(t, a))
+	testenv.Await(t, "an echo", echoes(t, a))
 	b, _ := open(t, bus.Config{URL: a.URL(), Fleet: "b"})
 	if _, err := b.Request(t.Context(), b.Subject("echo"), nil); !errors.Is(err, bus.ErrNobody) {
 		t.Errorf("a request to another fleet gave %v", err)
@@ -145,9 +137,9 @@ func TestCredentials(t *testing.T) {
 		serveEcho(t, host)
 		address := strings.TrimPrefix(host.URL(), "nats://")
 		good, goodLog := open(t, bus.Config{URL: user + address})
-		await(t, "an echo", echoes(t, good))
+		testenv.Await(t, "an echo", echoes(t, good))
 		bad, badLog := open(t, bus.Config{URL: "x" + user + address})
-		await(t, "a refusal", func() bool { return badLog.count("uthorization") > 0 })
+		testenv.Await(t, "a refusal", func() bool { return badLog.count("uthorization") > 0 })
 		if bad.Connected() {
 			t.Error("wrong credentials were admitted")
 		}
@@ -159,10 +151,10 @@ func TestCredentials(t *testing.T) {
 
 func TestRefusedClientsDoNotFloodTheLog(t *testing.T) {
 	host, hostLog := open(t, bus.Config{Listen: "ann:s3cret@127.0.0.1:0"})
-	await(t, "the host to join", func() bool { return hostLog.count("joined the bus") > 0 })
+	testenv.Await(t, "the host to join", func() bool { return hostLog.count("joined the bus") > 0 })
 	for range 4 {
 		_, log := open(t, bus.Config{URL: host.URL()})
-		await(t, "a refusal", func() bool { return log.count("uthorization") > 0 })
+		testenv.Await(t, "a refusal", func() bool { return log.count("uthorization") > 0 })
 	}
 	if n := hostLog.count("authentication error"); n != 1 {
 		t.Errorf("the host logged %d refusals", n)
@@ -183,9 +175,9 @@ func TestMutualTLS(t *testing.T) {
 	host, _ := open(t, bus.Config{Listen: "127.0.0.1:0", CA: cert, Cert: cert, Key: key})
 	serveEcho(t, host)
 	good, _ := open(t, bus.Config{URL: host.URL(), CA: cert, Cert: cert, Key: key})
-	await(t, "an echo", echoes(t, good))
+	testenv.Await(t, "an echo", echoes(t, good))
 	bad, log := open(t, bus.Config{URL: host.URL(), CA: cert})
-	await(t, "a refusal", func() bool { return log.count("unreachable") > 0 })
+	testenv.Await(t, "a refusal", func() bool { return log.count("unreachable") > 0 })
 	if bad.Connected() {
 		t.Error("a client with no certificate was admitted")
 	}

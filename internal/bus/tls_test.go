@@ -5,6 +5,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/access/accesstest"
 	"github.com/stoker-llm/stoker/internal/bus"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 func TestCertificatesAreRenewedWithoutARestart(t *testing.T) {
@@ -15,8 +16,8 @@ func TestCertificatesAreRenewedWithoutARestart(t *testing.T) {
 	serveEcho(t, host)
 	config.Listen, config.URL = "", host.URL()
 	guest, log := open(t, config)
-	await(t, "a refusal", func() bool { return log.count("unreachable") > 0 })
+	testenv.Await(t, "a refusal", func() bool { return log.count("unreachable") > 0 })
 	accesstest.Write(t, config.Cert, signed.Cert)
 	accesstest.Write(t, config.Key, signed.Key)
-	await(t, "both ends to present the new pair", echoes(t, guest))
+	testenv.Await(t, "both ends to present the new pair", echoes(t, guest))
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/stoker-llm/stoker/index"
 	"github.com/stoker-llm/stoker/internal/engine/zmtp"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -169,7 +170,7 @@ func (f *fakeRank) send(sequences ...int) {
 
 func (f *fakeRank) sendFrames(frames ...[]byte) {
 	var live []net.Conn
-	eventually(f.t, "a subscriber", func() bool { f.locked(func() { live = f.live }); return len(live) > 0 })
+	testenv.Await(f.t, "a subscriber", func() bool { f.locked(func() { live = f.live }); return len(live) > 0 })
 	for _, conn := range live {
 		writeFrames(conn, frames...)
 	}
@@ -195,15 +196,6 @@ func (f *fakeRank) whileAway(do func()) {
 
 // forget is a restart, but for the connections.
 func (f *fakeRank) forget() { f.locked(func() { f.history = nil }) }
-
-func eventually(t *testing.T, what string, done func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(20 * time.Second); !done(); time.Sleep(time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out waiting for %s", what)
-		}
-	}
-}
 
 // A reader is a stream that feeds an index.
 type reader struct {
@@ -243,7 +235,7 @@ func read(t *testing.T, events, replay zmtp.Endpoint, options ...option) *reader
 // read starts a reader and, if it has a replay socket, waits until it has asked for one replay.
 func (f *fakeRank) read(options ...option) *reader {
 	r := read(f.t, f.events, f.replay, options...)
-	eventually(f.t, "the first replay", func() (done bool) {
+	testenv.Await(f.t, "the first replay", func() (done bool) {
 		f.locked(func() { done = len(f.requests) > 0 || f.replayDown })
 		return done || !r.canReplay()
 	})
@@ -277,7 +269,7 @@ func (r *reader) Write(line []byte) (int, error) {
 
 func (r *reader) waitForLog(text string) {
 	r.t.Helper()
-	eventually(r.t, "the log line "+text, func() bool {
+	testenv.Await(r.t, "the log line "+text, func() bool {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		return strings.Contains(r.logged.String(), text)
@@ -293,7 +285,7 @@ func (r *reader) waitFor(want StreamStats) {
 			r.t.Errorf("stats are %+v\n     want %+v", got, want)
 		}
 	}()
-	eventually(r.t, "the counters", func() bool {
+	testenv.Await(r.t, "the counters", func() bool {
 		got = r.Stats()
 		got.Connected, got.Problem, got.Blocks = false, "", 0
 		if want.Duplicates == 0 {

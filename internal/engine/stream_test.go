@@ -42,7 +42,7 @@ func TestEngineRestartWithoutReplay(t *testing.T) {
 			r.wantOverlap(promptP, 3)
 			restart(f)
 			f.publish(storeQ)
-			eventually(t, "the new process's batch", func() bool { return r.Stats().Batches == 2 })
+			testenv.Await(t, "the new process's batch", func() bool { return r.Stats().Batches == 2 })
 			r.wantOverlap(promptP, 0)
 			r.wantOverlap(promptQ, 3)
 			if n := r.Stats().Restarts; n != 1 {
@@ -97,7 +97,7 @@ func TestLostConnection(t *testing.T) {
 		f := newFakeRank(t)
 		r := f.read(options...)
 		f.publish(storeP)
-		eventually(t, "the batch", func() bool { return r.Stats().Batches == 1 })
+		testenv.Await(t, "the batch", func() bool { return r.Stats().Batches == 1 })
 		return f, r
 	}
 	t.Run("replay vouches", func(t *testing.T) {
@@ -117,10 +117,10 @@ func TestLostConnection(t *testing.T) {
 		f, r := start(t, polling)
 		f.set(faults{replayDown: true})
 		f.cut()
-		eventually(t, "the loss", func() bool { return r.Stats().Losses == 1 })
+		testenv.Await(t, "the loss", func() bool { return r.Stats().Losses == 1 })
 		r.wantOverlap(promptP, 0)
 		f.set(faults{})
-		eventually(t, "the replay", func() bool { return r.Stats().Batches == 2 })
+		testenv.Await(t, "the replay", func() bool { return r.Stats().Batches == 2 })
 		r.wantOverlap(promptP, 3)
 	})
 	t.Run("no replay socket", func(t *testing.T) {
@@ -188,7 +188,7 @@ func TestReplayThatDropsReplies(t *testing.T) {
 			f.record(stored(i, i+1, span(4*i, 4), 4))
 		}
 		r := f.read(polling, func(r *reader) { r.timing.replayWait = 200 * time.Millisecond })
-		eventually(t, "the batches", func() bool { return r.Stats().Batches == 5 })
+		testenv.Await(t, "the batches", func() bool { return r.Stats().Batches == 5 })
 		r.wantOverlap(span(0, 20), 5)
 		if n := r.Stats().Losses; n != 0 {
 			t.Errorf("%d losses", n)
@@ -261,7 +261,7 @@ func TestRanksOnOneSocket(t *testing.T) {
 		t.Errorf("rank 1 holds %d blocks", n)
 	}
 	f.cut()
-	eventually(t, "rank 1 to be reset", func() bool { return r.index.Blocks(second) == 0 })
+	testenv.Await(t, "rank 1 to be reset", func() bool { return r.index.Blocks(second) == 0 })
 }
 
 func TestOutOfOrderEvents(t *testing.T) {
@@ -406,7 +406,7 @@ func TestRandomFaults(t *testing.T) {
 				f.record(removed(block))
 			}
 			f.publish(stored(0, 9000, span(9000, 4), 4))
-			eventually(t, "the last batch", func() bool {
+			testenv.Await(t, "the last batch", func() bool {
 				return r.index.Overlap(kv.Source{Worker: 1}, kv.Hasher{BlockSize: 4}.Append(nil, span(9000, 4))).Device == 1
 			})
 			for block := 1; block < next; block++ {
@@ -470,7 +470,7 @@ func TestLongReplayFromLibzmq(t *testing.T) {
 		sockets = append(sockets, must(zmtp.ParseEndpoint(out.Text())))
 	}
 	r := read(t, sockets[0], sockets[1], polling, func(r *reader) { r.timing.replayWait = 500 * time.Millisecond })
-	eventually(t, "the batches", func() bool { return r.Stats().Batches == batches })
+	testenv.Await(t, "the batches", func() bool { return r.Stats().Batches == batches })
 	r.wantOverlap(span(0, 256*batches), batches)
 	if stats := r.Stats(); stats.Losses+stats.Restarts+stats.Undecodable > 0 {
 		t.Errorf("stats are %+v", stats)

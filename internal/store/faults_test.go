@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/store/disk"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -122,7 +123,7 @@ func TestFaultDiskFull(t *testing.T) {
 	}
 
 	folder.setHook(nil)
-	eventually(t, "the blocks are written after all", func() bool {
+	testenv.Await(t, "the blocks are written after all", func() bool {
 		c.get("xyz")
 		s.mu.Lock()
 		defer s.mu.Unlock()

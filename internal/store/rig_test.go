@@ -8,13 +8,13 @@ import (
 	"fmt"
 	"slices"
 	"testing"
-	"time"
 
 	"go.uber.org/goleak"
 
 	"github.com/stoker-llm/stoker/internal/store/disk"
 	"github.com/stoker-llm/stoker/internal/store/pool"
 	"github.com/stoker-llm/stoker/internal/store/wire"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -57,15 +57,6 @@ func equal[T comparable](t testing.TB, what string, got, want T) {
 	t.Helper()
 	if got != want {
 		t.Fatalf("%s: got %v, want %v", what, got, want)
-	}
-}
-
-func eventually(t testing.TB, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("never happened: %s", what)
-		}
 	}
 }
 
@@ -240,7 +231,7 @@ func check(t testing.TB, s *Store) {
 func idle(t testing.TB, s *Store) {
 	t.Helper()
 	_ = s.Flush(t.Context()) // The disk may have been made to fail.
-	eventually(t, "every block is inactive", func() bool {
+	testenv.Await(t, "every block is inactive", func() bool {
 		return status(s, kv.Host).ActiveBlocks+status(s, kv.Disk).ActiveBlocks == 0
 	})
 	check(t, s)

@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/stoker-llm/stoker/internal/store/wire"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -157,7 +158,7 @@ func TestFaultClientKilledMidWrite(t *testing.T) {
 	scheduler.send(99, nil)
 	scheduler.receive(wire.Error)
 	scheduler.Close()
-	eventually(t, "the store notices", func() bool {
+	testenv.Await(t, "the store notices", func() bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		return s.sessions[1].members == 1
@@ -244,7 +245,7 @@ func FuzzRequests(f *testing.F) {
 		_, _ = p.Write(script)
 		ok(t, p.CloseWrite())
 		_, _ = io.Copy(io.Discard, p)
-		eventually(t, "the session ends", func() bool { return s.Stats().Sessions == 1 })
+		testenv.Await(t, "the session ends", func() bool { return s.Stats().Sessions == 1 })
 		idle(t, s)
 	})
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/store/follow"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -29,7 +30,7 @@ func TestLoadSpeedsReachAFollower(t *testing.T) {
 	defer stop()
 	running.Go(func() { s.Serve(ctx, listener) })
 	running.Go(func() { follower.Run(ctx) })
-	eventually(t, "a watcher", func() bool {
+	testenv.Await(t, "a watcher", func() bool {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		return len(s.watchers) == 1
@@ -39,6 +40,6 @@ func TestLoadSpeedsReachAFollower(t *testing.T) {
 	s.diskSpeed.add(10*pageSize, time.Second)
 	s.mu.Unlock()
 	session.Copied(100*pageSize, time.Second)
-	eventually(t, "a report", func() bool { return len(reports) == 1 })
+	testenv.Await(t, "a report", func() bool { return len(reports) == 1 })
 	equal(t, "tokens a second from host and from disk", <-reports, [2]float64{1600, 160})
 }

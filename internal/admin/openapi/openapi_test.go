@@ -12,7 +12,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/getkin/kin-openapi/openapi3"
 	"github.com/getkin/kin-openapi/openapi3filter"
@@ -28,6 +27,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/store/control"
 	"github.com/stoker-llm/stoker/internal/store/storetest"
 	"github.com/stoker-llm/stoker/internal/store/wire"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -175,13 +175,13 @@ func (c *checker) want(status int, request string) string {
 // await repeats a request until its reply holds a text.
 func (c *checker) await(request, text string) {
 	c.t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); ; time.Sleep(20 * time.Millisecond) {
-		if _, body := c.call(request); strings.Contains(body, text) {
-			return
-		} else if c.t.Failed() || time.Now().After(deadline) {
-			c.t.Fatalf("%s: no %s in %.500s", request, text, body)
+	testenv.Await(c.t, text+" from "+request, func() bool {
+		_, body := c.call(request)
+		if c.t.Failed() {
+			c.t.Fatalf("%s gave %.500s", request, body)
 		}
-	}
+		return strings.Contains(body, text)
+	})
 }
 
 // checkGuard finds that the routes that need a token are those that the file says.

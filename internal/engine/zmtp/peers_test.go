@@ -145,11 +145,7 @@ func TestZmq4Publisher(t *testing.T) {
 	if s.Mode != Connect {
 		t.Error("the subscriber would bind the publisher's address during a restart")
 	}
-	for deadline := soon(); len(pub.(zmq4.Topics).Topics()) == 0; time.Sleep(time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("no subscription came")
-		}
-	}
+	testenv.Await(t, "the subscription", func() bool { return len(pub.(zmq4.Topics).Topics()) > 0 })
 	sendSizes(t, pub, []byte("topic"))
 	wantSizes(t, conn, "topic")
 }

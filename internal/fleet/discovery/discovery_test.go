@@ -2,6 +2,7 @@ package discovery
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"maps"
 	"net"
@@ -54,7 +55,14 @@ func start(t *testing.T, config Config) *rig {
 	watcher, err := Start(config, workers, log)
 	must(t, err)
 	t.Cleanup(func() { watcher.Close(); workers.Close(); output.Close() })
-	return &rig{watcher, t, output.Name()}
+	r := &rig{watcher, t, output.Name()}
+	t.Cleanup(func() {
+		if t.Failed() {
+			text, _ := os.ReadFile(r.logPath)
+			t.Logf("the fleet is %v\n%s", r.states(), text)
+		}
+	})
+	return r
 }
 
 // startMock returns an engine's address, which is also its id.
@@ -81,19 +89,14 @@ func (r *rig) states() states {
 	return got
 }
 
-func (r *rig) await(what any, done func() bool) {
+func (r *rig) await(what string, done func() bool) {
 	r.t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !done(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			log, _ := os.ReadFile(r.logPath)
-			r.t.Fatalf("gave up waiting for %v; the fleet is %v\n%s", what, r.states(), log)
-		}
-	}
+	testenv.Await(r.t, what, done)
 }
 
 func (r *rig) awaitStates(want states) {
 	r.t.Helper()
-	r.await(want, func() bool { return maps.Equal(r.states(), want) })
+	r.await(fmt.Sprint(want), func() bool { return maps.Equal(r.states(), want) })
 }
 
 // awaitFailure waits for a failing source, and checks that it changes nothing and is logged once.

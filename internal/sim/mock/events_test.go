@@ -43,7 +43,7 @@ func follow(t *testing.T, s *Server) mirror {
 		streams.Go(func() { engine.NewStream(engine.StreamConfig{Source: source, Spec: spec, Sink: m}).Run(ctx) })
 	}
 	t.Cleanup(func() { stop(); streams.Wait() })
-	eventually(t, "subscribers", func() bool { return s.Stats().Subscribers == len(info.Sources) })
+	testenv.Await(t, "subscribers", func() bool { return s.Stats().Subscribers == len(info.Sources) })
 	return m
 }
 
@@ -68,7 +68,7 @@ func TestEventsMirrorTheCache(t *testing.T) {
 	m := follow(t, s)
 	holds := func(what string, blocks int, hashes []kv.LocalHash) {
 		t.Helper()
-		eventually(t, what, func() bool { return m.Overlap(rank, hashes).Device == blocks })
+		testenv.Await(t, what, func() bool { return m.Overlap(rank, hashes).Device == blocks })
 	}
 	holds("a replay on joining", 10, early)
 	s.DropEvents(1)
@@ -99,7 +99,7 @@ func TestEventsReachLibzmq(t *testing.T) {
 	if err := reader.Start(); err != nil {
 		t.Fatal(err)
 	}
-	eventually(t, "a subscriber", func() bool { return s.Stats().Subscribers == 1 })
+	testenv.Await(t, "a subscriber", func() bool { return s.Stats().Subscribers == 1 })
 	ask(t, s, "/v1/completions", `{"prompt":[1,2,3,4,5,6,7,8,9],"max_tokens":1,"cache_salt":"s"}`)
 	ask(t, s, "/v1/completions", `{"prompt":[9,8,7,6,5],"max_tokens":1}`)
 	ask(t, s, "/reset_prefix_cache", "{}")
@@ -125,7 +125,7 @@ func TestEngineConnectsToABoundSubscriber(t *testing.T) {
 		t.Fatal(err)
 	}
 	s := start(t, Config{NoDelay: true, Events: []string{"tcp://" + subscriber.Addr().String()}})
-	eventually(t, "a subscriber", func() bool { return s.Stats().Subscribers == 1 })
+	testenv.Await(t, "a subscriber", func() bool { return s.Stats().Subscribers == 1 })
 	ask(t, s, "/reset_prefix_cache", "{}")
 	if message, err := subscriber.Recv(); err != nil || !strings.Contains(string(message.Bytes()), "AllBlocksCleared") {
 		t.Errorf("got %v, %v", message, err)

@@ -77,15 +77,6 @@ func ask(tb testing.TB, s *Server, path, body string, headers ...string) gjson.R
 	return gjson.Parse(text)
 }
 
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting for %s", what)
-		}
-	}
-}
-
 // completionOf returns a request whose prompt is n tokens, with further fields.
 func completionOf(word string, n int, fields string) string {
 	return fmt.Sprintf(`{"prompt":"%s"%s}`, strings.Repeat(" "+word, n), fields)
@@ -253,13 +244,13 @@ func TestHangUpAborts(t *testing.T) {
 			t.Error("a paused engine answered")
 		}
 	})
-	eventually(t, "a waiting request", func() bool { return s.Stats().Waiting == 1 })
+	testenv.Await(t, "a waiting request", func() bool { return s.Stats().Waiting == 1 })
 	if _, metrics := exchange(t, s, "/metrics", ""); !strings.Contains(metrics, `vllm:num_requests_running{engine="0",model_name="stoker-mock"} 1`) {
 		t.Errorf("metrics:\n%s", metrics)
 	}
 	hangUp()
 	clients.Wait()
-	eventually(t, "two aborts", func() bool { return s.Stats().Aborted == 2 })
+	testenv.Await(t, "two aborts", func() bool { return s.Stats().Aborted == 2 })
 	s.Resume()
 	ask(t, s, "/v1/completions", completionOf("to", 1, ""))
 	if got := s.Stats(); got.Running+got.Waiting != 0 || got.Served != 1 {

@@ -8,6 +8,7 @@ import (
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -28,7 +29,7 @@ func TestHostTierIsAnnouncedAndUsed(t *testing.T) {
 	first, _ := servePrompt(t, s, "the", "0")
 	holds := func(device, host int) {
 		t.Helper()
-		eventually(t, fmt.Sprint(device, " device and ", host, " host blocks"), func() bool {
+		testenv.Await(t, fmt.Sprint(device, " device and ", host, " host blocks"), func() bool {
 			overlap := m.Overlap(kv.Source{}, first)
 			return overlap.Device == device && overlap.Host == host
 		})
@@ -74,7 +75,7 @@ func TestControllerRoutes(t *testing.T) {
 			reply.Body.Close()
 		}
 	})
-	eventually(t, "a running request", func() bool { return s.Stats().Running == 1 })
+	testenv.Await(t, "a running request", func() bool { return s.Stats().Running == 1 })
 	if status := resetAll(); status != http.StatusConflict {
 		t.Errorf("resetting a pool with active blocks gave %d", status)
 	}
@@ -86,7 +87,7 @@ func TestControllerRoutes(t *testing.T) {
 	}
 	s.Resume()
 	running.Wait()
-	eventually(t, "the removals", func() bool {
+	testenv.Await(t, "the removals", func() bool {
 		return m.Overlap(kv.Source{}, prompt).Device == 0 && m.Overlap(kv.Source{Rank: 1}, prompt).Device == 2
 	})
 
