@@ -161,12 +161,13 @@ func TestClusterSurvivesKills(t *testing.T) {
 
 	nodes[1].kill()
 	nodes[2].kill()
-	before := served.Load()
-	time.Sleep(10 * time.Second) // Longer than a lease.
+	time.Sleep(10 * time.Second) // The outage is longer than a lease.
+	goal := served.Load() + 100
+	routers[0].await(t, "traffic after the leases' end", func() bool { return served.Load() >= goal || t.Failed() })
 	stop.Store(true)
 	clients.Wait()
 	for _, r := range living {
-		if len(r.workers()) != 3 || served.Load() == before {
+		if len(r.workers()) != 3 {
 			t.Errorf("with no bus, a router has %+v", r.workers())
 		}
 		r.await(t, "no reservations", func() bool {

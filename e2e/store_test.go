@@ -340,8 +340,11 @@ func TestStore(t *testing.T) {
 		s.checkHashes(t, short, kv.Hasher{BlockSize: vllmBlockSize, Salt: "Y", Adapter: "X"})
 	})
 
+	// A block goes from the queue to being active, and is inactive once it and its record are written.
+	s.await(t, "the disk's queue to empty", func() bool {
+		return strings.Contains(page(t, s.url+"/metrics"), "\nstoker_store_offload_queue_blocks 0\n")
+	})
 	s.settle(t, "disk", 2*blocks)
-	time.Sleep(2 * time.Second) // The disk tier writes its index behind the blocks.
 	a.kill()
 	s.kill()
 	s.start(t)

@@ -4,18 +4,20 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
-	"time"
 
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
 )
 
 // A stuckSink takes no events until it is opened.
 type stuckSink struct {
 	*reader
-	open chan struct{}
+	open  chan struct{}
+	stuck *atomic.Bool
 }
 
 func (s stuckSink) Apply(events []kv.Event) {
+	s.stuck.Store(true)
 	<-s.open
 	s.reader.Apply(events)
 }
@@ -24,8 +26,8 @@ func (s stuckSink) Apply(events []kv.Event) {
 // publisher, whose high-water mark is then the bound.
 func TestFaultMemoryGrowthBehindASlowIndex(t *testing.T) {
 	const flood = 48 << 20 // Far more bytes than a socket's buffers take.
-	f, open := newFakeRank(t), make(chan struct{})
-	r := f.read(noReplay, func(r *reader) { r.config.Sink = stuckSink{r, open} })
+	f, open, stuck := newFakeRank(t), make(chan struct{}), new(atomic.Bool)
+	r := f.read(noReplay, func(r *reader) { r.config.Sink = stuckSink{r, open, stuck} })
 	payload := encode(nil, list{0, list{removed(1), stored(0, 1, promptP[:4], 4, "padding", make([]byte, 1<<18))}})
 	batches := flood / len(payload)
 
@@ -38,9 +40,14 @@ func TestFaultMemoryGrowthBehindASlowIndex(t *testing.T) {
 			sent.Store(int64(sequence))
 		}
 	})
-	for before := int64(-1); before != sent.Load(); time.Sleep(200 * time.Millisecond) {
-		before = sent.Load()
+	testenv.Await(t, "the index to stick", stuck.Load)
+	// The stream has had its chance once another, whose index keeps up, has taken the flood twice.
+	other := newFakeRank(t)
+	unhindered := other.read(noReplay)
+	for sequence := range 2 * batches {
+		other.sendFrames(nil, sequenceFrame(sequence), payload)
 	}
+	unhindered.waitFor(StreamStats{Batches: uint64(2 * batches)})
 	if taken := int(sent.Load()) * len(payload); taken > flood*3/4 {
 		t.Errorf("the stream took in %d MiB while its index was stuck", taken>>20)
 	}

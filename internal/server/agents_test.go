@@ -129,9 +129,7 @@ func TestARouterPollsNoEngineOfAnAgentAndServesWithNoBus(t *testing.T) {
 	}
 	defer again.Close()
 	r.awaitState(worker, fleet.Ready)
-	for start := time.Now(); time.Since(start) < 500*time.Millisecond; {
-		r.ok(chatPath, chat("hello"))
-	}
+	r.pollsWhile(func() { r.ok(chatPath, chat("hello")) }) // The diagnosis and the fleet poll at one rate.
 	if n := polls.Load(); n != 0 {
 		t.Errorf("the router polled the engine %d times", n)
 	}

@@ -179,12 +179,18 @@ func TestAHealthyFleetHasNoFindings(t *testing.T) {
 	}, func(t *testing.T, traffic requestSource) {
 		_, urls := startMocks(t, 2, mock.Config{Ranks: 2})
 		c := openClinic(t, strings.HasSuffix(t.Name(), "conversations"), urls)
-		// Silence is noticed two seconds after a request.
-		for end := time.Now().Add(2500 * time.Millisecond); time.Now().Before(end) || traffic != nil && c.sent < 60; time.Sleep(20 * time.Millisecond) {
+		send := func() {
 			if traffic != nil {
 				c.send(traffic)
 			}
 		}
+		send()
+		first := time.Now()
+		c.await("enough traffic, and the two seconds in which silence is noticed", func() bool {
+			send()
+			return time.Since(first) > 2*time.Second && (traffic == nil || c.sent >= 60)
+		})
+		c.pollsWhile(send)
 		if found := c.findings(); len(found) > 0 || strings.Contains(c.log.String(), "finding=") {
 			t.Errorf("findings: %+v", found)
 		}
@@ -375,11 +381,21 @@ func TestABlockSizeThatChangedIsNamed(t *testing.T) {
 	})
 }
 
-// letPollsPass gives the diagnosis time to see how things stand, and to withdraw a finding.
-func (c *clinic) letPollsPass() {
-	for range 10 { // Each sleep overruns as a poll's does on a busy machine.
-		time.Sleep(c.Fleet.PollInterval)
-	}
+// letPollsPass waits until the diagnosis has polled often enough to raise a finding, or to withdraw one.
+func (r *rig) letPollsPass() {
+	r.t.Helper()
+	r.pollsWhile(func() {})
+}
+
+// pollsWhile is letPollsPass with work to repeat meanwhile.
+func (r *rig) pollsWhile(work func()) {
+	r.t.Helper()
+	const polls = "stoker_diagnosis_polls_total"
+	goal := r.metric(polls) + 10
+	r.await("ten polls", func() bool {
+		work()
+		return r.metric(polls) >= goal
+	})
 }
 
 func TestABlockSizeThatEventsContradictIsNamed(t *testing.T) {

@@ -44,6 +44,8 @@ type Watcher struct {
 	tasks    sync.WaitGroup
 	resolved chan struct{} // A name has new addresses.
 	failing  atomic.Int64  // Sources whose last good list stands in for them.
+	// readings and lookups count those of the file and of names that have ended.
+	readings, lookups atomic.Int64
 
 	// Only one goroutine at a time uses the rest.
 	file    *listFile
@@ -109,6 +111,7 @@ func (w *Watcher) refreshFile() {
 	if w.file == nil {
 		return
 	}
+	defer w.readings.Add(1)
 	if changed, err := w.file.refresh(); err != nil {
 		w.badFile = true
 		w.log.Warn("cannot read the file of workers, so its last good list stays", "error", err)

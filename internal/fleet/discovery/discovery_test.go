@@ -99,11 +99,19 @@ func (r *rig) awaitStates(want states) {
 	r.await(fmt.Sprint(want), func() bool { return maps.Equal(r.states(), want) })
 }
 
-// awaitFailure waits for a failing source, and checks that it changes nothing and is logged once.
-func (r *rig) awaitFailure(cause string, want states) {
+// awaitMore waits until a counter has grown by n.
+func (r *rig) awaitMore(counter *atomic.Int64, n int64) {
+	r.t.Helper()
+	goal := counter.Load() + n
+	r.await("more polls", func() bool { return counter.Load() >= goal })
+}
+
+// awaitFailure waits for a failing source, whose tries are counted, and checks that it changes nothing and is logged once.
+func (r *rig) awaitFailure(tries *atomic.Int64, cause string, want states) {
 	r.t.Helper()
 	r.await(cause, func() bool { return r.logged(cause) > 0 && testutil.ToFloat64(r.Metrics()) == 1 })
-	time.Sleep(100 * time.Millisecond)
+	r.awaitMore(tries, 10)
+	r.awaitMore(&r.readings, 2) // The fleet is reconciled between them.
 	if got := r.states(); !maps.Equal(got, want) || r.logged(cause) != 1 {
 		r.t.Errorf("after %q, logged %d times, the fleet is %v, want %v", cause, r.logged(cause), got, want)
 	}
@@ -136,9 +144,9 @@ func TestTheFleetFollowsTheFile(t *testing.T) {
 	r.awaitStates(both)
 
 	replace(t, path, a+"\n"+b+",evnts=1")
-	r.awaitFailure("workers:2: ", both)
+	r.awaitFailure(&r.readings, "workers:2: ", both)
 	os.Remove(path)
-	r.awaitFailure("no such file", both)
+	r.awaitFailure(&r.readings, "no such file", both)
 
 	release, before := r.occupy(b), r.fleet.Worker(b)
 	replace(t, path, a)
@@ -146,7 +154,14 @@ func TestTheFleetFollowsTheFile(t *testing.T) {
 	replace(t, path, a+"\n"+b)
 	r.awaitStates(both)
 	release()
-	time.Sleep(100 * time.Millisecond)
+	// A drain that starts later runs its course, as the first would have by then.
+	release = r.occupy(a)
+	replace(t, path, b)
+	r.awaitStates(states{a: fleet.Draining, b: fleet.Ready})
+	release()
+	r.awaitStates(states{b: fleet.Ready})
+	replace(t, path, a+"\n"+b)
+	r.awaitStates(both)
 	if r.fleet.Worker(b) != before || testutil.ToFloat64(r.Metrics()) != 0 {
 		t.Error("the worker that returned was removed, or the file still counts as failing")
 	}
@@ -264,13 +279,13 @@ func TestTheFleetFollowsAName(t *testing.T) {
 	zone, resolver := startZone(t)
 	path := write(t, filepath.Join(t.TempDir(), "workers"), "dns+engines.test.:"+port+",api-key=key")
 	r := start(t, Config{File: path, Resolver: resolver})
-	r.awaitFailure("no such host", states{})
+	r.awaitFailure(&r.lookups, "no such host", states{})
 
 	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2", "127.0.0.1")
 	both := states{a: fleet.Ready, b: fleet.Ready}
 	r.awaitStates(both)
 	zone.set(dnsmessage.RCodeServerFailure)
-	r.awaitFailure("server misbehaving", both)
+	r.awaitFailure(&r.lookups, "server misbehaving", both)
 	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2")
 	r.awaitStates(states{b: fleet.Ready})
 	replace(t, path, "# nobody")

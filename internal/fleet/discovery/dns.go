@@ -28,6 +28,7 @@ func (w *Watcher) follow(ctx context.Context, host string) *name {
 	w.tasks.Go(func() {
 		for ctx.Err() == nil {
 			w.resolve(ctx, host, n)
+			w.lookups.Add(1)
 			select {
 			case <-ctx.Done():
 			case <-time.After(w.config.DNSInterval):
