@@ -51,7 +51,8 @@ type fault struct {
 var faults = []fault{{"killed", (*chaos).kill}, {"frozen", (*chaos).freeze}, {"drained", (*chaos).drain}, {"restarted", (*chaos).restart}}
 
 func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
-	if c.oracle, err = mock.Start(mock.Config{NoDelay: true, NoEvents: true}); err != nil {
+	c.oracle, err = mock.Start(mock.Config{NoDelay: true, NoEvents: true})
+	if err != nil {
 		return nil, err
 	}
 	defer c.oracle.Close()

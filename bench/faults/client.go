@@ -97,7 +97,8 @@ func (q question) ask(ctx context.Context, client *http.Client, address string) 
 func (a *answer) take(reply gjson.Result) {
 	choice := reply.Get("choices.0")
 	if text := choice.Get("delta.content").Str + choice.Get("message.content").Str + choice.Get("text").Str; text != "" {
-		if a.last = time.Now(); a.text == "" {
+		a.last = time.Now()
+		if a.text == "" {
 			a.first = a.last
 		}
 		a.text += text

@@ -117,7 +117,8 @@ func runAgents(requests workload.Trace, s scenario) error {
 			return err
 		}
 		p := &player{tape: recorded[i%tapes], offset: warmUp + warmUp*time.Duration(i)/time.Duration(s.agents), salt: kv.LocalHash(i)}
-		if p.Publisher, err = agent.Publish(connection); err != nil {
+		p.Publisher, err = agent.Publish(connection)
+		if err != nil {
 			return err
 		}
 		p.play(0)

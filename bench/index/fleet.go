@@ -92,7 +92,8 @@ func (s step) split(n int, yield func(step) bool) bool {
 		if later == 0 {
 			return true
 		}
-		if next.answer = noQuery; stored > 0 {
+		next.answer = noQuery
+		if stored > 0 {
 			next.parent = s.stored[stored-1]
 		}
 		s.stored, s.removed = s.stored[stored:], s.removed[removed:]

@@ -86,7 +86,8 @@ func newScript(steps iter.Seq[step]) (_ *script, err error) {
 		header := []uint64{uint64(s.worker), s.answer, uint64(s.parent), uint64(len(s.prompt)), uint64(len(s.removed)), uint64(len(s.stored))}
 		n, _ := w.Write(slices.Concat(cast[byte](header), cast[byte](s.prompt), cast[byte](s.removed), cast[byte](s.stored))) // Flush reports it.
 		size += n
-		if sc.blockOps += len(s.stored) + len(s.removed); s.answer != noQuery {
+		sc.blockOps += len(s.stored) + len(s.removed)
+		if s.answer != noQuery {
 			sc.blockOps += len(s.prompt)
 		}
 		sc.entries += len(s.stored) - len(s.removed)
@@ -94,7 +95,8 @@ func newScript(steps iter.Seq[step]) (_ *script, err error) {
 	if err := w.Flush(); err != nil {
 		return nil, err
 	}
-	if sc.mapped, err = syscall.Mmap(int(file.Fd()), 0, size, syscall.PROT_READ, syscall.MAP_SHARED); err != nil {
+	sc.mapped, err = syscall.Mmap(int(file.Fd()), 0, size, syscall.PROT_READ, syscall.MAP_SHARED)
+	if err != nil {
 		return nil, err
 	}
 

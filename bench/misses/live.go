@@ -46,7 +46,8 @@ func replay(path string, cache int) (*misses.Summary, error) {
 		return nil, err
 	}
 	bench := stoker("bench", "--url", front, "--trace", path, "--engine-speedup", *engineSpeedup)
-	if bench.Stdout = os.Stderr; bench.Run() != nil {
+	bench.Stdout = os.Stderr
+	if bench.Run() != nil {
 		return nil, errors.New("the replay failed")
 	}
 	summary := new(misses.Summary)

@@ -43,7 +43,8 @@ func run(only string) error {
 		return err
 	}
 	b := bench{config: mock.Config{Codec: codec, Tokenizer: dir, BlockSize: 64, CacheTokens: 1 << 20, NoDelay: true}}
-	if b.corpus, err = loadCorpus(codec.Tokenizer()); err != nil {
+	b.corpus, err = loadCorpus(codec.Tokenizer())
+	if err != nil {
 		return err
 	}
 	var rows []measure.Row

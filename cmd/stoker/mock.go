@@ -58,7 +58,8 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 		Speedup: c.Speedup, NoDelay: c.Speedup == 0, Coalesce: c.Coalesce,
 		NoEvents: !c.Events, NoReplay: !c.Replay, EventLag: c.EventLag, NoPrefixCache: !c.PrefixCaching, SilentRanks: c.SilentRank,
 	}
-	if config.Codec, err = prompt.Load(ctx, config.Tokenizer); err != nil {
+	config.Codec, err = prompt.Load(ctx, config.Tokenizer)
+	if err != nil {
 		return fmt.Errorf("--tokenizer: %w", err)
 	}
 

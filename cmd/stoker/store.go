@@ -55,7 +55,8 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 	defer socket.Close()
 	config := store.Config{HostBytes: int64(c.HostSize), DiskBytes: int64(c.DiskSize), DiskTurnover: c.DiskTurnover, Eviction: c.Eviction, Log: log}
 	if c.DiskDir != "" {
-		if config.Disk, err = disk.LockFolder(c.DiskDir); err != nil {
+		config.Disk, err = disk.LockFolder(c.DiskDir)
+		if err != nil {
 			return fmt.Errorf("--disk-dir: %w", err)
 		}
 	}
@@ -67,7 +68,8 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return fmt.Errorf("--admin: %w", err)
 	}
 	defer port.Close()
-	if controller.Store, err = store.Open(config); err != nil {
+	controller.Store, err = store.Open(config)
+	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, controller.Store.Close()) }()
@@ -97,7 +99,8 @@ func (c *storeCommand) check() (_ *control.Controller, err error) {
 		return nil, err
 	}
 	if c.Bus.Enabled() && c.Name == "" {
-		if c.Name, err = os.Hostname(); err != nil {
+		c.Name, err = os.Hostname()
+		if err != nil {
 			return nil, fmt.Errorf("--name: %w", err)
 		}
 	}

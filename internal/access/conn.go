@@ -84,7 +84,8 @@ func (c *conn) Read(b []byte) (int, error) {
 	n, err := c.Conn.Read(b)
 	if c.inHead {
 		// An idle connection ends in silence, even if a stray line break followed its last request.
-		if c.headBytes += n; err != nil && c.headBytes > len("\r\n") && !c.refused && errors.Is(err, os.ErrDeadlineExceeded) {
+		c.headBytes += n
+		if err != nil && c.headBytes > len("\r\n") && !c.refused && errors.Is(err, os.ErrDeadlineExceeded) {
 			c.refused = true
 			_ = c.SetWriteDeadline(time.Now().Add(time.Second)) // If it fails, so does the write.
 			_ = refusal{http.StatusRequestTimeout, fmt.Sprintf("the request's headers did not arrive within %v", c.headerTimeout)}.send(c.Conn)

@@ -48,7 +48,8 @@ type reading struct {
 
 func (s *source) read() (now reading, err error) {
 	for i, path := range s.paths {
-		if now.texts[i], err = textfile.ReadRegular(path, maxFileBytes); err != nil {
+		now.texts[i], err = textfile.ReadRegular(path, maxFileBytes)
+		if err != nil {
 			return reading{problem: err.Error()}, err
 		}
 	}

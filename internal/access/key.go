@@ -60,7 +60,8 @@ func (k *Key) set(part string) (err error) {
 	case option == "priority" && !valued:
 		k.MayPrioritize = true
 	case option == "name" && k.name == "":
-		if k.name = value; !keyName.MatchString(value) {
+		k.name = value
+		if !keyName.MatchString(value) {
 			err = errors.New("name= takes 1 to 64 letters, digits and ._@:/+-")
 		}
 	case option == "rpm" && k.requestsPerMinute == 0:

@@ -80,8 +80,10 @@ func (r *Keyring) replace(keys []Key) {
 				c.label = "#" + strconv.Itoa(r.unnamed)
 			}
 		}
-		if c.usage = next.usage[c.label]; c.usage == nil {
-			if c.usage = old.usage[c.label]; c.usage == nil {
+		c.usage = next.usage[c.label]
+		if c.usage == nil {
+			c.usage = old.usage[c.label]
+			if c.usage == nil {
 				c.usage = new(usage)
 			}
 		}

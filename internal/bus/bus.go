@@ -61,7 +61,8 @@ func Open(cfg Config, name string, log *slog.Logger) (*Bus, error) {
 	options := append(b.options(), nats.Name(name))
 	if cfg.Listen != "" {
 		var join []nats.Option
-		if b.embedded, join, err = b.embed(cfg.Listen, secure); err != nil {
+		b.embedded, join, err = b.embed(cfg.Listen, secure)
+		if err != nil {
 			return nil, fmt.Errorf("--bus-listen: %w", err)
 		}
 		options = append(options, join...)
@@ -78,7 +79,8 @@ func Open(cfg Config, name string, log *slog.Logger) (*Bus, error) {
 		}
 		options = append(options, nats.UserCredentials(cfg.Creds))
 	}
-	if b.conn, err = nats.Connect(cfg.URL, options...); err != nil {
+	b.conn, err = nats.Connect(cfg.URL, options...)
+	if err != nil {
 		b.stopServer()
 		return nil, fmt.Errorf("--bus: %w", err)
 	}

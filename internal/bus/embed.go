@@ -24,7 +24,8 @@ func (b *Bus) embed(listen string, secure *tls.Config) (*server.Server, []nats.O
 		Host: address.Hostname(), NoSigs: true, NoSystemAccount: true,
 		MaxPayload: MaxMessage, TLSConfig: secure, TLSVerify: secure != nil && secure.ClientCAs != nil,
 	}
-	if options.Port, _ = strconv.Atoi(address.Port()); options.Port == 0 {
+	options.Port, _ = strconv.Atoi(address.Port())
+	if options.Port == 0 {
 		options.Port = server.RANDOM_PORT
 	}
 	var join []nats.Option
@@ -35,7 +36,8 @@ func (b *Bus) embed(listen string, secure *tls.Config) (*server.Server, []nats.O
 		}
 		join = append(join, nats.UserInfo(options.Username, password))
 	} else if address.User != nil {
-		if options.Authorization = address.User.Username(); options.Authorization == "" {
+		options.Authorization = address.User.Username()
+		if options.Authorization == "" {
 			return nil, nil, errors.New("the token before the @ is empty")
 		}
 		join = append(join, nats.Token(options.Authorization))

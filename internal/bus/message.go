@@ -87,7 +87,8 @@ func (b *Bus) Subscribe(subject string, handle func(Message) error) (*nats.Subsc
 		message := Message{Subject: m.Subject, Reply: m.Reply}
 		if len(m.Data) > 0 || m.Header.Get("Status") != "503" {
 			var err error
-			if message.Payload, err = b.unseal(m); err != nil {
+			message.Payload, err = b.unseal(m)
+			if err != nil {
 				return
 			}
 		}

@@ -64,7 +64,8 @@ func blocksOf(tokens []uint32, layout kv.Hasher, method Method) Blocks {
 
 // uncachedBlocks is what blocks must equal.
 func (c *Codec) uncachedBlocks(w *workspace, r *Request, layout kv.Hasher) (_ Blocks, err error) {
-	if w.tokens, err = c.Tokens(w.tokens[:0], r); err != nil {
+	w.tokens, err = c.Tokens(w.tokens[:0], r)
+	if err != nil {
 		return Blocks{}, err
 	}
 	b := blocksOf(w.tokens, layout, Local)
@@ -102,7 +103,8 @@ func (c *Codec) blocks(w *workspace, r *Request, layout kv.Hasher, cache *Cache)
 
 	skipped := start.blocks * layout.BlockSize // w.tokens begins after these
 	b := Blocks{Tokens: skipped + len(w.tokens), Method: Local}
-	if b.Hashes = from.hashes(layout.Blocks(b.Tokens)); start.blocks > 0 {
+	b.Hashes = from.hashes(layout.Blocks(b.Tokens))
+	if start.blocks > 0 {
 		layout.Salt = ""
 	}
 	b.Hashes = layout.AppendSaltedOnce(b.Hashes, w.tokens)
@@ -112,7 +114,8 @@ func (c *Codec) blocks(w *workspace, r *Request, layout kv.Hasher, cache *Cache)
 			firstMedia = skipped + i
 		}
 	}
-	if b.Exact = len(b.Hashes); firstMedia >= 0 {
+	b.Exact = len(b.Hashes)
+	if firstMedia >= 0 {
 		b.Exact = layout.Blocks(firstMedia)
 	}
 
@@ -146,7 +149,8 @@ func (c *Codec) seed(layout kv.Hasher, specials int) uint64 {
 func (w *workspace) keyChunks(key uint64) {
 	for _, piece := range w.pieces {
 		for rest := piece.Data; rest != ""; rest = rest[len(piece.Data):] {
-			if piece.Data = rest; len(rest) > chunkBytes {
+			piece.Data = rest
+			if len(rest) > chunkBytes {
 				size := chunkBytes
 				if piece.Escapes != jsonscan.NoEscapes {
 					size = cmp.Or(jsonscan.Boundary(rest, size), len(rest))

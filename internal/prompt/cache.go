@@ -121,7 +121,8 @@ func (c *Cache) add(from place, marks []mark, hashes []kv.LocalHash, skippedToke
 	r := newRun(from, marks, hashes)
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.stats.SkippedTokens += uint64(skippedTokens); from.run == nil {
+	c.stats.SkippedTokens += uint64(skippedTokens)
+	if from.run == nil {
 		c.stats.Misses++
 	} else {
 		c.stats.Hits++

@@ -147,7 +147,8 @@ func (h *Hasher) localBlocks(r *Request, s shape, layout kv.Hasher) (Blocks, err
 	defer w.release()
 	if r.hasIDs() {
 		var ok bool
-		if w.tokens, ok = r.prompt.AppendUint32s(w.tokens); !ok {
+		w.tokens, ok = r.prompt.AppendUint32s(w.tokens)
+		if !ok {
 			return Blocks{}, errBadIDs
 		}
 		b := blocksOf(r.truncate(w.tokens, 0, 0), layout, Local)

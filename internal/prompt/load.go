@@ -119,7 +119,8 @@ func loadFiles(files fs.FS) (*Codec, error) {
 		return nil, fmt.Errorf("the chat template is longer than %d bytes", maxTemplateBytes)
 	}
 	c := &Codec{tokenizer: tok, id: rand.Uint64(), plain: newChatTemplate(plain, specials)}
-	if c.forTools = c.plain; forTools != plain {
+	c.forTools = c.plain
+	if forTools != plain {
 		c.forTools = newChatTemplate(forTools, specials)
 	}
 	return c, nil

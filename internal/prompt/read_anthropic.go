@@ -48,7 +48,8 @@ func (w *workspace) readAnthropic(body jsonscan.Value) error {
 	}
 	w.generate = true
 	effort := body.Get("output_config").Get("effort")
-	if w.thinkingOff = body.Get("thinking").Get("type").Text() == "disabled"; w.thinkingOff {
+	w.thinkingOff = body.Get("thinking").Get("type").Text() == "disabled"
+	if w.thinkingOff {
 		effort = jsonscan.Value{}
 	}
 	w.readOptions(body, effort)

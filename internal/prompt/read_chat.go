@@ -73,7 +73,8 @@ func (w *workspace) readMessage(v jsonscan.Value) (err error) {
 	if m.role == nil {
 		return errBadMessage
 	}
-	if m.parts, err = w.readContent(content); err != nil {
+	m.parts, err = w.readContent(content)
+	if err != nil {
 		return err
 	}
 	if m.reasoning == nil {
@@ -103,7 +104,8 @@ func (w *workspace) withoutBillingHeader(parts []part) []part {
 	for i, p := range parts {
 		if p.kind == textPart && p.text.HasPrefix(billingHeader) {
 			_, rest, _ := strings.Cut(p.text.String(), "\n")
-			if parts[i].text = w.Text(rest); rest == "" {
+			parts[i].text = w.Text(rest)
+			if rest == "" {
 				parts[i].text = nil
 			}
 		}

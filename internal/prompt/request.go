@@ -68,7 +68,8 @@ func parse(api API, body string) (*Request, error) {
 	}
 	text := func(name string) string { return strings.Clone(root.Get(name).Text()) }
 	r := &Request{API: api, Model: text("model"), Choices: 1, body: root}
-	if r.Salt = text("cache_salt"); api >= Other {
+	r.Salt = text("cache_salt")
+	if api >= Other {
 		return r, nil
 	}
 	r.Stream = flag(root.Get("stream"), false)

@@ -99,7 +99,8 @@ func (t *chatTemplate) render(w *workspace) error {
 	w.variables = append(append(w.variables, t.specials...), jinja.Entry{Key: "tools", Value: tools}, jinja.Entry{Key: "documents"})
 	w.variables = append(append(w.variables, options...), jinja.Entry{Key: "messages", Value: list}, jinja.Entry{Key: "add_generation_prompt", Value: w.generate})
 	var err error
-	if w.pieces, err = t.Render(w.pieces, &w.Arena, w.variables); err != nil {
+	w.pieces, err = t.Render(w.pieces, &w.Arena, w.variables)
+	if err != nil {
 		return fmt.Errorf("the chat template fails: %w", err)
 	}
 	if w.resume {

@@ -127,7 +127,8 @@ func (s *Store) tryBegin(t *tier, key Key, parent pool.ID, pages uint32) (pool.I
 		return pool.None, pool.ErrFull
 	}
 	b := s.pool.Value(id)
-	if *b.page(t.level) = page; t == s.disk {
+	*b.page(t.level) = page
+	if t == s.disk {
 		b.slot = s.offload.takeSlot()
 	}
 	return id, nil

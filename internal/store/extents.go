@@ -79,7 +79,8 @@ func (f *freeList) takeFrom(page uint32) (taken extent) {
 	taken.page = max(page, last.page)
 	taken.pages = last.end() - taken.page
 	f.pages -= taken.pages
-	if last.pages -= taken.pages; last.pages == 0 {
+	last.pages -= taken.pages
+	if last.pages == 0 {
 		f.holes = f.holes[:len(f.holes)-1]
 	}
 	return taken

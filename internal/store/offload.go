@@ -261,7 +261,8 @@ func (s *Store) planWrites(now time.Time) (batch []transfer) {
 			continue
 		}
 		b, buffer, parent := s.pool.Value(id), s.buffer(id), s.pool.Parent(id)
-		if b.queued = false; s.onDisk(id) {
+		b.queued = false
+		if s.onDisk(id) {
 			continue
 		}
 		// The disk takes whole prefixes, since a restart would strand any other block.

@@ -178,7 +178,8 @@ func inParallel(transfers []transfer, do func(*transfer) bool) {
 	work := func() {
 		for i := next.Add(1) - 1; i < int64(len(transfers)); i = next.Add(1) - 1 {
 			t := &transfers[i]
-			if t.finished = do(t); !t.finished || t.err != nil {
+			t.finished = do(t)
+			if !t.finished || t.err != nil {
 				next.Store(int64(len(transfers)))
 			}
 		}

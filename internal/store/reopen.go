@@ -11,7 +11,8 @@ import (
 
 func (s *Store) openDisk(config Config) (err error) {
 	var records []*disk.Record
-	if s.volume, records, err = disk.Open(config.Disk, s.disk.pages); err != nil {
+	s.volume, records, err = disk.Open(config.Disk, s.disk.pages)
+	if err != nil {
 		return err
 	}
 	s.offload.wake = make(chan struct{}, 1)

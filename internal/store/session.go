@@ -63,7 +63,8 @@ func (s *Store) Hello(engine wire.Engine) (*Session, error) {
 	s.log.Info("engine connected", "worker", engine.Worker, "rank", engine.Rank, "model", engine.Model, "block_bytes", engine.BlockBytes)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if session.space, err = s.spaceID(space{xxh3.Hash(namespace), uint32(engine.BlockBytes)}); err != nil {
+	session.space, err = s.spaceID(space{xxh3.Hash(namespace), uint32(engine.BlockBytes)})
+	if err != nil {
 		return nil, err
 	}
 	s.sessions = append(s.sessions, session)
@@ -99,7 +100,8 @@ func (c *Session) Close() {
 	s := c.store
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if c.members--; c.members > 0 {
+	c.members--
+	if c.members > 0 {
 		return
 	}
 	for id := range c.leases {

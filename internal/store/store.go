@@ -116,13 +116,15 @@ func newStore(config Config) (_ *Store, err error) {
 	blocks := pool.Config[Key]{Eviction: config.Eviction, Hash: hashKey, Freed: s.freed}
 	blocks.Capacity[kv.Host] = int64(s.host.pages)
 	if config.Disk != nil {
-		if s.disk = newTier(kv.Disk, disk.PagesWithin(config.DiskBytes)); s.disk.pages == 0 {
+		s.disk = newTier(kv.Disk, disk.PagesWithin(config.DiskBytes))
+		if s.disk.pages == 0 {
 			return nil, fmt.Errorf("a disk tier of %d bytes has no room for a block", config.DiskBytes)
 		}
 		blocks.Capacity[kv.Disk] = int64(s.disk.pages)
 	}
 	s.pool = pool.New[Key, block](blocks)
-	if s.memory, err = newSharedMemory(int(s.host.pages) * pageSize); err != nil {
+	s.memory, err = newSharedMemory(int(s.host.pages) * pageSize)
+	if err != nil {
 		return nil, fmt.Errorf("the host tier: %w", err)
 	}
 	return s, nil

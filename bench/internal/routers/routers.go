@@ -77,7 +77,8 @@ func (r *Router) Close() {
 }
 
 func (r *Router) run(env []string, command ...string) (err error) {
-	if r.Process, err = spawn(r.Name, env, command...); err == nil {
+	r.Process, err = spawn(r.Name, env, command...)
+	if err == nil {
 		r.closers = append([]func(){r.kill}, r.closers...)
 	}
 	return err

@@ -67,7 +67,8 @@ func Start(config Config, workers *fleet.Fleet, log *slog.Logger) (*Watcher, err
 	}
 	if config.File != "" {
 		var err error
-		if w.file, err = openList(config.File); err != nil {
+		w.file, err = openList(config.File)
+		if err != nil {
 			return nil, err
 		}
 		w.logFile()

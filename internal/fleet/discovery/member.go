@@ -49,7 +49,8 @@ func (w *Watcher) reconcile(specs []engine.Spec) {
 
 func (w *Watcher) add(m *member) {
 	var err error
-	if m.worker, err = w.fleet.Add(m.spec); err != nil && !m.refused {
+	m.worker, err = w.fleet.Add(m.spec)
+	if err != nil && !m.refused {
 		m.refused = true
 		w.log.Warn("cannot add a listed worker; still trying", "worker", m.spec.ID, "error", err)
 	}

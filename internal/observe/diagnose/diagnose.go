@@ -132,7 +132,8 @@ func (d *Doctor) conclude(faults map[caseKey]Finding) {
 		}
 		switch {
 		case c.absent >= steadyPolls:
-			if delete(d.cases, key); c.raised {
+			delete(d.cases, key)
+			if c.raised {
 				mended = gather(mended, c.Finding)
 			}
 			continue

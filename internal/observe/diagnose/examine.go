@@ -81,7 +81,8 @@ func (d *Doctor) takeCensus() census {
 		c := &chart{w.Status(), w}
 		all.workers[w.ID] = true
 		for _, model := range c.BaseModels() {
-			if all.models[model] = true; c.State == fleet.Ready {
+			all.models[model] = true
+			if c.State == fleet.Ready {
 				all.ready[model] = append(all.ready[model], c)
 			}
 		}
@@ -112,7 +113,8 @@ func (d *Doctor) examine() map[caseKey]Finding {
 	d.polls++
 	maps.DeleteFunc(d.workers, func(id string, _ *patient) bool { return !all.workers[id] })
 	maps.DeleteFunc(d.models, func(model string, w *ward) bool {
-		if w.absent++; all.models[model] {
+		w.absent++
+		if all.models[model] {
 			w.absent = 0
 		}
 		return w.absent > absentPolls
@@ -143,7 +145,8 @@ type exam struct {
 // name records a fault of a worker, or of the whole model if c is nil.
 func (e *exam) name(c *chart, f Finding) {
 	key := caseKey{kind: f.Kind, model: e.model}
-	if f.Model = e.model; c != nil {
+	f.Model = e.model
+	if c != nil {
 		key.worker, f.Workers = c.worker.ID, []string{c.worker.ID}
 	}
 	e.faults[key], e.found[f.Kind] = f, true
@@ -219,7 +222,8 @@ func (e *exam) checkIndex(spaces []route.SpaceStats) (orphans bool) {
 	if dropped > e.dropped && orphaned <= min(blocks/64, 1<<12) { // With more, it may be orphans that were dropped.
 		e.fullUntil = e.polls + latelyPolls
 	}
-	if e.dropped = dropped; e.polls < e.fullUntil {
+	e.dropped = dropped
+	if e.polls < e.fullUntil {
 		e.name(nil, indexFull(blocks))
 	}
 	return orphaned > 0 && !e.any(IndexFull)
@@ -273,7 +277,8 @@ func (e *exam) checkCacheSize() {
 	}
 	hitRate, larger := e.ledger.Recent(e.model)
 	best := larger[len(larger)-1].HitRate - hitRate
-	if e.tooSmall = best >= gain; e.tooSmall {
+	e.tooSmall = best >= gain
+	if e.tooSmall {
 		i := slices.IndexFunc(larger, func(l misses.Estimate) bool { return l.HitRate-hitRate >= 0.75*best })
 		e.name(nil, cacheTooSmall(e.commonKind(), hitRate, larger[i]))
 	}

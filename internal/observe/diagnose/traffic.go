@@ -40,14 +40,18 @@ func (s *symptom) observe(t threshold, harm, whole float64) {
 	s.cases, s.harm, s.whole, s.idle = s.cases*keep, s.harm*keep+harm, s.whole*keep+whole, 0
 	if harm > 0 {
 		s.cases, s.healthy = s.cases+1, 0
-	} else if s.healthy++; s.healthy >= t.healthy {
+		return
+	}
+	s.healthy++
+	if s.healthy >= t.healthy {
 		*s = symptom{}
 	}
 }
 
 // shows is called once a poll. A symptom that has shown does so until it is half its threshold.
 func (s *symptom) shows(t threshold) bool {
-	if s.idle++; s.idle > idlePolls {
+	s.idle++
+	if s.idle > idlePolls {
 		*s = symptom{}
 	}
 	margin := 1.0

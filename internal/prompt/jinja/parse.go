@@ -75,7 +75,8 @@ func (p *parser) variable(name string) variable {
 
 // deeper notes one more level of the tree, and returns the depth before it.
 func (p *parser) deeper() int {
-	if p.depth++; p.depth > maxNesting {
+	p.depth++
+	if p.depth > maxNesting {
 		p.failf("nested more than %d deep", maxNesting)
 	}
 	return p.depth - 1

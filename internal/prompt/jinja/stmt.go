@@ -220,7 +220,8 @@ func (s *macroStmt) run(m *machine) flow {
 }
 
 func (s *macroStmt) call(m *machine, scope []Value, args arguments) Value {
-	if m.calls++; m.calls > maxCalls {
+	m.calls++
+	if m.calls > maxCalls {
 		failf("macros call each other more than %d deep", maxCalls)
 	}
 	m.spend(1 + len(scope)/16)

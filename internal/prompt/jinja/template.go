@@ -136,7 +136,8 @@ func (m *machine) reset() bool {
 }
 
 func (m *machine) spend(steps int) {
-	if m.steps -= steps; m.steps < 0 {
+	m.steps -= steps
+	if m.steps < 0 {
 		failf("the template takes more than %d steps", maxSteps)
 	}
 }

@@ -205,7 +205,8 @@ func (a *Arena) Reset() {
 	a.dicts.reset()
 	a.values.reset()
 	a.entries.reset()
-	if a.bytes, a.read = a.bytes[:0], 0; cap(a.bytes) > 1<<20 {
+	a.bytes, a.read = a.bytes[:0], 0
+	if cap(a.bytes) > 1<<20 {
 		a.bytes = nil
 	}
 }
@@ -263,7 +264,8 @@ func (a *Arena) Dict(n int) *Dict {
 // FromJSON returns what Python's json.loads makes of v, and nil if v is
 // missing. The result refers to the parsed text.
 func (a *Arena) FromJSON(v jsonscan.Value) Value {
-	if a.read++; a.Overflowed() {
+	a.read++
+	if a.Overflowed() {
 		return nil
 	}
 	switch v.Kind() {
@@ -276,7 +278,8 @@ func (a *Arena) FromJSON(v jsonscan.Value) Value {
 	case jsonscan.Array:
 		l := a.List(4)
 		for element := range v.Elements() {
-			if l.Items = append(l.Items, a.FromJSON(element)); a.Overflowed() {
+			l.Items = append(l.Items, a.FromJSON(element))
+			if a.Overflowed() {
 				break
 			}
 		}

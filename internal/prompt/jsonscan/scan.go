@@ -96,7 +96,8 @@ func (d *document) value(i, depth int) (end int, err error) {
 	case '"':
 		var ok bool
 		n.kind = String
-		if end, n.escapes, ok = skipString(d.text, i+1); !ok {
+		end, n.escapes, ok = skipString(d.text, i+1)
+		if !ok {
 			err = d.fault(end, "a character, an escape or a closing quote")
 		}
 	case '{', '[':
@@ -109,7 +110,8 @@ func (d *document) value(i, depth int) (end int, err error) {
 			break
 		}
 		n.kind = Array
-		if end, n.flat = d.numbers(i + 1); !n.flat {
+		end, n.flat = d.numbers(i + 1)
+		if !n.flat {
 			end, err = d.elements(i+1, depth+1)
 		}
 	case 't':

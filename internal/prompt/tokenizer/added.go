@@ -36,7 +36,8 @@ func numberAdded(tokens []addedToken, v *vocab) []addedToken {
 			continue
 		}
 		var known bool
-		if token.id, known = v.find([]byte(token.Content)); !known {
+		token.id, known = v.find([]byte(token.Content))
+		if !known {
 			token.id = next
 			next++
 		}
@@ -236,7 +237,8 @@ func (s *addedScan) seek() {
 			}
 			nearest = min(nearest, s.ahead[i]-1)
 		}
-		if s.at = nearest; s.at == len(s.text) || s.set.starts[s.text[s.at]] {
+		s.at = nearest
+		if s.at == len(s.text) || s.set.starts[s.text[s.at]] {
 			return
 		}
 		s.ahead = [len(s.ahead)]int{}

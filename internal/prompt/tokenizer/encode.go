@@ -144,7 +144,8 @@ func (e *encoder) flush(text []byte) {
 func (e *encoder) encodeWord(word []byte, key *cacheKey, slot *cacheSlot) {
 	start := len(e.out)
 	if slot != nil {
-		if e.out = slot.appendIDs(e.out, key); len(e.out) > start {
+		e.out = slot.appendIDs(e.out, key)
+		if len(e.out) > start {
 			return
 		}
 		if i := int(e.recent[key.tag()]); i < e.batch.count && e.batched[i].slot == slot && e.batched[i].key == *key {
@@ -154,7 +155,8 @@ func (e *encoder) encodeWord(word []byte, key *cacheKey, slot *cacheSlot) {
 	}
 	if e.wholeWords || len(word) > maxCachedBytes {
 		if id, ok := e.vocab.find(word); ok {
-			if e.out = append(e.out, id); slot != nil {
+			e.out = append(e.out, id)
+			if slot != nil {
 				slot.store(key, e.out[start:])
 			}
 			return
@@ -167,7 +169,8 @@ func (e *encoder) encodeWord(word []byte, key *cacheKey, slot *cacheSlot) {
 	}
 	i := e.batch.count
 	e.batch.add(e.merges, e.symbols)
-	if e.batched[i].slot = slot; slot != nil {
+	e.batched[i].slot = slot
+	if slot != nil {
 		e.batched[i].key, e.recent[key.tag()] = *key, uint8(i)
 	}
 	e.leaveGap(i)
@@ -175,7 +178,8 @@ func (e *encoder) encodeWord(word []byte, key *cacheKey, slot *cacheSlot) {
 
 // leaveGap notes that the ids of a word in the batch belong at the end of e.out.
 func (e *encoder) leaveGap(word int) {
-	if e.gaps = append(e.gaps, gap{len(e.out), word}); e.batch.count == mergeBatchWords || len(e.gaps) == batchWords {
+	e.gaps = append(e.gaps, gap{len(e.out), word})
+	if e.batch.count == mergeBatchWords || len(e.gaps) == batchWords {
 		e.fillGaps()
 	}
 }

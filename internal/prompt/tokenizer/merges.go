@@ -61,7 +61,8 @@ func (m *merges) setRules(rules []rule) error {
 		m.merged = nil
 	}
 	var ok bool
-	if m.index, ok = newPerfectHash(hashes); !ok {
+	m.index, ok = newPerfectHash(hashes)
+	if !ok {
 		return errCollisions
 	}
 	m.pairs = slices.Repeat([]uint64{^uint64(0)}, m.index.slots)
@@ -86,7 +87,8 @@ func (m *merges) liveRules(rules []rule, spelled []bool) (live []rule, reachable
 	var w merger
 	reachable, made := make([]bool, len(spelled)), make([]uint32, len(spelled))
 	for id, ok := range spelled {
-		if w.symbols = m.appendSymbols(w.symbols[:0], m.vocab.token(uint32(id))); ok && len(w.symbols) > 0 {
+		w.symbols = m.appendSymbols(w.symbols[:0], m.vocab.token(uint32(id)))
+		if ok && len(w.symbols) > 0 {
 			parts := w.merge(m, w.symbols)
 			reachable[id], made[id] = parts[0].id == uint32(id) && int(parts[0].next) == len(parts), w.lastRank
 		}

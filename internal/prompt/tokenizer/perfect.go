@@ -72,7 +72,8 @@ func newPerfectHash(hashes []uint64) (p perfectHash, ok bool) {
 				members = append(members, hashes[i-1])
 			}
 			slices.Sort(members)
-			if p.buckets[b].seed = place(slices.Compact(members), taken); p.buckets[b].seed == 0 {
+			p.buckets[b].seed = place(slices.Compact(members), taken)
+			if p.buckets[b].seed == 0 {
 				return p, false
 			}
 		}

@@ -190,8 +190,9 @@ func (m *mergeList) read(dec *jsontext.Decoder) error {
 				m.text, err = appendString(m.text, dec)
 				return err
 			})
-		} else if m.text, err = appendString(m.text, dec); err == nil {
-			if parts = bytes.Count(m.text[start:], []byte(" ")) + 1; parts == 2 {
+		} else {
+			m.text, err = appendString(m.text, dec)
+			if parts = bytes.Count(m.text[start:], []byte(" ")) + 1; err == nil && parts == 2 {
 				middle = start + bytes.IndexByte(m.text[start:], ' ')
 				m.text = append(m.text[:middle], m.text[middle+1:]...)
 			}

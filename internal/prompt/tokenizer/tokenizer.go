@@ -52,10 +52,12 @@ func build(spec *spec) (*Tokenizer, error) {
 	t := &Tokenizer{vocab: spec.vocab, wholeWords: spec.model.IgnoreMerges, cache: make(wordCache, cacheSlots)}
 	t.encoders.New = func() any { return newEncoder(t) }
 	var err error
-	if t.pipeline, err = newPipeline(spec); err != nil {
+	t.pipeline, err = newPipeline(spec)
+	if err != nil {
 		return nil, err
 	}
-	if t.before, t.after, err = spec.postProcessor.specials(); err != nil {
+	t.before, t.after, err = spec.postProcessor.specials()
+	if err != nil {
 		return nil, err
 	}
 	rules, err := t.vocab.resolve(spec.merges)
@@ -69,7 +71,8 @@ func build(spec *spec) (*Tokenizer, error) {
 	}
 	spelled := t.vocab.spell(t.byteLevel)
 	var reachable []bool
-	if t.merges, reachable, err = newMerges(rules, alphabet, t.vocab, spelled); err != nil {
+	t.merges, reachable, err = newMerges(rules, alphabet, t.vocab, spelled)
+	if err != nil {
 		return nil, err
 	}
 	if !t.byteLevel && len(t.splitters) == 0 {
@@ -80,7 +83,8 @@ func build(spec *spec) (*Tokenizer, error) {
 	if spec.model.IgnoreMerges {
 		whole = spelled
 	}
-	if t.words, err = newWordTable(t.vocab, whole); err != nil {
+	t.words, err = newWordTable(t.vocab, whole)
+	if err != nil {
 		return nil, err
 	}
 	// From here on, find is asked only for SentencePiece characters, for whole

@@ -83,7 +83,8 @@ func (a *answer) chunk(data []byte) error {
 	a.finished = a.finished || reason != ""
 	// A token may have no text, so a reply that ends has had one.
 	if hasText(choice) || reason != "" && a.first.IsZero() {
-		if a.last, a.chunks = time.Now(), a.chunks+1; a.first.IsZero() {
+		a.last, a.chunks = time.Now(), a.chunks+1
+		if a.first.IsZero() {
 			a.first = a.last
 		}
 	}

@@ -63,7 +63,8 @@ func (c *client) findModel(ctx context.Context) error {
 		return fmt.Errorf("--api-key: %w", refusal(reply))
 	}
 	list, _ := io.ReadAll(io.LimitReader(reply.Body, maxReplyBytes)) // A broken list names no model.
-	if c.model = cmp.Or(c.model, gjson.GetBytes(list, "data.0.id").Str); c.model == "" {
+	c.model = cmp.Or(c.model, gjson.GetBytes(list, "data.0.id").Str)
+	if c.model == "" {
 		return fmt.Errorf("/v1/models (status %d) lists no model: name one with --model", reply.StatusCode)
 	}
 	return nil

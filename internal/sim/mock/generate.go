@@ -43,7 +43,8 @@ func (s *Server) newJob(c *call, api prompt.API, idPrefix string, required ...st
 		call: c, request: request, id: idPrefix + cmp.Or(c.Header.Get("X-Request-Id"), newID()),
 		model: cmp.Or(request.Model, s.config.Model), created: time.Now().Unix(), choices: 1, wake: make(chan struct{}, 1),
 	}
-	if j.adapter, err = s.findModel(j.model); err != nil {
+	j.adapter, err = s.findModel(j.model)
+	if err != nil {
 		return nil, err
 	}
 	return j, c.require(required...)
@@ -102,7 +103,8 @@ func (s *Server) prompts(j *job, name string) (prompts [][]uint32, err error) {
 // addChat adds the sequences of a request that has one templated prompt. Its
 // output is bounded by the first of limits that the body has.
 func (s *Server) addChat(j *job, limits ...string) (err error) {
-	if j.limit, err = j.count(limits...); err != nil {
+	j.limit, err = j.count(limits...)
+	if err != nil {
 		return err
 	}
 	tokens, err := s.tokens(j.request, len(j.body))

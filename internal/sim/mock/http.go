@@ -99,7 +99,8 @@ func (c *call) parse(api prompt.API) (*prompt.Request, error) {
 	}
 	c.fields = map[string]gjson.Result{}
 	for name, value := range gjson.ParseBytes(c.body).ForEach {
-		if c.fields[name.Str] = value; value.Type == gjson.Null {
+		c.fields[name.Str] = value
+		if value.Type == gjson.Null {
 			delete(c.fields, name.Str)
 		}
 	}

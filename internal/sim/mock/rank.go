@@ -150,7 +150,8 @@ func (r *rank) publish(events []kv.Event, origins []model.Origin) {
 func (r *rank) submit(sequences []*sequence) {
 	r.do(func() {
 		for _, q := range sequences {
-			if q.Owner, q.arrived = q, r.now; r.config.NoPrefixCache {
+			q.Owner, q.arrived = q, r.now
+			if r.config.NoPrefixCache {
 				q.Hashes = nil // The engine makes up blocks that match nothing.
 			}
 			if err := r.engine.Add(r.now, &q.Request); err != nil {

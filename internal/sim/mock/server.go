@@ -125,7 +125,8 @@ func Start(config Config) (_ *Server, err error) {
 		return nil, err
 	}
 	s := &Server{config: config, started: time.Now()}
-	if s.author, err = newAuthor(config.Codec.Tokenizer()); err != nil {
+	s.author, err = newAuthor(config.Codec.Tokenizer())
+	if err != nil {
 		return nil, err
 	}
 	for _, name := range config.Adapters {
@@ -206,7 +207,8 @@ func (s *Server) startRank(ctx context.Context, i int) error {
 	r.log = newEventLog(c.EventLag, c.ReplayBatches)
 	host, _, _ := net.SplitHostPort(c.Listen) // It came from a listener.
 	sockets := sockets{ctx: ctx, tasks: &s.tasks, host: host, log: r.log}
-	if c.Events[i], err = sockets.publish(c.Events[i]); err != nil || c.NoReplay {
+	c.Events[i], err = sockets.publish(c.Events[i])
+	if err != nil || c.NoReplay {
 		return err
 	}
 	c.Replay[i], err = sockets.replay(c.Replay[i])

@@ -84,7 +84,8 @@ func (s sockets) serve(conn net.Conn, kind zmq4.SocketType, talk func(*peer)) {
 	defer context.AfterFunc(s.ctx, func() { conn.Close() })()
 	p := &peer{Conn: conn, in: bufio.NewReader(conn), out: bufio.NewWriterSize(conn, 64<<10)}
 	var err error
-	if p.zmq, err = zmq4.Open(p, null.Security(), kind, nil, false, nil); err == nil && p.out.Flush() == nil {
+	p.zmq, err = zmq4.Open(p, null.Security(), kind, nil, false, nil)
+	if err == nil && p.out.Flush() == nil {
 		talk(p)
 	}
 }

@@ -20,7 +20,8 @@ func (e *Engine) load(r *Request, b *batch) {
 	}
 	e.ids = e.host.Match(e.now, e.keys, e.ids[:0])
 	e.host.Release(e.ids...)
-	if r.saved = len(e.ids); r.saved > 0 {
+	r.saved = len(e.ids)
+	if r.saved > 0 {
 		r.savedTip, r.savedHash = e.ids[r.saved-1], e.keys[r.saved-1]
 	}
 

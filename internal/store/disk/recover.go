@@ -29,7 +29,8 @@ func (v *Volume) recover() ([]*Record, error) {
 	if err != nil {
 		return nil, err
 	}
-	if v.allocated, err = clamp(v.data, int64(v.pages)*PageSize); err != nil {
+	v.allocated, err = clamp(v.data, int64(v.pages)*PageSize)
+	if err != nil {
 		return nil, err
 	}
 	records, err := v.readCatalog(uint32(max(catalogSize/recordSize-1, 0)))

@@ -50,13 +50,15 @@ func Open(folder Folder, pages uint32) (_ *Volume, _ []*Record, err error) {
 			v.Close()
 		}
 	}()
-	if v.catalog, err = folder.Open(CatalogName, false); err != nil {
+	v.catalog, err = folder.Open(CatalogName, false)
+	if err != nil {
 		return nil, nil, err
 	}
 	if err := v.claimCatalog(); err != nil {
 		return nil, nil, err
 	}
-	if v.data, err = folder.Open(DataName, true); err != nil {
+	v.data, err = folder.Open(DataName, true)
+	if err != nil {
 		return nil, nil, err
 	}
 	records, err := v.recover()

@@ -121,7 +121,8 @@ func (f *Follower) follow(ctx context.Context) (answered bool, err error) {
 	defer context.AfterFunc(ctx, func() { conn.Close() })()
 	frame := wire.Frame{Type: wire.Watch}
 	worker := wire.Engine{Worker: f.spec.ID, URL: f.spec.URL, Model: f.served.Load().model}
-	if frame.Body, err = json.Marshal(wire.Greeting{Version: wire.Version, Engine: worker}); err != nil {
+	frame.Body, err = json.Marshal(wire.Greeting{Version: wire.Version, Engine: worker})
+	if err != nil {
 		return false, err
 	}
 	if _, err := conn.Write(frame.Encode()); err != nil {
@@ -187,7 +188,8 @@ func (f *Follower) decode(body []byte) error {
 		}
 		f.blocks, f.hashes = append(f.blocks, kv.EngineHash(c.Sequence)), append(f.hashes, c.Local)
 		last := &f.events[len(f.events)-1]
-		if last.Blocks = f.blocks[start:]; !c.Removed {
+		last.Blocks = f.blocks[start:]
+		if !c.Removed {
 			last.Hashes = f.hashes[start:]
 		}
 	}

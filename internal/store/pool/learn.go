@@ -122,7 +122,8 @@ func (p *Pool[K, V]) learn(at time.Duration, keys []K, ids []ID) {
 			l.remember(p.config.Hash(keys[i]), t, now, now)
 		}
 	}
-	if l.seen += len(keys); l.seen >= l.due {
+	l.seen += len(keys)
+	if l.seen >= l.due {
 		p.refit(now)
 	}
 }

@@ -204,7 +204,8 @@ func (p *Pool[K, V]) written(tier kv.Tier, id ID) *block[K, V] {
 // Hold makes a block active until a matching Release. It does not count as a use.
 func (p *Pool[K, V]) Hold(id ID) {
 	b := &p.blocks[id]
-	if b.holds++; b.holds > 1 {
+	b.holds++
+	if b.holds > 1 {
 		return
 	}
 	for tier := range tierCount {
@@ -233,7 +234,8 @@ func (p *Pool[K, V]) Release(ids ...ID) {
 		if b.holds == 0 || b.holds == 1 && b.writing != 0 {
 			panic("pool: Release of a block that is not held, or is still being written")
 		}
-		if b.holds--; b.holds > 0 {
+		b.holds--
+		if b.holds > 0 {
 			continue
 		}
 		for tier := range tierCount {

@@ -65,7 +65,8 @@ func (p *Pool[K, V]) insert(now time.Duration, key K, parent ID, size uint32) ID
 	above, b := &p.blocks[parent], &p.blocks[id]
 	*b = block[K, V]{key: key, used: p.tick(now), parent: parent, size: size}
 	// A block goes behind its eldest sibling, which alone may be missing from the table.
-	if b.prev = above.child; b.prev == None {
+	b.prev = above.child
+	if b.prev == None {
 		above.child = id
 	} else {
 		b.next, p.blocks[b.prev].next = p.blocks[b.prev].next, id

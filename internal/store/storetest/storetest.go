@@ -42,7 +42,8 @@ func Start(t testing.TB, withDisk bool) *Server {
 	dir, err := os.MkdirTemp("", "store") // One under t.TempDir can be too long for a socket.
 	s.check(err)
 	t.Cleanup(func() { os.RemoveAll(dir) })
-	if s.Socket = filepath.Join(dir, "socket"); withDisk {
+	s.Socket = filepath.Join(dir, "socket")
+	if withDisk {
 		s.dir = dir
 	}
 	s.Start()

@@ -51,7 +51,8 @@ func (c *call) try(fd uintptr) bool {
 		n, _, errno := syscall.RawSyscall(c.number, fd, uintptr(unsafe.Pointer(&rest[0])), uintptr(len(rest)))
 		switch errno {
 		case 0:
-			if c.done += int(n); c.number == syscall.SYS_READ || c.done == len(c.data) {
+			c.done += int(n)
+			if c.number == syscall.SYS_READ || c.done == len(c.data) {
 				return true
 			}
 		case syscall.EINTR:

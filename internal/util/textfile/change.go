@@ -12,7 +12,8 @@ func Since[T comparable](first T) Change[T] { return Change[T]{first, first} }
 // Settled takes the next reading. It reports true once for each change.
 func (c *Change[T]) Settled(now T) bool {
 	steady := now == c.latest
-	if c.latest = now; !steady || now == c.passed {
+	c.latest = now
+	if !steady || now == c.passed {
 		return false
 	}
 	c.passed = now
