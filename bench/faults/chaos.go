@@ -19,8 +19,8 @@ import (
 const (
 	// Questions are drawn from so many prompts, which share sharedPrefixes openings.
 	prompts, sharedPrefixes = 4096, 16
-	// maxComplaints bounds the failures that are described.
-	maxComplaints = 10
+	// maxViolations bounds the failures that are described.
+	maxViolations = 10
 )
 
 // A chaos sends requests through two routers, while all engines but one may be
@@ -39,7 +39,7 @@ type chaos struct {
 	sent, failed atomic.Int64
 	done         []atomic.Int64 // For each of faults.
 	mu           sync.Mutex
-	complaints   []error
+	violations   []error
 }
 
 // A fault leaves its engine running.
@@ -76,11 +76,11 @@ func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 	for i := range uint64(c.clients) {
 		clients.Go(func() { c.send(ctx, load, rand.New(rand.NewPCG(c.seed, i))) })
 	}
-	c.complain(c.disturb(ctx))
+	c.report(c.disturb(ctx))
 	stop()
 	clients.Wait()
 	after, err := c.awaitRest(ctx, before)
-	c.complain(err)
+	c.report(err)
 
 	rows = []measure.Row{figure("chaos: requests", "", c.sent.Load()), figure("chaos: failed or wrong", "", c.failed.Load())}
 	for i := range c.done {
@@ -88,20 +88,20 @@ func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 	}
 	for _, name := range []string{"stoker_retries_total", "stoker_migrations_total"} {
 		if rows = append(rows, figure("chaos: "+name, "", after[name])); after[name] == 0 {
-			c.complain(fmt.Errorf("%s is 0, so the faults missed the requests", name))
+			c.report(fmt.Errorf("%s is 0, so the faults missed the requests", name))
 		}
 	}
 	for _, name := range []string{goroutines, descriptors} {
 		rows = append(rows, figure("chaos: "+name+" before", "", before[name]), figure("chaos: "+name+" after", "", after[name]))
 	}
-	return rows, errors.Join(c.complaints...)
+	return rows, errors.Join(c.violations...)
 }
 
-func (c *chaos) complain(err error) {
+func (c *chaos) report(err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err != nil && len(c.complaints) < maxComplaints {
-		c.complaints = append(c.complaints, fmt.Errorf("%s: %w", time.Now().Format("15:04:05.000"), err))
+	if err != nil && len(c.violations) < maxViolations {
+		c.violations = append(c.violations, fmt.Errorf("%s: %w", time.Now().Format("15:04:05.000"), err))
 	}
 }
 
@@ -115,7 +115,7 @@ func (c *chaos) send(ctx, load context.Context, random *rand.Rand) {
 		want, known := c.expected.Load(n)
 		if !known {
 			a, err := q.ask(ctx, client, c.oracle.URL()[len("http://"):])
-			c.complain(err)
+			c.report(err)
 			want = a.content
 			c.expected.Store(n, want)
 		}
@@ -131,7 +131,7 @@ func (c *chaos) send(ctx, load context.Context, random *rand.Rand) {
 		}
 		if err != nil {
 			c.failed.Add(1)
-			c.complain(fmt.Errorf("prompt %d through %s (chat %t, streamed %t): %w", n, router.name, q.chat, q.stream, err))
+			c.report(fmt.Errorf("prompt %d through %s (chat %t, streamed %t): %w", n, router.name, q.chat, q.stream, err))
 		}
 	}
 }

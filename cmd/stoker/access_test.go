@@ -273,10 +273,10 @@ func (b binary) tlsOnEverySide(t *testing.T) {
 	router.await("the router's new client certificate", func() bool { return strings.Contains(router.chat(chat("hi")).body, "second") })
 	router.await("the agent's new client certificate", called("renewed agent"))
 
-	stranger := b.start(t, small, slices.Concat([]string{"serve", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"}, toEngine,
+	untrusting := b.start(t, small, slices.Concat([]string{"serve", "--listen=127.0.0.1:0", "--admin=127.0.0.1:0"}, toEngine,
 		[]string{"--engine-ca", accesstest.File(t, accesstest.NewCA(t).Cert)})...)
-	stranger.awaitLog("unknown authority")
-	stranger.want(stranger.chat(chat("hi")), 503, "no_worker")
+	untrusting.awaitLog("unknown authority")
+	untrusting.want(untrusting.chat(chat("hi")), 503, "no_worker")
 }
 
 func (b binary) badFlags(t *testing.T) {

@@ -17,8 +17,8 @@ const (
 	checkTimeout = 10 * time.Second
 	// The pause between a shape's checks doubles from the shortest to the longest.
 	shortestPause, longestPause = 250 * time.Millisecond, 30 * time.Second
-	// So does the rest that a failing engine is given.
-	shortestRest, longestRest = 2 * time.Second, time.Minute
+	// So does the backoff that a failing engine is given.
+	shortestBackoff, longestBackoff = 2 * time.Second, time.Minute
 	// maxSampleBytes bounds the copy that a check in the background works on.
 	maxSampleBytes = 1 << 20
 	// After this many refusals in a row, the engine is taken not to know a shape.
@@ -71,45 +71,45 @@ type shapeState struct {
 	verdict    atomic.Int32
 	agreements atomic.Int32 // in a row
 	refusals   atomic.Int32 // in a row
-	checks     rest
-	noRoute    rest
+	checks     backoff
+	noRoute    backoff
 }
 
-// A rest is a pause that doubles each time it is taken.
-type rest struct {
+// A backoff is a pause that doubles each time it is taken.
+type backoff struct {
 	until atomic.Int64 // Unix nanoseconds, or 0
 	mu    sync.Mutex
 	began time.Time
 	last  time.Duration
 }
 
-func (r *rest) over() bool {
-	until := r.until.Load()
+func (b *backoff) over() bool {
+	until := b.until.Load()
 	return until == 0 || time.Now().UnixNano() >= until
 }
 
-// admit reports whether the rest is over, and if there was one lets no other
+// admit reports whether the backoff is over, and if there was one lets no other
 // caller in for a while: one trial at a time is enough.
-func (r *rest) admit(trial time.Duration) bool {
-	until := r.until.Load()
-	return until == 0 || r.over() && r.until.CompareAndSwap(until, time.Now().Add(trial).UnixNano())
+func (b *backoff) admit(trial time.Duration) bool {
+	until := b.until.Load()
+	return until == 0 || b.over() && b.until.CompareAndSwap(until, time.Now().Add(trial).UnixNano())
 }
 
-func (r *rest) take(shortest, longest time.Duration) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if now := time.Now(); now.Sub(r.began) >= r.last { // Failures that come together count as one.
-		r.began, r.last = now, min(max(2*r.last, shortest), longest)
+func (b *backoff) take(shortest, longest time.Duration) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if now := time.Now(); now.Sub(b.began) >= b.last { // Failures that come together count as one.
+		b.began, b.last = now, min(max(2*b.last, shortest), longest)
 	}
-	r.until.Store(r.began.Add(r.last).UnixNano())
+	b.until.Store(b.began.Add(b.last).UnixNano())
 }
 
-func (r *rest) end() {
-	if r.until.Load() != 0 {
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		r.last = 0
-		r.until.Store(0)
+func (b *backoff) end() {
+	if b.until.Load() != 0 {
+		b.mu.Lock()
+		defer b.mu.Unlock()
+		b.last = 0
+		b.until.Store(0)
 	}
 }
 
@@ -126,7 +126,7 @@ func (h *Hasher) ask(ctx context.Context, r *Request, s shape) ([]uint32, error)
 	}
 	tokens, err := h.call(ctx, r, s, timeout)
 	if isOutage(err) && ctx.Err() == nil {
-		h.outage.take(shortestRest, longestRest)
+		h.outage.take(shortestBackoff, longestBackoff)
 	} else if ctx.Err() == nil {
 		h.outage.end()
 	}
@@ -150,7 +150,7 @@ func (h *Hasher) call(ctx context.Context, r *Request, s shape, timeout time.Dur
 	case ctx.Err() != nil:
 		return nil, err
 	case errors.Is(err, ErrNoRemote), errors.Is(err, ErrRefused) && state.refusals.Add(1) >= maxRefusals:
-		state.noRoute.take(shortestRest, longestRest)
+		state.noRoute.take(shortestBackoff, longestBackoff)
 	}
 	h.engineFailures.Add(1)
 	return nil, err

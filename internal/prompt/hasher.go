@@ -26,7 +26,7 @@ type Hasher struct {
 	config HasherConfig
 	codec  atomic.Pointer[Codec]
 	shapes [shapeCount]shapeState
-	outage rest // of the engine's routes as a whole
+	outage backoff // of the engine's routes as a whole
 
 	byMethod                         [Bytes + 1]atomic.Uint64
 	checks, mismatches               atomic.Uint64

@@ -253,7 +253,7 @@ func TestAnEngineThatIsDownIsLeftAlone(t *testing.T) {
 		if waited := time.Since(start); waited != engineTimeout || g.calls.Load() != 1 {
 			t.Errorf("waited %v for %d calls", waited, g.calls.Load())
 		}
-		time.Sleep(shortestRest)
+		time.Sleep(shortestBackoff)
 		for range 10 { // One of them tries the engine again.
 			go g.Blocks(t.Context(), secretChat(), sixteens)
 		}
@@ -261,7 +261,7 @@ func TestAnEngineThatIsDownIsLeftAlone(t *testing.T) {
 			t.Errorf("%d calls", g.calls.Load())
 		}
 		g.engine.Store(new(engineWith(builtInCodec())))
-		time.Sleep(longestRest)
+		time.Sleep(longestBackoff)
 		g.expect(secretChat(), Engine, true)
 		g.expect(secretChat(), Engine, true)
 		g.expectLog(1, "bytes of requests", "deadline exceeded") // That no codec is loaded is for the caller to say.
@@ -288,7 +288,7 @@ func TestAdoptTrustsACodecThatCannotBeChecked(t *testing.T) {
 			g.Adopt(t.Context(), builtInCodec())
 			g.expect(secretChat(), Local, false)
 			g.engine.Store(new(engineWith(builtInCodec())))
-			time.Sleep(longestRest)
+			time.Sleep(longestBackoff)
 			g.expect(secretChat(), Local, false)
 			g.expect(secretChat(), Local, true)
 		})

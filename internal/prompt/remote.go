@@ -39,7 +39,7 @@ func VLLMRemote(post PostFunc) Remote {
 		if route, ok := renderRoutes[r.API]; ok && time.Now().UnixNano() >= absentUntil[r.API].Load() {
 			tokens, err := post.tokens(ctx, route, []byte(r.body.Raw()), "token_ids")
 			if errors.Is(err, ErrNoRemote) {
-				absentUntil[r.API].Store(time.Now().Add(longestRest).UnixNano())
+				absentUntil[r.API].Store(time.Now().Add(longestBackoff).UnixNano())
 			} else if !errors.Is(err, ErrRefused) { // /tokenize also takes a prompt that is too long to serve.
 				return tokens, err
 			}

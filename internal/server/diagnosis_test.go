@@ -35,8 +35,8 @@ import (
 	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
-// A clinic is a router whose findings a test follows while it sends traffic.
-type clinic struct {
+// A diagnosedRig is a router whose findings a test follows while it sends traffic.
+type diagnosedRig struct {
 	*rig
 	sent int
 }
@@ -44,14 +44,14 @@ type clinic struct {
 // A requestSource returns its nth request.
 type requestSource func(n int) object
 
-func briskly(c *server.Config) {
+func fastPolls(c *server.Config) {
 	c.Fleet.PollInterval, c.Route.PredictedTTL = 100*time.Millisecond, 2*time.Second
 }
 
-// openClinic starts a router before the workers, which it watches itself or through agents.
-func openClinic(t *testing.T, agents bool, specs []string, edits ...func(*server.Config)) *clinic {
+// startDiagnosed starts a router before the workers, which it watches itself or through agents.
+func startDiagnosed(t *testing.T, agents bool, specs []string, edits ...func(*server.Config)) *diagnosedRig {
 	t.Helper()
-	edits = append(edits, briskly)
+	edits = append(edits, fastPolls)
 	var r *rig
 	if agents {
 		r = startCold(t, nil, append(edits, func(c *server.Config) { c.Bus.Listen = "127.0.0.1:0" })...)
@@ -65,7 +65,7 @@ func openClinic(t *testing.T, agents bool, specs []string, edits ...func(*server
 		workers := r.Fleet.Workers()
 		return len(workers) == len(specs) && !slices.ContainsFunc(workers, func(w *fleet.Worker) bool { return w.Status().State != fleet.Ready })
 	})
-	return &clinic{rig: r}
+	return &diagnosedRig{rig: r}
 }
 
 // bothWays runs a test with workers that the router watches, and with workers behind agents.
@@ -92,13 +92,13 @@ func (r *rig) findings() []diagnose.Finding {
 }
 
 // send sends a workload's next request. It may fail while an engine restarts.
-func (c *clinic) send(traffic requestSource) {
+func (c *diagnosedRig) send(traffic requestSource) {
 	c.sent++
 	c.post(chatPath, traffic(c.sent))
 }
 
 // finds sends traffic until a finding of this kind is the only one, for up to 30 seconds.
-func (c *clinic) finds(kind string, traffic requestSource, workers ...string) diagnose.Finding {
+func (c *diagnosedRig) finds(kind string, traffic requestSource, workers ...string) diagnose.Finding {
 	c.t.Helper()
 	var found []diagnose.Finding
 	slices.Sort(workers)
@@ -122,7 +122,7 @@ func (c *clinic) finds(kind string, traffic requestSource, workers ...string) di
 }
 
 // clears sends traffic until there is no finding.
-func (c *clinic) clears(traffic requestSource) {
+func (c *diagnosedRig) clears(traffic requestSource) {
 	c.t.Helper()
 	c.await("the findings to clear", func() bool {
 		var clients sync.WaitGroup
@@ -178,7 +178,7 @@ func TestAHealthyFleetHasNoFindings(t *testing.T) {
 		"idle":       nil,
 	}, func(t *testing.T, traffic requestSource) {
 		_, urls := startMocks(t, 2, mock.Config{Ranks: 2})
-		c := openClinic(t, strings.HasSuffix(t.Name(), "conversations"), urls)
+		c := startDiagnosed(t, strings.HasSuffix(t.Name(), "conversations"), urls)
 		send := func() {
 			if traffic != nil {
 				c.send(traffic)
@@ -201,7 +201,7 @@ func TestEventsOffIsNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
 		off, urls := startStoppable(t, 2, mock.Config{NoEvents: true})
 		_, others := startMocks(t, 2, mock.Config{})
-		c := openClinic(t, agents, append(urls, others[0], others[1]+",events=off"))
+		c := startDiagnosed(t, agents, append(urls, others[0], others[1]+",events=off"))
 		f := c.finds(diagnose.EventsOff, sharedSystem, id(urls[0]), id(urls[1]))
 		wantText(t, f.Flag, `--kv-events-config '{"enable_kv_cache_events":true,`, "replay_endpoint")
 		for _, e := range off {
@@ -229,11 +229,11 @@ func refusingPort(t *testing.T) net.Listener {
 func TestUnreachableEventsAreNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
 		engines, urls := startStoppable(t, 1, mock.Config{})
-		wall := refusingPort(t)
-		c := openClinic(t, agents, []string{urls[0] + ",events=" + wall.Addr().String()})
+		blocked := refusingPort(t)
+		c := startDiagnosed(t, agents, []string{urls[0] + ",events=" + blocked.Addr().String()})
 		wantText(t, c.finds(diagnose.EventsUnreachable, sharedSystem, id(urls[0])).Cure, "events=")
-		wall.Close()
-		restartWith(t, engines[0], func(c *mock.Config) { c.Events = []string{fmt.Sprint("tcp://*:", wall.Addr().(*net.TCPAddr).Port)} })
+		blocked.Close()
+		restartWith(t, engines[0], func(c *mock.Config) { c.Events = []string{fmt.Sprint("tcp://*:", blocked.Addr().(*net.TCPAddr).Port)} })
 		c.clears(sharedSystem)
 	})
 }
@@ -241,7 +241,7 @@ func TestUnreachableEventsAreNamed(t *testing.T) {
 func TestPrefixCachingOffIsNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
 		engines, urls := startStoppable(t, 1, mock.Config{NoPrefixCache: true})
-		c := openClinic(t, agents, urls)
+		c := startDiagnosed(t, agents, urls)
 		if f := c.finds(diagnose.PrefixCacheOff, sharedSystem, id(urls[0])); f.Flag != "--enable-prefix-caching" {
 			t.Errorf("flag %q", f.Flag)
 		}
@@ -255,9 +255,9 @@ func TestPrefixCachingOffIsNamed(t *testing.T) {
 	})
 }
 
-// disguise puts a server before engines. It takes turns among them with chats,
+// startGateway puts a server before engines. It takes turns among them with chats,
 // and edits the replies.
-func disguise(t *testing.T, urls []string, edit func(path string, reply []byte) []byte) string {
+func startGateway(t *testing.T, urls []string, edit func(path string, reply []byte) []byte) string {
 	var turn atomic.Int64
 	transport := &http.Transport{}
 	front := httptest.NewServer(&httputil.ReverseProxy{
@@ -290,8 +290,8 @@ func replacing(old, with string) func(string, []byte) []byte {
 func TestAnEngineThatReusesNothingAndDoesNotSaySoIsNamed(t *testing.T) {
 	t.Parallel()
 	_, urls := startMocks(t, 1, mock.Config{NoPrefixCache: true, NoEvents: true})
-	llama := disguise(t, urls, replacing(`"owned_by":"vllm"`, `"owned_by":"llamacpp"`))
-	if f := openClinic(t, false, []string{llama}).finds(diagnose.PrefixCacheOff, sharedSystem, id(llama)); f.Flag != "--cache-prompt" {
+	llama := startGateway(t, urls, replacing(`"owned_by":"vllm"`, `"owned_by":"llamacpp"`))
+	if f := startDiagnosed(t, false, []string{llama}).finds(diagnose.PrefixCacheOff, sharedSystem, id(llama)); f.Flag != "--cache-prompt" {
 		t.Errorf("flag %q", f.Flag)
 	}
 }
@@ -323,7 +323,7 @@ func TestATokenizerOrTemplateThatDisagreesIsNamed(t *testing.T) {
 			bothWays(t, func(t *testing.T, agents bool) {
 				_, urls := startMocks(t, 1, mock.Config{})
 				odd, oddURLs := startStoppable(t, 1, mock.Config{Tokenizer: builtin.Model, Codec: alteredCodec(t, change[0], change[1], change[2])})
-				c := openClinic(t, agents, append(urls, oddURLs...))
+				c := startDiagnosed(t, agents, append(urls, oddURLs...))
 				wantText(t, c.finds(kind, uniquePrompts, id(oddURLs[0])).Cure, "--tokenizer")
 				if odd[0].Close(); agents {
 					c.awaitState(id(oddURLs[0]), "")
@@ -343,7 +343,7 @@ func TestATokenizerOrTemplateThatDisagreesIsNamed(t *testing.T) {
 func TestATemplateThatDisagreesOnlyOnToolsIsNamedWhenToolsAreUsed(t *testing.T) {
 	t.Parallel()
 	_, urls := startMocks(t, 1, mock.Config{Tokenizer: builtin.Model, Codec: alteredCodec(t, "chat_template.jinja", "You may call", "Call")})
-	c := openClinic(t, false, urls)
+	c := startDiagnosed(t, false, urls)
 	tools := []object{{"type": "function", "function": object{"name": "clock"}}}
 	f := c.finds(diagnose.TemplateDiffers, func(n int) object { return with(uniquePrompts(n), "tools", tools) })
 	wantText(t, f.Problem, "on some requests")
@@ -353,7 +353,7 @@ func TestATemplateThatDisagreesOnlyOnToolsIsNamedWhenToolsAreUsed(t *testing.T) 
 func TestASilentRankIsNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
 		engines, urls := startStoppable(t, 1, mock.Config{Ranks: 3, SilentRanks: []int{1}})
-		c := openClinic(t, agents, urls)
+		c := startDiagnosed(t, agents, urls)
 		wantText(t, c.finds(diagnose.SilentRank, uniquePrompts, id(urls[0])).Problem, "rank 1 of")
 		restartWith(t, engines[0], func(c *mock.Config) { c.SilentRanks = nil })
 		c.clears(uniquePrompts)
@@ -364,7 +364,7 @@ func TestABlockSizeThatChangedIsNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
 		for _, workers := range []int{1, 2} {
 			engines, urls := startStoppable(t, workers, mock.Config{})
-			c := openClinic(t, agents, urls)
+			c := startDiagnosed(t, agents, urls)
 			c.store(sharedSystem(0), id(urls[0]))
 			c.letPollsPass()
 			if engines[0].Close(); agents {
@@ -401,7 +401,7 @@ func (r *rig) pollsWhile(work func()) {
 func TestABlockSizeThatEventsContradictIsNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
 		_, urls := startMocks(t, 1, mock.Config{BlockSize: 48})
-		c := openClinic(t, agents, []string{urls[0] + ",block-size=16"})
+		c := startDiagnosed(t, agents, []string{urls[0] + ",block-size=16"})
 		wantText(t, c.finds(diagnose.BlockSizeChanged, sharedSystem, id(urls[0])).Cure, "block-size=48")
 	})
 }
@@ -412,7 +412,7 @@ func TestATimestampInTheSystemPromptIsNamed(t *testing.T) {
 		"of many lengths": func(n int) string { return fmt.Sprint(n, strings.Repeat(".", n*7%23)) },
 	}, func(t *testing.T, stamp func(int) string) {
 		_, urls := startMocks(t, 2, mock.Config{})
-		c := openClinic(t, false, urls)
+		c := startDiagnosed(t, false, urls)
 		f := c.finds(diagnose.PromptsDiffer, func(n int) object { return instructed(words(-1, 40)+stamp(n)+words(-2, 400), words(n, 50)) })
 		wantText(t, f.Cure, "timestamp")
 		c.clears(func(n int) object { return instructed(words(-1, 40)+words(-2, 400), words(n, 50)+stamp(n)) })
@@ -422,7 +422,7 @@ func TestATimestampInTheSystemPromptIsNamed(t *testing.T) {
 func TestLostEventsAreNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
 		engines, urls := startMocks(t, 1, mock.Config{NoReplay: true})
-		c := openClinic(t, agents, urls)
+		c := startDiagnosed(t, agents, urls)
 		f := c.finds(diagnose.EventsLost, func(n int) object {
 			engines[0].DropEvents(n % 2)
 			return uniquePrompts(n)
@@ -438,8 +438,8 @@ func TestEventsFromBeforeTheRouterAreNotBlamedOnTheTokenizer(t *testing.T) {
 	t.Parallel()
 	_, urls := startMocks(t, 1, mock.Config{NoReplay: true})
 	traffic := func(n int) object { return instructed(words(-1, 400), words(n, 100)) }
-	openClinic(t, false, urls).send(traffic)
-	c := openClinic(t, false, urls)
+	startDiagnosed(t, false, urls).send(traffic)
+	c := startDiagnosed(t, false, urls)
 	c.await("the events to match nothing, and the gap to be old", func() bool {
 		c.send(traffic)
 		status := c.Fleet.Worker(id(urls[0])).Status()
@@ -455,7 +455,7 @@ func TestTheEventsOfAnotherEngineAreNamed(t *testing.T) {
 	t.Parallel()
 	engines, urls := startMocks(t, 2, mock.Config{})
 	other := engines[1].Config()
-	c := openClinic(t, false, []string{urls[0] + ",events=" + other.Events[0] + ",replay=" + other.Replay[0]})
+	c := startDiagnosed(t, false, []string{urls[0] + ",events=" + other.Events[0] + ",replay=" + other.Replay[0]})
 	c.do(http.MethodPost, urls[1]+chatPath, uniquePrompts(-1))
 	c.finds(diagnose.EventsUnmatched, uniquePrompts, id(urls[0]))
 }
@@ -463,7 +463,7 @@ func TestTheEventsOfAnotherEngineAreNamed(t *testing.T) {
 func TestUndecodableEventsAreNamed(t *testing.T) {
 	bothWays(t, func(t *testing.T, agents bool) {
 		engines, urls := startMocks(t, 1, mock.Config{})
-		openClinic(t, agents, urls).finds(diagnose.EventsUndecodable, func(n int) object {
+		startDiagnosed(t, agents, urls).finds(diagnose.EventsUndecodable, func(n int) object {
 			engines[0].PublishRaw([]byte("not a batch"))
 			return uniquePrompts(n)
 		}, id(urls[0]))
@@ -474,13 +474,13 @@ func TestAnEngineThatCountsNoCachedTokensIsNamed(t *testing.T) {
 	t.Parallel()
 	_, urls := startMocks(t, 1, mock.Config{})
 	var mended atomic.Bool
-	front := disguise(t, urls, func(path string, reply []byte) []byte {
+	front := startGateway(t, urls, func(path string, reply []byte) []byte {
 		if mended.Load() {
 			return reply
 		}
 		return replacing("prompt_tokens_details", "other_details")(path, reply)
 	})
-	c := openClinic(t, false, []string{front})
+	c := startDiagnosed(t, false, []string{front})
 	if f := c.finds(diagnose.NoCachedCounts, sharedSystem, id(front)); f.Flag != "--enable-prompt-tokens-details" {
 		t.Errorf("flag %q", f.Flag)
 	}
@@ -491,8 +491,8 @@ func TestAnEngineThatCountsNoCachedTokensIsNamed(t *testing.T) {
 func TestMispredictionsAreNamed(t *testing.T) {
 	t.Parallel()
 	_, urls := startMocks(t, 2, mock.Config{})
-	balancer := disguise(t, urls, func(_ string, reply []byte) []byte { return reply })
-	c := openClinic(t, false, []string{balancer})
+	balancer := startGateway(t, urls, func(_ string, reply []byte) []byte { return reply })
+	c := startDiagnosed(t, false, []string{balancer})
 	// The engine whose events are read gets each prompt first, and the other gets it next.
 	f := c.finds(diagnose.Mispredicted, func(n int) object { return uniquePrompts(n / 2) }, id(balancer))
 	wantText(t, f.Cure, "load balancer")
@@ -501,7 +501,7 @@ func TestMispredictionsAreNamed(t *testing.T) {
 func TestACacheThatIsTooSmallIsNamed(t *testing.T) {
 	t.Parallel()
 	_, urls := startMocks(t, 1, mock.Config{CacheTokens: 2048})
-	c := openClinic(t, false, urls)
+	c := startDiagnosed(t, false, urls)
 	f := c.finds(diagnose.CacheTooSmall, func(n int) object { return uniquePrompts(n % 15) })
 	wantText(t, f.Problem, "hit rate is 0%", "4 times the cache")
 	c.clears(func(int) object { return chat(words(0, 1800)) })
@@ -510,23 +510,23 @@ func TestACacheThatIsTooSmallIsNamed(t *testing.T) {
 func TestAnIndexAtItsCapIsNamed(t *testing.T) {
 	t.Parallel()
 	_, urls := startMocks(t, 1, mock.Config{})
-	c := openClinic(t, false, urls, func(c *server.Config) { c.Route.MaxIndexBlocks = 256 })
+	c := startDiagnosed(t, false, urls, func(c *server.Config) { c.Route.MaxIndexBlocks = 256 })
 	wantText(t, c.finds(diagnose.IndexFull, uniquePrompts).Cure, "--max-index-blocks")
 }
 
 func TestAgentsOfAnotherFleetAreNamed(t *testing.T) {
 	t.Parallel()
 	_, urls := startMocks(t, 1, mock.Config{})
-	c := openClinic(t, true, nil)
+	c := startDiagnosed(t, true, nil)
 	spec, err := engine.ParseSpec(urls[0])
 	if err != nil {
 		t.Fatal(err)
 	}
-	stranger, err := agent.Start(agent.Config{Worker: spec, Bus: bus.Config{URL: c.Bus.URL(), Fleet: "prod"}, Log: slog.New(slog.DiscardHandler)})
+	foreign, err := agent.Start(agent.Config{Worker: spec, Bus: bus.Config{URL: c.Bus.URL(), Fleet: "prod"}, Log: slog.New(slog.DiscardHandler)})
 	if err != nil {
 		t.Fatal(err)
 	}
-	defer stranger.Close()
+	defer foreign.Close()
 	wantText(t, c.finds(diagnose.OtherFleet, uniquePrompts).Problem, `"default"`, `"prod"`)
 	startAgent(t, c.Bus.URL(), urls[0])
 	c.clears(uniquePrompts)

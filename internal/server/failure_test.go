@@ -49,20 +49,20 @@ func startAiling(t *testing.T, handle http.HandlerFunc) string {
 
 func TestAnUnhealthyEngineStaysOut(t *testing.T) {
 	var refusals atomic.Int32
-	var sick atomic.Bool
+	var unhealthy atomic.Bool
 	url := startAiling(t, func(w http.ResponseWriter, _ *http.Request) {
-		if sick.Load() {
+		if unhealthy.Load() {
 			refusals.Add(1)
 			w.WriteHeader(http.StatusServiceUnavailable)
 		}
 	})
 	r := start(t, []string{url})
-	sick.Store(true)
+	unhealthy.Store(true)
 	r.await("several failed checks", func() bool { return refusals.Load() > 4 })
 	if state, readies := r.workers()[id(url)].State, strings.Count(r.log.String(), "worker ready"); state != "down" || readies != 1 {
 		t.Errorf("the worker is %s, and has been ready %d times", state, readies)
 	}
-	sick.Store(false)
+	unhealthy.Store(false)
 	r.await("its return", r.Fleet.Ready)
 }
 

@@ -76,13 +76,13 @@ func TestEachKindOfMissIsCounted(t *testing.T) {
 
 func TestARetriedOrMigratedRequestIsCountedOnce(t *testing.T) {
 	t.Parallel()
-	shaky := startShaky(t, 3)
-	r := start(t, shaky.urls)
-	for i, plan := range [][]mishap{{{0, answer(http.StatusBadGateway)}}, {{20, die}}} {
-		shaky.expect(plan...)
+	faulty := startFaulty(t, 3)
+	r := start(t, faulty.urls)
+	for i, plan := range [][]fault{{{0, answer(http.StatusBadGateway)}}, {{20, die}}} {
+		faulty.expect(plan...)
 		got := r.account(with(with(chat(words(i, 320)), "stream", true), "max_tokens", 40))
-		if len(shaky.seen()) != 2 || got.PromptTokens != 328 || got.Hit+got.FirstSeen+got.Evicted+got.Elsewhere+got.Mispredicted != 328 {
-			t.Errorf("%d attempts added %+v", len(shaky.seen()), got)
+		if len(faulty.seen()) != 2 || got.PromptTokens != 328 || got.Hit+got.FirstSeen+got.Evicted+got.Elsewhere+got.Mispredicted != 328 {
+			t.Errorf("%d attempts added %+v", len(faulty.seen()), got)
 		}
 	}
 }

@@ -23,8 +23,8 @@ import (
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
-// A mishap befalls one generation after it has sent so many events.
-type mishap struct {
+// A fault hits one generation after it has sent so many events.
+type fault struct {
 	after int
 	then  func(http.ResponseWriter, *http.Request)
 }
@@ -46,17 +46,17 @@ const (
 	aborted  = "data: {\"choices\":[{\"index\":0,\"delta\":{},\"finish_reason\":\"abort\"}]}\n\ndata: [DONE]\n\n"
 )
 
-// A shakyFleet is mock engines behind relays, whose generations meet the planned mishaps in turn.
-type shakyFleet struct {
+// A faultyFleet is mock engines behind relays, whose generations meet the planned faults in turn.
+type faultyFleet struct {
 	urls []string
 
 	mu     sync.Mutex
-	plan   []mishap
+	plan   []fault
 	bodies []string
 }
 
-func startShaky(t *testing.T, n int) *shakyFleet {
-	f := &shakyFleet{}
+func startFaulty(t *testing.T, n int) *faultyFleet {
+	f := &faultyFleet{}
 	_, urls := startMocks(t, n, mock.Config{})
 	client := &http.Client{Transport: &http.Transport{}}
 	for _, url := range urls {
@@ -67,21 +67,21 @@ func startShaky(t *testing.T, n int) *shakyFleet {
 	return f
 }
 
-func (f *shakyFleet) expect(plan ...mishap) {
+func (f *faultyFleet) expect(plan ...fault) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.plan, f.bodies = plan, nil
 }
 
-func (f *shakyFleet) seen() []string {
+func (f *faultyFleet) seen() []string {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return slices.Clone(f.bodies)
 }
 
-func (f *shakyFleet) relay(w http.ResponseWriter, r *http.Request, client *http.Client, url string) {
+func (f *faultyFleet) relay(w http.ResponseWriter, r *http.Request, client *http.Client, url string) {
 	body, _ := io.ReadAll(r.Body)
-	next := mishap{after: -1}
+	next := fault{after: -1}
 	if f.mu.Lock(); slices.Contains([]string{chatPath, "/v1/completions", "/v1/messages"}, r.URL.Path) {
 		if f.bodies = append(f.bodies, string(body)); len(f.plan) > 0 {
 			next, f.plan = f.plan[0], f.plan[1:]
@@ -89,7 +89,7 @@ func (f *shakyFleet) relay(w http.ResponseWriter, r *http.Request, client *http.
 	}
 	f.mu.Unlock()
 	if next.after == 0 {
-		w.Header().Set("X-Mishap", "1")
+		w.Header().Set("X-Fault", "1")
 		time.Sleep(60 * time.Millisecond) // Or it would pass for a kept connection that closed as the request set out.
 		next.then(w, r)
 		return
@@ -153,7 +153,7 @@ func streaming(body object) object {
 }
 
 func TestAStreamGoesOnFromEveryEvent(t *testing.T) {
-	f := startShaky(t, 2)
+	f := startFaulty(t, 2)
 	for name, c := range map[string]struct {
 		path string
 		body object
@@ -177,7 +177,7 @@ func TestAStreamGoesOnFromEveryEvent(t *testing.T) {
 			}
 			for after := range strings.Count(whole, "\n\n") {
 				r = start(t, f.urls) // The last one may have ejected a worker.
-				f.expect(mishap{after, die})
+				f.expect(fault{after, die})
 				if got := readStream(r.ok(c.path, c.body).body); got != want {
 					t.Errorf("cut after %d events: got %+v, want %+v; the engines saw %q", after, got, want, f.seen())
 				}
@@ -189,23 +189,23 @@ func TestAStreamGoesOnFromEveryEvent(t *testing.T) {
 }
 
 func TestEveryWayOfFailingIsSurvived(t *testing.T) {
-	f, body := startShaky(t, 4), streaming(chat(words(1, 40)))
+	f, body := startFaulty(t, 4), streaming(chat(words(1, 40)))
 	want := readStream(start(t, f.urls).ok(chatPath, body).body)
 	for name, c := range map[string]struct {
-		plan                []mishap
+		plan                []fault
 		retries, migrations float64
 	}{
-		"a dead core":                 {[]mishap{{4, say(deadCore)}}, 0, 1},
-		"a dead core, at once":        {[]mishap{{0, say(deadCore)}}, 1, 0},
-		"an abort":                    {[]mishap{{4, say(aborted)}}, 0, 1},
-		"a stall":                     {[]mishap{{4, stall}}, 0, 1},
-		"a clean but early end":       {[]mishap{{4, stopShort}}, 0, 1},
-		"half an event":               {[]mishap{{4, func(w http.ResponseWriter, r *http.Request) { emit(w, `data: {"id":`); die(w, r) }}}, 0, 1},
-		"a 503, then a reset":         {[]mishap{{0, answer(503)}, {0, die}}, 2, 0},
-		"a 429":                       {[]mishap{{0, answer(429)}}, 1, 0},
-		"half an event, then the end": {[]mishap{{4, say(`data: {"id":`)}}, 0, 1},
-		"three deaths in a stream":    {[]mishap{{3, die}, {3, die}, {3, die}}, 0, 3},
-		"a 500 to the sequel":         {[]mishap{{3, die}, {0, answer(500)}}, 1, 1},
+		"a dead core":                 {[]fault{{4, say(deadCore)}}, 0, 1},
+		"a dead core, at once":        {[]fault{{0, say(deadCore)}}, 1, 0},
+		"an abort":                    {[]fault{{4, say(aborted)}}, 0, 1},
+		"a stall":                     {[]fault{{4, stall}}, 0, 1},
+		"a clean but early end":       {[]fault{{4, stopShort}}, 0, 1},
+		"half an event":               {[]fault{{4, func(w http.ResponseWriter, r *http.Request) { emit(w, `data: {"id":`); die(w, r) }}}, 0, 1},
+		"a 503, then a reset":         {[]fault{{0, answer(503)}, {0, die}}, 2, 0},
+		"a 429":                       {[]fault{{0, answer(429)}}, 1, 0},
+		"half an event, then the end": {[]fault{{4, say(`data: {"id":`)}}, 0, 1},
+		"three deaths in a stream":    {[]fault{{3, die}, {3, die}, {3, die}}, 0, 3},
+		"a 500 to the sequel":         {[]fault{{3, die}, {0, answer(500)}}, 1, 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := start(t, f.urls, func(config *server.Config) {
@@ -227,23 +227,23 @@ func TestEveryWayOfFailingIsSurvived(t *testing.T) {
 
 func TestStreamsThatCannotGoOnEndWithAnError(t *testing.T) {
 	const call = `data: {"id":"x","choices":[{"index":0,"delta":{"tool_calls":[{"index":0,"function":{"name":"f"}}]}}]}` + "\n\n"
-	f := startShaky(t, 2)
+	f := startFaulty(t, 2)
 	base := func() object { return streaming(chat(words(1, 40))) }
 	for want, c := range map[string]struct {
 		body object
-		plan []mishap
+		plan []fault
 		edit func(*server.Config)
 	}{
-		"failed before it finished":     {body: with(base(), "n", 2), plan: []mishap{{4, die}}},
-		"its output is structured":      {body: with(base(), "response_format", object{"type": "json_object"}), plan: []mishap{{4, die}}},
-		"a tool call was under way":     {body: base(), plan: []mishap{{4, func(w http.ResponseWriter, r *http.Request) { emit(w, call); die(w, r) }}}},
-		"refused to take over":          {body: base(), plan: []mishap{{4, die}, {0, answer(400)}}},
-		"worker \"":                     {body: with(base(), "n", 2), plan: []mishap{{4, say(aborted)}}},
-		"\" failed":                     {body: base(), plan: slices.Repeat([]mishap{{2, die}}, 4)},
-		"EngineCore encountered":        {body: with(base(), "n", 2), plan: []mishap{{4, say(deadCore)}}},
-		"before it finished the reply":  {body: base(), plan: []mishap{{4, die}}, edit: func(c *server.Config) { c.Proxy.MaxMigrations = 0 }},
-		"failed before it finished the": {body: base(), plan: []mishap{{4, die}, {4, die}}, edit: func(c *server.Config) { c.Proxy.MaxMigrations = 1 }},
-		"it finished the reply":         {body: base(), plan: []mishap{{4, die}}, edit: func(c *server.Config) { c.Proxy.MaxBody, c.Proxy.MaxBodyMemory = 600, 600 }},
+		"failed before it finished":     {body: with(base(), "n", 2), plan: []fault{{4, die}}},
+		"its output is structured":      {body: with(base(), "response_format", object{"type": "json_object"}), plan: []fault{{4, die}}},
+		"a tool call was under way":     {body: base(), plan: []fault{{4, func(w http.ResponseWriter, r *http.Request) { emit(w, call); die(w, r) }}}},
+		"refused to take over":          {body: base(), plan: []fault{{4, die}, {0, answer(400)}}},
+		"worker \"":                     {body: with(base(), "n", 2), plan: []fault{{4, say(aborted)}}},
+		"\" failed":                     {body: base(), plan: slices.Repeat([]fault{{2, die}}, 4)},
+		"EngineCore encountered":        {body: with(base(), "n", 2), plan: []fault{{4, say(deadCore)}}},
+		"before it finished the reply":  {body: base(), plan: []fault{{4, die}}, edit: func(c *server.Config) { c.Proxy.MaxMigrations = 0 }},
+		"failed before it finished the": {body: base(), plan: []fault{{4, die}, {4, die}}, edit: func(c *server.Config) { c.Proxy.MaxMigrations = 1 }},
+		"it finished the reply":         {body: base(), plan: []fault{{4, die}}, edit: func(c *server.Config) { c.Proxy.MaxBody, c.Proxy.MaxBodyMemory = 600, 600 }},
 	} {
 		if c.edit == nil {
 			c.edit = func(*server.Config) {}
@@ -261,13 +261,13 @@ func TestStreamsThatCannotGoOnEndWithAnError(t *testing.T) {
 }
 
 func TestAStreamNeverMerelyStops(t *testing.T) {
-	f := startShaky(t, 2)
+	f := startFaulty(t, 2)
 	r := start(t, f.urls)
-	f.expect(mishap{3, stopShort})
+	f.expect(fault{3, stopShort})
 	if got := r.ok("/v1/messages", with(chat("hi"), "stream", true)).body; !strings.Contains(got, "event: error") {
 		t.Errorf("a Messages stream with no last event gave %q", got)
 	}
-	f.expect(mishap{3, func(w http.ResponseWriter, r *http.Request) { emit(w, "data: "+strings.Repeat("x", 3<<20)); die(w, r) }})
+	f.expect(fault{3, func(w http.ResponseWriter, r *http.Request) { emit(w, "data: "+strings.Repeat("x", 3<<20)); die(w, r) }})
 	resp, err := r.open(t.Context(), http.MethodPost, r.URL+chatPath, streaming(chat("hi")))
 	if err != nil {
 		t.Fatal(err)
@@ -280,10 +280,10 @@ func TestAStreamNeverMerelyStops(t *testing.T) {
 
 func TestFaultDroppedFieldsOnRetry(t *testing.T) {
 	const odd = `"seed":18446744073709551615,"z":null,"t":1.0e0,"x":{"b" : [],"a":"<\u00e9\ud83d>"}`
-	f := startShaky(t, 3)
+	f := startFaulty(t, 3)
 	r := start(t, f.urls)
 	body := `{` + odd + `, "stream":true,"max_tokens":9,"messages":[{"role":"user","content":"hi","y":null} ]}`
-	f.expect(mishap{0, answer(502)}, mishap{3, die})
+	f.expect(fault{0, answer(502)}, fault{3, die})
 	r.ok(chatPath, body)
 	seen := f.seen()
 	if len(seen) != 3 || seen[0] != body || seen[1] != body || !strings.Contains(seen[2], odd) || !strings.Contains(seen[2], `"content":"hi","y":null}`) {
@@ -292,24 +292,24 @@ func TestFaultDroppedFieldsOnRetry(t *testing.T) {
 }
 
 func TestWhatIsAndIsNotRetried(t *testing.T) {
-	f := startShaky(t, 5)
+	f := startFaulty(t, 5)
 	messages := object{"model": builtin.Model, "max_tokens": 4, "stream": true, "messages": turns("hi")}
 	for name, c := range map[string]struct {
 		path             string
 		body             object
-		plan             []mishap
+		plan             []fault
 		headers          []string
 		status, attempts int
 	}{
-		"a reset": {chatPath, chat("hi"), []mishap{{0, die}}, nil, 200, 2},
-		"an abort": {chatPath, chat("hi"), []mishap{{0, func(w http.ResponseWriter, _ *http.Request) {
+		"a reset": {chatPath, chat("hi"), []fault{{0, die}}, nil, 200, 2},
+		"an abort": {chatPath, chat("hi"), []fault{{0, func(w http.ResponseWriter, _ *http.Request) {
 			_, _ = io.WriteString(w, `{"choices":[{"finish_reason":"abort"}]}`)
 		}}}, nil, 200, 2},
-		"a 500":                 {chatPath, chat("hi"), []mishap{{0, answer(500)}}, nil, 200, 2},
-		"a head and no event":   {"/v1/messages", messages, []mishap{{0, func(w http.ResponseWriter, r *http.Request) { emit(w, ": ping\n\n"); die(w, r) }}}, nil, 200, 2},
-		"the client's error":    {chatPath, chat("hi"), []mishap{{0, answer(400)}}, nil, 400, 1},
-		"an error on every try": {chatPath, chat("hi"), slices.Repeat([]mishap{{0, answer(500)}}, 5), nil, 500, 4},
-		"a pinned request":      {chatPath, chat("hi"), []mishap{{0, answer(503)}}, []string{"X-Stoker-Worker", id(f.urls[0])}, 503, 1},
+		"a 500":                 {chatPath, chat("hi"), []fault{{0, answer(500)}}, nil, 200, 2},
+		"a head and no event":   {"/v1/messages", messages, []fault{{0, func(w http.ResponseWriter, r *http.Request) { emit(w, ": ping\n\n"); die(w, r) }}}, nil, 200, 2},
+		"the client's error":    {chatPath, chat("hi"), []fault{{0, answer(400)}}, nil, 400, 1},
+		"an error on every try": {chatPath, chat("hi"), slices.Repeat([]fault{{0, answer(500)}}, 5), nil, 500, 4},
+		"a pinned request":      {chatPath, chat("hi"), []fault{{0, answer(503)}}, []string{"X-Stoker-Worker", id(f.urls[0])}, 503, 1},
 	} {
 		r := start(t, f.urls)
 		f.expect(c.plan...)
@@ -317,7 +317,7 @@ func TestWhatIsAndIsNotRetried(t *testing.T) {
 		if got.status != c.status || len(f.seen()) != c.attempts || strings.Contains(got.body, `"error"`) || r.inFlight() != 0 {
 			t.Errorf("%s: got %d %q after %d attempts", name, got.status, got.body, len(f.seen()))
 		}
-		if own := strings.Contains(got.body, "own words") && got.header.Get("X-Mishap") == "1"; own != (c.status != 200) {
+		if own := strings.Contains(got.body, "own words") && got.header.Get("X-Fault") == "1"; own != (c.status != 200) {
 			t.Errorf("%s: got %q %v", name, got.body, got.header)
 		}
 	}
@@ -363,7 +363,7 @@ func TestEveryStreamOfADeadEngineMoves(t *testing.T) {
 }
 
 func TestASampleOfStreamsAsksForUsageUnseen(t *testing.T) {
-	f := startShaky(t, 1)
+	f := startFaulty(t, 1)
 	r := start(t, f.urls, func(c *server.Config) { c.Proxy.UsageSample = 2 })
 	body := with(with(chat(words(1, 40)), "stream", true), "stream_options", object{"other": 1})
 	plain, _ := json.Marshal(body)
@@ -384,10 +384,10 @@ func TestFaultToolCallsPassUnchanged(t *testing.T) {
 		t.Errorf("got %q", got)
 	}
 	// After a migration the stream is ours: both calls keep their indexes, and the choice gets the reason that the engine left out.
-	f := startShaky(t, 2)
+	f := startFaulty(t, 2)
 	r := start(t, f.urls)
 	calls := events[:strings.LastIndex(events, `data: {"id"`)]
-	f.expect(mishap{3, die}, mishap{0, say(calls + `data: {"choices":[],"usage":{"prompt_tokens":9,"completion_tokens":5,"total_tokens":14}}` + "\n\ndata: [DONE]\n\n")})
+	f.expect(fault{3, die}, fault{0, say(calls + `data: {"choices":[],"usage":{"prompt_tokens":9,"completion_tokens":5,"total_tokens":14}}` + "\n\ndata: [DONE]\n\n")})
 	body := r.ok(chatPath, streaming(chat("hi"))).body
 	if got := readStream(body); got.finishes != "tool_calls" || got.ids != 1 || got.usage != "[7,7,14]" || strings.Count(body, `"tool_calls":[{"index":1,`) != 2 {
 		t.Errorf("got %+v from %s", got, body)

@@ -87,11 +87,11 @@ func TestReplicasOutliveEachOtherAndTheBus(t *testing.T) {
 	bus.Start()
 	survivor.awaitMetric("stoker_replica_peers", 1)
 
-	stranger := bus.Join()
-	survivor.await("the bus", stranger.Connected)
-	subject := stranger.Subject("routers")
+	outsider := bus.Join()
+	survivor.await("the bus", outsider.Connected)
+	subject := outsider.Subject("routers")
 	for cause, message := range map[string]string{"malformed": "\xd7\x01cut", "foreign": "hello", "newer": "\xd7\x63"} {
-		if err := stranger.Conn().Publish(subject, []byte(message)); err != nil {
+		if err := outsider.Conn().Publish(subject, []byte(message)); err != nil {
 			t.Fatal(err)
 		}
 		survivor.awaitMetric("stoker_bus_dropped_total", 1, cause)

@@ -270,7 +270,7 @@ func TestAStuckCollectorHoldsNoRequest(t *testing.T) {
 		r.ok(chatPath, stubChat())
 	}
 	close(unstick)
-	r.await("a complaint", func() bool { return strings.Contains(r.log.String(), "traces are lost") })
+	r.await("a warning", func() bool { return strings.Contains(r.log.String(), "traces are lost") })
 	r.Close()
 	if n, lines := batches.Load(), strings.Count(r.log.String(), "traces are lost"); n > 16 || lines != 1 {
 		t.Errorf("%d of 100 spans were kept by a queue of 8, and %d lines say so", n, lines)

@@ -1,8 +1,8 @@
 // Package diagnose names the silent faults that lower a fleet's hit rate, and
 // keeps the router's miss account.
 //
-// Finished requests leave symptoms (traffic.go, drift.go). Once a poll, those and
-// the workers' states are turned into findings (examine.go), whose wording is in
+// Finished requests leave indicators (traffic.go, drift.go). Once a poll, those and
+// the workers' states are turned into findings (detect.go), whose wording is in
 // findings.go.
 package diagnose
 
@@ -42,18 +42,18 @@ type Doctor struct {
 
 	mu        sync.Mutex
 	polls     int
-	workers   map[string]*patient
-	models    map[string]*ward
+	workers   map[string]*workerRecord
+	models    map[string]*modelRecord
 	comparing bool // Engines are being asked for their tokens.
-	strangers strangers
+	fleets    fleetNames
 
-	cases map[caseKey]*openCase // Only the polling goroutine uses it.
+	tracked map[faultKey]*trackedFault // Only the polling goroutine uses it.
 }
 
-// A caseKey names one fault of one worker, or of a model if worker is empty.
-type caseKey struct{ kind, model, worker string }
+// A faultKey names one fault of one worker, or of a model if worker is empty.
+type faultKey struct{ kind, model, worker string }
 
-type openCase struct {
+type trackedFault struct {
 	Finding
 	present, absent int // Polls in a row.
 	raised          bool
@@ -63,12 +63,12 @@ type openCase struct {
 func Start(f *fleet.Fleet, metrics prometheus.Registerer, log *slog.Logger) *Doctor {
 	d := &Doctor{
 		fleet: f, ledger: misses.New(misses.Live), log: log,
-		workers: map[string]*patient{}, models: map[string]*ward{}, cases: map[caseKey]*openCase{},
+		workers: map[string]*workerRecord{}, models: map[string]*modelRecord{}, tracked: map[faultKey]*trackedFault{},
 	}
 	d.ctx, d.stop = context.WithCancel(context.Background())
 	d.findings.Store(&[]Finding{})
 	metrics.MustRegister(collector{d})
-	d.every(f.PollInterval, func() { d.conclude(d.examine()) })
+	d.every(f.PollInterval, func() { d.publish(d.detect()) })
 	d.tasks.Go(d.overhear)
 	return d
 }
@@ -113,18 +113,18 @@ func (d *Doctor) Total() misses.Account { return d.ledger.Total() }
 // Misses returns the miss accounts so far.
 func (d *Doctor) Misses() misses.Summary { return d.ledger.Summary() }
 
-// Findings returns the faults that stand now, gravest first. The caller must not change them.
+// Findings returns the faults that stand now, most severe first. The caller must not change them.
 func (d *Doctor) Findings() []Finding { return *d.findings.Load() }
 
-// conclude takes one poll's faults. It publishes those that have lasted, with
+// publish takes one poll's faults. It lists those that have lasted, with
 // workers that need the same cure together, and logs what has changed.
-func (d *Doctor) conclude(faults map[caseKey]Finding) {
-	var raised, mended, standing []Finding
+func (d *Doctor) publish(faults map[faultKey]Finding) {
+	var raised, cleared, standing []Finding
 	for key := range faults {
-		d.cases[key] = cmp.Or(d.cases[key], &openCase{})
+		d.tracked[key] = cmp.Or(d.tracked[key], &trackedFault{})
 	}
-	for _, key := range slices.SortedFunc(maps.Keys(d.cases), caseKey.compare) {
-		c := d.cases[key]
+	for _, key := range slices.SortedFunc(maps.Keys(d.tracked), faultKey.compare) {
+		c := d.tracked[key]
 		if finding, present := faults[key]; present {
 			c.Finding, c.present, c.absent = finding, c.present+1, 0
 		} else {
@@ -132,9 +132,9 @@ func (d *Doctor) conclude(faults map[caseKey]Finding) {
 		}
 		switch {
 		case c.absent >= steadyPolls:
-			delete(d.cases, key)
+			delete(d.tracked, key)
 			if c.raised {
-				mended = gather(mended, c.Finding)
+				cleared = gather(cleared, c.Finding)
 			}
 			continue
 		case c.present >= steadyPolls && !c.raised:
@@ -147,13 +147,13 @@ func (d *Doctor) conclude(faults map[caseKey]Finding) {
 	for _, f := range raised {
 		d.log.Warn(f.Problem, append(f.subject(), "cure", f.Cure, "flag", f.Flag)...)
 	}
-	for _, f := range mended {
+	for _, f := range cleared {
 		d.log.Info("a finding has cleared", f.subject()...)
 	}
 	d.findings.Store(new(append([]Finding{}, standing...)))
 }
 
-func (a caseKey) compare(b caseKey) int {
+func (a faultKey) compare(b faultKey) int {
 	return cmp.Or(cmp.Compare(slices.Index(kinds, a.kind), slices.Index(kinds, b.kind)), cmp.Compare(a.model, b.model), cmp.Compare(a.worker, b.worker))
 }
 

@@ -29,7 +29,7 @@ const probeBits = 15
 // values have few lengths, and a prompt needs only one forerunner with its own.
 // Documents in another order are no such case: they differ for longer than a value.
 type drift struct {
-	symptom
+	indicator
 	probes *[1 << probeBits]probe // Nil until a prompt is long enough.
 	at     int                    // The token near which the latest such prompt differed.
 }
@@ -51,7 +51,7 @@ func (d *drift) observe(r *misses.Request, cached int) {
 			repeated = 0
 		}
 	}
-	d.symptom.observe(promptsDrift, float64(repeated), float64(r.Tokens))
+	d.indicator.observe(promptsDrift, float64(repeated), float64(r.Tokens))
 }
 
 // repeatedBlocks leaves a prompt's probes. It returns how many blocks they show

@@ -18,7 +18,7 @@ func text(seed, n int) (tokens []uint32) {
 	return tokens
 }
 
-// drifts reports whether 200 prompts ever show the symptom, with a cache that keeps all of them or none.
+// drifts reports whether 200 prompts ever show the indicator, with a cache that keeps all of them or none.
 func drifts(prompt func(n int) []uint32, blockSize int, keeps bool) bool {
 	var d drift
 	cache := map[kv.SequenceHash]bool{}

@@ -24,71 +24,71 @@ type comparison struct {
 }
 
 // checkTokens names the workers whose tokens differ, or else what the router's own checks have found.
-func (e *exam) checkTokens() {
-	hasher := e.fleet.Hasher(e.model)
+func (m *modelCheck) checkTokens() {
+	hasher := m.fleet.Hasher(m.model)
 	if hasher == nil {
 		return
 	}
-	was, now := e.hashed, hasher.Stats()
-	e.hashed = now
+	was, now := m.hashed, hasher.Stats()
+	m.hashed = now
 	if prompts := now.Local + now.Engine + now.Bytes - was.Local - was.Engine - was.Bytes; prompts > 0 {
-		e.bytes.observe(bytesRouted, float64(now.Bytes-was.Bytes), float64(prompts))
+		m.bytes.observe(bytesRouted, float64(now.Bytes-was.Bytes), float64(prompts))
 	}
 	differing := hasher.Differing()
 	if differing != prompt.NoDifference && now.Engine+now.Bytes > was.Engine+was.Bytes {
-		e.askedUntil = e.polls + latelyPolls
+		m.askedUntil = m.polls + latelyPolls
 	}
 	allAgree := true
-	for _, c := range e.charts {
-		answer := e.patient(c.worker.ID).tokens
+	for _, c := range m.ready {
+		answer := m.workerRecord(c.worker.ID).tokens
 		if allAgree = allAgree && answer.answered; answer.difference != prompt.NoDifference {
-			e.name(c, tokensDiffer(answer.difference, false))
+			m.name(c, tokensDiffer(answer.difference, false))
 		}
 	}
-	switch byBytes := e.bytes.shows(bytesRouted); {
-	case e.any(TokenizerDiffers, TemplateDiffers):
-		e.differed, e.readoptDue = true, false
-	case e.differed:
-		e.readoptDue, e.askedUntil = allAgree, 0
-	case differing != prompt.NoDifference && e.polls < e.askedUntil:
+	switch byBytes := m.bytes.shows(bytesRouted); {
+	case m.any(TokenizerDiffers, TemplateDiffers):
+		m.differed, m.readoptDue = true, false
+	case m.differed:
+		m.readoptDue, m.askedUntil = allAgree, 0
+	case differing != prompt.NoDifference && m.polls < m.askedUntil:
 		if allAgree {
-			e.name(nil, tokensDiffer(differing, true))
+			m.name(nil, tokensDiffer(differing, true))
 		}
-	case byBytes && slices.ContainsFunc(e.charts, func(c *chart) bool { return c.Events }):
-		e.name(nil, noTokenizer())
+	case byBytes && slices.ContainsFunc(m.ready, func(c *workerView) bool { return c.Events }):
+		m.name(nil, noTokenizer())
 	}
 }
 
 // compareTokens starts a round of asking the workers under suspicion, unless one
 // is running. A healthy fleet is never asked. The caller holds the lock.
-func (d *Doctor) compareTokens(models map[string][]*chart) {
+func (d *Doctor) compareTokens(models map[string][]*workerView) {
 	type question struct {
 		worker *fleet.Worker
 		hasher *prompt.Hasher
 		answer *comparison
 	}
 	var questions []question
-	mended := map[*ward]*prompt.Hasher{}
-	for model, charts := range models {
-		mismatches, hasher := d.ward(model).hashed.Mismatches, d.fleet.Hasher(model)
-		if w := d.ward(model); w.readoptDue && hasher != nil {
-			mended[w] = hasher
+	cleared := map[*modelRecord]*prompt.Hasher{}
+	for model, ready := range models {
+		mismatches, hasher := d.modelRecord(model).hashed.Mismatches, d.fleet.Hasher(model)
+		if w := d.modelRecord(model); w.readoptDue && hasher != nil {
+			cleared[w] = hasher
 		}
-		for _, c := range charts {
-			last := &d.patient(c.worker.ID).tokens
+		for _, c := range ready {
+			last := &d.workerRecord(c.worker.ID).tokens
 			suspect := mismatches != last.mismatches || last.difference != prompt.NoDifference || len(c.MismatchedRanks) > 0
 			if suspect && hasher != nil && (!last.asked || d.polls-last.poll >= comparePolls) {
 				questions = append(questions, question{c.worker, hasher, last})
 			}
 		}
 	}
-	if d.comparing || len(questions)+len(mended) == 0 {
+	if d.comparing || len(questions)+len(cleared) == 0 {
 		return
 	}
 	slices.SortFunc(questions, func(a, b question) int { return a.answer.poll - b.answer.poll })
 	d.comparing = true
 	d.tasks.Go(func() {
-		for w, hasher := range mended {
+		for w, hasher := range cleared {
 			hasher.Readopt(d.ctx) // By itself it would take minutes to trust its tokens again.
 			d.mu.Lock()
 			w.differed, w.readoptDue, w.hashed = false, false, hasher.Stats()

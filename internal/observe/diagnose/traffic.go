@@ -6,63 +6,63 @@ import (
 )
 
 const (
-	// A symptom covers about the last symptomMemory observations, and ends after idlePolls with none.
-	symptomMemory, idlePolls = 256, 600
+	// An indicator covers about the last indicatorMemory observations, and ends after idlePolls with none.
+	indicatorMemory, idlePolls = 256, 600
 	// minPrefix is the shortest prefix, in tokens, that any engine would reuse.
 	minPrefix = 64
 )
 
-// A threshold says when a symptom shows a fault.
+// A threshold says when an indicator shows a fault.
 type threshold struct {
-	cases float64 // Observations with some harm.
-	share float64 // Of the harm in the whole.
-	// healthy is how many observations in a row with no harm mean that the fault is mended.
-	healthy int
+	bad   float64 // Observations with some loss.
+	share float64 // Of the loss in the whole.
+	// clean is how many observations in a row with no loss mean that the fault has cleared.
+	clean int
 }
 
 var (
-	noReuse      = threshold{cases: 8, share: 0.95, healthy: 1}
-	noCounts     = threshold{cases: 4, share: 0.95, healthy: 1}
-	mispredicts  = threshold{cases: 10, share: 0.2, healthy: 32}
-	promptsDrift = threshold{cases: 10, share: 0.03, healthy: 100}
-	bytesRouted  = threshold{cases: 3, share: 0.5, healthy: 3}
+	noReuse      = threshold{bad: 8, share: 0.95, clean: 1}
+	noCounts     = threshold{bad: 4, share: 0.95, clean: 1}
+	mispredicts  = threshold{bad: 10, share: 0.2, clean: 32}
+	promptsDrift = threshold{bad: 10, share: 0.03, clean: 100}
+	bytesRouted  = threshold{bad: 3, share: 0.5, clean: 3}
 )
 
-// A symptom weighs the harm in recent observations.
-type symptom struct {
-	cases, harm, whole float64
-	healthy, idle      int
-	shown              bool
+// An indicator weighs the loss in recent observations.
+type indicator struct {
+	bad, loss, whole float64
+	clean, idle      int
+	shown            bool
 }
 
-func (s *symptom) observe(t threshold, harm, whole float64) {
-	const keep = 1 - 1.0/symptomMemory
-	s.cases, s.harm, s.whole, s.idle = s.cases*keep, s.harm*keep+harm, s.whole*keep+whole, 0
-	if harm > 0 {
-		s.cases, s.healthy = s.cases+1, 0
+func (s *indicator) observe(t threshold, loss, whole float64) {
+	const keep = 1 - 1.0/indicatorMemory
+	s.bad, s.loss, s.whole, s.idle = s.bad*keep, s.loss*keep+loss, s.whole*keep+whole, 0
+	if loss > 0 {
+		s.bad, s.clean = s.bad+1, 0
 		return
 	}
-	s.healthy++
-	if s.healthy >= t.healthy {
-		*s = symptom{}
+	s.clean++
+	if s.clean >= t.clean {
+		*s = indicator{}
 	}
 }
 
-// shows is called once a poll. A symptom that has shown does so until it is half its threshold.
-func (s *symptom) shows(t threshold) bool {
+// shows is called once a poll. An indicator that has shown does so until it is half its threshold.
+func (s *indicator) shows(t threshold) bool {
 	s.idle++
 	if s.idle > idlePolls {
-		*s = symptom{}
+		*s = indicator{}
 	}
 	margin := 1.0
 	if s.shown {
 		margin = 0.5
 	}
-	s.shown = s.cases > margin*(t.cases-1) && s.harm >= margin*t.share*s.whole
+	s.shown = s.bad > margin*(t.bad-1) && s.loss >= margin*t.share*s.whole
 	return s.shown
 }
 
-func (s *symptom) share() float64 { return s.harm / max(s.whole, 1) }
+func (s *indicator) share() float64 { return s.loss / max(s.whole, 1) }
 
 func one(b bool) float64 {
 	if b {
@@ -88,13 +88,13 @@ func (d *Doctor) Observe(report *proxy.Report) {
 
 	d.mu.Lock()
 	known := d.models[r.Model] != nil
-	w, p := d.ward(r.Model), d.patient(r.Worker)
+	w, p := d.modelRecord(r.Model), d.workerRecord(r.Worker)
 	if p.noPrefixCache {
 		r.Assumed = 0
 	}
 	d.mu.Unlock()
 	if !known { // It has come before the first poll.
-		d.measureCaches(d.takeCensus().ready)
+		d.measureCaches(d.viewFleet().ready)
 	}
 	d.ledger.Add(&r)
 

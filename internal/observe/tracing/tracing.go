@@ -25,8 +25,8 @@ import (
 const (
 	// flushTimeout is the most that a dead collector can delay the router's exit.
 	flushTimeout = 2 * time.Second
-	// complaintInterval is the least time between two log lines about lost spans.
-	complaintInterval = time.Minute
+	// warningInterval is the least time between two log lines about lost spans.
+	warningInterval = time.Minute
 
 	tracesPath = "/v1/traces"
 )
@@ -50,9 +50,9 @@ func Start(ctx context.Context, endpoint, version string, log *slog.Logger) (_ t
 	} else if !askedByEnvironment(log) {
 		return nil, nil, nil
 	}
-	complaints := &complaints{Handler: log.Handler(), log: log}
-	otel.SetErrorHandler(otel.ErrorHandlerFunc(complaints.lost))
-	otel.SetLogger(logr.FromSlogHandler(complaints))
+	reports := &sdkLog{Handler: log.Handler(), log: log}
+	otel.SetErrorHandler(otel.ErrorHandlerFunc(reports.lost))
+	otel.SetLogger(logr.FromSlogHandler(reports))
 	exporter, err := otlptracehttp.New(ctx, options...)
 	if err != nil {
 		return nil, nil, err
@@ -69,7 +69,7 @@ func Start(ctx context.Context, endpoint, version string, log *slog.Logger) (_ t
 		flush, cancel := context.WithTimeout(context.Background(), flushTimeout)
 		defer cancel()
 		if err := provider.Shutdown(flush); err != nil {
-			complaints.lost(fmt.Errorf("the collector did not take the last spans: %w", err))
+			reports.lost(fmt.Errorf("the collector did not take the last spans: %w", err))
 		}
 	}, nil
 }
@@ -106,23 +106,23 @@ func askedByEnvironment(log *slog.Logger) bool {
 	return err == nil
 }
 
-// complaints puts what the SDK has to say in the router's log.
-type complaints struct {
+// An sdkLog puts what the SDK has to say in the router's log.
+type sdkLog struct {
 	slog.Handler
 	log  *slog.Logger
 	last atomic.Pointer[time.Time] // Of a line about lost spans.
 }
 
-func (c *complaints) lost(err error) {
-	if last := c.last.Load(); (last == nil || time.Since(*last) >= complaintInterval) && c.last.CompareAndSwap(last, new(time.Now())) {
-		c.log.Warn("some traces are lost; requests are not affected", "error", err)
+func (s *sdkLog) lost(err error) {
+	if last := s.last.Load(); (last == nil || time.Since(*last) >= warningInterval) && s.last.CompareAndSwap(last, new(time.Now())) {
+		s.log.Warn("some traces are lost; requests are not affected", "error", err)
 	}
 }
 
-func (*complaints) Enabled(_ context.Context, level slog.Level) bool { return level >= slog.LevelError }
+func (*sdkLog) Enabled(_ context.Context, level slog.Level) bool { return level >= slog.LevelError }
 
 // Handle leaves out the attributes, in which the SDK quotes the headers that it cannot read.
-func (c *complaints) Handle(_ context.Context, record slog.Record) error {
-	c.log.Warn("an OTEL_ variable is malformed, and is ignored", "step", record.Message)
+func (s *sdkLog) Handle(_ context.Context, record slog.Record) error {
+	s.log.Warn("an OTEL_ variable is malformed, and is ignored", "step", record.Message)
 	return nil
 }

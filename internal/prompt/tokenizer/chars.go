@@ -29,19 +29,19 @@ func (t *charTable) find(word []byte, i int) (uint32, bool) {
 	return c & idMask, i+3 == len(word) || g.after>>(word[i+3]%64)&1 == 0 && utf8.RuneStart(word[i+3])
 }
 
-// A theft is a rule that joins part of a character to a neighbour's byte.
-type theft struct {
+// A crossMerge is a rule that joins part of a character to a neighbour's byte.
+type crossMerge struct {
 	rank      uint32
 	neighbour byte
 }
 
-// thieves returns the neighbours whose rules rank up to a limit.
-func thieves(thefts []theft, limit uint32) (mask uint64) {
-	for _, t := range thefts {
-		if t.rank > limit {
+// neighbourMask returns the neighbours whose rules rank up to a limit.
+func neighbourMask(rules []crossMerge, limit uint32) (mask uint64) {
+	for _, r := range rules {
+		if r.rank > limit {
 			break
 		}
-		mask |= 1 << (t.neighbour % 64)
+		mask |= 1 << (r.neighbour % 64)
 	}
 	return mask
 }
@@ -52,7 +52,7 @@ func newCharTable(m *merges, rules []rule, spelled []bool) *charTable {
 		return table // A dropped byte would hide the true neighbour.
 	}
 	firstUse := slices.Repeat([]uint32{noRank}, len(spelled))
-	fromBefore, fromAfter := map[uint32][]theft{}, map[uint32][]theft{} // by the token that is taken
+	fromBefore, fromAfter := map[uint32][]crossMerge{}, map[uint32][]crossMerge{} // by the token that is taken
 	for i, r := range rules {
 		if !m.byteLevel || !spelled[r.merged] {
 			continue
@@ -61,10 +61,10 @@ func newCharTable(m *merges, rules []rule, spelled []bool) *charTable {
 		firstUse[r.left], firstUse[r.right] = min(firstUse[r.left], rank), min(firstUse[r.right], rank)
 		left, right := m.vocab.token(r.left), m.vocab.token(r.right)
 		if len(right) < 3 && right[0] >= 0xe0 {
-			fromBefore[r.right] = append(fromBefore[r.right], theft{rank, left[len(left)-1]})
+			fromBefore[r.right] = append(fromBefore[r.right], crossMerge{rank, left[len(left)-1]})
 		}
 		if len(left) < 3 && !utf8.RuneStart(left[0]) && utf8.RuneStart(right[0]) {
-			fromAfter[r.left] = append(fromAfter[r.left], theft{rank, right[0]})
+			fromAfter[r.left] = append(fromAfter[r.left], crossMerge{rank, right[0]})
 		}
 	}
 	guards := map[guard]uint32{}
@@ -101,8 +101,8 @@ func newCharTable(m *merges, rules []rule, spelled []bool) *charTable {
 			continue
 		}
 		set(char, id, guard{
-			before: thieves(fromBefore[a], first) | thieves(fromBefore[left], second),
-			after:  thieves(fromAfter[c], first) | thieves(fromAfter[right], second),
+			before: neighbourMask(fromBefore[a], first) | neighbourMask(fromBefore[left], second),
+			after:  neighbourMask(fromAfter[c], first) | neighbourMask(fromAfter[right], second),
 		})
 	}
 	return table
