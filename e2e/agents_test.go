@@ -28,10 +28,10 @@ import (
 func startCluster(t *testing.T) (nodes []*process, urls []string) {
 	var routes []string
 	for range 3 {
-		routes = append(routes, "nats://127.0.0.1:"+freePort(t))
+		routes = append(routes, "nats://127.0.0.1:"+testenv.Port(t))
 	}
 	for i, route := range routes {
-		port := freePort(t)
+		port := testenv.Port(t)
 		urls = append(urls, "nats://fleet:secret@127.0.0.1:"+port)
 		nodes = append(nodes, spawn(t, nil, testenv.Installed(t, "nats", "nats-server"), "--addr", "127.0.0.1", "--port", port, "--user", "fleet", "--pass", "secret",
 			"--name", fmt.Sprint("n", i), "--cluster_name", "test", "--cluster", route, "--routes", strings.Join(routes, ",")))
@@ -161,12 +161,13 @@ func TestClusterSurvivesKills(t *testing.T) {
 
 	nodes[1].kill()
 	nodes[2].kill()
-	before := served.Load()
-	time.Sleep(10 * time.Second) // Longer than a lease.
+	time.Sleep(10 * time.Second) // The outage is longer than a lease.
+	goal := served.Load() + 100
+	routers[0].await(t, "traffic after the leases' end", func() bool { return served.Load() >= goal || t.Failed() })
 	stop.Store(true)
 	clients.Wait()
 	for _, r := range living {
-		if len(r.workers()) != 3 || served.Load() == before {
+		if len(r.workers()) != 3 {
 			t.Errorf("with no bus, a router has %+v", r.workers())
 		}
 		r.await(t, "no reservations", func() bool {
@@ -213,7 +214,7 @@ func TestClusterGivesANewRouterAMillionBlocks(t *testing.T) {
 func TestVLLMThroughAnAgent(t *testing.T) {
 	engine := startVLLM(t, nil, kvEvents(t, false))
 	_, urls := startCluster(t)
-	listen := "127.0.0.1:" + freePort(t)
+	listen := "127.0.0.1:" + testenv.Port(t)
 	agent := stoker(t, "agent", "--worker", engine.url, "--bus", urls[0], "--listen", listen) // Before its engine is up.
 	// A simulated engine of the same model gives the router a wrong choice to make.
 	decoy := startEngines(t, 1, "--model", model, "--tokenizer", model, "--block-size", fmt.Sprint(vllmBlockSize))[0]

@@ -37,7 +37,7 @@ type blockStore struct {
 
 func newStore(t *testing.T) *blockStore {
 	dir := t.TempDir()
-	s := &blockStore{server{url: "http://127.0.0.1:" + freePort(t)}, filepath.Join(dir, "socket"), filepath.Join(dir, "disk")}
+	s := &blockStore{server{url: "http://127.0.0.1:" + testenv.Port(t)}, filepath.Join(dir, "socket"), filepath.Join(dir, "disk")}
 	s.start(t)
 	return s
 }
@@ -340,8 +340,11 @@ func TestStore(t *testing.T) {
 		s.checkHashes(t, short, kv.Hasher{BlockSize: vllmBlockSize, Salt: "Y", Adapter: "X"})
 	})
 
+	// A block goes from the queue to being active, and is inactive once it and its record are written.
+	s.await(t, "the disk's queue to empty", func() bool {
+		return strings.Contains(page(t, s.url+"/metrics"), "\nstoker_store_offload_queue_blocks 0\n")
+	})
 	s.settle(t, "disk", 2*blocks)
-	time.Sleep(2 * time.Second) // The disk tier writes its index behind the blocks.
 	a.kill()
 	s.kill()
 	s.start(t)

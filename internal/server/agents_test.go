@@ -85,7 +85,7 @@ func TestALateRouterLearnsTheCacheFromTheAgent(t *testing.T) {
 }
 
 func TestAnAgentWaitsForItsEngineAndItsBus(t *testing.T) {
-	engines, urls := startMocks(t, 1, mock.Config{})
+	engines, urls := startStoppable(t, 1, mock.Config{})
 	b, worker, body := bustest.Start(t), id(urls[0]), chat(words(1, 100))
 	engines[0].Close()
 	b.Stop()
@@ -108,7 +108,7 @@ func TestAnAgentWaitsForItsEngineAndItsBus(t *testing.T) {
 
 func TestARouterPollsNoEngineOfAnAgentAndServesWithNoBus(t *testing.T) {
 	var polls atomic.Int64
-	engines, urls := startMocks(t, 1, mock.Config{OnRequest: func(r *http.Request, _ []byte) {
+	engines, urls := startStoppable(t, 1, mock.Config{OnRequest: func(r *http.Request, _ []byte) {
 		if r.Method == http.MethodGet {
 			polls.Add(1)
 		}
@@ -129,9 +129,7 @@ func TestARouterPollsNoEngineOfAnAgentAndServesWithNoBus(t *testing.T) {
 	}
 	defer again.Close()
 	r.awaitState(worker, health.Ready)
-	for start := time.Now(); time.Since(start) < 500*time.Millisecond; {
-		r.ok(chatPath, chat("hello"))
-	}
+	r.pollsWhile(func() { r.ok(chatPath, chat("hello")) }) // The diagnosis and the fleet poll at one rate.
 	if n := polls.Load(); n != 0 {
 		t.Errorf("the router polled the engine %d times", n)
 	}

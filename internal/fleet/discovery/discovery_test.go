@@ -2,6 +2,7 @@ package discovery
 
 import (
 	"context"
+	"fmt"
 	"log/slog"
 	"maps"
 	"net"
@@ -22,6 +23,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
@@ -54,7 +56,14 @@ func start(t *testing.T, config Config) *rig {
 	watcher, err := Start(config, workers, log)
 	must(t, err)
 	t.Cleanup(func() { watcher.Close(); workers.Close(); output.Close() })
-	return &rig{watcher, t, output.Name()}
+	r := &rig{watcher, t, output.Name()}
+	t.Cleanup(func() {
+		if t.Failed() {
+			text, _ := os.ReadFile(r.logPath)
+			t.Logf("the fleet is %v\n%s", r.states(), text)
+		}
+	})
+	return r
 }
 
 // startMock returns an engine's address, which is also its id.
@@ -81,26 +90,29 @@ func (r *rig) states() states {
 	return got
 }
 
-func (r *rig) await(what any, done func() bool) {
+func (r *rig) await(what string, done func() bool) {
 	r.t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !done(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			log, _ := os.ReadFile(r.logPath)
-			r.t.Fatalf("gave up waiting for %v; the fleet is %v\n%s", what, r.states(), log)
-		}
-	}
+	testenv.Await(r.t, what, done)
 }
 
 func (r *rig) awaitStates(want states) {
 	r.t.Helper()
-	r.await(want, func() bool { return maps.Equal(r.states(), want) })
+	r.await(fmt.Sprint(want), func() bool { return maps.Equal(r.states(), want) })
 }
 
-// awaitFailure waits for a failing source, and checks that it changes nothing and is logged once.
-func (r *rig) awaitFailure(cause string, want states) {
+// awaitMore waits until a counter has grown by n.
+func (r *rig) awaitMore(counter *atomic.Int64, n int64) {
+	r.t.Helper()
+	goal := counter.Load() + n
+	r.await("more polls", func() bool { return counter.Load() >= goal })
+}
+
+// awaitFailure waits for a failing source, whose tries are counted, and checks that it changes nothing and is logged once.
+func (r *rig) awaitFailure(tries *atomic.Int64, cause string, want states) {
 	r.t.Helper()
 	r.await(cause, func() bool { return r.logged(cause) > 0 && testutil.ToFloat64(r.Metrics()) == 1 })
-	time.Sleep(100 * time.Millisecond)
+	r.awaitMore(tries, 10)
+	r.awaitMore(&r.readings, 2) // The fleet is reconciled between them.
 	if got := r.states(); !maps.Equal(got, want) || r.logged(cause) != 1 {
 		r.t.Errorf("after %q, logged %d times, the fleet is %v, want %v", cause, r.logged(cause), got, want)
 	}
@@ -133,9 +145,9 @@ func TestTheFleetFollowsTheFile(t *testing.T) {
 	r.awaitStates(both)
 
 	replace(t, path, a+"\n"+b+",evnts=1")
-	r.awaitFailure("workers:2: ", both)
+	r.awaitFailure(&r.readings, "workers:2: ", both)
 	os.Remove(path)
-	r.awaitFailure("no such file", both)
+	r.awaitFailure(&r.readings, "no such file", both)
 
 	release, before := r.occupy(b), r.fleet.Worker(b)
 	replace(t, path, a)
@@ -143,7 +155,14 @@ func TestTheFleetFollowsTheFile(t *testing.T) {
 	replace(t, path, a+"\n"+b)
 	r.awaitStates(both)
 	release()
-	time.Sleep(100 * time.Millisecond)
+	// A drain that starts later runs its course, as the first would have by then.
+	release = r.occupy(a)
+	replace(t, path, b)
+	r.awaitStates(states{a: health.Draining, b: health.Ready})
+	release()
+	r.awaitStates(states{b: health.Ready})
+	replace(t, path, a+"\n"+b)
+	r.awaitStates(both)
 	if r.fleet.Worker(b) != before || testutil.ToFloat64(r.Metrics()) != 0 {
 		t.Error("the worker that returned was removed, or the file still counts as failing")
 	}
@@ -255,19 +274,19 @@ func TestTheFleetFollowsAName(t *testing.T) {
 		t.Skip("loopback has one address here")
 	}
 	probe.Close()
-	a := startMock(t, mock.Config{APIKey: "key"})
-	_, port, _ := net.SplitHostPort(a)
+	port := testenv.Port(t)
+	a := startMock(t, mock.Config{APIKey: "key", Listen: "127.0.0.1:" + port})
 	b := startMock(t, mock.Config{APIKey: "key", Listen: "127.0.0.2:" + port})
 	zone, resolver := startZone(t)
 	path := write(t, filepath.Join(t.TempDir(), "workers"), "dns+engines.test.:"+port+",api-key=key")
 	r := start(t, Config{File: path, Resolver: resolver})
-	r.awaitFailure("no such host", states{})
+	r.awaitFailure(&r.lookups, "no such host", states{})
 
 	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2", "127.0.0.1")
 	both := states{a: health.Ready, b: health.Ready}
 	r.awaitStates(both)
 	zone.set(dnsmessage.RCodeServerFailure)
-	r.awaitFailure("server misbehaving", both)
+	r.awaitFailure(&r.lookups, "server misbehaving", both)
 	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2")
 	r.awaitStates(states{b: health.Ready})
 	replace(t, path, "# nobody")

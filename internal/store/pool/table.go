@@ -65,7 +65,8 @@ func (p *Pool[K, V]) insert(now time.Duration, key K, parent ID, size uint32) ID
 	above, b := &p.blocks[parent], &p.blocks[id]
 	*b = block[K, V]{key: key, used: p.tick(now), parent: parent, size: size}
 	// A block goes behind its eldest sibling, which alone may be missing from the table.
-	if b.prev = above.child; b.prev == None {
+	b.prev = above.child
+	if b.prev == None {
 		above.child = id
 	} else {
 		b.next, p.blocks[b.prev].next = p.blocks[b.prev].next, id
@@ -84,6 +85,11 @@ func (p *Pool[K, V]) insert(now time.Duration, key K, parent ID, size uint32) ID
 
 // unlink takes a block with no children out of the table and the tree.
 func (p *Pool[K, V]) unlink(id ID) {
+	for _, c := range p.cursors {
+		if c.next == id {
+			c.Next()
+		}
+	}
 	b := &p.blocks[id]
 	if b.listed {
 		link := p.bucket(b.key)
