@@ -41,21 +41,26 @@ func (c *accessFlags) apply(_ context.Context, config *server.Config) (err error
 		return fmt.Errorf("--max-connections must be from 1 to %d", maxConnections)
 	}
 	config.Proxy.MaxBody, config.Proxy.MaxBodyMemory, config.MaxConnections = int64(c.MaxBody), int64(c.MaxBodyMemory), c.MaxConnections
-	if config.EngineKey, err = c.engineKey(); err != nil {
+	config.EngineKey, err = c.engineKey()
+	if err != nil {
 		return err
 	}
-	if config.Fleet.EngineTLS, err = c.EngineTLS.load(); err != nil {
+	config.Fleet.EngineTLS, err = c.EngineTLS.load()
+	if err != nil {
 		return err
 	}
 	config.Files = c.EngineTLS.files
-	if config.TLS, err = config.Files.Certificate("--tls-", c.TLSCert, c.TLSKey); err != nil {
+	config.TLS, err = config.Files.Certificate("--tls-", c.TLSCert, c.TLSKey)
+	if err != nil {
 		return err
 	}
-	if config.AdminAccess, err = c.Admin.load(config.Files); err != nil {
+	config.AdminAccess, err = c.Admin.load(config.Files)
+	if err != nil {
 		return err
 	}
 	if c.TenantSecretFile != "" {
-		if config.Proxy.TenantSecret, err = access.ReadSecret(c.TenantSecretFile); err != nil {
+		config.Proxy.TenantSecret, err = access.ReadSecret(c.TenantSecretFile)
+		if err != nil {
 			return fmt.Errorf("--tenant-secret-file: %w", err)
 		}
 	}
@@ -146,7 +151,8 @@ func (c *engineTLSFlags) load() (*tls.Config, error) {
 	if config == nil {
 		config = new(tls.Config)
 	}
-	if config.RootCAs, err = access.ReadCAs(c.CA); err != nil {
+	config.RootCAs, err = access.ReadCAs(c.CA)
+	if err != nil {
 		return nil, fmt.Errorf("--engine-ca: %w", err)
 	}
 	return config, nil

@@ -20,7 +20,7 @@ func flagVariables() kong.Vars {
 		return strings.NewReplacer(".0 ", "", " ", "").Replace(humanize.IBytes(uint64(bytes)))
 	}
 	return kong.Vars{
-		"policies": strings.Join(route.Policies(), ","),
+		"policies": strings.Join(route.Policies(), ", "),
 
 		"listen":              d.Listen,
 		"admin":               d.Admin,

@@ -64,7 +64,8 @@ func (c *demoCommand) Run(ctx context.Context) error {
 	requests := demoWorkload()
 	security := server.Security{Files: new(access.Files)}
 	var err error
-	if security.AdminAccess, err = c.Access.load(security.Files); err != nil {
+	security.AdminAccess, err = c.Access.load(security.Files)
+	if err != nil {
 		return err
 	}
 	// The fleet that stays is started first, so that a port in use is reported at once.
@@ -147,7 +148,8 @@ func startDemo(ctx context.Context, policy string, at Addresses, security server
 		}
 		config.Workers = append(config.Workers, spec)
 	}
-	if d.router, err = server.Start(config); err != nil {
+	d.router, err = server.Start(config)
+	if err != nil {
 		return nil, err
 	}
 	deadline := time.Now().Add(10 * time.Second)

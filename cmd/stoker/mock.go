@@ -32,7 +32,7 @@ type mockCommand struct {
 	Events        bool          `default:"true" negatable:"" help:"Publish KV events over ZMQ."`
 	Replay        bool          `default:"true" negatable:"" help:"Offer a replay socket for missed events."`
 	EventsPort    int           `placeholder:"PORT" help:"First of the consecutive ports for events, one for each rank. The default is free ports."`
-	ReplayPort    int           `placeholder:"PORT" help:"The same for replay."`
+	ReplayPort    int           `placeholder:"PORT" help:"First of the consecutive ports for replay, one for each rank. The default is free ports."`
 	EventLag      time.Duration `help:"Delay every event by this long."`
 	PrefixCaching bool          `default:"true" negatable:"" help:"Reuse the blocks of earlier prompts."`
 	SilentRank    []int         `placeholder:"RANK" help:"Rank that publishes nothing on its event socket (repeatable)."`

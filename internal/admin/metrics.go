@@ -44,7 +44,7 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 }
 
 func collectIndex(out emitter, s index.Stats) {
-	out.emit("index_blocks", "Blocks in the index, counted once for each rank that holds them.", float64(s.Blocks))
+	out.emit("index_blocks", "Blocks in the index of events or the predicted one, counted once for each rank that holds them.", float64(s.Blocks))
 	out.emit("index_orphan_blocks", "Blocks that wait for an ancestor that no event has named.", float64(s.Orphans))
 	out.emit("index_bytes", "Memory that the index uses.", float64(s.Bytes))
 	out.each("index_changes_total", "Blocks stored, removed, unknown at removal or dropped at the cap, and invalid events.", "kind", map[string]uint64{
@@ -57,7 +57,7 @@ func collectWorker(out emitter, s fleet.Status) {
 	out.emit("worker_events", "1 when events feed the worker's index, 0 when it is routed by prediction.", one(s.Events))
 	out.emit("worker_in_flight_requests", "Requests that this router has on the worker.", float64(s.InFlight))
 	out.emit("worker_mirrored_requests", "Requests that other routers have on the worker.", float64(s.Mirrored))
-	out.emit("worker_foreign_requests", "Further requests that the engine reports.", float64(s.Foreign))
+	out.emit("worker_foreign_requests", "Requests that the engine reports beyond those of any known router.", float64(s.Foreign))
 	out.emit("worker_ejections_total", "Times that the worker was ejected for failing requests.", float64(s.Ejections))
 	out.emit("worker_silent_ranks", "Ranks that serve requests and publish no events.", float64(len(s.SilentRanks)))
 	out.emit("worker_mismatched_ranks", "Ranks whose events never match the prompts sent to them.", float64(len(s.MismatchedRanks)))
@@ -65,7 +65,7 @@ func collectWorker(out emitter, s fleet.Status) {
 	out.emit("worker_decode_tokens_per_second", "Learned decode speed of one request.", s.DecodeTokensPerSecond)
 	if s.Events {
 		tokens := func(blocks int) uint64 { return uint64(max(blocks, 0) * s.BlockSize) }
-		out.each("worker_cached_tokens", "Tokens that events place on the worker, by the fastest tier that holds them.", "tier", map[string]uint64{
+		out.each("worker_cached_tokens", "Tokens that events place on the worker, by the fastest tier that holds them: device, host or disk.", "tier", map[string]uint64{
 			"device": tokens(s.IndexedBlocks - s.HostBlocks - s.DiskBlocks), "host": tokens(s.HostBlocks), "disk": tokens(s.DiskBlocks),
 		})
 	}
@@ -74,10 +74,10 @@ func collectWorker(out emitter, s fleet.Status) {
 		stream.emit("event_stream_connected", "1 when the event socket is connected.", one(e.Connected))
 		stream.emit("event_blocks_total", "Blocks that events stored or removed.", float64(e.Blocks))
 		stream.emit("event_ignored_total", "Events of other cache groups, partial blocks or unknown kinds.", float64(e.Ignored))
-		stream.each("event_batches_total", "Batches of events.", "result", map[string]uint64{
+		stream.each("event_batches_total", "Batches of KV events: applied, undecodable or duplicate.", "result", map[string]uint64{
 			"applied": e.Batches, "undecodable": e.Undecodable, "duplicate": e.Duplicates,
 		})
-		stream.each("event_incidents_total", "Gaps in the stream, replays that filled them, losses for good, and engine restarts.", "kind", map[string]uint64{
+		stream.each("event_incidents_total", "Faults of the event stream: gap, replay (a gap filled), loss (for good) or restart (of the engine).", "kind", map[string]uint64{
 			"gap": e.Gaps, "replay": e.Replays, "loss": e.Losses, "restart": e.Restarts,
 		})
 	}
@@ -86,17 +86,17 @@ func collectWorker(out emitter, s fleet.Status) {
 func (c collector) collectPrompts(out emitter) {
 	for model, s := range c.fleet.Catalog.HasherStats() {
 		out := out.with("model", model)
-		out.each("prompts_total", "Prompts hashed from local tokens, the engine's tokens, or their bytes.", "method", map[string]uint64{
+		out.each("prompts_total", "Prompts by how they were hashed: local, engine or bytes. Any but local means that the tokenizer is missing or disagrees with the engine.", "method", map[string]uint64{
 			"local": s.Local, "engine": s.Engine, "bytes": s.Bytes,
 		})
 		out.emit("tokenizer_checks_total", "Comparisons of local tokens with the engine's.", float64(s.Checks))
-		out.each("tokenizer_faults_total", "Comparisons that differed, templates that failed, and failed calls to the engine.", "kind", map[string]uint64{
+		out.each("tokenizer_faults_total", "Tokenizer faults: mismatch with the engine's tokens, failed template, or failed call to the engine.", "kind", map[string]uint64{
 			"mismatch": s.Mismatches, "template": s.TemplateFailures, "engine": s.EngineFailures,
 		})
 	}
 	cache := c.fleet.Catalog.CacheStats()
 	out.emit("prompt_cache_bytes", "Memory that remembers the hashes of recent prompts.", float64(cache.Bytes))
-	out.emit("prompt_cache_skipped_tokens_total", "Tokens that did not have to be made again.", float64(cache.SkippedTokens))
+	out.emit("prompt_cache_skipped_tokens_total", "Tokens that the prompt cache saved from being tokenized again.", float64(cache.SkippedTokens))
 }
 
 // An emitter sends metrics with a set of labels.

@@ -1,18 +1,16 @@
 package agent
 
 import (
-	"encoding/json/v2"
 	"errors"
 	"fmt"
-	"io"
 	"mime"
 	"net/http"
-	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/util/httpjson"
 )
 
 // maxPush bounds a body. The tokens of a prompt of two million fit.
@@ -25,7 +23,7 @@ func (a *Agent) routes() http.Handler {
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /health", a.serveHealth)
 	mux.HandleFunc("GET /load", func(w http.ResponseWriter, _ *http.Request) {
-		writeJSON(w, http.StatusOK, map[string]any{"loads": a.loads()})
+		httpjson.Write(w, http.StatusOK, map[string]any{"loads": append([]gauge.Load{}, a.loads()...)})
 	})
 	mux.Handle("POST /events", takeJSON(a.pushEvents))
 	mux.Handle("POST /load", takeJSON(a.pushLoad))
@@ -37,9 +35,9 @@ func (a *Agent) serveHealth(w http.ResponseWriter, _ *http.Request) {
 	a.publisher.Read(func(*Reporter) { serving = a.registered() && a.health.Fault == gauge.NoFault })
 	switch {
 	case !serving:
-		writeError(w, http.StatusServiceUnavailable, errors.New("the engine is not ready, or is draining"))
+		httpjson.Error(w, http.StatusServiceUnavailable, errors.New("the engine is not ready, or is draining"))
 	case !a.bus.Connected():
-		writeError(w, http.StatusServiceUnavailable, errors.New("the bus is unreachable"))
+		httpjson.Error(w, http.StatusServiceUnavailable, errors.New("the bus is unreachable"))
 	}
 }
 
@@ -98,31 +96,17 @@ func takeJSON(take func(body []byte) error) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		// A web page cannot send this type to another origin unasked.
 		if kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind != "application/json" {
-			writeError(w, http.StatusUnsupportedMediaType, errors.New("the Content-Type must be application/json"))
+			httpjson.Error(w, http.StatusUnsupportedMediaType, errors.New("the Content-Type must be application/json"))
 			return
 		}
-		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxPush))
-		if _, tooBig := errors.AsType[*http.MaxBytesError](err); tooBig {
-			writeError(w, http.StatusRequestEntityTooLarge, fmt.Errorf("the body is over the limit of %d bytes", maxPush))
-			return
-		}
+		body, status, err := httpjson.ReadBody(r, maxPush)
 		if err == nil {
-			err = take(body)
+			status, err = http.StatusBadRequest, take(body)
 		}
 		if err != nil {
-			writeError(w, http.StatusBadRequest, err)
+			httpjson.Error(w, status, fmt.Errorf("%.400s", err.Error())) // It may quote the body.
 			return
 		}
 		w.WriteHeader(http.StatusNoContent)
 	}
-}
-
-func writeError(w http.ResponseWriter, status int, err error) {
-	writeJSON(w, status, map[string]any{"error": map[string]string{"message": strings.ToValidUTF8(fmt.Sprintf("%.400v", err), "")}})
-}
-
-func writeJSON(w http.ResponseWriter, status int, value any) {
-	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(status)
-	_ = json.MarshalWrite(w, value) // It fails only if the client has gone.
 }

@@ -83,7 +83,8 @@ func (l *ledger) store(e *kv.Event, out *merger) {
 		}
 		if b.parent == nil {
 			b.contents, b.parent, b.older = e.Hashes[i], parent, parent.child
-			if parent.child = b; b.older != nil {
+			parent.child = b
+			if b.older != nil {
 				b.older.newer = b
 			}
 		}
@@ -164,7 +165,8 @@ func (l *ledger) clear(tier kv.Tier, out *merger) {
 	out.add(wire.Clear, tier, &l.root)
 	for _, b := range l.blocks {
 		if b.copies[tier] > 0 {
-			if b.copies[tier] = 0; b.number != 0 {
+			b.copies[tier] = 0
+			if b.number != 0 {
 				l.digest -= b.digest(tier)
 			}
 			l.prune(b)

@@ -26,7 +26,8 @@ func (m *merger) add(op wire.Op, tier kv.Tier, b *block) {
 			e.Parent = b.parent.number
 		}
 	}
-	if e.Last = b.number; op == wire.Store {
+	e.Last = b.number
+	if op == wire.Store {
 		e.Hashes = append(e.Hashes, b.contents)
 	}
 }

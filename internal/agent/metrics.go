@@ -10,7 +10,7 @@ var (
 	blocksDesc  = prometheus.NewDesc("stoker_agent_blocks", "Blocks in the local index.", nil, nil)
 	droppedDesc = prometheus.NewDesc("stoker_agent_dropped_blocks_total", "Blocks that did not fit the local index.", nil, nil)
 	eventsDesc  = prometheus.NewDesc("stoker_agent_events_total", "Events given to the bus, or skipped because the queue was full.", []string{"result"}, nil)
-	queriesDesc = prometheus.NewDesc("stoker_agent_queries_total", "Routers' queries, by their answer.", []string{"answer"}, nil)
+	queriesDesc = prometheus.NewDesc("stoker_agent_queries_total", "Routers' queries, by answer: worker, events, snapshot, too new, invalid range or refused.", []string{"answer"}, nil)
 )
 
 type collector struct{ *Agent }

@@ -94,7 +94,8 @@ func (p *push) add(e pushedEvent, repeats bool) error {
 			return fmt.Errorf("%d tokens do not fill %d blocks of the same size as the others", len(e.TokenIDs), len(e.BlockHashes))
 		}
 		hasher := kv.Hasher{BlockSize: size, Adapter: e.Adapter}
-		if event.HasParent = e.Parent != nil; event.HasParent {
+		event.HasParent = e.Parent != nil
+		if event.HasParent {
 			event.Parent = kv.EngineHash(*e.Parent)
 		} else {
 			hasher.Salt = e.Salt

@@ -257,7 +257,8 @@ func (r *Reporter) answer(query wire.Query, reply *wire.Reply) (bodies batches) 
 		return refuse("the worker has %d ranks", r.registration.Ranks)
 	}
 	k := r.ranks[query.Rank]
-	switch reply.Position = k.position(); {
+	reply.Position = k.position()
+	switch {
 	case query.Last != 0 && query.Last < query.First:
 		reply.Answer = wire.InvalidRange
 	case query.First > k.log.last:

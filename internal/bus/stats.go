@@ -34,8 +34,8 @@ func (b *Bus) Stats() Stats {
 var (
 	connectedDesc  = prometheus.NewDesc("stoker_bus_connected", "Whether the connection to the bus is up.", nil, nil)
 	reconnectsDesc = prometheus.NewDesc("stoker_bus_reconnects_total", "Times that the connection to the bus was made again.", nil, nil)
-	bytesDesc      = prometheus.NewDesc("stoker_bus_bytes_total", "Bytes of messages on the bus.", []string{"direction"}, nil)
-	droppedDesc    = prometheus.NewDesc("stoker_bus_dropped_total", "Messages dropped, by cause. An overflow is a run of messages.", []string{"cause"}, nil)
+	bytesDesc      = prometheus.NewDesc("stoker_bus_bytes_total", "Bytes sent or received on the bus.", []string{"direction"}, nil)
+	droppedDesc    = prometheus.NewDesc("stoker_bus_dropped_total", "Bus messages dropped: malformed, oversized, foreign, newer, unsent, or overflow (a run of messages).", []string{"cause"}, nil)
 )
 
 // Describe makes a Bus a prometheus.Collector.

@@ -117,8 +117,8 @@ func (d *Dispatcher) submit(now time.Time, req *route.Request, ready func(*route
 // client gets the engine's own refusal.
 func (d *Dispatcher) fallBack(now time.Time, req *route.Request, err error) (reservation *route.Reservation, _ error) {
 	if errors.Is(err, route.ErrTooLong) {
-		light := route.Request{Model: req.Model, Light: true, Pin: req.Pin, PinRank: req.PinRank}
-		if light.Pin == "" {
+		light := route.Request{Model: req.Model, Light: true, Pin: req.Pin, PinRank: req.PinRank, Only: req.Only}
+		if light.Pin == "" && len(light.Only) == 0 {
 			light.Pin = d.config.Catalog.Roomiest(req.Model)
 		}
 		reservation, err = d.config.Router.Reserve(now, &light)

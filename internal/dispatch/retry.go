@@ -90,10 +90,10 @@ func (c *Call) Retry() bool {
 	return c.fruitless <= limits.MaxRetries
 }
 
-// Continue is Retry for a stream that has begun. The sequel keeps the first request's priority and tenant.
+// Continue is Retry for a stream that has begun. The sequel keeps the first request's priority, tenant and list of workers.
 func (c *Call) Continue(sequel Sequel) bool {
 	next, first := sequel.Request, c.request
-	next.Priority, next.Tenant = first.Priority, first.Tenant
+	next.Priority, next.Tenant, next.Only = first.Priority, first.Tenant, first.Only
 	c.next = sequel
 	return c.Retry()
 }

@@ -28,13 +28,15 @@ type cursor struct {
 }
 
 func (c *cursor) advance(rest []byte, err error) {
-	if c.data = rest; err != nil {
+	c.data = rest
+	if err != nil {
 		c.fail(err)
 	}
 }
 
 func (c *cursor) fail(err error) {
-	if c.data = nil; c.err == nil {
+	c.data = nil
+	if c.err == nil {
 		c.err = err
 	}
 }

@@ -86,12 +86,14 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 			BlockSize: info.BlockSize, Eagle: info.Eagle,
 		}
 		var err error
-		if source.Events, source.Mode, err = place.events(c.spec.Events, rank, described); err != nil {
+		source.Events, source.Mode, err = place.events(c.spec.Events, rank, described)
+		if err != nil {
 			info.warnf("the events of rank %d cannot be read: %v", rank, err)
 			info.Feed.Unreachable, info.Feed.Cause = append(info.Feed.Unreachable, uint32(rank)), err.Error()
 			continue
 		}
-		if source.Replay, err = place.replay(c.spec.Replay, rank, described); err != nil {
+		source.Replay, err = place.replay(c.spec.Replay, rank, described)
+		if err != nil {
 			info.warnf("lost events cannot be recovered: %v", err)
 		}
 		info.Feed.NoReplay = info.Feed.NoReplay || source.Replay.IsZero()

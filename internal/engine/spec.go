@@ -182,29 +182,34 @@ func (s *Spec) override(key, value string) (err error) {
 		}
 	case "events":
 		address, bind := strings.CutPrefix(value, bindPrefix)
-		if s.Events, err = parseSocket(address); bind && s.Events != Off {
+		s.Events, err = parseSocket(address)
+		if bind && s.Events != Off {
 			s.Events = bindPrefix + s.Events
 		}
 	case "replay":
 		s.Replay, err = parseSocket(value)
 	case "advertise":
 		var user *url.Userinfo
-		if s.Advertise, user, err = parseURL(value); user != nil {
+		s.Advertise, user, err = parseURL(value)
+		if user != nil {
 			err = errors.New("an advertised URL cannot hold credentials")
 		}
 	case "store":
 		s.Store = value
 	case "block-size":
-		if s.BlockSize, err = strconv.Atoi(value); err != nil || s.BlockSize < 1 || s.BlockSize > MaxBlockSize {
+		s.BlockSize, err = strconv.Atoi(value)
+		if err != nil || s.BlockSize < 1 || s.BlockSize > MaxBlockSize {
 			err = fmt.Errorf("want a number of tokens from 1 to %d", MaxBlockSize)
 		}
 	case "cache-tokens":
 		tokens, bad := humanize.ParseBytes(value)
-		if s.CacheTokens = int(tokens); bad != nil || tokens < 1 || tokens > math.MaxInt32 || strings.ContainsAny(value, "bB") {
+		s.CacheTokens = int(tokens)
+		if bad != nil || tokens < 1 || tokens > math.MaxInt32 || strings.ContainsAny(value, "bB") {
 			err = errors.New("want a number of tokens, such as 500000 or 2M")
 		}
 	case "duplicates":
-		if s.Repeats = value == "set"; !s.Repeats && value != "count" {
+		s.Repeats = value == "set"
+		if !s.Repeats && value != "count" {
 			err = errors.New("want count or set")
 		}
 	case "api-key":

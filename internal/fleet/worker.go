@@ -56,7 +56,8 @@ func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
 		fleet: f, client: engine.NewClient(spec, f.client), log: f.log.With("worker", spec.ID),
 		changed: make(chan struct{}, 1), gone: make(chan struct{}), stopStandIn: func() {},
 	}
-	if w.route, err = f.Router.Add(route.WorkerConfig{ID: spec.ID, Owner: w}); err != nil {
+	w.route, err = f.Router.Add(route.WorkerConfig{ID: spec.ID, Owner: w})
+	if err != nil {
 		return nil, err
 	}
 	w.described.Store(new(monitor.Description))

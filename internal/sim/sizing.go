@@ -87,7 +87,8 @@ func search(level, lowest, highest int, goal float64, stride func(level, directi
 			return Sizing{}, err
 		}
 		tried = append(tried, s.Run)
-		if s.Found = s.Run.Goodput >= goal; s.Found {
+		s.Found = s.Run.Goodput >= goal
+		if s.Found {
 			good, best = level, s
 			best.AtLimit = level == highest
 		} else if bad = level; !best.Found {

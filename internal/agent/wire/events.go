@@ -91,7 +91,8 @@ func (d *Decoder) Decode(data []byte) error {
 			return errBadEvent
 		}
 		n := int(max(span, -span)) + 1
-		if d.Blocks += n; d.Blocks > limit {
+		d.Blocks += n
+		if d.Blocks > limit {
 			return errors.New("a message has too many blocks")
 		}
 		switch op {

@@ -43,7 +43,8 @@ func (p *Pool) dial(ctx context.Context) (*conn, error) {
 		return nil, dialError(err)
 	}
 	c := &conn{Conn: leanconn.Wrap(tcp)}
-	if c.socket, err = tcp.(*net.TCPConn).SyscallConn(); err == nil && p.tls != nil {
+	c.socket, err = tcp.(*net.TCPConn).SyscallConn()
+	if err == nil && p.tls != nil {
 		secure := tls.Client(c.Conn, p.tls)
 		c.Conn, err = secure, secure.HandshakeContext(ctx)
 	}

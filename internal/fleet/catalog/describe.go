@@ -22,7 +22,7 @@ var ErrNoModel = errors.New(`the request needs a string in "model"`)
 func (c *Catalog) Describe(ctx context.Context, parsed *prompt.Request) (*route.Request, error) {
 	s := c.current.Load()
 	req := &route.Request{
-		Model: parsed.Model, MaxTokens: parsed.MaxTokens, Stream: parsed.Stream,
+		Model: parsed.Model, MaxTokens: parsed.MaxTokens, Choices: parsed.Choices, Stream: parsed.Stream,
 		Light: parsed.API == prompt.Other || parsed.API == prompt.Embeddings,
 	}
 	if req.Model == "" && len(s.hashers) == 1 {

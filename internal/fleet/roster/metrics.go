@@ -4,12 +4,12 @@ import "github.com/prometheus/client_golang/prometheus"
 
 var (
 	workersDesc    = prometheus.NewDesc("stoker_roster_workers", "Workers that agents have registered.", nil, nil)
-	tombstonesDesc = prometheus.NewDesc("stoker_roster_tombstones", "Instances that left lately.", nil, nil)
+	tombstonesDesc = prometheus.NewDesc("stoker_roster_tombstones", "Agent instances that left lately, whose late reports are ignored.", nil, nil)
 	recoveringDesc = prometheus.NewDesc("stoker_roster_recovering_ranks", "Ranks whose index awaits an agent's reply.", nil, nil)
 	blocksDesc     = prometheus.NewDesc("stoker_roster_blocks_total", "Blocks that agents' live events stored or removed.", nil, nil)
 	membersDesc    = prometheus.NewDesc("stoker_roster_changes_total", "Instances that joined, left, or let their lease expire.", []string{"kind"}, nil)
-	incidentsDesc  = prometheus.NewDesc("stoker_roster_incidents_total", "Gaps in event ids, digests that differed, repeated batches, and late reports of instances that left.", []string{"kind"}, nil)
-	queriesDesc    = prometheus.NewDesc("stoker_roster_queries_total", "Queries to agents, by how they ended.", []string{"result"}, nil)
+	incidentsDesc  = prometheus.NewDesc("stoker_roster_incidents_total", "Faults in agents' reports: gap, divergence of digests, repeat, or late.", []string{"kind"}, nil)
+	queriesDesc    = prometheus.NewDesc("stoker_roster_queries_total", "Queries to agents, by result: snapshot, events, failed or cancelled.", []string{"result"}, nil)
 )
 
 // Describe makes a Service a prometheus.Collector.

@@ -35,8 +35,8 @@ func New(registry prometheus.Registerer) *Requests {
 		return vec
 	}
 	return &Requests{
-		retries: counters("stoker_retries_total", "Requests sent on to another worker, by how the one before failed.", "reason", dispatch.RetryReasons...),
-		migrations: counters("stoker_migrations_total", "Streams whose worker failed: continued on another, or ended with an error event.",
+		retries: counters("stoker_retries_total", "Requests sent to another worker because the last was unreachable, broken or stalled, or gave an error.", "reason", dispatch.RetryReasons...),
+		migrations: counters("stoker_migrations_total", "Streams whose worker failed: continued on another, or failed.",
 			"result", "continued", "failed"),
 		retriesRefused: auto.NewCounter(prometheus.CounterOpts{Name: "stoker_retries_refused_total", Help: "Retries that --retry-budget did not allow."}),
 		requests: auto.NewCounterVec(prometheus.CounterOpts{

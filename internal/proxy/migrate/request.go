@@ -150,7 +150,8 @@ func (s *Stream) extend(o Origin, text, reasoning string) (*prompt.Request, erro
 			m.given, m.mending = whole, whole != text
 		}
 	}
-	if m.given, err = v.surviving(m.given); err != nil {
+	m.given, err = v.surviving(m.given)
+	if err != nil {
 		return nil, err
 	}
 	m.overlap = text[len(m.given):]

@@ -60,7 +60,8 @@ func (v *verifier) check(text string) (*prompt.Request, error) {
 	if err != nil {
 		return nil, err
 	}
-	if v.growth = max(len(after)-len(v.before), 0); !v.chat || text == "" {
+	v.growth = max(len(after)-len(v.before), 0)
+	if !v.chat || text == "" {
 		return r, nil
 	}
 	kept := v.before

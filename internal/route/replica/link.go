@@ -76,8 +76,8 @@ func (l *Link) Close() {
 var (
 	peersDesc    = prometheus.NewDesc("stoker_replica_peers", "Other routers that this one hears.", nil, nil)
 	requestsDesc = prometheus.NewDesc("stoker_replica_requests", "Other routers' requests that this one counts now.", nil, nil)
-	guessesDesc  = prometheus.NewDesc("stoker_replica_guesses_total", "Other routers' choices, by whether this one had worked out the same.", []string{"result"}, nil)
-	faultsDesc   = prometheus.NewDesc("stoker_replica_faults_total", "What went wrong in sharing with other routers, by kind.", []string{"kind"}, nil)
+	guessesDesc  = prometheus.NewDesc("stoker_replica_guesses_total", "Other routers' choices that this one had worked out (same) or had not (corrected).", []string{"result"}, nil)
+	faultsDesc   = prometheus.NewDesc("stoker_replica_faults_total", "Faults in sharing with other routers: lost or stale messages; late, expired or unplaced requests; unsent notes.", []string{"kind"}, nil)
 )
 
 // Describe makes a Link a prometheus.Collector.

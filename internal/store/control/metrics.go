@@ -24,7 +24,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 			continue
 		}
 		for state, n := range map[string]int{"active": s.ActiveBlocks, "inactive": s.InactiveBlocks, "empty": s.EmptyBlocks} {
-			emit(gauge, "blocks", "Blocks in each state.", int64(n), prometheus.Labels{"tier": tier.String(), "state": state})
+			emit(gauge, "blocks", "Blocks by state: active (in use), inactive (cached and evictable) or empty.", int64(n), prometheus.Labels{"tier": tier.String(), "state": state})
 		}
 		labels := prometheus.Labels{"tier": tier.String()}
 		emit(gauge, "used_bytes", "Space that blocks take.", s.UsedBytes, labels)
@@ -42,6 +42,6 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	emit(counter, "damaged_blocks_total", "Reads from disk that failed or had a wrong checksum.", s.Damaged, nil)
 	emit(counter, "disk_written_bytes_total", "Bytes of blocks written to disk.", s.WrittenBytes, nil)
 	for reason, n := range map[string]int64{"budget": s.OverBudget, "queue_full": s.QueueFull, "write_error": s.WriteErrors} {
-		emit(counter, "offload_skipped_blocks_total", "Blocks that were not written to disk.", n, prometheus.Labels{"reason": reason})
+		emit(counter, "offload_skipped_blocks_total", "Blocks not written to disk: budget, queue_full or write_error.", n, prometheus.Labels{"reason": reason})
 	}
 }
