@@ -1,0 +1,251 @@
+package health
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"testing"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+// A rig is a board over a real router, with workers that are ready. Most tests trouble the first.
+type rig struct {
+	t       *testing.T
+	now     time.Time
+	board   *Board
+	router  *route.Router
+	w       *Worker
+	workers []*Worker
+}
+
+func newRig(t *testing.T, workers int) *rig {
+	router, err := route.New(route.Config{Policy: "round-robin"})
+	if err != nil {
+		t.Fatal(err)
+	}
+	r := &rig{t: t, now: time.Unix(1000, 0), router: router, board: &Board{Interval: time.Second, FrozenTimeout: time.Minute}}
+	for range workers {
+		r.add().Admit(r.now)
+	}
+	return r
+}
+
+func (r *rig) add() *Worker {
+	added, err := r.router.Add(route.WorkerConfig{ID: fmt.Sprint(len(r.workers)), Models: []string{"m"}})
+	if err != nil {
+		r.t.Fatal(err)
+	}
+	w := r.board.Add(added, slog.New(slog.DiscardHandler))
+	w.SetModels([]string{"m"})
+	r.workers = append(r.workers, w)
+	r.w = r.workers[0]
+	return w
+}
+
+// pass lets time go by, with a tick only when the first worker asks for one. It returns the duties and their times.
+func (r *rig) pass(d time.Duration) map[Duty][]time.Duration {
+	duties, start := map[Duty][]time.Duration{}, r.now
+	for {
+		duty, next := r.w.Tick(r.now)
+		duties[duty] = append(duties[duty], r.now.Sub(start))
+		if next.IsZero() || next.After(start.Add(d)) {
+			r.now = start.Add(d)
+			return duties
+		}
+		r.now = next
+	}
+}
+
+// share returns how many of 100 requests go to the first worker.
+func (r *rig) share() (n int) {
+	for range 100 {
+		if res, err := r.router.Reserve(r.now, &route.Request{Model: "m", Light: true}); err == nil {
+			if res.Release(r.now, route.Outcome{}); res.Worker.ID() == "0" {
+				n++
+			}
+		}
+	}
+	return n
+}
+
+func (r *rig) want(state State, share int) {
+	r.t.Helper()
+	if got := r.share(); r.w.State() != state || got != share {
+		r.t.Errorf("the worker is %s with %d%% of requests, want %s with %d%%", r.w.State(), got, state, share)
+	}
+}
+
+func (r *rig) occupy() *route.Reservation {
+	res, err := r.router.Reserve(r.now, &route.Request{Model: "m", Pin: "0"})
+	if err != nil {
+		r.t.Fatal(err)
+	}
+	return res
+}
+
+func (r *rig) failUntilEjected() (failures int) {
+	for ; r.w.State() == Ready && failures < 100; failures++ {
+		r.w.Failed(r.now, errors.New("it broke"))
+	}
+	return failures
+}
+
+func TestAWorkerGetsNothingUntilItIsAdmitted(t *testing.T) {
+	r := newRig(t, 0)
+	r.add().Report(r.now, gauge.Health{Fault: gauge.Unhealthy, Problem: "loading"})
+	r.want(Starting, 0)
+	if problem := r.w.Status(r.now).Problem; problem != "loading" {
+		t.Errorf("its problem is %q", problem)
+	}
+	r.w.Report(r.now, gauge.Health{})
+	r.add().Admit(r.now)
+	r.want(Starting, 0)
+	r.w.Admit(r.now)
+	r.want(Ready, 50) // It is new, and not back, so it has no slow start.
+}
+
+func TestOnlyAWorkerThatTakesNoConnectionsIsNeverTried(t *testing.T) {
+	for fault, alone := range map[gauge.Fault]int{gauge.Unhealthy: 100, gauge.Unresponsive: 100, "of a later release": 100, gauge.Closed: 0} {
+		r := newRig(t, 2)
+		r.w.Report(r.now, gauge.Health{Fault: fault})
+		r.want(Down, 0)
+		r.workers[1].Remove()
+		if r.want(Down, alone); r.w.Usable() != (alone > 0) {
+			t.Errorf("with the fault %q, usable is %v", fault, r.w.Usable())
+		}
+	}
+}
+
+func TestTheRoutersOwnConnectionOutweighsTheMonitor(t *testing.T) {
+	r := newRig(t, 1)
+	r.w.Dialled(r.now, gauge.Unresponsive, "no route")
+	r.w.Report(r.now, gauge.Health{})
+	r.want(Down, 0)
+	r.w.Dialled(r.now, gauge.NoFault, "")
+	r.want(Ready, 100)
+}
+
+func TestAWorkerThatIsBackStartsSlowly(t *testing.T) {
+	r := newRig(t, 2)
+	r.w.Report(r.now, gauge.Health{Fault: gauge.Closed})
+	r.w.Report(r.now, gauge.Health{})
+	if share := r.share(); share == 0 || share > 10 || !r.w.Status(r.now).Recovering {
+		t.Errorf("it got %d%% at once", share)
+	}
+	r.pass(slowStart * time.Second)
+	r.want(Ready, 50)
+}
+
+func TestClientsThatHearFromAnEngineExcuseItsLateChecks(t *testing.T) {
+	r := newRig(t, 2)
+	r.w.Heard(r.now)
+	r.w.Report(r.now, gauge.Health{Fault: gauge.Unresponsive, Silent: true})
+	r.want(Ready, 50)
+	r.pass(excusesSilence)
+	r.want(Ready, 0)
+	r.w.Heard(r.now)
+	r.pass(time.Second)
+	r.want(Ready, 50)
+	r.pass(excusesTimeouts)
+	r.want(Down, 0)
+
+	r.w.Heard(r.now)
+	r.w.Report(r.now, gauge.Health{Fault: gauge.Unhealthy})
+	r.want(Down, 0) // Its own word is not excused.
+}
+
+func TestEjectionsDoubleAndAreForgiven(t *testing.T) {
+	r := newRig(t, 3)
+	eject := func(failures int, seconds time.Duration) {
+		t.Helper()
+		if got := r.failUntilEjected(); got != failures {
+			t.Errorf("it took %d failures, want %d", got, failures)
+		}
+		r.pass(seconds*time.Second - 1)
+		r.want(Ejected, 0)
+		if r.pass(1); r.w.State() != Ready {
+			t.Errorf("it is %s after %d s", r.w.State(), seconds)
+		}
+	}
+	eject(minFailures, 5)
+	for _, seconds := range []time.Duration{10, 20, 40, 80, 160, 320, 320} {
+		eject(relapse, seconds)
+	}
+	r.pass((cleanSlate + 1) * time.Second)
+	eject(minFailures, 5)
+}
+
+func TestARestartEndsAnEjectionAndMakesTheNextNoLonger(t *testing.T) {
+	for _, reports := range [][]gauge.Health{{{Restarts: 1}}, {{Fault: gauge.Closed}, {}}} {
+		r := newRig(t, 3)
+		r.failUntilEjected()
+		for _, health := range reports {
+			r.w.Report(r.now, health)
+		}
+		if r.w.State() != Ready {
+			t.Errorf("after %+v it is %s", reports, r.w.State())
+		}
+		r.failUntilEjected()
+		if r.pass(5 * time.Second); r.w.Status(r.now).Ejections != 2 || r.w.State() != Ready {
+			t.Errorf("after %+v: %+v", reports, r.w.Status(r.now))
+		}
+	}
+}
+
+func TestAWorkerIsJudgedOnlyBesideItsOwnModel(t *testing.T) {
+	r := newRig(t, 3)
+	r.w.SetModels([]string{"other"})
+	if r.failUntilEjected(); r.w.State() != Ready {
+		t.Errorf("a model's only worker is %s", r.w.State())
+	}
+}
+
+func TestWhenHangingRequestsAreSwept(t *testing.T) {
+	for name, c := range map[string]struct {
+		fault         gauge.Fault
+		workers       int
+		frozenTimeout time.Duration
+		sweeps        int // In two minutes.
+	}{
+		"a closed port, and somewhere to go": {gauge.Closed, 2, time.Minute, 41},
+		"a closed port, and nowhere to go":   {gauge.Closed, 1, time.Minute, 3},
+		"a frozen engine":                    {gauge.Unresponsive, 2, time.Minute, 3},
+		"a frozen engine, with no limit":     {gauge.Unresponsive, 2, 0, 0},
+		"an engine that answers":             {gauge.Unhealthy, 2, time.Minute, 0},
+		"a sound engine":                     {gauge.NoFault, 2, time.Minute, 0},
+	} {
+		r := newRig(t, c.workers)
+		r.board.FrozenTimeout = c.frozenTimeout
+		r.occupy()
+		r.w.Report(r.now, gauge.Health{Fault: c.fault})
+		if got := r.pass(2 * time.Minute)[Sweep]; len(got) != c.sweeps {
+			t.Errorf("%s: swept at %v", name, got)
+		}
+	}
+}
+
+func TestADrain(t *testing.T) {
+	r := newRig(t, 2)
+	res := r.occupy()
+	r.w.Drain(r.now, r.now.Add(time.Second))
+	if !r.w.Resume(r.now) || len(r.pass(time.Minute)[BreakOff]) > 0 {
+		t.Error("a drain outlived its undoing")
+	}
+	r.want(Ready, 50)
+
+	for _, deadline := range []time.Time{r.now.Add(time.Hour), r.now.Add(time.Second), r.now.Add(time.Minute), {}} {
+		r.w.Drain(r.now, deadline)
+	}
+	r.want(Draining, 0)
+	duties := r.pass(2 * time.Second)
+	if breaks := duties[BreakOff]; len(breaks) == 0 || breaks[0] != time.Second+drainTick || len(duties[Leave]) > 0 {
+		t.Errorf("with a request in flight, the duties were %v", duties)
+	}
+	res.Release(r.now, route.Outcome{})
+	if len(r.pass(0)[Leave]) != 1 || r.w.Resume(r.now) || len(r.board.workers) != 1 || r.share() != 0 {
+		t.Error("it did not leave for good")
+	}
+}

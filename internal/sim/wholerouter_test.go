@@ -1,0 +1,183 @@
+package sim
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/dispatch"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
+	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
+)
+
+var (
+	seeds   = flag.Int("seeds", 400, "how many seeds TestWholeRouter tries")
+	oneSeed = flag.Int("seed", -1, "the one seed that TestWholeRouter replays")
+)
+
+const (
+	// Faults fall within faultsFor, and at mendedAt every engine that is left is put right.
+	faultsFor, mendedAt = 30 * time.Second, 60 * time.Second
+	// longestRun is far more than any scenario needs, so a request that is open then is lost.
+	longestRun = time.Hour
+	// longestEjection is how long the health rules may take to forgive.
+	longestEjection = 330 * time.Second
+)
+
+// A scenario is a fleet, its load and its faults, all drawn from one seed. A new
+// kind of fault needs only its Action to be drawn here.
+type scenario struct {
+	config Config
+	trace  workload.Trace
+	// oneFault says that just one worker of several suffers, once, so that no request need fail.
+	oneFault bool
+}
+
+func drawScenario(t *testing.T, seed int) scenario {
+	random := rand.New(rand.NewPCG(uint64(seed), 1))
+	within := func(d time.Duration) time.Duration { return time.Duration(random.Int64N(int64(d))) }
+	oneIn := func(n int) bool { return random.IntN(n) == 0 }
+	c := fleet("predictive", 1+random.IntN(5))
+	if oneIn(3) {
+		c.Policy = route.Policies()[random.IntN(len(route.Policies()))]
+	}
+	c.Seed, c.BlockSize, c.CacheTokens = uint64(seed), 64, []int{8192 << random.IntN(3)}
+	c.Speeds = []float64{0.02 + random.Float64()/4, 0.02 + random.Float64()/4}
+	c.Routers, c.RouterLag, c.NoSharing = 1+random.IntN(3), within(20*time.Millisecond), oneIn(8)
+	c.EventLag, c.NoEvents, c.NoStream, c.ClosedLoop = within(time.Second), oneIn(5), oneIn(4), oneIn(2)
+	c.Startup, c.IdleTimeout = within(10*time.Second), time.Second+within(20*time.Second)
+
+	s := scenario{oneFault: c.Workers > 1 && oneIn(3)}
+	if s.oneFault {
+		kinds := []Action{Drain, Kill, Restart, Freeze, ClosePort, Err}
+		c.Script = []Event{{At: within(faultsFor / 2), Action: kinds[random.IntN(len(kinds))], Grace: within(time.Second)}}
+	} else {
+		c.Shed, c.Roll = oneIn(2), oneIn(5)
+		for range random.IntN(20) {
+			c.Script = append(c.Script, Event{
+				At: within(faultsFor), Action: Action(random.IntN(int(actions))), Worker: random.IntN(c.Workers + 1), Grace: within(2*time.Second) * time.Duration(random.IntN(2)),
+			})
+		}
+	}
+	var err error
+	name, rate := workload.Workloads()[random.IntN(len(workload.Workloads()))], 2+10*random.Float64()
+	if s.trace, err = workload.Generate(name, workload.Params{Requests: 80, Rate: rate, Scale: 0.05, Seed: uint64(seed)}); err != nil {
+		t.Fatal(err)
+	}
+	s.config = c
+	return s
+}
+
+// play runs a scenario, and returns its whole story and what is wrong with it. Seen counts what happened.
+func (sc scenario) play(seen map[string]int) (story string, err error) {
+	s, err := newSimulation(sc.config, sc.trace)
+	if err != nil {
+		return "", err
+	}
+	var log strings.Builder
+	ends := map[string]int{}
+	s.observe = func(r *dispatch.Report) {
+		ends[r.ID]++
+		fmt.Fprintln(&log, r.ID, r.Status, r.Worker, r.Placed.UnixNano(), r.FirstToken.UnixNano(), r.Ended.UnixNano(), r.Retries, r.Migrations)
+		seen[fmt.Sprint("status ", r.Status)]++
+		seen["retries"], seen["migrations"] = seen["retries"]+r.Retries, seen["migrations"]+r.Migrations
+		var n int
+		_, _ = fmt.Sscan(r.ID, &n)
+		switch want := sc.trace[n].OutputTokens; {
+		case r.Served != (r.Status == statusServed):
+			err = fmt.Errorf("request %d has status %d, and served is %v", n, r.Status, r.Served)
+		case r.Served && r.OutputTokens != want:
+			err = fmt.Errorf("request %d got %d tokens of %d", n, r.OutputTokens, want)
+		case !r.Served && sc.oneFault:
+			err = fmt.Errorf("request %d failed with status %d, though other workers were sound", n, r.Status)
+		}
+	}
+	s.at(mendedAt, func() {
+		for number, w := range s.workers {
+			action := Recover
+			if w.closed {
+				action = Restart
+			}
+			s.perform(Event{Action: action, Worker: number})
+		}
+	})
+	for !s.done() && s.now < longestRun && s.advance() {
+		for _, r := range s.routers {
+			for _, v := range r.views {
+				seen[string(v.State())] = 1
+			}
+		}
+	}
+	for n := range sc.trace {
+		if times := ends[fmt.Sprint(n)]; times != 1 {
+			return "", fmt.Errorf("request %d ended %d times", n, times)
+		}
+	}
+	for until := max(s.now, mendedAt) + longestEjection; s.now < until && s.advance(); {
+	}
+	if len(ends) != s.ended {
+		return "", fmt.Errorf("%d requests ended %d times", len(ends), s.ended)
+	}
+	if err == nil {
+		err = s.checkAtRest()
+	}
+	return log.String(), err
+}
+
+// checkAtRest reports anything that is left of requests or of faults.
+func (s *simulation) checkAtRest() error {
+	for i, r := range s.routers {
+		if queued := r.Stats().Queued; queued != 0 {
+			return fmt.Errorf("router %d has %d requests in its queue", i, queued)
+		}
+		for _, v := range r.views {
+			if status := v.route.Status(); status.InFlight != 0 || status.Mirrored != 0 || len(v.attempts) != 0 {
+				return fmt.Errorf("router %d has %d reservations, %d mirrors and %d connections on worker %s", i, status.InFlight, status.Mirrored, len(v.attempts), v.worker.id)
+			}
+			if status := v.Status(s.clock()); !v.left && (status.State != health.Ready || status.Silent || !v.route.Status().Routable) {
+				return fmt.Errorf("router %d has the sound worker %s as %+v", i, v.worker.id, status)
+			}
+		}
+	}
+	for _, w := range s.agenda {
+		if stats := w.engine.Stats(); stats.Running+stats.Waiting != 0 {
+			return fmt.Errorf("engine %s still has requests: %+v", w.id, stats)
+		}
+	}
+	return nil
+}
+
+func TestWholeRouter(t *testing.T) {
+	first, last := 0, *seeds-1
+	if *oneSeed >= 0 {
+		first, last = *oneSeed, *oneSeed
+	}
+	seen := map[string]int{}
+	for seed := first; seed <= last; seed++ {
+		sc := drawScenario(t, seed)
+		story, err := sc.play(seen)
+		if again, _ := sc.play(map[string]int{}); err == nil && again != story {
+			err = fmt.Errorf("two runs differ:\n%s\n%s", story, again)
+		}
+		if err != nil {
+			t.Fatalf("replay with -seed %d: %v\n%+v", seed, err, sc.config)
+		}
+	}
+	for _, what := range slices.Sorted(maps.Keys(seen)) {
+		t.Log(what, seen[what])
+	}
+	if last-first < 100 {
+		return
+	}
+	for _, what := range []string{"retries", "migrations", "down", "ejected", "draining", "status 429", "status 499", "status 502", "status 503"} {
+		if seen[what] == 0 {
+			t.Errorf("no scenario led to %s, so the faults test less than they should", what)
+		}
+	}
+}
