@@ -76,7 +76,3 @@ func New(cfg Config) http.Handler {
 	}))
 	return mux
 }
-
-type handler = httpjson.Handler
-
-var readBody = httpjson.ReadBody

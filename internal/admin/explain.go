@@ -9,6 +9,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/util/httpjson"
 )
 
 // An Explanation is the reply of POST /explain.
@@ -37,7 +38,7 @@ type CachedTokens struct {
 }
 
 func (a admin) explain(r *http.Request) (int, any) {
-	body, status, err := readBody(r, a.MaxBody)
+	body, status, err := httpjson.ReadBody(r, a.MaxBody)
 	if err != nil {
 		return status, err
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/fleet/health"
+	"github.com/stoker-llm/stoker/internal/util/httpjson"
 )
 
 const maxSpecBody = 64 << 10
@@ -41,9 +42,9 @@ type Worker struct {
 
 func (a admin) workerRoutes() []resource {
 	return []resource{
-		{"GET /workers", handler(a.listWorkers)},
-		{"POST /workers", handler(a.addWorker)},
-		{"DELETE /workers/{id...}", handler(a.removeWorker)},
+		{"GET /workers", httpjson.Handler(a.listWorkers)},
+		{"POST /workers", httpjson.Handler(a.addWorker)},
+		{"DELETE /workers/{id...}", httpjson.Handler(a.removeWorker)},
 	}
 }
 
@@ -75,7 +76,7 @@ func (a admin) listWorkers(*http.Request) (int, any) {
 }
 
 func (a admin) addWorker(r *http.Request) (int, any) {
-	body, status, err := readBody(r, maxSpecBody)
+	body, status, err := httpjson.ReadBody(r, maxSpecBody)
 	if err != nil {
 		return status, err
 	}

@@ -391,11 +391,10 @@ func (r *rig) letPollsPass() {
 // pollsWhile is letPollsPass with work to repeat meanwhile.
 func (r *rig) pollsWhile(work func()) {
 	r.t.Helper()
-	const polls = "stoker_diagnosis_polls_total"
-	goal := r.metric(polls) + 10
+	goal := r.Doctor.Polls() + 10
 	r.await("ten polls", func() bool {
 		work()
-		return r.metric(polls) >= goal
+		return r.Doctor.Polls() >= goal
 	})
 }
 

@@ -10,6 +10,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/bus/bustest"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
@@ -107,8 +109,34 @@ func TestPoisonRequestsDoNotEjectTheFleet(t *testing.T) {
 	}
 }
 
-func TestThePoolIsNeverEmptiedByProbesOrEjection(t *testing.T) {
+// A starter starts a router for some engines, and waits until they are ready.
+type starter func(t *testing.T, urls []string, edits ...func(*server.Config)) *rig
+
+// watchedBothWays runs a test with engines that the router watches, and with engines that agents do.
+func watchedBothWays(t *testing.T, test func(*testing.T, starter)) {
 	t.Parallel()
+	behindAgents := func(t *testing.T, urls []string, edits ...func(*server.Config)) *rig {
+		b := bustest.Start(t)
+		r := startCold(t, nil, append(edits, joining(b.URL))...)
+		for _, url := range urls {
+			startAgent(t, b.URL, url)
+			r.awaitState(id(url), health.Ready)
+		}
+		return r
+	}
+	for name, start := range map[string]starter{"directly": start, "behind agents": behindAgents} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			test(t, start)
+		})
+	}
+}
+
+func TestThePoolIsNeverEmptiedByProbesOrEjection(t *testing.T) {
+	watchedBothWays(t, poolIsNeverEmptied)
+}
+
+func poolIsNeverEmptied(t *testing.T, start starter) {
 	engines, urls := startFallible(t, 2)
 	r := start(t, urls, func(c *server.Config) { c.Fleet.PollInterval = 50 * time.Millisecond })
 	state := func(i int) string { return string(r.workers()[id(urls[i])].State) }
@@ -137,8 +165,9 @@ func TestThePoolIsNeverEmptiedByProbesOrEjection(t *testing.T) {
 	r.ok(chatPath, plainRequest)
 }
 
-func TestAFrozenEngineIsAvoidedAndABusyOneIsNot(t *testing.T) {
-	t.Parallel()
+func TestAFrozenEngineIsAvoidedAndABusyOneIsNot(t *testing.T) { watchedBothWays(t, frozenIsAvoided) }
+
+func frozenIsAvoided(t *testing.T, start starter) {
 	engines, urls := startFallible(t, 3)
 	r := start(t, urls)
 	frozen, busy := id(urls[0]), id(urls[1])

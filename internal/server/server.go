@@ -31,6 +31,7 @@ type Server struct {
 	// URL is the front door's, and AdminURL the admin port's.
 	URL, AdminURL string
 	Fleet         *fleet.Fleet
+	Doctor        *diagnose.Doctor
 	// Bus is nil unless the configuration names one.
 	Bus *bus.Bus
 	// Roster follows the agents on the bus, and is nil without one.
@@ -76,18 +77,18 @@ func Start(cfg Config) (_ *Server, err error) {
 	s.Fleet = fleet.New(settings, router, cfg.Log)
 
 	requests := metrics.New(registry)
-	doctor := diagnose.Start(s.Fleet, registry, cfg.Log)
-	recent := activity.Watch(activity.Config{Policy: cfg.Route.Policy, Stats: router.Stats, Tokens: doctor.Total})
-	s.closers = append(s.closers, recent.Close, doctor.Close)
+	s.Doctor = diagnose.Start(s.Fleet, registry, cfg.Log)
+	recent := activity.Watch(activity.Config{Policy: cfg.Route.Policy, Stats: router.Stats, Tokens: s.Doctor.Total})
+	s.closers = append(s.closers, recent.Close, s.Doctor.Close)
 	s.dispatcher = realtime.Start(dispatch.Config{
 		Router: router, Replica: shared, Catalog: s.Fleet.Catalog, Limits: cfg.Recovery, Meter: requests, Log: cfg.Log,
-		Observers: []func(*dispatch.Report){requests.Observe, recent.Observe, doctor.Observe, recordTo(cfg.Recorder)},
+		Observers: []func(*dispatch.Report){requests.Observe, recent.Observe, s.Doctor.Observe, recordTo(cfg.Recorder)},
 	})
 	s.proxy = proxy.New(cfg.Proxy, proxy.Parts{Fleet: s.Fleet, Dispatcher: s.dispatcher, Log: cfg.Log})
 	if err := s.listenFront(&cfg, s.proxy, registry); err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)
 	}
-	routes := admin.New(admin.Config{Fleet: s.Fleet, Recorder: cfg.Recorder, Activity: recent, Doctor: doctor, Metrics: registry, MaxBody: cfg.Proxy.MaxBody})
+	routes := admin.New(admin.Config{Fleet: s.Fleet, Recorder: cfg.Recorder, Activity: recent, Doctor: s.Doctor, Metrics: registry, MaxBody: cfg.Proxy.MaxBody})
 	if err := s.listenAdmin(&cfg, routes); err != nil {
 		return nil, fmt.Errorf("--admin: %w", err)
 	}
@@ -109,7 +110,7 @@ func Start(cfg Config) (_ *Server, err error) {
 			return nil, err
 		}
 		registry.MustRegister(s.Roster)
-		doctor.WatchBus(s.Bus, func() bool { return s.Roster.Stats().Workers > 0 })
+		s.Doctor.WatchBus(s.Bus, func() bool { return s.Roster.Stats().Workers > 0 })
 	}
 	return s, nil
 }

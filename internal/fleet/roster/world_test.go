@@ -42,23 +42,26 @@ func newTable() table {
 
 type joined struct {
 	*route.Worker
-	table *table
+	table  *table
+	health gauge.Health
+	joins  int
 }
 
 func (t *table) Join(r *wire.Registration) (roster.Worker, error) {
 	config := route.WorkerConfig{ID: r.ID, Models: []string{model}, Space: route.Space{Model: model, BlockSize: r.BlockSize}, Ranks: r.Ranks, Events: true}
 	if w := t.workers[r.ID]; w != nil {
 		w.Update(config)
+		w.joins++
 		return w, nil
 	}
 	added, err := t.router.Add(config)
-	t.workers[r.ID], t.all = &joined{added, t}, append(t.all, added)
+	t.workers[r.ID], t.all = &joined{Worker: added, table: t, joins: 1}, append(t.all, added)
 	return t.workers[r.ID], err
 }
 
-func (w *joined) Route() *route.Worker { return w.Worker }
-func (w *joined) Admit()               { w.SetRoutable(true) }
-func (w *joined) Report(gauge.Health)  {}
+func (w *joined) Route() *route.Worker       { return w.Worker }
+func (w *joined) Admit()                     { w.SetRoutable(true) }
+func (w *joined) Report(health gauge.Health) { w.health = health }
 func (w *joined) Withdraw() {
 	delete(w.table.workers, w.ID())
 	w.Remove()

@@ -107,6 +107,13 @@ func (d *Doctor) Close() {
 	d.tasks.Wait()
 }
 
+// Polls returns how often the fleet has been looked at.
+func (d *Doctor) Polls() int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.polls
+}
+
 // Total returns the miss account of all requests so far.
 func (d *Doctor) Total() misses.Account { return d.ledger.Total() }
 

@@ -13,7 +13,6 @@ var (
 	largerDesc = prometheus.NewDesc("stoker_larger_cache_hit_ratio",
 		"Estimated hit rate since the start, had the caches been this many times as large.", []string{"model", "factor"}, nil)
 	findingsDesc = prometheus.NewDesc("stoker_findings", "Findings of the diagnosis that stand now.", []string{"kind"}, nil)
-	pollsDesc    = prometheus.NewDesc("stoker_diagnosis_polls_total", "Times that the diagnosis has looked at the fleet.", nil, nil)
 )
 
 type collector struct{ *Doctor }
@@ -22,7 +21,6 @@ func (collector) Describe(out chan<- *prometheus.Desc) {
 	out <- missDesc
 	out <- largerDesc
 	out <- findingsDesc
-	out <- pollsDesc
 }
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
@@ -42,8 +40,4 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	for _, kind := range kinds {
 		out <- prometheus.MustNewConstMetric(findingsDesc, prometheus.GaugeValue, counts[kind], kind)
 	}
-	c.mu.Lock()
-	polls := c.polls
-	c.mu.Unlock()
-	out <- prometheus.MustNewConstMetric(pollsDesc, prometheus.CounterValue, float64(polls))
 }

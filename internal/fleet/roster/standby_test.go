@@ -1,0 +1,71 @@
+package roster_test
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/agent"
+	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+)
+
+// carry passes on an agent's reports for a while: all of them, or those on the one subject that older routers read.
+func (b *bench) carry(a *agent.Reporter, d time.Duration, older bool) {
+	for end := b.now.Add(d); b.now.Before(end); b.now = b.now.Add(50 * time.Millisecond) {
+		reports, _ := a.Due(b.now)
+		b.hear(slices.DeleteFunc(reports, func(report []byte) bool { return older && wire.SubjectOf(report) != wire.ReportSubject })...)
+		b.Tick(b.now, true)
+		b.settle()
+	}
+}
+
+func withHealth(health gauge.Health) wire.Registration {
+	r := registration("a", 1)
+	r.Health = health
+	return r
+}
+
+func TestAWorkerWithAFaultStaysAndAnOlderRouterDropsIt(t *testing.T) {
+	fault := gauge.Health{Fault: gauge.Unhealthy, Problem: "503"}
+	b, a := newBench(t)
+	a.Register(withHealth(fault))
+	b.carry(a, time.Minute, false)
+	if w := b.workers["a"]; w == nil || w.health != fault || w.joins != 1 || b.Stats().Left != 0 {
+		t.Errorf("the worker is %+v, with %+v", w, b.Stats())
+	}
+	a.Register(withHealth(gauge.Health{}))
+	if b.carry(a, 100*time.Millisecond, false); b.workers["a"].health != (gauge.Health{}) {
+		t.Errorf("it has recovered, and is %+v", b.workers["a"].health)
+	}
+
+	older, a := newBench(t)
+	a.Register(withHealth(gauge.Health{Silent: true}))
+	if older.carry(a, time.Minute, true); older.workers["a"] == nil {
+		t.Error("an older router dropped a worker that is only silent")
+	}
+	a.Register(withHealth(fault))
+	if older.carry(a, 200*time.Millisecond, true); older.workers["a"] != nil {
+		t.Error("an older router kept a worker with a fault")
+	}
+	older.carry(a, time.Minute, true)
+	a.Register(withHealth(gauge.Health{}))
+	if older.carry(a, 100*time.Millisecond, true); older.workers["a"] == nil || older.Stats().Joined != 2 {
+		t.Errorf("an older router did not take it back once: %+v", older.Stats())
+	}
+}
+
+func TestLostStandbyReportsCostAWorkerOnlyUntilTheNext(t *testing.T) {
+	fault := gauge.Health{Fault: gauge.Unresponsive}
+	b, a := newBench(t)
+	a.Register(withHealth(fault))
+	b.carry(a, 2*time.Second, true)
+	b.carry(a, 2*time.Second, false)
+	if w := b.workers["a"]; w == nil || w.health != fault {
+		t.Errorf("the worker is %+v", w)
+	}
+	a.Withdraw()
+	if b.carry(a, 100*time.Millisecond, false); b.workers["a"] != nil {
+		t.Error("a worker on standby cannot leave")
+	}
+}
