@@ -18,7 +18,8 @@ import (
 )
 
 const (
-	dialTimeout  = 5 * time.Second
+	dialTimeout = 5 * time.Second
+	// maxHeadBytes bounds the head of an engine's reply. A larger one fails the attempt.
 	maxHeadBytes = 1 << 20
 	// maxCopiedBody is the largest body that is joined to the head for one plain write.
 	maxCopiedBody = 1 << 10

@@ -20,6 +20,8 @@ type threshold struct {
 	clean int
 }
 
+// These raise prefix_cache_off, no_cached_counts, mispredicted, prompts_differ and no_tokenizer,
+// in that order. The shares of mispredicts and promptsDrift are of tokens, and the rest of requests.
 var (
 	noReuse      = threshold{bad: 8, share: 0.95, clean: 1}
 	noCounts     = threshold{bad: 4, share: 0.95, clean: 1}

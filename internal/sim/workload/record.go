@@ -18,6 +18,7 @@ import (
 )
 
 const (
+	// recorderQueue bounds the lines that wait for the disk. Further ones are dropped and counted, so no request waits.
 	recorderQueue = 1024
 	// Smaller blocks are recorded in groups, or a line would outgrow its prompt.
 	minRecordedTokensPerID = 16
