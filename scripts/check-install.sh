@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs Stoker outside the checkout in each way that docs/install.md gives, and runs it.
+# Installs Stoker outside the checkout in each way that docs/quickstart.md gives, and runs it.
 # The archive and the wheel come from dist, so run make release first; git gives the last commit.
 source "$(dirname "$0")/lib.sh"
 

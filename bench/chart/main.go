@@ -1,4 +1,4 @@
-// Chart draws docs/performance.svg from the results in bench/out: a bar for
+// Chart draws docs/images/performance.svg from the results in bench/out: a bar for
 // each row that compares Stoker with a peer and has a target.
 package main
 
@@ -74,5 +74,5 @@ func run() error {
 <text x="10" y="20" font-size="14">How many times faster Stoker is than the peer. A black mark is the target.</text>
 %s%s</svg>
 `, y, &axis, &bars)
-	return os.WriteFile(filepath.Join("docs", "performance.svg"), []byte(svg), 0o644)
+	return os.WriteFile(filepath.Join("docs", "images", "performance.svg"), []byte(svg), 0o644)
 }

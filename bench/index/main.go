@@ -1,5 +1,5 @@
 // Command index measures Stoker's index beside Dynamo's, and how its cost grows.
-// docs/index.md describes the method.
+// docs/reference/performance.md describes the method.
 package main
 
 import (

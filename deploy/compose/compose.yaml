@@ -1,4 +1,4 @@
-# A router before four simulated engines. docs/deploy.md says how to put real ones in their place.
+# A router before four simulated engines. docs/production.md says how to put real ones in their place.
 name: stoker
 
 x-stoker: &stoker

@@ -88,7 +88,7 @@ func repositoryFiles(t *testing.T, pattern string) string {
 }
 
 func TestEveryMetricPassesTheLinterAndIsInTheManual(t *testing.T) {
-	m, manual := startMonitored(t), repositoryFiles(t, "docs/*.md")
+	m, manual := startMonitored(t), repositoryFiles(t, "docs/reference/metrics.md")
 	m.await("the miss account", func() bool { return m.metric("stoker_miss_tokens_total") > 0 })
 	var all string
 	for _, target := range m.targets {
@@ -101,12 +101,12 @@ func TestEveryMetricPassesTheLinterAndIsInTheManual(t *testing.T) {
 	// The manual may leave out the prefix.
 	for _, match := range regexp.MustCompile(`# TYPE (stoker_(?:store_)?(\w+))`).FindAllStringSubmatch(all, -1) {
 		if !regexp.MustCompile("`(stoker_)?(store_)?" + match[2] + `\b`).MatchString(manual) {
-			t.Errorf("no page names %s: add it to docs/metrics.md", match[1])
+			t.Errorf("docs/reference/metrics.md lacks %s: regenerate it", match[1])
 		}
 	}
-	for _, match := range regexp.MustCompile("`(stoker_\\w+[a-z])[`{]").FindAllStringSubmatch(repositoryFiles(t, "docs/metrics.md"), -1) {
+	for _, match := range regexp.MustCompile("`(stoker_\\w+[a-z])[`{]").FindAllStringSubmatch(repositoryFiles(t, "docs/monitoring.md"), -1) {
 		if !strings.Contains(all, "# TYPE "+match[1]+" ") {
-			t.Errorf("docs/metrics.md names %s, which nothing exports", match[1])
+			t.Errorf("docs/monitoring.md names %s, which nothing exports", match[1])
 		}
 	}
 }

@@ -1,4 +1,4 @@
-"""The client's side of docs/store-protocol.md."""
+"""The client's side of docs/internals/store-protocol.md."""
 
 import functools
 import json

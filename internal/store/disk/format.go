@@ -9,7 +9,7 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
-// docs/disk-format.md describes these bytes, and changes with them.
+// docs/internals/disk-format.md describes these bytes, and changes with them.
 const (
 	// PageSize is the unit of space in the data file, and the alignment of its I/O.
 	PageSize = 4096

@@ -1,5 +1,5 @@
 // Package wire holds the frames of the store's socket, which
-// docs/store-protocol.md describes.
+// docs/internals/store-protocol.md describes.
 package wire
 
 import (
