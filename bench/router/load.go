@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -47,14 +48,22 @@ func cost(r *routers.Router, inFlight int, bodies [][]byte) (float64, error) {
 	return float64((r.CPU() - before).Microseconds()) / float64(len(bodies)), err
 }
 
+// Another build may cost at most closeShare more. Telling so small a difference takes closeRuns.
+const closeShare, closeRuns = 0.05, 40
+
 // costs holds samples by router.
 type costs map[string]measure.Samples
 
 // alternate gives each router in turn the same new work: once to warm up, and then for each run.
 func alternate(all []*routers.Router, inFlight int, work func() [][]byte) (costs, error) {
 	result := costs{}
-	for run := range measure.Runs + 1 {
+	runs := measure.Runs
+	if routers.OtherBinary != "" {
+		runs = closeRuns
+	}
+	for run := range runs + 1 {
 		bodies := work()
+		slices.Reverse(all) // So that none is always first.
 		for _, r := range all {
 			sample, err := cost(r, inFlight, bodies)
 			if err != nil {
@@ -70,6 +79,9 @@ func alternate(all []*routers.Router, inFlight int, work func() [][]byte) (costs
 
 // rows compares Stoker with each named peer.
 func (c costs) rows(work string, target float64, peers ...string) (rows []measure.Row) {
+	if routers.OtherBinary != "" {
+		peers, target = []string{routers.OtherBuild}, 1/(1+closeShare)
+	}
 	for _, peer := range peers {
 		rows = append(rows, measure.Cost(work+", against "+peer, "CPU µs", c[routers.Stoker], c[peer], target))
 	}

@@ -29,6 +29,7 @@ type bench struct {
 func main() {
 	flag.String("traces", "", "not used by this part")
 	only := flag.String("only", "", "run one case: short, new, turn, chunk, memory or growth")
+	flag.StringVar(&routers.OtherBinary, "against", "", "another build of stoker, whose CPU time to compare with in place of the peers'")
 	flag.Parse()
 	routers.Main(func() error { return run(*only) })
 }
@@ -52,7 +53,7 @@ func run(only string) error {
 		name string
 		run  func() ([]measure.Row, error)
 	}{{"short", b.short}, {"new", b.newPrompt}, {"turn", b.nextTurn}, {"chunk", b.chunk}, {"memory", b.memory}, {"growth", b.growth}} {
-		if only == "" || only == c.name {
+		if only == c.name || only == "" && (routers.OtherBinary == "" || c.name != "memory" && c.name != "growth") {
 			fmt.Fprintln(os.Stderr, "measuring:", c.name)
 			more, err := c.run()
 			if err != nil {
@@ -61,11 +62,17 @@ func run(only string) error {
 			rows = append(rows, more...)
 		}
 	}
+	if routers.OtherBinary != "" {
+		return measure.Report("router-against", rows)
+	}
 	return measure.Report("router", rows)
 }
 
 // compare starts Stoker and the peers, and alternates between them.
 func (b bench) compare(peers []string, inFlight int, work ...func() [][]byte) (results []costs, err error) {
+	if routers.OtherBinary != "" {
+		peers = []string{routers.OtherBuild}
+	}
 	var all []*routers.Router
 	for _, name := range append([]string{routers.Stoker}, peers...) {
 		r, err := routers.Start(name, engines, b.config)
@@ -99,6 +106,9 @@ func (b bench) newPrompt() ([]measure.Row, error) {
 		return nil, err
 	}
 	const work = "a new 8k-token prompt"
+	if routers.OtherBinary != "" {
+		return results[0].rows(work, 0), nil
+	}
 	return append(results[0].rows(work, 3, routers.Dynamo), results[0].rows(work, 1, routers.SMG)...), nil
 }
 

@@ -27,7 +27,7 @@ type simCommand struct {
 	Output report.Flags   `embed:""`
 	Host   hostFlags      `embed:""`
 
-	Policy       []string      `default:"predictive" help:"Policies to compare, or all: predictive, round-robin, random, power-of-two, least-loaded, dynamo, llm-d, sglang, lmetric."`
+	Policy       []string      `default:"predictive" help:"Policies to compare, or all: ${policies}."`
 	Workers      int           `default:"8" help:"Number of workers."`
 	CacheTokens  []tokenCount  `default:"1Mi" help:"Size of each worker's KV cache, such as 500k. A list is dealt to the workers in turn."`
 	WorkerSpeed  []float64     `default:"1" help:"How many times faster than the profile each worker is. A list is dealt to the workers in turn."`

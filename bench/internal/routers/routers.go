@@ -24,7 +24,12 @@ const (
 	VLLMRouter   = "vllm-router"
 	VLLMRouterKV = "vllm-router-kv_aware"
 	SGLangRouter = "sglang-router"
+	// OtherBuild is the Stoker at OtherBinary.
+	OtherBuild = "other-build"
 )
+
+// OtherBinary is the path of another build of Stoker, to compare with.
+var OtherBinary string
 
 // A Router is a running router with engines of its own.
 type Router struct {
@@ -119,6 +124,7 @@ func (r *Router) startBeforeMocks(port string, n int, config mock.Config) error 
 	}
 	return r.run(nil, map[string][]string{
 		Stoker:       stokerCommand(port, urls),
+		OtherBuild:   append([]string{OtherBinary}, stokerCommand(port, urls)[1:]...),
 		SMG:          peer(SMG, "cache_aware", "--log-level", "warn", "--disable-tokenizer-autoload"),
 		VLLMRouter:   peer(VLLMRouter, "cache_aware", "--log-level", "warning"),
 		VLLMRouterKV: peer(VLLMRouter, "kv_aware", append(sources, "--log-level", "warning", "--kv-event-model", Model)...),
