@@ -41,9 +41,7 @@ var endpoints = []endpoint{
 func (e *endpoint) chunked() bool { return e.api == prompt.Chat || e.api == prompt.Completion }
 
 // usesCache is false for the routes that only count or convert tokens.
-func (e *endpoint) usesCache() bool {
-	return e.api != prompt.Other || strings.HasSuffix(e.pattern, "/rerank") || strings.HasSuffix(e.pattern, "/score")
-}
+func (e *endpoint) usesCache() bool { return !strings.Contains(e.pattern, "token") }
 
 // path returns the pattern less its method.
 func (e *endpoint) path() string {

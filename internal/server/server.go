@@ -100,7 +100,7 @@ func Start(cfg Config) (_ *Server, err error) {
 	if cfg.Discovery.Enabled() {
 		s.discovery, err = discovery.Start(cfg.Discovery, s.Fleet, cfg.Log)
 		if err != nil {
-			return nil, fmt.Errorf("--workers-file: %w", err)
+			return nil, err
 		}
 		registry.MustRegister(s.discovery.Metrics())
 	}

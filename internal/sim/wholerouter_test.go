@@ -22,8 +22,8 @@ var (
 )
 
 const (
-	// Faults fall within faultsFor, and at mendedAt every engine that is left is put right.
-	faultsFor, mendedAt = 30 * time.Second, 60 * time.Second
+	// Faults fall within faultsFor.
+	faultsFor = 30 * time.Second
 	// longestRun is far more than any scenario needs, so a request that is open then is lost.
 	longestRun = time.Hour
 	// longestEjection is how long the health rules may take to forgive.
@@ -31,7 +31,7 @@ const (
 )
 
 // A scenario is a fleet, its load and its faults, all drawn from one seed. A new
-// kind of fault needs only its Action to be drawn here.
+// kind of fault needs only its Action, which is drawn with the rest.
 type scenario struct {
 	config Config
 	trace  workload.Trace
@@ -48,7 +48,8 @@ func drawScenario(t *testing.T, seed int) scenario {
 		c.Policy = route.Policies()[random.IntN(len(route.Policies()))]
 	}
 	c.Seed, c.BlockSize, c.CacheTokens = uint64(seed), 64, []int{8192 << random.IntN(3)}
-	c.Speeds = []float64{0.02 + random.Float64()/4, 0.02 + random.Float64()/4}
+	speed := []float64{0.01, 0.03, 0.2}[random.IntN(3)] // The slow ones fill the queue.
+	c.Speeds = []float64{speed, speed * (0.5 + random.Float64())}
 	c.Routers, c.RouterLag, c.NoSharing = 1+random.IntN(3), within(20*time.Millisecond), oneIn(8)
 	c.EventLag, c.NoEvents, c.NoStream, c.ClosedLoop = within(time.Second), oneIn(5), oneIn(4), oneIn(2)
 	c.Startup, c.IdleTimeout = within(10*time.Second), time.Second+within(20*time.Second)
@@ -64,6 +65,9 @@ func drawScenario(t *testing.T, seed int) scenario {
 				At: within(faultsFor), Action: Action(random.IntN(int(actions))), Worker: random.IntN(c.Workers + 1), Grace: within(2*time.Second) * time.Duration(random.IntN(2)),
 			})
 		}
+	}
+	for range random.IntN(10) {
+		c.Script = append(c.Script, Event{At: within(faultsFor / 2), Action: HangUp, Worker: random.IntN(100)})
 	}
 	var err error
 	name, rate := workload.Workloads()[random.IntN(len(workload.Workloads()))], 2+10*random.Float64()
@@ -87,6 +91,9 @@ func (sc scenario) play(seen map[string]int) (story string, err error) {
 		fmt.Fprintln(&log, r.ID, r.Status, r.Worker, r.Placed.UnixNano(), r.FirstToken.UnixNano(), r.Ended.UnixNano(), r.Retries, r.Migrations)
 		seen[fmt.Sprint("status ", r.Status)]++
 		seen["retries"], seen["migrations"] = seen["retries"]+r.Retries, seen["migrations"]+r.Migrations
+		if r.Status == statusHungUp && r.Worker == "" {
+			seen["hang-ups in the queue"]++
+		}
 		var n int
 		_, _ = fmt.Sscan(r.ID, &n)
 		switch want := sc.trace[n].OutputTokens; {
@@ -94,19 +101,10 @@ func (sc scenario) play(seen map[string]int) (story string, err error) {
 			err = fmt.Errorf("request %d has status %d, and served is %v", n, r.Status, r.Served)
 		case r.Served && r.OutputTokens != want:
 			err = fmt.Errorf("request %d got %d tokens of %d", n, r.OutputTokens, want)
-		case !r.Served && sc.oneFault:
+		case !r.Served && r.Status != statusHungUp && sc.oneFault:
 			err = fmt.Errorf("request %d failed with status %d, though other workers were sound", n, r.Status)
 		}
 	}
-	s.at(mendedAt, func() {
-		for number, w := range s.workers {
-			action := Recover
-			if w.closed {
-				action = Restart
-			}
-			s.perform(Event{Action: action, Worker: number})
-		}
-	})
 	for !s.done() && s.now < longestRun && s.advance() {
 		for _, r := range s.routers {
 			for _, v := range r.views {
@@ -119,7 +117,18 @@ func (sc scenario) play(seen map[string]int) (story string, err error) {
 			return "", fmt.Errorf("request %d ended %d times", n, times)
 		}
 	}
-	for until := max(s.now, mendedAt) + longestEjection; s.now < until && s.advance(); {
+	// No request needed an engine to be put right in order to end. Now all are.
+	mendedAt := max(s.now, faultsFor)
+	s.at(mendedAt, func() {
+		for number, w := range s.workers {
+			action := Recover
+			if w.closed {
+				action = Restart
+			}
+			s.perform(Event{Action: action, Worker: number})
+		}
+	})
+	for s.now < mendedAt+longestEjection && s.advance() {
 	}
 	if len(ends) != s.ended {
 		return "", fmt.Errorf("%d requests ended %d times", len(ends), s.ended)
@@ -175,7 +184,7 @@ func TestWholeRouter(t *testing.T) {
 	if last-first < 100 {
 		return
 	}
-	for _, what := range []string{"retries", "migrations", "down", "ejected", "draining", "status 429", "status 499", "status 502", "status 503"} {
+	for _, what := range []string{"retries", "migrations", "down", "ejected", "draining", "status 429", "status 499", "hang-ups in the queue", "status 502", "status 503"} {
 		if seen[what] == 0 {
 			t.Errorf("no scenario led to %s, so the faults test less than they should", what)
 		}

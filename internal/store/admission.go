@@ -7,7 +7,7 @@ const rememberedKeys = 1 << 20
 
 // An admission decides which blocks are worth wearing the disk for. A block
 // that has been reused always is. Any other spends from a budget of bytes,
-// which starts at the disk's size and refills at a steady rate.
+// which starts at a day's allowance, or the disk's size if that is less, and refills at a steady rate.
 type admission struct {
 	budget, limit, perSecond float64
 	refilled                 time.Time

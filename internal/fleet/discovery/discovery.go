@@ -5,6 +5,7 @@ package discovery
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"log/slog"
 	"net"
 	"slices"
@@ -69,7 +70,7 @@ func Start(config Config, workers *fleet.Fleet, log *slog.Logger) (*Watcher, err
 		var err error
 		w.file, err = openList(config.File)
 		if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("--workers-file: %w", err)
 		}
 		w.logFile()
 	}
@@ -89,7 +90,7 @@ func (w *Watcher) Close() {
 // Metrics returns the watcher's metrics.
 func (w *Watcher) Metrics() prometheus.Collector {
 	return prometheus.NewGaugeFunc(prometheus.GaugeOpts{
-		Name: "stoker_discovery_failing_sources", Help: "Files and DNS names that cannot be read now, so that their last good list is in use.",
+		Name: "stoker_discovery_failing_sources", Help: "Sources of workers, such as files and DNS names, that cannot be read now, so that their last good list is in use.",
 	}, func() float64 { return float64(w.failing.Load()) })
 }
 
