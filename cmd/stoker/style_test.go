@@ -19,7 +19,7 @@ func TestWritesToFieldsHaveTheirOwnLines(t *testing.T) {
 	root, files := testenv.Root(t), token.NewFileSet()
 	for _, top := range []string{"cmd", "internal", "bench", "scripts"} {
 		err := fs.WalkDir(os.DirFS(root), top, func(path string, _ fs.DirEntry, err error) error {
-			if err != nil || !strings.HasSuffix(path, ".go") || strings.HasSuffix(path, "_test.go") {
+			if err != nil || !strings.HasSuffix(path, ".go") {
 				return err
 			}
 			file, err := parser.ParseFile(files, filepath.Join(root, path), nil, parser.SkipObjectResolution)

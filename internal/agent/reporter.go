@@ -3,6 +3,8 @@ package agent
 import (
 	"cmp"
 	"fmt"
+	"reflect"
+	"slices"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/agent/wire"
@@ -18,8 +20,8 @@ const defaultLogBlocks = 1 << 16
 // for them as it does for the end of a prefill.
 const linger = 100 * time.Millisecond
 
-// firstLeaveDelay is how soon after the first standby report older routers are told to leave the worker.
-const firstLeaveDelay = 100 * time.Millisecond
+// olderRoutersDelay is how soon after a first health report older routers get their beat or leave.
+const olderRoutersDelay = 100 * time.Millisecond
 
 // A Reporter is an agent's side of the protocol. It does no I/O and reads no
 // clock, and is not safe for concurrent use.
@@ -31,7 +33,8 @@ type Reporter struct {
 	revision     uint64
 	serving      bool
 	serial       uint64
-	standby      uint64 // The serial of the last beat, if that was a standby report, or 0.
+	newHealth    bool   // It has changed since the last beat.
+	healthSerial uint64 // That of the last beat, if it was a health report, or 0.
 	nextBeat     time.Time
 	ranks        []*rank
 	stats        Stats
@@ -68,14 +71,29 @@ func NewReporter(instance wire.Instance, logBlocks int) *Reporter {
 
 // Register says that routers should know of the worker, and what it is now.
 func (r *Reporter) Register(registration wire.Registration) {
-	health := registration.Health
-	health.Problem = r.registration.Health.Problem // Its text may differ at every check.
-	if !r.serving || health != r.registration.Health || !wire.SameBesidesHealth(r.registration, registration) {
+	if !r.serving || !sameRegistration(r.registration, registration) {
 		r.revision++
+		r.Greet()
+	}
+	was := r.registration.Health
+	was.Problem = registration.Health.Problem // Its text may differ at every check, and can wait for a beat.
+	if registration.Health != was {
+		r.newHealth = true
 		r.Greet()
 	}
 	r.registration, r.serving = registration, true
 	r.rank(uint32(registration.Ranks - 1))
+}
+
+// sameRegistration passes over the health, and the models' entries, which vLLM stamps anew each time that it is asked.
+func sameRegistration(a, b wire.Registration) bool {
+	for _, r := range []*wire.Registration{&a, &b} {
+		r.Health, r.Models = gauge.Health{}, slices.Clone(r.Models)
+		for i := range r.Models {
+			r.Models[i].Entry = nil
+		}
+	}
+	return reflect.DeepEqual(a, b)
 }
 
 // Withdraw says that the worker must get no new requests.
@@ -181,28 +199,41 @@ func (r *Reporter) Due(now time.Time) (reports [][]byte, next time.Time) {
 		k.published, k.urgent = k.log.last, false
 	}
 	switch {
-	case beating && r.serving && r.registration.Health.Fault != gauge.NoFault:
-		beat := r.beat()
-		beat.Kind = wire.StandbyReport
-		add(beat)
-		// The leave comes a round late, because routers read the two subjects side by side.
-		if r.standby != 0 {
-			add(wire.Report{Kind: wire.LeaveReport, Serial: r.standby})
-		} else {
-			r.nextBeat = now.Add(firstLeaveDelay)
+	case beating && r.serving:
+		if all := r.sendBeat(add); !all {
+			r.nextBeat = now.Add(olderRoutersDelay)
 			next = r.nextBeat
 		}
-		r.standby = beat.Serial
-	case beating && r.serving:
-		r.standby = 0
-		add(r.beat())
 	case beating && r.revision > 0:
-		r.serial++
+		r.serial, r.healthSerial = r.serial+1, 0
 		add(wire.Report{Kind: wire.LeaveReport, Serial: r.serial})
 	case len(loads) > 0:
 		add(wire.Report{Kind: wire.LoadReport, Loads: loads})
 	}
 	return reports, next
+}
+
+// sendBeat sends a beat, as a health report if there is anything to say of that. It reports whether older routers were sent something too.
+func (r *Reporter) sendBeat(send func(wire.Report)) (all bool) {
+	beat, health, previous := r.beat(), r.registration.Health, r.healthSerial
+	if !r.newHealth && health.Sound() {
+		r.healthSerial = 0
+		send(beat)
+		return true
+	}
+	r.newHealth, r.healthSerial = false, beat.Serial
+	beat.Kind, beat.Health = wire.HealthReport, health
+	send(beat)
+	if previous == 0 {
+		return false
+	}
+	// This one has the serial of the round before, because routers read the two subjects side by side.
+	beat.Kind, beat.Serial = wire.BeatReport, previous
+	if health.Fault != gauge.NoFault {
+		beat.Kind = wire.LeaveReport
+	}
+	send(beat)
+	return true
 }
 
 func (r *Reporter) beat() wire.Report {

@@ -135,7 +135,8 @@ func TestLoadIsSentOnChangeAndServedOnRequest(t *testing.T) {
 	parts, _ := r.Answer(wire.Query{Topic: wire.AboutWorker}.Append(nil))
 	var reply wire.Reply
 	var d wire.Description
-	if load.Reading = 3; reply.Decode(parts[0]) != nil || d.Decode(reply.Body) != nil || d.Beat.Loads[0] != load {
+	load.Reading = 3
+	if reply.Decode(parts[0]) != nil || d.Decode(reply.Body) != nil || d.Beat.Loads[0] != load {
 		t.Errorf("the answer is %+v", d)
 	}
 }

@@ -14,7 +14,7 @@ type Attempt struct {
 	// Carried is the number of the reply's tokens that this attempt gets as prompt.
 	Carried int
 
-	call     *Call
+	leg      *Leg
 	usage    Usage
 	decoding bool
 	ended    bool
@@ -41,8 +41,8 @@ func (a *Attempt) FirstToken(now time.Time) {
 	}
 	a.decoding = true
 	a.Reservation.FirstToken(now)
-	if c := a.call; c.firstToken.IsZero() {
-		c.firstToken = now
+	if l, c := a.leg, a.leg.call; l == &c.Leg && l.firstToken.IsZero() {
+		l.firstToken = now
 		c.dispatcher.config.Meter.FirstToken(now.Sub(c.Arrived))
 	}
 }
@@ -67,12 +67,12 @@ func (a *Attempt) Finish(now time.Time, served bool) {
 	if !served {
 		return
 	}
-	c := a.call
-	c.served = true
-	for _, s := range c.suspects {
+	l := a.leg
+	l.served = true
+	for _, s := range l.suspects {
 		s.worker.Failed(now, s.cause)
 	}
-	c.suspects = nil
+	l.suspects = nil
 	a.Worker.Succeeded(now)
 }
 

@@ -118,7 +118,7 @@ func (d *Dispatcher) submit(now time.Time, req *route.Request, ready func(*route
 func (d *Dispatcher) fallBack(now time.Time, req *route.Request, err error) (reservation *route.Reservation, _ error) {
 	if errors.Is(err, route.ErrTooLong) {
 		light := route.Request{Model: req.Model, Light: true, Pin: req.Pin, PinRank: req.PinRank, Only: req.Only}
-		if light.Pin == "" && len(light.Only) == 0 {
+		if light.Pin == "" && light.Only == nil {
 			light.Pin = d.config.Catalog.Roomiest(req.Model)
 		}
 		reservation, err = d.config.Router.Reserve(now, &light)

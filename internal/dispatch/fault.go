@@ -90,8 +90,8 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 		return false
 	}
 	a.release(now, false)
-	c := a.call
-	c.failed, c.failure = a, f
+	l := a.leg
+	l.failed, l.failure = a, f
 	switch {
 	case f.Fault == Hopeless:
 		return false
@@ -102,16 +102,16 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 	case rules[f.Fault].blame == atOnce:
 		a.Worker.Failed(now, f.Cause)
 	case rules[f.Fault].blame == ifServedElsewhere:
-		c.suspects = append(c.suspects, suspect{a.Worker, f.Cause})
+		l.suspects = append(l.suspects, suspect{a.Worker, f.Cause})
 	}
-	c.shun(a.WorkerID())
+	l.shun(a.WorkerID())
 	return true
 }
 
 // shun puts a worker last in the list to avoid, where it counts most. The router may still hold the old list.
-func (c *Call) shun(worker string) {
-	c.avoid = append(slices.DeleteFunc(slices.Clone(c.avoid), func(id string) bool { return id == worker }), worker)
+func (l *Leg) shun(worker string) {
+	l.avoid = append(slices.DeleteFunc(slices.Clone(l.avoid), func(id string) bool { return id == worker }), worker)
 }
 
 // Avoided lists the workers that have failed the request. The caller must not change it.
-func (c *Call) Avoided() []string { return c.avoid }
+func (l *Leg) Avoided() []string { return l.avoid }

@@ -37,10 +37,13 @@ func (c *Call) report(now time.Time, status int) *Report {
 		Arrived: c.Arrived, Placed: c.placed, FirstToken: c.firstToken, Ended: now,
 		Request: c.request, PromptTokens: -1, CachedTokens: -1, Retries: c.retries, Migrations: c.migrations,
 	}
-	if len(c.attempts) == 0 {
+	for _, l := range c.others {
+		r.Retries += l.retries
+	}
+	a := c.attempt
+	if a == nil {
 		return r
 	}
-	a := c.attempts[len(c.attempts)-1]
 	r.Reservation, r.Worker = a.Reservation, a.WorkerID()
 	r.PromptTokens, r.CachedTokens, r.OutputTokens = a.usage.Prompt, a.usage.Cached, cmp.Or(c.completedWith, a.usage.Output+a.Carried)
 	if r.PromptTokens >= 0 {

@@ -65,92 +65,92 @@ type recovery struct {
 
 // Retry counts another attempt at the same request against the limits, and
 // reports whether they allow it. If so, Reserve finds its worker.
-func (c *Call) Retry() bool {
-	limits, fault := c.dispatcher.config.Limits, c.failure.Fault
-	gained := c.failure.TextBytes - c.textBytes
-	c.textBytes, c.migrating, c.budgeted, c.passedOver = c.failure.TextBytes, gained > 0, false, 0
+func (l *Leg) Retry() bool {
+	limits, fault := l.call.dispatcher.config.Limits, l.failure.Fault
+	gained := l.failure.TextBytes - l.textBytes
+	l.textBytes, l.migrating, l.budgeted, l.passedOver = l.failure.TextBytes, gained > 0, false, 0
 	if gained >= progressBytes {
-		c.fruitless = 0
+		l.fruitless = 0
 	}
 	switch {
-	case c.request.Pin != "":
+	case l.request.Pin != "":
 		return false
 	case fault == Reworded:
 		return true
 	case rules[fault].free:
-		c.freeMoves++
-		return c.freeMoves < maxFreeMoves
+		l.freeMoves++
+		return l.freeMoves < maxFreeMoves
 	case gained < progressBytes:
-		c.fruitless++
+		l.fruitless++
 	}
-	if c.migrating {
-		return c.migrations < limits.MaxMigrations && c.fruitless <= max(limits.MaxRetries, 1)
+	if l.migrating {
+		return l.migrations < limits.MaxMigrations && l.fruitless <= max(limits.MaxRetries, 1)
 	}
-	c.budgeted = true
-	return c.fruitless <= limits.MaxRetries
+	l.budgeted = true
+	return l.fruitless <= limits.MaxRetries
 }
 
 // Continue is Retry for a stream that has begun. The sequel keeps the first request's priority, tenant and list of workers.
-func (c *Call) Continue(sequel Sequel) bool {
-	next, first := sequel.Request, c.request
+func (l *Leg) Continue(sequel Sequel) bool {
+	next, first := sequel.Request, l.request
 	next.Priority, next.Tenant, next.Only = first.Priority, first.Tenant, first.Only
-	c.next = sequel
-	return c.Retry()
+	l.next = sequel
+	return l.Retry()
 }
 
 // Complete says that the failed attempt had given all of the reply's text, in so
 // many tokens, and that the caller has closed the stream itself.
-func (c *Call) Complete(outputTokens int) {
-	c.served, c.completedWith, c.failed = true, outputTokens, nil
+func (l *Leg) Complete(outputTokens int) {
+	l.served, l.completedWith, l.failed = true, outputTokens, nil
 }
 
 // GiveUp says that the client is told of the failure. It reports whether any engine
 // failed the request, as opposed to none that could be reached. The log gets the cause, which may name addresses.
-func (c *Call) GiveUp() (reached bool) {
-	c.Log().Warn("request failed", "worker", c.failed.WorkerID(), "error", c.failure.Cause)
-	if c.failure.Begun {
-		c.dispatcher.config.Meter.Migrated(false)
+func (l *Leg) GiveUp() (reached bool) {
+	l.call.Log().Warn("request failed", "worker", l.attempt.WorkerID(), "error", l.failure.Cause)
+	if l.failure.Begun {
+		l.call.dispatcher.config.Meter.Migrated(false)
 	}
-	return c.failure.Fault != Unreachable || c.fruitless > 0
+	return l.failure.Fault != Unreachable || l.fruitless > 0
 }
 
 // move decides whether a retry goes to the worker that the router has offered. If
 // not, more says whether the router may have a better one.
-func (c *Call) move(now time.Time, offer *route.Reservation) (taken, more bool) {
-	meter, id := c.dispatcher.config.Meter, offer.Worker.ID()
-	if !c.worthTrying(offer.Worker) {
-		c.passedOver++
-		more = !slices.Contains(c.avoid, id) && c.passedOver < maxFreeMoves
-		c.shun(id)
+func (l *Leg) move(now time.Time, offer *route.Reservation) (taken, more bool) {
+	meter, id := l.call.dispatcher.config.Meter, offer.Worker.ID()
+	if !l.worthTrying(offer.Worker) {
+		l.passedOver++
+		more = !slices.Contains(l.avoid, id) && l.passedOver < maxFreeMoves
+		l.shun(id)
 		return false, more
 	}
 	// The budget is spent only once there is a worker to spend it on.
-	if c.budgeted && !c.dispatcher.budget.spend(now) {
+	if l.budgeted && !l.call.dispatcher.budget.spend(now) {
 		meter.RetryRefused()
 		return false, false
 	}
-	switch from := c.failed.WorkerID(); {
-	case c.failure.Fault == Reworded:
-	case c.migrating:
-		c.migrations++
+	switch from := l.failed.WorkerID(); {
+	case l.failure.Fault == Reworded:
+	case l.migrating:
+		l.migrations++
 		meter.Migrated(true)
-		c.Log().Info("continuing a stream on another worker", "worker", from, "error", c.failure.Cause)
+		l.call.Log().Info("continuing a stream on another worker", "worker", from, "error", l.failure.Cause)
 	default:
-		c.retries++
-		meter.Retried(rules[c.failure.Fault].reason)
-		c.Log().Info("trying another worker", "worker", from, "error", c.failure.Cause)
+		l.retries++
+		meter.Retried(rules[l.failure.Fault].reason)
+		l.call.Log().Info("trying another worker", "worker", from, "error", l.failure.Cause)
 	}
-	c.failed = nil
+	l.failed = nil
 	return true, false
 }
 
-func (c *Call) worthTrying(worker *route.Worker) bool {
-	switch fault := c.failure.Fault; {
-	case c.next.Suits != nil && !c.next.Suits(worker.Owner().(Worker)):
+func (l *Leg) worthTrying(worker *route.Worker) bool {
+	switch fault := l.failure.Fault; {
+	case l.next.Suits != nil && !l.next.Suits(worker.Owner().(Worker)):
 		return false
 	case rules[fault].answered:
-		return !slices.Contains(c.avoid, worker.ID())
+		return !slices.Contains(l.avoid, worker.ID())
 	default:
-		return worker != c.failed.Reservation.Worker || fault == Reworded
+		return worker != l.failed.Reservation.Worker || fault == Reworded
 	}
 }

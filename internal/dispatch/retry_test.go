@@ -161,13 +161,13 @@ func TestEveryRequestOfADyingEngineMayBorrowARetry(t *testing.T) {
 		attempts = append(attempts, r.reserve(r.begin(new(light))))
 	}
 	for _, a := range attempts {
-		if !a.Fail(r.now, Failure{}) || !a.call.Retry() {
+		if !a.Fail(r.now, Failure{}) || !a.leg.call.Retry() {
 			t.Fatal("a retry was not allowed")
 		}
-		r.reserve(a.call)
+		r.reserve(a.leg.call)
 	}
 	for _, a := range attempts {
-		a.call.End(r.now, 200)
+		a.leg.call.End(r.now, 200)
 	}
 }
 

@@ -55,7 +55,8 @@ func newRig(t *testing.T, workers int, limits Limits) *rig {
 	r := &rig{t: t, now: time.Unix(1000, 0), router: router, workers: map[string]*fakeWorker{}, counts: map[string]int{}}
 	for i := range workers {
 		w, id := &fakeWorker{}, fmt.Sprint("w", i)
-		if w.Worker, err = router.Add(route.WorkerConfig{ID: id, Models: []string{"m"}, Space: space, Slots: 1, MaxContext: 1000 + i, Owner: w}); err != nil {
+		w.Worker, err = router.Add(route.WorkerConfig{ID: id, Models: []string{"m"}, Space: space, Slots: 1, MaxContext: 1000 + i, Owner: w})
+		if err != nil {
 			t.Fatal(err)
 		}
 		w.SetRoutable(true)

@@ -244,7 +244,8 @@ func (f *fakeRank) read(options ...option) *reader {
 
 func (r *reader) Apply(events []kv.Event) {
 	for _, event := range events {
-		if r.lastID[event.Rank]++; event.ID != r.lastID[event.Rank] || event.Worker != r.config.Worker || len(r.layouts) == 0 {
+		r.lastID[event.Rank]++
+		if event.ID != r.lastID[event.Rank] || event.Worker != r.config.Worker || len(r.layouts) == 0 {
 			r.t.Errorf("after id %d and layouts %v came %+v", r.lastID[event.Rank]-1, r.layouts, event)
 		}
 	}

@@ -38,10 +38,15 @@ func (w *Worker) remote() bool { return w.monitor == nil }
 func (w *Worker) Admit() { w.change(w.health.Admit) }
 
 // Withdraw drains a worker whose agent has left. The engine may have frozen or be
-// shutting down, so the router checks its health for as long as requests are there.
+// shutting down, so its health is checked for as long as requests are there.
 func (w *Worker) Withdraw() {
-	w.change(func(now time.Time) {
-		w.health.Drain(now, time.Time{})
+	w.Drain()
+	w.StandIn()
+}
+
+// StandIn has the router check the engine's health in its agent's place, until the next Report.
+func (w *Worker) StandIn() {
+	w.apply(func(time.Time) {
 		w.stopStandIn()
 		var ctx context.Context
 		ctx, w.stopStandIn = context.WithCancel(w.ctx)

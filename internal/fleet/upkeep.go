@@ -68,9 +68,6 @@ func (w *Worker) DrainWithin(grace time.Duration) {
 // Resume undoes Drain, and keeps what is known of the worker's cache. It
 // reports false if the worker has gone.
 func (w *Worker) Resume() (stays bool) {
-	w.change(func(now time.Time) {
-		w.stopStandIn()
-		stays = w.health.Resume(now)
-	})
+	w.change(func(now time.Time) { stays = w.health.Resume(now) })
 	return stays
 }

@@ -42,7 +42,7 @@ type Worker struct {
 	health      *health.Worker
 	config      route.WorkerConfig // What the router was last told.
 	redialling  bool
-	stopStandIn context.CancelFunc // Ends the checks that Withdraw began, if it did.
+	stopStandIn context.CancelFunc // Ends the checks that StandIn began, if it did.
 }
 
 // newWorker is called with the fleet's lock held.
@@ -125,7 +125,10 @@ func sameConfig(a, b route.WorkerConfig) bool {
 
 // Report takes the health that the engine's monitor has found.
 func (w *Worker) Report(found gauge.Health) {
-	w.change(func(now time.Time) { w.health.Report(now, found) })
+	w.change(func(now time.Time) {
+		w.stopStandIn()
+		w.health.Report(now, found)
+	})
 }
 
 // Status is a snapshot of a worker.

@@ -22,7 +22,8 @@ func TestParseCopiesItsFields(t *testing.T) {
 		buffer := []byte(body)
 		got := *must(Parse(want.API, buffer))
 		clear(buffer)
-		if got.body = (jsonscan.Value{}); !reflect.DeepEqual(got, want) {
+		got.body = (jsonscan.Value{})
+		if !reflect.DeepEqual(got, want) {
 			t.Errorf("got %+v, want %+v", got, want)
 		}
 	}

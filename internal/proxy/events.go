@@ -23,7 +23,7 @@ func (r *relay) sift(events []byte) ([]byte, *attemptError) {
 	if stitching {
 		out = nil
 	}
-	for len(events) > 0 {
+	for len(events) > 0 && (!stitching || !r.reader.ended) { // Nothing can be stitched on after the end.
 		event, data := firstEvent(events)
 		if events = events[len(event):]; data == "" {
 			out = append(out, event...)

@@ -123,7 +123,7 @@ func (x *exchange) describe() (response string, f *failure) {
 // forward carries attempts until the client has its reply, or the call allows no more.
 func (x *exchange) forward() *failure {
 	ctx, dispatcher := x.r.Context(), x.proxy.Dispatcher
-	attempt, err := dispatcher.Reserve(ctx, x.call)
+	attempt, err := dispatcher.Reserve(ctx, &x.call.Leg)
 	if err != nil {
 		return x.placementFailure(err)
 	}
@@ -149,7 +149,7 @@ func (x *exchange) forward() *failure {
 			}
 		}
 		if again {
-			attempt, err = dispatcher.Reserve(ctx, x.call)
+			attempt, err = dispatcher.Reserve(ctx, &x.call.Leg)
 		}
 		if !again || err != nil {
 			return x.giveUp(r, e, f)

@@ -38,6 +38,7 @@ type relay struct {
 	reader  replyReader
 	// hidesUsage says that the router asked for usage and the client did not.
 	hidesUsage bool
+	finished   bool
 }
 
 func (x *exchange) newRelay(attempt *dispatch.Attempt) *relay {
@@ -60,7 +61,7 @@ func (r *relay) run(body []byte) (e *attemptError) {
 		r.progress(time.Now())
 		e = r.pass(reply)
 	}
-	if e != nil && !errors.Is(e.cause, migrate.ErrEnded) {
+	if e != nil && !r.finished && !errors.Is(e.cause, migrate.ErrEnded) {
 		r.trace.endAttempt(r.r.Context(), r.out.status, e.cause)
 		return e
 	}
@@ -76,6 +77,7 @@ func (r *relay) progress(now time.Time) { r.attempt.Progress(now, r.reader.usage
 
 // finish frees the worker. Only the first call counts.
 func (r *relay) finish() {
+	r.finished = true
 	r.attempt.Finish(time.Now(), r.out.status == http.StatusOK && r.reader.failure == 0)
 }
 

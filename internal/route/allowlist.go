@@ -35,7 +35,7 @@ func (c *choice) list(wanted func(Standing) bool) {
 type restriction unique.Handle[string]
 
 func (req *Request) restriction() restriction {
-	if len(req.Only) == 0 {
+	if req.Only == nil {
 		return restriction{}
 	}
 	return restriction(unique.Make(fmt.Sprintf("%q%q%q", req.Model, req.Only, req.Avoid)))

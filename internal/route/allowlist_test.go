@@ -1,6 +1,7 @@
 package route
 
 import (
+	"errors"
 	"slices"
 	"testing"
 	"time"
@@ -21,7 +22,7 @@ func TestOnlyBindsEveryPolicy(t *testing.T) {
 				t.Errorf("%s chose %s of %d candidates", policy, id, res.Candidates)
 			}
 		}
-		equal(t, policy+": candidates for an empty list", f.mustReserve(only(ask(), []string{}...)).Candidates, 4)
+		equal(t, policy+": candidates for no list", f.mustReserve(only(ask())).Candidates, 4)
 	}
 }
 
@@ -139,5 +140,14 @@ func TestARestrictedWaiterFollowsItsWorkersWhileTheRestAreBusy(t *testing.T) {
 	first.res.FirstToken(f.clock)
 	if second.res == nil || second.res.Worker != f.w[2] {
 		t.Errorf("once the standby worker was free, got %+v", second.res)
+	}
+}
+
+func TestAnEmptyListAllowsNoWorker(t *testing.T) {
+	f := newFleet(t, "predictive", 2)
+	req := ask(text(1, 160))
+	req.Only = []string{}
+	if _, err := f.Reserve(f.clock, req); !errors.Is(err, ErrNoWorker) {
+		t.Errorf("got %v", err)
 	}
 }

@@ -56,8 +56,9 @@ type Request struct {
 	Tenant   string
 	// Avoid names workers that have failed the request. One is chosen only if no other is routable.
 	Avoid []string
-	// Only, unless empty, names the only workers that may serve the request, even
+	// Only, unless nil, names the only workers that may serve the request, even
 	// if it is pinned. When none is routable or on standby, the error is ErrNoWorker.
+	// Overload is still judged over the whole pool, and other routers hear of such a request only once it is placed.
 	Only []string
 	// Resumed marks a request that was placed before: it goes ahead of the queue, and is never refused for load.
 	Resumed bool

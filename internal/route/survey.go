@@ -96,7 +96,7 @@ func (r *Router) survey(req *Request) (*choice, error) {
 			return nil, err
 		}
 		c.targets = ranks
-	case len(req.Only) > 0:
+	case req.Only != nil:
 		c.targets = c.allowed()
 	case len(req.Avoid) > 0 && !slices.ContainsFunc(p.targets, req.trusts):
 		c.targets = slices.Concat(p.targets, p.standby)
@@ -139,7 +139,7 @@ func (r *Router) pinned(p *pool, req *Request) ([]*target, error) {
 	switch {
 	case w == nil || !w.serves(req.Model) || req.PinRank != nil && w.rank(*req.PinRank) == nil:
 		return nil, ErrUnknownPin
-	case len(req.Only) > 0 && !slices.Contains(req.Only, w.id):
+	case req.Only != nil && !slices.Contains(req.Only, w.id):
 		return nil, ErrNoWorker
 	case !w.standing.Routable && !slices.Contains(p.targets, w.ranks[0]):
 		return nil, ErrPinNotRoutable

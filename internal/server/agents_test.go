@@ -222,3 +222,16 @@ func TestAnEnginePushesEventsAndLoad(t *testing.T) {
 		t.Error("a refused push had an effect")
 	}
 }
+
+func TestAWorkerRecoversWhileTheBusIsAway(t *testing.T) {
+	engines, urls := startFallible(t, 1)
+	b, worker := bustest.Start(t), id(urls[0])
+	startAgent(t, b.URL, urls[0])
+	r := startCold(t, nil, joining(b.URL))
+	r.awaitState(worker, health.Ready)
+	engines[0].unhealthy.Store(true)
+	r.awaitState(worker, health.Down)
+	b.Stop()
+	engines[0].unhealthy.Store(false)
+	r.awaitState(worker, health.Ready)
+}

@@ -71,3 +71,16 @@ func TestTheRouterIsToldHowManyChoicesARequestHas(t *testing.T) {
 		t.Errorf("got %+v, %v", req, err)
 	}
 }
+
+func TestNothingSpoilsAMigratedStreamAfterItsEnd(t *testing.T) {
+	const end = `data: {"choices":[{"index":0,"delta":{"content":" x"},"finish_reason":"stop"}]}` + "\n\ndata: [DONE]\n\n"
+	f := startFaulty(t, 2)
+	for _, after := range []string{"data: ping\n\n", "data: " + strings.Repeat("x", 2<<20)} {
+		r := start(t, f.urls)
+		f.expect(fault{3, die}, fault{0, say(end + after)})
+		if got := readStream(r.ok(chatPath, streaming(chat("hi"))).body); got.failure != "" || got.finishes != "stop" || got.dones != 1 {
+			t.Errorf("got %+v", got)
+		}
+		r.await("the report", func() bool { return r.metric("stoker_requests_total", `code="200"`) == 1 })
+	}
+}

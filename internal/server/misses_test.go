@@ -37,7 +37,8 @@ func TestEachKindOfMissIsCounted(t *testing.T) {
 	body := chat(words(1, 320)) // The template adds 8 tokens.
 	want := func(name, worker string, body object, want misses.Account) {
 		t.Helper()
-		if want.PromptTokens = 328; r.account(body, "X-Stoker-Worker", worker) != want {
+		want.PromptTokens = 328
+		if r.account(body, "X-Stoker-Worker", worker) != want {
 			t.Errorf("%s: want %+v more, got %+v", name, want, r.misses())
 		}
 	}

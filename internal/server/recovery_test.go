@@ -83,7 +83,8 @@ func (f *faultyFleet) relay(w http.ResponseWriter, r *http.Request, client *http
 	body, _ := io.ReadAll(r.Body)
 	next := fault{after: -1}
 	if f.mu.Lock(); slices.Contains([]string{chatPath, "/v1/completions", "/v1/messages"}, r.URL.Path) {
-		if f.bodies = append(f.bodies, string(body)); len(f.plan) > 0 {
+		f.bodies = append(f.bodies, string(body))
+		if len(f.plan) > 0 {
 			next, f.plan = f.plan[0], f.plan[1:]
 		}
 	}
@@ -107,7 +108,8 @@ func (f *faultyFleet) relay(w http.ResponseWriter, r *http.Request, client *http
 		line, err = lines.ReadString('\n')
 		if _, _ = io.WriteString(w, line); line == "\n" {
 			w.(http.Flusher).Flush()
-			if next.after--; next.after == 0 {
+			next.after--
+			if next.after == 0 {
 				next.then(w, r)
 				return
 			}

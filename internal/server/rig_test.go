@@ -105,7 +105,8 @@ func startCold(t *testing.T, specs []string, edits ...func(*server.Config)) *rig
 		edit(&config)
 	}
 	var err error
-	if r.Server, err = server.Start(config); err != nil {
+	r.Server, err = server.Start(config)
+	if err != nil {
 		t.Fatal(err)
 	}
 	t.Cleanup(func() {

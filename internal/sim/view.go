@@ -96,6 +96,7 @@ func (v *view) upkeep() {
 	switch duty {
 	case health.Sweep:
 		for _, a := range slices.Clone(v.attempts) {
+			// Tokens between the first and the last are not relayed here, but a stream has them unless its engine is frozen.
 			if a.quiet && (w.frozen() || !a.streaming) {
 				s.fail(a, dispatch.Failure{Fault: dispatch.Stalled, Cause: errStalled})
 			}

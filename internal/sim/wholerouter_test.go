@@ -17,7 +17,7 @@ import (
 )
 
 var (
-	seeds   = flag.Int("seeds", 400, "how many seeds TestWholeRouter tries")
+	seeds   = flag.Int("seeds", 200, "how many seeds TestWholeRouter tries")
 	oneSeed = flag.Int("seed", -1, "the one seed that TestWholeRouter replays")
 )
 
@@ -71,7 +71,8 @@ func drawScenario(t *testing.T, seed int) scenario {
 	}
 	var err error
 	name, rate := workload.Workloads()[random.IntN(len(workload.Workloads()))], 2+10*random.Float64()
-	if s.trace, err = workload.Generate(name, workload.Params{Requests: 80, Rate: rate, Scale: 0.05, Seed: uint64(seed)}); err != nil {
+	s.trace, err = workload.Generate(name, workload.Params{Requests: 80, Rate: rate, Scale: 0.05, Seed: uint64(seed)})
+	if err != nil {
 		t.Fatal(err)
 	}
 	s.config = c

@@ -166,7 +166,8 @@ func (set schemaSet) addFields(object *openapi3.Schema, t reflect.Type) {
 				property.Value.Description = descriptions[schemaName(t)+"."+name]
 				property.Value.Nullable = always && field.Type.Kind() == reflect.Pointer
 			}
-			if object.Properties[name] = property; always {
+			object.Properties[name] = property
+			if always {
 				object.Required = append(object.Required, name)
 			}
 		}

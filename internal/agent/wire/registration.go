@@ -5,7 +5,6 @@ import (
 	"encoding/json/v2"
 	"errors"
 	"fmt"
-	"reflect"
 	"slices"
 
 	"github.com/stoker-llm/stoker/internal/engine"
@@ -35,7 +34,8 @@ type Registration struct {
 
 	NoPrefixCache bool              `json:"no_prefix_cache,omitzero"`
 	Feed          engine.FeedHealth `json:"feed,omitzero"`
-	// Health is absent from the registration of an older agent, which withdraws an engine that has a fault.
+	// Health is as of the answer that carries the registration. A change of it makes no new revision, since
+	// a router takes that as a reason to bring back a worker that its operator has removed.
 	Health gauge.Health `json:"health,omitzero"`
 }
 
@@ -73,18 +73,6 @@ func (r *Registration) Described() monitor.Description {
 		info.Models = append(info.Models, engine.Model{ID: m.ID, Aliases: m.Aliases, Root: m.Root, Parent: m.Parent, MaxContext: m.MaxContext, JSON: m.Entry})
 	}
 	return monitor.Description{Info: info, BlockSize: r.BlockSize, Eagle: r.Eagle, Events: r.Events}
-}
-
-// SameBesidesHealth compares two registrations. It also passes over the models'
-// entries, which vLLM stamps anew each time that it is asked.
-func SameBesidesHealth(a, b Registration) bool {
-	for _, r := range []*Registration{&a, &b} {
-		r.Health, r.Models = gauge.Health{}, slices.Clone(r.Models)
-		for i := range r.Models {
-			r.Models[i].Entry = nil
-		}
-	}
-	return reflect.DeepEqual(a, b)
 }
 
 // Spec returns the spec with which a router reaches the worker. The key may be empty.

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
@@ -14,10 +15,10 @@ import (
 
 // Subjects, under the fleet's prefix.
 const (
-	ReportSubject  = "report"  // Agents to every router.
-	StandbySubject = "standby" // The same, for the one kind of report that older routers do not know.
-	HelloSubject   = "hello"   // A router to every agent: send a heartbeat now.
-	QuerySubject   = "query"   // A router to one agent, whose Instance is a further token.
+	ReportSubject = "report" // Agents to every router.
+	HealthSubject = "health" // The same, for the one kind of report that older routers do not know.
+	HelloSubject  = "hello"  // A router to every agent: send a heartbeat now.
+	QuerySubject  = "query"  // A router to one agent, whose Instance is a further token.
 )
 
 // Heartbeat is the time between an agent's beats.
@@ -37,15 +38,15 @@ const (
 	LeaveReport  Kind = 2 // It cannot, or it is draining.
 	EventsReport Kind = 3
 	LoadReport   Kind = 4
-	// A StandbyReport is the beat of a worker whose engine has a fault. Older routers must get a
-	// leave instead, so each is followed by one with the same serial, which newer routers take for stale.
-	StandbyReport Kind = 5
+	// A HealthReport is a beat with the engine's health, which a plain beat says is sound. Older routers
+	// need a beat or a leave in its place, so one follows with the same serial, which newer routers take for stale.
+	HealthReport Kind = 5
 )
 
 // SubjectOf returns where an encoded report is published.
 func SubjectOf(report []byte) string {
-	if Kind(report[0]) == StandbyReport {
-		return StandbySubject
+	if Kind(report[0]) == HealthReport {
+		return HealthSubject
 	}
 	return ReportSubject
 }
@@ -60,6 +61,8 @@ type Report struct {
 	// A beat has the Revision of the worker's registration, and each rank's Position.
 	Revision  uint64
 	Positions []Position
+	// Health is in a health report.
+	Health gauge.Health
 	// Loads is in a beat and in a load report.
 	Loads []gauge.Load
 
@@ -80,7 +83,7 @@ func (m *Report) Append(dst []byte) []byte {
 		return append(appendNumbers(dst, uint64(m.Rank), m.First), m.Events...)
 	case LeaveReport:
 		return appendNumbers(dst, m.Serial)
-	case BeatReport, StandbyReport:
+	case BeatReport, HealthReport:
 		dst = appendNumbers(dst, m.Serial, m.Revision, uint64(len(m.Positions)))
 		for _, p := range m.Positions {
 			dst = p.append(dst)
@@ -91,7 +94,31 @@ func (m *Report) Append(dst []byte) []byte {
 		dst = appendNumbers(dst, uint64(l.Rank), l.Reading, uint64(l.Running), uint64(l.Slots),
 			uint64(l.ActiveBlocks), uint64(l.TotalBlocks), uint64(l.Waiting), fromShare(l.KVUsage), fromShare(l.HitRate))
 	}
+	if m.Kind == HealthReport {
+		dst = appendHealth(dst, m.Health)
+	}
 	return dst
+}
+
+// maxText bounds each text of a health report. A longer one is cut.
+const maxText = 1024
+
+func appendHealth(dst []byte, h gauge.Health) []byte {
+	var silent uint64
+	if h.Silent {
+		silent = 1
+	}
+	dst = appendNumbers(dst, silent, uint64(h.Restarts))
+	for _, text := range []string{string(h.Fault), h.Problem} {
+		text = text[:min(len(text), maxText)]
+		dst = append(appendNumbers(dst, uint64(len(text))), text...)
+	}
+	return dst
+}
+
+func (r *reader) health() gauge.Health {
+	text := func() string { return strings.ToValidUTF8(string(r.bytes(r.count(maxText))), "") }
+	return gauge.Health{Silent: r.count(1) == 1, Restarts: r.count(math.MaxInt32), Fault: gauge.Fault(text()), Problem: text()}
 }
 
 // Decode replaces the report, and reuses its slices. Events refers to data.
@@ -103,7 +130,7 @@ func (m *Report) Decode(data []byte) error {
 		m.Rank, m.First, m.Events = r.rank(), r.id(), r.rest()
 	case LeaveReport:
 		m.Serial = r.id()
-	case BeatReport, StandbyReport:
+	case BeatReport, HealthReport:
 		m.Serial, m.Revision = r.id(), r.id()
 		for range r.count(gauge.MaxRanks) {
 			m.Positions = append(m.Positions, r.position())
@@ -116,6 +143,9 @@ func (m *Report) Decode(data []byte) error {
 				Rank: r.rank(), Reading: r.id(), Running: r.count(most), Slots: r.count(most),
 				ActiveBlocks: r.count(most), TotalBlocks: r.count(most), Waiting: r.count(most), KVUsage: r.share(), HitRate: r.share(),
 			})
+		}
+		if m.Kind == HealthReport {
+			m.Health = r.health()
 		}
 	default:
 		return fmt.Errorf("unknown kind of report %d", m.Kind)

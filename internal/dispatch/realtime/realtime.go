@@ -40,12 +40,13 @@ func (d *Dispatcher) Close() {
 	d.ticking.Wait()
 }
 
-// Reserve is call.Reserve, but waits while the request is queued, or until ctx ends.
-func (d *Dispatcher) Reserve(ctx context.Context, call *dispatch.Call) (*dispatch.Attempt, error) {
+// Reserve is leg.Reserve, but waits while the request is queued. If ctx ends first, the
+// request keeps its place until its call is released or ended.
+func (d *Dispatcher) Reserve(ctx context.Context, leg *dispatch.Leg) (*dispatch.Attempt, error) {
 	answered := make(chan struct{}, 1)
 	wake := func() { pause.Wake(answered) }
 	for {
-		attempt, err := call.Reserve(time.Now(), wake)
+		attempt, err := leg.Reserve(time.Now(), wake)
 		if !errors.Is(err, dispatch.ErrQueued) {
 			return attempt, err
 		}
@@ -53,7 +54,6 @@ func (d *Dispatcher) Reserve(ctx context.Context, call *dispatch.Call) (*dispatc
 		select {
 		case <-answered:
 		case <-ctx.Done():
-			call.Release(time.Now())
 			return nil, ctx.Err()
 		}
 	}

@@ -24,3 +24,6 @@ type Health struct {
 	// Restarts counts the times that a new process was found in the old one's place.
 	Restarts int `json:"restarts,omitzero"`
 }
+
+// Sound reports whether nothing is wrong now.
+func (h Health) Sound() bool { return h.Fault == NoFault && !h.Silent }

@@ -110,6 +110,7 @@ func (w *Worker) Report(now time.Time, health gauge.Health) {
 	if health.Restarts > w.reported.Restarts {
 		w.pardon()
 	}
+	health.Restarts = max(health.Restarts, w.reported.Restarts) // One who stands in for the monitor has no count.
 	w.reported = health
 	w.decide(now)
 }

@@ -71,7 +71,7 @@ func (w *Worker) Tick(now time.Time) (duty Duty, next time.Time) {
 	switch {
 	case w.draining:
 		next = now.Add(drainTick)
-	case w.reported.Fault != gauge.NoFault || w.reported.Silent || w.dialled.Fault != gauge.NoFault:
+	case !w.reported.Sound() || w.dialled.Fault != gauge.NoFault:
 		next = now.Add(w.board.Interval)
 	case w.state == Ejected:
 		next = w.ejectedUntil

@@ -46,6 +46,8 @@ type Worker interface {
 	Admit()
 	// Report gives it the health that its agent has found.
 	Report(gauge.Health)
+	// StandIn has the router check its health itself, until the next Report.
+	StandIn()
 	// Withdraw removes it, once its requests have ended.
 	Withdraw()
 }
@@ -102,6 +104,8 @@ type member struct {
 
 	registration wire.Registration
 	revision     uint64
+	health       gauge.Health
+	standIn      bool // The router checks the worker's health itself.
 	worker       Worker
 	admitted     bool
 	ranks        []*mirror
@@ -134,7 +138,7 @@ func (r *Roster) Report(now time.Time, message []byte) error {
 		r.stats.Late++
 		return nil
 	}
-	beat := report.Kind == wire.BeatReport || report.Kind == wire.StandbyReport
+	beat := report.Kind == wire.BeatReport || report.Kind == wire.HealthReport
 	switch {
 	case report.Kind == wire.LeaveReport && m == nil:
 		r.bury(report.Instance, report.Serial)
@@ -157,7 +161,21 @@ func (r *Roster) Report(now time.Time, message []byte) error {
 	return nil
 }
 
+// takeHealth takes the health that a beat gives or implies, unless a later one has been heard.
+func (m *member) takeHealth(beat *wire.Report) {
+	if beat.Serial <= m.serial {
+		return
+	}
+	health := beat.Health
+	health.Restarts = max(health.Restarts, m.health.Restarts) // A plain beat has no count.
+	if m.worker != nil && (health != m.health || m.standIn) {
+		m.worker.Report(health)
+	}
+	m.health, m.standIn = health, false
+}
+
 func (r *Roster) beat(m *member, beat *wire.Report) {
+	m.takeHealth(beat)
 	m.serial, m.heard = max(m.serial, beat.Serial), r.now
 	if m.worker == nil || beat.Revision > m.revision {
 		r.want(&m.describe)
@@ -180,6 +198,8 @@ func (r *Roster) takeLoads(m *member, loads []gauge.Load) {
 
 // described takes in a member's answer about itself.
 func (r *Roster) described(m *member, d *wire.Description) {
+	d.Beat.Health = d.Registration.Health
+	m.takeHealth(&d.Beat)
 	if d.Beat.Revision > m.revision {
 		if err := r.join(m, d); err != nil {
 			if m.problem != err.Error() && !errors.Is(err, errTaken) {
@@ -192,7 +212,16 @@ func (r *Roster) described(m *member, d *wire.Description) {
 	r.beat(m, &d.Beat)
 }
 
-var errTaken = errors.New("the id belongs to an instance that may be dead")
+var errTaken = errors.New("the id belongs to an instance that may be dead, or to one in better health")
+
+// yieldsTo reports whether a member gives up its worker's id: to a later agent of the
+// same engine, or to a sound engine that has come to replace its faulty one.
+func (m *member) yieldsTo(claimant *member, claim *wire.Registration) bool {
+	if m.registration.URL == claim.URL {
+		return m.registration.Started < claim.Started
+	}
+	return m.health.Fault != gauge.NoFault && claimant.health.Fault == gauge.NoFault
+}
 
 // join gives a member its worker, or updates it.
 func (r *Roster) join(m *member, d *wire.Description) error {
@@ -200,21 +229,15 @@ func (r *Roster) join(m *member, d *wire.Description) error {
 	if m.worker != nil && next.ID != old.ID {
 		return fmt.Errorf("instance %s has changed its worker's id from %q to %q", m.instance, old.ID, next.ID)
 	}
-	if m.worker != nil && old.Health != next.Health && wire.SameBesidesHealth(old, *next) {
-		// A Join would also bring back a worker that an operator has taken out.
-		m.registration, m.revision = *next, d.Beat.Revision
-		m.worker.Report(next.Health)
-		return nil
-	}
 	owner := r.owners[next.ID]
 	if m.worker == nil {
 		m.registration = *next
 	}
-	if owner != nil && owner != m && (owner.registration.URL != next.URL || owner.registration.Started >= next.Started) {
+	if owner != nil && owner != m && !owner.yieldsTo(m, next) {
 		if m.claimed.IsZero() {
 			m.claimed = r.now
 		}
-		if !owner.heard.After(m.claimed) {
+		if !owner.heard.After(m.claimed) || m.health.Fault != gauge.NoFault {
 			return errTaken
 		}
 		return fmt.Errorf("two workers have one id: %s (instance %s) and %s (instance %s) are both %q; give one another with id=",
@@ -224,9 +247,10 @@ func (r *Roster) join(m *member, d *wire.Description) error {
 	if err != nil {
 		return err
 	}
-	worker.Report(next.Health)
+	worker.Report(m.health)
+	m.standIn = false
 	if owner != nil && owner != m {
-		// The agent has restarted. Its worker serves on, with the old index until the new one comes.
+		// If the agent has only restarted, its worker serves on, with the old index until the new one comes.
 		owner.worker = nil
 		r.remove(owner)
 		r.stats.Left++
@@ -301,6 +325,10 @@ func (r *Roster) Tick(now time.Time, connected bool) {
 	}
 	r.now, r.ticked, r.queries.paused = now, now, !connected
 	r.order = slices.DeleteFunc(r.order, func(m *member) bool {
+		if !connected && m.worker != nil && !m.gone && !m.health.Sound() && !m.standIn {
+			m.standIn = true // Its agent cannot say when it has recovered.
+			m.worker.StandIn()
+		}
 		if cutOff {
 			m.heard = now
 		} else if !m.gone && now.Sub(m.heard) > Lease {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/agent"
 	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/fleet/roster"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/kv"
@@ -343,7 +344,9 @@ func FuzzMessages(f *testing.F) {
 	b.hear(b.store(a, 2)[1])
 	_, parts := b.next()
 	description, _ := a.Answer(wire.Query{Topic: wire.AboutWorker}.Append(nil))
-	for _, message := range slices.Concat(parts, description, b.store(a, 1), b.beat(a)) {
+	messages := slices.Concat(parts, description, b.store(a, 1), b.beat(a))
+	a.Register(withHealth(gauge.Health{Fault: gauge.Unhealthy, Problem: "503", Silent: true, Restarts: 2}))
+	for _, message := range append(messages, b.beat(a)...) {
 		f.Add(message)
 	}
 	f.Fuzz(func(t *testing.T, message []byte) {

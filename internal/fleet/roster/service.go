@@ -43,7 +43,7 @@ func Start(b *bus.Bus, f *fleet.Fleet, engineKey string, log *slog.Logger) (*Ser
 		}
 		return s.roster.Reply(time.Now(), id, m.Payload)
 	})
-	for _, subject := range []string{wire.StandbySubject, wire.ReportSubject} {
+	for _, subject := range []string{wire.HealthSubject, wire.ReportSubject} {
 		if err == nil {
 			err = s.subscribe(b, b.Subject(subject), func(m bus.Message) error { return s.roster.Report(time.Now(), m.Payload) })
 		}

@@ -62,6 +62,7 @@ func (t *table) Join(r *wire.Registration) (roster.Worker, error) {
 func (w *joined) Route() *route.Worker       { return w.Worker }
 func (w *joined) Admit()                     { w.SetRoutable(true) }
 func (w *joined) Report(health gauge.Health) { w.health = health }
+func (w *joined) StandIn()                   {}
 func (w *joined) Withdraw() {
 	delete(w.table.workers, w.ID())
 	w.Remove()
@@ -172,7 +173,8 @@ func (e *simEngine) work() {
 		event.Hashes, event.HasParent, event.Parent, event.Repeat = prompt[from:to], from > 0, hashes[max(from-1, 0)], n < 10
 	case n < 50: // A copy to another tier.
 	case n < 98:
-		if event.Kind = kv.Removed; n%2 == 0 {
+		event.Kind = kv.Removed
+		if n%2 == 0 {
 			slices.Reverse(event.Blocks)
 		}
 	default:

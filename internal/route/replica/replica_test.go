@@ -60,7 +60,8 @@ func (w *world) newNode() *node {
 	n := &node{New(router, w.started, func() {}), make([]*route.Worker, w.workers)}
 	// Each router hears of the workers in an order of its own.
 	for _, i := range rand.New(rand.NewPCG(w.started, 0)).Perm(w.workers) {
-		if n.workers[i], err = router.Add(route.WorkerConfig{ID: strconv.Itoa(i), Models: []string{"m"}, Space: space}); err != nil {
+		n.workers[i], err = router.Add(route.WorkerConfig{ID: strconv.Itoa(i), Models: []string{"m"}, Space: space})
+		if err != nil {
 			w.t.Fatal(err)
 		}
 		n.workers[i].SetRoutable(true)

@@ -40,7 +40,7 @@ type Waiter struct {
 // out the choice, as for a retry or an allow-list. The caller then submits the
 // request itself, and the others hear of it once it has a worker.
 func (r *Replica) Hold(now time.Time, req *route.Request, ready func(*route.Reservation, error)) *Waiter {
-	if !r.out.heard.Load() || !r.router.Queues() || req.Light || req.Pin != "" || req.Resumed || len(req.Avoid) > 0 || len(req.Only) > 0 {
+	if !r.out.heard.Load() || !r.router.Queues() || req.Light || req.Pin != "" || req.Resumed || len(req.Avoid) > 0 || req.Only != nil {
 		return nil
 	}
 	r.mu.Lock()

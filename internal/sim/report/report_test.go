@@ -21,7 +21,8 @@ func hundred(policy string) Run {
 			Arrival: time.Duration(i) * 100 * ms, TTFT: time.Duration(i+1) * ms,
 			PromptTokens: 400, CachedTokens: 100, OutputTokens: 11, Failed: i >= 100,
 		}
-		if s.E2E = s.TTFT + 100*ms; i%10 == 0 {
+		s.E2E = s.TTFT + 100*ms
+		if i%10 == 0 {
 			s.E2E += 1000 * ms
 		}
 		samples = append(samples, s)

@@ -34,7 +34,8 @@ func FuzzChanges(f *testing.F) {
 		for _, e := range follower.events {
 			c := wire.Change{Removed: e.Kind == kv.Removed, Tier: e.Tier, HasParent: e.HasParent, Parent: kv.SequenceHash(e.Parent)}
 			for i, hash := range e.Blocks {
-				if c.Sequence = kv.SequenceHash(hash); c.Removed {
+				c.Sequence = kv.SequenceHash(hash)
+				if c.Removed {
 					got = append(got, c)
 					continue
 				}

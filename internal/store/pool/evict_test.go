@@ -128,7 +128,8 @@ func TestLearnedEvictionFindsWhatComesBack(t *testing.T) {
 		var waiting [][]uint64
 		lengths, hits, asked := [2]int{4, 10}, 0, 0
 		for i := range rounds {
-			if s.now, s.freed = s.now+tick, nil; i == rounds/2 {
+			s.now, s.freed = s.now+tick, nil
+			if i == rounds/2 {
 				lengths[0], lengths[1] = lengths[1], lengths[0]
 			}
 			waiting = append(waiting, prompt(lengths[0]))

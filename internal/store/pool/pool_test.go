@@ -174,8 +174,11 @@ func (r *rig) check() {
 		s.Used += int64(sizeOf(key))
 		if slices.Contains(r.holds, id) || slices.ContainsFunc(r.writes, func(w write) bool { return w.id == id }) {
 			s.Active++
-		} else if s.Inactive++; !r.Stored(c.tier, id) {
-			r.Fatalf("%x takes space in %v for nothing", key, c.tier)
+		} else {
+			s.Inactive++
+			if !r.Stored(c.tier, id) {
+				r.Fatalf("%x takes space in %v for nothing", key, c.tier)
+			}
 		}
 		if r.Stored(c.tier, id) && (r.find(key) != id || key > 3 && !r.stored(r.find(key>>2))) {
 			r.Fatalf("%x is stored twice, or without its prefix", key)

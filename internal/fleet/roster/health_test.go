@@ -2,6 +2,7 @@ package roster_test
 
 import (
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -55,7 +56,7 @@ func TestAWorkerWithAFaultStaysAndAnOlderRouterDropsIt(t *testing.T) {
 	}
 }
 
-func TestLostStandbyReportsCostAWorkerOnlyUntilTheNext(t *testing.T) {
+func TestLostHealthReportsCostAWorkerOnlyUntilTheNext(t *testing.T) {
 	fault := gauge.Health{Fault: gauge.Unresponsive}
 	b, a := newBench(t)
 	a.Register(withHealth(fault))
@@ -67,5 +68,45 @@ func TestLostStandbyReportsCostAWorkerOnlyUntilTheNext(t *testing.T) {
 	a.Withdraw()
 	if b.carry(a, 100*time.Millisecond, false); b.workers["a"] != nil {
 		t.Error("a worker on standby cannot leave")
+	}
+}
+
+func TestAChangeOfHealthNeedsNoQueryAndIsNoNewRegistration(t *testing.T) {
+	for _, older := range []bool{false, true} {
+		b, a := newBench(t)
+		for _, health := range []gauge.Health{{Silent: true}, {}, {Restarts: 1}, {Silent: true, Restarts: 1}, {Restarts: 1}} {
+			a.Register(withHealth(health))
+			queries := a.Stats().Queries
+			b.carry(a, 20*time.Second, older)
+			if w := b.workers["a"]; w == nil || w.joins != 1 || a.Stats().Queries != queries || !older && w.health != health {
+				t.Fatalf("older %v: after %+v the worker is %+v, with the queries %v", older, health, w, a.Stats().Queries)
+			}
+		}
+	}
+}
+
+func TestALateRouterLearnsOfAFaultWithTheWorker(t *testing.T) {
+	b, _ := newBench(t)
+	sick := registration("b", 1)
+	sick.Health = gauge.Health{Fault: gauge.Unhealthy, Problem: strings.Repeat("é", 2000)}
+	b.carry(b.newAgent(2, sick), 50*time.Millisecond, false)
+	if w := b.workers["b"]; w == nil || w.health.Fault != gauge.Unhealthy {
+		t.Errorf("the worker is %+v", w)
+	}
+}
+
+func TestASoundEngineTakesTheIDOfAFaultyOne(t *testing.T) {
+	b, sick := newBench(t)
+	sick.Register(withHealth(gauge.Health{Fault: gauge.Unresponsive}))
+	b.carry(sick, time.Second, false)
+	elsewhere := registration("a", 1)
+	elsewhere.URL = "http://elsewhere.invalid"
+	sound := b.newAgent(2, elsewhere)
+	for range 5 {
+		b.carry(sound, time.Second, false)
+		b.carry(sick, time.Second, false)
+		if w := b.workers["a"]; !w.health.Sound() || w.joins != 2 || strings.Contains(b.log.String(), "ERROR") {
+			t.Fatalf("the worker is %+v, and the log has %s", w, &b.log)
+		}
 	}
 }

@@ -1,0 +1,158 @@
+package dispatch
+
+import (
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/route"
+)
+
+// ErrQueued means that a request waits in the router's queue.
+var ErrQueued = errors.New("the request is queued")
+
+// A Leg is one thing that a call needs of a worker. It has one attempt at a
+// time, and its own place in the queue and its own retries.
+type Leg struct {
+	call    *Call
+	request *route.Request // As described.
+	next    Sequel         // What the next attempt is for.
+	ticket  *ticket        // Nil unless the request is queued.
+	attempt *Attempt       // The latest, or nil.
+
+	placed, firstToken time.Time
+	served             bool
+	recovery
+}
+
+// Describe says what the router is to place. The caller may go on changing it until Reserve.
+func (l *Leg) Describe(req *route.Request) { l.request, l.next = req, Sequel{Request: req} }
+
+// Request returns what Describe was given, or nil.
+func (l *Leg) Request() *route.Request { return l.request }
+
+// Reserve chooses a worker and counts the request against it. After a Retry it
+// finds one that is worth trying, or fails with ErrNoRetry. Otherwise its errors
+// are those of route.Router.Submit.
+//
+// If the error is ErrQueued, wake is called once when there is an answer, and the
+// caller then calls Reserve again to take it. That call of wake may come from any
+// goroutine, even before Reserve has returned. It must not block or call the router.
+func (l *Leg) Reserve(now time.Time, wake func()) (*Attempt, error) {
+	if c := l.call; !c.begun {
+		c.begun = true
+		c.dispatcher.budget.begin()
+	}
+	for {
+		reservation, err := l.place(now, wake)
+		switch {
+		case errors.Is(err, ErrQueued), err != nil && l.failed == nil:
+			return nil, err
+		case err != nil:
+			return nil, ErrNoRetry
+		case l.failed == nil:
+			return l.begin(now, reservation), nil
+		}
+		taken, more := l.move(now, reservation)
+		if taken {
+			return l.begin(now, reservation), nil
+		}
+		reservation.Release(now, route.Outcome{})
+		if !more {
+			return nil, ErrNoRetry
+		}
+	}
+}
+
+// place submits the next request to the router, or takes the answer for which it was queued.
+func (l *Leg) place(now time.Time, wake func()) (reservation *route.Reservation, err error) {
+	if l.ticket == nil {
+		t := &ticket{request: l.next.Request, wake: wake}
+		if l.failed != nil {
+			t.request = new(*t.request)
+			t.request.Resumed, t.request.Avoid = true, l.avoid
+		}
+		l.ticket = t
+		reservation, t.waiter, err = l.call.dispatcher.submit(now, t.request, t.answer)
+		if t.waiter != nil {
+			return nil, ErrQueued
+		}
+	} else if reservation, err = l.ticket.take(); errors.Is(err, ErrQueued) {
+		return nil, err
+	}
+	req := l.ticket.request
+	l.ticket = nil
+	if err != nil {
+		return l.call.dispatcher.fallBack(now, req, err)
+	}
+	return reservation, nil
+}
+
+func (l *Leg) begin(now time.Time, reservation *route.Reservation) *Attempt {
+	if l.attempt != nil {
+		l.attempt.Finish(now, false)
+	}
+	l.attempt = &Attempt{Reservation: reservation, Worker: reservation.Worker.Owner().(Worker), Carried: l.next.Carried, leg: l, usage: NoUsage}
+	if l.placed.IsZero() {
+		l.placed = now
+	}
+	return l.attempt
+}
+
+// release takes the leg out of the queue, or off its worker.
+func (l *Leg) release(now time.Time) {
+	if t := l.ticket; t != nil && t.waiter != nil {
+		t.cancel(now)
+	}
+	l.ticket = nil
+	if l.attempt != nil {
+		l.attempt.Finish(now, false)
+	}
+}
+
+// A ticket is a place in the queue. The answer comes on whichever goroutine frees a worker.
+type ticket struct {
+	request *route.Request
+	waiter  waiter
+	wake    func()
+
+	mu          sync.Mutex
+	answered    bool
+	reservation *route.Reservation
+	err         error
+	cancelled   bool
+	cancelledAt time.Time
+}
+
+func (t *ticket) answer(reservation *route.Reservation, err error) {
+	t.mu.Lock()
+	t.answered, t.reservation, t.err = true, reservation, err
+	cancelled := t.cancelled
+	t.mu.Unlock()
+	if cancelled {
+		reservation.Release(t.cancelledAt, route.Outcome{})
+	} else {
+		t.wake()
+	}
+}
+
+func (t *ticket) take() (*route.Reservation, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.answered {
+		return nil, ErrQueued
+	}
+	return t.reservation, t.err
+}
+
+// cancel leaves the queue. If that is too late, whichever of cancel and answer comes second releases the worker.
+func (t *ticket) cancel(now time.Time) {
+	if t.waiter.Cancel() {
+		return
+	}
+	t.mu.Lock()
+	t.cancelled, t.cancelledAt = true, now
+	reservation := t.reservation
+	t.mu.Unlock()
+	reservation.Release(now, route.Outcome{})
+}
