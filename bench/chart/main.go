@@ -1,5 +1,5 @@
 // Chart draws docs/images/performance.svg from the results in bench/out: a bar for
-// each row that compares Stoker with a peer and has a target.
+// each row that compares Stoker with a peer.
 package main
 
 import (
@@ -50,19 +50,18 @@ func run() error {
 		y += 10
 		fmt.Fprintf(&bars, `<text x="10" y="%d" font-weight="bold">%s</text>`+"\n", y, part.title)
 		for _, row := range result.Rows {
-			if row.Target == 0 || !strings.Contains(row.Unit, part.unit) {
+			if row.Ratio == 0 || !strings.Contains(row.Unit, part.unit) {
 				continue
 			}
 			y += rowHeight
 			colour := "#2a7f62"
-			if row.Ratio < row.Target {
+			if row.Ratio < 1 {
 				colour = "#c2571a"
 			}
 			from, to := min(x(1), x(row.Ratio)), max(x(1), x(row.Ratio))
 			fmt.Fprintf(&bars, `<text x="%d" y="%d" text-anchor="end">%s</text>`, left-10, y, html.EscapeString(strings.TrimSuffix(row.Name, ": throughput")))
 			fmt.Fprintf(&bars, `<rect x="%.0f" y="%d" width="%.0f" height="13" fill="%s"/>`, from, y-11, to-from, colour)
-			fmt.Fprintf(&bars, `<path d="M%.0f %dv17" stroke="#111" stroke-width="2"/>`, x(row.Target), y-13)
-			fmt.Fprintf(&bars, `<text x="%.0f" y="%d">%.1f×</text>`+"\n", max(to, x(row.Target))+6, y, row.Ratio)
+			fmt.Fprintf(&bars, `<text x="%.0f" y="%d">%.1f×</text>`+"\n", to+6, y, row.Ratio)
 		}
 		y += rowHeight
 	}
@@ -71,7 +70,7 @@ func run() error {
 	}
 	svg := fmt.Sprintf(`<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 870 %d" font-family="sans-serif" font-size="12" fill="#111">
 <rect width="100%%" height="100%%" fill="#fff"/>
-<text x="10" y="20" font-size="14">How many times faster Stoker is than the peer. A black mark is the target.</text>
+<text x="10" y="20" font-size="14">How many times faster Stoker is than the peer.</text>
 %s%s</svg>
 `, y, &axis, &bars)
 	return os.WriteFile(filepath.Join("docs", "images", "performance.svg"), []byte(svg), 0o644)

@@ -99,7 +99,7 @@ func (c *simCommand) Run(ctx context.Context) error {
 		c.addSizings(result, sizings)
 	}
 	if c.ClosedLoop || c.Roll {
-		c.addThroughput(result, sizings)
+		c.addThroughput(result, sizings, requests)
 	}
 	return c.Output.Write(os.Stdout, result)
 }
@@ -141,12 +141,16 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 }
 
 // addThroughput says what each policy served and what that cost, which differ only in a closed loop or a roll.
-func (c *simCommand) addThroughput(result *report.Report, sizings []sim.Sizing) {
+func (c *simCommand) addThroughput(result *report.Report, sizings []sim.Sizing, requests workload.Trace) {
+	if c.ClosedLoop {
+		later := slices.DeleteFunc(requests.PreviousTurns(), func(previous int) bool { return previous < 0 })
+		result.Notes = append(result.Notes, fmt.Sprintf("%s of the requests continue an earlier one's prompt, and so wait for its reply.", humanize.Comma(int64(len(later)))))
+	}
 	for _, s := range sizings {
 		run := s.Run
 		note := fmt.Sprintf("%s served %s turns an hour, in %.2f worker-hours.", run.Policy, humanize.Comma(int64(run.TurnsPerHour+0.5)), run.WorkerHours)
-		if c.Roll {
-			note += fmt.Sprintf(" By the end, %d of %d workers had been replaced.", run.Replaced, cmp.Or(s.Workers, c.Workers))
+		if workers := cmp.Or(s.Workers, c.Workers); c.Roll && run.Replaced < workers {
+			note += fmt.Sprintf(" The trace ended with only %d of %d workers replaced, so this is not the cost of a whole roll: use a longer trace or a shorter --startup.", run.Replaced, workers)
 		}
 		result.Notes = append(result.Notes, note)
 	}
@@ -166,6 +170,8 @@ func (c *simCommand) addSizings(result *report.Report, sizings []sim.Sizing) {
 			answer = fmt.Sprintf("cannot keep %s, even with --workers %d at %s", goal, s.Workers, load)
 		case c.Find == "workers":
 			answer = fmt.Sprintf("needs --workers %d to keep %s at %s", s.Workers, goal, load)
+		case s.AtLimit && c.ClosedLoop:
+			answer = fmt.Sprintf("keeps %s at every speed-up tried, since clients that wait for their replies send only %.3g requests/s", goal, s.Rate)
 		case s.AtLimit:
 			answer = fmt.Sprintf("keeps %s at every rate tried, up to %s; the trace is too short to fill the fleet", goal, load)
 		default:

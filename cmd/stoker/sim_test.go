@@ -96,3 +96,27 @@ func TestAReportNeverReplacesItsTrace(t *testing.T) {
 		t.Errorf("got %v, and the trace is now %.40q", err, kept)
 	}
 }
+
+func TestSimClosesTheLoopAndRolls(t *testing.T) {
+	runOf := func(flags ...string) (report.Run, string) {
+		text, err := simulate(t, append(flags, "--json")...)
+		var result report.Report
+		if err != nil || json.Unmarshal([]byte(text), &result) != nil || len(result.Runs) != 1 {
+			t.Fatalf("got %s, %v", text, err)
+		}
+		return result.Runs[0], strings.Join(result.Notes, "\n")
+	}
+	open, _ := runOf()
+	if closed, notes := runOf("--closed-loop"); !(closed.TurnsPerHour > 0 && closed.TurnsPerHour < open.TurnsPerHour) || !strings.Contains(notes, "continue an earlier") {
+		t.Errorf("%v turns an hour, against %v in an open loop; %s", closed.TurnsPerHour, open.TurnsPerHour, notes)
+	}
+	if late, notes := runOf("--roll"); late.WorkerHours <= open.WorkerHours || !strings.Contains(notes, "only 0 of 2 workers") {
+		t.Errorf("%v worker-hours, against %v with no roll; %s", late.WorkerHours, open.WorkerHours, notes)
+	}
+	if rolled, notes := runOf("--roll", "--startup=1s", "--speedup=0.01"); rolled.Errors != 0 || strings.Contains(notes, "only") {
+		t.Errorf("%d errors; %s", rolled.Errors, notes)
+	}
+	if _, err := simulate(t, "--startup=-1s"); err == nil || !strings.Contains(err.Error(), "start-up time") {
+		t.Errorf("a negative start-up gave %v", err)
+	}
+}

@@ -104,8 +104,9 @@ func (r *Reporter) Withdraw() {
 	}
 }
 
-// Greet makes a heartbeat due now.
-func (r *Reporter) Greet() { r.nextBeat = time.Time{} }
+// Greet makes a heartbeat due now. A router may have missed the last health report, and must
+// hear another before the leave that is meant for older routers.
+func (r *Reporter) Greet() { r.nextBeat, r.healthSerial = time.Time{}, 0 }
 
 // rank returns a rank below gauge.MaxRanks, which it adds if need be.
 func (r *Reporter) rank(n uint32) *rank {
@@ -205,7 +206,7 @@ func (r *Reporter) Due(now time.Time) (reports [][]byte, next time.Time) {
 			next = r.nextBeat
 		}
 	case beating && r.revision > 0:
-		r.serial, r.healthSerial = r.serial+1, 0
+		r.serial++
 		add(wire.Report{Kind: wire.LeaveReport, Serial: r.serial})
 	case len(loads) > 0:
 		add(wire.Report{Kind: wire.LoadReport, Loads: loads})

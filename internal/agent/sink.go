@@ -28,7 +28,7 @@ func (a sink) Describe(d monitor.Description) {
 func (a sink) Health(health gauge.Health) {
 	a.publisher.Update(func(r *Reporter) {
 		if health.Fault != gauge.NoFault && a.health.Fault == gauge.NoFault {
-			a.config.Log.Warn("worker does not answer; it gets no requests until it does", "worker", a.config.Worker.ID, "error", health.Problem)
+			a.config.Log.Warn("worker is down, and requests avoid it", "worker", a.config.Worker.ID, "error", health.Problem)
 		}
 		a.health = health
 		a.register(r)

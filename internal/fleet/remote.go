@@ -50,8 +50,9 @@ func (w *Worker) StandIn() {
 		w.stopStandIn()
 		var ctx context.Context
 		ctx, w.stopStandIn = context.WithCancel(w.ctx)
+		last := w.health.Reported()
 		w.fleet.spawn(func() {
-			monitor.WatchHealth(ctx, w.client, w.fleet.PollInterval, func(found gauge.Health) {
+			monitor.WatchHealth(ctx, w.client, w.fleet.PollInterval, last, func(found gauge.Health) {
 				w.change(func(now time.Time) {
 					if ctx.Err() == nil { // Or the agent is back, and its word counts.
 						w.health.Report(now, found)

@@ -85,7 +85,11 @@ func errorStatus(data string) int {
 	return http.StatusBadGateway
 }
 
-func isError(data string) bool { return strings.HasPrefix(data, `{"error":`) }
+// isError knows an error event by its first member. Older engines send the error's own members flat.
+func isError(data string) bool {
+	object, flat := strings.CutPrefix(data, `{"object":`)
+	return strings.HasPrefix(data, `{"error":`) || flat && strings.HasPrefix(strings.TrimPrefix(object, " "), `"error"`)
+}
 
 // isAborted reports whether a chunk or a whole reply was cut off by its engine, as at
 // a shutdown. A client that asks for token ids is a trainer, and goes on from there itself.

@@ -43,6 +43,7 @@ func TestAnErrorInsideAStreamIsCountedAsWhoseItIs(t *testing.T) {
 		{chatPath, `{"error":{"message":"bad","type":"BadRequestError","code":400}}`, "400"},
 		{chatPath, `{"error":{"message":"bad","type":"invalid_request_error","code":null}}`, "400"},
 		{chatPath, `{"error":{"message":"bad","type":"invalid_request_error","code":500}}`, "502"},
+		{chatPath, `{"object": "error", "message": "bad", "code": 400}`, "400"},
 		{"/v1/completions", `{"error":{"message":"bad","code":422}}`, "422"},
 		{"/v1/messages", `{"type":"error","error":{"type":"invalid_request_error","message":"bad"}}`, "400"},
 		{"/v1/messages", `{"type":"error","error":{"type":"api_error","message":"bad"}}`, "502"},

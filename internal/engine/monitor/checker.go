@@ -22,10 +22,10 @@ type checker struct {
 	reported *gauge.Health // Nil before the first report.
 }
 
-// WatchHealth is the part of a Monitor that checks health, and no more. It reports
-// the first result and every change, until ctx ends.
-func WatchHealth(ctx context.Context, client *engine.Client, interval time.Duration, report func(gauge.Health)) {
-	c := checker{client: client, interval: interval, report: report, mu: new(sync.Mutex)}
+// WatchHealth is the part of a Monitor that checks health, and no more. It goes on
+// from what another has found, and reports every change until ctx ends.
+func WatchHealth(ctx context.Context, client *engine.Client, interval time.Duration, from gauge.Health, report func(gauge.Health)) {
+	c := checker{client: client, interval: interval, report: report, mu: new(sync.Mutex), checks: Checks{Health: from}, reported: &from}
 	for pause.For(ctx, interval) {
 		if err := c.wait(ctx); ctx.Err() == nil {
 			c.end(err)

@@ -2,6 +2,7 @@ package monitor
 
 import (
 	"errors"
+	"fmt"
 	"net"
 	"syscall"
 	"time"
@@ -46,7 +47,9 @@ func (c *Checks) End(fault gauge.Fault, problem string) {
 	if fault == gauge.Unresponsive {
 		c.timeouts++
 		c.Silent = c.Silent && !c.alive
-		if c.Fault == gauge.NoFault && c.timeouts < maxTimeouts {
+		if c.timeouts >= maxTimeouts {
+			problem = fmt.Sprintf("%d health checks in a row timed out: %s", c.timeouts, problem)
+		} else if c.Fault == gauge.NoFault {
 			return
 		}
 	} else {

@@ -25,7 +25,7 @@ func TestChecks(t *testing.T) {
 		"begin refused":                       {Fault: gauge.Closed, Problem: "dial: connection refused"},
 		"begin refused begin ok":              {},
 		timeout + timeout:                     {Silent: true},
-		timeout + timeout + timeout:           {Silent: true, Fault: gauge.Unresponsive, Problem: "context deadline exceeded"},
+		timeout + timeout + timeout:           {Silent: true, Fault: gauge.Unresponsive, Problem: "3 health checks in a row timed out: context deadline exceeded"},
 		timeout + timeout + "ok " + timeout:   {Silent: true},
 		"begin error begin life wait timeout": {Fault: gauge.Unresponsive, Problem: "context deadline exceeded"},
 	} {

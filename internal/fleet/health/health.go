@@ -71,6 +71,7 @@ type Worker struct {
 	drain
 
 	// What follows from it.
+	fault    gauge.Fault // The reported one, unless clients know better.
 	state    State
 	standing route.Standing
 	backAt   time.Time // When it last came back.
@@ -110,7 +111,6 @@ func (w *Worker) Report(now time.Time, health gauge.Health) {
 	if health.Restarts > w.reported.Restarts {
 		w.pardon()
 	}
-	health.Restarts = max(health.Restarts, w.reported.Restarts) // One who stands in for the monitor has no count.
 	w.reported = health
 	w.decide(now)
 }
@@ -135,12 +135,16 @@ func (w *Worker) heardWithin(now time.Time, d time.Duration) bool {
 	return at != 0 && now.UnixMilli()-at < d.Milliseconds()
 }
 
-// fault returns the monitor's, unless clients know better.
-func (w *Worker) fault(now time.Time) gauge.Fault {
-	if w.reported.Fault == gauge.Unresponsive && w.heardWithin(now, excusesTimeouts) {
-		return gauge.NoFault
+// Reported returns the monitor's latest word.
+func (w *Worker) Reported() gauge.Health { return w.reported }
+
+// weighFault decides whether the monitor's fault counts. Clients that hear from the engine
+// can keep timeouts from counting, but once a fault does, only a check that passes ends it.
+func (w *Worker) weighFault(now time.Time) {
+	excused := w.fault == gauge.NoFault && w.reported.Fault == gauge.Unresponsive && w.heardWithin(now, excusesTimeouts)
+	if !excused {
+		w.fault = w.reported.Fault
 	}
-	return w.reported.Fault
 }
 
 // decide works out the state from the evidence, and tells the router.
@@ -149,7 +153,8 @@ func (w *Worker) decide(now time.Time) {
 		return
 	}
 	was := w.state
-	down := w.fault(now) != gauge.NoFault || w.dialled.Fault != gauge.NoFault
+	w.weighFault(now)
+	down := w.fault != gauge.NoFault || w.dialled.Fault != gauge.NoFault
 	if down {
 		w.pardon()
 	}
@@ -170,6 +175,7 @@ func (w *Worker) decide(now time.Time) {
 		w.warnDown(w.problem())
 	}
 	if w.state == Ready && (was == Down || was == Ejected) {
+		w.log.Info("worker is back, and its share of requests will rise", "was", was)
 		w.backAt = now
 		w.failures.clear()
 		w.route.StartSlowly(now, slowStart*w.board.Interval)
@@ -193,7 +199,7 @@ func (w *Worker) decide(now time.Time) {
 }
 
 func (w *Worker) warnDown(problem string) {
-	w.log.Warn("worker does not answer; it gets no requests until it does", "error", problem)
+	w.log.Warn("worker is down, and requests avoid it", "error", problem)
 }
 
 func (w *Worker) problem() string { return cmp.Or(w.reported.Problem, w.dialled.Problem) }

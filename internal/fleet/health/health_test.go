@@ -152,6 +152,18 @@ func TestClientsThatHearFromAnEngineExcuseItsLateChecks(t *testing.T) {
 	r.pass(excusesTimeouts)
 	r.want(Down, 0)
 
+}
+
+func TestOnlyACheckThatPassesEndsAFault(t *testing.T) {
+	for _, first := range []gauge.Fault{gauge.Unhealthy, gauge.Closed, gauge.Unresponsive} {
+		r := newRig(t, 2)
+		r.w.Report(r.now, gauge.Health{Fault: first})
+		r.w.Heard(r.now)
+		r.w.Report(r.now, gauge.Health{Fault: gauge.Unresponsive})
+		r.pass(time.Second)
+		r.want(Down, 0)
+	}
+	r := newRig(t, 2)
 	r.w.Heard(r.now)
 	r.w.Report(r.now, gauge.Health{Fault: gauge.Unhealthy})
 	r.want(Down, 0) // Its own word is not excused.

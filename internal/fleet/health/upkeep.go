@@ -83,7 +83,7 @@ func (w *Worker) Tick(now time.Time) (duty Duty, next time.Time) {
 // has closed its port but not its connections, as vLLM does on SIGTERM. Such an
 // engine may yet finish, so its requests are hurried only if they have somewhere to go.
 func (w *Worker) sweepDue(now time.Time) bool {
-	has := func(fault gauge.Fault) bool { return w.fault(now) == fault || w.dialled.Fault == fault }
+	has := func(fault gauge.Fault) bool { return w.fault == fault || w.dialled.Fault == fault }
 	since := now.Sub(w.sweptAt)
 	if has(gauge.Closed) && since >= closedSweep*w.board.Interval && w.replaceable() {
 		return true

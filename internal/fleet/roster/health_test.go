@@ -51,7 +51,7 @@ func TestAWorkerWithAFaultStaysAndAnOlderRouterDropsIt(t *testing.T) {
 	}
 	older.carry(a, time.Minute, true)
 	a.Register(withHealth(gauge.Health{}))
-	if older.carry(a, 100*time.Millisecond, true); older.workers["a"] == nil || older.Stats().Joined != 2 {
+	if older.carry(a, 200*time.Millisecond, true); older.workers["a"] == nil || older.Stats().Joined != 2 {
 		t.Errorf("an older router did not take it back once: %+v", older.Stats())
 	}
 }
@@ -108,5 +108,24 @@ func TestASoundEngineTakesTheIDOfAFaultyOne(t *testing.T) {
 		if w := b.workers["a"]; !w.health.Sound() || w.joins != 2 || strings.Contains(b.log.String(), "ERROR") {
 			t.Fatalf("the worker is %+v, and the log has %s", w, &b.log)
 		}
+	}
+}
+
+func TestAFaultThatBeganWhileTheBusWasAwayIsNoLeave(t *testing.T) {
+	b, a := newBench(t)
+	a.Register(withHealth(gauge.Health{Fault: gauge.Unhealthy}))
+	for range 3 {
+		b.now = b.now.Add(time.Second)
+		a.Due(b.now)
+	}
+	a.Greet()
+	for range 3 {
+		reports, next := a.Due(b.now)
+		slices.Reverse(reports) // The two subjects are read side by side.
+		b.hear(reports...)
+		b.now = next
+	}
+	if w := b.workers["a"]; w == nil || w.health.Fault != gauge.Unhealthy {
+		t.Errorf("the worker is %+v", w)
 	}
 }
