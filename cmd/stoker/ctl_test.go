@@ -26,7 +26,7 @@ import (
 func ctl(t *testing.T, line string) string {
 	var out strings.Builder
 	command := ctlCommand{out: &out}
-	parsed, err := kong.Must(&command, kong.BindFor(t.Context())).Parse(strings.Fields(line))
+	parsed, err := kong.Must(&command, flagVariables(), kong.BindFor(t.Context())).Parse(strings.Fields(line))
 	if err == nil {
 		err = parsed.Run()
 	}
