@@ -64,7 +64,7 @@ func converse(t *testing.T, codec *Codec, cache *Cache, seed uint64, steps int) 
 
 func TestCachedEqualsPlain(t *testing.T) {
 	t.Parallel()
-	for _, m := range []model{{"qwen3", ""}, {"llama2", "mistral"}, {"smollm2", "qwen3_5_think"}, {"deepseek", ""}} {
+	for _, m := range []testModel{{"qwen3", ""}, {"llama2", "mistral"}, {"smollm2", "qwen3_5_think"}, {"deepseek", ""}} {
 		t.Run(m.family, func(t *testing.T) {
 			cache := NewCache(0)
 			converse(t, must(Load(t.Context(), m.folder(t))), cache, 1, 70)

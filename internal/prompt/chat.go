@@ -63,6 +63,7 @@ var (
 type workspace struct {
 	jinja.Arena
 	chat
+	rules          Rules
 	parts          []part // the store behind the messages' parts
 	variables      []jinja.Entry
 	pieces, chunks []jinja.Piece

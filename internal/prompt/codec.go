@@ -6,17 +6,19 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt/tokenizer"
 )
 
-// A Codec is one model's tokenizer and chat templates. It is safe for concurrent use.
+// A Codec makes the tokens of one model's prompts, under one engine's Rules. It is safe for concurrent use.
 type Codec struct {
-	tokenizer       *tokenizer.Tokenizer
-	plain, forTools *chatTemplate
-	id              uint64 // keeps its entries in a Cache apart from other codecs'
+	model     *model
+	rules     Rules
+	tokenizer *tokenizer.Tokenizer
+	encoder   encoder // or nil, if the model's template writes its chats
+	id        uint64  // keeps its entries in a Cache apart from other codecs'
 }
 
 // Tokenizer returns the model's tokenizer.
 func (c *Codec) Tokenizer() *tokenizer.Tokenizer { return c.tokenizer }
 
-// Tokens appends the tokens that vLLM would make of r, or of the first prompt
+// Tokens appends the tokens that the engine would make of r, or of the first prompt
 // of a batch (see Request.Split). It uses no cache. For images and the like it
 // gives stand-ins (see IsMedia). An Other request is read as a chat.
 func (c *Codec) Tokens(dst []uint32, r *Request) ([]uint32, error) {
@@ -55,20 +57,29 @@ func (c *Codec) render(w *workspace, r *Request) error {
 	if !r.isChat() {
 		return w.readText(r)
 	}
+	w.rules = c.rules
+	render := c.model.render
+	if c.encoder != nil {
+		render = c.encoder.render
+	}
+	if err := render(w, r); err != nil {
+		return err
+	}
+	return w.checkGrowth(r)
+}
+
+// render writes a chat with the model's template.
+func (m *model) render(w *workspace, r *Request) error {
 	if err := w.read(r); err != nil {
 		return err
 	}
 	if r.body.Get("chat_template").Text() != "" {
 		return errOwnTemplate
 	}
-	template := c.plain
 	if w.tools != nil {
-		template = c.forTools
+		return m.forTools.render(w)
 	}
-	if err := template.render(w); err != nil {
-		return err
-	}
-	return w.checkGrowth(r)
+	return m.plain.render(w)
 }
 
 func (w *workspace) readText(r *Request) error {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"strings"
@@ -22,6 +21,7 @@ import (
 const (
 	tokenizerFile    = "tokenizer.json"
 	configFile       = "tokenizer_config.json"
+	modelConfigFile  = "config.json"
 	specialsFile     = "special_tokens_map.json"
 	templateFile     = "chat_template.jinja"
 	toolTemplateFile = "additional_chat_templates/tool_use.jinja"
@@ -32,7 +32,14 @@ const (
 
 // modelFiles are all that the tokenizer and the templates read. Only the first must exist.
 var modelFiles = []string{
-	tokenizerFile, configFile, "config.json", specialsFile, "added_tokens.json", templateFile, toolTemplateFile, processorFile,
+	tokenizerFile, configFile, modelConfigFile, specialsFile, "added_tokens.json", templateFile, toolTemplateFile, processorFile,
+}
+
+// A model is what its files say, whichever engine runs them.
+type model struct {
+	tokenizer       *tokenizer.Tokenizer
+	plain, forTools *chatTemplate
+	config          jsonscan.Value // config.json, which names its architecture
 }
 
 var builtIn = sync.OnceValues(func() (*Codec, error) { return loadFiles(builtin.Files()) })
@@ -99,7 +106,7 @@ func loadFiles(files fs.FS) (*Codec, error) {
 		return nil, err
 	}
 	r := fileReader{files: files}
-	config := r.json(configFile)
+	config, modelConfig := r.json(configFile), r.json(modelConfigFile)
 	specials := specialTokens(config)
 	if !config.Get("added_tokens_decoder").Present() { // Only older folders use the second file.
 		specials = append(specials, specialTokens(r.json(specialsFile))...)
@@ -118,12 +125,12 @@ func loadFiles(files fs.FS) (*Codec, error) {
 	if max(len(plain), len(forTools)) > maxTemplateBytes {
 		return nil, fmt.Errorf("the chat template is longer than %d bytes", maxTemplateBytes)
 	}
-	c := &Codec{tokenizer: tok, id: rand.Uint64(), plain: newChatTemplate(plain, specials)}
-	c.forTools = c.plain
+	m := &model{tokenizer: tok, config: modelConfig, plain: newChatTemplate(plain, specials)}
+	m.forTools = m.plain
 	if forTools != plain {
-		c.forTools = newChatTemplate(forTools, specials)
+		m.forTools = newChatTemplate(forTools, specials)
 	}
-	return c, nil
+	return m.codec(Rules{}).Under(Rules{}), nil
 }
 
 // A fileReader reads files that may be missing, and keeps the first error.

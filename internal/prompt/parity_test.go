@@ -19,11 +19,11 @@ import (
 // text: the "chat template mismatch" fault.
 const schema = `{"type":"object","properties":{"z":{"type":"string","description":"l'été <b> & 时间"},"a":{"type":"number","description":"When","default":2.0}},"required":["z"]}`
 
-// A model is a family's tokenizer with its own template, or with a published one.
-type model struct{ family, template string }
+// A testModel is a family's tokenizer with its own template, or with a published one.
+type testModel struct{ family, template string }
 
 // folder lays a model out on disk.
-func (m model) folder(t testing.TB) string {
+func (m testModel) folder(t testing.TB) string {
 	source := testenv.Tokenizer(t, m.family)
 	if m.template == "" {
 		return source
@@ -38,7 +38,7 @@ func (m model) folder(t testing.TB) string {
 
 // compareWithPython holds the text and ids of requests to what a script makes
 // of the same cases, and returns how many it compared for each model.
-func compareWithPython(t *testing.T, python, script string, models []model, cases []string, requests []*Request) (compared []int) {
+func compareWithPython(t *testing.T, python, script string, models []testModel, cases []string, requests []*Request) (compared []int) {
 	args := []string{filepath.Join("testdata", script)}
 	for _, m := range models {
 		args = append(args, m.folder(t))
@@ -113,7 +113,7 @@ func TestChatsEqualTransformers(t *testing.T) {
 		cases = append(cases, `{"add_generation_prompt":true,`+strings.Replace(chat, `"messages"`, `"conversation"`, 1)+`}`)
 		requests = append(requests, must(parse(Chat, "{"+chat+"}")))
 	}
-	models := []model{{"smollm2", ""}, {"llama2", "mistral"}, {"llama3", "llama3_1"}, {"qwen3", ""}, {"deepseek", ""}, {"gemma3", ""}, {"gptoss", "gptoss"}}
+	models := []testModel{{"smollm2", ""}, {"llama2", "mistral"}, {"llama3", "llama3_1"}, {"qwen3", ""}, {"deepseek", ""}, {"gemma3", ""}, {"gptoss", "gptoss"}}
 	for i, n := range compareWithPython(t, testenv.Python(t), "transformers_reference.py", models, cases, requests) {
 		if n < 5 { // Some templates refuse the role "tool", or two calls at once.
 			t.Errorf("%v: only %d chats were compared", models[i], n)

@@ -33,7 +33,7 @@ func builtInCodec() *Codec { return must(Load(context.Background(), builtin.Mode
 // withTemplate returns the built-in tokenizer with another template.
 func withTemplate(source string) *Codec {
 	t := newChatTemplate(source, nil)
-	return &Codec{tokenizer: builtInCodec().tokenizer, plain: t, forTools: t, id: rand.Uint64()}
+	return (&model{tokenizer: builtInCodec().tokenizer, plain: t, forTools: t}).codec(Rules{})
 }
 
 func localHasher(codec *Codec, cache *Cache) *Hasher {

@@ -9,7 +9,7 @@ import (
 )
 
 func TestRequestsEqualVLLM(t *testing.T) {
-	models := []model{
+	models := []testModel{
 		{"smollm2", ""}, {"qwen3", ""}, {"llama3", "llama3_1"}, {"llama2", "mistral_v3"}, {"gemma3", ""}, {"smollm2", "deepseekv3_v6"},
 		{"smollm2", "qwen3_5_think"}, {"smollm2", "qwen3_coder"}, {"smollm2", "glm4_7"}, {"smollm2", "gemma4"}, {"smollm2", "cohere2"},
 	}

@@ -1,0 +1,63 @@
+package prompt
+
+import (
+	"math/rand/v2"
+	"strconv"
+	"strings"
+)
+
+// A Server is a program that turns requests into prompts in a way of its own.
+type Server uint8
+
+// The servers. One of which nothing is known is taken to read requests as vLLM does.
+const (
+	VLLM Server = iota
+	VLLMRust
+	SGLang
+	LlamaCpp
+)
+
+// Rules is what decides an engine's prompts, beside its model's files. The zero
+// value stands for the newest vLLM, started with no options.
+type Rules struct {
+	Server Server
+	// Release is the server's version as it gives it, such as "0.32.0+cpu".
+	Release string
+	// Defaults is a JSON object of the chat_template_kwargs that apply unless a request gives its own.
+	Defaults string
+}
+
+// before reports whether the release is older than major.minor. One that cannot be read is the newest.
+func (r Rules) before(major, minor int) bool {
+	first, rest, _ := strings.Cut(r.Release, ".")
+	second, _, _ := strings.Cut(rest, ".")
+	a, errA := strconv.Atoi(first)
+	b, errB := strconv.Atoi(second)
+	return errA == nil && errB == nil && (a < major || a == major && b < minor)
+}
+
+// An encoder writes the prompts of a model whose engine does so in code, and not by a chat template.
+type encoder interface {
+	// render reads a request of which isChat is true, and leaves its text in w.pieces.
+	render(w *workspace, r *Request) error
+}
+
+// encoders has a function for each such family of models. It returns nil unless the
+// engine would use that encoder for c's model under c.rules, and may replace c.tokenizer.
+var encoders = []func(c *Codec) encoder{}
+
+// Under returns the Codec of an engine that runs c's files under these rules. It is cheap, as the two share their tables.
+func (c *Codec) Under(rules Rules) *Codec {
+	under := c.model.codec(rules)
+	for _, encoderFor := range encoders {
+		if under.encoder = encoderFor(under); under.encoder != nil {
+			break
+		}
+	}
+	return under
+}
+
+// codec returns a Codec that renders every chat with the model's template.
+func (m *model) codec(rules Rules) *Codec {
+	return &Codec{model: m, tokenizer: m.tokenizer, rules: rules, id: rand.Uint64()}
+}
