@@ -6,13 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
-	"path/filepath"
 	"strings"
 	"sync"
+	"testing/fstest"
 
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
-	"github.com/stoker-llm/stoker/internal/prompt/hub"
 	"github.com/stoker-llm/stoker/internal/prompt/jinja"
 	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 	"github.com/stoker-llm/stoker/internal/prompt/tokenizer"
@@ -30,11 +28,6 @@ const (
 	maxTemplateBytes = 1 << 20
 )
 
-// modelFiles are all that the tokenizer and the templates read. Only the first must exist.
-var modelFiles = []string{
-	tokenizerFile, configFile, modelConfigFile, specialsFile, "added_tokens.json", templateFile, toolTemplateFile, processorFile,
-}
-
 // A model is what its files say, whichever engine runs them.
 type model struct {
 	tokenizer       *tokenizer.Tokenizer
@@ -44,13 +37,6 @@ type model struct {
 
 var builtIn = sync.OnceValues(func() (*Codec, error) { return loadFiles(builtin.Files()) })
 
-// IsPath reports whether Load takes nameOrDir for a path: it exists, or it
-// cannot be the name of a model on the hub.
-func IsPath(nameOrDir string) bool {
-	_, err := os.Stat(nameOrDir)
-	return nameOrDir != builtin.Model && (err == nil || !hub.IsName(nameOrDir))
-}
-
 // Load reads a model's tokenizer and chat templates from a folder, from the
 // Hugging Face hub (OWNER/MODEL, with an optional @REVISION), or for
 // builtin.Model from the binary. A template that is missing or not understood
@@ -59,45 +45,28 @@ func Load(ctx context.Context, nameOrDir string) (*Codec, error) {
 	if nameOrDir == builtin.Model {
 		return builtIn()
 	}
-	files, err := openModel(ctx, nameOrDir)
-	var codec *Codec
-	if err == nil {
-		codec, err = loadFiles(files)
+	files, err := ReadFiles(ctx, nameOrDir)
+	if err != nil {
+		return nil, err
 	}
+	codec, err := files.Codec()
 	if err != nil {
 		return nil, fmt.Errorf("tokenizer %q: %w", nameOrDir, err)
 	}
 	return codec, nil
 }
 
-func openModel(ctx context.Context, nameOrDir string) (fs.FS, error) {
-	if !IsPath(nameOrDir) {
-		files, err := hub.FromEnv().Fetch(ctx, nameOrDir, modelFiles)
-		if err != nil {
-			return nil, fmt.Errorf("no such folder, and on the hub: %w", err)
-		}
-		return files, nil
+// Codec builds what Load would of these files, under the zero Rules. It keeps no reference to them.
+func (f Files) Codec() (*Codec, error) {
+	folder, size := fstest.MapFS{}, 0
+	for name, data := range f {
+		folder[name] = &fstest.MapFile{Data: data}
+		size += len(data)
 	}
-	dir := nameOrDir
-	if rest, ok := strings.CutPrefix(dir, "~/"); ok { // A shell leaves the tilde in MODEL=~/dir.
-		if home, err := os.UserHomeDir(); err == nil {
-			dir = filepath.Join(home, rest)
-		}
+	if size > MaxFilesBytes {
+		return nil, errFilesTooLarge
 	}
-	switch info, err := os.Stat(dir); {
-	case errors.Is(err, fs.ErrNotExist):
-		return nil, errors.New("no such folder")
-	case err != nil:
-		return nil, err
-	case !info.IsDir() && filepath.Base(dir) == tokenizerFile:
-		dir = filepath.Dir(dir)
-	case !info.IsDir():
-		return nil, fmt.Errorf("expected a folder with a %s, not a file", tokenizerFile)
-	}
-	if _, err := os.Stat(filepath.Join(dir, tokenizerFile)); errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("the folder has no %s", tokenizerFile)
-	}
-	return os.DirFS(dir), nil
+	return loadFiles(folder)
 }
 
 func loadFiles(files fs.FS) (*Codec, error) {

@@ -1,6 +1,7 @@
 package prompt
 
 import (
+	"errors"
 	"io/fs"
 	"net/http"
 	"net/http/httptest"
@@ -80,5 +81,17 @@ func TestLoadFromTheHubAndMistypedNames(t *testing.T) {
 		if _, err := Load(t.Context(), name); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), name) {
 			t.Errorf("%s: got %v, want %q", name, err, want)
 		}
+	}
+}
+
+func TestFilesOutliveTheirFolder(t *testing.T) {
+	dir := modelFolder(t, map[string]string{toolTemplateFile: "tools", "README.md": "not read"})
+	files := must(ReadFiles(t.Context(), dir))
+	check(t, os.Truncate(filepath.Join(dir, toolTemplateFile), MaxFilesBytes))
+	if _, err := ReadFiles(t.Context(), dir); !errors.Is(err, errFilesTooLarge) {
+		t.Errorf("files over the bound give %v", err)
+	}
+	if got := must(renderText(must(files.Codec()), must(parse(Chat, sameChat[Chat])))); got != "tools" || len(files) != 2 {
+		t.Errorf("%d files render %q", len(files), got)
 	}
 }
