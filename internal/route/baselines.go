@@ -12,16 +12,16 @@ func pickDynamo(c *choice) *target {
 	for _, t := range c.targets {
 		t.shared = 0
 	}
-	for _, s := range c.pool.spaces {
-		c.predicted = s.running.Match(c.predicted[:0], now, s.prompt.Hashes)
+	for _, prompt := range c.pool.prompts {
+		c.predicted = prompt.space.running.Match(c.predicted[:0], now, prompt.Hashes)
 		for _, p := range c.predicted {
-			if t := c.router.target(p.Source); t != nil {
+			if t := c.router.target(p.Source); t != nil && t.prompt == prompt {
 				t.shared = p.Blocks
 			}
 		}
 	}
 	return c.least(func(t *target) float64 {
-		size, prompt := float64(max(t.space.key.BlockSize, 1)), &t.space.prompt
+		size, prompt := float64(max(t.space.key.BlockSize, 1)), t.prompt
 		// A block in host memory counts for three quarters, and one on disk for a quarter.
 		quarters := max(4*t.device+3*t.host+t.disk, 4*t.predicted)
 		credit := min(int(quarters)*t.space.key.BlockSize/4, prompt.Tokens)
@@ -38,7 +38,7 @@ func pickLLMD(c *choice) *target {
 		tokensPerSecond = 15928
 	)
 	sticky := func(t *target) bool {
-		return t.cached() > 0 && float64(t.cached()) >= stickyShare*float64(t.space.prompt.Tokens)
+		return t.cached() > 0 && float64(t.cached()) >= stickyShare*float64(t.prompt.Tokens)
 	}
 	bestSticky, bestOther := math.Inf(1), math.Inf(1)
 	for _, t := range c.targets {
@@ -74,7 +74,7 @@ func pickSGLang(c *choice) *target {
 	})
 	load, mean := float64(holder.inFlight), float64(total)/float64(len(c.targets))
 	spills := load > spillRatio*mean && load > mean+spillRequests
-	if float64(longest) > matchShare*float64(holder.space.prompt.Tokens) && !spills {
+	if float64(longest) > matchShare*float64(holder.prompt.Tokens) && !spills {
 		return holder
 	}
 	return c.least(func(t *target) float64 { return float64(t.inFlight) })

@@ -82,11 +82,11 @@ func (c *choice) assess() {
 	if most == 0 {
 		return
 	}
-	hashes, blocks := s.prompt.Hashes, int(max(holder.device+holder.host+holder.disk, holder.predicted))
+	hashes, blocks := holder.prompt.Hashes, int(max(holder.device+holder.host+holder.disk, holder.predicted))
 	c.fork = (uint64(hashes[0])*31 + uint64(hashes[blocks-1]) + uint64(blocks)) * 0x9e3779b97f4a7c15
 	c.hot = most
-	for _, s := range c.pool.spaces {
-		c.hot = min(c.hot, float64(s.prompt.Tokens))
+	for _, prompt := range c.pool.prompts {
+		c.hot = min(c.hot, float64(prompt.Tokens))
 	}
 	switch uses := s.traffic.forkUses(c.fork, len(c.pool.targets)); {
 	case uses >= freeUses*holders && holders < eagerCopies && blocks < len(hashes):
@@ -156,12 +156,12 @@ func (c *choice) floor(t *target) float64 {
 // request has to answer for on t.
 func (c *choice) charged(t *target) float64 {
 	learned := &t.space.speed
-	return learned.Prefill(t.credit, float64(t.space.prompt.Tokens)) - c.rebate*learned.Prefill(t.credit, c.hot)
+	return learned.Prefill(t.credit, float64(t.prompt.Tokens)) - c.rebate*learned.Prefill(t.credit, c.hot)
 }
 
 // prefillSeconds returns the seconds that the target would take to compute the surveyed prompt.
 func (t *target) prefillSeconds() float64 {
-	return t.space.speed.Prefill(t.credit, float64(t.space.prompt.Tokens)) * t.prefillPace.Factor
+	return t.space.speed.Prefill(t.credit, float64(t.prompt.Tokens)) * t.prefillPace.Factor
 }
 
 // cost returns the seconds that sending the surveyed request to t would cost it
@@ -169,7 +169,7 @@ func (t *target) prefillSeconds() float64 {
 func (c *choice) cost(t *target) (cost, wait float64) {
 	s, now := t.space, c.router.now
 	f, seconds := &s.traffic, &s.speed.Seconds
-	tokens, requests := float64(s.prompt.Tokens), float64(t.requests())
+	tokens, requests := float64(t.prompt.Tokens), float64(t.requests())
 
 	wait, slowness := t.backlog(now)
 	wait += t.planned + float64(t.foreignWaiting)*f.work*slowness

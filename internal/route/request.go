@@ -16,10 +16,16 @@ type Space struct {
 	Eagle     bool
 }
 
-// A Prompt is a request's prompt as the workers of one Space see it.
+// A Dialect names a way of making tokens of requests: a tokenizer, a template and an
+// engine's rules. The workers of one Space may differ in it, as during an upgrade.
+type Dialect uint64
+
+// A Prompt is a request's prompt as the workers of one Space and Dialect see it.
 type Prompt struct {
-	Space  Space
-	Tokens int
+	Space Space
+	// Dialect is 0 if the prompt serves for every worker of the Space.
+	Dialect Dialect
+	Tokens  int
 	// Counted says that Tokens is no overestimate, so it may rule out a worker
 	// whose context is too short.
 	Counted bool
@@ -27,14 +33,31 @@ type Prompt struct {
 	Hashes []kv.LocalHash
 	// Exact is the number of leading hashes that engine events can confirm.
 	Exact int
+	// Unhashed lists the tokens that count in Tokens but have no hashes.
+	Unhashed []Unhashed
+}
+
+// Unhashed is the part of an image's tokens that its stand-ins in Hashes do not cover.
+// A cache that holds the first After blocks holds them too.
+type Unhashed struct{ After, Tokens int }
+
+// upTo returns the tokens that the first blocks of the prompt stand for.
+func (p *Prompt) upTo(blocks int) int {
+	tokens := blocks * p.Space.BlockSize
+	for _, u := range p.Unhashed {
+		if blocks >= u.After {
+			tokens += u.Tokens
+		}
+	}
+	return min(tokens, p.Tokens)
 }
 
 // A Request is what the router knows of a request before it is sent. It must
 // not change while it waits in the queue.
 type Request struct {
 	Model string
-	// Prompts has one entry for each Space that serves Model. A worker whose
-	// Space has none is judged by its load alone.
+	// Prompts has one entry for each Space and Dialect that serves Model. A worker
+	// that has none is judged by its load alone.
 	Prompts []Prompt
 	// MaxTokens is the client's limit on the output of each choice, or 0.
 	MaxTokens int

@@ -48,17 +48,17 @@ type Reservation struct {
 
 // reserve counts the surveyed request against one of its targets.
 func (r *Router) reserve(c *choice, t *target) *Reservation {
-	s := t.space
+	s, prompt := t.space, t.prompt
 	t.count(1)
 	res := &Reservation{
 		Worker: t.worker, Rank: t.source.Rank, Candidates: len(c.targets), Occupancy: t.inFlight,
-		PromptTokens: s.prompt.Tokens, PredictedTokens: t.cached(),
-		ConfirmedTokens: min(int(t.device)*s.key.BlockSize, s.prompt.Tokens),
-		HeldTokens:      min(int(t.device+t.host+t.disk)*s.key.BlockSize, s.prompt.Tokens),
-		ElsewhereTokens: min(c.longest.besides(t), s.prompt.Tokens),
+		PromptTokens: prompt.Tokens, PredictedTokens: t.cached(),
+		ConfirmedTokens: prompt.upTo(int(t.device)),
+		HeldTokens:      prompt.upTo(int(t.device + t.host + t.disk)),
+		ElsewhereTokens: min(c.longest.besides(t), prompt.Tokens),
 		Blind:           t.blind(),
 
-		target: t, space: s, prompt: s.prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light,
+		target: t, space: s, prompt: prompt.Prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light,
 		sentAt: r.now, contextBefore: t.contextSeconds,
 	}
 	if !res.light {
@@ -73,8 +73,20 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 	return res
 }
 
-// Prompt returns the prompt as the reserved worker's Space has it.
+// Prompt returns the prompt as the reserved worker sees it.
 func (res *Reservation) Prompt() Prompt { return res.prompt }
+
+// Stored returns how many of the prompt's hashes, exact or not, events place on the rank's device
+// now. It reports false if the rank has published nothing, or has left the prompt's space.
+func (res *Reservation) Stored() (blocks int, known bool) {
+	r, t := res.Worker.router, res.target
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if res.Worker.rank(res.Rank) != t || t.space != res.space || !res.Worker.config.Events || !t.heard {
+		return 0, false
+	}
+	return res.space.index.Overlap(t.indexed(), res.prompt.Hashes).Device, true
+}
 
 // count changes the number of requests in flight.
 func (t *target) count(change int) {

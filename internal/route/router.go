@@ -142,18 +142,19 @@ func (r *Router) Peek(now time.Time, req *Request) (Explanation, error) {
 	r.random, c.pool.cursor = random, cursor
 
 	e := Explanation{
-		PromptTokens: chosen.space.prompt.Tokens,
+		PromptTokens: chosen.prompt.Tokens,
 		Chosen:       chosen.worker.id,
 		ChosenRank:   chosen.source.Rank,
 		Workers:      make([]Candidate, len(c.able)),
 	}
 	for i, t := range c.able {
 		t.credit = t.saving()
-		size := t.space.key.BlockSize
+		upTo := func(blocks int32) int { return t.prompt.upTo(int(blocks)) }
+		device, host := upTo(t.device), upTo(t.device+t.host)
 		cost, _ := c.cost(t)
 		e.Workers[i] = Candidate{
 			ID: t.worker.id, Rank: t.source.Rank, InFlight: t.inFlight, CostMS: 1000 * cost,
-			Device: size * int(t.device), Host: size * int(t.host), Disk: size * int(t.disk), Predicted: size * int(t.predicted),
+			Device: device, Host: host - device, Disk: upTo(t.device+t.host+t.disk) - host, Predicted: upTo(t.predicted),
 		}
 	}
 	return e, nil

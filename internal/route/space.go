@@ -19,8 +19,23 @@ type space struct {
 	batchCost batchCost
 	// overloadedUntil is when the overload of a pool with workers here will end.
 	overloadedUntil float64
+}
 
-	prompt Prompt // Scratch: the prompt being placed.
+// A surveyed is scratch that the workers of one space and Dialect share: the prompt being placed.
+type surveyed struct {
+	Prompt
+	space   *space
+	dialect Dialect
+}
+
+// scratchFor returns what a worker of the space shares with the others of its Dialect.
+func (s *space) scratchFor(dialect Dialect) *surveyed {
+	for _, w := range s.workers {
+		if w.prompt != nil && w.prompt.space == s && w.prompt.dialect == dialect {
+			return w.prompt
+		}
+	}
+	return &surveyed{space: s, dialect: dialect}
 }
 
 func newSpace(key Space, config Config) *space {

@@ -16,6 +16,7 @@ type pool struct {
 	stale      bool // The fields below need refresh.
 	targets    []*target
 	spaces     []*space
+	prompts    []*surveyed
 	minContext int
 	standby    []*target // Those that only a retry or an allow-list may need.
 	starting   []*Worker // Those in a slow start.
@@ -30,7 +31,7 @@ func (p *pool) refresh() {
 	if !p.stale {
 		return
 	}
-	p.stale, p.targets, p.spaces, p.minContext = false, nil, nil, math.MaxInt
+	p.stale, p.targets, p.spaces, p.prompts, p.minContext = false, nil, nil, nil, math.MaxInt
 	p.spare, p.standby, p.starting, p.silent = false, nil, nil, false
 	p.changed = true
 	served := slices.ContainsFunc(p.workers, func(w *Worker) bool { return w.standing == Standing{Routable: true} })
@@ -50,6 +51,9 @@ func (p *pool) refresh() {
 		if !slices.Contains(p.spaces, w.space) {
 			p.spaces = append(p.spaces, w.space)
 		}
+		if !slices.Contains(p.prompts, w.prompt) {
+			p.prompts = append(p.prompts, w.prompt)
+		}
 		if w.config.MaxContext > 0 {
 			p.minContext = min(p.minContext, w.config.MaxContext)
 		}
@@ -57,7 +61,7 @@ func (p *pool) refresh() {
 }
 
 // A choice is one decision: a request and the targets that could serve it. Each
-// target's overlap and each space's prompt are the request's until the next survey.
+// target's overlap and prompt are the request's until the next survey.
 type choice struct {
 	router  *Router
 	req     *Request
@@ -105,14 +109,14 @@ func (r *Router) survey(req *Request) (*choice, error) {
 		return nil, ErrNoWorker
 	}
 	longest := 0
-	for _, s := range p.spaces {
-		s.prompt = req.promptFor(s.key)
-		longest = max(longest, s.prompt.Tokens)
+	for _, prompt := range p.prompts {
+		prompt.Prompt = req.promptFor(prompt.space.key, prompt.dialect)
+		longest = max(longest, prompt.Tokens)
 	}
 	if longest > p.minContext {
 		c.fitting = c.fitting[:0]
 		for _, t := range c.targets {
-			if limit, prompt := t.worker.config.MaxContext, &t.space.prompt; limit <= 0 || !prompt.Counted || prompt.Tokens <= limit {
+			if limit, prompt := t.worker.config.MaxContext, t.prompt; limit <= 0 || !prompt.Counted || prompt.Tokens <= limit {
 				c.fitting = append(c.fitting, t)
 			}
 		}
@@ -125,8 +129,8 @@ func (r *Router) survey(req *Request) (*choice, error) {
 		t.overlap = overlap{}
 	}
 	c.longest = prefixes{}
-	for _, s := range p.spaces {
-		c.match(s)
+	for _, prompt := range p.prompts {
+		c.match(prompt)
 	}
 	c.able = c.targets
 	c.narrow()
@@ -149,12 +153,12 @@ func (r *Router) pinned(p *pool, req *Request) ([]*target, error) {
 	return w.ranks, nil
 }
 
-// promptFor returns the request's prompt in a space, with its counts made
+// promptFor returns the request's prompt in a space and dialect, with its counts made
 // consistent. Without one it returns a prompt of about the right length.
-func (req *Request) promptFor(key Space) Prompt {
+func (req *Request) promptFor(key Space, dialect Dialect) Prompt {
 	tokens := 0
 	for _, p := range req.Prompts {
-		if p.Space == key && key.BlockSize > 0 {
+		if p.Space == key && (p.Dialect == dialect || p.Dialect == 0) && key.BlockSize > 0 {
 			p.Tokens, p.Exact = max(p.Tokens, 0), min(max(p.Exact, 0), len(p.Hashes))
 			return p
 		}
@@ -163,26 +167,26 @@ func (req *Request) promptFor(key Space) Prompt {
 	return Prompt{Space: key, Tokens: tokens}
 }
 
-func (c *choice) match(s *space) {
-	hashes, r := s.prompt.Hashes, c.router
+func (c *choice) match(prompt *surveyed) {
+	s, hashes, r := prompt.space, prompt.Hashes, c.router
 	if len(hashes) == 0 {
 		return
 	}
-	c.matches = s.index.Match(c.matches[:0], hashes[:s.prompt.Exact])
+	c.matches = s.index.Match(c.matches[:0], hashes[:prompt.Exact])
 	for i := range c.matches {
 		m := &c.matches[i]
 		// The index also has blocks that are on their way in or out.
-		if t := r.target(m.Source); t != nil && t.indexID == m.Worker && t.space == s {
+		if t := r.target(m.Source); t != nil && t.indexID == m.Worker && t.prompt == prompt {
 			t.device, t.host, t.disk = int32(m.Device), int32(m.Host), int32(m.Disk)
-			c.longest.note(t, (m.Device+m.Host+m.Disk)*s.key.BlockSize)
+			c.longest.note(t, prompt.upTo(m.Device+m.Host+m.Disk))
 		}
 	}
 	c.predicted = s.predictions.Match(c.predicted[:0], r.clock(r.now), hashes)
 	for i := range c.predicted {
 		p := &c.predicted[i]
-		if t := r.target(p.Source); t != nil {
+		if t := r.target(p.Source); t != nil && t.prompt == prompt {
 			t.predicted = int32(p.Blocks)
-			if tokens := p.Blocks * s.key.BlockSize; tokens > c.longest.next && t.blind() {
+			if tokens := prompt.upTo(p.Blocks); tokens > c.longest.next && t.blind() {
 				c.longest.note(t, tokens)
 			}
 		}
@@ -211,8 +215,8 @@ func (r *Router) target(source kv.Source) *target {
 // cached returns the tokens of the surveyed prompt that the target is expected
 // to find on its device.
 func (t *target) cached() int {
-	return min(int(max(t.device, t.predicted))*t.space.key.BlockSize, t.space.prompt.Tokens)
+	return t.prompt.upTo(int(max(t.device, t.predicted)))
 }
 
 // uncached returns the rest of the surveyed prompt's tokens.
-func (t *target) uncached() int { return t.space.prompt.Tokens - t.cached() }
+func (t *target) uncached() int { return t.prompt.Tokens - t.cached() }

@@ -20,6 +20,7 @@ const (
 // every target, so the fields that it needs come first, in few cache lines.
 type target struct {
 	space   *space
+	prompt  *surveyed
 	indexID kv.WorkerID // See bufferBit. It changes with both the worker's feed and the router's lock held.
 	overlap
 	planned float64 // Scratch: seconds of prefill that the queue means to send.
@@ -70,7 +71,7 @@ func (t *target) configure() {
 		// These are all relative to a space's other workers.
 		t.prefillPace, t.decodePace, t.share = speed.NewPace(), speed.NewPace(), share{}
 	}
-	t.space, t.slots, t.capacity = t.worker.space, max(config.Slots, 0), assumedCapacityTokens
+	t.space, t.prompt, t.slots, t.capacity = t.worker.space, t.worker.prompt, max(config.Slots, 0), assumedCapacityTokens
 	if config.CapacityTokens > 0 {
 		t.capacity = float64(config.CapacityTokens)
 	}

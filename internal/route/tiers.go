@@ -76,7 +76,7 @@ type cachedPrefix [1 + lowerTiers]float64
 // prefix returns what the target holds of the surveyed prompt.
 func (t *target) prefix() (ends cachedPrefix) {
 	for i, blocks := range [...]int32{t.device, t.device + t.host, t.device + t.host + t.disk} {
-		ends[i] = float64(min(int(max(blocks, t.predicted))*t.space.key.BlockSize, t.space.prompt.Tokens))
+		ends[i] = float64(t.prompt.upTo(int(max(blocks, t.predicted))))
 	}
 	return ends
 }

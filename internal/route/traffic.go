@@ -67,7 +67,7 @@ func (c *choice) arrive() {
 
 // admit notes that the surveyed request goes to t.
 func (s *space) admit(c *choice, t *target) {
-	f, targets, tokens := &s.traffic, float64(len(c.pool.targets)), float64(s.prompt.Tokens)
+	f, targets, tokens := &s.traffic, float64(len(c.pool.targets)), float64(t.prompt.Tokens)
 	f.admitted++
 	s.batchCost.addMaxTokens(c.req.MaxTokens)
 	c.pool.sent++

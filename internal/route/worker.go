@@ -18,6 +18,8 @@ type WorkerConfig struct {
 	// Models lists every name that the worker answers to, adapters too.
 	Models []string
 	Space  Space
+	// Dialect selects its Prompt of a request. A change keeps the worker's blocks.
+	Dialect Dialect
 	// Ranks is the number of data-parallel ranks, each with a cache of
 	// CapacityTokens and room for Slots requests at once.
 	Ranks, CapacityTokens, MaxContext, Slots int
@@ -41,6 +43,7 @@ type Worker struct {
 	feed    sync.RWMutex
 	config  WorkerConfig
 	space   *space
+	prompt  *surveyed
 	ranks   []*target
 	removed bool
 
@@ -161,6 +164,7 @@ func (w *Worker) configure(config WorkerConfig) {
 		w.space = r.spaces[config.Space]
 		w.space.workers = append(w.space.workers, w)
 	}
+	w.prompt = w.space.scratchFor(config.Dialect)
 	ranks := min(max(config.Ranks, 1), gauge.MaxRanks)
 	for len(w.ranks) > ranks {
 		last := len(w.ranks) - 1

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
 
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/kv"
@@ -49,6 +50,7 @@ const (
 	flagStream = 1 << iota
 	flagLight
 	flagPinned
+	flagDialects // The last prompt is none: its hashes are the dialects of the others.
 )
 
 // A note is one piece of news.
@@ -111,6 +113,9 @@ func (n *note) append(dst []byte) []byte {
 func appendRequest(dst []byte, req *route.Request) []byte {
 	prompts := req.Prompts[:min(len(req.Prompts), maxPrompts)]
 	flags := bit(req.Stream, flagStream) | bit(req.Light, flagLight) | bit(req.Pin != "", flagPinned)
+	if shareSpace(prompts) {
+		prompts, flags = withDialects(prompts[:min(len(prompts), maxPrompts-1)]), flags|flagDialects
+	}
 	dst = appendCounts(appendText(appendText(dst, req.Model), req.Tenant), flags, req.Priority+priorityBias, req.MaxTokens, len(prompts))
 	for _, p := range prompts {
 		blocks := min(len(p.Hashes), maxBlocks/len(prompts))
@@ -120,6 +125,25 @@ func appendRequest(dst []byte, req *route.Request) []byte {
 		}
 	}
 	return dst
+}
+
+// shareSpace reports whether two prompts differ only by dialect. Otherwise a space's one prompt serves all its workers.
+func shareSpace(prompts []route.Prompt) bool {
+	for i, p := range prompts {
+		if slices.ContainsFunc(prompts[:i], func(other route.Prompt) bool { return other.Space == p.Space }) {
+			return true
+		}
+	}
+	return false
+}
+
+// withDialects lists the dialects in a further prompt, which is of no space, so that a router that knows no dialects passes over it.
+func withDialects(prompts []route.Prompt) []route.Prompt {
+	var list route.Prompt
+	for _, p := range prompts {
+		list.Hashes = append(list.Hashes, kv.LocalHash(p.Dialect))
+	}
+	return append(slices.Clip(prompts), list)
 }
 
 // shedMark, as the cached tokens of a request that was not served, says that it was refused for overload.
@@ -262,6 +286,12 @@ func (r *reader) request(worker string) route.Request {
 			p.Hashes[j] = kv.LocalHash(binary.LittleEndian.Uint64(data[8*j:]))
 		}
 		req.Prompts[i] = p
+	}
+	if last := len(req.Prompts) - 1; flags&flagDialects != 0 && last >= 0 && len(req.Prompts[last].Hashes) == last {
+		for i, dialect := range req.Prompts[last].Hashes {
+			req.Prompts[i].Dialect = route.Dialect(dialect)
+		}
+		req.Prompts = req.Prompts[:last]
 	}
 	return req
 }

@@ -109,3 +109,20 @@ func FuzzReceive(f *testing.F) {
 		}
 	})
 }
+
+func TestDialectsTravelOnlyWhenASpaceHasSeveral(t *testing.T) {
+	prompts := []route.Prompt{{Space: space, Dialect: 7, Hashes: []kv.LocalHash{1}}, {Space: space, Dialect: 1 << 63, Hashes: []kv.LocalHash{2}}}
+	carried := func(prompts []route.Prompt) []route.Prompt {
+		m, err := decode(encode(note{kind: arrived, id: 1, request: route.Request{Prompts: prompts}}))
+		if err != nil {
+			t.Fatal(err)
+		}
+		return m.notes[0].request.Prompts
+	}
+	if got := carried(prompts); !reflect.DeepEqual(got, prompts) {
+		t.Errorf("got %+v", got)
+	}
+	if got := carried(prompts[:1]); len(got) != 1 || got[0].Dialect != 0 {
+		t.Errorf("got %+v", got)
+	}
+}
