@@ -14,7 +14,7 @@ func TestEachWorkerIsMatchedInItsOwnDialect(t *testing.T) {
 	f.store(after, text(2, 320))
 	equal(t, "on the first", f.candidate("w0", req).Device, 160)
 	equal(t, "on the second", f.candidate("w1", req).Device, 320)
-	equal(t, "the second's prompt", f.mustReserve(pinned("w1", req)).PromptTokens, 480)
+	equal(t, "the second's prompt", f.mustReserve(pinned("w1", new(*req))).PromptTokens, req.Prompts[1].Tokens)
 
 	config := workerConfig("w0")
 	config.Dialect = 2
