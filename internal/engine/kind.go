@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"slices"
 
 	"github.com/stoker-llm/stoker/internal/prompt"
 )
@@ -33,9 +34,11 @@ type Traits struct {
 	Continuation
 	Advice
 
-	// owner is the engine's name for itself in /v1/models, which selects probe.
-	owner string
-	probe func(*Client, context.Context, *Info) ([]publisher, error)
+	// server says how it makes prompts.
+	server prompt.Server
+	// owners are the engine's names for itself in /v1/models, which select probe.
+	owners []string
+	probe  func(*Client, context.Context, *Info) ([]publisher, error)
 	// loads lists the ways to read its load, cheapest first.
 	loads []loadReader
 }
@@ -70,9 +73,12 @@ type Advice struct {
 // A Cure is a sentence for an operator, with the flag to add if there is just one.
 type Cure struct{ Text, Flag string }
 
+// rustOwner is what vLLM's Rust front end calls itself.
+const rustOwner = "vllm-frontend-rs"
+
 var kinds = map[Kind]Traits{
 	VLLM: {
-		owner: "vllm", probe: (*Client).probeVLLM,
+		server: prompt.VLLM, owners: []string{"vllm", rustOwner}, probe: (*Client).probeVLLM,
 		loads:    []loadReader{vllmLoads.from(vllmLoads.filteredPath()), vllmLoads.from("/metrics")},
 		Tokenize: prompt.VLLMRemote, EndsStreams: true, UsageChunk: true,
 		Continuation: Continuation{Continues: true, CutsWords: true},
@@ -84,7 +90,7 @@ var kinds = map[Kind]Traits{
 		},
 	},
 	SGLang: {
-		owner: "sglang", probe: (*Client).probeSGLang,
+		server: prompt.SGLang, owners: []string{"sglang"}, probe: (*Client).probeSGLang,
 		loads:    []loadReader{readSGLangLoads, sglangLoads.from("/metrics")},
 		Tokenize: prompt.SGLangRemote, EndsStreams: true, UsageChunk: true,
 		Continuation: Continuation{Continues: true, DropsReasoning: true},
@@ -96,7 +102,7 @@ var kinds = map[Kind]Traits{
 		},
 	},
 	LlamaCpp: {
-		owner: "llamacpp", probe: (*Client).probeLlamaCpp,
+		server: prompt.LlamaCpp, owners: []string{"llamacpp"}, probe: (*Client).probeLlamaCpp,
 		loads:    []loadReader{llamaLoads.from("/metrics"), readSlots},
 		Tokenize: prompt.LlamaCppRemote, EndsStreams: true,
 		Continuation: Continuation{Continues: true, ContinuesUnasked: true, MayRepeat: true, LimitField: "n_predict"},
@@ -118,10 +124,19 @@ func (k Kind) Remote(post prompt.PostFunc) prompt.Remote {
 	return nil
 }
 
+// Rules returns how this version of the engine makes prompts, when it is started with no options.
+func (k Kind) Rules(version string) prompt.Rules {
+	traits, known := kinds[k]
+	if !known { // Its version must not pass for one of vLLM's.
+		return prompt.Rules{}
+	}
+	return prompt.Rules{Server: traits.server, Release: version}
+}
+
 // kindOf returns the kind that gives this name as the owner of its models.
 func kindOf(owner string) Kind {
 	for kind, traits := range kinds {
-		if traits.owner == owner {
+		if slices.Contains(traits.owners, owner) {
 			return kind
 		}
 	}

@@ -14,7 +14,11 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/prompt"
 )
+
+// maxSetting bounds a chat template, or its default arguments. A longer one counts as unknown.
+const maxSetting = 256 << 10
 
 // A Model is a name that an engine answers to.
 type Model struct {
@@ -39,10 +43,16 @@ type Info struct {
 	Models  []Model
 	// Tokenizer is a hub name, or a folder on the engine's machine.
 	Tokenizer string
+	// Rules says how the engine makes prompts. Template is the chat template that it
+	// shows, as it was given: a file on its machine, a built-in name, or the text.
+	Rules    prompt.Rules
+	Template string
 	// BlockSize and CapacityTokens describe the KV cache of each rank.
 	BlockSize, CapacityTokens int
 	// Ranks is the number of data-parallel ranks, at least 1.
 	Ranks int
+	// HeaderRank is the number by which RankHeader knows rank 0.
+	HeaderRank int
 	// Slots is how many requests a rank runs at once.
 	Slots int
 	// Eagle is set when each block also covers the next block's first token.
@@ -53,6 +63,8 @@ type Info struct {
 	Sources []EventSource
 	// Feed starts as probing finds it. Whoever reads the events keeps it up to date.
 	Feed FeedHealth
+	// Broken has a line for each optional page that fails, so that what it tells may be unknown.
+	Broken []string
 	// Warnings has a line for each thing that will cost cache hits, with its cure.
 	Warnings []string
 }
@@ -97,6 +109,10 @@ func (c *Client) Probe(ctx context.Context) (Info, error) {
 		return Info{}, err
 	}
 	info := Info{Kind: kindOf(owner), Models: models}
+	info.Rules = info.Kind.Rules("")
+	if owner == rustOwner {
+		info.Rules.Server = prompt.VLLMRust
+	}
 	var publishers []publisher
 	if probe := info.Kind.Traits().probe; probe != nil {
 		publishers, err = probe(c, ctx, &info)
@@ -110,6 +126,7 @@ func (c *Client) Probe(ctx context.Context) (Info, error) {
 		return Info{}, err
 	}
 	c.noHealthRoute.Store(false)
+	info.Rules.Release = info.Kind.Rules(info.Version).Release
 	info.Ranks = min(max(info.Ranks, 1), gauge.MaxRanks)
 	info.BlockSize = min(cmp.Or(c.spec.BlockSize, info.BlockSize), MaxBlockSize)
 	info.CapacityTokens = cmp.Or(c.spec.CacheTokens, info.CapacityTokens)
@@ -151,6 +168,9 @@ func (c *Client) listModels(ctx context.Context) (models []Model, owner string, 
 		if entry.Get("owned_by").Str == "llamacpp" {
 			model.MaxContext = count(entry.Get("meta.n_ctx"))
 		}
+		if entry.Get("owned_by").Str == rustOwner && model.Root == "" { // Its first releases list names alone, all of one model.
+			model.Root = reply.Get("0.id").Str
+		}
 		owner = cmp.Or(owner, entry.Get("owned_by").Str)
 		models = append(models, model)
 	}
@@ -176,9 +196,14 @@ func (c *Client) probeVLLM(ctx context.Context, info *Info) ([]publisher, error)
 		return nil, err
 	}
 	info.Version = version.Get("version").Str
+	if version.Get("rust_frontend_version").Exists() {
+		info.Rules.Server = prompt.VLLMRust
+	}
+	tokenizer, _ := c.getJSON(ctx, "/tokenizer_info") // Few engines are started with it.
+	info.Template = setting(tokenizer.Get("chat_template").Str)
 
 	// A server that fronts part of a data-parallel group numbers its ranks as the
-	// whole group does, except in RankHeader.
+	// whole group does. Only the Python front end counts from 0 in RankHeader.
 	var ranks []int
 	err = c.get(ctx, "/metrics", func(_ http.Header, page []byte) { ranks = readVLLMCache(page, info) })
 	if unlessAbsent(err) != nil {
@@ -198,9 +223,15 @@ func (c *Client) probeVLLM(ctx context.Context, info *Info) ([]publisher, error)
 	}
 	first := slices.Min(ranks)
 	info.Ranks = min(slices.Max(ranks)-first+1, gauge.MaxRanks)
+	if info.Rules.Server == prompt.VLLMRust {
+		info.HeaderRank = first
+	}
 	publishers := make([]publisher, info.Ranks)
 	for rank := range publishers {
 		config := sources.Get(strconv.Itoa(first + rank))
+		if config.Get("enable_kv_cache_events").Type == gjson.False || config.Get("publisher").Str == "null" {
+			config = gjson.Result{}
+		}
 		events := config.Get("endpoint").Str
 		publishers[rank] = publisher{firstRank: first, events: events, replay: config.Get("replay_endpoint").Str, binds: bindsByName(events)}
 	}
@@ -240,6 +271,10 @@ func (c *Client) probeSGLang(ctx context.Context, info *Info) ([]publisher, erro
 	described := server.Get("kv_events")
 	info.Version = server.Get("version").Str
 	info.Tokenizer = cmp.Or(server.Get("tokenizer_path").Str, server.Get("model_path").Str, info.Models[0].ID)
+	info.Template = setting(server.Get("chat_template").Str)
+	if defaults := server.Get("default_chat_template_kwargs"); defaults.IsObject() && len(defaults.Map()) > 0 {
+		info.Rules.Defaults = setting(defaults.Raw)
+	}
 	info.BlockSize = cmp.Or(count(described.Get("block_size")), count(server.Get("page_size")))
 	info.CapacityTokens = count(server.Get("max_total_num_tokens"))
 	info.Ranks = min(cmp.Or(count(described.Get("dp_size")), count(server.Get("dp_size")), 1), gauge.MaxRanks)
@@ -278,6 +313,7 @@ func (c *Client) probeLlamaCpp(ctx context.Context, info *Info) ([]publisher, er
 	}
 	slotTokens := count(props.Get("default_generation_settings.n_ctx"))
 	info.Version = props.Get("build_info").Str
+	info.Template = setting(props.Get("chat_template").Str)
 	info.Slots = count(props.Get("total_slots"))
 	info.CapacityTokens = info.Slots * slotTokens
 	for i := range info.Models {
@@ -292,6 +328,14 @@ func (c *Client) probeOllama(ctx context.Context, info *Info) {
 	if reply, err := c.getJSON(ctx, "/api/version"); err == nil && reply.Get("version").Str != "" {
 		info.Kind, info.Version = Ollama, reply.Get("version").Str
 	}
+}
+
+// setting returns a copy of text, which does not keep its page alive, or "" if it is too long.
+func setting(text string) string {
+	if len(text) > maxSetting {
+		return ""
+	}
+	return strings.Clone(text)
 }
 
 // count returns a JSON number as a count, or 0 if it is not a plausible one.

@@ -18,6 +18,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/engine/zmtp"
+	"github.com/stoker-llm/stoker/internal/prompt"
 )
 
 // routes maps paths to replies. A reply that is a number is that status.
@@ -78,7 +79,15 @@ var (
 		"/kv_event_sources": vllmSources("tcp://*:5557", "tcp://*:5657"),
 	}
 	vllmModels = []Model{{ID: "chat", Root: "org/model", MaxContext: 4096}, {ID: "sql", Root: "/adapters/sql", Parent: "chat", MaxContext: 4096}}
-	sglang     = routes{
+	rust       = routes{
+		"/v1/models": `{"data":[{"id":"org/model","owned_by":"vllm-frontend-rs"},{"id":"chat","owned_by":"vllm-frontend-rs"}]}`,
+		"/version":   `{"version":"0.36.0"}`,
+		"/metrics": `vllm:num_requests_running{model_name="m",engine="5"} 1
+vllm:num_requests_running{model_name="m",engine="4"} 2
+vllm:cache_config_info{block_size="16",engine="4"} 1`,
+		"/kv_event_sources": `{"4":{"endpoint":"tcp://*:5561","replay_endpoint":"tcp://*:5661"},"5":{"endpoint":"tcp://*:5562","replay_endpoint":"tcp://*:5662"}}`,
+	}
+	sglang = routes{
 		"/v1/models": `{"data":[{"id":"m","owned_by":"sglang","root":"m","max_model_len":32768}]}`,
 		"/server_info": `{"version":"1.0.1","tokenizer_path":"org/tok","page_size":1,"dp_size":2,"max_total_num_tokens":1000,
 			"speculative_algorithm":"EAGLE3","internal_states":[{"effective_max_running_requests_per_dp":48}],
@@ -129,6 +138,18 @@ vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0`}),
 				},
 			},
 			loads: []gauge.Load{{Running: 2, KVUsage: -1}, {Rank: 1, Running: 1, KVUsage: 0.5}},
+		},
+		"the Rust front end with two ranks of a larger group": {
+			engine: rust,
+			want: Info{
+				Kind: VLLM, Version: "0.36.0", Models: []Model{{ID: "org/model", Root: "org/model"}, {ID: "chat", Root: "org/model"}},
+				Tokenizer: "org/model", BlockSize: 16, Ranks: 2, HeaderRank: 4,
+				Sources: []EventSource{
+					{Ranks: 2, FirstRank: 4, Events: at(5561), Replay: at(5661), BlockSize: 16},
+					{Rank: 1, Ranks: 2, FirstRank: 4, Events: at(5562), Replay: at(5662), BlockSize: 16},
+				},
+			},
+			loads: []gauge.Load{{Running: 2, KVUsage: -1}, {Rank: 1, Running: 1, KVUsage: -1}},
 		},
 		"vLLM with no metrics or events": {
 			overrides: ",block-size=32,cache-tokens=1k",
@@ -181,6 +202,7 @@ vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0`}),
 				t.Errorf("the loads are %+v, %v", loads, err)
 			}
 			got := must(client.Probe(t.Context()))
+			got.Rules = prompt.Rules{} // See TestProbeFindsHowPromptsAreMade.
 			for i, model := range got.Models {
 				if !strings.HasPrefix(string(model.JSON), `{"id":"`+model.ID) {
 					t.Errorf("the entry of %s is %s", model.ID, model.JSON)
@@ -191,6 +213,31 @@ vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0`}),
 				t.Errorf("\n got %+v\nwant %+v", got, c.want)
 			}
 		})
+	}
+}
+
+func TestProbeFindsHowPromptsAreMade(t *testing.T) {
+	for name, c := range map[string]struct {
+		engine   routes
+		rules    prompt.Rules
+		template string
+	}{
+		"vLLM":                 {vllm, prompt.Rules{Server: prompt.VLLM, Release: "0.32.0"}, ""},
+		"vLLM's template":      {vllm.with(routes{"/tokenizer_info": `{"chat_template":"{{ messages }}"}`}), prompt.Rules{Release: "0.32.0"}, "{{ messages }}"},
+		"Rust, by its owner":   {rust, prompt.Rules{Server: prompt.VLLMRust, Release: "0.36.0"}, ""},
+		"Rust, by its version": {vllm.with(routes{"/version": `{"version":"0.37.0","rust_frontend_version":"0.1.0"}`}), prompt.Rules{Server: prompt.VLLMRust, Release: "0.37.0"}, ""},
+		"SGLang":               {sglang, prompt.Rules{Server: prompt.SGLang, Release: "1.0.1"}, ""},
+		"SGLang's options": {
+			sglang.with(routes{"/server_info": `{"version":"1.0.1","chat_template":"/t/qwen.jinja","default_chat_template_kwargs":{"enable_thinking":false}}`}),
+			prompt.Rules{Server: prompt.SGLang, Release: "1.0.1", Defaults: `{"enable_thinking":false}`}, "/t/qwen.jinja",
+		},
+		"llama.cpp":       {llama.with(routes{"/props": `{"build_info":"b9222","chat_template":"{{ x }}"}`}), prompt.Rules{Server: prompt.LlamaCpp, Release: "b9222"}, "{{ x }}"},
+		"a huge template": {llama.with(routes{"/props": `{"chat_template":"` + strings.Repeat("x", maxSetting+1) + `"}`}), prompt.Rules{Server: prompt.LlamaCpp}, ""},
+		"Ollama":          {generic.with(routes{"/api/version": `{"version":"0.12.0"}`}), prompt.Rules{}, ""},
+	} {
+		if info := must(clientOf(t, remote, c.engine).Probe(t.Context())); info.Rules != c.rules || info.Template != c.template {
+			t.Errorf("%s: got %+v and %.40q", name, info.Rules, info.Template)
+		}
 	}
 }
 

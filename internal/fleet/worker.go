@@ -69,8 +69,13 @@ func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
 // Kind returns the family of the worker's engine, or "" if it has never answered.
 func (w *Worker) Kind() engine.Kind { return w.described.Load().Info.Kind }
 
-// Ranked reports whether requests must name a data-parallel rank.
-func (w *Worker) Ranked() bool { return w.described.Load().Info.Ranks > 1 }
+// HeaderRank returns the number by which a request names one of the worker's ranks, or -1 if it names none.
+func (w *Worker) HeaderRank(rank uint32) int {
+	if info := &w.described.Load().Info; info.Ranks > 1 {
+		return info.HeaderRank + int(rank)
+	}
+	return -1
+}
 
 // Route returns the router's record of the worker.
 func (w *Worker) Route() *route.Worker { return w.route }

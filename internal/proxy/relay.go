@@ -82,10 +82,7 @@ func (r *relay) finish() {
 }
 
 func (r *relay) send(body []byte) (*upstream.Reply, error) {
-	rank := -1
-	if r.worker.Ranked() {
-		rank = int(r.attempt.Reservation.Rank)
-	}
+	rank := r.worker.HeaderRank(r.attempt.Reservation.Rank)
 	r.hidesUsage = r.body.sampled && r.worker.Kind().Traits().UsageChunk
 	if r.hidesUsage {
 		if parsed, err := prompt.Parse(r.endpoint.api, body); err == nil {

@@ -10,6 +10,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/engine/monitor"
+	"github.com/stoker-llm/stoker/internal/prompt"
 )
 
 // A Registration is all that a router needs to know of a worker. It holds no credentials.
@@ -25,12 +26,18 @@ type Registration struct {
 	Ranks     int         `json:"ranks"`
 	BlockSize int         `json:"block_size"`
 	Eagle     bool        `json:"eagle,omitzero"`
+	// Rust, Defaults and Template say how prompts are made, beside Engine and Version.
+	Rust       bool   `json:"rust_front_end,omitzero"`
+	Defaults   string `json:"chat_template_kwargs,omitzero"`
+	Template   string `json:"chat_template,omitzero"`
+	HeaderRank int    `json:"header_rank,omitzero"`
 	// CacheTokens and Slots are for each rank, and 0 when unknown.
 	CacheTokens int `json:"cache_tokens,omitzero"`
 	Slots       int `json:"slots,omitzero"`
 	// Events is false when routers must rely on prediction.
 	Events   bool     `json:"events"`
 	Warnings []string `json:"warnings,omitempty"`
+	Broken   []string `json:"broken_pages,omitempty"`
 
 	NoPrefixCache bool              `json:"no_prefix_cache,omitzero"`
 	Feed          engine.FeedHealth `json:"feed,omitzero"`
@@ -56,6 +63,8 @@ func Register(spec engine.Spec, d monitor.Description) Registration {
 		ID: spec.ID, URL: spec.Advertise, Engine: info.Kind, Version: info.Version, Tokenizer: info.Tokenizer,
 		Ranks: info.Ranks, BlockSize: d.BlockSize, Eagle: d.Eagle, CacheTokens: info.CapacityTokens, Slots: info.Slots,
 		Events: d.Events, Warnings: info.Warnings, NoPrefixCache: info.NoPrefixCache, Feed: info.Feed,
+		Rust: info.Rules.Server == prompt.VLLMRust, Defaults: info.Rules.Defaults, Template: info.Template,
+		HeaderRank: info.HeaderRank, Broken: info.Broken,
 	}
 	for _, m := range info.Models {
 		r.Models = append(r.Models, Model{m.ID, m.Aliases, m.Root, m.Parent, m.MaxContext, m.JSON})
@@ -68,6 +77,11 @@ func (r *Registration) Described() monitor.Description {
 	info := engine.Info{
 		Kind: r.Engine, Version: r.Version, Tokenizer: r.Tokenizer, Ranks: r.Ranks, BlockSize: r.BlockSize, Eagle: r.Eagle,
 		CapacityTokens: r.CacheTokens, Slots: r.Slots, Warnings: r.Warnings, NoPrefixCache: r.NoPrefixCache, Feed: r.Feed,
+		Rules: r.Engine.Rules(r.Version), Template: r.Template, HeaderRank: r.HeaderRank, Broken: r.Broken,
+	}
+	info.Rules.Defaults = r.Defaults
+	if r.Rust {
+		info.Rules.Server = prompt.VLLMRust
 	}
 	for _, m := range r.Models {
 		info.Models = append(info.Models, engine.Model{ID: m.ID, Aliases: m.Aliases, Root: m.Root, Parent: m.Parent, MaxContext: m.MaxContext, JSON: m.Entry})
@@ -108,8 +122,8 @@ func (d *Description) Decode(data []byte) error {
 	switch {
 	case d.Beat.Kind != BeatReport || reg.Ranks < 1 || reg.Ranks != len(d.Beat.Positions):
 		return fmt.Errorf("the registration has %d ranks and its beat %d", reg.Ranks, len(d.Beat.Positions))
-	case reg.BlockSize < 1 || reg.BlockSize > engine.MaxBlockSize || reg.CacheTokens < 0 || reg.Slots < 0:
-		return errors.New("the block size, capacity or slots are out of range")
+	case reg.BlockSize < 1 || reg.BlockSize > engine.MaxBlockSize || reg.CacheTokens < 0 || reg.Slots < 0 || reg.HeaderRank < 0:
+		return errors.New("the block size, capacity, slots or header rank are out of range")
 	case len(reg.Models) == 0 || slices.ContainsFunc(reg.Models, func(m Model) bool { return m.ID == "" || m.Entry.Kind() != '{' }):
 		return errors.New("there is no model, or one lacks its id or entry")
 	}

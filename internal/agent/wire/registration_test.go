@@ -1,0 +1,32 @@
+package wire
+
+import (
+	"reflect"
+	"testing"
+
+	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/monitor"
+	"github.com/stoker-llm/stoker/internal/prompt"
+)
+
+func TestRoutersLearnHowAnEngineMakesPrompts(t *testing.T) {
+	sent := monitor.Description{BlockSize: 16, Info: engine.Info{
+		Kind: engine.VLLM, Version: "0.36.0", Ranks: 1, HeaderRank: 4, BlockSize: 16, Models: []engine.Model{{ID: "m", JSON: []byte("{}")}},
+		Rules:    prompt.Rules{Server: prompt.VLLMRust, Release: "0.36.0", Defaults: `{"thinking":true}`},
+		Template: "{{ messages }}", Broken: []string{"/metrics: 500"},
+	}}
+	out := Description{Beat: Report{Kind: BeatReport, Positions: []Position{{}}}, Registration: Register(engine.Spec{ID: "a", Advertise: "http://a.invalid"}, sent)}
+	data, err := out.Encode()
+	if err != nil {
+		t.Fatal(err)
+	}
+	var in Description
+	if err := in.Decode(data); err != nil || !reflect.DeepEqual(in.Registration.Described(), sent) {
+		t.Errorf("got %+v, %v", in.Registration.Described(), err)
+	}
+
+	released := Registration{Engine: engine.SGLang, Version: "1.0.1"}
+	if got := released.Described().Info.Rules; got != (prompt.Rules{Server: prompt.SGLang, Release: "1.0.1"}) {
+		t.Errorf("a released agent's engine has the rules %+v", got)
+	}
+}
