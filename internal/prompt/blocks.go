@@ -84,7 +84,7 @@ func (c *Codec) blocks(w *workspace, r *Request, layout kv.Hasher, cache *Cache)
 	if err := c.render(w, r); err != nil {
 		return Blocks{}, err
 	}
-	before, after := c.specials(r)
+	before, after := w.specials(r)
 	w.keyChunks(c.seed(layout, len(before)))
 	from, chunk := cache.find(w.keys)
 	start := mark{tail: before, firstMedia: -1}
@@ -98,7 +98,7 @@ func (c *Codec) blocks(w *workspace, r *Request, layout kv.Hasher, cache *Cache)
 		w.ends = append(w.ends, len(w.text))
 	}
 	w.tokens = append(w.tokens[:0], start.tail...)
-	cuts := c.encodeWithCuts(w, start.offset, from.run == nil)
+	cuts := w.encodeWithCuts(start.offset, from.run == nil)
 	w.tokens = append(w.tokens, after...)
 
 	skipped := start.blocks * layout.BlockSize // w.tokens begins after these
@@ -174,20 +174,20 @@ type cut struct {
 
 // encodeWithCuts appends the tokens of w.text[from:] to w.tokens, and returns
 // the cuts that are worth a mark: at most one to a chunk.
-func (c *Codec) encodeWithCuts(w *workspace, from int, first bool) (cuts []cut) {
+func (w *workspace) encodeWithCuts(from int, first bool) (cuts []cut) {
 	spacing := max(markBytes, len(w.text)/maxMarks)
 	chunk, taken := 0, -1
 	if !first {
 		taken = 0
 	}
-	for at := c.tokenizer.NextCut(w.text, from); at < len(w.text); at = c.tokenizer.NextCut(w.text, at) {
+	for at := w.tokenizer.NextCut(w.text, from); at < len(w.text); at = w.tokenizer.NextCut(w.text, at) {
 		for w.ends[chunk] < at {
 			chunk++
 		}
 		if at-from < spacing || chunk == taken {
 			continue
 		}
-		w.tokens = c.encode(w.tokens, w.text[from:at], first, w.hasMedia)
+		w.tokens = w.encode(w.tokens, w.text[from:at], first)
 		offset := at
 		if chunk > 0 {
 			offset -= w.ends[chunk-1]
@@ -195,7 +195,7 @@ func (c *Codec) encodeWithCuts(w *workspace, from int, first bool) (cuts []cut) 
 		cuts = append(cuts, cut{chunk, offset, len(w.tokens)})
 		from, taken, first = at, chunk, false
 	}
-	w.tokens = c.encode(w.tokens, w.text[from:], first, w.hasMedia)
+	w.tokens = w.encode(w.tokens, w.text[from:], first)
 	return cuts
 }
 

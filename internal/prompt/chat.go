@@ -64,6 +64,7 @@ type workspace struct {
 	jinja.Arena
 	chat
 	rules          Rules
+	tokenizer      textTokenizer
 	parts          []part // the store behind the messages' parts
 	variables      []jinja.Entry
 	pieces, chunks []jinja.Piece

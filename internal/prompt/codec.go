@@ -15,6 +15,15 @@ type Codec struct {
 	id        uint64  // keeps its entries in a Cache apart from other codecs'
 }
 
+// A textTokenizer is a Tokenizer, or its Sealed form for an encoder that keeps special tokens
+// apart from text. Such an encoder starts with a seal, so that a Cache tells the two apart.
+type textTokenizer interface {
+	Append(dst []uint32, text []byte) []uint32
+	AppendRest(dst []uint32, text []byte) []uint32
+	NextCut(text []byte, from int) int
+	Specials() (before, after []uint32)
+}
+
 // Tokenizer returns the model's tokenizer.
 func (c *Codec) Tokenizer() *tokenizer.Tokenizer { return c.tokenizer }
 
@@ -38,22 +47,23 @@ func (c *Codec) Tokens(dst []uint32, r *Request) ([]uint32, error) {
 		if err := c.render(w, r); err != nil {
 			return dst, err
 		}
-		before, after = c.specials(r)
+		before, after = w.specials(r)
 		w.text = jinja.Append(w.text[:0], w.pieces...)
-		dst = append(c.encode(append(dst, before...), w.text, true, w.hasMedia), after...)
+		dst = append(w.encode(append(dst, before...), w.text, true), after...)
 	}
 	return dst[:start+len(r.truncate(dst[start:], len(before), len(after)))], nil
 }
 
-func (c *Codec) specials(r *Request) (before, after []uint32) {
+func (w *workspace) specials(r *Request) (before, after []uint32) {
 	if !r.addsSpecials() {
 		return nil, nil
 	}
-	return c.tokenizer.Specials()
+	return w.tokenizer.Specials()
 }
 
-// render leaves the text of r in w.pieces.
+// render leaves the text of r in w.pieces, and what reads that text in w.tokenizer.
 func (c *Codec) render(w *workspace, r *Request) error {
+	w.tokenizer = c.tokenizer
 	if !r.isChat() {
 		return w.readText(r)
 	}
@@ -91,16 +101,16 @@ func (w *workspace) readText(r *Request) error {
 }
 
 // encode tokenizes text that is the first of a prompt or follows a cut.
-func (c *Codec) encode(dst []uint32, text []byte, first, hasMedia bool) []uint32 {
+func (w *workspace) encode(dst []uint32, text []byte, first bool) []uint32 {
 	for ; ; first = false {
 		var digest, rest []byte
-		if hasMedia {
+		if w.hasMedia {
 			text, digest, rest = cutMedia(text)
 		}
 		if first {
-			dst = c.tokenizer.Append(dst, text)
+			dst = w.tokenizer.Append(dst, text)
 		} else {
-			dst = c.tokenizer.AppendRest(dst, text)
+			dst = w.tokenizer.AppendRest(dst, text)
 		}
 		if digest == nil {
 			return dst

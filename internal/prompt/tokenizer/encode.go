@@ -53,12 +53,17 @@ func (t *Tokenizer) encode(dst []uint32, text []byte, first bool) []uint32 {
 		}
 		e.out = append(e.out, token.id)
 	}
+	return e.finish(len(text))
+}
+
+// finish returns the ids of a text of that size, and gives e back.
+func (e *encoder) finish(size int) (ids []uint32) {
 	e.fillGaps()
-	dst, e.out = e.out, nil
-	if len(text) <= maxPooledBytes {
-		t.encoders.Put(e)
+	ids, e.out = e.out, nil
+	if size <= maxPooledBytes {
+		e.encoders.Put(e)
 	}
-	return dst
+	return ids
 }
 
 // encodeSegment encodes the text between two raw added tokens.
