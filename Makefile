@@ -32,7 +32,7 @@ lint: $(LINT) test-deps ## Run the linters and type checkers.
 e2e: build test-deps ## Install real vLLM and llama.cpp, and test against them.
 	scripts/e2e-deps.sh
 	STOKER_TEST_STRICT=1 go test -tags e2e -count 1 -timeout 60m -v ./e2e
-	STOKER_TEST_STRICT=1 go test -tags e2e -count 1 -run VLLM ./internal/prompt
+	STOKER_TEST_STRICT=1 go test -tags e2e -count 1 -timeout 60m -run Engine ./internal/prompt
 
 bench: build test-deps ## Install the peers and measure beside them. ONLY=index runs one part.
 	set -e; for part in $(ONLY); do \

@@ -1,0 +1,7 @@
+package prompt
+
+import "testing"
+
+func TestTemplatesEqualEngines(t *testing.T) {
+	compareWithEngine(t, deployment{name: "qwen3", oracle: oldVLLM, folder: testModel{"smollm2", "qwen3"}.folder(t)})
+}
