@@ -37,7 +37,7 @@ func (e *dictExpr) eval(m *machine) Value {
 	m.spend(len(e.keys))
 	d := m.Dict(len(e.keys))
 	for i, key := range e.keys {
-		d.Set(m.string(key.eval(m)), e.values[i].eval(m))
+		m.setKey(d, key.eval(m), e.values[i].eval(m))
 	}
 	return d
 }
@@ -152,15 +152,19 @@ func item(m *machine, of, key Value) Value {
 		name := m.string(key)
 		return (&attrExpr{name: name, subscript: true, methods: methodsNamed(name)}).get(of)
 	}
-	i, ok := key.(int)
-	if !ok || !is[*List](of) && !is[*Text](of) {
+	if d, ok := of.(*Dict); ok {
+		if name, ok := m.entryKey(key, 0); ok && d.find(name) >= 0 {
+			return d.entries[d.find(name)].Value
+		}
+	}
+	if !is[int](key) && !is[bool](key) || !is[*List](of) && !is[*Text](of) {
 		return undefined{}
 	}
-	items := m.iterate(of)
+	i, items := toInt(key), m.iterate(of)
 	if i < 0 {
 		i += len(items)
 	}
-	return at(items, i)
+	return m.like(of, at(items, i))
 }
 
 func at(items []Value, i int) Value {
@@ -182,7 +186,7 @@ func (e *sliceExpr) eval(m *machine) Value {
 	case *List:
 		return m.list(slice(m, of.Items, start, stop, step), of.kind)
 	case *Text:
-		return m.Text(string(slice(m, []rune(m.string(of)), start, stop, step)))
+		return m.like(of, m.Text(string(slice(m, []rune(m.string(of)), start, stop, step))))
 	}
 	failf("cannot slice %s", typeName(of))
 	return nil

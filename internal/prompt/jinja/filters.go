@@ -10,29 +10,34 @@ import (
 
 var filters = map[string]function{
 	"tojson":     toJSON,
-	"trim":       stripper(true, true),
-	"replace":    replace,
+	"trim":       textMethods["strip"],
+	"replace":    func(m *machine, v Value, args arguments) Value { return replace(m, m.marked(m.text(v), false), args) },
 	"lower":      textMethods["lower"],
 	"upper":      textMethods["upper"],
 	"capitalize": textMethods["capitalize"],
 	"title": mapper(func(s string) string {
 		return titleCase(s, func(r rune) bool { return !IsSpace(r) && !strings.ContainsRune("-({[<", r) })
 	}),
-	"string":     func(m *machine, v Value, _ arguments) Value { return m.text(v) },
-	"safe":       func(m *machine, v Value, _ arguments) Value { return m.text(v) },
-	"format":     func(m *machine, v Value, args arguments) Value { return m.percentFormat(m.text(v), args.values) },
-	"indent":     indent,
-	"default":    orDefault,
-	"d":          orDefault,
-	"length":     length,
-	"count":      length,
-	"int":        toInteger,
-	"float":      toReal,
-	"abs":        func(_ *machine, v Value, _ arguments) Value { return arithmetic(v, v, math.Abs(toFloat(v))) },
-	"list":       func(m *machine, v Value, _ arguments) Value { return m.list(m.iterate(v), plainList) },
-	"first":      func(m *machine, v Value, _ arguments) Value { return at(m.iterate(v), 0) },
-	"last":       func(m *machine, v Value, _ arguments) Value { return item(m, m.list(m.iterate(v), plainList), -1) },
-	"reverse":    reverse,
+	"string":      func(m *machine, v Value, _ arguments) Value { return m.text(v) },
+	"safe":        func(m *machine, v Value, _ arguments) Value { return m.marked(m.text(v), true) },
+	"escape":      escape,
+	"e":           escape,
+	"forceescape": func(m *machine, v Value, _ arguments) Value { return m.escape(m.marked(m.text(v), false)) },
+	"format":      func(m *machine, v Value, args arguments) Value { return m.percentFormat(m.text(v), args.values) },
+	"indent":      keepingMarkup(indent),
+	"default":     orDefault,
+	"d":           orDefault,
+	"length":      length,
+	"count":       length,
+	"int":         toInteger,
+	"float":       toReal,
+	"abs":         func(_ *machine, v Value, _ arguments) Value { return arithmetic(v, v, math.Abs(toFloat(v))) },
+	"list":        func(m *machine, v Value, _ arguments) Value { return m.list(m.iterate(v), plainList) },
+	"first":       func(m *machine, v Value, _ arguments) Value { return at(m.iterate(v), 0) },
+	"last": func(m *machine, v Value, _ arguments) Value {
+		return m.like(v, item(m, m.list(m.iterate(v), plainList), -1))
+	},
+	"reverse":    keepingMarkup(reverse),
 	"select":     selector(true, false),
 	"reject":     selector(false, false),
 	"selectattr": selector(true, true),
@@ -76,6 +81,7 @@ var tests = map[string]function{
 	"false":       predicate(func(v Value) bool { return v == false }),
 	"boolean":     predicate(is[bool]),
 	"string":      predicate(is[*Text]),
+	"escaped":     predicate(isMarkup),
 	"mapping":     predicate(is[*Dict]),
 	"float":       predicate(is[float64]),
 	"integer":     predicate(func(v Value) bool { return is[int](v) || is[hugeInt](v) }),
@@ -113,6 +119,8 @@ func isGenerator(v Value) bool {
 	l, ok := v.(*List)
 	return ok && l.kind == generatorList
 }
+
+func escape(m *machine, v Value, _ arguments) Value { return m.escape(v) }
 
 func orDefault(_ *machine, v Value, args arguments) Value {
 	if is[undefined](v) || Truth(args.get(1, "boolean", nil)) && !Truth(v) {
@@ -160,7 +168,11 @@ func toInteger(m *machine, v Value, args arguments) Value {
 }
 
 func indent(m *machine, v Value, args arguments) Value {
-	margin := m.Text(m.indentation(args.get(0, "width", 4)))
+	width := args.get(0, "width", 4)
+	if isMarkup(width) && !isMarkup(v) {
+		failf("indenting plain text with a safe string is not supported")
+	}
+	margin := m.Text(m.indentation(width))
 	first, blank := Truth(args.get(1, "first", nil)), Truth(args.get(2, "blank", nil))
 	out := emptyText
 	for i, line := range m.lines(m.string(v) + "\n") {

@@ -3,7 +3,6 @@ package jinja
 import (
 	"fmt"
 	"math"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -14,7 +13,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
-// text is Python's str.
+// text is Python's str, except that Markup stays so.
 func (m *machine) text(v Value) *Text {
 	switch v := v.(type) {
 	case *Text:
@@ -45,6 +44,9 @@ func (m *machine) appendRepr(dst []byte, v Value, depth int) []byte {
 	case float64:
 		return append(dst, formatFloat(v)...)
 	case *Text:
+		if v.markup {
+			return append(appendQuoted(append(dst, "Markup("...), m.string(v)), ')')
+		}
 		return appendQuoted(dst, m.string(v))
 	case *List:
 		if v.kind == generatorList {
@@ -71,8 +73,8 @@ func (m *machine) appendRepr(dst []byte, v Value, depth int) []byte {
 			if i > 0 {
 				dst = append(dst, ", "...)
 			}
-			m.reserve(len(entry.Key))
-			dst = m.appendRepr(append(appendQuoted(dst, entry.Key), ": "...), entry.Value, depth+1)
+			dst = append(m.appendRepr(dst, m.key(v, entry), depth+1), ": "...)
+			dst = m.appendRepr(dst, entry.Value, depth+1)
 		}
 		return append(dst, '}')
 	}
@@ -197,16 +199,30 @@ func (e *jsonEncoder) value(v Value, depth int) {
 	case *Dict:
 		entries := v.entries
 		if e.sortKeys {
-			entries = slices.SortedFunc(slices.Values(entries), func(a, b Entry) int { return strings.Compare(a.Key, b.Key) })
+			entries = e.sortedEntries(v)
 		}
 		e.container("{}", len(entries), depth, func(i int) {
-			e.reserve(len(entries[i].Key))
-			e.quote(entries[i].Key)
+			e.name(v, entries[i].Key)
 			e.write(e.colon)
 			e.value(entries[i].Value, depth+1)
 		})
 	default:
 		failf("cannot write %s as JSON", typeName(v))
+	}
+}
+
+// name writes a key, which JSON wants as a string.
+func (e *jsonEncoder) name(d *Dict, name string) {
+	switch key, ok := d.keys[name]; {
+	case !ok || is[*Text](key):
+		e.reserve(len(name))
+		e.quote(name)
+	case is[*List](key):
+		failf("cannot write a tuple as a key in JSON")
+	default:
+		e.write(`"`)
+		e.value(key, 0)
+		e.write(`"`)
 	}
 }
 
@@ -262,11 +278,11 @@ func (m *machine) percentFormat(format Value, args []Value) Value {
 		out, rest = m.concat(out, m.Text(before)), after
 		switch {
 		case !found && len(args) == 0:
-			return out
+			return m.like(format, out)
 		case strings.HasPrefix(rest, "%"):
 			out = m.concat(out, m.Text("%"))
 		case len(args) > 0 && (strings.HasPrefix(rest, "s") || strings.HasPrefix(rest, "d") && is[int](args[0])):
-			out, args = m.concat(out, m.text(args[0])), args[1:]
+			out, args = m.concat(out, m.textFor(format, args[0])), args[1:]
 		default:
 			failf("this use of %% on a string is not supported")
 		}
@@ -296,7 +312,7 @@ func braceFormat(m *machine, format Value, args arguments) Value {
 		if !found || !closed || rest[i] == '}' {
 			failf("this use of format is not supported")
 		}
-		out, rest = m.concat(m.concat(out, m.Text(rest[:i])), m.text(value)), after
+		out, rest = m.concat(m.concat(out, m.Text(rest[:i])), m.textFor(format, value)), after
 	}
 }
 

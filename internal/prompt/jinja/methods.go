@@ -32,7 +32,7 @@ func (s *methodSet) of(v Value) function {
 	return nil
 }
 
-var textMethods = map[string]function{
+var textMethods = allKeepingMarkup(map[string]function{
 	"strip":      stripper(true, true),
 	"lstrip":     stripper(true, false),
 	"rstrip":     stripper(false, true),
@@ -52,6 +52,9 @@ var textMethods = map[string]function{
 	"format":     braceFormat,
 	"replace":    replace,
 	"join": func(m *machine, separator Value, args arguments) Value {
+		if isMarkup(separator) {
+			return m.join(m.iterate(only(args)), m.joined(separator), m.escape)
+		}
 		return m.join(m.iterate(only(args)), m.joined(separator), m.joined)
 	},
 	"count": func(m *machine, s Value, args arguments) Value {
@@ -77,7 +80,7 @@ var textMethods = map[string]function{
 		}
 		return m.textList(m.lines(m.string(s)))
 	},
-}
+})
 
 var listMethods = map[string]function{
 	"index": func(m *machine, l Value, args arguments) Value {
@@ -93,10 +96,8 @@ var listMethods = map[string]function{
 
 var dictMethods = map[string]function{
 	"get": func(m *machine, d Value, args arguments) Value {
-		if key := args.get(0, "", nil); is[*Text](key) {
-			if value, ok := d.(*Dict).Get(m.string(key)); ok {
-				return value
-			}
+		if value, ok := d.(*Dict).Get(m.mustEntryKey(args.get(0, "", nil))); ok {
+			return value
 		}
 		return args.get(1, "", nil)
 	},
@@ -146,7 +147,7 @@ func (m *machine) newDict(args arguments) *Dict {
 		}
 		for _, pair := range m.iterate(source) {
 			m.spend(1)
-			d.Set(m.string(at(m.iterate(pair), 0)), at(m.iterate(pair), 1))
+			m.setKey(d, at(m.iterate(pair), 0), at(m.iterate(pair), 1))
 		}
 	}
 	for i, name := range args.names {
@@ -164,7 +165,7 @@ func (m *machine) pairs(v Value) []Value {
 	m.spend(len(d.entries))
 	pairs := m.values.take(len(d.entries))
 	for i, entry := range d.entries {
-		pairs[i] = m.list(append(m.values.take(2)[:0], m.Text(entry.Key), entry.Value), tupleList)
+		pairs[i] = m.list(append(m.values.take(2)[:0], m.key(d, entry), entry.Value), tupleList)
 	}
 	return pairs
 }
@@ -262,7 +263,7 @@ func titleCase(s string, inWord func(rune) bool) string {
 }
 
 func replace(m *machine, s Value, args arguments) Value {
-	text, old, with := m.text(s), m.string(m.text(args.get(0, "old", nil))), m.string(m.text(args.get(1, "new", nil)))
+	text, old, with := m.text(s), m.string(m.text(args.get(0, "old", nil))), m.string(m.textFor(s, args.get(1, "new", nil)))
 	if !m.contains(text, m.Text(old)) {
 		return text
 	}

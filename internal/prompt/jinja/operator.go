@@ -91,6 +91,9 @@ func add(m *machine, a, b Value) Value {
 	switch a := a.(type) {
 	case *Text:
 		if b, ok := b.(*Text); ok {
+			if a.markup || b.markup {
+				return m.marked(m.concat(m.escape(a), m.escape(b)), true)
+			}
 			return m.concat(a, b)
 		}
 		failf("cannot add %s to a string", typeName(b))
@@ -113,7 +116,7 @@ func multiply(m *machine, a, b Value) Value {
 	case *Text:
 		n := min(max(toInt(b), 0), maxTextBytes+1)
 		m.reserve(n * a.Size())
-		return m.Text(strings.Repeat(m.string(a), n))
+		return m.like(a, m.Text(strings.Repeat(m.string(a), n)))
 	case *List:
 		n := min(max(toInt(b), 0), maxSteps+1)
 		m.spend(n * len(a.Items))
@@ -204,7 +207,7 @@ func (m *machine) contains(whole, part Value) bool {
 		m.spend(whole.Size() / bytesPerStep)
 		return whole.contains(m.string(part))
 	case *Dict:
-		return is[*Text](part) && whole.find(m.string(part)) >= 0
+		return whole.find(m.mustEntryKey(part)) >= 0
 	}
 	items := m.iterate(whole)
 	m.spend(len(items) / 4)

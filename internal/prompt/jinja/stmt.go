@@ -45,11 +45,20 @@ func (s *printStmt) run(m *machine) flow {
 type printSumStmt struct{ terms []expr }
 
 func (s *printSumStmt) run(m *machine) flow {
-	for _, term := range s.terms {
+	start := len(m.out)
+	for i, term := range s.terms {
 		value := term.eval(m)
 		text, ok := value.(*Text)
 		if !ok {
 			failf("cannot add %s to a string", typeName(value))
+		}
+		if text.markup { // It changes the other terms, so the sum is needed after all.
+			value = add(m, m.takeBack(start), text)
+			for _, term := range s.terms[i+1:] {
+				value = add(m, value, term.eval(m))
+			}
+			m.write(m.text(value))
+			break
 		}
 		m.write(text)
 	}

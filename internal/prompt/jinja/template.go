@@ -188,6 +188,11 @@ func (m *machine) capture(body block) *Text {
 	start, mark := len(m.out), m.enter()
 	body.run(m)
 	m.leave(mark)
+	return m.takeBack(start)
+}
+
+// takeBack removes the output from start on, and returns it.
+func (m *machine) takeBack(start int) *Text {
 	text := emptyText
 	m.spend(len(m.out) - start)
 	for _, piece := range m.out[start:] {
@@ -198,11 +203,11 @@ func (m *machine) capture(body block) *Text {
 	return text
 }
 
-// concat is Arena.Concat within the bounds.
+// concat is Arena.Concat within the bounds. Its result is never Markup.
 func (m *machine) concat(a, b *Text) *Text {
 	m.spend(1)
 	checkSize(a.Size()+b.Size(), a.pieces()+b.pieces())
-	return m.Concat(a, b)
+	return m.marked(m.Concat(a, b), false)
 }
 
 func checkSize(bytes, pieces int) {

@@ -91,7 +91,7 @@ func TestSnippetsEqualPython(t *testing.T) {
 	for _, s := range encodings {
 		variables = append(variables, `{"s":`+s+`,`+snippetVariables+`}`)
 	}
-	const faulty = 15 // The last snippets are meant to fail.
+	const faulty = 23 // The last snippets are meant to fail.
 	if got, want := compare(t, snippets(), snippets(), variables), (len(snippets())-faulty)*len(variables); got != want {
 		t.Errorf("%d renderings agree, want %d", got, want)
 	}
@@ -127,19 +127,21 @@ func TestWorkIsBounded(t *testing.T) {
 		`{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}`:                                   "deep",
 		`{% set r = range(9999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}`: "steps",
 		`{% for a in range(9999) %}{% for b in range(999) %}x{% endfor %}{% endfor %}`:      "pieces",
-		`{{ range(10 ** 9) }}`:                           "range",
-		`{{ 'ab' * 10 ** 12 }}`:                          "bytes",
-		`{{ [1] * 10 ** 12 }}`:                           "steps",
-		`{{ [[1]]|tojson(indent=10 ** 12) }}`:            "bytes",
-		`{{ ('a' * 99999).replace('a', 'b' * 99999) }}`:  "bytes",
-		growing("'a'", "ns.v + ns.v"):                    "pieces",
-		growing("[]", "[ns.v]") + "{{ ns.v }}":           "nested",
-		growing("[]", "[ns.v]") + "{{ ns.v|tojson }}":    "nested",
-		growing("[]", "[ns.v]") + "{{ ns.v == [ns.v] }}": "nested",
-		"{{ " + strings.Repeat("(", 9999) + " }}":        "nested",
-		"{{ 1" + strings.Repeat("|abs", 9999) + " }}":    "nested",
-		"{{ 1" + strings.Repeat(" - 1", 9999) + " }}":    "nested",
-		strings.Repeat("{% if 1 %}", 9999):               "nested",
+		`{{ range(10 ** 9) }}`:                            "range",
+		`{{ 'ab' * 10 ** 12 }}`:                           "bytes",
+		`{{ [1] * 10 ** 12 }}`:                            "steps",
+		`{{ [[1]]|tojson(indent=10 ** 12) }}`:             "bytes",
+		`{{ ('a' * 99999).replace('a', 'b' * 99999) }}`:   "bytes",
+		growing("'a'", "ns.v + ns.v"):                     "pieces",
+		`{{ ('&' * 6 * 10 ** 7)|escape }}`:                "bytes",
+		growing("()", "(ns.v, ns.v)") + "{{ {ns.v: 1} }}": "nested",
+		growing("[]", "[ns.v]") + "{{ ns.v }}":            "nested",
+		growing("[]", "[ns.v]") + "{{ ns.v|tojson }}":     "nested",
+		growing("[]", "[ns.v]") + "{{ ns.v == [ns.v] }}":  "nested",
+		"{{ " + strings.Repeat("(", 9999) + " }}":         "nested",
+		"{{ 1" + strings.Repeat("|abs", 9999) + " }}":     "nested",
+		"{{ 1" + strings.Repeat(" - 1", 9999) + " }}":     "nested",
+		strings.Repeat("{% if 1 %}", 9999):                "nested",
 	} {
 		if _, err := render(source, "{}"); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.80s: got %v, want an error about %q", source, err, want)

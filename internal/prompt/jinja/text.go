@@ -48,6 +48,7 @@ type Text struct {
 	Piece
 	left, right *Text
 	size, count uint32 // bytes and pieces of a joined text
+	markup      bool   // see markup.go
 }
 
 var emptyText = NewText("")
@@ -110,7 +111,7 @@ func (t *Text) AppendPieces(dst []Piece) []Piece {
 func (t *Text) String() string {
 	if t.left != nil {
 		data := Append(make([]byte, 0, t.Size()), t.AppendPieces(nil)...)
-		*t = Text{Piece: Piece{Data: unsafe.String(unsafe.SliceData(data), len(data))}}
+		*t = Text{Piece: Piece{Data: unsafe.String(unsafe.SliceData(data), len(data))}, markup: t.markup}
 	} else if t.Escapes != jsonscan.NoEscapes {
 		t.Piece = Piece{Data: jsonscan.Decode(t.Data)}
 	}

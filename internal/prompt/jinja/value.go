@@ -54,7 +54,7 @@ const (
 	generatorList // true even when empty, and of unknown length
 )
 
-// An Entry is a key and its value.
+// An Entry is a key and its value. Only a template makes keys that are not strings (see keys.go).
 type Entry struct {
 	Key   string
 	Value Value
@@ -64,7 +64,8 @@ type Entry struct {
 // Dict is empty.
 type Dict struct {
 	entries []Entry
-	index   map[string]int // only when there are too many entries to scan
+	index   map[string]int   // only when there are too many entries to scan
+	keys    map[string]Value // those that are not plain strings, by Entry.Key
 }
 
 // Entries returns the entries in order. The caller must not change their keys.
@@ -164,7 +165,7 @@ func (m *machine) iterate(v Value) (items []Value) {
 	case *Dict:
 		m.spend(len(v.entries))
 		for _, entry := range v.entries {
-			items = append(items, m.Text(entry.Key))
+			items = append(items, m.key(v, entry))
 		}
 	case *Text:
 		m.spend(v.Size())
