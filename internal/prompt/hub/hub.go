@@ -31,6 +31,10 @@ const (
 // ErrNotFound means that the hub has no such model or file, or hides it.
 var ErrNotFound = errors.New("not found")
 
+// errNoEntry is the ErrNotFound by which the hub vouches that a commit has no such
+// file. Any other 404 may be a proxy's or a mirror's, and need not last.
+var errNoEntry = fmt.Errorf("%w", ErrNotFound)
+
 // A Client says where the hub and the cache are.
 type Client struct {
 	Endpoint string
@@ -39,43 +43,48 @@ type Client struct {
 	Offline  bool
 }
 
-// FromEnv reads HF_ENDPOINT, HF_TOKEN, HF_HOME, HF_HUB_CACHE and HF_HUB_OFFLINE.
+// FromEnv reads HF_ENDPOINT, HF_TOKEN, HF_TOKEN_PATH, HF_HOME, HF_HUB_CACHE and
+// HF_HUB_OFFLINE, and the older names that huggingface_hub still takes.
 func FromEnv() Client {
+	offline := cmp.Or(os.Getenv("HF_HUB_OFFLINE"), os.Getenv("TRANSFORMERS_OFFLINE"))
 	c := Client{
 		Endpoint: strings.TrimRight(cmp.Or(os.Getenv("HF_ENDPOINT"), "https://huggingface.co"), "/"),
-		Token:    strings.TrimSpace(os.Getenv("HF_TOKEN")),
-		CacheDir: os.Getenv("HF_HUB_CACHE"),
-		Offline:  slices.Contains([]string{"1", "on", "yes", "true"}, strings.ToLower(os.Getenv("HF_HUB_OFFLINE"))),
+		Token:    strings.TrimSpace(cmp.Or(os.Getenv("HF_TOKEN"), os.Getenv("HUGGING_FACE_HUB_TOKEN"))),
+		CacheDir: expand(cmp.Or(os.Getenv("HF_HUB_CACHE"), os.Getenv("HUGGINGFACE_HUB_CACHE"), inHome("hub"))),
+		Offline:  slices.Contains([]string{"1", "on", "yes", "true"}, strings.ToLower(offline)),
 	}
-	if home := homeDir(); home != "" {
-		c.CacheDir = cmp.Or(c.CacheDir, filepath.Join(home, "hub"))
-		if c.Token == "" {
-			saved, _ := os.ReadFile(filepath.Join(home, "token")) // Left by `hf auth login`, if that was run.
-			c.Token = strings.TrimSpace(string(saved))
-		}
+	if c.Token == "" {
+		saved, _ := os.ReadFile(expand(cmp.Or(os.Getenv("HF_TOKEN_PATH"), inHome("token")))) // Left by `hf auth login`, if that was run.
+		c.Token = strings.TrimSpace(string(saved))
 	}
 	return c
 }
 
-func homeDir() string {
-	if dir := os.Getenv("HF_HOME"); dir != "" {
-		return dir
+// inHome returns a path in huggingface_hub's folder, still to be expanded.
+func inHome(name string) string {
+	return cmp.Or(os.Getenv("HF_HOME"), cmp.Or(os.Getenv("XDG_CACHE_HOME"), "~/.cache")+"/huggingface") + "/" + name
+}
+
+// expand replaces a leading tilde and variables that are set, as huggingface_hub
+// does: a container's settings pass through no shell. It returns "" for a tilde with no home.
+func expand(path string) string {
+	if rest, ok := strings.CutPrefix(path+"/", "~/"); ok {
+		home, err := os.UserHomeDir()
+		if err != nil {
+			return ""
+		}
+		path = home + "/" + rest
 	}
-	if dir := os.Getenv("XDG_CACHE_HOME"); dir != "" {
-		return filepath.Join(dir, "huggingface")
-	}
-	if dir, err := os.UserHomeDir(); err == nil {
-		return filepath.Join(dir, ".cache", "huggingface")
-	}
-	return ""
+	return filepath.Clean(os.Expand(path, func(name string) string { return cmp.Or(os.Getenv(name), "$"+name) }))
 }
 
 var (
-	namePattern   = regexp.MustCompile(`^(\w[\w.-]*/)?\w[\w.-]*(@\w[\w.-]*)?$`)
+	namePattern   = regexp.MustCompile(`^(\w[\w.-]*/)?\w[\w.-]*(@\w[\w.+-]*(/\w[\w.+-]*)*)?$`)
 	commitPattern = regexp.MustCompile(`^[0-9a-f]{40}$`)
 )
 
-// IsName reports whether s has the form OWNER/MODEL or MODEL, with an optional @REVISION.
+// IsName reports whether s has the form OWNER/MODEL or MODEL, with an optional
+// @REVISION such as a commit, a branch or refs/pr/1.
 func IsName(s string) bool { return namePattern.MatchString(s) && !strings.Contains(s, "..") }
 
 // Fetch returns files of one revision of a model. The first must exist; others
@@ -117,7 +126,7 @@ func (c Client) download(ctx context.Context, cache cache, repo, revision string
 		if errors.Is(err, errNotCached) {
 			if data, err = c.get(ctx, repo, cmp.Or(commit, revision), file); err == nil {
 				cache.write(commit, file, data)
-			} else if errors.Is(err, ErrNotFound) {
+			} else if errors.Is(err, errNoEntry) {
 				cache.noteMissing(commit, file)
 			}
 		}
@@ -163,7 +172,7 @@ func (c Client) get(ctx context.Context, repo, revision, file string) ([]byte, e
 
 // do follows redirects, though a HEAD stops at the reply that names the commit.
 func (c Client) do(ctx context.Context, method, repo, revision, file string) (*http.Response, error) {
-	request, err := http.NewRequestWithContext(ctx, method, c.Endpoint+"/"+repo+"/resolve/"+revision+"/"+file, nil)
+	request, err := http.NewRequestWithContext(ctx, method, c.Endpoint+"/"+repo+"/resolve/"+url.PathEscape(revision)+"/"+file, nil)
 	if err != nil || request.URL.Host == "" {
 		return nil, errors.New("HF_ENDPOINT is not a URL such as https://huggingface.co")
 	}
@@ -200,7 +209,11 @@ func (c Client) do(ctx context.Context, method, repo, revision, file string) (*h
 	reply.Body.Close()
 	switch status {
 	case http.StatusNotFound:
-		return nil, fmt.Errorf("%s is %w at %s", file, ErrNotFound, hub.Host)
+		cause := ErrNotFound
+		if reply.Header.Get("X-Error-Code") == "EntryNotFound" && reply.Header.Get("X-Repo-Commit") == revision {
+			cause = errNoEntry
+		}
+		return nil, fmt.Errorf("%s is %w at %s", file, cause, hub.Host)
 	case http.StatusUnauthorized, http.StatusForbidden:
 		return nil, fmt.Errorf("%s refuses %s (status %d): check the name, and set HF_TOKEN if the model is gated or private", hub.Host, file, status)
 	}

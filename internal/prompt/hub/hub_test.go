@@ -7,6 +7,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -23,6 +24,7 @@ type fakeHub struct {
 	commit    string
 	status    int // if set, the answer to everything
 	downloads int
+	stray     bool // a proxy answers 404 for extra.jinja
 	client    Client
 	cdnToken  string
 }
@@ -46,7 +48,9 @@ func newFakeHub(t *testing.T) *fakeHub {
 		h.mu.Lock()
 		defer h.mu.Unlock()
 		w.Header().Set("X-Repo-Commit", h.commit)
-		switch path := r.URL.Path; {
+		path := r.URL.EscapedPath()
+		revision, _, _ := strings.Cut(strings.TrimPrefix(path, "/org/model/resolve/"), "/")
+		switch {
 		case h.status != 0:
 			w.WriteHeader(h.status)
 		case r.Header.Get("Authorization") != "Bearer secret":
@@ -55,8 +59,11 @@ func newFakeHub(t *testing.T) *fakeHub {
 			w.Header().Set("Content-Length", "999999999999")
 		case strings.HasPrefix(path, "/org/loop/"):
 			http.Redirect(w, r, path, http.StatusFound)
-		case !strings.HasPrefix(path, "/org/model/resolve/") || strings.HasSuffix(path, "absent.json"):
+		case !slices.Contains([]string{"main", "refs%2Fpr%2F1", h.commit}, revision), h.stray && strings.HasSuffix(path, "extra.jinja"):
+			http.NotFound(w, r)
+		case strings.HasSuffix(path, "absent.json"):
 			h.downloads++
+			w.Header().Set("X-Error-Code", "EntryNotFound")
 			http.NotFound(w, r)
 		case strings.HasSuffix(path, "tokenizer.json"):
 			http.Redirect(w, r, cdn.URL, http.StatusFound)
@@ -98,6 +105,28 @@ func TestFetchesOnceAndKeepsTheTokenAtTheHub(t *testing.T) {
 		if _, err := os.Stat(filepath.Join(h.client.CacheDir, "models--org--model", path)); err != nil {
 			t.Error(err)
 		}
+	}
+}
+
+func TestAStray404IsNotRemembered(t *testing.T) {
+	h := newFakeHub(t)
+	h.with(func() { h.stray = true })
+	if _, err := h.client.Fetch(t.Context(), "org/model", wanted); err != nil {
+		t.Fatal(err)
+	}
+	h.with(func() { h.stray = false })
+	h.expect(t, firstCommit)
+}
+
+func TestRevisionWithSlashes(t *testing.T) {
+	client := newFakeHub(t).client
+	for _, client.Offline = range []bool{false, true} {
+		if _, err := client.Fetch(t.Context(), "org/model@refs/pr/1", wanted); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if ref, err := os.ReadFile(filepath.Join(client.CacheDir, "models--org--model/refs/refs/pr/1")); string(ref) != firstCommit {
+		t.Errorf("the ref is %q: %v", ref, err)
 	}
 }
 
@@ -147,6 +176,8 @@ func TestErrorsNameTheCause(t *testing.T) {
 		{good, "org/huge", "larger than"},
 		{good, "org/loop", "redirects"},
 		{good, "org/../model", "not the name"},
+		{good, "org/model@refs/../../x", "not the name"},
+		{good, "org/model@/x", "not the name"},
 		{Client{Endpoint: good.Endpoint}, "org/model", "HF_TOKEN"},
 		{Client{Endpoint: good.Endpoint, Offline: true}, "org/model", "HF_HUB_OFFLINE"},
 		{Client{Endpoint: "nonsense"}, "org/model", "HF_ENDPOINT"},
@@ -159,17 +190,27 @@ func TestErrorsNameTheCause(t *testing.T) {
 
 func TestFromEnv(t *testing.T) {
 	home := t.TempDir()
-	save(filepath.Join(home, "token"), []byte("saved\n"))
-	for name, value := range map[string]string{"HF_HOME": home, "HF_ENDPOINT": "http://mirror.test/", "HF_TOKEN": "", "HF_HUB_CACHE": "", "HF_HUB_OFFLINE": "0"} {
-		t.Setenv(name, value)
+	for _, dir := range []string{".cache/huggingface", "hf", "secrets"} {
+		save(filepath.Join(home, dir, "token"), []byte("in "+dir+"\n"))
 	}
-	if got, want := FromEnv(), (Client{"http://mirror.test", "saved", filepath.Join(home, "hub"), false}); got != want {
-		t.Errorf("got %+v, want %+v", got, want)
-	}
-	for name, value := range map[string]string{"HF_TOKEN": "given", "HF_HUB_CACHE": "/cache", "HF_HUB_OFFLINE": "True"} {
-		t.Setenv(name, value)
-	}
-	if got, want := FromEnv(), (Client{"http://mirror.test", "given", "/cache", true}); got != want {
-		t.Errorf("got %+v, want %+v", got, want)
+	const hub = "https://huggingface.co"
+	for settings, want := range map[string]Client{
+		"":      {hub, "in .cache/huggingface", home + "/.cache/huggingface/hub", false},
+		"HOME=": {hub, "", "", false},
+		"HF_HOME=~/hf HF_ENDPOINT=http://mirror.test/ HF_HUB_OFFLINE=0":                        {"http://mirror.test", "in hf", home + "/hf/hub", false},
+		"HF_TOKEN_PATH=$HOME/secrets/token XDG_CACHE_HOME=/xdg":                                {hub, "in secrets", "/xdg/huggingface/hub", false},
+		"HF_TOKEN=given HF_TOKEN_PATH=~/secrets/token HF_HUB_CACHE=/cache HF_HUB_OFFLINE=True": {hub, "given", "/cache", true},
+		"HUGGING_FACE_HUB_TOKEN=old HUGGINGFACE_HUB_CACHE=/old TRANSFORMERS_OFFLINE=1":         {hub, "old", "/old", true},
+	} {
+		const unset = `HF_HOME HF_ENDPOINT HF_TOKEN HF_TOKEN_PATH HF_HUB_CACHE HF_HUB_OFFLINE
+			XDG_CACHE_HOME HUGGING_FACE_HUB_TOKEN HUGGINGFACE_HUB_CACHE TRANSFORMERS_OFFLINE `
+		t.Setenv("HOME", home)
+		for setting := range strings.FieldsSeq(unset + settings) {
+			name, value, _ := strings.Cut(setting, "=")
+			t.Setenv(name, value)
+		}
+		if got := FromEnv(); got != want {
+			t.Errorf("%q: got %+v, want %+v", settings, got, want)
+		}
 	}
 }
