@@ -136,6 +136,15 @@ func AppendJSON(dst []byte, v Value) (_ []byte, err error) {
 	return e.data, nil
 }
 
+// JSON returns v as the tojson filter writes it. The result lives only until Reset.
+func (a *Arena) JSON(v Value) (*Text, error) {
+	longer, err := AppendJSON(a.bytes, v)
+	if err != nil {
+		return nil, err
+	}
+	return a.Text(a.keep(longer)), nil
+}
+
 // toJSON is transformers' filter, which unlike Jinja's neither sorts keys nor escapes HTML.
 func toJSON(m *machine, v Value, args arguments) Value {
 	e := jsonEncoder{machine: m, comma: ", ", colon: ": "}

@@ -205,7 +205,7 @@ func (m *machine) contains(whole, part Value) bool {
 	switch whole := whole.(type) {
 	case *Text:
 		m.spend(whole.Size() / bytesPerStep)
-		return whole.contains(m.string(part))
+		return whole.Contains(m.string(part))
 	case *Dict:
 		return whole.find(m.mustEntryKey(part)) >= 0
 	}

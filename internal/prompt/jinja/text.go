@@ -147,8 +147,8 @@ func (t *Text) hasSuffix(suffix string) bool {
 	return true
 }
 
-// contains decodes t only if a look at its encoded bytes leaves a doubt.
-func (t *Text) contains(part string) bool {
+// Contains decodes t only if a look at its encoded bytes leaves a doubt.
+func (t *Text) Contains(part string) bool {
 	if p := t.whole(); p.Escapes != jsonscan.NoEscapes && !jsonscan.MayContain(p.Data, p.Escapes, part) {
 		return false
 	}

@@ -4,8 +4,11 @@
 package testenv
 
 import (
+	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -22,6 +25,24 @@ func Python(tb testing.TB) string {
 func Tokenizer(tb testing.TB, family string) string {
 	tb.Helper()
 	return Installed(tb, "tokenizers", family)
+}
+
+// DeepSeek lays out a folder for DeepSeek "V32", "V4" or "V41", which have no chat
+// template. All three get V4's tokenizer, and V4.1 the token that starts its system turns.
+func DeepSeek(tb testing.TB, version string) string {
+	tb.Helper()
+	source, dir := Tokenizer(tb, "deepseek4"), tb.TempDir()
+	write := func(name, text string) error { return os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600) }
+	link := func(name string) error { return os.Symlink(filepath.Join(source, name), filepath.Join(dir, name)) }
+	config := fmt.Sprintf(`{"architectures":["Deepseek%sForCausalLM"],"model_type":"deepseek_%s"}`, version, strings.ToLower(version))
+	err := errors.Join(link("tokenizer.json"), link("tokenizer_config.json"), write("config.json", config))
+	if version == "V41" {
+		err = errors.Join(err, write("added_tokens.json", `{"<｜System｜>":129280}`))
+	}
+	if err != nil {
+		tb.Fatal(err)
+	}
+	return dir
 }
 
 // Installed returns a path inside the repository's ignored .cache folder.
