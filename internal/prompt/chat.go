@@ -17,6 +17,7 @@ type chat struct {
 	generate, resume bool
 	thinkingOff      bool // an Anthropic request disables thinking
 	hasMedia         bool
+	keepsBilling     bool // set before reading, for an encoder that is shown billing headers
 }
 
 type message struct {
@@ -26,7 +27,8 @@ type message struct {
 	reasoning *jinja.Text // or nil, as are the next two
 	callID    *jinja.Text
 	name      *jinja.Text
-	inline    bool // a system message among an Anthropic request's turns
+	inline    bool           // a system message among an Anthropic request's turns
+	source    jsonscan.Value // as the client wrote it, if that was in the chat API's form
 }
 
 // A part is text, a tool's name, or the marker of an image, a sound or a video.

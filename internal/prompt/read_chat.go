@@ -49,7 +49,7 @@ func (w *workspace) readChat(body jsonscan.Value, generate bool) error {
 }
 
 func (w *workspace) readMessage(v jsonscan.Value) (err error) {
-	var m message
+	m := message{source: v}
 	var content, calls jsonscan.Value
 	var olderReasoning *jinja.Text
 	for key, member := range v.Members() {
@@ -102,7 +102,7 @@ func (w *workspace) readMessage(v jsonscan.Value) (err error) {
 
 func (w *workspace) withoutBillingHeader(parts []part) []part {
 	for i, p := range parts {
-		if p.kind == textPart && p.text.HasPrefix(billingHeader) {
+		if !w.keepsBilling && p.kind == textPart && p.text.HasPrefix(billingHeader) {
 			_, rest, _ := strings.Cut(p.text.String(), "\n")
 			parts[i].text = w.Text(rest)
 			if rest == "" {
