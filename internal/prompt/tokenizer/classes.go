@@ -3,7 +3,6 @@ package tokenizer
 import (
 	"cmp"
 	"fmt"
-	"io/fs"
 	"slices"
 	"strings"
 )
@@ -61,7 +60,7 @@ func rebuildQwen(pattern string) func(*spec, *config) {
 	return func(s *spec, c *config) {
 		s.normalizer = &step{Type: "NFC"}
 		s.preTokenizer = &step{Type: "Sequence", PreTokenizers: []*step{
-			{Type: "Split", Pattern: stepPattern{Regex: pattern}, Behavior: "Isolated"},
+			splitStep(pattern),
 			{Type: "ByteLevel", AddPrefixSpace: cmp.Or(c.AddPrefixSpace, new(false)), UseRegex: new(false)},
 		}}
 	}
@@ -91,15 +90,15 @@ var registered = []modelTypes{
 	{"Qwen3_5Tokenizer", false, "qwen3_5_text qwen4 qwen4_moe qwen4_moe_text qwen4_text"},
 }
 
+// A modelConfig is the content of config.json.
+type modelConfig struct {
+	Type    string `json:"model_type"`
+	Class   string `json:"tokenizer_class"`
+	SavedBy string `json:"transformers_version"`
+}
+
 // chooseClass picks the class that AutoTokenizer would.
-func chooseClass(c *config, s *spec, files fs.FS) (pythonClass, error) {
-	var model struct {
-		Type  string `json:"model_type"`
-		Class string `json:"tokenizer_class"`
-	}
-	if err := readOptional(files, "config.json", &model); err != nil {
-		return pythonClass{}, err
-	}
+func chooseClass(c *config, s *spec, model *modelConfig) (pythonClass, error) {
 	name := strings.TrimSuffix(cmp.Or(c.Class, model.Class), "Fast")
 	if name == "LlamaTokenizer" && s.preTokenizer.hasByteLevel() {
 		name = plainClass
@@ -114,4 +113,29 @@ func chooseClass(c *config, s *spec, files fs.FS) (pythonClass, error) {
 		return class, fmt.Errorf("%s: tokenizer_class %.40q is not supported", configFile, name)
 	}
 	return class, nil
+}
+
+// hasOldMistralPattern reports whether transformers heeds fix_mistral_regex for a folder with this config.json, or with none if m is nil.
+func (m *modelConfig) hasOldMistralPattern(s *spec) bool {
+	const leastTokens = 100_001
+	if m == nil || s.preTokenizer == nil || s.vocab.count < leastTokens {
+		return false
+	}
+	isMistral := slices.Contains([]string{"", "mistral", "mistral3", "voxtral", "ministral", "pixtral"}, m.Type)
+	// A pre-release of 5.0.0 comes before it.
+	isOld := m.SavedBy < "5" || strings.HasPrefix(m.SavedBy, "5.0.0.dev") || strings.HasPrefix(m.SavedBy, "5.0.0rc")
+	return m.SavedBy == "" || isOld && isMistral
+}
+
+// fixMistralPattern makes Mistral's pattern the first step of the pre-tokenizer.
+func (s *spec) fixMistralPattern() {
+	steps := []*step{s.preTokenizer}
+	if s.preTokenizer.Type == "Sequence" {
+		steps = s.preTokenizer.PreTokenizers[min(1, len(s.preTokenizer.PreTokenizers)):]
+	}
+	s.preTokenizer = &step{Type: "Sequence", PreTokenizers: append([]*step{splitStep(tekkenPattern)}, steps...)}
+}
+
+func splitStep(pattern string) *step {
+	return &step{Type: "Split", Pattern: stepPattern{Regex: pattern}, Behavior: "Isolated"}
 }

@@ -111,10 +111,14 @@ func applyConfig(s *spec, files fs.FS) error {
 	if err := readOptional(files, configFile, &c, &c.rest); err != nil {
 		return err
 	}
-	if c.SplitSpecialTokens || c.FixMistralRegex {
-		return fmt.Errorf("%s: split_special_tokens and fix_mistral_regex are not supported", configFile)
+	if c.SplitSpecialTokens {
+		return fmt.Errorf("%s: split_special_tokens is not supported", configFile)
 	}
-	class, err := chooseClass(&c, s, files)
+	var model *modelConfig
+	if err := readOptional(files, "config.json", &model); err != nil {
+		return err
+	}
+	class, err := chooseClass(&c, s, cmp.Or(model, &modelConfig{}))
 	if err != nil {
 		return err
 	}
@@ -125,6 +129,9 @@ func applyConfig(s *spec, files fs.FS) error {
 	if class.rebuild != nil {
 		s.normalizer, s.added, s.model = nil, nil, modelOptions{}
 		class.rebuild(s, &c)
+	}
+	if c.FixMistralRegex && model.hasOldMistralPattern(s) {
+		s.fixMistralPattern()
 	}
 	s.added = append(s.added, listed...)
 	for _, token := range c.specialTokens(class.defaults) {

@@ -47,7 +47,9 @@ func (t *Tokenizer) encode(dst []uint32, text []byte, first bool) []uint32 {
 	e.out = slices.Grow(dst, len(text)/4)
 	for scan := t.rawAdded.scan(text); ; first = false {
 		plain, token := scan.next()
-		e.encodeSegment(plain, first)
+		for slice := range t.slices(plain) {
+			e.encodeSegment(slice, first)
+		}
 		if token == nil {
 			break
 		}

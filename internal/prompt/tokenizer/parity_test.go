@@ -32,7 +32,7 @@ func family(tb testing.TB, name string) *Tokenizer {
 	if t, ok := loadedFamilies.Load(name); ok {
 		return t.(*Tokenizer)
 	}
-	t, err := Load(os.DirFS(testenv.Tokenizer(tb, name)))
+	t, err := loadFamily(tb, name)
 	if err != nil {
 		tb.Fatal(err)
 	}
@@ -55,6 +55,7 @@ func TestIDsEqualAutoTokenizer(t *testing.T) {
 		ours := family(t, name)
 		jobs = append(jobs, parityJob{name, ours, testenv.Tokenizer(t, name), mixedTexts(uint64(i), 320, addedContents(ours))})
 	}
+	jobs = append(jobs, rankedJobs(t)...)
 	for i, s := range smalls {
 		dir, ours := t.TempDir(), s.load(t)
 		if err := os.CopyFS(dir, s.files()); err != nil {

@@ -167,7 +167,7 @@ func (p *pipeline) addByteLevel(steps []*step) error {
 }
 
 // gaplessPatterns match every character, so keeping only their matches drops nothing.
-var gaplessPatterns = []string{gpt2Pattern, llama3Pattern, qwen2Pattern, qwen35Pattern, gptOSSPattern, tekkenPattern}
+var gaplessPatterns = []string{gpt2Pattern, llama3Pattern, qwen2Pattern, qwen35Pattern, gptOSSPattern, tekkenPattern, kimiPattern}
 
 func (p *pipeline) addSentencePiece(steps []*step, replaced bool) error {
 	for _, s := range steps {

@@ -17,7 +17,7 @@ func eachTokenizer(t *testing.T, test func(*testing.T, *Tokenizer)) {
 	for _, s := range smalls {
 		t.Run(s.name, func(t *testing.T) { test(t, s.load(t)) })
 	}
-	for _, name := range testenv.Families {
+	for _, name := range slices.Concat(testenv.Families, rankedFamilies) {
 		t.Run(name, func(t *testing.T) { test(t, family(t, name)) })
 	}
 }
@@ -137,6 +137,9 @@ func FuzzEncode(f *testing.F) {
 	})
 }
 
+// withoutIntersections rewrites Kimi's classes as regexp2 subtracts them.
+var withoutIntersections = strings.NewReplacer(`&&[^\p{Han}]`, `-[\p{Han}]`)
+
 func FuzzSplittersEqualTheirPatterns(f *testing.F) {
 	skipUnderRaceDetector(f)
 	loadUnicode()
@@ -157,7 +160,7 @@ func FuzzSplittersEqualTheirPatterns(f *testing.F) {
 	oracles := map[string]splitter{}
 	for pattern := range knownPatterns {
 		var err error
-		if oracles[pattern], err = splitByRegexp(pattern); err != nil {
+		if oracles[pattern], err = splitByRegexp(withoutIntersections.Replace(pattern)); err != nil {
 			f.Fatal(err)
 		}
 	}

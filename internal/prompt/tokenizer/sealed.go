@@ -50,8 +50,8 @@ func (s Sealed) Append(dst []uint32, text []byte) []uint32 {
 	e.out = slices.Grow(dst, len(text)/4)
 	for rest := text; len(rest) > 0; {
 		plain, id, after := cutSeal(rest)
-		if len(plain) > 0 {
-			e.encodePlain(e.normalize(&e.normalized, plain), true)
+		for slice := range s.t.slices(plain) {
+			e.encodePlain(e.normalize(&e.normalized, slice), true)
 		}
 		if rest = after; id != noToken {
 			e.out = append(e.out, id)

@@ -40,6 +40,8 @@ var smalls = []small{
 	{name: "ignore_merges", model: `,"ignore_merges":true`, text: "the", want: "the"},
 	{name: "unknown pattern", spec: splitBy(`h+|\d`), text: "the 12", want: "t|h|e| |1|2"},
 	{name: "Mistral pattern", spec: splitBy(tekkenPattern), text: "the 12", want: "t|he| |1|2"},
+	{name: "Kimi pattern", spec: splitBy(kimiPattern), text: "the 12", want: "t|he| |12"},
+	{name: "fix_mistral_regex on few tokens", config: `{"fix_mistral_regex":true}`, other: `{}`, text: "12", want: "12"},
 	{name: "GPT-2 class", spec: splitBy(`.`), config: `{"tokenizer_class":"GPT2TokenizerFast","add_prefix_space":true}`, text: "he<|endoftext|>", want: " he|<|endoftext|>"},
 	{name: "class by model type", spec: splitBy(`.`), other: `{"model_type":"gpt2"}`, text: "he", want: "he"},
 	{name: "Qwen class", config: `{"tokenizer_class":"Qwen2TokenizerFast","eos_token":"<r>",` + strips + `}`, text: "12<r> \u212a", want: "1|2|<r>| |K"},
@@ -152,7 +154,7 @@ func TestRefusals(t *testing.T) {
 
 func FuzzLoad(f *testing.F) {
 	f.Add([]byte(`{`+byteLevel+`,"added_tokens":[{"content":"b"}],"model":{"vocab":{"a":0,"aa":1},"merges":[["a","a"]]}}`), []byte(`{`+strips+`}`))
-	f.Add(smalls[12].files()[specFile].Data, []byte(`{"tokenizer_class":"LlamaTokenizer"}`))
+	f.Add(smalls[14].files()[specFile].Data, []byte(`{"tokenizer_class":"LlamaTokenizer"}`))
 	f.Fuzz(func(t *testing.T, spec, config []byte) {
 		tok, err := Load(fstest.MapFS{specFile: {Data: spec}, configFile: {Data: config}})
 		if err != nil {

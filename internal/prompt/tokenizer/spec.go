@@ -22,6 +22,7 @@ const (
 type spec struct {
 	normalizer, preTokenizer, postProcessor *step
 	added                                   []addedToken
+	numbered                                bool // the added tokens have their ids already
 	model                                   modelOptions
 	vocab                                   *vocab
 	merges                                  *mergeList

@@ -22,6 +22,11 @@ const (
 	gptOSSPattern = lowerWord + contractions + `?|` + upperWord + contractions + `?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|` + spaces
 	tekkenPattern = lowerWord + `|` + upperWord + `|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|` + spaces
 
+	kimiUpper   = `[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]`
+	kimiLower   = `[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]`
+	kimiPattern = `[\p{Han}]+|[^\r\n\p{L}\p{N}]?` + kimiUpper + `*` + kimiLower + `+` + contractions + `?|[^\r\n\p{L}\p{N}]?` +
+		kimiUpper + `+` + kimiLower + `*` + contractions + `?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|` + spaces
+
 	digitPattern    = `\p{N}`
 	digitsPattern   = `\p{N}+`
 	triplePattern   = `\p{N}{1,3}`
@@ -37,6 +42,7 @@ var knownPatterns = map[string]splitter{
 	qwen35Pattern:   llamaStyle{letters: letter | mark, digits: 1}.split,
 	gptOSSPattern:   each(casedStyle{contractions: true, digits: 3}.end),
 	tekkenPattern:   each(casedStyle{digits: 1}.end),
+	kimiPattern:     each(kimiEnd),
 	digitPattern:    each(numberEnd(1)),
 	digitsPattern:   each(numberEnd(1 << 30)),
 	triplePattern:   each(numberEnd(3)),

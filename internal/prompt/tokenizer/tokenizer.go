@@ -27,12 +27,13 @@ type Tokenizer struct {
 	// rawAdded is matched before normalizing, and normalizedAdded after.
 	rawAdded, normalizedAdded *addedSet
 	before, after             []uint32
-	encoders                  sync.Pool
+	slicesText                bool // the text between raw added tokens is encoded slice by slice (see KimiCuts)
+	encoders                  *sync.Pool
 }
 
 // Load reads tokenizer.json and, where they exist, tokenizer_config.json,
 // config.json, special_tokens_map.json and added_tokens.json. It refuses a
-// tokenizer that it cannot follow exactly.
+// tokenizer that it cannot follow exactly. LoadKimi and LoadTekken read other formats.
 func Load(files fs.FS) (*Tokenizer, error) {
 	spec, err := readSpec(files)
 	if err != nil {
@@ -50,7 +51,7 @@ func Load(files fs.FS) (*Tokenizer, error) {
 
 func build(spec *spec) (*Tokenizer, error) {
 	t := &Tokenizer{vocab: spec.vocab, wholeWords: spec.model.IgnoreMerges, cache: make(wordCache, cacheSlots)}
-	t.encoders.New = func() any { return newEncoder(t) }
+	t.encoders = &sync.Pool{New: func() any { return newEncoder(t) }}
 	var err error
 	t.pipeline, err = newPipeline(spec)
 	if err != nil {
@@ -64,7 +65,10 @@ func build(spec *spec) (*Tokenizer, error) {
 	if err != nil {
 		return nil, err
 	}
-	added := numberAdded(spec.added, t.vocab)
+	added := spec.added
+	if !spec.numbered {
+		added = numberAdded(added, t.vocab)
+	}
 	alphabet, err := newAlphabet(t.vocab, spec.model, t.byteLevel)
 	if err != nil {
 		return nil, err
