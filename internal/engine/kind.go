@@ -30,6 +30,8 @@ type Traits struct {
 	// UsageChunk says that asking a stream for usage adds one chunk and changes no other.
 	// llama.cpp would move its timings there.
 	UsageChunk bool
+	// JoinsAdapters says that a request names an adapter as BASE:ADAPTER, or in lora_path.
+	JoinsAdapters bool
 
 	Continuation
 	Advice
@@ -92,7 +94,7 @@ var kinds = map[Kind]Traits{
 	SGLang: {
 		server: prompt.SGLang, owners: []string{"sglang"}, probe: (*Client).probeSGLang,
 		loads:    []loadReader{readSGLangLoads, sglangLoads.from("/metrics")},
-		Tokenize: prompt.SGLangRemote, EndsStreams: true, UsageChunk: true,
+		Tokenize: prompt.SGLangRemote, EndsStreams: true, UsageChunk: true, JoinsAdapters: true,
 		Continuation: Continuation{Continues: true, DropsReasoning: true},
 		Advice: Advice{
 			CachedCountFlag: "--enable-cache-report", BlockSizeFlag: "--page-size",

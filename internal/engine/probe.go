@@ -20,19 +20,6 @@ import (
 // maxSetting bounds a chat template, or its default arguments. A longer one counts as unknown.
 const maxSetting = 256 << 10
 
-// A Model is a name that an engine answers to.
-type Model struct {
-	ID string
-	// Aliases are further names that the engine takes for it.
-	Aliases []string
-	// Root is where the weights came from, and Parent is an adapter's base model.
-	Root, Parent string
-	// MaxContext is the most tokens that a request may have, or 0 if unknown.
-	MaxContext int
-	// JSON is the model's entry in /v1/models.
-	JSON []byte
-}
-
 // Info describes an engine. A zero field is unknown.
 type Info struct {
 	Kind    Kind
@@ -69,35 +56,10 @@ type Info struct {
 	Warnings []string
 }
 
-// BaseModel returns the name of the one set of weights that the engine runs, or
-// "" for a server such as Ollama that runs several.
-func (i *Info) BaseModel() string {
-	var base *Model
-	for n, model := range i.Models {
-		switch {
-		case model.Parent != "":
-		case base == nil:
-			base = &i.Models[n]
-		case model.Root == "" || model.Root != base.Root:
-			return ""
-		}
-	}
-	if base == nil {
-		return ""
-	}
-	return base.ID
-}
-
 func (i *Info) warnf(format string, args ...any) {
 	if line := fmt.Sprintf(format, args...); !slices.Contains(i.Warnings, line) {
 		i.Warnings = append(i.Warnings, line)
 	}
-}
-
-// Models returns the models and adapters that the engine serves now.
-func (c *Client) Models(ctx context.Context) ([]Model, error) {
-	models, _, err := c.listModels(ctx)
-	return models, err
 }
 
 // Probe finds out what the engine is and applies the spec's overrides. It fails
@@ -135,56 +97,6 @@ func (c *Client) Probe(ctx context.Context) (Info, error) {
 	}
 	c.findSources(ctx, &info, publishers)
 	return info, nil
-}
-
-// listModels also returns the models' owner, where engines put their own name.
-func (c *Client) listModels(ctx context.Context) (models []Model, owner string, err error) {
-	reply, err := c.getJSON(ctx, "/v1/models")
-	if err != nil {
-		return nil, "", err
-	}
-	if !reply.IsArray() {
-		reply = reply.Get("data")
-	}
-	for _, entry := range reply.Array() {
-		model := Model{
-			ID:         entry.Get("id").Str,
-			Root:       entry.Get("root").Str,
-			Parent:     entry.Get("parent").Str,
-			MaxContext: count(entry.Get("max_model_len")),
-			JSON:       []byte(entry.Raw),
-		}
-		if model.ID == "" {
-			continue
-		}
-		for _, alias := range entry.Get("aliases").Array() {
-			if alias.Str != "" && alias.Str != model.ID {
-				model.Aliases = append(model.Aliases, alias.Str)
-			}
-		}
-		if name, ok := strings.CutSuffix(model.ID, ":latest"); ok { // Ollama's default tag.
-			model.Aliases = append(model.Aliases, name)
-		}
-		if entry.Get("owned_by").Str == "llamacpp" {
-			model.MaxContext = count(entry.Get("meta.n_ctx"))
-		}
-		if entry.Get("owned_by").Str == rustOwner && model.Root == "" { // Its first releases list names alone, all of one model.
-			model.Root = reply.Get("0.id").Str
-		}
-		owner = cmp.Or(owner, entry.Get("owned_by").Str)
-		models = append(models, model)
-	}
-	if len(models) == 0 {
-		return nil, "", fmt.Errorf("GET %s/v1/models: no model is listed", c.spec.URL)
-	}
-	contexts := map[string]int{}
-	for _, model := range models {
-		contexts[model.ID] = model.MaxContext
-	}
-	for i, model := range models {
-		models[i].MaxContext = cmp.Or(model.MaxContext, contexts[model.Parent])
-	}
-	return models, owner, nil
 }
 
 func (c *Client) probeVLLM(ctx context.Context, info *Info) ([]publisher, error) {

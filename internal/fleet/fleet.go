@@ -62,6 +62,7 @@ type Fleet struct {
 	ctx     context.Context
 	stop    context.CancelFunc
 	tasks   sync.WaitGroup
+	lookUps lookUps
 
 	mu        sync.Mutex // Also guards the changing fields of every Worker.
 	workers   map[string]*Worker
@@ -75,13 +76,15 @@ func New(cfg Config, router *route.Router, log *slog.Logger) *Fleet {
 	cfg.PollInterval = cmp.Or(cfg.PollInterval, monitor.DefaultInterval)
 	f := &Fleet{
 		Config: cfg, Router: router, log: log,
-		Catalog: catalog.New(catalog.Config{Codecs: cfg.Codecs, PromptCacheBytes: cfg.PromptCacheBytes, Log: log}),
+		lookUps: lookUps{news: make(chan struct{}), wake: make(chan struct{}, 1)},
 		client:  engine.NewHTTPClient(cfg.EngineTLS),
 		threads: engine.NewThreads(cfg.EventThreads),
 		workers: map[string]*Worker{},
 		board:   health.Board{Interval: cfg.PollInterval, FrozenTimeout: cfg.FrozenTimeout},
 	}
+	f.Catalog = catalog.New(catalog.Config{Codecs: cfg.Codecs, PromptCacheBytes: cfg.PromptCacheBytes, LookUp: f.lookUp, Log: log})
 	f.ctx, f.stop = context.WithCancel(context.Background())
+	f.tasks.Go(f.runLookUps)
 	return f
 }
 

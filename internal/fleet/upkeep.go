@@ -17,6 +17,7 @@ func (w *Worker) upkeep() {
 		var duty health.Duty
 		var next time.Time
 		w.apply(func(now time.Time) {
+			w.dropFound(now)
 			if duty, next = w.health.Tick(now); duty == health.Leave {
 				w.remove()
 			}

@@ -40,7 +40,10 @@ type Worker struct {
 
 	// Guarded by the fleet's lock.
 	health      *health.Worker
-	config      route.WorkerConfig // What the router was last told.
+	config      route.WorkerConfig  // What the router was last told.
+	reported    monitor.Description // What its monitor last said.
+	found       []engine.Model      // Models that a look-up has seen before the monitor, which count until foundUntil.
+	foundUntil  time.Time
 	redialling  bool
 	stopStandIn context.CancelFunc // Ends the checks that StandIn began, if it did.
 }
@@ -102,8 +105,22 @@ func (w *Worker) apply(edit func(now time.Time)) {
 	}
 }
 
-// describe passes on what the engine serves to the router and the catalog.
+// describe takes what the engine's monitor has found.
 func (w *Worker) describe(d monitor.Description) {
+	w.fleet.mu.Lock()
+	defer w.fleet.mu.Unlock()
+	if d.Info.BaseModel() != w.reported.Info.BaseModel() {
+		w.found = nil
+	}
+	w.reported = d
+	w.update()
+}
+
+// update passes on what the engine serves to the router and the catalog. The caller holds the fleet's lock.
+func (w *Worker) update() {
+	d := w.reported
+	w.found = w.unreported()
+	d.Info.Models = d.Info.Kind.Named(append(slices.Clip(d.Info.Models), w.found...))
 	config := route.WorkerConfig{
 		ID: w.ID, Owner: w, Events: d.Events, Ranks: d.Info.Ranks, CapacityTokens: d.Info.CapacityTokens, Slots: d.Info.Slots,
 		Space: route.Space{Model: d.Info.BaseModel(), BlockSize: d.BlockSize, Eagle: d.Eagle},
@@ -112,10 +129,7 @@ func (w *Worker) describe(d monitor.Description) {
 		config.Models = append(append(config.Models, model.ID), model.Aliases...)
 		config.MaxContext = max(config.MaxContext, model.MaxContext)
 	}
-	w.fleet.mu.Lock()
-	defer w.fleet.mu.Unlock()
-	w.described.Store(&d)
-	if !sameConfig(config, w.config) {
+	if old := w.described.Swap(&d); !sameConfig(config, w.config) || !samePrompts(&d.Info, &old.Info) {
 		w.config = config
 		w.route.Update(config)
 		w.health.SetModels(config.Models)
@@ -126,6 +140,12 @@ func (w *Worker) describe(d monitor.Description) {
 func sameConfig(a, b route.WorkerConfig) bool {
 	return slices.Equal(a.Models, b.Models) && a.Space == b.Space && a.Events == b.Events &&
 		a.Ranks == b.Ranks && a.CapacityTokens == b.CapacityTokens && a.MaxContext == b.MaxContext && a.Slots == b.Slots
+}
+
+// samePrompts reports whether the engine is the same process, and says the same of its weights and of how it makes prompts.
+func samePrompts(a, b *engine.Info) bool {
+	return a.Started.Equal(b.Started) && a.Kind == b.Kind && a.Tokenizer == b.Tokenizer && a.Rules == b.Rules && a.Template == b.Template &&
+		slices.EqualFunc(a.Models, b.Models, engine.Model.Same)
 }
 
 // Report takes the health that the engine's monitor has found.

@@ -42,6 +42,8 @@ type Request struct {
 	// MaxTokens is the limit on each choice's output, and Choices is at least 1.
 	MaxTokens, Choices       int
 	Salt, PreviousResponseID string
+	// Adapter is SGLang's lora_path. Of a list it is the first.
+	Adapter string
 
 	body jsonscan.Value
 	// prompt is the text or ids to tokenize, if the request is no chat. Of a
@@ -69,6 +71,11 @@ func parse(api API, body string) (*Request, error) {
 	text := func(name string) string { return strings.Clone(root.Get(name).Text()) }
 	r := &Request{API: api, Model: text("model"), Choices: 1, body: root}
 	r.Salt = text("cache_salt")
+	if adapter := root.Get("lora_path"); adapter.Kind() == jsonscan.Array {
+		r.Adapter = strings.Clone(adapter.First().Text())
+	} else {
+		r.Adapter = strings.Clone(adapter.Text())
+	}
 	if api >= Other {
 		return r, nil
 	}

@@ -24,7 +24,9 @@ type Config struct {
 	Codecs map[string]*prompt.Codec
 	// PromptCacheBytes bounds what is remembered of recent prompts.
 	PromptCacheBytes int
-	Log              *slog.Logger
+	// LookUp has the engines asked for their models. It returns when known reports true, or they have answered.
+	LookUp func(ctx context.Context, known func() bool)
+	Log    *slog.Logger
 }
 
 // A Worker is what the catalog needs to know of one. It must not change once published.
@@ -66,6 +68,8 @@ type offer struct {
 	// roomiest is the id of the ready worker with the longest context, or empty.
 	roomiest   string
 	maxContext int
+	// joinsAdapters says that it is a base model, of which some engine reads lora_path.
+	joinsAdapters bool
 }
 
 // A view is how the workers of one space hash a model's prompts.
@@ -142,6 +146,7 @@ func (s *snapshot) add(w *Worker, model engine.Model, v view) {
 	for _, name := range append([]string{model.ID}, model.Aliases...) {
 		o := cmp.Or(s.names[name], &offer{})
 		s.names[name] = o
+		o.joinsAdapters = o.joinsAdapters || model.Parent == "" && w.Info.Kind.Traits().JoinsAdapters
 		if !slices.ContainsFunc(o.views, func(other view) bool { return other.space == v.space }) {
 			o.views = append(o.views, v)
 		}

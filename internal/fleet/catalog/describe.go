@@ -28,6 +28,7 @@ func (c *Catalog) Describe(ctx context.Context, parsed *prompt.Request) (*route.
 	if req.Model == "" && len(s.hashers) == 1 {
 		req.Model = s.models[0].ID
 	}
+	req.Model, s = c.resolve(ctx, s, req.Model, parsed.Adapter)
 	offer := s.names[req.Model]
 	switch {
 	case len(s.names) == 0:
