@@ -25,6 +25,8 @@ type Rules struct {
 	Release string
 	// Defaults is a JSON object of the chat_template_kwargs that apply unless a request gives its own.
 	Defaults string
+	// ToolParser and ReasoningParser are SGLang's tool_call_parser and reasoning_parser, on which its prompts depend.
+	ToolParser, ReasoningParser string
 }
 
 // before reports whether the release is older than major.minor. One that cannot be read is the newest.

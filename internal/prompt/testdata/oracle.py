@@ -14,12 +14,21 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 from unittest import mock
 
+import httpx
+
 Answer = dict[str, Any]
 Handler = Callable[[str, list[str], list[list[str]]], Awaitable[list[Answer]]]
 
 # Engines log to standard output, so import this module before theirs.
 answers = os.fdopen(os.dup(1), "w")
 os.dup2(2, 1)
+
+
+def client(app: Any) -> httpx.AsyncClient:
+    """Returns a client that calls an application in this process."""
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
+    headers = {"content-type": "application/json"}
+    return httpx.AsyncClient(transport=transport, base_url="http://engine", headers=headers)
 
 
 def serve(handler: Handler) -> None:
