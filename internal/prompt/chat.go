@@ -2,6 +2,7 @@ package prompt
 
 import (
 	"errors"
+	"slices"
 	"sync"
 
 	"github.com/stoker-llm/stoker/internal/prompt/jinja"
@@ -12,12 +13,14 @@ import (
 type chat struct {
 	messages []message
 	tools    *jinja.List   // as the engine dumps them, or nil
-	options  []jinja.Entry // further variables for the template
+	options  []jinja.Entry // further variables for the template; of two with one name the later counts
 	// generate is add_generation_prompt, and resume is continue_final_message.
 	generate, resume bool
 	thinkingOff      bool // an Anthropic request disables thinking
 	hasMedia         bool
-	keepsBilling     bool // set before reading, for an encoder that is shown billing headers
+	toolChoice       toolChoice
+	reply            *jinja.Text // the start of a reply that SGLang appends to the prompt, or nil
+	keepsBilling     bool        // set before reading, for an encoder that is shown billing headers
 }
 
 type message struct {
@@ -27,7 +30,9 @@ type message struct {
 	reasoning *jinja.Text // or nil, as are the next two
 	callID    *jinja.Text
 	name      *jinja.Text
-	inline    bool           // a system message among an Anthropic request's turns
+	inline    bool // a system message among an Anthropic request's turns
+	listed    bool // SGLang holds its content as a list, not as a string
+	phase     string
 	source    jsonscan.Value // as the client wrote it, if that was in the chat API's form
 }
 
@@ -41,6 +46,8 @@ const (
 	textPart      = "text"
 	referencePart = "tool_reference"
 )
+
+func (p part) isText() bool { return p.kind == textPart }
 
 func (p part) isMedia() bool { return p.kind != textPart && p.kind != referencePart }
 
@@ -57,6 +64,8 @@ var (
 	roleTool      = jinja.NewText("tool")
 	noText        = jinja.NewText("")
 	newline       = jinja.NewText("\n")
+	blankLine     = jinja.NewText("\n\n")
+	oneSpace      = jinja.NewText(" ")
 	wordFunction  = jinja.NewText("function")
 )
 
@@ -66,6 +75,9 @@ type workspace struct {
 	jinja.Arena
 	chat
 	rules          Rules
+	defaults       jsonscan.Value // rules.Defaults
+	templated      *model         // the model whose template writes this chat, or nil if an encoder does
+	inlineSystem   bool           // set by an encoder to which SGLang gives system messages where they stand
 	tokenizer      textTokenizer
 	parts          []part // the store behind the messages' parts
 	variables      []jinja.Entry
@@ -128,6 +140,8 @@ func (w *workspace) read(r *Request) (err error) {
 	switch {
 	case r.body.Partial():
 		return errTooMany
+	case w.rules.Server == SGLang:
+		err = w.readSGLang(r)
 	case r.API == Responses:
 		err = w.readResponses(r.body)
 	case r.API == Messages:
@@ -214,19 +228,40 @@ func (w *workspace) dict(key1 string, value1 jinja.Value, key2 string, value2 ji
 	return d
 }
 
-// readOptions takes chat_template_kwargs and a reasoning effort.
-func (w *workspace) readOptions(body, effort jsonscan.Value) {
-	given := body.Get("chat_template_kwargs")
-	if d, ok := w.FromJSON(given).(*jinja.Dict); ok {
+// addOptions appends an object's members to w.options, but for those that mean nothing.
+func (w *workspace) addOptions(object jsonscan.Value, unset func(jinja.Entry) bool) {
+	if d, ok := w.FromJSON(object).(*jinja.Dict); ok {
 		for _, option := range d.Entries() {
-			// To vLLM, null and "auto" mean that the option is not set.
-			if text, isText := option.Value.(*jinja.Text); option.Value != nil && (!isText || text.String() != "auto") {
+			if unset == nil || !unset(option) {
 				w.options = append(w.options, option)
 			}
 		}
 	}
-	if name := effort.Text(); name != "" {
-		w.options = withEffort(w.options, name)
+}
+
+// option returns the value that counts among w.options, or nil.
+func (w *workspace) option(key string) jinja.Value {
+	for _, option := range slices.Backward(w.options) {
+		if option.Key == key {
+			return option.Value
+		}
+	}
+	return nil
+}
+
+// readOptions takes vLLM's defaults, then chat_template_kwargs and a reasoning effort.
+func (w *workspace) readOptions(body, effort jsonscan.Value) {
+	w.addOptions(w.defaults, nil)
+	name := effort.Text()
+	if name != "" || w.thinkingOff {
+		w.options = append(w.options, jinja.Entry{Key: "enable_thinking", Value: name != "" && name != "none"})
+	}
+	w.addOptions(body.Get("chat_template_kwargs"), func(option jinja.Entry) bool {
+		text, isText := option.Value.(*jinja.Text)
+		return option.Value == nil || isText && text.String() == "auto"
+	})
+	if name != "" {
+		w.options = append(w.options, jinja.Entry{Key: "reasoning_effort", Value: w.Text(name)})
 	}
 }
 

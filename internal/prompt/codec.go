@@ -10,6 +10,7 @@ import (
 type Codec struct {
 	model     *model
 	rules     Rules
+	defaults  jsonscan.Value // rules.Defaults
 	tokenizer *tokenizer.Tokenizer
 	encoder   encoder // or nil, if the model's template writes its chats
 	id        uint64  // keeps its entries in a Cache apart from other codecs'
@@ -55,6 +56,9 @@ func (c *Codec) Tokens(dst []uint32, r *Request) ([]uint32, error) {
 }
 
 func (w *workspace) specials(r *Request) (before, after []uint32) {
+	if w.rules.Server == SGLang && r.isChat() {
+		return w.sglangSpecials()
+	}
 	if !r.addsSpecials() {
 		return nil, nil
 	}
@@ -67,7 +71,7 @@ func (c *Codec) render(w *workspace, r *Request) error {
 	if !r.isChat() {
 		return w.readText(r)
 	}
-	w.rules = c.rules
+	w.rules, w.defaults = c.rules, c.defaults
 	render := c.model.render
 	if c.encoder != nil {
 		render = c.encoder.render
@@ -80,8 +84,12 @@ func (c *Codec) render(w *workspace, r *Request) error {
 
 // render writes a chat with the model's template.
 func (m *model) render(w *workspace, r *Request) error {
+	w.templated = m
 	if err := w.read(r); err != nil {
 		return err
+	}
+	if w.rules.Server == SGLang {
+		return m.plain.render(w)
 	}
 	if r.body.Get("chat_template").Text() != "" {
 		return errOwnTemplate

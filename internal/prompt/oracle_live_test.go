@@ -46,8 +46,12 @@ type (
 
 func recordOf(t *testing.T, d deployment) record {
 	j := job{Flags: append([]string{}, d.flags...)}
-	if d.rules.Defaults != "" {
-		j.Flags = append(j.Flags, "--default-chat-template-kwargs", d.rules.Defaults)
+	for _, pair := range [][]string{
+		{"--default-chat-template-kwargs", d.rules.Defaults}, {"--tool-call-parser", d.rules.ToolParser}, {"--reasoning-parser", d.rules.ReasoningParser},
+	} {
+		if pair[1] != "" {
+			j.Flags = append(j.Flags, pair...)
+		}
 	}
 	for _, s := range d.samples {
 		j.Requests = append(j.Requests, [2]string{routes[s.api], s.body})

@@ -37,7 +37,7 @@ type deployment struct {
 	config string
 	flags  []string          // for the engine
 	env    map[string]string // likewise
-	// rules says what the flags mean to us. The oracle supplies Server and Release, and Defaults becomes a flag.
+	// rules says what the flags mean to us. The oracle supplies Server and Release, and the other fields become flags.
 	rules   Rules
 	samples []sample // or nil for agentSamples(1, 40)
 	// accepted is the least share of each API's samples that the engine must accept, or 0 for a half.

@@ -39,11 +39,7 @@ func (w *workspace) readAnthropic(body jsonscan.Value) error {
 	if tools := body.Get("tools"); tools.Present() {
 		w.tools = w.List(8)
 		for tool := range tools.Elements() {
-			schema := w.FromJSON(tool.Get("input_schema"))
-			if d, ok := schema.(*jinja.Dict); ok && tool.Get("input_schema").Get("type").Kind() == jsonscan.Missing {
-				d.Set("type", w.Text("object"))
-			}
-			w.addTool(w.JSONText(tool.Get("name")), tool, schema)
+			w.addTool(w.JSONText(tool.Get("name")), tool, w.inputSchema(tool))
 		}
 	}
 	w.generate = true
@@ -54,6 +50,15 @@ func (w *workspace) readAnthropic(body jsonscan.Value) error {
 	}
 	w.readOptions(body, effort)
 	return nil
+}
+
+// inputSchema returns a tool's schema, which is an object's unless it says otherwise.
+func (w *workspace) inputSchema(tool jsonscan.Value) jinja.Value {
+	schema := w.FromJSON(tool.Get("input_schema"))
+	if d, ok := schema.(*jinja.Dict); ok && tool.Get("input_schema").Get("type").Kind() == jsonscan.Missing {
+		d.Set("type", w.Text("object"))
+	}
+	return schema
 }
 
 // systemText joins the text of a string or of blocks, without billing headers.

@@ -128,26 +128,34 @@ func (w *workspace) readContent(content jsonscan.Value) (parts []part, err error
 		return nil, errBadMessage
 	}
 	for v := range content.Elements() {
-		switch kind := v.Get("type").Text(); {
-		case v.Kind() == jsonscan.String:
-			parts = w.addPart(parts, textPart, w.JSONText(v))
-		case kind == "text" || kind == "input_text" || kind == "output_text" || kind == "refusal" || kind == "thinking":
-			if text := v.Get(kind[strings.IndexByte(kind, '_')+1:]); text.Present() {
-				parts = w.addPart(parts, textPart, w.JSONText(text))
-			}
-		case kind == referencePart:
-			parts = w.addPart(parts, referencePart, w.JSONText(v.Get("name")))
-		default:
-			for key := range v.Members() { // A part may leave out its type.
-				if kind == "" && mediaKinds[key] != "" {
-					kind = key
-				}
-			}
-			if mediaKinds[kind] == "" {
-				return nil, errBadMessage
-			}
-			parts = w.addMedia(parts, mediaKinds[kind], v)
+		if parts, err = w.readPart(parts, v); err != nil {
+			return nil, err
 		}
 	}
 	return parts, nil
+}
+
+// readPart is addPart for an element of a message's content.
+func (w *workspace) readPart(parts []part, v jsonscan.Value) ([]part, error) {
+	kind := v.Get("type").Text()
+	switch {
+	case v.Kind() == jsonscan.String:
+		return w.addPart(parts, textPart, w.JSONText(v)), nil
+	case kind == "text" || kind == "input_text" || kind == "output_text" || kind == "refusal" || kind == "thinking":
+		if text := v.Get(kind[strings.IndexByte(kind, '_')+1:]); text.Present() {
+			parts = w.addPart(parts, textPart, w.JSONText(text))
+		}
+		return parts, nil
+	case kind == referencePart:
+		return w.addPart(parts, referencePart, w.JSONText(v.Get("name"))), nil
+	}
+	for key := range v.Members() { // A part may leave out its type.
+		if kind == "" && mediaKinds[key] != "" {
+			kind = key
+		}
+	}
+	if mediaKinds[kind] == "" {
+		return nil, errBadMessage
+	}
+	return w.addMedia(parts, mediaKinds[kind], v), nil
 }

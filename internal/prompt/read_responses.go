@@ -44,9 +44,7 @@ func (w *workspace) readItem(item jsonscan.Value) error {
 	case "function_call":
 		w.addCall(item, w.arguments(item.Get("arguments")))
 	case "custom_tool_call":
-		arguments := w.Dict(1)
-		arguments.Set("input", w.JSONText(item.Get("input")))
-		w.addCall(item, arguments)
+		w.addCall(item, w.customArguments(item))
 	case "function_call_output", "custom_tool_call_output":
 		parts, err := w.readContent(item.Get("output"))
 		w.messages = append(w.messages, message{role: roleTool, parts: parts, callID: w.JSONText(item.Get("call_id"))})
@@ -91,7 +89,13 @@ func (w *workspace) flatName(namespace, name jsonscan.Value) *jinja.Text {
 	return w.Text(namespace.Text() + "__" + name.Text())
 }
 
-// customToolSchema is the parameters that vLLM gives a tool that takes free text.
+func (w *workspace) customArguments(call jsonscan.Value) *jinja.Dict {
+	arguments := w.Dict(1)
+	arguments.Set("input", w.JSONText(call.Get("input")))
+	return arguments
+}
+
+// customToolSchema is the parameters that engines give a tool that takes free text.
 var customToolSchema, _ = jsonscan.Parse(`{"type":"object","properties":{"input":{"type":"string",
 	"description":"The freeform text payload for this tool."}},"required":["input"],"additionalProperties":false}`)
 

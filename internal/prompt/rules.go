@@ -4,6 +4,8 @@ import (
 	"math/rand/v2"
 	"strconv"
 	"strings"
+
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
 // A Server is a program that turns requests into prompts in a way of its own.
@@ -61,5 +63,6 @@ func (c *Codec) Under(rules Rules) *Codec {
 
 // codec returns a Codec that renders every chat with the model's template.
 func (m *model) codec(rules Rules) *Codec {
-	return &Codec{model: m, tokenizer: m.tokenizer, rules: rules, id: rand.Uint64()}
+	defaults, _ := jsonscan.Parse(rules.Defaults) // After a fault there are none.
+	return &Codec{defaults: defaults, model: m, tokenizer: m.tokenizer, rules: rules, id: rand.Uint64()}
 }

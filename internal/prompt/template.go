@@ -5,21 +5,24 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/stoker-llm/stoker/internal/prompt/jinja"
 )
 
-// A chatTemplate is a model's template and the ways in which vLLM adapts a chat to it.
+// A chatTemplate is a model's template and the ways in which engines adapt a chat to it.
 type chatTemplate struct {
 	*jinja.Template
-	err            error         // why there is no Template
-	specials       []jinja.Entry // bos_token and the like
-	wantsParts     bool          // content is a list, not a string
-	knowsDeveloper bool          // else that role becomes system
-	systemFirst    bool          // it refuses a system message after the first turn
-	offEffort      string        // the reasoning effort that stands for no thinking
+	err             error         // why there is no Template
+	specials        []jinja.Entry // bos_token and the like
+	wantsParts      bool          // content is a list, not a string
+	knowsDeveloper  bool          // else that role becomes system
+	systemFirst     bool          // it refuses a system message after the first turn
+	showsLateSystem bool          // it neither refuses nor drops one
+	offEffort       string        // the reasoning effort that stands for no thinking
+	sglang          sglangTraits
 }
 
 var (
@@ -42,25 +45,50 @@ func newChatTemplate(source string, specials []jinja.Entry) *chatTemplate {
 		wantsParts:     parsed.LoopsOverContent(),
 		knowsDeveloper: strings.Contains(source, `"developer"`) || strings.Contains(source, `'developer'`),
 		offEffort:      "none",
+		sglang:         sglangTraitsOf(source),
 	}
-	t.systemFirst = t.try(nil, roleSystem, roleUser, roleSystem, roleUser) == ""
-	off := t.try(withEffort(nil, "none"), roleUser)
+	text, err := tryLateSystem(source)
+	t.systemFirst, t.showsLateSystem = err != nil, strings.Contains(text, lateSystemText)
+	off := t.tryEffort("none")
 	for _, effort := range []string{"low", "medium", "high", "xhigh", "max"} {
-		if off == "" || off == t.try(withEffort(nil, effort), roleUser) {
+		if off == "" || off == t.tryEffort(effort) {
 			t.offEffort = "low"
 		}
 	}
 	return t
 }
 
-// try renders a chat with these roles. It returns "" if that fails.
-func (t *chatTemplate) try(options []jinja.Entry, roles ...*jinja.Text) string {
+const lateSystemText = "a_late_system_message"
+
+// additionsToJinja matches what transformers adds to the language, but for raise_exception, which fails either way.
+var additionsToJinja = regexp.MustCompile(`\bstrftime_now\b|\{%-?\s*generation\b`)
+
+// tryLateSystem renders a chat with a system message among its turns. The engines
+// do that with no special tokens and in plain Jinja, where some templates fail for those reasons alone.
+func tryLateSystem(source string) (string, error) {
+	plain, err := jinja.Parse(additionsToJinja.ReplaceAllString(source, "${0}_unknown"))
+	if err != nil {
+		return "", err
+	}
 	w := newWorkspace()
 	defer w.release()
-	w.options, w.generate = options, true
-	for _, role := range roles {
-		w.addMessage(role, w.Text("Hi"))
+	messages := w.List(4)
+	for _, turn := range [...][2]string{{"system", "t"}, {"user", "t"}, {"system", lateSystemText}, {"user", "t"}} {
+		messages.Items = append(messages.Items, w.dict("role", w.Text(turn[0]), "content", w.Text(turn[1])))
 	}
+	pieces, err := plain.Render(nil, &w.Arena, []jinja.Entry{{Key: "messages", Value: messages}, {Key: "add_generation_prompt", Value: false}})
+	if err != nil {
+		return "", err
+	}
+	return string(jinja.Append(nil, pieces...)), nil
+}
+
+// tryEffort renders a greeting with this effort. It returns "" if that fails.
+func (t *chatTemplate) tryEffort(effort string) string {
+	w := newWorkspace()
+	defer w.release()
+	w.options, w.generate = withEffort(nil, effort), true
+	w.addMessage(roleUser, w.Text("Hi"))
 	if t.render(w) != nil {
 		return ""
 	}
@@ -71,6 +99,9 @@ func (t *chatTemplate) try(options []jinja.Entry, roles ...*jinja.Text) string {
 func (t *chatTemplate) render(w *workspace) error {
 	if t.err != nil {
 		return t.err
+	}
+	if w.rules.Server == SGLang {
+		return t.renderForSGLang(w)
 	}
 	messages := w.messages
 	if t.systemFirst && slices.ContainsFunc(messages, func(m message) bool { return m.inline }) {
@@ -92,20 +123,25 @@ func (t *chatTemplate) render(w *workspace) error {
 	if w.thinkingOff {
 		options = withEffort(options, t.offEffort)
 	}
-	var tools jinja.Value
-	if w.tools != nil {
-		tools = w.tools
+	if err := t.run(w, list, w.tools, options); err != nil || !w.resume {
+		return err
 	}
-	w.variables = append(append(w.variables, t.specials...), jinja.Entry{Key: "tools", Value: tools}, jinja.Entry{Key: "documents"})
-	w.variables = append(append(w.variables, options...), jinja.Entry{Key: "messages", Value: list}, jinja.Entry{Key: "add_generation_prompt", Value: w.generate})
-	var err error
-	w.pieces, err = t.Render(w.pieces, &w.Arena, w.variables)
+	return w.cutAtTag()
+}
+
+// run is transformers' apply_chat_template. If it fails, w.pieces is as it was.
+func (t *chatTemplate) run(w *workspace, messages, tools *jinja.List, options []jinja.Entry) error {
+	w.variables = append(append(w.variables, t.specials...), jinja.Entry{Key: "tools"}, jinja.Entry{Key: "documents"})
+	if tools != nil {
+		w.variables = append(w.variables, jinja.Entry{Key: "tools", Value: tools})
+	}
+	w.variables = append(append(w.variables, options...), jinja.Entry{Key: "messages", Value: messages}, jinja.Entry{Key: "add_generation_prompt", Value: w.generate})
+	pieces, err := t.Render(w.pieces, &w.Arena, w.variables)
 	if err != nil {
+		clear(w.pieces[len(w.pieces):cap(w.pieces)])
 		return fmt.Errorf("the chat template fails: %w", err)
 	}
-	if w.resume {
-		return w.cutAtTag()
-	}
+	w.pieces = pieces
 	return nil
 }
 
@@ -115,11 +151,10 @@ func (w *workspace) messageDict(m *message, wantsParts bool) *jinja.Dict {
 		d.Set("thinking", m.reasoning)
 	}
 	d.Set("role", m.role)
-	isText := func(p part) bool { return p.kind == textPart }
 	switch {
 	case !wantsParts:
 		d.Set("content", w.flatten(m.parts, false))
-	case m.role == roleTool && !slices.ContainsFunc(m.parts, func(p part) bool { return !isText(p) }):
+	case m.role == roleTool && !slices.ContainsFunc(m.parts, func(p part) bool { return !p.isText() }):
 		d.Set("content", w.flatten(m.parts, true))
 	default:
 		d.Set("content", w.partList(m.parts))
@@ -200,7 +235,7 @@ func (w *workspace) developerAsSystem(messages []message) []message {
 		}
 	}
 	if late {
-		return w.gatherSystem(messages, w.Text("\n\n"))
+		return w.gatherSystem(messages, blankLine)
 	}
 	return messages
 }
