@@ -111,9 +111,11 @@ install_llama() {
 
 # Tiny models with random weights, from the tokenizers and templates of scripts/test-deps.sh.
 install_models() {
-	[ -d .cache/models ] && return
+	cmp --silent {scripts/engines,.cache/models}/make_models.py && return
 	install_vllm
+	rm -rf .cache/models{.part,}
 	.cache/vllm/bin/python scripts/engines/make_models.py .cache .cache/models.part
+	cp scripts/engines/make_models.py .cache/models.part
 	mv .cache/models{.part,}
 }
 

@@ -1,5 +1,6 @@
 """Writes a tiny model with random weights for each kind of KV cache: make_models.py CACHE OUTPUT."""
 
+import base64
 import json
 import shutil
 import sys
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 
 class Family(NamedTuple):
@@ -30,6 +32,7 @@ BASE = {
 WINDOWED = {"head_dim": 64, "sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 2}
 
 FAMILIES = {
+    "qwen3": Family("qwen3", "qwen3", {"model_type": "qwen3", "num_hidden_layers": 2, "head_dim": 64}),
     "gemma3": Family(
         "gemma3", "gemma3", WINDOWED | {"model_type": "gemma3_text", "query_pre_attn_scalar": 64}
     ),
@@ -95,6 +98,17 @@ def write(family: Family, cache: Path, output: Path) -> None:
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(output)
 
 
+def write_harmony_vocabulary(folder: Path) -> None:
+    """Harmony's library would download this file. It checks the digest, so this is the same one."""
+    byte_of = {char: byte for byte, char in bytes_to_unicode().items()}
+    ranks = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    (folder / "harmony").mkdir()
+    with open(folder / "harmony" / "o200k_base.tiktoken", "wb") as file:
+        for token in sorted(ranks, key=ranks.get)[:199998]:
+            file.write(b"%s %d\n" % (base64.b64encode(bytes(map(byte_of.__getitem__, token))), ranks[token]))
+
+
 if __name__ == "__main__":
     for name, family in FAMILIES.items():
         write(family, Path(sys.argv[1]), Path(sys.argv[2], name))
+    write_harmony_vocabulary(Path(sys.argv[2], "gptoss"))
