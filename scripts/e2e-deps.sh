@@ -89,6 +89,8 @@ install_sglang() {
 	overlay sglang
 	venv sglang --no-deps sglang==1.0.1 'meteorjson<4' xgrammar==0.2.9 scipy zstandard distro python-dateutil six easydict nvidia-ml-py soundfile
 	venv sglang ipython
+	# SGLang pins an early release of Harmony, which writes tool calls in another way than vLLM's.
+	venv sglang --no-deps openai-harmony==0.0.4
 	# SGLang asks for its own build of DeepSeek's encoder for V4, sgl-deepseek-recipe. This is the original.
 	venv sglang deepseek-recipe==0.2.0
 	cp scripts/engines/sgl_kernel.py ".cache/sglang/$packages/"

@@ -52,6 +52,9 @@ func (c *Codec) Tokens(dst []uint32, r *Request) ([]uint32, error) {
 		w.text = jinja.Append(w.text[:0], w.pieces...)
 		dst = append(w.encode(append(dst, before...), w.text, true), after...)
 	}
+	if c.rules.Server == SGLang { // It has no truncate_prompt_tokens.
+		return dst, nil
+	}
 	return dst[:start+len(r.truncate(dst[start:], len(before), len(after)))], nil
 }
 
@@ -71,7 +74,7 @@ func (c *Codec) render(w *workspace, r *Request) error {
 	if !r.isChat() {
 		return w.readText(r)
 	}
-	w.rules, w.defaults = c.rules, c.defaults
+	w.rules, w.defaults, w.SignedZero = c.rules, c.defaults, c.rules.Server == VLLMRust
 	render := c.model.render
 	if c.encoder != nil {
 		render = c.encoder.render

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -24,6 +25,7 @@ import (
 var (
 	recording = flags.Bool("record", false, "save the digests of the engines' answers in testdata/records")
 	answerDir = flags.String("answers", "", "keep the engines' answers in this `folder`, and reuse them; use oracles that listen there")
+	further   = flags.Int("further", 0, "try this many further conversations on each API, in place of the recorded samples")
 )
 
 func init() { askEngine = recordOf }
@@ -44,7 +46,11 @@ type (
 	}
 )
 
-func recordOf(t *testing.T, d deployment) record {
+func recordOf(t *testing.T, d *deployment) record {
+	if *further > 0 {
+		d.samples = slices.DeleteFunc(agentSamples(7, *further), func(s sample) bool { return len(samplesOf(d.samples, s.api)) == 0 })
+		d.declined = len(d.samples)
+	}
 	j := job{Flags: append([]string{}, d.flags...)}
 	for _, pair := range [][]string{
 		{"--default-chat-template-kwargs", d.rules.Defaults}, {"--tool-call-parser", d.rules.ToolParser}, {"--reasoning-parser", d.rules.ReasoningParser},
@@ -78,7 +84,7 @@ func recordOf(t *testing.T, d deployment) record {
 		t.Log("refused:", refusal)
 	}
 	r := record{got.Day, digestOf(d.samples), strings.Join(digests, " "), got.Answers}
-	if *recording {
+	if *recording && *further == 0 {
 		writeJSON(t, d.recordPath(), r)
 	}
 	return r
@@ -96,7 +102,10 @@ type process struct {
 	log string
 }
 
-var processes = map[string]*process{}
+var (
+	processes = map[string]*process{}
+	asking    sync.Mutex
+)
 
 func (o oracle) start(t *testing.T) *process {
 	if conn, err := new(net.Dialer).DialContext(t.Context(), "unix", filepath.Join(*answerDir, o.name+".sock")); err == nil {
@@ -113,6 +122,8 @@ func (o oracle) start(t *testing.T) *process {
 }
 
 func (o oracle) ask(t *testing.T, j job) reply {
+	asking.Lock()
+	defer asking.Unlock()
 	if processes[o.name] == nil {
 		processes[o.name] = o.start(t)
 	}

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -25,6 +26,7 @@ type oracle struct {
 var (
 	oldVLLM = oracle{"vllm-0.32", "vllm", "vllm_oracle.py", Rules{Release: "0.32.0"}}
 	newVLLM = oracle{"vllm-0.36", "vllm-new", "vllm_oracle.py", Rules{Release: "0.36.0"}}
+	rust    = oracle{"vllm-rust-0.36", "vllm-new", "rust_oracle.py", Rules{Server: VLLMRust, Release: "0.36.0"}}
 	sglang  = oracle{"sglang-1.0", "sglang", "sglang_oracle.py", Rules{Server: SGLang, Release: "1.0.1"}}
 )
 
@@ -42,6 +44,8 @@ type deployment struct {
 	samples []sample // or nil for agentSamples(1, 40)
 	// accepted is the least share of each API's samples that the engine must accept, or 0 for a half.
 	accepted float64
+	// declined is how many of those we may leave to the engine. None may come out wrong.
+	declined int
 }
 
 // A record is what an engine made of a deployment's samples.
@@ -58,7 +62,19 @@ type answer struct {
 }
 
 // askEngine is set by the build tag e2e.
-var askEngine func(t *testing.T, d deployment) record
+var askEngine func(t *testing.T, d *deployment) record
+
+var loadedModels sync.Map
+
+// loaded is Load, but builds the tables of the same files only once.
+func loaded(tb testing.TB, folder string) *Codec {
+	files, key := must(ReadFiles(tb.Context(), folder)), uint64(0)
+	for name, data := range files {
+		key ^= xxh3.HashSeed(data, xxh3.HashString(name))
+	}
+	load, _ := loadedModels.LoadOrStore(key, sync.OnceValues(files.Codec))
+	return must(load.(func() (*Codec, error))())
+}
 
 func digestOf(v any) string { return fmt.Sprintf("%06x", xxh3.HashString(fmt.Sprint(v))>>40) }
 
@@ -76,10 +92,10 @@ func compareWithEngine(t *testing.T, d deployment) {
 		}
 		d.folder = d.layOut(t)
 		d.rules.Server, d.rules.Release = d.oracle.rules.Server, d.oracle.rules.Release
-		codec := must(Load(t.Context(), d.folder)).Under(d.rules)
+		codec := loaded(t, d.folder).Under(d.rules)
 		var want record
 		if askEngine != nil {
-			want = askEngine(t, d)
+			want = askEngine(t, &d)
 		} else if data, err := os.ReadFile(d.recordPath()); err != nil || json.Unmarshal(data, &want) != nil || want.Samples != digestOf(d.samples) {
 			t.Fatalf("%s is not a record of these samples: run this test with -tags e2e -record", d.recordPath())
 		}
@@ -92,7 +108,8 @@ func compareWithEngine(t *testing.T, d deployment) {
 
 func (d deployment) compare(t *testing.T, codec *Codec, want record) {
 	const mostShown = 3
-	sent, accepted, wrong := map[API]int{}, map[API]int{}, 0
+	sent, accepted, reasons := map[API]int{}, map[API]int{}, map[string][]int{}
+	agreed, declined, wrong := 0, 0, 0
 	digests := strings.Fields(want.Digests)
 	for i, s := range d.samples {
 		if sent[s.api]++; digests[i] == "-" {
@@ -100,21 +117,27 @@ func (d deployment) compare(t *testing.T, codec *Codec, want record) {
 		}
 		accepted[s.api]++
 		got, err := codec.Tokens(nil, must(parse(s.api, s.body)))
-		if err == nil && digestOf(got) == digests[i] {
+		if err != nil {
+			declined, reasons[err.Error()] = declined+1, append(reasons[err.Error()], i)
+			continue
+		}
+		if digestOf(got) == digests[i] {
+			agreed++
 			continue
 		}
 		if wrong++; wrong > mostShown {
 			continue
 		}
 		detail := "run with -tags e2e to see the engine's tokens"
-		if err != nil {
-			detail = err.Error()
-		} else if want.answers != nil {
+		if want.answers != nil {
 			detail = firstDifference(codec, got, want.answers[i].IDs)
 		}
 		t.Errorf("sample %d, %v: %s\n%s", i, s.api, detail, s.body)
 	}
-	t.Logf("of %v the engine accepts %v, of which %d differ", sent, accepted, wrong)
+	t.Logf("the engine accepts %v of %d samples: %d agree, %d are declined and %d are wrong", accepted, len(d.samples), agreed, declined, wrong)
+	if declined > d.declined {
+		t.Errorf("more than %d samples are declined: %v", d.declined, reasons)
+	}
 	for api, n := range sent {
 		if float64(accepted[api]) < cmp.Or(d.accepted, 0.5)*float64(n) {
 			t.Errorf("the engine accepts only %d of %d samples of %v", accepted[api], n, api)

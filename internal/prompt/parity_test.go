@@ -59,7 +59,7 @@ func compareWithPython(t *testing.T, python, script string, models []testModel, 
 	}
 	compared = make([]int, len(models))
 	for i, m := range models {
-		codec := must(Load(t.Context(), args[1+i]))
+		codec := must(Load(t.Context(), args[1+i])).model.codec(Rules{}) // The template, even where engines have an encoder.
 		for j, want := range wants[i] {
 			text, err := renderText(codec, requests[j])
 			ids, _ := codec.Tokens(nil, requests[j])

@@ -1,6 +1,7 @@
 package prompt
 
 import (
+	"errors"
 	"math/rand/v2"
 	"strconv"
 	"strings"
@@ -46,9 +47,15 @@ type encoder interface {
 	render(w *workspace, r *Request) error
 }
 
+// An encoder declines what it cannot be sure of, so that the engine is asked.
+var (
+	errUnknownField = errors.New("the request has a field whose effect on this model's prompt is not known")
+	errUnknownRules = errors.New("it is not known how this engine writes this model's chats")
+)
+
 // encoders has a function for each such family of models. It returns nil unless the
 // engine would use that encoder for c's model under c.rules, and may replace c.tokenizer.
-var encoders = []func(c *Codec) encoder{}
+var encoders = []func(c *Codec) encoder{harmonyFor}
 
 // Under returns the Codec of an engine that runs c's files under these rules. It is cheap, as the two share their tables.
 func (c *Codec) Under(rules Rules) *Codec {

@@ -66,16 +66,19 @@ func (h *Hasher) ownBlocks(ctx context.Context, r *Request, s shape, layout kv.H
 	return b, w.hasMedia, err
 }
 
+const growthFactor, growthSpare = 8, 1 << 20
+
+func mostText(r *Request) int { return growthFactor*len(r.body.Raw()) + growthSpare }
+
 // checkGrowth refuses a chat's text that is out of proportion to its body, and so to
 // the turn that it took. Some templates repeat the tools at each of many messages.
 func (w *workspace) checkGrowth(r *Request) error {
-	const factor, spare = 8, 1 << 20
 	size := 0
 	for _, piece := range w.pieces {
 		size += len(piece.Data)
 	}
-	if size > factor*len(r.body.Raw())+spare {
-		return fmt.Errorf("the chat template makes a text of more than %d MiB plus %d times the request", spare>>20, factor)
+	if size > mostText(r) {
+		return fmt.Errorf("the chat template makes a text of more than %d MiB plus %d times the request", growthSpare>>20, growthFactor)
 	}
 	return nil
 }

@@ -182,6 +182,9 @@ func (m *machine) iterate(v Value) (items []Value) {
 // An Arena makes values in bulk. The zero Arena is ready for use, by one
 // goroutine at a time.
 type Arena struct {
+	// SignedZero makes FromJSON read -0 as a float, as Rust does. Reset clears it.
+	SignedZero bool
+
 	texts   slab[Text]
 	lists   slab[List]
 	dicts   slab[Dict]
@@ -201,6 +204,7 @@ func (a *Arena) Overflowed() bool { return a.read > maxJSONValues }
 // Reset ends the life of every value that a has made, and keeps a bounded part
 // of their memory for the next ones.
 func (a *Arena) Reset() {
+	a.SignedZero = false
 	a.texts.reset()
 	a.lists.reset()
 	a.dicts.reset()
@@ -273,6 +277,9 @@ func (a *Arena) FromJSON(v jsonscan.Value) Value {
 	case jsonscan.Bool:
 		return v.True()
 	case jsonscan.Number:
+		if a.SignedZero && v.Raw() == "-0" {
+			return parseNumber("-0.0")
+		}
 		return parseNumber(v.Raw())
 	case jsonscan.String:
 		return a.JSONText(v)

@@ -1,0 +1,94 @@
+package prompt
+
+import (
+	"errors"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stoker-llm/stoker/internal/util/testenv"
+)
+
+var gptOSS = testModel{"gptoss", "gptoss"}
+
+func harmonyDeployment(t *testing.T) deployment {
+	return deployment{
+		name: "gptoss", folder: gptOSS.folder(t), samples: harmonySamples(), accepted: 0.3, declined: 3,
+		config: `{"model_type":"gpt_oss","architectures":["GptOssForCausalLM"],"head_dim":64,"num_hidden_layers":2}`,
+		flags:  []string{"--tool-call-parser", "openai", "--reasoning-parser", "openai_gptoss"},
+		env:    map[string]string{"TIKTOKEN_ENCODINGS_BASE": filepath.Join(testenv.Root(t), ".cache", "models", "gptoss", "harmony")},
+	}
+}
+
+func TestHarmonyEqualsEngines(t *testing.T) {
+	t.Parallel()
+	d := harmonyDeployment(t)
+	for _, d.oracle = range []oracle{oldVLLM, newVLLM, rust} {
+		compareWithEngine(t, d)
+	}
+	d.oracle, d.flags, d.rules = sglang, []string{"--attention-backend", "triton"}, Rules{ToolParser: "gpt-oss", ReasoningParser: "gpt-oss"}
+	compareWithEngine(t, d)
+}
+
+func TestHarmonyFollowsEngineSettings(t *testing.T) {
+	d := harmonyDeployment(t)
+	d.name, d.samples, d.declined, d.rules.Defaults = "gptoss-set", agentSamples(3, 15), 0, `{"reasoning_effort":"high"}`
+	const variable, date = "VLLM_SYSTEM_START_DATE", "2025-08-05"
+	d.env[variable] = date
+	t.Setenv(variable, date)
+	for _, d.oracle = range []oracle{newVLLM, rust} {
+		compareWithEngine(t, d)
+	}
+}
+
+func TestAHarmonyTurnCostsOnlyItsNewText(t *testing.T) {
+	t.Parallel()
+	codec := loaded(t, gptOSS.folder(t))
+	for api, turn := range map[API]string{
+		Chat: `{"role":"assistant","reasoning":$,"tool_calls":[{"id":"1","function":{"name":"f","arguments":"{}"}}]},{"role":"tool","tool_call_id":"1","content":$}`,
+		Responses: `{"type":"reasoning","content":[{"text":$}]},{"type":"function_call","call_id":"1","name":"f","arguments":"{}"},
+			{"type":"function_call_output","call_id":"1","output":$}`,
+		Messages: `{"role":"assistant","content":[{"type":"thinking","thinking":$},{"type":"tool_use","id":"1","name":"f","input":{}}]},
+			{"role":"user","content":[{"type":"tool_result","tool_use_id":"1","content":$}]}`,
+	} {
+		random, h := rand.New(rand.NewPCG(1, 1)), localHasher(codec, NewCache(0))
+		history := say("user", words(random, 2000))
+		for i := range 20 {
+			history += "," + strings.ReplaceAll(turn, "$", quote(words(random, 100)))
+			r := must(parse(api, `{"input":[`+history+`],"messages":[`+history+`]}`))
+			if spared, all := skipped(t, h, r); all < 2000+200*i || i > 0 && all-spared > 400 {
+				t.Fatalf("%v: turn %d made %d of %d tokens again", api, i, all-spared, all)
+			}
+		}
+	}
+}
+
+func TestHarmonyRefusesToolsThatGrowWithoutBound(t *testing.T) {
+	t.Parallel()
+	const depth = 100
+	wide := strings.Repeat(`"x",`, 50_000)
+	parameters := strings.Repeat(`{"type":"object","properties":{"a":`, depth) + `{"examples":[` + wide + `"x"]}` + strings.Repeat("}}", depth)
+	r := must(parse(Responses, `{"input":"Hi","tools":[{"type":"function","name":"f","parameters":`+parameters+`}]}`))
+	if _, err := loaded(t, gptOSS.folder(t)).Tokens(nil, r); !errors.Is(err, errDeepSchema) {
+		t.Errorf("got %v", err)
+	}
+}
+
+// FuzzHarmony checks that a cache changes nothing, and that no request's text opens or closes a message.
+func FuzzHarmony(f *testing.F) {
+	const start, message, end, call = 200006, 200008, 200007, 200012
+	fuzzReaders(f, loaded(f, gptOSS.folder(f)), harmonySamples(), func(t *testing.T, codec *Codec, r *Request) {
+		tokens, err := codec.Tokens(nil, r)
+		if err != nil || !r.isChat() || r.API == Embeddings || r.tokenLimit() > 0 || codec.rules.Server == SGLang && r.API != Responses {
+			return
+		}
+		marks := slices.DeleteFunc(tokens, func(id uint32) bool { return id != start && id != message && id != end && id != call })
+		for i, id := range marks {
+			if id != [...]uint32{start, message, end}[i%3] && (id != call || i%3 != 2) {
+				t.Fatalf("%+v: the messages are marked by %v", codec.rules, marks)
+			}
+		}
+	})
+}
