@@ -47,7 +47,7 @@ type tally struct {
 // hold adds n, which may be negative, to the held blocks that have these copies.
 func (t *tally) hold(c copies, n int) {
 	switch {
-	case c == 0:
+	case c&anyTier == 0:
 		return
 	case c&upToTier[kv.Host] == 0:
 		t.disk += n
@@ -62,7 +62,9 @@ func (c *cache) apply(events []kv.Event) []kv.Event {
 	for len(events) > 0 && events[0].Source == c.source {
 		e, done := &events[0], 1
 		switch {
-		case int(e.Tier) >= tiers:
+		case e.Tier == kv.State:
+			c.applyStates(e)
+		case e.Tier > kv.State:
 			c.tally.invalid++
 		case e.Kind == kv.Removed:
 			if done = c.removeTail(events); done == 0 {
@@ -73,6 +75,8 @@ func (c *cache) apply(events []kv.Event) []kv.Event {
 			c.copyToTier(e)
 		case e.Kind == kv.Stored && len(e.Hashes) == len(e.Blocks):
 			c.store(e)
+		case e.Kind == kv.Cleared && e.Tier == kv.Device:
+			c.clear(onTier[kv.Device] | anyState)
 		case e.Kind == kv.Cleared:
 			c.clear(onTier[e.Tier])
 		default:
@@ -81,6 +85,21 @@ func (c *cache) apply(events []kv.Event) []kv.Event {
 		events = events[done:]
 	}
 	return events
+}
+
+// applyStates applies an event for states, and leaves the counts of blocks as they are. An
+// engine with small blocks for its windows names many that the index never had.
+func (c *cache) applyStates(e *kv.Event) {
+	stored, removed, unknown := c.tally.stored, c.tally.removed, c.tally.unknown
+	switch {
+	case e.Kind == kv.Stored && len(e.Hashes) == 0:
+		c.copyToTier(e)
+	case e.Kind == kv.Removed:
+		c.remove(e.Blocks, kv.State)
+	default:
+		c.tally.invalid++
+	}
+	c.tally.stored, c.tally.removed, c.tally.unknown = stored, removed, unknown
 }
 
 // seek moves the cursor for a purpose to a block with this hash and a copy
@@ -109,6 +128,9 @@ func (c *cache) setCopies(b block, now copies) {
 	c.touch(r)
 	c.tally.hold(old, -1)
 	c.tally.hold(now, 1)
+	if (now^old)&anyState != 0 {
+		r.setState(b.offset, now&anyState != 0)
+	}
 	if now == 0 && int(b.offset) == len(r.blocks)-1 && int(b.offset) >= r.pinned() {
 		c.cut(r, int(b.offset))
 		return
@@ -164,6 +186,9 @@ func (c *cache) settle() {
 	t := &c.index.tree
 	t.writer.Lock()
 	for _, r := range c.dirty {
+		if r.states != nil {
+			t.publishStates(c.source, r)
+		}
 		if len(r.blocks) > 0 {
 			c.publish(r)
 		} else {

@@ -29,6 +29,7 @@ const (
 // A mark counts the prompts that end at a position, and the claims that branch off there.
 type mark struct {
 	at, count int32
+	whole     int32       // of those prompts, the ones that have not been shortened
 	kept      *prediction // the kept prompt that ends here, if any
 }
 
@@ -137,19 +138,40 @@ func (p *Predictions) move(e *prediction, c *claim, l layer, end int32) bool {
 	}
 	p.mark(c, l, end, 1)
 	p.unmark(e)
+	if end != e.end {
+		e.whole = 0
+	}
 	e.claim, e.layer, e.end = c, l, end
-	if l == kept {
-		i, _ := c.search(kept, end)
-		c.marks[kept][i].kept = e
+	m := e.mark()
+	if m.whole += e.whole; l == kept {
+		m.kept = e
 	}
 	return true
 }
 
-func (p *Predictions) unmark(e *prediction) {
-	if e.layer == kept {
-		i, _ := e.claim.search(kept, e.end)
-		e.claim.marks[kept][i].kept = nil
+// mark returns the mark at the prediction's end.
+func (e *prediction) mark() *mark {
+	i, _ := e.claim.search(e.layer, e.end)
+	return &e.claim.marks[e.layer][i]
+}
+
+// lastWhole returns the greatest position up to limit at which a whole prompt ends, or 0.
+func (c *claim) lastWhole(limit int32) (at int32) {
+	for l, marks := range c.marks {
+		i, _ := c.search(layer(l), limit+1)
+		for i > 0 && marks[i-1].whole == 0 {
+			i--
+		}
+		if i > 0 {
+			at = max(at, marks[i-1].at)
+		}
 	}
+	return at
+}
+
+func (p *Predictions) unmark(e *prediction) {
+	m := e.mark()
+	m.whole, m.kept = m.whole-e.whole, nil
 	p.mark(e.claim, e.layer, e.end, -1)
 }
 

@@ -6,7 +6,7 @@ import (
 )
 
 // Digest returns a checksum of which blocks a source has, with their contents
-// and tiers. Orphans, the number of copies and the order of events make no
+// and tiers. Orphans, states, the number of copies and the order of events make no
 // difference, and no blocks give 0. It reads every block of the source.
 //
 // Complete is false if a bound of the index has dropped some of the source's blocks.
@@ -34,7 +34,7 @@ func (r *run) digest() (sum uint64) {
 		return sum
 	}
 	for i, hash := range r.blocks {
-		for tier, mask := range onTier {
+		for tier, mask := range onTier[:tiers] {
 			if r.copies[i]&mask != 0 {
 				sum += digest.Block(hash, contents[i], kv.Tier(tier))
 			}

@@ -147,7 +147,7 @@ func (x *Index) update(c *cache, change func()) (over bool) {
 func (x *Index) RemoveRank(source kv.Source) {
 	if c := x.lookup(source); c != nil {
 		x.update(c, func() {
-			c.clear(anyTier)
+			c.clear(anyTier | anyState)
 			c.closed = true
 		})
 	}

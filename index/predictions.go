@@ -49,6 +49,7 @@ type forecast struct {
 type prediction struct {
 	claim    *claim // on the prompt's last node; nil once the prediction has ended
 	end      int32
+	whole    int32 // 1 until it is shortened
 	layer    layer
 	deadline time.Time
 	slot     int // in Predictions.expiring, or -1
@@ -73,8 +74,9 @@ func (p *Predictions) Record(source kv.Source, prompt []kv.LocalHash) Ticket {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	owner := p.open(source)
-	e := &prediction{claim: p.claimPath(owner, prompt), end: int32(len(prompt)), slot: -1}
+	e := &prediction{claim: p.claimPath(owner, prompt), end: int32(len(prompt)), whole: 1, slot: -1}
 	p.mark(e.claim, passing, e.end, 1)
+	e.mark().whole++
 	e.inAll, e.inSource = p.all.PushBack(e), owner.prompts[passing].PushBack(e)
 
 	blocks := p.blocks

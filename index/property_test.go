@@ -182,7 +182,7 @@ func expectNothingLeft(t *testing.T, x *Index, sources []kv.Source) {
 		x.RemoveRank(source)
 	}
 	s := x.Stats()
-	if s.Blocks != 0 || s.Bytes != 0 || x.total.entries != 0 || len(x.caches) != 0 || len(x.tree.edges) != 0 || x.tree.root.child != nil {
+	if s.Blocks != 0 || s.Bytes != 0 || x.total.entries != 0 || len(x.caches) != 0 || len(x.tree.edges)+len(x.tree.states) != 0 || x.tree.root.child != nil {
 		t.Errorf("with no source left: %+v, %d entries, %d caches, %d edges", s, x.total.entries, len(x.caches), len(x.tree.edges))
 	}
 }
@@ -239,16 +239,21 @@ func FuzzLawlessEvents(f *testing.F) {
 		x, sources := New(Config{MaxBlocks: 4 * take(32)}), []kv.Source{a, b}
 		var batch []kv.Event
 		for len(data) > 0 {
-			e := kv.Event{Source: sources[take(2)], Tier: kv.Tier(take(5) / 2), Repeat: take(4) == 0, HasParent: take(3) > 0, Parent: kv.EngineHash(take(12))}
+			e := kv.Event{Source: sources[take(2)], Tier: kv.Tier(take(7) / 2), Repeat: take(4) == 0, HasParent: take(3) > 0, Parent: kv.EngineHash(take(12))}
 			e.Kind = kv.EventKind(take(21) / 10)
 			for range take(5) {
 				e.Blocks, e.Hashes = append(e.Blocks, kv.EngineHash(take(12))), append(e.Hashes, kv.LocalHash(take(2)))
 			}
+			prompt := e.Hashes
+			if e.Tier == kv.State {
+				e.Hashes = nil
+			}
 			if batch = append(batch, e); take(2) == 0 {
 				x.Apply(batch)
 				batch = nil
-				for _, m := range x.Match(nil, e.Hashes) {
-					if n := m.Device + m.Host + m.Disk; min(m.Device, m.Host, m.Disk) < 0 || n > len(e.Hashes) || n > x.Blocks(m.Source) {
+				x.Resume([]Resume{{Source: a, Blocks: len(prompt), Window: take(3)}}, prompt)
+				for _, m := range x.Match(nil, prompt) {
+					if n := m.Device + m.Host + m.Disk; min(m.Device, m.Host, m.Disk) < 0 || n > len(prompt) || n > x.Blocks(m.Source) {
 						t.Fatalf("impossible match %v", m)
 					}
 				}

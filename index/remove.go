@@ -56,6 +56,9 @@ func (c *cache) clear(mask copies) {
 			c.tally.hold(old, -1)
 			c.tally.hold(r.copies[i], 1)
 		}
+		if r.states != nil && mask&anyState != 0 {
+			r.states.cut(0)
+		}
 		r.reach = [tiers]int32{}
 		c.touch(r)
 		c.cut(r, len(r.blocks))

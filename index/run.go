@@ -16,8 +16,9 @@ type run struct {
 	// copies has an element for each block. While it is nil, each block has one
 	// copy on the device and no other.
 	copies []copies
-	forks  []fork // the runs that branch off this one, sorted
-	parent *run   // nil when the run starts a prompt
+	states *stateSet // nil while no block has a state
+	forks  []fork    // the runs that branch off this one, sorted
+	parent *run      // nil when the run starts a prompt
 	node   *node
 	start  int32
 	// reach counts, for each tier, leading blocks that are on it or a faster
@@ -43,14 +44,20 @@ func forkAt(start int32) fork { return fork(start) << 32 }
 func (f fork) start() int32   { return int32(f >> 32) }
 func (f fork) id() uint32     { return uint32(f) }
 
-// copies counts a block's copies: 16 bits for the device, 8 for each other tier.
+// copies counts a block's copies: 12 bits for the device, 6 for each other tier and 8 for states.
 // A full count stays full, so that a block can be forgotten early but never late.
 type copies uint32
 
+// A block that has only a state is a hole, which lasts until the state is removed.
+const (
+	anyTier  copies = 1<<24 - 1
+	anyState        = ^anyTier
+)
+
 var (
-	oneCopy  = [tiers]copies{1, 1 << 16, 1 << 24}
-	onTier   = [tiers]copies{0xffff, 0xff << 16, 0xff << 24}
-	upToTier = [tiers]copies{0xffff, 0xffffff, 0xffffffff}
+	oneCopy  = [...]copies{1, 1 << 12, 1 << 18, kv.State: 1 << 24}
+	onTier   = [...]copies{0xfff, 0x3f << 12, 0x3f << 18, kv.State: anyState}
+	upToTier = [tiers]copies{0xfff, 1<<18 - 1, anyTier}
 )
 
 // plus returns c with more copies. A repeat adds none to a tier that has one.
@@ -118,6 +125,9 @@ func (r *run) countCopies() {
 
 // push appends blocks that have these copies each.
 func (r *run) push(blocks []kv.EngineHash, each copies) {
+	for i := 0; each&anyState != 0 && i < len(blocks); i++ {
+		r.setState(int32(len(r.blocks)+i), true)
+	}
 	if r.copies != nil || each != oneCopy[kv.Device] {
 		r.countCopies()
 		r.copies = append(r.copies, slices.Repeat([]copies{each}, len(blocks))...)
@@ -130,6 +140,9 @@ func (r *run) cut(n int) {
 	r.blocks = r.blocks[:n]
 	if r.copies != nil {
 		r.copies = r.copies[:n]
+	}
+	if r.states != nil {
+		r.states.cut(n)
 	}
 	r.entered = min(r.entered, int32(n))
 	for tier := range r.reach {
@@ -167,5 +180,9 @@ func (r *run) shrink() {
 }
 
 func (r *run) bytes() int32 {
-	return int32(int(unsafe.Sizeof(*r)) + hashBytes*(cap(r.blocks)+cap(r.forks)) + cap(r.copies)*int(unsafe.Sizeof(copies(0))))
+	size := int(unsafe.Sizeof(*r)) + hashBytes*(cap(r.blocks)+cap(r.forks)) + cap(r.copies)*int(unsafe.Sizeof(copies(0)))
+	if r.states != nil {
+		size += stateSetBytes + 2*8*cap(r.states.words)
+	}
+	return int32(size)
 }

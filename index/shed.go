@@ -91,7 +91,7 @@ func (c *cache) appendVictims(victims []victim, now uint32) []victim {
 func (c *cache) drop(r *run, n int) int {
 	entries, keep := c.tally.entries, max(len(r.blocks)-n, r.pinned())
 	for i := keep; i < len(r.blocks); i++ {
-		if held := (block{r, int32(i)}).copies(); held != 0 {
+		if held := (block{r, int32(i)}).copies(); held&anyTier != 0 {
 			c.tally.hold(held, -1)
 			c.tally.dropped++
 		}

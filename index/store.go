@@ -6,8 +6,6 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
-const anyTier = ^copies(0)
-
 // A chain is consecutive blocks to store, and the copies to add to each.
 type chain struct {
 	blocks []kv.EngineHash
@@ -132,7 +130,7 @@ func (c *cache) copyToTier(e *kv.Event) {
 	for _, hash := range e.Blocks {
 		if c.seek(toStore, hash, anyTier) {
 			c.setCopies(c.storing, c.storing.copies().plus(oneCopy[e.Tier], e.Repeat))
-		} else if o := c.orphans.byHash[hash]; o != nil {
+		} else if o := c.orphans.byHash[hash]; o != nil && o.copies&anyTier != 0 {
 			o.copies = o.copies.plus(oneCopy[e.Tier], e.Repeat)
 		} else {
 			c.tally.unknown++

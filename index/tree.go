@@ -24,6 +24,7 @@ type tree struct {
 	readers spinLock
 	root    node // has no blocks and no holders
 	edges   map[edge]*node
+	states  map[stateKey][]stateSet // empty unless the model is hybrid
 	bytes   atomic.Int64
 }
 

@@ -21,9 +21,14 @@ const (
 	Disk
 )
 
-// String returns "device", "host" or "disk".
+// State stands in an event's Tier for what a hybrid model's sliding-window or linear
+// layers keep on the device at the end of a block. It is no copy of the block. A state is
+// stored by Blocks alone, after its block, and is cleared with the device.
+const State = Disk + 1
+
+// String returns "device", "host", "disk" or "state".
 func (t Tier) String() string {
-	return name(int(t), "tier", "device", "host", "disk")
+	return name(int(t), "tier", "device", "host", "disk", "state")
 }
 
 // An EventKind says what happened to a cache.

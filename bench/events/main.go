@@ -24,6 +24,7 @@ import (
 	"github.com/stoker-llm/stoker/bench/internal/traces"
 	"github.com/stoker-llm/stoker/index"
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/engine/zmtp"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/kv"
@@ -193,5 +194,5 @@ func (s *indexSink) Apply(events []kv.Event) {
 	}
 }
 
-func (s *indexSink) Reset(uint32)     { s.done() } // Batches were lost, which play reports.
-func (s *indexSink) Layout(int, bool) {}
+func (s *indexSink) Reset(uint32)                   { s.done() } // Batches were lost, which play reports.
+func (s *indexSink) Layout(int, bool, gauge.Hybrid) {}

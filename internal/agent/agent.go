@@ -127,7 +127,7 @@ func (a *Agent) register(r *Reporter) {
 	}
 	d := a.description
 	if a.pushedBlockSize != 0 {
-		d.BlockSize, d.Eagle, d.Events = a.pushedBlockSize, false, true
+		d.BlockSize, d.Eagle, d.Hybrid, d.Events = a.pushedBlockSize, false, gauge.Hybrid{}, true
 		d.Info.Warnings, d.Info.Feed = nil, engine.FeedHealth{}
 	}
 	a.registration = wire.Register(a.config.Worker, d)

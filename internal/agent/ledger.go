@@ -20,7 +20,7 @@ type ledger struct {
 	dropped  uint64 // Blocks left out because the ledger was full.
 }
 
-// A block lasts while it has a copy or a child, so that storing it again revives
+// A block lasts while it has a copy, a state or a child, so that storing it again revives
 // its descendants, as it does in a router's index.
 type block struct {
 	hash     kv.EngineHash
@@ -28,6 +28,7 @@ type block struct {
 	// number is 0 until the block's whole ancestry is known.
 	number uint64
 	copies [tiers]uint32
+	states uint32 // See kv.State. They are in no digest, which older routers must be able to compute.
 	// parent is nil for a block that events have named only as a parent.
 	parent, child, older, newer *block // child is the newest.
 }
@@ -37,6 +38,8 @@ func (b *block) held() bool { return b.copies != [tiers]uint32{} }
 // apply takes in an event, and tells out what changed.
 func (l *ledger) apply(e *kv.Event, out *merger) {
 	switch {
+	case e.Tier == kv.State:
+		l.applyStates(e, out)
 	case e.Tier >= tiers:
 	case e.Kind == kv.Cleared:
 		l.clear(e.Tier, out)
@@ -58,6 +61,30 @@ func (l *ledger) apply(e *kv.Event, out *merger) {
 			}
 		}
 	}
+}
+
+func (l *ledger) applyStates(e *kv.Event, out *merger) {
+	for _, hash := range e.Blocks {
+		switch b := l.blocks[hash]; {
+		case b == nil:
+		case e.Kind == kv.Stored && b.held() && (b.states == 0 || !e.Repeat):
+			b.setStates(b.states+1, out)
+		case e.Kind == kv.Removed && b.states > 0:
+			b.setStates(b.states-1, out)
+			l.prune(b)
+		}
+	}
+}
+
+func (b *block) setStates(n uint32, out *merger) {
+	switch {
+	case b.number == 0:
+	case n > 0 && b.states == 0:
+		out.add(wire.Copy, kv.State, b)
+	case n == 0 && b.states > 0:
+		out.add(wire.Remove, kv.State, b)
+	}
+	b.states = n
 }
 
 func (l *ledger) store(e *kv.Event, out *merger) {
@@ -96,6 +123,7 @@ func (l *ledger) store(e *kv.Event, out *merger) {
 			for tier := range tiers {
 				l.takeOff(stale, tier, out)
 			}
+			stale.setStates(0, out)
 			l.prune(stale)
 		}
 		parent = b
@@ -143,9 +171,9 @@ func (b *block) digest(tier kv.Tier) uint64 {
 	return digest.Block(kv.EngineHash(b.number), b.contents, tier)
 }
 
-// prune forgets b and then each ancestor, as long as they have no copy and no child.
+// prune forgets b and then each ancestor, as long as they have no copy, state or child.
 func (l *ledger) prune(b *block) {
-	for ; b != nil && b != &l.root && b.child == nil && !b.held(); b = b.parent {
+	for ; b != nil && b != &l.root && b.child == nil && !b.held() && b.states == 0; b = b.parent {
 		if l.blocks[b.hash] == b {
 			delete(l.blocks, b.hash)
 		}
@@ -164,13 +192,13 @@ func (l *ledger) prune(b *block) {
 func (l *ledger) clear(tier kv.Tier, out *merger) {
 	out.add(wire.Clear, tier, &l.root)
 	for _, b := range l.blocks {
-		if b.copies[tier] > 0 {
-			b.copies[tier] = 0
-			if b.number != 0 {
-				l.digest -= b.digest(tier)
-			}
-			l.prune(b)
+		if b.copies[tier] > 0 && b.number != 0 {
+			l.digest -= b.digest(tier)
 		}
+		if b.copies[tier] = 0; tier == kv.Device {
+			b.states = 0
+		}
+		l.prune(b)
 	}
 }
 
@@ -231,6 +259,11 @@ func announce(blocks []*block, out *merger) {
 			if b.copies[tier] > 0 && tier != b.fastest() {
 				out.add(wire.Copy, tier, b)
 			}
+		}
+	}
+	for _, b := range blocks {
+		if b.states > 0 {
+			out.add(wire.Copy, kv.State, b)
 		}
 	}
 	for _, b := range blocks {

@@ -11,6 +11,7 @@ import (
 
 	"github.com/tinylib/msgp/msgp"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -26,8 +27,10 @@ type shape struct {
 	probed    layout
 	confirmed bool // The layout is from an event, not from probing.
 	// A hybrid model has several cache groups, which announce the same hashes.
-	// Only the group that says most about prefix hits is followed.
+	// The one that says most about prefix hits gives the blocks, and another the states.
 	group, groupWorth int
+	states            stateGroup
+	probedHybrid      gauge.Hybrid
 	// hostClears is set once the host tier is known to be SGLang's, which a reset
 	// empties too. vLLM's offloaded blocks outlive a reset.
 	hostClears bool
@@ -54,6 +57,10 @@ type decoder struct {
 	block  []uint32 // One block's tokens and images.
 	images []kv.ImageHash
 	name   []byte
+
+	states        []kv.EngineHash // Those that the batch stores,
+	announced     int             // and how many of them are in its events.
+	statesSettled bool            // An earlier batch chose their group.
 }
 
 var (
@@ -69,6 +76,7 @@ var (
 func (d *decoder) decode(payload []byte, known shape) (*batch, error) {
 	d.batch = batch{events: d.events[:0], rank: -1, shape: known}
 	d.blocks, d.hashes = d.blocks[:0], d.hashes[:0]
+	d.states, d.announced, d.statesSettled = d.states[:0], 0, known.states.hybrid.Layers != ""
 	c := cursor{data: payload}
 	elements := c.array()
 	if elements < 2 {
@@ -77,7 +85,7 @@ func (d *decoder) decode(payload []byte, known shape) (*batch, error) {
 	c.skip()
 	var r record
 	for left := c.array(); left > 0 && c.err == nil; left-- {
-		start := c.data
+		start, states := c.data, len(d.states)
 		if d.readRecord(&c, &r); c.err != nil {
 			break
 		}
@@ -87,11 +95,14 @@ func (d *decoder) decode(payload []byte, known shape) (*batch, error) {
 			c.fail(err)
 		case !used:
 			d.blocks = d.blocks[:len(d.blocks)-r.blocks]
-			d.ignored++
-		case r.blocks == 1 && string(r.tag) == tagRemoved:
+			if len(d.states) == states {
+				d.ignored++
+			}
+		case r.blocks == 1 && string(r.tag) == tagRemoved && !d.infersStates(&r, kv.Device):
 			left -= d.moreRemovals(&c, start[:len(start)-len(c.data)], left-1)
 		}
 	}
+	d.announceStates()
 	if elements > 2 {
 		d.rank = c.count()
 	}
@@ -147,7 +158,7 @@ func (d *decoder) convert(r *record) (used bool, err error) {
 	switch string(r.tag) {
 	case tagCleared:
 		d.blocks = d.blocks[:len(d.blocks)-r.blocks]
-		d.events = append(d.events, kv.Event{Kind: kv.Cleared, Tier: kv.Device})
+		d.events, d.announced = append(d.events, kv.Event{Kind: kv.Cleared, Tier: kv.Device}), len(d.states)
 		if d.shape.hostClears {
 			d.events = append(d.events, kv.Event{Kind: kv.Cleared, Tier: kv.Host})
 		}
@@ -160,19 +171,31 @@ func (d *decoder) convert(r *record) (used bool, err error) {
 		return false, nil
 	}
 	tier, known := tierOf(view(r.medium))
+	if known && tier == kv.Device && string(r.tag) == tagStored {
+		d.learnStates(r)
+	}
 	if !known || r.blocks == 0 {
 		return false, nil
 	}
 	if string(r.medium) == "CPU_PINNED" {
 		d.shape.hostClears = true
 	}
+	if string(r.tag) == tagStored && d.ofStates(r, tier) {
+		d.states = append(d.states, lastN(d.blocks, r.blocks)...)
+	}
 	if string(r.tag) == tagStored && len(d.tokens) > 0 {
 		return d.store(r, tier)
+	}
+	event := kv.Event{Kind: kv.Removed, Tier: tier, Blocks: lastN(d.blocks, r.blocks)}
+	if string(r.tag) == tagRemoved && d.shape.hybrid().Layers != "" && (d.ofStates(r, tier) || d.infersStates(r, tier)) {
+		d.announceStates()
+		if d.add(kv.Event{Kind: kv.Removed, Tier: kv.State, Blocks: event.Blocks}); r.group >= 0 {
+			return true, nil
+		}
 	}
 	if !d.follows(r) {
 		return false, nil
 	}
-	event := kv.Event{Kind: kv.Removed, Tier: tier, Blocks: lastN(d.blocks, r.blocks)}
 	if string(r.tag) == tagStored { // An offloaded copy, named by its hashes alone.
 		event.Kind = kv.Stored
 	}
@@ -205,10 +228,19 @@ func (d *decoder) store(r *record, tier kv.Tier) (used bool, err error) {
 	if err := d.hashBlocks(r); err != nil {
 		return false, err
 	}
+	if n := len(d.states); d.infersStates(r, tier) {
+		if n > d.announced && r.hasParent && d.states[n-1] == r.parent { // Older releases send each page apart.
+			d.states = d.states[:n-1]
+		}
+		d.states = append(d.states, d.blocks[len(d.blocks)-1])
+	}
 	d.add(kv.Event{
 		Kind: kv.Stored, Tier: tier, HasParent: r.hasParent, Parent: r.parent,
 		Blocks: lastN(d.blocks, r.blocks), Hashes: lastN(d.hashes, r.blocks),
 	})
+	if r.group >= 0 {
+		d.announceStates()
+	}
 	return true, nil
 }
 
@@ -267,8 +299,11 @@ func worthOf(kind []byte) int {
 	case "mamba", "encoder_only_attention", "cross_attention":
 		return 0
 	}
-	return 1 // Sliding windows and their like, which serve only if the model has nothing better.
+	return windowWorth
 }
+
+// windowWorth is that of sliding windows and their like, which serve only if the model has nothing better.
+const windowWorth = 1
 
 var media = [...][]string{
 	kv.Device: {"GPU", "", "DEVICE", "NPU", "XPU", "TPU"},

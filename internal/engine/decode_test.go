@@ -10,6 +10,7 @@ import (
 
 	"github.com/tinylib/msgp/msgp"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -118,11 +119,11 @@ func meanings() map[string]struct {
 		"offloaded in full":             {list{stored(0, 1, tokens, 2), stored(0, 1, tokens, 2, "medium", "CPU")}, append(plain, kv.Event{Tier: kv.Host, Blocks: blocks(1, 2), Hashes: plain[0].Hashes})},
 		"offloaded in larger chunks":    {list{stored(0, 1, tokens, 2), stored(0, 2, tokens, 4, "medium", "CPU")}, plain},
 		"partial block":                 {list{stored(0, 1, tokens, 2), stored(2, 3, span(5, 1), 1)}, plain},
-		"window group first":            {list{stored(0, 1, tokens, 2, inGroup(0, "sliding_window")...), stored(0, 1, tokens, 2, inGroup(1, "full_attention")...), removed(1, "group_idx", 0), removed(2, "group_idx", 0)}, plain},
-		"window group of larger blocks": {list{stored(0, 9, tokens, 4, inGroup(0, "sliding_window")...), stored(0, 1, tokens[:2], 2, inGroup(1, "full_attention")...), stored(1, 2, tokens[2:], 2, inGroup(1, "full_attention")...)}, plain},
+		"window group first":            {list{stored(0, 1, tokens, 2, inGroup(0, "sliding_window")...), stored(0, 1, tokens, 2, inGroup(1, "full_attention")...), removed(1, "group_idx", 0), removed(2, "group_idx", 0)}, append(plain, states(kv.Stored, 1, 2), states(kv.Removed, 1, 2))},
+		"window group of larger blocks": {list{stored(0, 9, tokens, 4, inGroup(0, "sliding_window")...), stored(0, 1, tokens, 2, inGroup(1, "full_attention")...)}, append(plain, states(kv.Stored, 9))},
 		"window group alone":            {list{stored(0, 1, tokens, 2, inGroup(0, "sliding_window")...)}, plain},
 		"two full groups":               {list{stored(0, 1, tokens, 2, inGroup(0, "mla_attention")...), stored(0, 1, tokens, 2, inGroup(1, "full_attention")...)}, plain},
-		"state group":                   {list{stored(0, 9, tokens, 4, inGroup(0, "mamba")...), stored(0, 1, tokens, 2, inGroup(1, "full_attention")...)}, plain},
+		"state group":                   {list{stored(0, 9, tokens, 4, inGroup(0, "mamba")...), stored(0, 1, tokens, 2, inGroup(1, "full_attention")...)}, append(plain, states(kv.Stored, 9))},
 		"skipped blocks":                {list{stored(0, 1, tokens, 2, "block_hashes", list{id(2)})}, nil},
 	}
 }
@@ -241,20 +242,25 @@ func FuzzDecode(f *testing.F) {
 	for _, data := range undecodable() {
 		f.Add(data[:min(len(data), 1000)])
 	}
+	for _, c := range stateCases() {
+		f.Add(payload(c.in...))
+	}
 	var used decoder
 	f.Fuzz(func(t *testing.T, data []byte) {
-		got, err := new(decoder).decode(data, shape{})
-		heads := removalHeads
-		removalHeads = nil
-		slow, slowErr := used.decode(data, shape{})
-		removalHeads = heads
-		if (err == nil) != (slowErr == nil) || err == nil && fmt.Sprint(got) != fmt.Sprint(slow) {
-			t.Fatalf("got %v, %v; the slow way gives %v, %v", got, err, slow, slowErr)
-		}
-		for _, event := range got.events {
-			hashesFit := len(event.Hashes) == 0 || event.Kind == kv.Stored && len(event.Hashes) == len(event.Blocks)
-			if err == nil && (!hashesFit || (event.Kind == kv.Cleared) != (len(event.Blocks) == 0)) {
-				t.Fatalf("malformed: %+v", event)
+		for _, known := range []shape{{}, {probedHybrid: gauge.Hybrid{Layers: gauge.Linear}}} {
+			got, err := new(decoder).decode(data, known)
+			heads := removalHeads
+			removalHeads = nil
+			slow, slowErr := used.decode(data, known)
+			removalHeads = heads
+			if (err == nil) != (slowErr == nil) || err == nil && fmt.Sprint(got) != fmt.Sprint(slow) {
+				t.Fatalf("got %v, %v; the slow way gives %v, %v", got, err, slow, slowErr)
+			}
+			for _, event := range got.events {
+				hashesFit := len(event.Hashes) == 0 || event.Kind == kv.Stored && len(event.Hashes) == len(event.Blocks)
+				if err == nil && (!hashesFit || (event.Kind == kv.Cleared) != (len(event.Blocks) == 0)) {
+					t.Fatalf("malformed: %+v", event)
+				}
 			}
 		}
 	})

@@ -43,7 +43,8 @@ type Info struct {
 	// Slots is how many requests a rank runs at once.
 	Slots int
 	// Eagle is set when each block also covers the next block's first token.
-	Eagle bool
+	Eagle  bool
+	Hybrid gauge.Hybrid
 	// NoPrefixCache is set when the engine is known not to reuse prefixes.
 	NoPrefixCache bool
 	// Sources lists the event sockets that can be read, by rank.
@@ -167,6 +168,7 @@ func readVLLMCache(page []byte, info *Info) (ranks []int) {
 		// The number of blocks is summed over the ranks; the number of tokens is not.
 		info.CapacityTokens = cmp.Or(s.count("kv_cache_size_tokens"), s.count("num_gpu_blocks")/max(len(ranks), 1)*s.count("block_size"))
 		info.NoPrefixCache = string(s.label("enable_prefix_caching")) == "False"
+		info.Hybrid = vllmHybrid(s, len(ranks))
 	}
 	info.Started = startTime(page)
 	return ranks
@@ -193,6 +195,7 @@ func (c *Client) probeSGLang(ctx context.Context, info *Info) ([]publisher, erro
 	info.Slots = count(server.Get("internal_states.0.effective_max_running_requests_per_dp"))
 	info.Eagle = slices.Contains([]string{"EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP"}, server.Get("speculative_algorithm").Str)
 	info.NoPrefixCache = server.Get("disable_radix_cache").Bool()
+	info.Hybrid = sglangHybrid(server)
 
 	// The launch argument says more than the description: which side binds, the
 	// replay socket's host, and ipc paths. Older releases have only the argument.

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/index"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/engine/zmtp"
 	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
@@ -256,7 +257,7 @@ func (r *reader) Reset(rank uint32) {
 	r.index.RemoveRank(kv.Source{Worker: r.config.Worker, Rank: rank})
 }
 
-func (r *reader) Layout(blockSize int, eagle bool) {
+func (r *reader) Layout(blockSize int, eagle bool, _ gauge.Hybrid) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.layouts = append(r.layouts, layout{blockSize, eagle})

@@ -28,6 +28,7 @@ type record struct {
 
 	group     int // -1 for none.
 	groupKind []byte
+	window    int // In tokens, if the group is a sliding window's.
 }
 
 // Up to vLLM 0.23 an event is an array of its tag and these fields, of which
@@ -35,7 +36,7 @@ type record struct {
 var (
 	storedFields = []string{
 		"block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium",
-		"lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind",
+		"lora_name", "extra_keys", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window",
 	}
 	removedFields = []string{"block_hashes", "medium", "group_idx"}
 )
@@ -129,6 +130,8 @@ func (d *decoder) readField(c *cursor, r *record, name string) {
 		r.group = c.count()
 	case "kv_cache_spec_kind":
 		r.groupKind = c.text()
+	case "kv_cache_spec_sliding_window":
+		r.window = c.count()
 	default:
 		c.skip()
 	}

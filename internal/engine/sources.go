@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/engine/zmtp"
 )
 
@@ -27,9 +28,10 @@ type EventSource struct {
 	Mode zmtp.Mode
 	// Replay is zero if the engine has no replay socket.
 	Replay zmtp.Endpoint
-	// BlockSize and Eagle are what probing found. The events have the last word.
+	// BlockSize, Eagle and Hybrid are what probing found. The events have the last word.
 	BlockSize int
 	Eagle     bool
+	Hybrid    gauge.Hybrid
 }
 
 // A publisher is a rank's sockets as its engine describes them.
@@ -83,7 +85,7 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 		}
 		source := EventSource{
 			Rank: uint32(rank), Ranks: uint32(info.Ranks), FirstRank: uint32(described.firstRank),
-			BlockSize: info.BlockSize, Eagle: info.Eagle,
+			BlockSize: info.BlockSize, Eagle: info.Eagle, Hybrid: info.Hybrid,
 		}
 		var err error
 		source.Events, source.Mode, err = place.events(c.spec.Events, rank, described)

@@ -13,6 +13,7 @@ import (
 
 	"github.com/zeebo/xxh3"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/engine/zmtp"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -26,8 +27,8 @@ type Sink interface {
 	// the engine restarted, or events were lost for good.
 	Reset(rank uint32)
 	// Layout is called before the first Apply, and whenever the way in which the
-	// engine cuts prompts into blocks changes.
-	Layout(blockSize int, eagle bool)
+	// engine cuts prompts into blocks, or keeps states for them, changes.
+	Layout(blockSize int, eagle bool, hybrid gauge.Hybrid)
 }
 
 // StreamConfig configures a Stream. Threads and Log may be nil.
@@ -48,7 +49,7 @@ type StreamStats struct {
 
 	Batches     uint64 // Batches decoded, live or replayed. A rank with none is silent.
 	Blocks      uint64 // Blocks stored or removed by them.
-	Ignored     uint64 // Events left out: other cache groups, partial blocks, unknown media or types.
+	Ignored     uint64 // Events left out: further cache groups, partial blocks, unknown media or types.
 	Undecodable uint64 // Messages skipped.
 	Duplicates  uint64 // Batches that came again, and were not applied again.
 	Gaps        uint64 // Times that batches were found to be missing.
@@ -85,7 +86,8 @@ type Stream struct {
 	liveNext uint64     // One past the last sequence number that came live.
 	digests  [64]uint64 // Of the latest batches, by sequence number.
 	shape    shape
-	layout   layout            // As the sink last heard it.
+	layout   layout            // As the sink last heard it,
+	hybrid   gauge.Hybrid      // as is this.
 	ids      map[uint32]uint64 // The last event id of each rank seen.
 	applied  bool              // The sink has had events since its last reset.
 	warned   map[string]time.Time
@@ -244,9 +246,9 @@ func (s *Stream) apply(sequence uint64, payload []byte) {
 	}
 	blocks := 0
 	if len(batch.events) > 0 && s.shape.blockSize > 0 { // Until the first store there is nothing to remove.
-		if s.layout != s.shape.layout {
-			s.layout = s.shape.layout
-			s.config.Sink.Layout(s.layout.blockSize, s.layout.eagle)
+		if hybrid := s.shape.hybrid(); s.layout != s.shape.layout || s.hybrid != hybrid {
+			s.layout, s.hybrid = s.shape.layout, hybrid
+			s.config.Sink.Layout(s.layout.blockSize, s.layout.eagle, hybrid)
 		}
 		blocks = s.label(batch)
 		s.config.Sink.Apply(batch.events)
@@ -317,7 +319,7 @@ func (s *Stream) rewind() {
 	s.next, s.liveNext = 0, 0
 	clear(s.digests[:])
 	probed := layout{s.config.Source.BlockSize, s.config.Source.Eagle}
-	s.shape = shape{layout: probed, probed: probed}
+	s.shape = shape{layout: probed, probed: probed, probedHybrid: s.config.Source.Hybrid}
 }
 
 func (s *Stream) skip(err error) {

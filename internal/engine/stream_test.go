@@ -338,10 +338,10 @@ func TestHybridModelsAndTiers(t *testing.T) {
 	f.publish(stored(0, 1, promptP, 4, inGroup(0, "sliding_window")...))
 	f.publish(stored(0, 1, promptP, 4, inGroup(1, "full_attention")...))
 	f.publish(removed(1, "group_idx", 0))
-	r.waitFor(StreamStats{Batches: 3, Ignored: 1})
+	r.waitFor(StreamStats{Batches: 3})
 	r.wantOverlap(promptP, 3)
 	f.publish(stored(0, 3, promptP[8:], 4, "medium", "CPU", "token_ids", list{}, "block_size", 0, "group_idx", 1), removed(3, "group_idx", 1))
-	r.waitFor(StreamStats{Batches: 4, Ignored: 1})
+	r.waitFor(StreamStats{Batches: 4})
 	if got := r.overlap(promptP); got.Device != 2 || got.Host != 1 {
 		t.Errorf("got %+v", got)
 	}
@@ -354,7 +354,7 @@ func TestHybridModelsBlockSize(t *testing.T) {
 	f.publish(removed(9))
 	f.publish(stored(0, 1, prompt, 528, append(inGroup(0, "mamba"), "block_hashes", list{id(3)})...), stored(0, 1, prompt, 528, inGroup(1, "full_attention")...))
 	f.publish(removed(3, "group_idx", 0), stored(3, 4, span(9, 16), 16, inGroup(1, "full_attention")...))
-	r.waitFor(StreamStats{Batches: 3, Ignored: 3})
+	r.waitFor(StreamStats{Batches: 3, Ignored: 1})
 	r.wantOverlap(prompt, 3)
 	if want := []layout{{blockSize: 16}, {blockSize: 528}}; !slices.Equal(r.layouts, want) {
 		t.Errorf("the layouts were %v", r.layouts)

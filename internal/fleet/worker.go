@@ -123,7 +123,7 @@ func (w *Worker) update() {
 	d.Info.Models = d.Info.Kind.Named(append(slices.Clip(d.Info.Models), w.found...))
 	config := route.WorkerConfig{
 		ID: w.ID, Owner: w, Events: d.Events, Ranks: d.Info.Ranks, CapacityTokens: d.Info.CapacityTokens, Slots: d.Info.Slots,
-		Space: route.Space{Model: d.Info.BaseModel(), BlockSize: d.BlockSize, Eagle: d.Eagle},
+		Space: route.Space{Model: d.Info.BaseModel(), BlockSize: d.BlockSize, Eagle: d.Eagle}, Hybrid: d.Hybrid,
 	}
 	for _, model := range d.Info.Models {
 		config.Models = append(append(config.Models, model.ID), model.Aliases...)
@@ -138,7 +138,7 @@ func (w *Worker) update() {
 }
 
 func sameConfig(a, b route.WorkerConfig) bool {
-	return slices.Equal(a.Models, b.Models) && a.Space == b.Space && a.Events == b.Events &&
+	return slices.Equal(a.Models, b.Models) && a.Space == b.Space && a.Events == b.Events && a.Hybrid == b.Hybrid &&
 		a.Ranks == b.Ranks && a.CapacityTokens == b.CapacityTokens && a.MaxContext == b.MaxContext && a.Slots == b.Slots
 }
 

@@ -207,7 +207,7 @@ func (m *Mirror) Abandon(now time.Time) {
 	m.router.lock(now)
 	if res := m.res; res != nil && m.placed && !res.light && !res.prefilling {
 		res.settlePrediction(true)
-		res.ticket = index.Ticket{} // So that it is not withdrawn.
+		res.ticket, res.states = index.Ticket{}, nil // So that they are not withdrawn.
 	}
 	m.withdraw()
 	m.router.serveAndUnlock()

@@ -18,6 +18,9 @@ const (
 // A prediction is a reservation's claim that its target will hold its prompt.
 type prediction struct {
 	ticket index.Ticket
+	states []stateClaim
+	// blocks is how many of the prompt's the engine should store, and exact how many of those events can confirm.
+	blocks, exact int
 	// kept is set when no event can confirm all of the prompt. The claim then
 	// stands until newer ones push it out.
 	kept       bool
@@ -52,18 +55,24 @@ func (t *target) blind() bool {
 // predict records the decision, and starts to watch for its events.
 func (res *Reservation) predict() {
 	t, r, prompt := res.target, res.Worker.router, &res.prompt
-	res.stored = int(t.device)
-	if res.stored >= len(prompt.Hashes) {
+	res.blocks, res.exact, res.stored = len(prompt.Hashes), prompt.Exact, int(t.device)
+	if k := &res.Worker.retention; k.hybrid {
+		res.blocks = k.last(prompt)
+		res.exact = min(res.exact, res.blocks)
+		res.stored = res.storedNow()
+		res.predictStates()
+	}
+	if res.stored >= res.blocks {
 		return
 	}
-	res.kept = t.blind() || prompt.Exact < len(prompt.Hashes)
+	res.kept = t.blind() || res.exact < res.blocks
 	if r.config.PredictedTTL > 0 && (res.kept || !r.policy.trustsEvents) {
-		res.ticket = res.space.predictions.Record(t.source, prompt.Hashes)
+		res.ticket = res.space.predictions.Record(t.source, prompt.Hashes[:res.blocks])
 		if !res.kept && r.policy.guessSeconds > 0 {
 			res.space.predictions.Expire(res.ticket, r.clock(r.now+r.policy.guessSeconds))
 		}
 	}
-	if t.worker.config.Events && res.stored < prompt.Exact {
+	if t.worker.config.Events && res.stored < res.exact {
 		res.watched, t.watched = true, append(t.watched, res)
 	}
 }
@@ -71,10 +80,11 @@ func (res *Reservation) predict() {
 // startTTL is called at the end of the request's prefill.
 func (res *Reservation) startTTL() {
 	r := res.Worker.router
+	ttl := r.config.PredictedTTL.Seconds()
+	res.expireStates(r.now + ttl)
 	if !res.watched || res.checkStored() {
 		return
 	}
-	ttl := r.config.PredictedTTL.Seconds()
 	if !res.kept && r.policy.guessSeconds == 0 {
 		res.space.predictions.Expire(res.ticket, r.clock(r.now+ttl))
 	}
@@ -97,11 +107,13 @@ func (res *Reservation) settlePrediction(served bool) {
 	switch {
 	case !served:
 		res.space.predictions.Drop(res.ticket)
+		res.dropStates(true)
 		res.unwatch()
 		return
 	case res.kept:
 		res.space.predictions.Keep(res.ticket)
 	}
+	res.keepStates()
 	if res.watched && res.watchTimer.place == 0 {
 		r.timers.set(&res.watchTimer, r.now+eventSeconds)
 	}
@@ -114,15 +126,19 @@ func (res *Reservation) unwatch() {
 	}
 }
 
-// storedNow returns the blocks of the prompt that events place on the target.
+// storedNow returns the blocks of the prompt that events place on the target. The last counts only with its state.
 func (res *Reservation) storedNow() int {
-	return res.space.index.Overlap(res.target.indexed(), res.prompt.Hashes[:res.prompt.Exact]).Device
+	stored := res.space.index.Overlap(res.target.indexed(), res.prompt.Hashes[:res.exact]).Device
+	if stored == res.exact && res.lacksState() {
+		return stored - 1
+	}
+	return stored
 }
 
 // checkStored asks the index how much of a watched prompt has been stored. When
 // it is all there, it retires the prediction and returns true.
 func (res *Reservation) checkStored() bool {
-	t, exact := res.target, res.prompt.Exact
+	t, exact := res.target, res.exact
 	stored := res.storedNow()
 	if stored > res.stored {
 		res.stored, res.grew = stored, true
@@ -134,8 +150,9 @@ func (res *Reservation) checkStored() bool {
 	if stored < exact {
 		return false
 	}
-	if exact == len(res.prompt.Hashes) {
+	if exact == res.blocks {
 		res.space.predictions.Drop(res.ticket)
+		res.dropStates(false)
 	}
 	res.unwatch()
 	return true
@@ -170,5 +187,7 @@ func (t *target) confirm() (progress bool) {
 // dropPredictions withdraws every prediction for the target.
 func (t *target) dropPredictions() {
 	t.space.predictions.RemoveRank(t.source)
+	t.space.states.RemoveRank(t.source)
+	t.space.states.RemoveRank(t.throughout())
 	t.boundPredictions()
 }

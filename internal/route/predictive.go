@@ -39,6 +39,10 @@ const (
 	// a copy is shared by no more than sharers, and so waits until load asks for it.
 	hotUses, sharers, freeUses, eagerCopies = 7, 14, 18, 4
 
+	// A hybrid model's engine that has a prefix's blocks but not its state computes it again,
+	// and then keeps the state. Later requests are expected to pay forkRebate of that back.
+	forkRebate = 0.5
+
 	// slackPerWaiter is how many latencies earlier a target is sent its next
 	// request, for each waiter a target, up to maxSlack.
 	slackPerWaiter, maxSlack = 3, 8
@@ -156,7 +160,11 @@ func (c *choice) floor(t *target) float64 {
 // request has to answer for on t.
 func (c *choice) charged(t *target) float64 {
 	learned := &t.space.speed
-	return learned.Prefill(t.credit, float64(t.prompt.Tokens)) - c.rebate*learned.Prefill(t.credit, c.hot)
+	seconds := learned.Prefill(t.credit, float64(t.prompt.Tokens)) - c.rebate*learned.Prefill(t.credit, c.hot)
+	if t.blocks > 0 {
+		seconds -= forkRebate * (1 - c.rebate) * learned.Prefill(t.credit, max(t.credit, float64(t.prompt.upTo(int(t.blocks)))))
+	}
+	return seconds
 }
 
 // prefillSeconds returns the seconds that the target would take to compute the surveyed prompt.

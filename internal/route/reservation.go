@@ -27,6 +27,9 @@ type Reservation struct {
 	// ElsewhereTokens is the longest such prefix on another rank, or the
 	// predicted one on a rank whose events are of no use.
 	ElsewhereTokens int
+	// StatelessTokens is the longest prefix whose blocks any rank of a hybrid model holds. Beyond
+	// the figures above it saves nothing, because the engine has no state there to resume from.
+	StatelessTokens int
 	// Blind says that the rank has no events, or that they are of no use.
 	Blind bool
 
@@ -56,6 +59,7 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 		ConfirmedTokens: prompt.upTo(int(t.device)),
 		HeldTokens:      prompt.upTo(int(t.device + t.host + t.disk)),
 		ElsewhereTokens: min(c.longest.besides(t), prompt.Tokens),
+		StatelessTokens: c.stateless,
 		Blind:           t.blind(),
 
 		target: t, space: s, prompt: prompt.Prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light,
@@ -72,6 +76,9 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 	res.announce(c.req)
 	return res
 }
+
+// ExpectedTokens returns the prefix that the rank should not have to compute, on whichever tier it is.
+func (res *Reservation) ExpectedTokens() int { return max(res.PredictedTokens, res.HeldTokens) }
 
 // Prompt returns the prompt as the reserved worker sees it.
 func (res *Reservation) Prompt() Prompt { return res.prompt }

@@ -11,6 +11,8 @@ type space struct {
 	workers     []*Worker
 	index       *index.Index
 	predictions *index.Predictions
+	// states holds a prompt for each position at which a hybrid model's engine is expected to keep a state.
+	states *index.Predictions
 	// running holds the prompts of the requests in flight, to count the blocks
 	// that they pin only once.
 	running   *index.Predictions
@@ -43,6 +45,7 @@ func newSpace(key Space, config Config) *space {
 		key:         key,
 		index:       index.New(index.Config{MaxBlocks: config.MaxIndexBlocks}),
 		predictions: index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
+		states:      index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
 		running:     index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
 		speed:       speed.NewModel(),
 		traffic:     traffic{outputTokens: 256, seconds: 4, price: 1 + basePrice},

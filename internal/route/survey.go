@@ -17,6 +17,7 @@ type pool struct {
 	targets    []*target
 	spaces     []*space
 	prompts    []*surveyed
+	hybrids    []*target // Those of targets and standby that serve a hybrid model.
 	minContext int
 	standby    []*target // Those that only a retry or an allow-list may need.
 	starting   []*Worker // Those in a slow start.
@@ -33,7 +34,7 @@ func (p *pool) refresh() {
 	}
 	p.stale, p.targets, p.spaces, p.prompts, p.minContext = false, nil, nil, nil, math.MaxInt
 	p.spare, p.standby, p.starting, p.silent = false, nil, nil, false
-	p.changed = true
+	p.changed, p.hybrids = true, nil
 	served := slices.ContainsFunc(p.workers, func(w *Worker) bool { return w.standing == Standing{Routable: true} })
 	for _, w := range p.workers {
 		if !w.standing.Routable && !w.standing.Standby {
@@ -47,6 +48,9 @@ func (p *pool) refresh() {
 			p.targets = append(p.targets, w.ranks...)
 		} else {
 			p.standby = append(p.standby, w.ranks...)
+		}
+		if w.retention.hybrid {
+			p.hybrids = append(p.hybrids, w.ranks...)
 		}
 		if !slices.Contains(p.spaces, w.space) {
 			p.spaces = append(p.spaces, w.space)
@@ -71,15 +75,21 @@ type choice struct {
 
 	outlook
 	longest prefixes
+	// stateless is the most tokens whose blocks a hybrid target holds, whether or not it can resume after them.
+	stateless int
 
 	listed, fitting, wanted []*target
 	matches                 []index.Match
 	predicted               []index.Prediction
+	hybrids                 []*target
+	confirmed, expected     []index.Resume // One of each for each of hybrids.
 }
 
-// An overlap counts the blocks of a prompt that a target holds.
+// An overlap counts the blocks of a prompt that a target can reuse.
 type overlap struct {
 	device, host, disk, predicted int32
+	// blocks is how many a hybrid target holds or will hold on its device, with a state or without.
+	blocks int32
 	// credit is the tokens of prefill that they save.
 	credit float64
 }
@@ -128,7 +138,10 @@ func (r *Router) survey(req *Request) (*choice, error) {
 	for _, t := range c.targets {
 		t.overlap = overlap{}
 	}
-	c.longest = prefixes{}
+	for _, t := range p.hybrids {
+		t.overlap = overlap{}
+	}
+	c.longest, c.stateless = prefixes{}, 0
 	for _, prompt := range p.prompts {
 		c.match(prompt)
 	}
@@ -172,13 +185,16 @@ func (c *choice) match(prompt *surveyed) {
 	if len(hashes) == 0 {
 		return
 	}
+	dense := len(c.pool.hybrids) == 0
 	c.matches = s.index.Match(c.matches[:0], hashes[:prompt.Exact])
 	for i := range c.matches {
 		m := &c.matches[i]
 		// The index also has blocks that are on their way in or out.
 		if t := r.target(m.Source); t != nil && t.indexID == m.Worker && t.prompt == prompt {
 			t.device, t.host, t.disk = int32(m.Device), int32(m.Host), int32(m.Disk)
-			c.longest.note(t, prompt.upTo(m.Device+m.Host+m.Disk))
+			if dense || !t.worker.retention.hybrid {
+				c.longest.note(t, prompt.upTo(m.Device+m.Host+m.Disk))
+			}
 		}
 	}
 	c.predicted = s.predictions.Match(c.predicted[:0], r.clock(r.now), hashes)
@@ -186,10 +202,13 @@ func (c *choice) match(prompt *surveyed) {
 		p := &c.predicted[i]
 		if t := r.target(p.Source); t != nil && t.prompt == prompt {
 			t.predicted = int32(p.Blocks)
-			if tokens := prompt.upTo(p.Blocks); tokens > c.longest.next && t.blind() {
+			if tokens := prompt.upTo(p.Blocks); tokens > c.longest.next && t.blind() && !t.worker.retention.hybrid {
 				c.longest.note(t, tokens)
 			}
 		}
+	}
+	if !dense {
+		c.resume(prompt)
 	}
 }
 

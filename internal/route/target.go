@@ -88,7 +88,12 @@ func (t *target) resetPredictions() {
 }
 
 func (t *target) boundPredictions() {
-	t.space.predictions.SetCapacity(t.source, max(1, int(t.capacity)/max(t.space.key.BlockSize, 1)))
+	blocks := max(1, int(t.capacity)/max(t.space.key.BlockSize, 1))
+	t.space.predictions.SetCapacity(t.source, blocks)
+	if t.worker.retention.hybrid {
+		t.space.states.SetCapacity(t.source, blocks)
+		t.space.states.SetCapacity(t.throughout(), blocks)
+	}
 }
 
 // requests returns how many requests the engine has, from any sender.

@@ -25,6 +25,7 @@ type WorkerConfig struct {
 	Ranks, CapacityTokens, MaxContext, Slots int
 	// Events says that the engine publishes its cache's changes.
 	Events bool
+	Hybrid gauge.Hybrid
 	// Owner is the caller's own value, which Worker.Owner returns.
 	Owner any
 }
@@ -47,6 +48,7 @@ type Worker struct {
 	ranks   []*target
 	removed bool
 
+	retention retention
 	standing  Standing
 	slowStart slowStart
 	inFlight  int
@@ -153,7 +155,7 @@ func (w *Worker) configure(config WorkerConfig) {
 	w.setModels(config.Models)
 	config.Models = w.config.Models
 	startsEvents := config.Events && !w.config.Events
-	w.config = config
+	w.config, w.retention = config, newRetention(config.Hybrid, config.Space.BlockSize)
 	w.owner.Store(&config.Owner)
 
 	if w.space == nil || w.space.key != config.Space {
@@ -194,6 +196,8 @@ func (w *Worker) leaveSpace() {
 		t.resetPredictions()
 	}
 	s.predictions.RemoveWorker(w.indexID)
+	s.states.RemoveWorker(w.indexID)
+	s.states.RemoveWorker(w.indexID | bufferBit)
 	s.running.RemoveWorker(w.indexID)
 	s.workers = remove(s.workers, w)
 	if len(s.workers) == 0 {

@@ -15,6 +15,10 @@ const (
 	MaxBatchBlocks = 1 << 15
 	// MaxRankBlocks bounds the blocks that an agent tracks for one rank.
 	MaxRankBlocks = 1 << 22
+
+	// stateNumbers is added to a block's number to name its kv.State, which a Copy stores and a Remove
+	// removes. A router that knows no states takes it for a block that it lacks, and passes over it.
+	stateNumbers = 1 << 55
 )
 
 // An Op says what an event does. It only ever does so to blocks that it changes:
@@ -46,11 +50,15 @@ func (e *Event) Blocks() int { return int(max(e.First, e.Last)-min(e.First, e.La
 
 // Append appends the event's encoding.
 func (e *Event) Append(dst []byte) []byte {
-	dst = append(dst, byte(e.Op)<<2|byte(e.Tier))
+	tier, first := e.Tier, e.First
+	if tier == kv.State {
+		tier, first = kv.Device, first+stateNumbers
+	}
+	dst = append(dst, byte(e.Op)<<2|byte(tier))
 	if e.Op == Clear {
 		return dst
 	}
-	dst = binary.AppendVarint(binary.AppendUvarint(dst, e.First), int64(e.Last-e.First))
+	dst = binary.AppendVarint(binary.AppendUvarint(dst, first), int64(e.Last-e.First))
 	if e.Op == Store {
 		dst = binary.AppendUvarint(dst, e.Parent)
 		for _, hash := range e.Hashes {
@@ -89,6 +97,9 @@ func (d *Decoder) Decode(data []byte) error {
 		}
 		if op > Copy || event.Tier > kv.Disk || span >= MaxEventBlocks || span <= -MaxEventBlocks || op == Store && span < 0 {
 			return errBadEvent
+		}
+		if first > stateNumbers && event.Tier == kv.Device && (op == Copy || op == Remove) {
+			event.Tier, first = kv.State, first-stateNumbers
 		}
 		n := int(max(span, -span)) + 1
 		d.Blocks += n

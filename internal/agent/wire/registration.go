@@ -18,14 +18,15 @@ type Registration struct {
 	ID  string `json:"id"`
 	URL string `json:"url"`
 	// Started is when the agent started, in Unix nanoseconds. Of two agents for one URL, the later has the worker.
-	Started   int64       `json:"started,string"`
-	Engine    engine.Kind `json:"engine"`
-	Version   string      `json:"version,omitzero"`
-	Models    []Model     `json:"models"`
-	Tokenizer string      `json:"tokenizer,omitzero"`
-	Ranks     int         `json:"ranks"`
-	BlockSize int         `json:"block_size"`
-	Eagle     bool        `json:"eagle,omitzero"`
+	Started   int64        `json:"started,string"`
+	Engine    engine.Kind  `json:"engine"`
+	Version   string       `json:"version,omitzero"`
+	Models    []Model      `json:"models"`
+	Tokenizer string       `json:"tokenizer,omitzero"`
+	Ranks     int          `json:"ranks"`
+	BlockSize int          `json:"block_size"`
+	Eagle     bool         `json:"eagle,omitzero"`
+	Hybrid    gauge.Hybrid `json:"hybrid,omitzero"`
 	// Rust, Defaults and Template say how prompts are made, beside Engine and Version.
 	Rust       bool   `json:"rust_front_end,omitzero"`
 	Defaults   string `json:"chat_template_kwargs,omitzero"`
@@ -62,7 +63,7 @@ func Register(spec engine.Spec, d monitor.Description) Registration {
 	r := Registration{
 		ID: spec.ID, URL: spec.Advertise, Engine: info.Kind, Version: info.Version, Tokenizer: info.Tokenizer,
 		Ranks: info.Ranks, BlockSize: d.BlockSize, Eagle: d.Eagle, CacheTokens: info.CapacityTokens, Slots: info.Slots,
-		Events: d.Events, Warnings: info.Warnings, NoPrefixCache: info.NoPrefixCache, Feed: info.Feed,
+		Hybrid: d.Hybrid, Events: d.Events, Warnings: info.Warnings, NoPrefixCache: info.NoPrefixCache, Feed: info.Feed,
 		Rust: info.Rules.Server == prompt.VLLMRust, Defaults: info.Rules.Defaults, Template: info.Template,
 		HeaderRank: info.HeaderRank, Broken: info.Broken,
 	}
@@ -86,7 +87,7 @@ func (r *Registration) Described() monitor.Description {
 	for _, m := range r.Models {
 		info.Models = append(info.Models, engine.Model{ID: m.ID, Aliases: m.Aliases, Root: m.Root, Parent: m.Parent, MaxContext: m.MaxContext, JSON: m.Entry})
 	}
-	return monitor.Description{Info: info, BlockSize: r.BlockSize, Eagle: r.Eagle, Events: r.Events}
+	return monitor.Description{Info: info, BlockSize: r.BlockSize, Eagle: r.Eagle, Hybrid: r.Hybrid, Events: r.Events}
 }
 
 // Spec returns the spec with which a router reaches the worker. The key may be empty.

@@ -1,12 +1,14 @@
 package wire
 
 import (
+	"encoding/binary"
 	"reflect"
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/engine/monitor"
 	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/kv"
 )
 
 func TestRoutersLearnHowAnEngineMakesPrompts(t *testing.T) {
@@ -28,5 +30,20 @@ func TestRoutersLearnHowAnEngineMakesPrompts(t *testing.T) {
 	released := Registration{Engine: engine.SGLang, Version: "1.0.1"}
 	if got := released.Described().Info.Rules; got != (prompt.Rules{Server: prompt.SGLang, Release: "1.0.1"}) {
 		t.Errorf("a released agent's engine has the rules %+v", got)
+	}
+}
+
+// A released router reads the tier from an event's first byte, and refuses a message with any but its three.
+func TestStatesPassForUnknownBlocksOfTheDevice(t *testing.T) {
+	for op, kind := range map[Op]kv.EventKind{Copy: kv.Stored, Remove: kv.Removed} {
+		data := (&Event{Op: op, Tier: kv.State, First: 7, Last: 6}).Append(nil)
+		if first, _ := binary.Uvarint(data[1:]); data[0] != byte(op)<<2 || first < 1<<55 {
+			t.Errorf("the event is % x", data)
+		}
+		var d Decoder
+		want := []kv.Event{{Kind: kind, Tier: kv.State, Blocks: []kv.EngineHash{7, 6}}}
+		if err := d.Decode(data); err != nil || !reflect.DeepEqual(d.Events, want) {
+			t.Errorf("got %+v, %v", d.Events, err)
+		}
 	}
 }

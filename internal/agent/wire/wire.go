@@ -225,7 +225,7 @@ func (m *Reply) Append(dst []byte) []byte {
 
 // Decode replaces the reply. Body refers to data.
 func (m *Reply) Decode(data []byte) error {
-	// In a snapshot a block appears at most once for each tier.
+	// In a snapshot a block appears at most once for each tier, and once for its state.
 	const maxParts = 4 * MaxRankBlocks / MaxBatchBlocks
 	r := reader{data: data}
 	*m = Reply{Answer(r.byte()), Instance(r.uint64()), r.rank(), r.count(maxParts), r.count(maxParts), r.position(), r.rest()}

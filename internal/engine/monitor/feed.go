@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -28,6 +29,7 @@ type feed struct {
 	live      bool // Events can be expected.
 	blockSize int  // What the events have shown, or 0.
 	eagle     bool
+	hybrid    gauge.Hybrid
 	past      []streamPast // By stream.
 }
 
@@ -67,8 +69,8 @@ func (f *feed) Apply(events []kv.Event) { f.monitor.config.Sink.Apply(events) }
 
 func (f *feed) Reset(rank uint32) { f.monitor.resetRank(rank) }
 
-func (f *feed) Layout(blockSize int, eagle bool) {
-	f.monitor.change(func() { f.blockSize, f.eagle = blockSize, eagle })
+func (f *feed) Layout(blockSize int, eagle bool, hybrid gauge.Hybrid) {
+	f.monitor.change(func() { f.blockSize, f.eagle, f.hybrid = blockSize, eagle, hybrid })
 }
 
 // checkFeed switches between events and prediction as the sockets come and go,

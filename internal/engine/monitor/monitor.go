@@ -41,9 +41,10 @@ type Sink interface {
 // A Description is what an engine serves, and how its cache is followed.
 type Description struct {
 	Info engine.Info
-	// BlockSize and Eagle are those in use, which events may have corrected.
+	// BlockSize, Eagle and Hybrid are those in use, which events may have corrected.
 	BlockSize int
 	Eagle     bool
+	Hybrid    gauge.Hybrid
 	// Events is false when the engine must be routed by prediction alone.
 	Events bool
 }
@@ -178,6 +179,9 @@ func (m *Monitor) change(edit func()) {
 	d := Description{
 		Info: m.info, Events: f.live,
 		BlockSize: cmp.Or(f.blockSize, m.info.BlockSize, predictionBlockSize), Eagle: f.eagle || f.blockSize == 0 && m.info.Eagle,
+	}
+	if d.Hybrid = f.hybrid; f.blockSize == 0 && m.info.Hybrid.Layers != "" {
+		d.Hybrid = m.info.Hybrid
 	}
 	m.config.Sink.Describe(d)
 	if now := (layout{d.Info.BaseModel(), d.Info.Ranks, d.BlockSize, d.Eagle}); now != m.layout {

@@ -94,14 +94,25 @@ func (l *eventLog) since(seq uint64) ([]eventBatch, <-chan struct{}) {
 	return slices.Clone(l.batches[seq-oldest : l.published-oldest]), l.changed
 }
 
-var media = [...]string{kv.Device: "GPU", kv.Host: "CPU"}
+var media = [...]string{kv.Device: "GPU", kv.Host: "CPU", kv.State: "GPU"}
+
+// group returns the index and kind of the cache group that has a tier's blocks.
+func (c *Config) group(tier kv.Tier) (index int, kind string) {
+	switch {
+	case tier != kv.State:
+		return min(c.stateWindow(), 1), "full_attention"
+	case c.Linear:
+		return 0, "mamba"
+	}
+	return 0, "sliding_window"
+}
 
 // encodeBatch writes events as vLLM has since 0.24: msgpack maps in an array.
-func encodeBatch(now time.Time, rank, blockSize int, events []kv.Event, origins []model.Origin) []byte {
+func encodeBatch(now time.Time, rank int, config *Config, events []kv.Event, origins []model.Origin) []byte {
 	size := 32 + 72*len(events)
 	for i := range events {
 		if events[i].Kind == kv.Stored {
-			size += 128 + len(events[i].Blocks)*(10+3*blockSize)
+			size += 128 + len(events[i].Blocks)*(10+3*config.BlockSize)
 		}
 	}
 	b := msgp.AppendArrayHeader(make([]byte, 0, size), 3)
@@ -110,12 +121,13 @@ func encodeBatch(now time.Time, rank, blockSize int, events []kv.Event, origins 
 	for i := range events {
 		switch event := &events[i]; event.Kind {
 		case kv.Stored:
-			b = appendStored(b, event, origins[0], blockSize)
+			b = appendStored(b, event, origins[0], config)
 			origins = origins[1:]
 		case kv.Removed:
 			b = appendStrings(msgp.AppendMapHeader(b, 4), "type", "BlockRemoved")
 			b = appendHashes(b, event.Blocks)
-			b = msgp.AppendInt(appendStrings(b, "medium", media[event.Tier], "group_idx"), 0)
+			group, _ := config.group(event.Tier)
+			b = msgp.AppendInt(appendStrings(b, "medium", media[event.Tier], "group_idx"), group)
 		case kv.Cleared:
 			b = appendStrings(msgp.AppendMapHeader(b, 1), "type", "AllBlocksCleared")
 		}
@@ -123,16 +135,21 @@ func encodeBatch(now time.Time, rank, blockSize int, events []kv.Event, origins 
 	return msgp.AppendInt(b, rank)
 }
 
-func appendStored(b []byte, event *kv.Event, origin model.Origin, blockSize int) []byte {
-	q := origin.Request.Owner.(*sequence)
-	b = appendStrings(msgp.AppendMapHeader(b, 11), "type", "BlockStored")
+func appendStored(b []byte, event *kv.Event, origin model.Origin, config *Config) []byte {
+	q, blockSize := origin.Request.Owner.(*sequence), config.BlockSize
+	group, kind := config.group(event.Tier)
+	if kind == "sliding_window" {
+		b = msgp.AppendInt(appendStrings(msgp.AppendMapHeader(b, 12), "type", "BlockStored", "kv_cache_spec_sliding_window"), config.Window)
+	} else {
+		b = appendStrings(msgp.AppendMapHeader(b, 11), "type", "BlockStored")
+	}
 	b = appendStrings(appendHashes(b, event.Blocks), "parent_block_hash")
 	if event.HasParent {
 		b = msgp.AppendUint64(b, uint64(event.Parent))
 	} else {
 		b = msgp.AppendNil(b)
 	}
-	tokens := q.tokens[origin.Block*blockSize:][:len(event.Blocks)*blockSize]
+	tokens := q.tokens[origin.Block*blockSize : origin.End*blockSize]
 	b = msgp.AppendArrayHeader(appendStrings(b, "token_ids"), uint32(len(tokens)))
 	for _, token := range tokens {
 		b = msgp.AppendUint32(b, token)
@@ -160,8 +177,8 @@ func appendStored(b []byte, event *kv.Event, origin model.Origin, blockSize int)
 			b = appendStrings(msgp.AppendArrayHeader(b, uint32(len(keys))), keys...)
 		}
 	}
-	b = msgp.AppendInt(appendStrings(b, "group_idx"), 0)
-	return appendStrings(b, "kv_cache_spec_kind", "full_attention")
+	b = msgp.AppendInt(appendStrings(b, "group_idx"), group)
+	return appendStrings(b, "kv_cache_spec_kind", kind)
 }
 
 func appendHashes(b []byte, hashes []kv.EngineHash) []byte {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/stoker-llm/stoker/index"
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -22,8 +23,8 @@ import (
 // A mirror is an index that follows a mock's events, as a router's would.
 type mirror struct{ *index.Index }
 
-func (m mirror) Reset(rank uint32) { m.RemoveRank(kv.Source{Rank: rank}) }
-func (mirror) Layout(int, bool)    {}
+func (m mirror) Reset(rank uint32)            { m.RemoveRank(kv.Source{Rank: rank}) }
+func (mirror) Layout(int, bool, gauge.Hybrid) {}
 
 func follow(t *testing.T, s *Server) mirror {
 	t.Helper()

@@ -142,7 +142,7 @@ func (r *rank) deliver(step *model.Step) {
 
 func (r *rank) publish(events []kv.Event, origins []model.Origin) {
 	if r.log != nil && len(events) > 0 && !r.config.NoPrefixCache && !slices.Contains(r.config.SilentRanks, r.index) {
-		r.log.add(encodeBatch(time.Now(), r.index, r.config.BlockSize, events, origins))
+		r.log.add(encodeBatch(time.Now(), r.index, r.config, events, origins))
 	}
 }
 

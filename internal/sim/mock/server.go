@@ -51,6 +51,10 @@ type Config struct {
 	HostTokens int
 	Eviction   pool.Eviction
 	HostSpeed  float64
+	// Window, in tokens, gives the model sliding-window layers, and Linear gives it linear ones.
+	// States is as in model.
+	Window, States int
+	Linear         bool
 	// MaxContext bounds prompt plus output: 262,144, or the cache if that is smaller.
 	MaxContext int
 	// Ranks is the number of data-parallel ranks.
@@ -189,11 +193,19 @@ func (c *Config) resolve() (err error) {
 	return err
 }
 
+// stateWindow returns how many blocks need a state for a prompt to be resumed after them.
+func (c *Config) stateWindow() int {
+	if c.Linear {
+		return 1
+	}
+	return (max(c.Window-1, 0) + c.BlockSize - 1) / c.BlockSize
+}
+
 func (s *Server) startRank(ctx context.Context, i int) error {
 	c := &s.config
 	engine, err := model.New(model.Config{
 		Profile: c.Profile, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens,
-		HostTokens: c.HostTokens, Eviction: c.Eviction, HostSpeed: c.HostSpeed,
+		HostTokens: c.HostTokens, Eviction: c.Eviction, HostSpeed: c.HostSpeed, StateWindow: c.stateWindow(), States: c.States,
 		Source: kv.Source{Rank: uint32(i)}, Seed: cmp.Or(c.Seed, rand.Uint64()),
 	})
 	if err != nil {

@@ -56,7 +56,7 @@ func (e *Engine) announce(c *cache, tier kv.Tier, r *Request, first int, ids []p
 	}
 	event.Blocks, event.Hashes = slices.Clip(step.blocks[len(step.blocks)-len(ids):]), r.Hashes[first:end:end]
 	step.Events = append(step.Events, event)
-	step.Origins = append(step.Origins, Origin{r, first})
+	step.Origins = append(step.Origins, Origin{r, first, end})
 }
 
 // Blocks counts the device's blocks. Active ones include those that are partly filled.
@@ -82,6 +82,7 @@ func (e *Engine) Reset() (cleared kv.Event, ok bool) {
 		return kv.Event{}, false
 	}
 	e.device = e.newCache(kv.Device, e.config.CacheTokens, pool.LRU)
+	e.clearStates()
 	return e.event(kv.Cleared, kv.Device), true
 }
 

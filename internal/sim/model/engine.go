@@ -59,6 +59,9 @@ type Config struct {
 	HostTokens int
 	Eviction   pool.Eviction
 	HostSpeed  float64
+	// StateWindow makes the model a hybrid, whose prompts can be resumed only after so many
+	// blocks with a state. States is how many the engine keeps: one for each block by default.
+	StateWindow, States int
 	// Source is copied into every event.
 	Source kv.Source
 	// Seed makes the engine's block hashes differ from other engines'.
@@ -90,6 +93,7 @@ type Request struct {
 	saved     int           // leading blocks that the host tier has had
 	savedTip  pool.ID       // the last of those,
 	savedHash kv.EngineHash // if that ID still has this hash
+	fork      int           // blocks that the device had of it, with states or without
 	computed  int           // tokens whose KV is on the device
 	scheduled int           // tokens that the step in progress computes
 	preempted bool
@@ -103,7 +107,7 @@ type Step struct {
 	End time.Duration
 	// Events are the changes to the cache, as vLLM publishes them: a Removed
 	// for each evicted block, child first, then a Stored for the blocks that a
-	// request filled. The host tier's changes are among them.
+	// request filled. The host tier's changes are among them, and states come before their blocks.
 	Events []kv.Event
 	// Origins has one entry for each Stored event, in order.
 	Origins []Origin
@@ -114,10 +118,11 @@ type Step struct {
 	blocks []kv.EngineHash // backs the events' Blocks
 }
 
-// An Origin says that a Stored event starts at this block of this request.
+// An Origin says that a Stored event covers a request's blocks from Block up to End.
+// One for states names only those of them that have one.
 type Origin struct {
-	Request *Request
-	Block   int
+	Request    *Request
+	Block, End int
 }
 
 // Stats is what an engine's metrics would show.
@@ -134,6 +139,7 @@ type Engine struct {
 	config  Config
 	device  *cache
 	host    *cache        // nil if absent
+	states  *states       // nil unless the model is a hybrid
 	blank   int           // the device's blocks that are held and not yet full, and so not in its cache
 	root    kv.EngineHash // stands for the parent of first blocks
 	now     time.Duration // of the latest call of schedule
@@ -172,9 +178,10 @@ func New(config Config) (*Engine, error) {
 	case !(config.Speed >= 1e-3):
 		return nil, fmt.Errorf("engine speed %v is below 0.001", config.Speed)
 	}
-	config.CacheTokens = blocks * config.BlockSize
+	config.CacheTokens, config.States = blocks*config.BlockSize, max(cmp.Or(config.States, blocks), 2*config.StateWindow)
 	e := &Engine{config: config, root: kv.EngineHash(mix(config.Seed + 1)), open: new(Step), done: new(Step)}
 	e.device = e.newCache(kv.Device, config.CacheTokens, pool.LRU)
+	e.clearStates()
 	if config.HostTokens > 0 {
 		e.host = e.newCache(kv.Host, config.HostTokens, config.Eviction)
 	}

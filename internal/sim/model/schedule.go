@@ -93,10 +93,15 @@ func (e *Engine) admit(r *Request, b *batch) bool {
 		if id = e.device.Child(id, hash); id == pool.None {
 			break
 		}
+		e.ids = append(e.ids, id)
+	}
+	if e.states != nil {
+		e.ids = e.ids[:e.resumable(r, e.ids)]
+	}
+	for _, id := range e.ids {
 		if e.device.Active(id) {
 			need--
 		}
-		e.ids = append(e.ids, id)
 	}
 	if need > e.free() {
 		return false
@@ -152,11 +157,11 @@ func (e *Engine) store(r *Request, blocks int) {
 	if len(r.Hashes) < blocks {
 		e.invent(r)
 	}
-	parent, fresh := pool.None, 0
-	if len(r.blocks) > 0 {
-		parent = r.blocks[len(r.blocks)-1]
+	parent, first, fresh := pool.None, len(r.blocks), 0
+	if first > 0 {
+		parent = r.blocks[first-1]
 	}
-	for _, contents := range r.Hashes[len(r.blocks):blocks] {
+	for _, contents := range r.Hashes[first:blocks] {
 		id, added := e.extend(e.device, kv.Device, parent, contents)
 		if added {
 			fresh++
@@ -164,6 +169,9 @@ func (e *Engine) store(r *Request, blocks int) {
 		parent, r.blocks = id, append(r.blocks, id)
 		r.blank--
 		e.blank--
+	}
+	if e.states != nil {
+		e.keepStates(r, first)
 	}
 	e.announce(e.device, kv.Device, r, blocks-fresh, r.blocks[blocks-fresh:])
 	if e.host != nil {
