@@ -48,7 +48,7 @@ type count struct {
 func counts(r *dispatch.Report) [6]count {
 	prompt, predicted := r.PromptTokens, -1
 	if r.Reservation != nil && r.Reservation.PromptTokens > 0 {
-		if predicted = r.Reservation.PredictedTokens; prompt < 0 {
+		if predicted = r.Reservation.ExpectedTokens(); prompt < 0 {
 			prompt = r.Reservation.PromptTokens
 		}
 	}

@@ -153,7 +153,7 @@ func (r *relay) writeHead(reply *upstream.Reply) {
 	header := r.out.w.Header()
 	copyReplyHeader(header, reply.Header, r.trace)
 	header[workerHeader] = []string{r.worker.ID}
-	header[predictedHeader] = []string{strconv.Itoa(r.attempt.Reservation.PredictedTokens)}
+	header[predictedHeader] = []string{strconv.Itoa(r.attempt.Reservation.ExpectedTokens())}
 	r.out.status = reply.Status
 	r.out.w.WriteHeader(reply.Status)
 	reply.Header = nil // A stream may stay open for minutes.

@@ -15,6 +15,7 @@ import (
 	"net/url"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -496,6 +497,21 @@ func TestMispredictionsAreNamed(t *testing.T) {
 	// The engine whose events are read gets each prompt first, and the other gets it next.
 	f := c.finds(diagnose.Mispredicted, func(n int) object { return uniquePrompts(n / 2) }, id(balancer))
 	wantText(t, f.Cure, "load balancer")
+}
+
+// The engine's prompt starts with a line that changes and that Stoker does not see, so only what is before it hits.
+func TestWrongGuessesOfAnEngineWithNoEventsAreNamed(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{NoEvents: true})
+	count := regexp.MustCompile(`"cached_tokens":[1-9]\d*`)
+	llama := startGateway(t, urls, func(path string, reply []byte) []byte {
+		return count.ReplaceAll(replacing(`"owned_by":"vllm"`, `"owned_by":"llamacpp"`)(path, reply), []byte(`"cached_tokens":24`))
+	})
+	c := startDiagnosed(t, false, []string{llama})
+	wantText(t, c.finds(diagnose.Mispredicted, sharedSystem, id(llama)).Problem, "no KV events")
+	if got := c.misses(); got.Mispredicted < 5*got.Hit || got.Evicted > got.Mispredicted/10 {
+		t.Errorf("the account is %+v", got.Account)
+	}
 }
 
 func TestACacheThatIsTooSmallIsNamed(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"testing"
 
+	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/bus/bustest"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
@@ -116,4 +117,17 @@ func TestAnEngineWithNoEventsIsAccountedByPrediction(t *testing.T) {
 	if got := r.account(body); got != (misses.Account{PromptTokens: 328, Hit: 320, FirstSeen: 8}) {
 		t.Errorf("got %+v", got)
 	}
+}
+
+func TestTheHeaderCountsEveryTier(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{HostTokens: 1 << 16})
+	r, body, worker := start(t, urls), chat(words(1, 320)), id(urls[0])
+	r.store(body, worker)
+	r.do(http.MethodPost, urls[0]+"/reset_prefix_cache", nil)
+	r.await("the reset", func() bool { return r.cached(body, worker) == admin.CachedTokens{Host: 320} })
+	if got := r.ok(chatPath, body, "X-Stoker-Worker", worker); got.predicted() != 320 {
+		t.Errorf("the header has %d tokens", got.predicted())
+	}
+	r.await("the metric to agree", func() bool { return r.metric("stoker_tokens_total", `"predicted"`) == 320 })
 }

@@ -153,7 +153,7 @@ var descriptions = map[string]string{
 	"Account.first_seen":   "Never seen before.",
 	"Account.evicted":      "Seen before, and since evicted.",
 	"Account.elsewhere":    "Cached on another worker.",
-	"Account.mispredicted": "Events placed them on the chosen worker, which did not have them.",
+	"Account.mispredicted": "Events, or else earlier decisions, placed them on the chosen worker, which did not have them.",
 	"Estimate":             "The hit rate that caches this many times as large would have had.",
 	"Finding.workers":      "Empty when the fault is not of particular workers.",
 	"Finding.flag":         "What to add to the engine's command line.",

@@ -185,7 +185,7 @@ func (m *modelCheck) run(spaces []route.SpaceStats) {
 	m.checkCacheSize()
 	if !m.any(CacheTooSmall, TokenizerDiffers, TemplateDiffers) {
 		for _, c := range mispredicting {
-			m.name(c, mispredicted(c.worker.ID, m.workerRecord(c.worker.ID).mispredicts.share()))
+			m.name(c, mispredicted(c.worker.ID, c.Events, m.workerRecord(c.worker.ID).mispredicts.share()))
 		}
 	}
 }

@@ -219,7 +219,14 @@ func cacheTooSmall(kind engine.Kind, hitRate float64, larger misses.Estimate) Fi
 	return f
 }
 
-func mispredicted(worker string, share float64) Finding {
+func mispredicted(worker string, events bool, share float64) Finding {
+	if !events {
+		return Finding{
+			Kind:    Mispredicted,
+			Problem: fmt.Sprintf("The engine often lacks prefixes that it was sent before: %s computed %s of those tokens again, and it has no KV events to say why.", worker, percent(share)),
+			Cure:    "Remove what changes at the start of the engine's prompts, such as a billing line or a date in its template, or else give it more slots or cache.",
+		}
+	}
 	return Finding{
 		Kind:    Mispredicted,
 		Problem: fmt.Sprintf("The engine often lacks what its events said it held: %s computed %s of those tokens again.", worker, percent(share)),

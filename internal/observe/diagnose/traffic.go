@@ -98,7 +98,7 @@ func (d *Doctor) Observe(report *dispatch.Report) {
 	if !known { // It has come before the first poll.
 		d.measureCaches(d.viewFleet().ready)
 	}
-	d.ledger.Add(&r)
+	account := d.ledger.Add(&r)
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -110,6 +110,9 @@ func (d *Doctor) Observe(report *dispatch.Report) {
 		p.mispredicts.observe(mispredicts, float64(max(res.ConfirmedTokens-r.BlockSize-r.CachedTokens, 0)), float64(res.ConfirmedTokens))
 	case counted && (r.Assumed >= minPrefix || r.CachedTokens > 0):
 		p.noReuse.observe(noReuse, one(r.CachedTokens == 0), 1)
+		if res.Blind && r.Assumed >= minPrefix {
+			p.mispredicts.observe(mispredicts, float64(max(account.Mispredicted-int64(r.BlockSize), 0)), float64(account.Hit+account.Mispredicted))
+		}
 	}
 	// Some engines leave out a count of 0, so only a request that should have hit tells.
 	if r.CachedTokens >= 0 || r.PromptTokens >= 0 && max(r.Held, r.Assumed) >= minPrefix {

@@ -79,7 +79,7 @@ func (m *Requests) Observe(r *dispatch.Report) {
 	m.duration.Observe(r.Ended.Sub(r.Arrived).Seconds())
 	add := func(kind string, n int) { m.tokens.WithLabelValues(r.Request.Model, kind).Add(float64(n)) }
 	add("prompt", r.Reservation.PromptTokens)
-	add("predicted", r.Reservation.PredictedTokens)
+	add("predicted", r.Reservation.ExpectedTokens())
 	add("output", r.OutputTokens)
 	if r.PromptTokens >= 0 && r.CachedTokens >= 0 {
 		add("reported_prompt", r.PromptTokens)

@@ -63,6 +63,9 @@ type Request struct {
 	Held, Elsewhere int
 	// Assumed is the prefix that a worker without events is taken to hold.
 	Assumed int
+	// Stateless is the longest prefix that a hybrid model's worker had blocks for, with a state or without.
+	// A larger cache would not have kept the state, so what it adds counts as first seen.
+	Stateless int
 	// PromptTokens and CachedTokens are the engine's counts, or -1 if it gave none.
 	PromptTokens, CachedTokens int
 }
@@ -82,8 +85,8 @@ func (r *Request) settle() (a Account, reusable int64, blockTokens float64) {
 		tokens = r.PromptTokens
 	}
 	prefix := func(n int) int64 { return int64(min(float64(min(n, whole))*scale, float64(tokens))) }
-	held := prefix(r.Held)
-	a.PromptTokens, a.Hit = int64(tokens), max(held, prefix(r.Assumed))
+	held := prefix(max(r.Held, r.Assumed))
+	a.PromptTokens, a.Hit = int64(tokens), held
 	if r.CachedTokens >= 0 {
 		a.Hit = int64(min(r.CachedTokens, tokens))
 	}

@@ -29,7 +29,7 @@ func NewRequest(model string, res *route.Reservation) Request {
 	r := Request{
 		Model: prompt.Space.Model, Worker: res.Worker.ID(),
 		Tokens: prompt.Tokens, BlockSize: prompt.Space.BlockSize, Hashes: prompt.Hashes,
-		Held: res.HeldTokens, Elsewhere: res.ElsewhereTokens, PromptTokens: -1, CachedTokens: -1,
+		Held: res.HeldTokens, Elsewhere: res.ElsewhereTokens, Stateless: res.StatelessTokens, PromptTokens: -1, CachedTokens: -1,
 	}
 	if r.Model == "" { // The worker runs several models.
 		r.Model = model
@@ -100,7 +100,7 @@ func (l *Ledger) Add(r *Request) Account {
 		w = &worker{}
 		l.workers[r.Worker] = w
 	}
-	unexplained := a.PromptTokens - a.FirstSeen
+	unexplained := max(a.PromptTokens-a.FirstSeen, int64(float64(r.Stateless/max(r.BlockSize, 1))*blockTokens))
 	if len(samples) > 0 && r.BlockSize > 0 {
 		w.owed += m.remember(r, samples, float64(unexplained)/blockTokens, float64(reusable)/blockTokens) * blockTokens
 	}

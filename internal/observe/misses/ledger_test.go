@@ -41,7 +41,8 @@ func TestMissesGoToTheFirstCauseThatFits(t *testing.T) {
 		"no count":         {func(r *Request) { r.Held, r.Elsewhere = 48, 32 }, Account{161, 48, 33, 80, 0, 0}},
 		"more than events": {func(r *Request) { r.CachedTokens, r.Held, r.Elsewhere = 144, 48, 96 }, Account{161, 144, 17, 0, 0, 0}},
 		"no events":        {func(r *Request) { r.Assumed = 64 }, Account{161, 64, 33, 64, 0, 0}},
-		"a wrong guess":    {func(r *Request) { r.CachedTokens, r.Assumed = 0, 64 }, Account{161, 0, 33, 128, 0, 0}},
+		"a wrong guess":    {func(r *Request) { r.CachedTokens, r.Assumed = 0, 64 }, Account{161, 0, 33, 64, 0, 64}},
+		"no state":         {func(r *Request) { r.Held, r.Stateless = 32, 96 }, Account{161, 32, 97, 32, 0, 0}},
 		"the last block":   {func(r *Request) { r.Tokens, r.CachedTokens, r.Held = 160, 144, 160 }, Account{160, 144, 16, 0, 0, 0}},
 		"an absurd count":  {func(r *Request) { r.CachedTokens = 1 << 30 }, Account{161, 161, 0, 0, 0, 0}},
 		"our count is low": {func(r *Request) { r.PromptTokens, r.CachedTokens = 322, 64 }, Account{322, 64, 66, 192, 0, 0}},
@@ -74,7 +75,7 @@ func TestTheFiveAlwaysAddUp(t *testing.T) {
 	for i := range 5000 {
 		r := request(i, text(random.Uint64N(200), random.IntN(50)))
 		r.Model, r.Worker = fmt.Sprint(random.IntN(2)*random.IntN(4*maxModels)), fmt.Sprint(random.IntN(4))
-		for _, n := range []*int{&r.Tokens, &r.Held, &r.Elsewhere, &r.Assumed, &r.PromptTokens, &r.CachedTokens} {
+		for _, n := range []*int{&r.Tokens, &r.Held, &r.Elsewhere, &r.Assumed, &r.Stateless, &r.PromptTokens, &r.CachedTokens} {
 			if random.IntN(4) == 0 {
 				*n = random.IntN(1000) - 1
 			}
