@@ -3,6 +3,7 @@ package engine
 import (
 	"math"
 	"strconv"
+	"strings"
 
 	"github.com/tidwall/gjson"
 
@@ -38,14 +39,22 @@ func vllmHybrid(s sample, ranks int) gauge.Hybrid {
 }
 
 // sglangHybrid reads /server_info.
-func sglangHybrid(server gjson.Result) gauge.Hybrid {
+func sglangHybrid(server gjson.Result) (found gauge.Hybrid) {
+	memory := server.Get("internal_states.0.memory_usage")
 	switch {
 	case server.Get("uses_mamba_radix_cache").Bool():
-		return gauge.Hybrid{Layers: gauge.Linear, Grain: sglangStateGrain}
-	case count(server.Get("internal_states.0.memory_usage.token_capacity_swa")) > 0:
-		return gauge.Hybrid{Layers: gauge.Windowed}
+		found.Layers = gauge.Linear
+		if server.Get("mamba_radix_cache_strategy").Str != "no_buffer" { // That one keeps a state wherever a reply ends.
+			found.Grain = sglangStateGrain
+		}
+	case count(memory.Get("token_capacity_swa")) > 0:
+		found.Layers = gauge.Windowed
+		for pool := range memory.Get("token_capacity_window").Map() {
+			tokens, _ := strconv.ParseFloat(strings.TrimPrefix(pool, "window_"), 64)
+			found.Window = max(found.Window, plausible(tokens))
+		}
 	}
-	return gauge.Hybrid{}
+	return found
 }
 
 // A stateGroup is the cache group whose blocks stand for a hybrid model's states. vLLM fills all

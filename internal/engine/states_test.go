@@ -29,12 +29,13 @@ func TestProbingFindsHybridModels(t *testing.T) {
 			t.Errorf("%s: got %+v", labels, info.Hybrid)
 		}
 	}
-	for page, want := range map[string]gauge.Layers{
-		`{"internal_states":[{"memory_usage":{"token_capacity_swa":null}}]}`:  "",
-		`{"internal_states":[{"memory_usage":{"token_capacity_swa":13104}}]}`: gauge.Windowed,
-		`{"uses_mamba_radix_cache":true}`:                                     gauge.Linear,
+	for page, want := range map[string]gauge.Hybrid{
+		`{"internal_states":[{"memory_usage":{"token_capacity_swa":null}}]}`:                                               {},
+		`{"internal_states":[{"memory_usage":{"token_capacity_swa":13104,"token_capacity_window":{"window_127":13104}}}]}`: {Layers: gauge.Windowed, Window: 127},
+		`{"uses_mamba_radix_cache":true,"mamba_radix_cache_strategy":"extra_buffer"}`:                                      {Layers: gauge.Linear, Grain: 64},
+		`{"uses_mamba_radix_cache":true,"mamba_radix_cache_strategy":"no_buffer"}`:                                         {Layers: gauge.Linear},
 	} {
-		if got := sglangHybrid(gjson.Parse(page)); got.Layers != want {
+		if got := sglangHybrid(gjson.Parse(page)); got != want {
 			t.Errorf("%s: got %+v", page, got)
 		}
 	}

@@ -20,8 +20,10 @@ func newRetention(h gauge.Hybrid, blockSize int) retention {
 	}
 	k := retention{hybrid: true, reported: h.Reported, stride: max(h.Grain/blockSize, 1)}
 	if h.Window > 1 { // A window counts the token that is being computed.
-		k.window = (h.Window-2)/(k.stride*blockSize) + 1
-		k.span = k.window * k.stride
+		k.span = ((h.Window-2)/(k.stride*blockSize) + 1) * k.stride
+	}
+	if h.Reported { // A state that is inferred stands for its whole window.
+		k.window = k.span / k.stride
 	}
 	if h.Interval > 0 {
 		k.interval = h.Interval / blockSize
@@ -104,24 +106,23 @@ type stateClaim struct {
 // where the prompt leaves the cached blocks, and at the prompt's end.
 func (res *Reservation) predictStates() {
 	t, k, r, last := res.target, &res.Worker.retention, res.Worker.router, res.blocks
-	claim := func(source kv.Source, blocks int, inEvents bool) {
-		blind := t.blind() || blocks > res.exact
+	claim := func(blocks int, inEvents bool) {
+		source, blind := t.source, t.blind() || blocks > res.exact
+		if blocks <= k.span {
+			source, inEvents = t.throughout(), k.reported
+		}
 		wanted := r.config.PredictedTTL > 0 && (blind || blocks > int(t.device) && !r.policy.trustsEvents)
 		if blocks > 0 && (wanted || !blind && !inEvents) {
 			res.states = append(res.states, stateClaim{res.space.states.Record(source, res.prompt.Hashes[:blocks]), blind || !inEvents})
 		}
 	}
-	if last <= k.span {
-		claim(t.throughout(), last, k.reported)
-		return
-	}
 	resumed, fork := int(max(t.device, t.predicted)), k.align(int(t.blocks))
-	claim(t.source, resumed, k.reported || resumed == int(t.device))
+	claim(resumed, k.reported || resumed == int(t.device))
 	if fork > resumed {
-		claim(t.source, fork, k.reported)
+		claim(fork, k.reported)
 	}
 	if last > fork {
-		claim(t.source, last, true)
+		claim(last, true)
 	}
 }
 

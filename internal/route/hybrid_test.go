@@ -52,6 +52,7 @@ func TestForksArePredictedAsEnginesServeThem(t *testing.T) {
 	}{
 		"linear":            {linear, [4]int{640, 0, 288, 288}},
 		"window":            {window, [4]int{640, 0, 288, 288}},
+		"a wide window":     {gauge.Hybrid{Layers: gauge.Windowed, Window: 1023}, [4]int{640, 288, 288, 448}},
 		"SGLang's linear":   {gauge.Hybrid{Layers: gauge.Linear, Grain: 64}, [4]int{640, 0, 256, 256}},
 		"states throughout": {dense, [4]int{640, 288, 288, 448}},
 	} {
