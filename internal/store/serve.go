@@ -135,7 +135,9 @@ func (c *conn) welcome(request *wire.Frame, greeting wire.Greeting) (err error) 
 		return err
 	}
 	memory := c.store.memory
-	body, err := json.Marshal(wire.Welcome{Version: wire.Version, Session: c.session.id, MemoryBytes: len(memory.bytes)})
+	body, err := json.Marshal(wire.Welcome{
+		Version: wire.Version, Session: c.session.id, MemoryBytes: len(memory.bytes), Also: c.session.also != c.session.space,
+	})
 	if err != nil {
 		return err
 	}

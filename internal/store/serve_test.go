@@ -184,6 +184,8 @@ func TestBadRequests(t *testing.T) {
 		{wire.Hello, "{", "malformed"},
 		{wire.Hello, `{"version":2}`, "version 2"},
 		{wire.Hello, `{"version":1,"block_bytes":1,"namespace":"zz"}`, "namespace"},
+		{wire.Hello, `{"version":1,"block_bytes":1,"also_namespace":"00",` + namespace + `}`, "also_namespace"},
+		{wire.Hello, `{"version":1,"block_bytes":1,"also_block_bytes":-1,` + namespace + `}`, "also_block_bytes"},
 		{wire.Hello, `{"version":1,"block_bytes":0,` + namespace + `}`, "block_bytes"},
 		{wire.Hello, `{"version":1,"block_bytes":1000000,` + namespace + `}`, "--host-size"},
 		{wire.Hello, strings.Repeat(" ", wire.MaxGreeting+1), "too long"},

@@ -30,13 +30,21 @@ type Session struct {
 	store  *Store
 	id     string
 	engine wire.Engine
-	space  spaceID
+	kinds
 
 	members   int
 	leases    map[LeaseID]*lease
 	lastLease LeaseID
 	hostSpeed speed
 }
+
+// kinds are the spaces whose blocks an engine loads. It stores only in the first.
+type kinds struct {
+	space spaceID
+	also  spaceID // Equal to space if there is no other.
+}
+
+func (k kinds) include(id spaceID) bool { return id == k.space || id == k.also }
 
 type lease struct {
 	// held lists the blocks that a Lookup found or a Reserve began, parents first.
@@ -49,9 +57,14 @@ type lease struct {
 // Hello opens a session.
 func (s *Store) Hello(engine wire.Engine) (*Session, error) {
 	namespace, err := hex.DecodeString(engine.Namespace)
+	also, alsoErr := hex.DecodeString(engine.AlsoNamespace)
 	switch {
 	case err != nil || len(namespace) != 16:
 		return nil, errors.New("namespace must be 32 hexadecimal digits")
+	case alsoErr != nil || len(also) != 0 && len(also) != 16:
+		return nil, errors.New("also_namespace must be empty or 32 hexadecimal digits")
+	case engine.AlsoBlockBytes < 0 || engine.AlsoBlockBytes > maxBlockBytes:
+		return nil, fmt.Errorf("also_block_bytes must be from 0 to %d", maxBlockBytes)
 	case engine.BlockBytes < 1 || engine.BlockBytes > maxBlockBytes:
 		return nil, fmt.Errorf("block_bytes must be from 1 to %d", maxBlockBytes)
 	case engine.BlockBytes > len(s.memory.bytes):
@@ -66,6 +79,10 @@ func (s *Store) Hello(engine wire.Engine) (*Session, error) {
 	session.space, err = s.spaceID(space{xxh3.Hash(namespace), uint32(engine.BlockBytes)})
 	if err != nil {
 		return nil, err
+	}
+	session.also = session.space
+	if id, met := s.spaceIDs[space{xxh3.Hash(also), uint32(engine.AlsoBlockBytes)}]; met {
+		session.also = id
 	}
 	s.sessions = append(s.sessions, session)
 	s.reviewWatchers()
@@ -136,7 +153,7 @@ func (c *Session) Lookup(keys []Key) (id LeaseID, tiers []kv.Tier) {
 	}
 	held := s.pool.Match(s.now(), keys, nil)
 	for _, id := range held {
-		if !c.owns(id) {
+		if !c.include(s.pool.Value(id).space) {
 			break
 		}
 		fastest := s.disk

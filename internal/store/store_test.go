@@ -9,6 +9,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/store/disk"
 	"github.com/stoker-llm/stoker/internal/store/pool"
+	"github.com/stoker-llm/stoker/internal/store/wire"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -292,4 +293,32 @@ func TestSpeedIsForgotten(t *testing.T) {
 	equal(t, "an old speed", s.value(), 0)
 	s.add(50, time.Second)
 	equal(t, "the next", s.value(), 50)
+}
+
+func TestAnEngineLoadsItsOtherKindOfBlock(t *testing.T) {
+	folder := newMemFolder()
+	s := must(Open(pagesConfig(16, 16, folder)))
+	engine, old := engineOf("new", pageSize), engineOf("old", 2*pageSize)
+	engine.AlsoNamespace, engine.AlsoBlockBytes = old.Namespace, old.BlockBytes
+	early := must(s.Hello(engine))
+	equal(t, "the other kind, before the store has met it", early.also, early.space)
+	connect(t, s, "old", old.BlockBytes).put("ab")
+	connect(t, s, "third", old.BlockBytes).put("xyz")
+	ok(t, s.Close())
+
+	s = open(t, pagesConfig(16, 16, folder))
+	c, blocks := client{must(s.Hello(engine)), t}, chain("old", "abc")
+	_, changes, _ := s.watch(engine).next(t.Context())
+	equal(t, "blocks that a router hears of", len(changes)/wire.ChangeSize, 2)
+
+	id, tiers := c.Lookup(keysOf(blocks))
+	offsets := must(c.Load(id, 0, len(tiers))).Wait()
+	equal(t, "blocks loaded", len(offsets), 2)
+	connect(t, s, "old", old.BlockBytes).verify(blocks, offsets)
+	ok(t, c.Release(id))
+
+	_, tiers = c.Lookup(keysOf(chain("third", "xyz")))
+	equal(t, "blocks of a third kind", len(tiers), 0)
+	_, _, stop, _ := c.Reserve(Run{Parent: blocks[1].Key, Blocks: blocks[2:]})
+	equal(t, "a save under the other kind", stop, Orphan)
 }

@@ -24,7 +24,7 @@ type watcher struct {
 	// pageBlocks is listingPage, except in tests.
 	pageBlocks int
 
-	space   spaceID
+	kinds
 	ranks   []uint32 // Empty while the engine has no session.
 	pending []byte
 	listing
@@ -85,7 +85,7 @@ func (w *watcher) next(ctx context.Context) (view *wire.View, changes []byte, er
 }
 
 func (w *watcher) follows(id pool.ID) bool {
-	return len(w.ranks) > 0 && w.store.pool.Value(id).space == w.space
+	return len(w.ranks) > 0 && w.include(w.store.pool.Value(id).space)
 }
 
 // announce tells watchers that a block has entered a tier, or left it.
@@ -143,19 +143,19 @@ func (w *watcher) newSpeeds() (speeds wire.LoadSpeeds, changed bool) {
 // reviewWatchers finds each watcher's engine among the sessions.
 func (s *Store) reviewWatchers() {
 	for _, w := range s.watchers {
-		space, ranks := s.viewOf(w.engine)
-		if space != w.space || !slices.Equal(ranks, w.ranks) {
-			w.space, w.ranks = space, ranks
+		loaded, ranks := s.viewOf(w.engine)
+		if loaded != w.kinds || !slices.Equal(ranks, w.ranks) {
+			w.kinds, w.ranks = loaded, ranks
 			w.startOver()
 		}
 	}
 }
 
-// viewOf returns the namespace of an engine's newest session, and its ranks
-// that have it. An engine and a router seldom spell a host alike, so failing
+// viewOf returns the spaces of an engine's newest session, and its ranks
+// that have them. An engine and a router seldom spell a host alike, so failing
 // the same id, the same port will do: a store serves one machine. An engine
 // that gives no URL is known by its model.
-func (s *Store) viewOf(engine wire.Engine) (space spaceID, ranks []uint32) {
+func (s *Store) viewOf(engine wire.Engine) (loaded kinds, ranks []uint32) {
 	port := portOf(engine.URL)
 	for _, same := range []func(wire.Engine) bool{
 		func(e wire.Engine) bool { return e.Worker == engine.Worker },
@@ -163,8 +163,8 @@ func (s *Store) viewOf(engine wire.Engine) (space spaceID, ranks []uint32) {
 		func(e wire.Engine) bool { return e.URL == "" && e.Model != "" && e.Model == engine.Model },
 	} {
 		for _, session := range slices.Backward(s.sessions) {
-			if same(session.engine) && (ranks == nil || session.space == space) {
-				space, ranks = session.space, append(ranks, session.engine.Rank)
+			if same(session.engine) && (ranks == nil || session.space == loaded.space) {
+				loaded, ranks = session.kinds, append(ranks, session.engine.Rank)
 			}
 		}
 		if ranks != nil {
@@ -172,7 +172,7 @@ func (s *Store) viewOf(engine wire.Engine) (space spaceID, ranks []uint32) {
 		}
 	}
 	slices.Sort(ranks)
-	return space, slices.Compact(ranks)
+	return loaded, slices.Compact(ranks)
 }
 
 func portOf(address string) string {

@@ -83,6 +83,9 @@ type Engine struct {
 	BlockTokens int    `json:"block_tokens"`
 	BlockBytes  int    `json:"block_bytes"`
 	Namespace   string `json:"namespace"`
+	// AlsoNamespace and AlsoBlockBytes name another kind of block that the engine can load.
+	AlsoNamespace  string `json:"also_namespace,omitempty"`
+	AlsoBlockBytes int    `json:"also_block_bytes,omitempty"`
 }
 
 // A Greeting is the body of Hello, Join or Watch. Watch gives Worker, URL and Model alone.
@@ -97,6 +100,8 @@ type Welcome struct {
 	Version     int    `json:"version"`
 	Session     string `json:"session"`
 	MemoryBytes int    `json:"memory_bytes"`
+	// Also says that the store has met the engine's other kind of block, so that a lookup may find some.
+	Also bool `json:"also,omitempty"`
 }
 
 // A View answers Watch, and again whenever the watcher must start over. The
