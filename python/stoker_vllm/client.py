@@ -67,6 +67,9 @@ class Hello:
     block_tokens: int
     block_bytes: int
     namespace: str
+    # Another kind of block that the session may look up and load.
+    also_namespace: str = ""
+    also_block_bytes: int = 0
 
 
 class Name(NamedTuple):
@@ -124,7 +127,9 @@ class Session:
         self._unanswered: dict[int, Reply] = {}
         self._last_id = 0
         body = json.dumps({"version": VERSION, **asdict(hello)}).encode()
-        self.welcome = self._send(Type.HELLO, body, lambda reply: str(json.loads(reply)["session"]))
+        # Whether the store has met blocks of `also_namespace`, and lets this session load them.
+        self.also = False
+        self.welcome = self._send(Type.HELLO, body, self._welcomed)
 
     def lookup(self, keys: Sequence[bytes]) -> Reply[Found]:
         def parse(body: bytes) -> Found:
@@ -208,6 +213,12 @@ class Session:
             self._unanswered.clear()
             self._output.clear()
             self._socket.close()
+
+    def _welcomed(self, body: bytes) -> str:
+        welcome = json.loads(body)
+        session = str(welcome["session"])
+        self.also = welcome.get("also") is True
+        return session
 
     def _send(self, kind: Type, body: bytes, parse: Callable[[bytes], T]) -> Reply[T]:
         with self._lock:

@@ -8,16 +8,12 @@ from pathlib import Path
 import torch
 import vllm
 from huggingface_hub import try_to_load_from_cache
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.config import utils as config_utils
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
-from vllm.v1.kv_cache_interface import (
-    FullAttentionSpec,
-    KVCacheConfig,
-    KVCacheSpec,
-    MLAAttentionSpec,
-    UniformTypeKVCacheSpecs,
-)
+from vllm.v1.kv_cache_interface import KVCacheConfig
 
+from . import groups
 from .client import log
 from .cuda import CudaPages
 from .keys import digest
@@ -33,32 +29,34 @@ def _require(condition: object, problem: str) -> None:
 
 def check(config: VllmConfig, cache: KVCacheConfig) -> None:
     """Raises ValueError for an engine whose blocks the connector cannot keep."""
-    transfer, parallel = config.kv_transfer_config, config.parallel_config
-    _require(transfer.kv_role == "kv_both", 'set "kv_role": "kv_both" in --kv-transfer-config')
-    _require(
-        transfer.kv_load_failure_policy == "recompute",
-        'set "kv_load_failure_policy": "recompute" in --kv-transfer-config, or a lost block fails a request',
-    )
+    groups.read(cache)
+    parallel = config.parallel_config
+    _require(config.kv_transfer_config.kv_role == "kv_both", 'set "kv_role": "kv_both" for StokerConnector')
     _require(config.cache_config.enable_prefix_caching, "the connector needs --enable-prefix-caching")
     _require(
         parallel.decode_context_parallel_size == parallel.prefill_context_parallel_size == 1,
         "context parallelism is not supported",
     )
-    groups = len(cache.kv_cache_groups)
-    _require(groups == 1, f"this model has {groups} KV cache groups, and only one is supported")
-    for spec in _specs(cache).values():
-        # Subclasses keep state outside their pages, or drop blocks.
-        supported = type(spec) in (FullAttentionSpec, MLAAttentionSpec)
-        _require(
-            supported, f"this model's cache is a {type(spec).__name__}; only full attention is supported"
-        )
 
 
-def _specs(cache: KVCacheConfig) -> dict[str, KVCacheSpec]:
-    group = cache.kv_cache_groups[0]
-    if isinstance(group.kv_cache_spec, UniformTypeKVCacheSpecs):
-        return dict(group.kv_cache_spec.kv_cache_specs)
-    return dict.fromkeys(group.layer_names, group.kv_cache_spec)
+def check_policy(config: VllmConfig) -> None:
+    """Raises ValueError if a lost block would fail its request. Only a rank can tell.
+
+    A child of MultiConnector is given a policy of its own, but vLLM obeys that of the whole engine.
+    """
+    engine = get_current_vllm_config_or_none() or config
+    _require(
+        engine.kv_transfer_config.kv_load_failure_policy == "recompute",
+        'set "kv_load_failure_policy": "recompute" at the top level of --kv-transfer-config, '
+        "or a lost block fails a request",
+    )
+
+
+def lookahead_tokens(config: VllmConfig) -> int:
+    """Returns how many tokens after a block its bytes depend on, as those of an EAGLE or MTP drafter do."""
+    draft = config.speculative_config
+    drops = hasattr(draft, "use_eagle_block_drop") and draft.use_eagle_block_drop()  # Up to vLLM 0.34.
+    return getattr(config, "num_hash_lookahead_tokens", 0) or int(drops)
 
 
 def find_pages(
@@ -67,29 +65,47 @@ def find_pages(
     """Returns this rank's KV cache as bytes, and a description of them."""
     layers: dict[Layers, None] = {}  # Layers that share a cache appear once.
     storages, forms = {}, []
-    for name, spec in _specs(cache).items():
+    for name, page, columns in _layers(config, cache):
         tensor = tensors[name]
-        layer = locate(name, tensor, cache.num_blocks, spec.page_size_bytes)
-        layers[layer] = None
+        layer = locate(name, tensor, cache.num_blocks, page)
+        layers |= {layer._replace(column=column): None for column in columns}
         storages[layer.storage] = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
             tensor.untyped_storage()
         )
-        forms.append((name, str(tensor.dtype), tensor.shape[1:], tensor.stride()[1:], layer.page))
+        forms += [(name, str(tensor.dtype), tensor.shape[1:], tensor.stride()[1:], page)] * len(columns)
+    merged = merge(list(layers))
     runs = [
         storages[run.storage].as_strided(
             (cache.num_blocks, run.layers, run.page),
             (run.block_step, run.layer_step or run.page, 1),
             run.start,
         )
-        for run in merge(list(layers))
+        for run in merged
     ]
-    device = runs[0].device.type
+    device, of_runs = runs[0].device.type, [run.column for run in merged]
     _require(device in ("cpu", "cuda"), f"a KV cache on {device} is not supported")
-    pages: Pages = CudaPages(runs) if device == "cuda" else HostPages([run.numpy() for run in runs])
+    pages: Pages = (
+        CudaPages(runs, of_runs) if device == "cuda" else HostPages([run.numpy() for run in runs], of_runs)
+    )
     backends = [backend.get_name() for backend in get_current_attn_backends(config)]
     # A CPU kernel orders a page to suit the instruction set.
     chip = torch.backends.cpu.get_cpu_capability() if device == "cpu" else torch.cuda.get_device_capability()
-    return pages, Part(pages.part_bytes, digest(device, chip, backends, forms).hex(), socket.gethostname())
+    form = digest(device, chip, backends, forms).hex()
+    return pages, Part(pages.part_bytes, form, socket.gethostname(), cache.kv_tp_replicas)
+
+
+def _layers(config: VllmConfig, cache: KVCacheConfig) -> list[tuple[str, int, range]]:
+    """Lists each layer's name, its page's bytes, and the columns of a row that hold its blocks."""
+    found = groups.read(cache)
+    layers, column = [], 0
+    for group in found:
+        width = groups.stored_tokens(found) // group.block_tokens
+        layers += [(name, page, range(column, column + width)) for name, page in group.pages.items()]
+        column += width
+    if len(found) > 1:  # The model's order is that of the one group there is with the hybrid manager off.
+        order = {name: i for i, name in enumerate(config.compilation_config.static_forward_context)}
+        layers.sort(key=lambda layer: order[layer[0]])
+    return layers
 
 
 def locate(name: str, tensor: torch.Tensor, blocks: int, page: int) -> Layers:
@@ -114,8 +130,9 @@ def namespace(config: VllmConfig, parts: Sequence[Part], weights: str, engine_st
     model, draft, lora = config.model_config, config.speculative_config, config.lora_config
     return digest(
         vllm.__version__,
-        weights or _weights(config, engine_started),
-        model.compute_hash(),  # The architecture, dtype, quantization, positions and context length.
+        weights or identify_weights(config, engine_started),
+        # The architecture, dtype, quantization, positions and context length.
+        model.compute_hash() if hasattr(model, "compute_hash") else config_utils.hash_config(model),
         repr(model.multimodal_config),
         str(config.load_config.load_format),
         config.cache_config.cache_dtype,
@@ -126,7 +143,8 @@ def namespace(config: VllmConfig, parts: Sequence[Part], weights: str, engine_st
     )[:16].hex()
 
 
-def _weights(config: VllmConfig, engine_started: float) -> str:
+def identify_weights(config: VllmConfig, engine_started: float) -> str:
+    """Returns a name that changes when the model's weights do, or raises ValueError."""
     model = config.model_config
     if files := survey(model.model_weights or model.model):
         if files.changed < engine_started:

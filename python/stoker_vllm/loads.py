@@ -15,13 +15,29 @@ LOAD_SECONDS = (0.05, 5.0)
 class Search:
     """One request's Lookup and Load. It holds a lease until `cancel`, or until the caller takes it."""
 
-    def __init__(self, session: Session, cost: Cost, chain: Chain, first: int, end: int) -> None:
-        """Starts to look for the blocks from `first` up to `end`."""
+    def __init__(
+        self,
+        session: Session,
+        cost: Cost,
+        chain: Chain,
+        first: int,
+        end: int,
+        dropped: int = 0,
+        unshared: Chain | None = None,
+    ) -> None:
+        """Starts to look for the blocks from `first` up to `end`. It leaves out the last `dropped` it finds.
+
+        `unshared` names the same blocks as stored with a part for every rank. The longer match is loaded.
+        """
         self.session = session
         self.first = first
         # How many of the request's blocks the store is known to hold.
         self.stored = 0
+        self.unshared = False
         self._cost = cost
+        self._dropped = dropped
+        # It is asked first, so its answer is in when the other's is.
+        self._rival = session.lookup(unshared.keys(end)) if unshared else None
         self._lookup: Reply[Found] = session.lookup(chain.keys(end))
         self._load: Reply[tuple[int, ...]] | None = None
         self._count = 0
@@ -43,7 +59,9 @@ class Search:
             return self._overdue()
         if self._load is None:
             self.stored = len(found.tiers)
-            self._count = self._cost.choose(found, self.first)
+            found = self._longer(found)
+            usable = found.tiers[: max(len(found.tiers) - self._dropped, 0)]
+            self._count = self._cost.choose(found._replace(tiers=usable), self.first)
             if not self._count:
                 return ()
             self._load = self.session.load(found.lease, self.first, self._count)
@@ -55,7 +73,7 @@ class Search:
         if offsets is None:
             return self._overdue()
         if len(offsets) < self._count:
-            self.stored = self.first + len(offsets)
+            self.stored = min(self.stored, self.first + len(offsets))
         return offsets
 
     def granted(self, first: int, count: int) -> list[int]:
@@ -69,6 +87,16 @@ class Search:
 
     def cancel(self) -> None:
         self.session.abandon(self._lookup)
+        if self._rival:
+            self.session.abandon(self._rival)
+
+    def _longer(self, found: Found) -> Found:
+        rival, self._rival = self._rival, None
+        if rival and rival.value and len(rival.value.tiers) > len(found.tiers):
+            self.unshared, found, self._lookup, rival = True, rival.value, rival, self._lookup
+        if rival:
+            self.session.abandon(rival)
+        return found
 
     def _overdue(self) -> tuple[int, ...] | None:
         return None if time.monotonic() < self._deadline else ()

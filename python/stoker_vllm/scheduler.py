@@ -2,18 +2,20 @@
 
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from .client import MAX_BLOCKS, Hello, Session
 from .cost import Cost
+from .flights import Flights
+from .hybrid import Hybrid, HybridSave
 from .keys import Chain, Media, digest
 from .link import Link
 from .loads import Search
 from .messages import Copied, Copy, Plan
-from .saves import DeviceBlock, Save
-from .weights import Adapters
+from .saves import Save
+from .weights import Adapters, Read
 
 # A healthy store answers in microseconds, and not waiting would cost the request a whole step.
 BLOCK_SECONDS_A_STEP = 0.002
@@ -25,9 +27,11 @@ MAX_WAITING_SAVES = 4096
 
 # vLLM's Request, which this module does not import.
 Request = Any
+# A request's device blocks, or with a hybrid cache those of each group.
+_Tables = Any
 
 
-@dataclass
+@dataclass(eq=False)
 class _Tracked:
     """A request that may use the store."""
 
@@ -43,41 +47,49 @@ class _Tracked:
     from_disk: int = 0
 
 
-@dataclass
-class _Flight:
-    """A copy that some ranks have not finished."""
-
-    ranks: int
-    finish: Callable[[bool, float], None]
-    ok: bool = True
-    seconds: float = 0
-
-
 class Scheduler:
     """Follows requests through vLLM's scheduler. All its methods run on that thread."""
 
     def __init__(
-        self, path: str, hello: Hello, ranks: int, adapters: Adapters, prefill_speed: float | None = None
+        self,
+        path: str,
+        hello: Hello,
+        ranks: int,
+        adapters: Adapters,
+        prefill_speed: float | None = None,
+        *,
+        hybrid: Hybrid | None = None,
+        lookahead_tokens: int = 0,
     ) -> None:
+        """`lookahead_tokens` is how many tokens after a block a drafter's part of it depends on."""
         self.cost = Cost(hello.block_tokens, hello.block_bytes, prefill_speed)
         self._hello = hello
-        self._ranks = ranks
         self._adapters = adapters
+        self._hybrid = hybrid
+        self._dropped = -(-lookahead_tokens // hello.block_tokens)
         self._space = hello.namespace
         self._link = Link(path, hello)
+        self._flights = Flights(ranks)
         self._requests: dict[str, _Tracked | None] = {}
         self._searches: dict[str, Search] = {}
-        self._saves: dict[Save, None] = {}
-        self._flights: dict[tuple[str, int], _Flight] = {}
+        self._saves: dict[Save, _Tracked] = {}
+        # The requests whose saves are `following`, and whether they run in this step.
+        self._following: dict[_Tracked, bool] = {}
+        # The step whose report each request with an unconfirmed adapter waits for.
+        self._awaited: dict[str, int] = {}
+        self._planned = self._reported = 0
         self._plan = Plan()
         self._blocking_left = BLOCK_SECONDS_A_STEP
-        # The first step hands the session to the ranks, which take a while to map and pin its memory.
-        self._started = False
 
     @property
     def busy(self) -> bool:
         """Whether the engine should keep stepping, even with no request."""
-        return bool(self._saves or self._flights) or not self._started
+        return bool(self._saves or self._following or self._flights.busy or not self._planned)
+
+    @property
+    def withholding(self) -> bool:
+        """Whether saves are about to free some blocks, so that vLLM need not preempt a request."""
+        return any(tracked.save.withholding for tracked in (*self._saves.values(), *self._following))
 
     def arrived(self, request: Request) -> None:
         """Notes a new request's adapter, which may have replaced that of the requests ahead of it."""
@@ -87,6 +99,8 @@ class Scheduler:
 
     def match(self, request: Request, device_tokens: int) -> int | None:
         """Returns how many tokens after `device_tokens` are ready to load, or None to be asked again."""
+        if self._awaits_adapter(request):
+            return None
         tracked = self._track(request)
         if not tracked:
             return 0
@@ -96,11 +110,12 @@ class Scheduler:
             tracked.saving = False
         session = self._link.poll()
         # The device may evict some of the prefix while the request waits.
-        if tracked.searched_from is None or first < tracked.searched_from:
+        if _may_load(request) and (tracked.searched_from is None or first < tracked.searched_from):
             self._cancel(request.request_id)
-            if len(self._searches) >= MAX_SEARCHES:
+            ready = self._flights.ready(session)
+            if ready is None or len(self._searches) >= MAX_SEARCHES:
                 return None
-            if session and not request.skip_reading_prefix_cache:
+            if session and ready:
                 self._search(session, tracked)
         search = self._searches.get(request.request_id)
         if not search:
@@ -111,13 +126,13 @@ class Scheduler:
         if offsets is None:
             return None
         tracked.save.stored = search.stored
-        ready = search.first + len(offsets) - first
-        if ready <= 0:
+        blocks = search.first + len(offsets) - first
+        if blocks <= 0:
             self._cancel(request.request_id)
             return 0
-        return ready * self._hello.block_tokens
+        return blocks * self._hello.block_tokens
 
-    def allocated(self, request_id: str, blocks: Sequence[DeviceBlock], load_tokens: int) -> None:
+    def allocated(self, request_id: str, blocks: _Tables, load_tokens: int) -> None:
         """Starts the load that `match` has just offered, into the request's blocks, or drops the offer."""
         tracked = self._requests.get(request_id)
         if not tracked:
@@ -129,54 +144,52 @@ class Scheduler:
             tracked.searched_from = None
             return
         search = self._searches.pop(request_id)
-        first, count = tracked.on_device, load_tokens // self._hello.block_tokens
+        # vLLM may take fewer tokens than were offered, and stop inside a block.
+        first, count = tracked.on_device, -(-load_tokens // self._hello.block_tokens)
         tracked.from_disk = search.on_disk(first, count)
         session, lease, size = search.session, search.lease, count * self._hello.block_bytes
-        ids = [block.block_id for block in blocks[first : first + count]]
-        copy = Copy(session.welcome.value or "", lease, ids, search.granted(first, count), request_id)
+        rows = self._hybrid.rows(blocks, first, first + count) if self._hybrid else blocks[first:][:count]
+        ids, offsets = [row.block_id for row in rows], search.granted(first, count)
+        copy = Copy(session.welcome.value or "", lease, list(ids), offsets, request_id, search.unshared)
         self._plan.loads.append(copy)
-        self._launch(copy, lambda ok, seconds: session.release(lease, size if ok else 0, seconds))
+        self._flights.launch(copy, lambda ok, seconds: session.release(lease, size if ok else 0, seconds))
 
     def tokens_from_disk(self, request_id: str) -> int:
         """Returns how many tokens of the request's last load came from disk."""
         tracked = self._requests.get(request_id)
         return tracked.from_disk * self._hello.block_tokens if tracked else 0
 
-    def computed(self, request_id: str, blocks: Callable[[str], Sequence[DeviceBlock]]) -> None:
-        """Queues the request's newly finished blocks for saving."""
-        tracked = self._requests.get(request_id)
-        if not tracked or not tracked.saving:
-            return
-        request, save = tracked.request, tracked.save
-        # Tokens of a step in flight may be drafts that the model rejects.
-        settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens)
-        end = settled // self._hello.block_tokens
-        if end <= save.noted:
-            return
-        if request.lora_request and self._adapters.identify(request.lora_request) != tracked.adapter:
-            tracked.saving = False
-            return
-        save.note(blocks(request_id)[save.noted : end])
-        if save.wanted and len(self._saves) < MAX_WAITING_SAVES:
-            self._saves[save] = None
+    def computed(self, request_id: str, blocks: Callable[[str], _Tables], scheduled_tokens: int = 0) -> None:
+        """Queues the request's newly finished blocks for saving, as it is scheduled or ends."""
+        if tracked := self._requests.get(request_id):
+            self._follow(tracked, lambda: blocks(request_id), scheduled_tokens)
 
     def finished(self, request_id: str) -> None:
         """Forgets a request that ended or was aborted. Its copies and queued saves go on."""
         self._cancel(request_id)
-        self._requests.pop(request_id, None)
+        self._awaited.pop(request_id, None)
+        if tracked := self._requests.pop(request_id, None):
+            tracked.save.stop_following()
+            self._following.pop(tracked, None)
 
     def plan(self) -> Plan:
         """Returns the ranks' work for this step."""
         session, now = self._link.poll(), time.monotonic()
+        ready = self._flights.ready(session)
+        for tracked, runs in list(self._following.items()):
+            if not runs:  # It may never run again, as in a paused engine.
+                self._follow(tracked, list, 0)
+        self._following = {tracked: False for tracked in self._following if tracked.save.following}
         leases = sum(save.leased for save in self._saves)
         for save in list(self._saves):
             if (copy := save.granted(session, now)) and session:
                 self._start_save(session, save, copy)
             if save.leased:
                 continue
-            if not session or not save.wanted:
+            if ready is False or not save.wanted:
                 del self._saves[save]
-            elif leases < MAX_SAVE_LEASES:
+                save.rest()
+            elif session and ready and leases < MAX_SAVE_LEASES:
                 # Its copy goes out in a later step, so after this one has computed any shared block.
                 save.reserve(session, now)
                 leases += 1
@@ -184,23 +197,33 @@ class Scheduler:
         plan.session = session.welcome.value if session else None
         self._blocking_left = BLOCK_SECONDS_A_STEP
         self._adapters.expire()
-        self._started = self._started or not session or plan.session is not None
+        self._planned += 1
         return plan
 
     def copied(self, reports: Iterable[Copied]) -> None:
         """Takes a step's reports, and ends the lease of each copy that its last rank has finished."""
+        self._reported += 1
         self._adapters.expire()
         for report in reports:
-            flight = self._flights[report.copy]
-            flight.ranks -= 1
-            flight.ok &= report.ok
-            flight.seconds = max(flight.seconds, report.seconds)
-            if not flight.ranks:
-                del self._flights[report.copy]
-                flight.finish(flight.ok, flight.seconds)
+            self._flights.report(report)
+
+    def adapter_read(self, read: Read) -> None:
+        """Stops the saves of requests that run with other weights than they name. Call before `copied`."""
+        self._adapters.expire()
+        self._adapters.read(read)
+        for tracked in self._savers():
+            lora = tracked.request.lora_request
+            if lora and lora.lora_int_id == read.adapter_id and not self._adapter_holds(tracked):
+                self._discard(tracked)
+
+    def distrust(self) -> None:
+        """Saves nothing more of the requests under way, since some of their blocks may be wrong."""
+        for tracked in self._savers():
+            self._discard(tracked)
 
     def weights_changed(self) -> None:
         """Moves to a key space that nobody else has. Requests under way stop using the store."""
+        self.distrust()
         self._space = secrets.token_hex(16)
         for request_id in self._requests:
             self._cancel(request_id)
@@ -209,45 +232,95 @@ class Scheduler:
     def close(self) -> None:
         self._link.close()
 
+    def _awaits_adapter(self, request: Request) -> bool:
+        """The ranks may have read the request's adapter since their last report, and the next will say."""
+        lora = request.lora_request
+        if not lora or request.request_id in self._requests or self._adapters.confirmed(lora):
+            return False
+        return self._reported <= self._awaited.setdefault(request.request_id, self._planned)
+
+    def _adapter_holds(self, tracked: _Tracked) -> bool:
+        lora = tracked.request.lora_request
+        return not lora or (self._adapters.vouch(lora) and self._adapters.identify(lora) == tracked.adapter)
+
     def _track(self, request: Request) -> _Tracked | None:
         if request.request_id in self._requests:
             return self._requests[request.request_id]
-        tracked = None
+        tracked, lora, size = None, request.lora_request, self._hello.block_bytes
+        adapter = self._adapters.identify(lora) if lora else b""
         # Tokens do not describe a prompt of embeddings, and a streamed input rewrites its tokens.
-        if request.prompt_embeds is None and not request.resumable:
-            lora = request.lora_request
-            adapter = self._adapters.identify(lora) if lora else b""
-            chain = Chain(
-                digest(self._space, adapter.hex()),
-                self._hello.block_tokens,
-                request.all_token_ids,
-                lora.lora_name if lora else "",
-                request.cache_salt or "",
-                [
-                    Media(f.identifier, f.mm_position.offset, f.mm_position.length)
-                    for f in request.mm_features
-                ],
-            )
-            tracked = _Tracked(request, chain, adapter, Save(chain, self._hello.block_bytes))
+        if (
+            (not lora or self._adapters.vouch(lora))
+            and request.prompt_embeds is None
+            and not request.resumable
+        ):
+            chain = self._chain(self._space, adapter, request)
+            save = HybridSave(chain, size, self._hybrid) if self._hybrid else Save(chain, size)
+            tracked = _Tracked(request, chain, adapter, save)
         self._requests[request.request_id] = tracked
         return tracked
 
+    def _chain(self, space: str, adapter: bytes, request: Request) -> Chain:
+        return Chain(
+            digest(space, adapter.hex()),
+            self._hello.block_tokens,
+            request.all_token_ids,
+            request.lora_request.lora_name if request.lora_request else "",
+            request.cache_salt or "",
+            [Media(f.identifier, f.mm_position.offset, f.mm_position.length) for f in request.mm_features],
+        )
+
     def _search(self, session: Session, tracked: _Tracked) -> None:
+        request, chain = tracked.request, tracked.chain
         tracked.searched_from = first = tracked.on_device
         # The engine always computes the last token.
-        end = min((tracked.request.num_tokens - 1) // self._hello.block_tokens, MAX_BLOCKS)
-        if first < end:
-            self._searches[tracked.request.request_id] = Search(session, self.cost, tracked.chain, first, end)
+        end = min((request.num_tokens - 1) // self._hello.block_tokens, MAX_BLOCKS)
+        if first < end - self._dropped:
+            also = session.also and self._space == self._hello.namespace
+            unshared = self._chain(self._hello.also_namespace, tracked.adapter, request) if also else None
+            search = Search(session, self.cost, chain, first, end, self._dropped, unshared)
+            self._searches[request.request_id] = search
         elif end:  # Nothing to load, but the store's eviction learns from every use.
-            session.abandon(session.lookup(tracked.chain.keys(end)))
+            session.abandon(session.lookup(chain.keys(end)))
 
     def _cancel(self, request_id: str) -> None:
         if search := self._searches.pop(request_id, None):
             search.cancel()
 
+    def _follow(self, tracked: _Tracked, tables: Callable[[], _Tables], scheduled_tokens: int) -> None:
+        request, save, size = tracked.request, tracked.save, self._hello.block_tokens
+        if not tracked.saving:
+            return
+        # Tokens of a step in flight may be drafts that the model rejects.
+        settled = min(request.num_computed_tokens - request.num_in_flight_tokens, request.num_tokens) // size
+        if settled > save.noted and not self._adapter_holds(tracked):
+            self._discard(tracked)
+            return
+        scheduled = (request.num_computed_tokens + scheduled_tokens) // size if scheduled_tokens else 0
+        save.follow(tables, settled, scheduled)
+        if not (scheduled_tokens or request.num_in_flight_tokens):
+            save.stop_following()
+        if save.following:
+            self._following[tracked] = bool(scheduled_tokens)
+        if save.wanted and len(self._saves) < MAX_WAITING_SAVES:
+            self._saves[save] = tracked
+        elif save not in self._saves:
+            save.rest()
+
+    def _savers(self) -> list[_Tracked]:
+        return [*filter(None, self._requests.values()), *self._saves.values()]
+
+    def _discard(self, tracked: _Tracked) -> None:
+        tracked.saving = False
+        tracked.save.discard()
+
     def _start_save(self, session: Session, save: Save, copy: Copy) -> None:
         self._plan.saves.append(copy)
-        self._launch(copy, lambda ok, _: save.finish(session, copy.lease, ok))
+        self._flights.launch(copy, lambda ok, _: save.finish(session, copy.lease, ok))
 
-    def _launch(self, copy: Copy, finish: Callable[[bool, float], None]) -> None:
-        self._flights[copy.session, copy.lease] = _Flight(self._ranks, finish)
+
+def _may_load(request: Request) -> bool:
+    # Another connector is bringing the whole prompt, and vLLM would take a shorter offer in its place.
+    remote = (getattr(request, "kv_transfer_params", None) or {}).get("do_remote_prefill")
+    skips = "skip_reading_external_kv", "skip_reading_prefix_cache"  # From vLLM 0.34, and before.
+    return not (remote or any(getattr(request, name, False) for name in skips))

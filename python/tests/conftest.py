@@ -9,8 +9,12 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import pytest
+from engine import Engine, Start
+
+from stoker_vllm import link, loads
 
 STOKER = Path(__file__).parents[2] / "bin" / "stoker"
 
@@ -45,9 +49,12 @@ class Store:
             self.send(number)
             self._process.wait()
 
-    def blocks(self, state: str, tier: str = "host") -> int:
+    def pool(self, tier: str = "host") -> dict[str, int]:
         with urllib.request.urlopen(f"http://{self._admin}/pools/{tier}") as reply:
-            return json.load(reply)[f"{state}_blocks"]
+            return json.load(reply)
+
+    def blocks(self, state: str, tier: str = "host") -> int:
+        return self.pool(tier)[f"{state}_blocks"]
 
     def _ready(self) -> bool:
         assert self._process and self._process.poll() is None, "the store ended"
@@ -64,3 +71,21 @@ def store() -> Iterator[Store]:
         daemon = Store(Path(folder))
         yield daemon
         daemon.stop()
+
+
+@pytest.fixture
+def start(store: Store, monkeypatch: pytest.MonkeyPatch) -> Iterator[Start]:
+    """Starts engines that wait for the store however busy the machine is."""
+    monkeypatch.setattr(link, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(link, "STALLED_SECONDS", 60)
+    monkeypatch.setattr(loads, "LOOKUP_SECONDS", (60, 60))
+    monkeypatch.setattr(loads, "LOAD_SECONDS", (60, 60))
+    engines: list[Engine] = []
+
+    def start(**options: Any) -> Engine:
+        engines.append(Engine(store.path, **options))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()

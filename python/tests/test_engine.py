@@ -3,57 +3,18 @@
 import os
 import random
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import pytest
 from conftest import Store, eventually
-from engine import SIZE, Engine, Lora, Request, image
+from engine import SIZE, Gate, Lora, Request, Start, image, prompt
 
 from stoker_vllm import link, loads, saves
 
 SEEDS = int(os.environ.get("STOKER_TEST_SEEDS", "3"))
-Start = Callable[..., Engine]
-
-
-def prompt(blocks: int = 8, start: int = 0, **fields: Any) -> Request:
-    return Request(list(range(start, start + blocks * SIZE + 1)), **fields)
-
-
-@pytest.fixture
-def start(store: Store, monkeypatch: pytest.MonkeyPatch) -> Iterator[Start]:
-    """Starts engines that wait for the store however busy the machine is."""
-    monkeypatch.setattr(link, "RETRY_SECONDS", 0.01)
-    monkeypatch.setattr(link, "STALLED_SECONDS", 60)
-    monkeypatch.setattr(loads, "LOOKUP_SECONDS", (60, 60))
-    monkeypatch.setattr(loads, "LOAD_SECONDS", (60, 60))
-    engines: list[Engine] = []
-
-    def start(**options: Any) -> Engine:
-        engines.append(Engine(store.path, **options))
-        return engines[-1]
-
-    yield start
-    for engine in engines:
-        engine.close()
-
-
-class Gate:
-    """Holds one rank's loads or saves until it is opened."""
-
-    def __init__(self, engine: Engine, rank: int, method: str) -> None:
-        self.reached, self.open = threading.Event(), threading.Event()
-        copy = getattr(engine.pages[rank], method)
-
-        def held(*arguments: object) -> None:
-            self.reached.set()
-            self.open.wait(60)
-            copy(*arguments)
-
-        setattr(engine.pages[rank], method, held)
 
 
 def fail(blocks: Sequence[int], *rest: object) -> None:
@@ -227,6 +188,76 @@ def test_an_adapter_whose_parent_folder_is_swapped_poisons_nobody(
     assert start().run(prompt(lora_request=Lora("X", str(live / "x")))) == 0
 
 
+def test_an_adapter_reloaded_in_place_stops_the_saves_of_its_requests(
+    store: Store, start: Start, tmp_path: Path
+) -> None:
+    paths = write_adapter(tmp_path / "old", "1"), write_adapter(tmp_path / "new", "2")
+    store.start()
+    engine = start()
+    engine.checking = False  # The running request mixes two sets of weights, as it does in vLLM.
+    engine.read_adapter(Lora("X", paths[0]))
+    engine.waiting.append(running := prompt(30, lora_request=Lora("X", paths[0])))
+    engine.until(lambda: store.blocks("inactive"))
+    before = running.num_computed_tokens // SIZE
+    engine.waiting.append(prompt(start=500, lora_request=Lora("X", paths[0])))
+    engine.read_adapter(Lora("X", paths[1], load_inplace=True))  # No request names the new files.
+    engine.drain()
+    other = start()
+    assert 0 < other.run(prompt(30, lora_request=Lora("X", paths[0]))) <= before
+    assert other.run(prompt(start=500, lora_request=Lora("X", paths[0]))) == 0
+
+
+def test_an_adapter_whose_folder_is_swapped_before_its_first_request_poisons_nobody(
+    store: Store, start: Start, tmp_path: Path
+) -> None:
+    live, staged = tmp_path / "live", tmp_path / "staged"
+    for folder in live, staged:
+        folder.mkdir()
+        write_adapter(folder / "x", folder.name)
+    store.start()
+    engine = start()
+    engine.read_adapter(held := Lora("X", str(live / "x")))
+    live.rename(tmp_path / "retired")
+    staged.rename(live)
+    engine.run(prompt(lora_request=held))
+    assert start().run(prompt(lora_request=Lora("X", str(live / "x")))) == 0
+
+
+def test_a_drafters_last_block_is_not_loaded(store: Store, start: Start) -> None:
+    store.start()
+    engine = start(lookahead_tokens=1)
+    assert [engine.run(prompt()) for _ in range(2)] == [0, 7]
+    assert engine.run(prompt(12)) == 7, "the last that was found, not the prompt's last"
+    assert start(lookahead_tokens=SIZE + 1).run(prompt(12)) == 10
+    eventually(lambda: store.blocks("active") == 0)
+
+
+def test_a_prompt_that_another_connector_brings_is_saved_but_not_loaded(store: Store, start: Start) -> None:
+    store.start()
+    engine = start()
+    assert [engine.run(prompt(kv_transfer_params={"do_remote_prefill": True})) for _ in range(2)] == [0, 0]
+    assert engine.run(prompt(kv_transfer_params={"do_remote_decode": True})) == 8
+
+
+def test_memory_is_pinned_before_any_request_and_no_request_waits_it_out(
+    store: Store, start: Start, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    store.start()
+    start(ranks=2).run(prompt())
+    engine = start(ranks=2)
+    gate = Gate(engine, 1, "attach")
+    engine.until(lambda: gate.reached.is_set() or not engine.scheduler.busy)
+    assert engine.scheduler.busy, "an idle engine steps until its ranks have joined"
+    with monkeypatch.context() as patch:
+        patch.setattr(loads, "LOOKUP_SECONDS", (0, 0))
+        engine.waiting.append(request := prompt())
+        engine.until(lambda: request.ended)
+    assert request.loaded == 0 and not gate.passed
+    gate.open.set()
+    engine.drain()
+    assert engine.run(prompt()) == 8
+
+
 def test_updated_weights_share_nothing(store: Store, start: Start) -> None:
     store.start()
     engine = start()
@@ -353,22 +384,24 @@ def test_blocks_come_back_from_disk_unless_damaged(store: Store, start: Start) -
     assert engine.counts["disk"] == 5
 
 
+@pytest.mark.parametrize("window", [0, 2])
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_every_hit_is_right_under_preemption_aborts_and_restarts(
-    store: Store, start: Start, seed: int
+    store: Store, start: Start, seed: int, window: int
 ) -> None:
     rng = random.Random(seed)
     options: dict[str, Any] = {"host": rng.choice(["1MiB", "4MiB"]), "disk": rng.random() < 0.5}
     store.start(**options)
-    ranks = rng.choice([1, 2])
-    engines = [start(blocks=24, ranks=ranks) for _ in range(2)]
+    ranks, replicas = rng.choice([(1, 1), (2, 1), (2, 2)])
+    blocks, longest = (36, 48) if window else (24, 24)
+    engines = [start(blocks=blocks, ranks=ranks, window=window, replicas=replicas) for _ in range(2)]
     for turn in range(1200):
         engine = rng.choice(engines)
         live = engine.waiting + engine.running + [r for r, _ in engine.loading.values() if not r.ended]
         if len(live) < 6:
             salt = rng.choice([None, "a"])
             request = prompt(
-                rng.randint(1, 9), rng.randrange(6), to_generate=rng.randrange(24), cache_salt=salt
+                rng.randint(1, 9), rng.randrange(6), to_generate=rng.randrange(longest), cache_salt=salt
             )
             engine.waiting.append(request)
         elif rng.random() < 0.05:
@@ -380,5 +413,5 @@ def test_every_hit_is_right_under_preemption_aborts_and_restarts(
     for engine in engines:
         engine.drain()
         assert engine.counts["loads"] and engine.counts["preempted"], engine.counts
-        assert len(engine.free) == 24
+        assert len(engine.free) == blocks
     eventually(lambda: store.blocks("active") == 0)

@@ -1,68 +1,41 @@
-"""What needs torch and vLLM but no engine. `make e2e` runs it; on a machine with a GPU it tests CUDA too."""
+"""What needs vLLM but no engine. `make e2e` runs it with each release."""
 
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import pytest
 
 pytest.importorskip("vllm")
 
 import torch
-from vllm.v1.kv_cache_interface import FullAttentionSpec, SlidingWindowSpec
+from vllm.v1 import kv_cache_interface as interface
+from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from stoker_vllm import layout
-from stoker_vllm.cuda import CudaPages, Staging
-from stoker_vllm.pages import HostPages
+from stoker_vllm import connector, groups, layout
+from stoker_vllm.messages import Copy, Plan
 
-BLOCKS, OFFSETS = [4, 0, 3, 1, 5], [4096, 0, 300, 9000, 600]
 SHAPE = {"block_size": 16, "num_kv_heads": 2, "head_size": 8, "dtype": torch.float16}
 
 
-def random_runs() -> list[torch.Tensor]:
-    noise = torch.Generator().manual_seed(1)
-    by_layer = torch.randint(256, (3, 6, 64), dtype=torch.uint8, generator=noise).transpose(0, 1)
-    return [by_layer, torch.randint(256, (6, 2, 32), dtype=torch.uint8, generator=noise)]
+def group(kind: str, **params: Any) -> Any:
+    """Makes a group of one layer from this release's own classes."""
+    if hasattr(interface, "KVCacheGroupSpec"):
+        return interface.KVCacheGroupSpec(["layer"], getattr(interface, f"{kind}Spec")(**SHAPE, **params))
+    manager = getattr(managers, f"{kind}Manager")
+    policy = interface.ManagerConfig(manager, manager.Params(**params))
+    return interface.KVCacheGroup({"layer": interface.AttentionSpec(**SHAPE)}, policy, 16)
 
 
-def saved_by_host(runs: list[torch.Tensor]) -> np.ndarray:
-    pages, memory = HostPages([run.numpy() for run in runs]), np.zeros(16384, np.uint8)
-    pages.attach(memory)
-    pages.save(BLOCKS, OFFSETS, None)
-    return memory
-
-
-def check_loaded(runs: list[torch.Tensor]) -> None:
-    for got, want in zip(runs, random_runs(), strict=True):
-        want[2] = 0
-        assert torch.equal(got.cpu(), want)
-
-
-@pytest.mark.parametrize("staging_bytes", [1, 512, 1 << 20])
-def test_staging_moves_the_same_bytes_as_the_host_path(staging_bytes: int) -> None:
-    runs, memory = random_runs(), torch.zeros(16384, dtype=torch.uint8)
-    staging = Staging(runs, staging_bytes)
-    staging.save(memory, BLOCKS, OFFSETS)
-    assert np.array_equal(memory.numpy(), saved_by_host(runs))
-    for run in runs:
-        run.zero_()
-    staging.load(memory, BLOCKS, OFFSETS)
-    check_loaded(runs)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_moves_the_same_bytes_as_the_host_path() -> None:
-    runs, memory = [run.cuda() for run in random_runs()], np.zeros(16384, np.uint8)
-    pages = CudaPages(runs)
-    pages.attach(memory)
-    pages.save(BLOCKS, OFFSETS, pages.mark())
-    assert np.array_equal(memory, saved_by_host(random_runs()))
-    for run in runs:
-        run.zero_()
-    torch.cuda.synchronize()
-    pages.load(BLOCKS, OFFSETS)
-    pages.detach()
-    check_loaded(runs)
+def config(**change: Any) -> SimpleNamespace:
+    good = {
+        "kv_role": "kv_both",
+        "kv_load_failure_policy": "recompute",
+        "enable_prefix_caching": True,
+        "decode_context_parallel_size": 1,
+        "prefill_context_parallel_size": 1,
+    }
+    flat = SimpleNamespace(**good | change)
+    return SimpleNamespace(kv_transfer_config=flat, parallel_config=flat, cache_config=flat)
 
 
 @pytest.mark.parametrize(
@@ -90,29 +63,72 @@ def second_layer(order: str) -> torch.Tensor:
     return cache.permute([order.index(axis) for axis in "LBHNC"])[1]
 
 
+def test_windows_are_told_from_full_attention() -> None:
+    kinds = [
+        group("FullAttention"),
+        group("SlidingWindow", sliding_window=64),
+        group("ChunkedLocalAttention", attention_chunk_size=64),
+    ]
+    found = groups.read(SimpleNamespace(kv_cache_groups=kinds))
+    assert found == [groups.Group({"layer": 1024}, 16, window) for window in (False, True, True)]
+
+
 @pytest.mark.parametrize(
-    ("change", "problem"),
+    ("change", "kinds", "problem"),
     [
-        ({"kv_role": "kv_producer"}, "kv_both"),
-        ({"kv_load_failure_policy": "fail"}, "recompute"),
-        ({"enable_prefix_caching": False}, "--enable-prefix-caching"),
-        ({"decode_context_parallel_size": 2}, "context parallelism"),
-        ({"specs": []}, "0 KV cache groups"),
-        ({"specs": [FullAttentionSpec(**SHAPE)] * 2}, "2 KV cache groups"),
-        ({"specs": [SlidingWindowSpec(**SHAPE, sliding_window=64)]}, "SlidingWindowSpec"),
+        ({"kv_role": "kv_producer"}, ["FullAttention"], "kv_both"),
+        ({"enable_prefix_caching": False}, ["FullAttention"], "--enable-prefix-caching"),
+        ({"decode_context_parallel_size": 2}, ["FullAttention"], "context parallelism"),
+        ({}, [], "no KV cache"),
+        ({}, ["FullAttention", "CrossAttention"], "a cache of the kind CrossAttention"),
     ],
 )
-def test_what_cannot_be_kept_is_refused_at_start(change: dict[str, Any], problem: str) -> None:
-    good = {
-        "kv_role": "kv_both",
-        "kv_load_failure_policy": "recompute",
-        "enable_prefix_caching": True,
-        "decode_context_parallel_size": 1,
-        "prefill_context_parallel_size": 1,
-        "specs": [FullAttentionSpec(**SHAPE)],
-    }
-    flat = SimpleNamespace(**good | change)
-    groups = [SimpleNamespace(layer_names=["layer"], kv_cache_spec=spec) for spec in flat.specs]
-    config = SimpleNamespace(kv_transfer_config=flat, parallel_config=flat, cache_config=flat)
+def test_what_cannot_be_kept_is_refused_at_start(
+    change: dict[str, Any], kinds: list[str], problem: str
+) -> None:
     with pytest.raises(ValueError, match=problem):
-        layout.check(config, SimpleNamespace(kv_cache_groups=groups))
+        layout.check(config(**change), SimpleNamespace(kv_cache_groups=list(map(group, kinds))))
+
+
+def test_deepseek_v4_is_refused_by_name() -> None:
+    latent, spec = group("FullAttention"), interface.MLAAttentionSpec(**SHAPE, model_version="deepseek_v4")
+    if hasattr(latent, "kv_cache_spec"):
+        latent.kv_cache_spec = spec
+    else:
+        latent.kv_cache_specs = {"layer": spec}
+    with pytest.raises(ValueError, match="DeepSeek V4"):
+        groups.read(SimpleNamespace(kv_cache_groups=[latent]))
+
+
+def test_the_failure_policy_that_counts_is_the_whole_engines(monkeypatch: pytest.MonkeyPatch) -> None:
+    failing = config(kv_load_failure_policy="fail")
+    monkeypatch.setattr(layout, "get_current_vllm_config_or_none", config)
+    layout.check_policy(failing)
+    monkeypatch.setattr(layout, "get_current_vllm_config_or_none", lambda: failing)
+    with pytest.raises(ValueError, match="recompute. at the top level"):
+        layout.check_policy(config())
+
+
+def test_a_drafters_lookahead_is_read_as_this_release_gives_it() -> None:
+    from vllm.config import SpeculativeConfig, VllmConfig
+
+    if "num_hash_lookahead_tokens" in VllmConfig.__dataclass_fields__:
+        drafting = SimpleNamespace(speculative_config=object(), num_hash_lookahead_tokens=1)
+    else:
+        assert hasattr(SpeculativeConfig, "use_eagle_block_drop")
+        drafting = SimpleNamespace(speculative_config=SimpleNamespace(use_eagle_block_drop=lambda: True))
+    assert layout.lookahead_tokens(drafting) == 1
+    assert layout.lookahead_tokens(SimpleNamespace(speculative_config=None)) == 0
+
+
+def test_a_copy_waits_only_for_what_was_launched_before_its_step() -> None:
+    launched, submitted = ["earlier"], []
+    worker: Any = object.__new__(connector.StokerConnector)
+    worker._pages = SimpleNamespace(mark=lambda: launched[-1])
+    worker._rank = SimpleNamespace(submit=lambda plan, mark: submitted.append(mark))
+    step = connector._Step(1, Plan(saves=[Copy("session", 1, [0], [0])]))
+    worker.handle_preemptions(step)
+    worker.bind_connector_metadata(step)
+    launched.append("this step")
+    worker.start_load_kv(None)
+    assert submitted == ["earlier"]
