@@ -6,7 +6,7 @@ ONLY ?= index tokenizer events router policy fleet eviction store misses $(if $(
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
-.PHONY: help build demo test test-deps lint e2e bench release check-install check-deploy clean
+.PHONY: help build demo test test-deps lint e2e gpu-check bench release check-install check-deploy clean
 
 build: ## Write the static binary bin/stoker.
 	CGO_ENABLED=0 go build -ldflags '-X main.version=$(VERSION)' -o bin/stoker ./cmd/stoker
@@ -33,6 +33,10 @@ e2e: build test-deps ## Install real vLLM and llama.cpp, and test against them.
 	scripts/e2e-deps.sh
 	STOKER_TEST_STRICT=1 go test -tags e2e -count 1 -timeout 60m -v ./e2e
 	STOKER_TEST_STRICT=1 go test -tags e2e -count 1 -timeout 60m -run Engine ./internal/prompt
+
+# It builds nothing, so that it runs on a machine without Go or a network.
+gpu-check: ## Check and time the connector's CUDA path with bin/stoker. PYTHON must have PyTorch.
+	$(or $(PYTHON),python3) python/gpu_check.py $(if $(DEVICE),--device $(DEVICE))
 
 bench: build test-deps ## Install the peers and measure beside them. ONLY=index runs one part.
 	set -e; for part in $(ONLY); do \
