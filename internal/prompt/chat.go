@@ -18,6 +18,7 @@ type chat struct {
 	generate, resume bool
 	thinkingOff      bool // an Anthropic request disables thinking
 	hasMedia         bool
+	oddArguments     bool // those of some call were no JSON object
 	toolChoice       toolChoice
 	reply            *jinja.Text // the start of a reply that SGLang appends to the prompt, or nil
 	keepsBilling     bool        // set before reading, for an encoder that is shown billing headers
@@ -202,6 +203,7 @@ func (w *workspace) arguments(v jsonscan.Value) *jinja.Dict {
 	if d, ok := w.FromJSON(v).(*jinja.Dict); ok {
 		return d
 	}
+	w.oddArguments = true
 	return w.Dict(0)
 }
 

@@ -72,9 +72,12 @@ func (w *workspace) specials(r *Request) (before, after []uint32) {
 func (c *Codec) render(w *workspace, r *Request) error {
 	w.tokenizer = c.tokenizer
 	if !r.isChat() {
+		if c.encoder != nil && r.body.Get("suffix").Present() { // Some encoders fill in the middle.
+			return errUnknownField
+		}
 		return w.readText(r)
 	}
-	w.rules, w.defaults, w.SignedZero = c.rules, c.defaults, c.rules.Server == VLLMRust
+	w.rules, w.defaults, w.RustNumbers = c.rules, c.defaults, c.rules.Server == VLLMRust
 	render := c.model.render
 	if c.encoder != nil {
 		render = c.encoder.render

@@ -8,20 +8,27 @@ import (
 )
 
 func TestTemplatesEqualEngines(t *testing.T) {
-	compareWithEngine(t, deployment{name: "qwen3", oracle: oldVLLM, folder: testModel{"smollm2", "qwen3"}.folder(t)})
+	t.Parallel()
+	for _, o := range []oracle{oldVLLM, newVLLM} {
+		compareWithEngine(t, deployment{name: "qwen3", oracle: o, folder: testModel{"smollm2", "qwen3"}.folder(t)})
+	}
+	compareWithEngine(t, deployment{name: "qwen3", oracle: rust, folder: testModel{"qwen3", ""}.folder(t)})
+	compareWithEngine(t, deployment{name: "qwen3.5", oracle: rust, folder: testModel{"qwen3", "qwen3_5_think"}.folder(t)})
 	compareWithEngine(t, deployment{name: "qwen3", oracle: sglang, folder: testModel{"qwen3", ""}.folder(t), rules: Rules{ReasoningParser: "qwen3"}})
 }
 
-// fuzzReaders gives requests to a model under each engine's rules. A cache must change
-// nothing, and also makes a further check.
-func fuzzReaders(f *testing.F, model *Codec, seeds []sample, also func(*testing.T, *Codec, *Request)) {
+// fuzzReaders gives requests to models under each engine's rules. A cache must change
+// nothing, and also, unless nil, makes a further check.
+func fuzzReaders(f *testing.F, models []*Codec, seeds []sample, also func(*testing.T, *Codec, *Request)) {
 	for _, s := range seeds {
 		f.Add(uint8(s.api), s.body)
 	}
 	var codecs []*Codec
 	for _, o := range []oracle{oldVLLM, newVLLM, rust, sglang} {
 		o.rules.ReasoningParser = "qwen3"
-		codecs = append(codecs, model.Under(o.rules))
+		for _, model := range models {
+			codecs = append(codecs, model.Under(o.rules))
+		}
 	}
 	cache, layout := NewCache(1<<20), kv.Hasher{BlockSize: 4}
 	f.Fuzz(func(t *testing.T, api uint8, body string) {
@@ -36,7 +43,9 @@ func fuzzReaders(f *testing.F, model *Codec, seeds []sample, also func(*testing.
 					t.Fatalf("%+v: got %+v, want %+v", codec.rules, got, want)
 				}
 			}
-			also(t, codec, r)
+			if also != nil {
+				also(t, codec, r)
+			}
 		}
 	})
 }

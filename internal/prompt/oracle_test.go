@@ -125,7 +125,7 @@ func (d deployment) compare(t *testing.T, codec *Codec, want record) {
 			agreed++
 			continue
 		}
-		if wrong++; wrong > mostShown {
+		if wrong++; wrong > mostShown && !testing.Verbose() {
 			continue
 		}
 		detail := "run with -tags e2e to see the engine's tokens"

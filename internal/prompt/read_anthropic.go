@@ -2,6 +2,7 @@ package prompt
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/stoker-llm/stoker/internal/prompt/jinja"
 	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
@@ -24,6 +25,15 @@ func (w *workspace) readAnthropic(body jsonscan.Value) error {
 	}
 	for v := range messages.Elements() {
 		switch role, content := w.role(v.Get("role")), v.Get("content"); {
+		case role == roleSystem && w.rules.Server == VLLMRust:
+			parts, err := w.readContent(content)
+			if err != nil {
+				return err
+			}
+			parts = slices.DeleteFunc(parts, func(p part) bool { return isBlank(p.text) || p.text.HasPrefix(billingHeader) })
+			if len(parts) > 0 {
+				w.messages = append(w.messages, message{role: roleSystem, parts: parts, inline: true})
+			}
 		case role == roleSystem:
 			if text := w.systemText(content); text.Size() > 0 {
 				w.addMessage(roleSystem, text).inline = true
@@ -42,7 +52,9 @@ func (w *workspace) readAnthropic(body jsonscan.Value) error {
 			w.addTool(w.JSONText(tool.Get("name")), tool, w.inputSchema(tool))
 		}
 	}
-	w.generate = true
+	last := len(w.messages) - 1
+	w.resume = w.rules.Server == VLLMRust && last >= 0 && w.messages[last].role == roleAssistant
+	w.generate = !w.resume
 	effort := body.Get("output_config").Get("effort")
 	w.thinkingOff = body.Get("thinking").Get("type").Text() == "disabled"
 	if w.thinkingOff {
@@ -90,7 +102,7 @@ func (w *workspace) readBlocks(role *jinja.Text, blocks jsonscan.Value) error {
 	for block := range blocks.Elements() {
 		switch kind := block.Get("type").Text(); {
 		case kind == "text":
-			if text := w.JSONText(block.Get("text")); text.Size() > 0 {
+			if text := w.JSONText(block.Get("text")); text.Size() > 0 || role == roleAssistant && w.rules.Server == VLLMRust {
 				m.parts = w.addPart(m.parts, textPart, text)
 			}
 		case kind == "image":
@@ -126,7 +138,14 @@ func (w *workspace) readToolResult(block jsonscan.Value) {
 			references = append(references, part{referencePart, w.Text(cmp.Or(item.Get("tool_name").Text(), item.Get("name").Text()))})
 		}
 	}
-	w.addMessage(roleTool, cmp.Or(text, noText)).callID = id
+	if references != nil && !w.rules.before(0, 36) { // They lead the result's text, in its own message.
+		if !isBlank(text) {
+			references = append(references, part{textPart, text})
+		}
+		w.messages, references = append(w.messages, message{role: roleTool, parts: references, callID: id}), nil
+	} else {
+		w.addMessage(roleTool, cmp.Or(text, noText)).callID = id
+	}
 	if images != nil {
 		w.messages = append(w.messages, message{role: roleUser, parts: images})
 	}

@@ -56,6 +56,11 @@ func (w *workspace) readItem(item jsonscan.Value) error {
 		m := w.assistantTurn(func(m *message) bool { return m.reasoning == nil })
 		m.reasoning = w.JSONText(content.First().Get("text"))
 	default:
+		if w.rules.Server == VLLMRust && item.Get("role").Text() == "assistant" {
+			parts, err := w.readContent(content)
+			w.assistantTurn(func(m *message) bool { return m.parts == nil }).parts = parts
+			return err
+		}
 		if content.Kind() == jsonscan.Array {
 			content = content.First().Get("text") // Of an assistant's parts vLLM keeps the first.
 		}
@@ -95,9 +100,30 @@ func (w *workspace) customArguments(call jsonscan.Value) *jinja.Dict {
 	return arguments
 }
 
-// customToolSchema is the parameters that engines give a tool that takes free text.
-var customToolSchema, _ = jsonscan.Parse(`{"type":"object","properties":{"input":{"type":"string",
-	"description":"The freeform text payload for this tool."}},"required":["input"],"additionalProperties":false}`)
+// These are the parameters that engines give a tool that takes free text. The second is vLLM's from 0.36.
+var customToolSchema, newCustomToolSchema = payloadSchema("The freeform text payload for this tool."), payloadSchema("The text payload for this tool.")
+
+func payloadSchema(description string) jsonscan.Value {
+	schema, _ := jsonscan.Parse(`{"type":"object","properties":{"input":{"type":"string","description":"` + description + `"}},
+		"required":["input"],"additionalProperties":false}`)
+	return schema
+}
+
+func (w *workspace) addCustomTool(tool jsonscan.Value) {
+	name, format := w.JSONText(tool.Get("name")), tool.Get("format")
+	if w.rules.before(0, 36) {
+		w.addTool(name, tool, w.FromJSON(customToolSchema))
+		return
+	}
+	function := entryOf(w.addTool(name, tool, w.FromJSON(newCustomToolSchema)), "function").(*jinja.Dict)
+	if format.Get("type").Text() == "grammar" {
+		rule := w.Text("The `input` argument must match this " + format.Get("syntax").Text() + " grammar:\n" + format.Get("definition").Text())
+		if given := w.JSONText(tool.Get("description")); given.Size() > 0 {
+			rule = w.join(given, blankLine, rule)
+		}
+		function.Set("description", rule)
+	}
+}
 
 // readResponsesTool skips hosted tools, which the model is not shown.
 func (w *workspace) readResponsesTool(tool jsonscan.Value) {
@@ -106,7 +132,7 @@ func (w *workspace) readResponsesTool(tool jsonscan.Value) {
 	case "function":
 		w.addTool(w.JSONText(name), tool, w.FromJSON(tool.Get("parameters")))
 	case "custom":
-		w.addTool(w.JSONText(name), tool, w.FromJSON(customToolSchema))
+		w.addCustomTool(tool)
 	case "namespace":
 		for inner := range tool.Get("tools").Elements() {
 			if inner.Get("type").Text() == "function" {

@@ -104,10 +104,14 @@ func (t *chatTemplate) render(w *workspace) error {
 		return t.renderForSGLang(w)
 	}
 	messages := w.messages
-	if t.systemFirst && slices.ContainsFunc(messages, func(m message) bool { return m.inline }) {
+	lowers := func(m message) bool { return m.inline && t.systemFirst || m.role == roleDeveloper && !t.knowsDeveloper }
+	switch at := slices.IndexFunc(messages, lowers); {
+	case at < 0:
+	case w.rules.Server == VLLMRust:
+		messages = w.lowerInPlace(messages, lowers, t.showsLateSystem)
+	case messages[at].inline:
 		messages = w.gatherSystem(messages, noText)
-	}
-	if !t.knowsDeveloper && slices.ContainsFunc(messages, func(m message) bool { return m.role == roleDeveloper }) {
+	default:
 		messages = w.developerAsSystem(messages)
 	}
 	if w.resume {
@@ -155,7 +159,7 @@ func (w *workspace) messageDict(m *message, wantsParts bool) *jinja.Dict {
 	case !wantsParts:
 		d.Set("content", w.flatten(m.parts, false))
 	case m.role == roleTool && !slices.ContainsFunc(m.parts, func(p part) bool { return !p.isText() }):
-		d.Set("content", w.flatten(m.parts, true))
+		d.Set("content", w.flatten(m.parts, w.rules.Server != VLLMRust))
 	default:
 		d.Set("content", w.partList(m.parts))
 	}
@@ -238,6 +242,49 @@ func (w *workspace) developerAsSystem(messages []message) []message {
 		return w.gatherSystem(messages, blankLine)
 	}
 	return messages
+}
+
+// lowerInPlace follows the Rust front end, which never moves the instructions that a template cannot take. Those in
+// the opening join the system prompt. Later ones are the system's if asSystem is set, and else join a user's turn.
+func (w *workspace) lowerInPlace(messages []message, lowers func(message) bool, asSystem bool) []message {
+	lowered := make([]message, 0, len(messages))
+	opening := 0
+	for opening < len(messages) && instructs(messages[opening].role) {
+		opening++
+	}
+	merges := slices.ContainsFunc(messages[:opening], lowers)
+	for i, m := range messages {
+		joins := false
+		switch {
+		case i < opening:
+			m.role, joins = roleSystem, merges && i > 0
+		case lowers(m) && asSystem:
+			m.role = roleSystem
+		case lowers(m):
+			next := i + slices.IndexFunc(messages[i:], func(m message) bool { return !lowers(m) })
+			leadsUser := next > i && messages[next].role == roleUser
+			m.role, joins = roleUser, lowers(messages[i-1]) || messages[i-1].role == roleUser && !leadsUser
+		case m.role == roleUser:
+			joins = !asSystem && i > opening && lowers(messages[i-1])
+		}
+		if !joins {
+			lowered = append(lowered, m)
+			continue
+		}
+		last := &lowered[len(lowered)-1]
+		last.parts = w.paragraphsOf(last.parts, m.parts)
+	}
+	return lowered
+}
+
+// paragraphsOf joins two contents, with a blank line where two texts meet.
+func (w *workspace) paragraphsOf(first, second []part) []part {
+	parts, n := slices.Concat(first, second), len(first)
+	if n == 0 || n == len(parts) || !parts[n-1].isText() || !parts[n].isText() || isBlank(w.flatten(first, false)) || isBlank(w.flatten(second, false)) {
+		return parts
+	}
+	parts[n-1].text = w.join(parts[n-1].text, blankLine, parts[n].text)
+	return slices.Delete(parts, n, n+1)
 }
 
 // gatherSystem joins every system message into one at the start.

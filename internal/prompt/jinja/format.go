@@ -40,6 +40,10 @@ func (m *machine) appendRepr(dst []byte, v Value, depth int) []byte {
 	case int:
 		return strconv.AppendInt(dst, int64(v), 10)
 	case hugeInt:
+		if strings.Contains(string(v), "e-") { // Rust writes a float with an exponent only in JSON.
+			f, _ := strconv.ParseFloat(string(v), 64)
+			return strconv.AppendFloat(dst, f, 'f', -1, 64)
+		}
 		return append(dst, m.string(m.Text(string(v)))...)
 	case float64:
 		return append(dst, formatFloat(v)...)
@@ -188,7 +192,9 @@ func (e *jsonEncoder) value(v Value, depth int) {
 		e.write("null")
 	case bool:
 		e.write(strconv.FormatBool(v))
-	case int, hugeInt:
+	case hugeInt:
+		e.data = append(e.data, e.string(e.Text(string(v)))...)
+	case int:
 		e.data = e.appendRepr(e.data, v, depth)
 	case float64:
 		e.write(strings.Replace(strings.Replace(formatFloat(v), "inf", "Infinity", 1), "nan", "NaN", 1))

@@ -1,6 +1,7 @@
 package jinja
 
 import (
+	"math"
 	"strconv"
 	"strings"
 	"unsafe"
@@ -14,7 +15,7 @@ type Value = any
 
 type (
 	undefined struct{}
-	// A hugeInt is the digits of an integer past 64 bits. It can only be printed.
+	// A hugeInt is the digits of an integer past 64 bits, or of a tiny float of Rust's. It can only be printed.
 	hugeInt string
 	// A namespace is the one value that a template can change.
 	namespace struct{ Dict }
@@ -182,8 +183,8 @@ func (m *machine) iterate(v Value) (items []Value) {
 // An Arena makes values in bulk. The zero Arena is ready for use, by one
 // goroutine at a time.
 type Arena struct {
-	// SignedZero makes FromJSON read -0 as a float, as Rust does. Reset clears it.
-	SignedZero bool
+	// RustNumbers makes FromJSON give numbers that print as Rust's serde_json prints them. Reset clears it.
+	RustNumbers bool
 
 	texts   slab[Text]
 	lists   slab[List]
@@ -192,7 +193,11 @@ type Arena struct {
 	entries slab[Entry]
 	bytes   []byte // behind strings; only ever appended to
 	read    int    // values that FromJSON has made
+	sawHuge bool
 }
+
+// SawHugeInt reports whether FromJSON has made an integer of more than 63 bits since the last Reset.
+func (a *Arena) SawHugeInt() bool { return a.sawHuge }
 
 // maxJSONValues bounds what an Arena makes of JSON at about 100 MiB.
 const maxJSONValues = 1 << 20
@@ -204,7 +209,7 @@ func (a *Arena) Overflowed() bool { return a.read > maxJSONValues }
 // Reset ends the life of every value that a has made, and keeps a bounded part
 // of their memory for the next ones.
 func (a *Arena) Reset() {
-	a.SignedZero = false
+	a.RustNumbers, a.sawHuge = false, false
 	a.texts.reset()
 	a.lists.reset()
 	a.dicts.reset()
@@ -277,10 +282,12 @@ func (a *Arena) FromJSON(v jsonscan.Value) Value {
 	case jsonscan.Bool:
 		return v.True()
 	case jsonscan.Number:
-		if a.SignedZero && v.Raw() == "-0" {
-			return parseNumber("-0.0")
+		if a.RustNumbers {
+			return parseRustNumber(v.Raw())
 		}
-		return parseNumber(v.Raw())
+		n := parseNumber(v.Raw())
+		a.sawHuge = a.sawHuge || is[hugeInt](n)
+		return n
 	case jsonscan.String:
 		return a.JSONText(v)
 	case jsonscan.Array:
@@ -302,6 +309,23 @@ func (a *Arena) FromJSON(v jsonscan.Value) Value {
 		return d
 	}
 	return nil
+}
+
+// parseRustNumber takes -0, and an integer of more than 64 bits, for a float. A
+// tiny float keeps only its spelling: 0.00001 and 1e-7, for Python's 1e-05 and 1e-07.
+func parseRustNumber(digits string) Value {
+	_, signed := strconv.ParseInt(digits, 10, 64)
+	if _, unsigned := strconv.ParseUint(digits, 10, 64); digits != "-0" && (signed == nil || unsigned == nil) {
+		return parseNumber(digits)
+	}
+	f, _ := strconv.ParseFloat(digits, 64) // Rust refuses one that is out of range.
+	switch size := math.Abs(f); {
+	case size == 0 || size >= 1e-4:
+		return f
+	case size >= 1e-5:
+		return hugeInt(strconv.FormatFloat(f, 'f', -1, 64))
+	}
+	return hugeInt(strings.Replace(strconv.FormatFloat(f, 'e', -1, 64), "e-0", "e-", 1))
 }
 
 func parseNumber(digits string) Value {

@@ -12,11 +12,14 @@ import httpx
 
 
 async def render(folder: str, flags: list[str], requests: list[list[str]]) -> list[oracle.Answer]:
+    if "--tool-call-parser" not in flags:  # Without one it refuses tools, and it would guess from the folder's name.
+        flags = [*flags, "--tool-call-parser", "hermes", "--reasoning-parser", "none"]
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     program = str(importlib.metadata.distribution("vllm").locate_file("vllm/vllm-rs"))
     address = ["--host", "127.0.0.1", "--port", str(port)]
-    command = [program, "render", folder, *address, "--served-model-name", "m", "--max-model-len", "32768", *flags]
+    sizes = ["--max-model-len", "32768", "--language-model-only"]
+    command = [program, "render", folder, *address, "--served-model-name", "m", *sizes, *flags]
     answers: list[oracle.Answer] = []
     headers = {"content-type": "application/json"}
     async with httpx.AsyncClient(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=60) as client:
