@@ -18,6 +18,7 @@ type blockMasks struct {
 	space   uint64
 	newline uint64
 	quote   uint64
+	visible uint64 // letters, digits and punctuation
 }
 
 // split finds all the words in a block of ASCII at once, without a branch for
@@ -29,7 +30,11 @@ func (p llamaStyle) split(ends []int, text []byte, at int) []int {
 			starts = p.blockStarts(text[at:])
 		}
 		if starts == 0 {
-			ends = append(ends, p.end(text, at))
+			if p.deepSeek {
+				ends = appendDeepSeekEnds(ends, text, at)
+			} else {
+				ends = append(ends, p.end(text, at))
+			}
 			continue
 		}
 		n := len(ends)
@@ -65,7 +70,11 @@ func (p llamaStyle) blockStarts(text []byte) uint64 {
 	for more := (blank + indents) & m.newline; more != 0; more &= more - 1 {
 		indents &^= 1 << (bits.Len64(indents&(more^(more-1))) - 1)
 	}
-	starts |= free&^(free<<1) | indents | blank&^(white>>1)
+	leading, quotes, unknown := blank&^(white>>1), m.quote&signStarts, m.high
+	if p.deepSeek { // Blanks stay whole before a number, there are no contractions, and control characters are no signs.
+		leading, quotes, unknown = leading&^(m.digit>>1), 0, m.high|sign&^m.visible
+	}
+	starts |= free&^(free<<1) | indents | leading
 
 	if p.digits == 1 {
 		starts |= m.digit
@@ -75,11 +84,11 @@ func (p llamaStyle) blockStarts(text []byte) uint64 {
 			starts |= group
 		}
 	}
-	for quotes := m.quote & signStarts; quotes != 0; quotes &= quotes - 1 {
+	for ; quotes != 0; quotes &= quotes - 1 {
 		starts |= 1 << contractionEnd(text, bits.TrailingZeros64(quotes), true)
 	}
 
 	// How white space splits depends on what ends it, so stop at the last byte known to be something else.
-	known := ^white & (m.high&-m.high - 1)
+	known := ^white & (unknown&-unknown - 1)
 	return starts & (1<<bits.Len64(known) - 1) &^ 1
 }

@@ -129,6 +129,7 @@ func (p *pipeline) addNormalizers(steps []*step) (replaced bool, err error) {
 }
 
 func (p *pipeline) addByteLevel(steps []*step) error {
+	var patterns []string
 	for i, s := range steps {
 		var pattern string
 		switch {
@@ -158,7 +159,10 @@ func (p *pipeline) addByteLevel(steps []*step) error {
 				return err
 			}
 		}
-		p.splitters = append(p.splitters, split)
+		p.splitters, patterns = append(p.splitters, split), append(patterns, pattern)
+	}
+	if slices.Equal(patterns, deepSeekStages) {
+		p.splitters = []splitter{splitDeepSeek}
 	}
 	if len(p.splitters) == 0 {
 		p.splitters = []splitter{each(wholeEnd)}

@@ -147,8 +147,8 @@ func FuzzSplittersEqualTheirPatterns(f *testing.F) {
 		f.Add(text[:min(len(text), 500)])
 	}
 	rng := rand.New(rand.NewPCG(6, 7))
-	for range 100 { // Dense ASCII, for the block splitter.
-		const alphabet = "    \n\n\r\t\v''sSlLre111./\x00\x7f@[`{"
+	for n := range 100 { // Dense ASCII, for the block splitter.
+		alphabet := "    \n\n\r\t\v''sSlLre111./@[`{!~" + "\x00\x7f"[:n%2*2]
 		text := make([]byte, 300)
 		for i := range text {
 			if text[i] = alphabet[rng.IntN(len(alphabet))]; i > 0 && rng.IntN(3) == 0 {
@@ -174,13 +174,28 @@ func FuzzSplittersEqualTheirPatterns(f *testing.F) {
 			return r
 		}, input))
 		for pattern, split := range knownPatterns {
-			var got []int
-			for at := 0; at < len(text); at = got[len(got)-1] {
-				got = split(got, text, at)
-			}
-			if want := oracles[pattern](nil, text, 0); !slices.Equal(got, want) {
+			if got, want := splitAll(text, split), oracles[pattern](nil, text, 0); !slices.Equal(got, want) {
 				t.Fatalf("%q on %+q:\n got %v\nwant %v", pattern, text, got, want)
 			}
 		}
+		want := splitAll(text, knownPatterns[triplePattern], knownPatterns[cjkPattern], knownPatterns[deepSeekPattern])
+		if got := splitAll(text, splitDeepSeek); !slices.Equal(got, want) {
+			t.Fatalf("DeepSeek's one pass on %+q:\n got %v\nwant %v", text, got, want)
+		}
 	})
+}
+
+// splitAll returns the ends of the words. Each stage splits the pieces of the one before.
+func splitAll(text []byte, stages ...splitter) []int {
+	ends := []int{len(text)}
+	for _, split := range stages {
+		pieces, at := ends, 0
+		ends = nil
+		for _, end := range pieces {
+			for ; at < end; at = ends[len(ends)-1] {
+				ends = split(ends, text[:end], at)
+			}
+		}
+	}
+	return ends
 }

@@ -84,8 +84,9 @@ func gpt2End(text []byte, at int) int {
 
 // llamaStyle is the pattern of Llama 3 and Qwen.
 type llamaStyle struct {
-	letters class
-	digits  int // the most in one word
+	letters  class
+	digits   int  // the most in one word
+	deepSeek bool // it stands for DeepSeek's three patterns (see deepseek.go)
 }
 
 func (p llamaStyle) end(text []byte, at int) int {
@@ -197,20 +198,21 @@ func numberEnd(limit int) func(text []byte, at int) int {
 }
 
 func cjkEnd(text []byte, at int) int {
-	isCJK := func(i int) bool {
-		r := threeByteRune(text[i:])
-		return 0x4e00 <= r && r <= 0x9fa5 || 0x3040 <= r && r <= 0x30ff
-	}
-	if isCJK(at) {
-		for isCJK(at) {
+	if isCJK(text[at:]) {
+		for isCJK(text[at:]) {
 			at += 3
 		}
 		return at
 	}
-	for at < len(text) && (text[at] < 0xe3 || !isCJK(at)) {
+	for at < len(text) && (text[at] < 0xe3 || !isCJK(text[at:])) {
 		at++
 	}
 	return at
+}
+
+func isCJK(text []byte) bool {
+	r := threeByteRune(text)
+	return 0x4e00 <= r && r <= 0x9fa5 || 0x3040 <= r && r <= 0x30ff
 }
 
 // metaspaceEnd starts a word at each space.

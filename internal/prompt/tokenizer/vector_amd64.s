@@ -14,7 +14,9 @@ DATA consts<>+6(SB)/1, $(0x80-0x30) // 0 to 9
 DATA consts<>+7(SB)/1, $(0x80+10)
 DATA consts<>+8(SB)/1, $(0x80-0x09) // tab to carriage return
 DATA consts<>+9(SB)/1, $(0x80+5)
-GLOBL consts<>(SB), RODATA|NOPTR, $10
+DATA consts<>+10(SB)/1, $(0x80-0x21) // ! to ~
+DATA consts<>+11(SB)/1, $(0x80+94)
+GLOBL consts<>(SB), RODATA|NOPTR, $12
 
 // STORE writes the high bit of each byte of two vectors to a field of the masks.
 #define STORE(a, b, field) \
@@ -56,6 +58,7 @@ TEXT ·classify(SB), NOSPLIT, $0-16
 	STORE(Y2, Y3, blockMasks_quote)
 	RANGE(6, 7, blockMasks_digit)
 	RANGE(8, 9, blockMasks_control)
+	RANGE(10, 11, blockMasks_visible)
 
 	// Setting bit 5 makes letters lower case.
 	VPBROADCASTB consts<>+0(SB), Y6

@@ -25,6 +25,7 @@ func classify(masks *blockMasks, block *[blockBytes]byte) {
 		masks.control |= gather(between(x, '\t', '\r'))
 		masks.space |= gather(between(x, ' ', ' '))
 		masks.newline |= gather(between(x, '\n', '\n') | between(x, '\r', '\r'))
+		masks.visible |= gather(between(x, '!', '~'))
 		masks.quote |= gather(between(x, '\'', '\''))
 	}
 }
