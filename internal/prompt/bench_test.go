@@ -16,7 +16,7 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
-var benchModels = []testModel{{"qwen3", ""}, {"llama3", "llama3_1"}, gptOSS}
+var benchModels = []testModel{{"qwen3", ""}, {"llama3", "llama3_1"}, gptOSS, deepSeekV4Model}
 
 // corpus returns up to 16 MB of Go's own source: code, with English in its comments.
 func corpus(b *testing.B) string {

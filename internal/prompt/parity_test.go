@@ -22,8 +22,13 @@ const schema = `{"type":"object","properties":{"z":{"type":"string","description
 // A testModel is a family's tokenizer with its own template, or with a published one.
 type testModel struct{ family, template string }
 
+var deepSeekV4Model = testModel{family: "deepseek4"}
+
 // folder lays a model out on disk.
 func (m testModel) folder(t testing.TB) string {
+	if m == deepSeekV4Model {
+		return testenv.DeepSeek(t, "V4")
+	}
 	source := testenv.Tokenizer(t, m.family)
 	if m.template == "" {
 		return source

@@ -55,7 +55,7 @@ var (
 
 // encoders has a function for each such family of models. It returns nil unless the
 // engine would use that encoder for c's model under c.rules, and may replace c.tokenizer.
-var encoders = []func(c *Codec) encoder{harmonyFor}
+var encoders = []func(c *Codec) encoder{harmonyFor, deepSeekFor}
 
 // Under returns the Codec of an engine that runs c's files under these rules. It is cheap, as the two share their tables.
 func (c *Codec) Under(rules Rules) *Codec {

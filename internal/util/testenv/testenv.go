@@ -28,16 +28,20 @@ func Tokenizer(tb testing.TB, family string) string {
 }
 
 // DeepSeek lays out a folder for DeepSeek "V32", "V4" or "V41", which have no chat
-// template. All three get V4's tokenizer, and V4.1 the token that starts its system turns.
+// template. All three get V4's tokenizer, and V4.1 its tokens for system turns and images.
 func DeepSeek(tb testing.TB, version string) string {
 	tb.Helper()
 	source, dir := Tokenizer(tb, "deepseek4"), tb.TempDir()
 	write := func(name, text string) error { return os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600) }
 	link := func(name string) error { return os.Symlink(filepath.Join(source, name), filepath.Join(dir, name)) }
 	config := fmt.Sprintf(`{"architectures":["Deepseek%sForCausalLM"],"model_type":"deepseek_%s"}`, version, strings.ToLower(version))
-	err := errors.Join(link("tokenizer.json"), link("tokenizer_config.json"), write("config.json", config))
+	err := errors.Join(link("tokenizer_config.json"), write("config.json", config))
 	if version == "V41" {
-		err = errors.Join(err, write("added_tokens.json", `{"<｜System｜>":129280}`))
+		spec, readErr := os.ReadFile(filepath.Join(source, "tokenizer.json"))
+		renamed := strings.NewReplacer("<｜place▁holder▁no▁798｜>", "<｜deepseek_image｜>", "<｜place▁holder▁no▁799｜>", "<｜System｜>")
+		err = errors.Join(err, readErr, write("tokenizer.json", renamed.Replace(string(spec))))
+	} else {
+		err = errors.Join(err, link("tokenizer.json"))
 	}
 	if err != nil {
 		tb.Fatal(err)
