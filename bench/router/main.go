@@ -28,7 +28,7 @@ type bench struct {
 
 func main() {
 	flag.String("traces", "", "not used by this part")
-	only := flag.String("only", "", "run one case: short, new, turn, chunk, memory or growth")
+	only := flag.String("only", "", "run one case: short, new, turn, chunk, memory, growth or models")
 	flag.StringVar(&routers.OtherBinary, "against", "", "another build of stoker, whose CPU time to compare with in place of the peers'")
 	flag.Parse()
 	routers.Main(func() error { return run(*only) })
@@ -47,6 +47,16 @@ func run(only string) error {
 	b.corpus, err = loadCorpus(codec.Tokenizer())
 	if err != nil {
 		return err
+	}
+	if only == "models" || only == "" && routers.OtherBinary == "" {
+		fmt.Fprintln(os.Stderr, "measuring: models")
+		rows, err := b.byModel()
+		if err == nil {
+			err = measure.Report("router-models", rows)
+		}
+		if err != nil || only != "" {
+			return err
+		}
 	}
 	var rows []measure.Row
 	for _, c := range []struct {
@@ -100,38 +110,50 @@ func (b bench) short() ([]measure.Row, error) {
 	return results[0].rows("a short request", 2, proxies...), nil
 }
 
+const (
+	newPromptWork = "a new 8k-token prompt"
+	nextTurnWork  = "one more turn at 100k tokens"
+	// With this many tokens of cache in each engine, the fleet holds all of nextTurns.
+	allConversations = 8 << 20
+)
+
+func (b bench) newPrompts() [][]byte { return b.chats(200, 8000, 1) }
+
 func (b bench) newPrompt() ([]measure.Row, error) {
-	results, err := b.compare([]string{routers.Dynamo, routers.SMG}, 8, func() [][]byte { return b.chats(200, 8000, 1) })
+	results, err := b.compare([]string{routers.Dynamo, routers.SMG}, 8, b.newPrompts)
 	if err != nil {
 		return nil, err
 	}
-	const work = "a new 8k-token prompt"
 	if routers.OtherBinary != "" {
-		return results[0].rows(work, 0), nil
+		return results[0].rows(newPromptWork, 0), nil
 	}
-	return append(results[0].rows(work, 3, routers.Dynamo), results[0].rows(work, 1, routers.SMG)...), nil
+	return append(results[0].rows(newPromptWork, 3, routers.Dynamo), results[0].rows(newPromptWork, 1, routers.SMG)...), nil
 }
 
-// nextTurn adds 200 tokens to each of 200 conversations that began with 39 long messages.
-func (b bench) nextTurn() ([]measure.Row, error) {
-	b.config.CacheTokens = 8 << 20 // The fleet holds them all.
+// nextTurns returns work that adds 200 tokens to each of 200 conversations, which began with 39 long messages.
+func (b bench) nextTurns() func() [][]byte {
 	histories := make([][][]byte, 200)
 	for i := range histories {
 		for turn := range 39 {
 			histories[i] = append(histories[i], b.message([]string{"user", "assistant"}[turn%2], 2550))
 		}
 	}
-	results, err := b.compare([]string{routers.Dynamo}, 8, func() (bodies [][]byte) {
+	return func() (bodies [][]byte) {
 		for i := range histories {
 			histories[i] = append(histories[i], b.message("assistant", 100), b.message("user", 100))
 			bodies = append(bodies, chat(1, histories[i]...))
 		}
 		return bodies
-	})
+	}
+}
+
+func (b bench) nextTurn() ([]measure.Row, error) {
+	b.config.CacheTokens = allConversations
+	results, err := b.compare([]string{routers.Dynamo}, 8, b.nextTurns())
 	if err != nil {
 		return nil, err
 	}
-	return results[0].rows("one more turn at 100k tokens", 3, routers.Dynamo), nil
+	return results[0].rows(nextTurnWork, 3, routers.Dynamo), nil
 }
 
 // chunk is the cost of a 256-token reply less that of a one-token reply, over 255.

@@ -35,6 +35,7 @@ var OtherBinary string
 type Router struct {
 	*Process
 	Name, URL string
+	Admin     string // the URL of Stoker's admin port
 	closers   []func()
 }
 
@@ -42,7 +43,7 @@ type Router struct {
 // takes only its own workers, so it gets its mocker, with no delays.
 func Start(name string, n int, config mock.Config) (_ *Router, err error) {
 	port := freePort()
-	r := &Router{Name: name, URL: "http://127.0.0.1:" + port}
+	r := &Router{Name: name, URL: "http://127.0.0.1:" + port, Admin: "http://127.0.0.1:" + freePort()}
 	defer func() {
 		if err != nil {
 			r.Close()
@@ -62,8 +63,8 @@ func Start(name string, n int, config mock.Config) (_ *Router, err error) {
 // StartStoker runs Stoker before an engine of the caller's.
 func StartStoker(worker string, flags ...string) (*Router, error) {
 	port := freePort()
-	r := &Router{Name: Stoker, URL: "http://127.0.0.1:" + port}
-	if err := r.run(nil, append(stokerCommand(port, []string{worker}), flags...)...); err != nil {
+	r := &Router{Name: Stoker, URL: "http://127.0.0.1:" + port, Admin: "http://127.0.0.1:" + freePort()}
+	if err := r.run(nil, append(r.stokerCommand(port, []string{worker}), flags...)...); err != nil {
 		return nil, err
 	}
 	if err := r.awaitReply(); err != nil {
@@ -89,8 +90,8 @@ func (r *Router) run(env []string, command ...string) (err error) {
 	return err
 }
 
-func stokerCommand(port string, workers []string) []string {
-	command := []string{"bin/stoker", "serve", "--listen", "127.0.0.1:" + port, "--admin", "127.0.0.1:0"}
+func (r *Router) stokerCommand(port string, workers []string) []string {
+	command := []string{"bin/stoker", "serve", "--listen", "127.0.0.1:" + port, "--admin", strings.TrimPrefix(r.Admin, "http://")}
 	for _, url := range workers {
 		command = append(command, "--worker", url)
 	}
@@ -123,8 +124,8 @@ func (r *Router) startBeforeMocks(port string, n int, config mock.Config) error 
 		return python(name, strings.ReplaceAll(name, "-", "_")+".launch_router", append(append(args, urls...), extra...)...)
 	}
 	return r.run(nil, map[string][]string{
-		Stoker:       stokerCommand(port, urls),
-		OtherBuild:   append([]string{OtherBinary}, stokerCommand(port, urls)[1:]...),
+		Stoker:       r.stokerCommand(port, urls),
+		OtherBuild:   append([]string{OtherBinary}, r.stokerCommand(port, urls)[1:]...),
 		SMG:          peer(SMG, "cache_aware", "--log-level", "warn", "--disable-tokenizer-autoload"),
 		VLLMRouter:   peer(VLLMRouter, "cache_aware", "--log-level", "warning"),
 		VLLMRouterKV: peer(VLLMRouter, "kv_aware", append(sources, "--log-level", "warning", "--kv-event-model", Model)...),
