@@ -10,10 +10,12 @@ import (
 	"github.com/stoker-llm/stoker/internal/agent"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/prompt"
 )
 
 type agentCommand struct {
 	Worker        []string       `required:"" sep:"none" placeholder:"SPEC" help:"The engine's URL, with optional overrides: URL,advertise=URL,id=NAME,events=tcp://HOST:PORT."`
+	Tokenizer     string         `placeholder:"NAME_OR_DIR" help:"Folder or Hugging Face name of the tokenizer to hand routers. The default is the one that the engine names."`
 	Bus           bus.Config     `embed:""`
 	EngineTLS     engineTLSFlags `embed:""`
 	Listen        string         `placeholder:"ADDR" help:"Address of /health and /metrics, and of the routes to which an engine with no ZMQ pushes events and load. It has no authentication. The default is none."`
@@ -32,12 +34,17 @@ func (c *agentCommand) Run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return fmt.Errorf("--worker: %w", err)
 	}
+	if c.Tokenizer != "" && prompt.IsPath(c.Tokenizer) {
+		if _, err := prompt.ReadFiles(ctx, c.Tokenizer); err != nil {
+			return fmt.Errorf("--tokenizer: %w", err)
+		}
+	}
 	secure, err := c.EngineTLS.load()
 	if err != nil {
 		return err
 	}
 	go c.EngineTLS.files.Run(ctx, log)
-	running, err := agent.Start(agent.Config{Worker: spec, EngineTLS: secure, Bus: c.Bus, Listen: c.Listen, Log: log})
+	running, err := agent.Start(agent.Config{Worker: spec, Tokenizer: c.Tokenizer, EngineTLS: secure, Bus: c.Bus, Listen: c.Listen, Log: log})
 	if err != nil {
 		return err
 	}

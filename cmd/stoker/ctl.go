@@ -43,7 +43,8 @@ type ctlCommand struct {
 }
 
 type ctlExplain struct {
-	Request string `arg:"" optional:"" help:"A chat or completion body, or a file that holds one. The default is standard input."`
+	Request string `arg:"" optional:"" help:"A request's body, or a file that holds one. The default is standard input."`
+	apiFlag `embed:""`
 }
 
 func (c *ctlExplain) Run(ctx context.Context, ctl *ctlCommand) (err error) {
@@ -58,7 +59,7 @@ func (c *ctlExplain) Run(ctx context.Context, ctl *ctlCommand) (err error) {
 		return err
 	}
 	var e admin.Explanation
-	if err := ctl.askRouter(ctx, http.MethodPost, "/explain", body, &e); err != nil {
+	if err := ctl.askRouter(ctx, http.MethodPost, "/explain?api="+url.QueryEscape(c.API), body, &e); err != nil {
 		return err
 	}
 	rows := [][]any{{"WORKER", "RANK", "IN FLIGHT", "COST MS", "PROMPT", "DEVICE", "HOST", "DISK", "PREDICTED", ""}}

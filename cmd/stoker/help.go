@@ -105,7 +105,7 @@ var (
 var flagGroups = map[string][]flagGroup{
 	"serve": {
 		{"Ports", "listen|admin"},
-		{"Workers", "worker|workers-file|tokenizer"},
+		{"Workers", "worker|workers-file|tokenizer|chat-template-kwargs"},
 		{"Routing", "policy|predicted-ttl|event-threads|prompt-cache"},
 		{"Failures and shutdown", ".*(retr|migrat|shutdown).*|.*-timeout"},
 		{"Limits", "max-.*|slo-.*"},

@@ -6,14 +6,11 @@ import (
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
-	"runtime/debug"
-	"strings"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet/discovery"
-	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
@@ -26,10 +23,11 @@ type Addresses struct {
 
 // Values of the repeatable flags hold commas, so their variables separate them with spaces.
 type serveCommand struct {
-	Addresses `embed:""`
-	Worker    []string `sep:"none" placeholder:"SPEC" help:"An engine's URL, with optional overrides: URL,id=NAME,events=tcp://HOST:PORT (repeatable). With dns+ before it, every address of its host is a worker."`
-	Tokenizer []string `sep:"none" placeholder:"[MODEL=]NAME_OR_DIR" help:"Hugging Face name or folder of a tokenizer (repeatable). The default is the one that the engine names."`
-	Record    string   `placeholder:"FILE" help:"Write traffic as a trace of lengths and keyed hashes, with no text."`
+	Addresses          `embed:""`
+	Worker             []string `sep:"none" placeholder:"SPEC" help:"An engine's URL, with optional overrides: URL,id=NAME,events=tcp://HOST:PORT (repeatable). With dns+ before it, every address of its host is a worker."`
+	Tokenizer          []string `sep:"none" placeholder:"[MODEL=]NAME_OR_DIR" help:"Hugging Face name or folder of a tokenizer (repeatable). The default is the one that the engine names."`
+	ChatTemplateKwargs []string `sep:"none" placeholder:"[MODEL=]JSON" help:"The engines' --default-chat-template-kwargs (repeatable). It is needed only if they change more than the end of a prompt, and the engine does not show them."`
+	Record             string   `placeholder:"FILE" help:"Write traffic as a trace of lengths and keyed hashes, with no text."`
 
 	WorkersFile string `placeholder:"FILE" help:"File with one worker SPEC a line, which is watched for changes."`
 
@@ -116,23 +114,14 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 			config.Discovery.Entries = append(config.Discovery.Entries, entry)
 		}
 	}
-	for _, text := range pairs(c.Tokenizer) {
-		model, source, ok := strings.Cut(text, "=")
-		if !ok {
-			model, source = "", text
-		}
-		if config.Fleet.Codecs[model] != nil {
-			return config, fmt.Errorf("--tokenizer %q is the second for its model; write each as MODEL=NAME_OR_DIR", text)
-		}
-		codec, err := prompt.Load(ctx, source)
-		if err != nil {
-			return config, fmt.Errorf("--tokenizer: %w", err)
-		}
-		if config.Fleet.Codecs == nil {
-			config.Fleet.Codecs = map[string]*prompt.Codec{}
-		}
-		config.Fleet.Codecs[model] = codec
-		debug.FreeOSMemory() // Loading needs several times what the tokenizer keeps.
+	var err error
+	config.Fleet.TemplateDefaults, err = templateDefaults(c.ChatTemplateKwargs)
+	if err != nil {
+		return config, err
+	}
+	config.Fleet.Codecs, err = loadTokenizers(ctx, c.Tokenizer)
+	if err != nil {
+		return config, err
 	}
 	return config, errors.Join(c.Overload.apply(ctx, &config), c.Access.apply(ctx, &config), c.Telemetry.apply(ctx, &config))
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,7 +20,9 @@ import (
 const maxLineBytes = 1 << 30
 
 type tokenizeCommand struct {
-	Tokenizer string `required:"" placeholder:"NAME_OR_DIR" help:"A folder with a tokenizer.json, or a model on the Hugging Face hub."`
+	Tokenizer          string   `required:"" placeholder:"NAME_OR_DIR" help:"A folder with a tokenizer.json, or a model on the Hugging Face hub."`
+	ChatTemplateKwargs []string `sep:"none" placeholder:"[MODEL=]JSON" help:"The engine's --default-chat-template-kwargs (repeatable)."`
+	apiFlag            `embed:""`
 }
 
 func (*tokenizeCommand) Help() string {
@@ -29,13 +32,21 @@ func (*tokenizeCommand) Help() string {
 }
 
 func (c *tokenizeCommand) Run(ctx context.Context) error {
+	defaults, err := templateDefaults(c.ChatTemplateKwargs)
+	if err != nil {
+		return err
+	}
 	codec, err := prompt.Load(ctx, c.Tokenizer)
 	if err != nil {
 		return err
 	}
+	t := lineTokenizer{api: c.API, codecs: map[string]*prompt.Codec{"": codec}}
+	for model, object := range defaults {
+		t.codecs[model] = codec.Under(prompt.Rules{Defaults: object})
+	}
 	// A read of standard input cannot be cancelled, so a signal leaves it behind.
 	done := make(chan error, 1)
-	go func() { done <- tokenizeLines(codec, os.Stdin, os.Stdout) }()
+	go func() { done <- t.run(os.Stdin, os.Stdout) }()
 	select {
 	case err := <-done:
 		return err
@@ -44,9 +55,14 @@ func (c *tokenizeCommand) Run(ctx context.Context) error {
 	}
 }
 
-// tokenizeLines answers each line before it reads the next, so that another
+type lineTokenizer struct {
+	api    string
+	codecs map[string]*prompt.Codec // By model, with "" for every other.
+}
+
+// run answers each line before it reads the next, so that another
 // program can hold a dialogue with it.
-func tokenizeLines(codec *prompt.Codec, in io.Reader, out io.Writer) error {
+func (t lineTokenizer) run(in io.Reader, out io.Writer) error {
 	lines := bufio.NewScanner(in)
 	lines.Buffer(make([]byte, 1<<16), maxLineBytes)
 	lines.Split(splitLongLines())
@@ -58,7 +74,7 @@ func tokenizeLines(codec *prompt.Codec, in io.Reader, out io.Writer) error {
 			continue
 		}
 		var err error
-		if answer, err = appendAnswer(answer[:0], codec, line); err != nil {
+		if answer, err = t.appendAnswer(answer[:0], line); err != nil {
 			return fmt.Errorf("line %d: %w", number, err)
 		}
 		if _, err := out.Write(append(answer, '\n')); err != nil {
@@ -86,15 +102,15 @@ func splitLongLines() bufio.SplitFunc {
 }
 
 // appendAnswer appends a request's ids, or for a batch an array of each prompt's.
-func appendAnswer(dst []byte, codec *prompt.Codec, body []byte) ([]byte, error) {
+func (t lineTokenizer) appendAnswer(dst, body []byte) ([]byte, error) {
 	if !utf8.Valid(body) {
 		return nil, errors.New("the text is not UTF-8")
 	}
-	request, err := prompt.ParseAny(body)
+	request, err := prompt.ParseAs(t.api, body)
 	if err != nil {
 		return nil, err
 	}
-	batch := request.Split()
+	batch, codec := request.Split(), cmp.Or(t.codecs[request.Model], t.codecs[""])
 	var arrays [][]byte
 	for _, one := range batch {
 		tokens, err := codec.Tokens(nil, one)

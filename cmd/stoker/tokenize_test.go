@@ -27,7 +27,7 @@ func TestTokenizeLines(t *testing.T) {
 		{in: `{"messages":[{"role":"user","content":[{"type":"image_url","image_url":{"url":"x"}}]}]}`, fault: "line 1: the request holds an image"},
 	} {
 		var out strings.Builder
-		err := tokenizeLines(codec, strings.NewReader(c.in), &out)
+		err := lineTokenizer{codecs: map[string]*prompt.Codec{"": codec}}.run(strings.NewReader(c.in), &out)
 		if out.String() != c.out || (err != nil) != (c.fault != "") || err != nil && !strings.HasPrefix(err.Error(), c.fault) {
 			t.Errorf("%.60q: got %.60q and %v; want %.60q and %q", c.in, &out, err, c.out, c.fault)
 		}

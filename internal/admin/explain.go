@@ -42,10 +42,11 @@ func (a admin) explain(r *http.Request) (int, any) {
 	if err != nil {
 		return status, err
 	}
-	parsed, err := prompt.ParseAny(body)
+	parsed, err := prompt.ParseAs(r.URL.Query().Get("api"), body)
 	if err != nil {
 		return http.StatusBadRequest, err
 	}
+	parsed.Trial = true
 	var peeked route.Explanation
 	req, err := a.Fleet.Catalog.Describe(r.Context(), parsed)
 	if err == nil {

@@ -31,6 +31,8 @@ type Config struct {
 	Bus    bus.Config
 	// Listen is the address of the agent's own routes, or empty for none.
 	Listen string
+	// Tokenizer, if set, is the folder or hub name to hand routers in place of the one that the engine names.
+	Tokenizer string
 	// EngineTLS, if set, is used with an engine whose URL is https.
 	EngineTLS *tls.Config
 	// PollInterval is the monitor's Interval.
@@ -80,6 +82,9 @@ func Start(cfg Config) (_ *Agent, err error) {
 	a.bus.OnConnect(a.checkAdvertised)
 	a.publisher, err = Publish(a.bus)
 	if err != nil {
+		return nil, err
+	}
+	if err := a.lend(ctx); err != nil {
 		return nil, err
 	}
 	a.monitor = monitor.New(monitor.Config{

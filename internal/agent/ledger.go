@@ -195,7 +195,8 @@ func (l *ledger) clear(tier kv.Tier, out *merger) {
 		if b.copies[tier] > 0 && b.number != 0 {
 			l.digest -= b.digest(tier)
 		}
-		if b.copies[tier] = 0; tier == kv.Device {
+		b.copies[tier] = 0
+		if tier == kv.Device {
 			b.states = 0
 		}
 		l.prune(b)

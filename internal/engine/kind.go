@@ -24,7 +24,7 @@ const (
 // below. The zero value describes an engine of which nothing is known.
 type Traits struct {
 	// Tokenize returns what asks the engine for a request's tokens. It is nil if the engine cannot be asked.
-	Tokenize func(prompt.PostFunc) prompt.Remote
+	Tokenize func(prompt.PostFunc, prompt.Rules) prompt.Remote
 	// EndsStreams says that a sound stream always has its API's last event, so one without it was cut.
 	EndsStreams bool
 	// UsageChunk says that asking a stream for usage adds one chunk and changes no other.
@@ -66,6 +66,8 @@ type Continuation struct {
 type Advice struct {
 	// CachedCountFlag makes replies count their cached tokens, and BlockSizeFlag sets the size of a block.
 	CachedCountFlag, BlockSizeFlag string
+	// RenderFlag makes the engine tokenize any request by the code that serves it.
+	RenderFlag string
 	// EventsFlag switches cache events on. Its %s stands for the settings of the sockets.
 	EventsFlag string
 	// PrefixCacheOn switches the prefix cache on, and LargerCache makes it hold more.
@@ -85,7 +87,7 @@ var kinds = map[Kind]Traits{
 		Tokenize: prompt.VLLMRemote, EndsStreams: true, UsageChunk: true,
 		Continuation: Continuation{Continues: true, CutsWords: true},
 		Advice: Advice{
-			CachedCountFlag: "--enable-prompt-tokens-details", BlockSizeFlag: "--block-size",
+			CachedCountFlag: "--enable-prompt-tokens-details", BlockSizeFlag: "--block-size", RenderFlag: "--enable-scale-out",
 			EventsFlag:    `--kv-events-config '{"enable_kv_cache_events":true,%s}'`,
 			PrefixCacheOn: Cure{"Restart the engine with --enable-prefix-caching, and without --no-enable-prefix-caching.", "--enable-prefix-caching"},
 			LargerCache:   Cure{Text: "Keep evicted blocks in host memory, with stoker store or the engine's --kv-offloading-size, or add workers."},
@@ -119,9 +121,9 @@ var kinds = map[Kind]Traits{
 func (k Kind) Traits() Traits { return kinds[k] }
 
 // Remote returns what asks an engine of this kind for tokens, or nil if it cannot be asked.
-func (k Kind) Remote(post prompt.PostFunc) prompt.Remote {
+func (k Kind) Remote(post prompt.PostFunc, rules prompt.Rules) prompt.Remote {
 	if tokenize := k.Traits().Tokenize; tokenize != nil {
-		return tokenize(post)
+		return tokenize(post, rules)
 	}
 	return nil
 }

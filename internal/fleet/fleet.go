@@ -35,9 +35,12 @@ var ErrDuplicate = errors.New("two workers have one id")
 
 // Config holds a Fleet's settings, any of which may be zero.
 type Config struct {
-	// Codecs and PromptCacheBytes are as in catalog.Config.
+	// Codecs, TemplateDefaults and PromptCacheBytes are as in catalog.Config.
 	Codecs           map[string]*prompt.Codec
+	TemplateDefaults map[string]string
 	PromptCacheBytes int
+	// Agents returns what reaches a remote worker's agent for its engine's tokenizer.
+	Agents func(worker string) catalog.Agent
 	// EventThreads bounds how many event streams work at once.
 	EventThreads int
 	// PollInterval is the time between readings of an engine's load: a second
@@ -82,7 +85,9 @@ func New(cfg Config, router *route.Router, log *slog.Logger) *Fleet {
 		workers: map[string]*Worker{},
 		board:   health.Board{Interval: cfg.PollInterval, FrozenTimeout: cfg.FrozenTimeout},
 	}
-	f.Catalog = catalog.New(catalog.Config{Codecs: cfg.Codecs, PromptCacheBytes: cfg.PromptCacheBytes, LookUp: f.lookUp, Log: log})
+	f.Catalog = catalog.New(catalog.Config{
+		Codecs: cfg.Codecs, TemplateDefaults: cfg.TemplateDefaults, PromptCacheBytes: cfg.PromptCacheBytes, Changed: f.republish, LookUp: f.lookUp, Log: log,
+	})
 	f.ctx, f.stop = context.WithCancel(context.Background())
 	f.tasks.Go(f.runLookUps)
 	return f

@@ -21,17 +21,33 @@ func (f *Fleet) publish() {
 	if f.ctx.Err() != nil || f.postpone() {
 		return
 	}
-	workers := make([]catalog.Worker, 0, len(f.workers))
-	for _, w := range f.sortedWorkers() {
+	sorted := f.sortedWorkers()
+	workers := make([]catalog.Worker, 0, len(sorted))
+	for _, w := range sorted {
+		var agent catalog.Agent
+		if w.remote() && f.Agents != nil {
+			agent = f.Agents(w.ID)
+		}
 		state := w.health.State()
 		workers = append(workers, catalog.Worker{
-			Config: w.config, Info: &w.described.Load().Info, Post: w.client.Post,
+			Config: w.config, Info: &w.described.Load().Info, Post: w.client.Post, Agent: agent,
 			Starting: state == health.Starting, Ready: state == health.Ready, Usable: w.health.Usable(),
 			// One that is described and still starting has just passed its monitor's checks.
 			Answers: state == health.Ready || state == health.Starting,
 		})
 	}
-	f.Catalog.Publish(workers)
+	for i, dialect := range f.Catalog.Publish(workers) {
+		if w := sorted[i]; dialect != w.config.Dialect {
+			w.config.Dialect = dialect
+			w.route.Update(w.config)
+		}
+	}
+}
+
+func (f *Fleet) republish() {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.publish()
 }
 
 // postpone reports whether a new catalog must wait, and then sees that one is

@@ -26,5 +26,8 @@ func TestALargeFleetsCatalogCatchesUp(t *testing.T) {
 		}
 		w.Admit()
 	}
-	testenv.Await(t, "every worker to be in the catalog", func() bool { return len(f.Catalog.Servers("m")) == 2*largeFleet })
+	testenv.Await(t, "every worker to be in the catalog", func() bool {
+		dialects := f.Catalog.Dialects("m")
+		return len(dialects) == 1 && len(dialects[0].Workers) == 2*largeFleet
+	})
 }

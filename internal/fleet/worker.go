@@ -13,7 +13,6 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine/monitor"
 	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/fleet/health"
-	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/util/pause"
 )
@@ -83,11 +82,6 @@ func (w *Worker) HeaderRank(rank uint32) int {
 // Route returns the router's record of the worker.
 func (w *Worker) Route() *route.Worker { return w.route }
 
-// CompareTokens is hasher.Compare with this worker's engine.
-func (w *Worker) CompareTokens(ctx context.Context, hasher *prompt.Hasher) (_ prompt.Difference, compared bool) {
-	return hasher.Compare(ctx, w.Kind().Remote(w.client.Post))
-}
-
 // change gives the health rules new evidence, and then has upkeep look at the worker.
 func (w *Worker) change(edit func(now time.Time)) {
 	w.apply(edit)
@@ -129,6 +123,7 @@ func (w *Worker) update() {
 		config.Models = append(append(config.Models, model.ID), model.Aliases...)
 		config.MaxContext = max(config.MaxContext, model.MaxContext)
 	}
+	config.Dialect = w.config.Dialect
 	if old := w.described.Swap(&d); !sameConfig(config, w.config) || !samePrompts(&d.Info, &old.Info) {
 		w.config = config
 		w.route.Update(config)

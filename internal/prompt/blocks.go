@@ -35,13 +35,18 @@ type Blocks struct {
 	// confirm: all for text, those before the first image, none for Bytes.
 	Exact  int
 	Method Method
+	// Unhashed lists the tokens that count in Tokens but have no hashes.
+	Unhashed []Unhashed
+	// Receipt, unless nil, is to be told when an engine has served the request.
+	Receipt *Receipt
 
 	counted bool
+	images  []image
 }
 
 // Counted reports whether the engine is sure to need room for Tokens tokens, so
 // that a worker with a shorter context may be ruled out. Our own count is sure
-// only once an engine has agreed with it on requests of the same shape.
+// only once an engine has counted no fewer for a request of the same shape, as it came.
 func (b Blocks) Counted() bool { return b.counted }
 
 const (
@@ -69,8 +74,9 @@ func (c *Codec) uncachedBlocks(w *workspace, r *Request, layout kv.Hasher) (_ Bl
 		return Blocks{}, err
 	}
 	b := blocksOf(w.tokens, layout, Local)
-	if first := slices.IndexFunc(w.tokens, IsMedia); first >= 0 {
-		b.Exact, w.hasMedia = layout.Blocks(first), true
+	b.images = appendImages(nil, w.tokens, 0)
+	if b.images != nil {
+		b.Exact = layout.Blocks(b.images[0].start)
 	}
 	return b, nil
 }
@@ -87,7 +93,7 @@ func (c *Codec) blocks(w *workspace, r *Request, layout kv.Hasher, cache *Cache)
 	before, after := w.specials(r)
 	w.keyChunks(c.seed(layout, len(before)))
 	from, chunk := cache.find(w.keys)
-	start := mark{tail: before, firstMedia: -1}
+	start := mark{tail: before}
 	if from.run != nil {
 		start = from.run.marks[from.index]
 	}
@@ -108,27 +114,23 @@ func (c *Codec) blocks(w *workspace, r *Request, layout kv.Hasher, cache *Cache)
 		layout.Salt = ""
 	}
 	b.Hashes = layout.AppendSaltedOnce(b.Hashes, w.tokens)
-	firstMedia := start.firstMedia
-	if firstMedia < 0 && w.hasMedia {
-		if i := slices.IndexFunc(w.tokens, IsMedia); i >= 0 {
-			firstMedia = skipped + i
-		}
+	b.Exact, b.images = len(b.Hashes), start.images
+	if w.hasMedia {
+		b.images = appendImages(slices.Clip(b.images), w.tokens[len(start.tail):], skipped+len(start.tail))
 	}
-	b.Exact = len(b.Hashes)
-	if firstMedia >= 0 {
-		b.Exact = layout.Blocks(firstMedia)
+	if len(b.images) > 0 {
+		b.Exact = layout.Blocks(b.images[0].start)
 	}
 
 	marks := make([]mark, len(cuts))
 	for i, cut := range cuts {
 		blocks := layout.Blocks(skipped + cut.tokens)
 		marks[i] = mark{
-			key: w.keys[chunk+cut.chunk], offset: cut.offset, blocks: blocks, firstMedia: -1,
+			key: w.keys[chunk+cut.chunk], offset: cut.offset, blocks: blocks,
 			tail: slices.Clone(w.tokens[blocks*layout.BlockSize-skipped : cut.tokens]),
 		}
-		if firstMedia < skipped+cut.tokens {
-			marks[i].firstMedia = firstMedia
-		}
+		before, _ := slices.BinarySearchFunc(b.images, skipped+cut.tokens, func(i image, end int) int { return i.start - end })
+		marks[i].images = b.images[:before]
 	}
 	cache.add(from, marks, b.Hashes, skipped)
 	return b, nil
@@ -203,7 +205,8 @@ func (w *workspace) encodeWithCuts(from int, first bool) (cuts []cut) {
 // Tools come first and then the messages in order, whatever the order of the
 // body's fields, so that each turn of a conversation extends the one before.
 func (w *workspace) byteBlocks(r *Request, layout kv.Hasher) Blocks {
-	text, media := w.text[:0], 0
+	text := w.text[:0]
+	var images []image
 	add := func(t *jinja.Text) {
 		if t != nil {
 			w.pieces = t.AppendPieces(wiped(w.pieces, cap(w.pieces)))
@@ -231,8 +234,9 @@ func (w *workspace) byteBlocks(r *Request, layout kv.Hasher) Blocks {
 		for _, m := range w.messages {
 			add(m.role)
 			for _, p := range m.parts {
+				start := len(text)
 				if add(p.text); p.isMedia() {
-					media++
+					images = append(images, image{xxh3.Hash(text[start:]), len(text)/bytesPerToken - 1})
 				}
 			}
 			for _, call := range m.calls {
@@ -246,6 +250,7 @@ func (w *workspace) byteBlocks(r *Request, layout kv.Hasher) Blocks {
 		w.tokens = append(w.tokens, binary.LittleEndian.Uint32(text))
 	}
 	b := blocksOf(w.tokens, layout, Bytes)
-	b.Tokens += min(len(text), 1) + media*mediaTokens
+	b.Tokens += min(len(text), 1) + len(images)*mediaTokens
+	b.images = images
 	return b
 }

@@ -18,7 +18,7 @@ const (
 	probesPerLock = 256
 	// What a run and a mark cost beside their hashes and tokens, table included.
 	runOverhead  = 192
-	markOverhead = 128
+	markOverhead = 144
 )
 
 // A Cache remembers the block hashes of prompts up to their special tokens, so
@@ -56,11 +56,11 @@ type run struct {
 
 // A mark is the state of tokenizing and hashing at a cut.
 type mark struct {
-	key        uint64 // of the chunk that holds the cut
-	offset     int    // of the cut in that chunk's text
-	blocks     int
-	tail       []uint32 // the tokens after those blocks
-	firstMedia int      // the number of tokens before the first image, or -1
+	key    uint64 // of the chunk that holds the cut
+	offset int    // of the cut in that chunk's text
+	blocks int
+	tail   []uint32 // the tokens after those blocks
+	images []image  // those before the cut; a run's marks share one array
 }
 
 // A place names a mark. The zero place is the start of a prompt.
@@ -155,7 +155,7 @@ func newRun(from place, marks []mark, hashes []kv.LocalHash) *run {
 		r.parent, r.start, r.depth = from.run, from.run.marks[from.index].blocks, from.run.depth+1
 	}
 	r.hashes = slices.Clone(hashes[r.start:marks[len(marks)-1].blocks])
-	r.bytes = runOverhead + 8*cap(r.hashes)
+	r.bytes = runOverhead + 8*cap(r.hashes) + 16*cap(marks[0].images)
 	for i := range marks {
 		r.bytes += markOverhead + 4*cap(marks[i].tail)
 	}

@@ -55,6 +55,7 @@ func converse(t *testing.T, codec *Codec, cache *Cache, seed uint64, steps int) 
 		if len(got.Hashes) == 0 {
 			got.Hashes = nil
 		}
+		got.Receipt.hasher, got.Receipt.audit = want.Receipt.hasher, want.Receipt.audit
 		if got.Method != Local || !reflect.DeepEqual(got, want) {
 			t.Errorf("seed %d, step %d, %+v: got %d tokens, %d exact by %v; want %d, %d; or the hashes differ", seed, step, layout, got.Tokens, got.Exact, got.Method, want.Tokens, want.Exact)
 			return

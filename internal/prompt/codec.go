@@ -52,10 +52,7 @@ func (c *Codec) Tokens(dst []uint32, r *Request) ([]uint32, error) {
 		w.text = jinja.Append(w.text[:0], w.pieces...)
 		dst = append(w.encode(append(dst, before...), w.text, true), after...)
 	}
-	if c.rules.Server == SGLang { // It has no truncate_prompt_tokens.
-		return dst, nil
-	}
-	return dst[:start+len(r.truncate(dst[start:], len(before), len(after)))], nil
+	return dst[:start+len(c.rules.Server.truncate(r, dst[start:], len(before), len(after)))], nil
 }
 
 func (w *workspace) specials(r *Request) (before, after []uint32) {

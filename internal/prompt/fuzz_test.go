@@ -46,9 +46,9 @@ func FuzzEngineTokens(f *testing.F) {
 	f.Fuzz(func(t *testing.T, reply string) {
 		post := func(context.Context, string, []byte) (int, []byte, error) { return http.StatusOK, []byte(reply), nil }
 		r, _ := Parse(Chat, []byte(fuzzedChat))
-		for _, remote := range []Remote{VLLMRemote(post), SGLangRemote(post), LlamaCppRemote(post)} {
-			if tokens, err := remote(t.Context(), r); err != nil && strings.Contains(err.Error(), "hush") || len(tokens) > len(reply)/2 {
-				t.Fatalf("got %v, %v", tokens, err)
+		for _, remote := range []Remote{VLLMRemote(post, Rules{}), SGLangRemote(post, Rules{Server: SGLang}), LlamaCppRemote(post, Rules{Server: LlamaCpp})} {
+			if answer, err := remote(t.Context(), r); err != nil && strings.Contains(err.Error(), "hush") || len(answer.Tokens) > len(reply)/2 {
+				t.Fatalf("got %v, %v", answer.Tokens, err)
 			}
 		}
 	})

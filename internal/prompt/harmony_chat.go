@@ -250,7 +250,8 @@ func (w *harmonyWriter) fromMessage(t *harmonyTurn, m *message) (err error) {
 			t.calls = append(t.calls, [2]*jinja.Text{call.name, w.Text(string(w.text))})
 			continue
 		}
-		if w.text, err = jinja.AppendJSON(w.text[:0], call.arguments); err != nil {
+		w.text, err = jinja.AppendJSON(w.text[:0], call.arguments)
+		if err != nil {
 			return err
 		}
 		t.calls = append(t.calls, [2]*jinja.Text{call.name, w.Text(escapeToASCII(w.text))})

@@ -25,7 +25,10 @@ func shared(a, b []kv.LocalHash) (n int) {
 }
 
 func engineWith(codec *Codec) Remote {
-	return func(_ context.Context, r *Request) ([]uint32, error) { return codec.Tokens(nil, r) }
+	return func(_ context.Context, r *Request) (Answer, error) {
+		tokens, err := codec.Tokens(nil, r)
+		return Answer{Tokens: tokens}, err
+	}
 }
 
 // A rig is a Hasher whose engine a test can change. It is used inside a synctest bubble.
@@ -41,12 +44,19 @@ func newRig(t *testing.T, engine Remote) *rig {
 	g := &rig{t: t}
 	g.engine.Store(&engine)
 	g.Hasher = NewHasher(HasherConfig{Model: "m", Cache: NewCache(0), Log: slog.New(slog.NewTextHandler(&g.log, nil)),
-		Remote: func(ctx context.Context, r *Request) ([]uint32, error) {
+		Remote: func(ctx context.Context, r *Request) (Answer, error) {
 			g.calls.Add(1)
 			return (*g.engine.Load())(ctx, r)
 		}})
 	t.Cleanup(g.Close)
 	return g
+}
+
+// adopt gives the rig a codec, as the catalog does when it has examined the engine.
+func (g *rig) adopt(codec *Codec) {
+	exam, _ := Examine(g.t.Context(), "m", g.config.Remote)
+	g.config.Codec = codec
+	g.Take(exam)
 }
 
 // expect hashes r, lets any check end, and returns the blocks.
@@ -70,9 +80,9 @@ func (g *rig) expectLog(lines int, parts ...string) {
 
 func secretChat() *Request { return chatOf(say("user", strings.Repeat("SECRET ", 50))) }
 
-func hang(ctx context.Context, _ *Request) ([]uint32, error) {
+func hang(ctx context.Context, _ *Request) (Answer, error) {
 	<-ctx.Done()
-	return nil, ctx.Err()
+	return Answer{}, ctx.Err()
 }
 
 // The "tokenizer path missing" fault.
@@ -100,7 +110,7 @@ func TestTurnTwoExtendsTurnOneOnEveryAPI(t *testing.T) {
 				t.Errorf("%v by %v: %d of %d blocks are shared; %d exact by %v", api, method, shared(one.Hashes, two.Hashes), len(one.Hashes), two.Exact, two.Method)
 			}
 		}
-		if stats := h.Stats(); [...]uint64{stats.Local, stats.Engine, stats.Bytes}[method] != 2*uint64(Other) {
+		if stats := h.config.Counters.Stats(); [...]uint64{stats.Local, stats.Engine, stats.Bytes}[method] != 2*uint64(Other) {
 			t.Errorf("by %v: %+v", method, stats)
 		}
 	}
@@ -153,7 +163,7 @@ func TestAMatchStopsAtADifferentImage(t *testing.T) {
 func TestOnlyASureLengthIsCounted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g := newRig(t, engineWith(builtInCodec()))
-		g.Adopt(t.Context(), builtInCodec())
+		g.adopt(builtInCodec())
 		for _, c := range []struct {
 			api     API
 			body    string
@@ -189,7 +199,7 @@ func TestDisagreementIsScopedToItsShape(t *testing.T) {
 		const messages = `{% for m in messages %}{{ m.content }}{% endfor %}`
 		theirs := withTemplate(`{{ 'other' if tools }}` + messages)
 		g := newRig(t, engineWith(theirs))
-		g.Adopt(t.Context(), withTemplate(messages))
+		g.adopt(withTemplate(messages))
 		g.expect(secretChat(), Local, true)
 		r := must(parse(Chat, sameChat[Chat]))
 		if b := g.expect(r, Engine, true); b.Tokens != len(must(theirs.Tokens(nil, r))) {
@@ -202,7 +212,7 @@ func TestDisagreementIsScopedToItsShape(t *testing.T) {
 func TestASampleCatchesAChangeAndItsEnd(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g := newRig(t, engineWith(builtInCodec()))
-		g.Adopt(t.Context(), builtInCodec())
+		g.adopt(builtInCodec())
 		g.engine.Store(new(engineWith(withTemplate("changed"))))
 		g.expect(secretChat(), Local, true)
 		g.expect(secretChat(), Engine, true)
@@ -215,19 +225,19 @@ func TestASampleCatchesAChangeAndItsEnd(t *testing.T) {
 		g.Blocks(t.Context(), secretChat(), sixteens)
 		synctest.Wait()
 		g.expect(secretChat(), Local, true)
-		if g.expectLog(2, "differ", "agree"); g.Stats().Mismatches != 1 {
-			t.Errorf("%+v", g.Stats())
+		if g.expectLog(2, "differ", "agree"); g.config.Counters.Stats().Mismatches != 1 {
+			t.Errorf("%+v", g.config.Counters.Stats())
 		}
 	})
 }
 
 func TestSamplesAreFewAndCopyTheBody(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		g := newRig(t, func(ctx context.Context, r *Request) ([]uint32, error) {
+		g := newRig(t, func(ctx context.Context, r *Request) (Answer, error) {
 			time.Sleep(time.Millisecond)
 			return engineWith(builtInCodec())(ctx, r)
 		})
-		g.Adopt(t.Context(), builtInCodec())
+		g.adopt(builtInCodec())
 		g.calls.Store(0)
 		for range 600 {
 			body := []byte(secretChat().body.Raw())
@@ -250,14 +260,14 @@ func TestAnEngineThatIsDownIsLeftAlone(t *testing.T) {
 		for range 50 {
 			g.expect(secretChat(), Bytes, false)
 		}
-		if waited := time.Since(start); waited != engineTimeout || g.calls.Load() != 1 {
+		if waited := time.Since(start); waited != maxFailures*engineTimeout || g.calls.Load() != maxFailures {
 			t.Errorf("waited %v for %d calls", waited, g.calls.Load())
 		}
 		time.Sleep(shortestBackoff)
 		for range 10 { // One of them tries the engine again.
 			go g.Blocks(t.Context(), secretChat(), sixteens)
 		}
-		if time.Sleep(engineTimeout + time.Second); g.calls.Load() != 2 {
+		if time.Sleep(engineTimeout + time.Second); g.calls.Load() != maxFailures+1 {
 			t.Errorf("%d calls", g.calls.Load())
 		}
 		g.engine.Store(new(engineWith(builtInCodec())))
@@ -274,7 +284,7 @@ func TestAHangUpOrARefusalIsNoOutage(t *testing.T) {
 		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 		defer cancel()
 		g.Blocks(ctx, secretChat(), sixteens)
-		g.engine.Store(new(Remote(func(context.Context, *Request) ([]uint32, error) { return nil, ErrRefused })))
+		g.engine.Store(new(Remote(func(context.Context, *Request) (Answer, error) { return Answer{}, ErrRefused })))
 		g.expect(secretChat(), Bytes, false)
 		g.engine.Store(new(engineWith(builtInCodec())))
 		g.expect(secretChat(), Engine, true)
@@ -284,8 +294,8 @@ func TestAHangUpOrARefusalIsNoOutage(t *testing.T) {
 func TestAdoptTrustsACodecThatCannotBeChecked(t *testing.T) {
 	for _, failure := range []error{ErrNoRemote, errors.New("connection refused")} {
 		synctest.Test(t, func(t *testing.T) {
-			g := newRig(t, func(context.Context, *Request) ([]uint32, error) { return nil, failure })
-			g.Adopt(t.Context(), builtInCodec())
+			g := newRig(t, func(context.Context, *Request) (Answer, error) { return Answer{}, failure })
+			g.adopt(builtInCodec())
 			g.expect(secretChat(), Local, false)
 			g.engine.Store(new(engineWith(builtInCodec())))
 			time.Sleep(longestBackoff)
@@ -299,13 +309,13 @@ func TestATemplateThatFailsFallsToTheEngine(t *testing.T) {
 	for _, source := range []string{"", "{% call f() %}{% endcall %}", "{{ raise_exception(messages[0].content) }}", "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}"} {
 		synctest.Test(t, func(t *testing.T) {
 			g := newRig(t, engineWith(builtInCodec()))
-			g.Adopt(t.Context(), withTemplate(source))
+			g.adopt(withTemplate(source))
 			for range 3 {
 				g.expect(secretChat(), Engine, true)
 			}
 			g.expect(must(parse(Completion, `{"prompt":"a"}`)), Local, true)
-			if g.expectLog(1, "template"); g.Stats().TemplateFailures != 3 {
-				t.Errorf("%+v", g.Stats())
+			if g.expectLog(1, "template"); g.config.Counters.Stats().TemplateFailures != 3 {
+				t.Errorf("%+v", g.config.Counters.Stats())
 			}
 		})
 	}
@@ -318,11 +328,15 @@ func fakeRoutes(calls *[]string, paths ...string) PostFunc {
 		if *calls = append(*calls, path); !slices.Contains(paths, path) {
 			return 404, nil, nil
 		}
-		r := must(ParseAny(bytes.Replace(body, []byte(`"content":`), []byte(`"prompt":0,"content":`), 1)))
+		r := must(ParseAs("", bytes.Replace(body, []byte(`"content":`), []byte(`"prompt":0,"content":`), 1)))
 		if content := r.body.Get("content"); content.Present() {
 			r.prompt = content
 		}
-		tokens, err := builtInCodec().Tokens(nil, r)
+		codec := builtInCodec()
+		if path == "/v1/tokenize" {
+			codec = codec.Under(Rules{Server: SGLang})
+		}
+		tokens, err := codec.Tokens(nil, r)
 		if err != nil {
 			return 400, []byte("SECRET"), nil
 		}
@@ -334,14 +348,14 @@ func fakeRoutes(calls *[]string, paths ...string) PostFunc {
 func TestRemotesRestateEveryRequest(t *testing.T) {
 	var calls []string
 	_, requests := sampleRequests()
-	for name, remote := range map[string]Remote{
-		"vLLM":      VLLMRemote(fakeRoutes(&calls, "/tokenize")),
-		"SGLang":    SGLangRemote(fakeRoutes(&calls, "/v1/tokenize")),
-		"llama.cpp": LlamaCppRemote(fakeRoutes(&calls, "/tokenize", "/apply-template")),
+	for server, remote := range map[Server]Remote{
+		VLLM:     VLLMRemote(fakeRoutes(&calls, "/tokenize"), Rules{}),
+		SGLang:   SGLangRemote(fakeRoutes(&calls, "/v1/tokenize"), Rules{Server: SGLang}),
+		LlamaCpp: LlamaCppRemote(fakeRoutes(&calls, "/tokenize", "/apply-template"), Rules{Server: LlamaCpp}),
 	} {
 		for _, r := range append(probes("m"), requests...) {
-			if got, err := remote(t.Context(), r); !slices.Equal(r.truncate(got, 0, 0), must(builtInCodec().Tokens(nil, r))) {
-				t.Errorf("%s: %v for %s", name, err, r.body.Raw())
+			if got, err := remote(t.Context(), r); !slices.Equal(server.truncate(r, got.Tokens, 0, 0), must(builtInCodec().Under(Rules{Server: server}).Tokens(nil, r))) {
+				t.Errorf("server %d: %v for %s", server, err, r.body.Raw())
 			}
 		}
 	}
@@ -349,7 +363,7 @@ func TestRemotesRestateEveryRequest(t *testing.T) {
 		t.Errorf("absent routes were tried %d times", n)
 	}
 	calls = nil
-	must(VLLMRemote(fakeRoutes(&calls, "/v1/chat/completions/render", "/tokenize"))(t.Context(), secretChat()))
+	must(VLLMRemote(fakeRoutes(&calls, "/v1/chat/completions/render", "/tokenize"), Rules{})(t.Context(), secretChat()))
 	if !slices.Equal(calls, []string{"/v1/chat/completions/render"}) {
 		t.Errorf("called %v", calls)
 	}
@@ -360,8 +374,8 @@ func TestRemoteErrors(t *testing.T) {
 		status int
 		reply  string
 		want   error // nil for an outage
-	}{{404, "", ErrNoRemote}, {200, "<html>", ErrNoRemote}, {200, `{"tokens":["a"]}`, ErrNoRemote}, {400, "SECRET", ErrRefused}, {503, "SECRET", nil}} {
-		_, err := SGLangRemote(func(context.Context, string, []byte) (int, []byte, error) { return c.status, []byte(c.reply), nil })(t.Context(), secretChat())
+	}{{404, "", ErrNoRemote}, {200, "<html>", ErrNoRemote}, {200, `{"tokens":["a"]}`, ErrNoRemote}, {200, `{"tokens":[]}`, ErrRefused}, {400, "SECRET", ErrRefused}, {503, "SECRET", nil}} {
+		_, err := SGLangRemote(func(context.Context, string, []byte) (int, []byte, error) { return c.status, []byte(c.reply), nil }, Rules{Server: SGLang})(t.Context(), secretChat())
 		if isOutage(err) != (c.want == nil) || c.want != nil && !errors.Is(err, c.want) || strings.Contains(err.Error(), "SECRET") {
 			t.Errorf("%d %s: got %v", c.status, c.reply, err)
 		}

@@ -32,6 +32,7 @@ const (
 type model struct {
 	tokenizer       *tokenizer.Tokenizer
 	plain, forTools *chatTemplate
+	specials        []jinja.Entry  // bos_token and the like, for its templates
 	config          jsonscan.Value // config.json, which names its architecture
 }
 
@@ -94,7 +95,7 @@ func loadFiles(files fs.FS) (*Codec, error) {
 	if max(len(plain), len(forTools)) > maxTemplateBytes {
 		return nil, fmt.Errorf("the chat template is longer than %d bytes", maxTemplateBytes)
 	}
-	m := &model{tokenizer: tok, config: modelConfig, plain: newChatTemplate(plain, specials)}
+	m := &model{tokenizer: tok, specials: specials, config: modelConfig, plain: newChatTemplate(plain, specials)}
 	m.forTools = m.plain
 	if forTools != plain {
 		m.forTools = newChatTemplate(forTools, specials)

@@ -17,7 +17,7 @@ import (
 const (
 	mediaMarker  = "\ufdd0media:" // U+FDD0 is set aside for a program's own use.
 	digestDigits = 32
-	// mediaTokens is a usual size for an image.
+	// mediaTokens is the number of stand-ins, and the least that an image counts for.
 	mediaTokens = 256
 	// mediaBit sets stand-ins apart from any vocabulary.
 	mediaBit = 1 << 30

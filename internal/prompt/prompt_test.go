@@ -37,9 +37,7 @@ func withTemplate(source string) *Codec {
 }
 
 func localHasher(codec *Codec, cache *Cache) *Hasher {
-	h := NewHasher(HasherConfig{Cache: cache})
-	h.Adopt(context.Background(), codec)
-	return h
+	return NewHasher(HasherConfig{Codec: codec, Cache: cache})
 }
 
 // words returns n words, and so about n tokens, in lines.

@@ -101,7 +101,8 @@ func (w *workspace) sglangMessage(v jsonscan.Value) (m message, err error) {
 		}
 		m.calls = append(m.calls, toolCall{w.optionalText(call.Get("id")), w.JSONText(function.Get("name")), w.arguments(function.Get("arguments"))})
 	}
-	if m.listed = content.Kind() == jsonscan.Array; !m.listed {
+	m.listed = content.Kind() == jsonscan.Array
+	if !m.listed {
 		m.parts, err = w.readContent(content)
 		return m, err
 	}
@@ -109,7 +110,10 @@ func (w *workspace) sglangMessage(v jsonscan.Value) (m message, err error) {
 	for p := range content.Elements() {
 		if kind := p.Get("type").Text(); kind == "thinking" || kind == "reasoning" {
 			thinking = w.join(thinking, noText, w.Concat(w.JSONText(p.Get("thinking")), w.JSONText(p.Get("text"))))
-		} else if m.parts, err = w.readPart(m.parts, p); err != nil {
+			continue
+		}
+		m.parts, err = w.readPart(m.parts, p)
+		if err != nil {
 			return m, err
 		}
 	}

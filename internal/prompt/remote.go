@@ -16,7 +16,15 @@ import (
 // A Remote asks an engine for the tokens of a request, or of the first prompt
 // of a batch. It must not use the request after it returns. Any error but
 // ErrNoRemote and ErrRefused is taken to mean that the engine is down.
-type Remote func(ctx context.Context, r *Request) ([]uint32, error)
+type Remote func(ctx context.Context, r *Request) (Answer, error)
+
+// An Answer is an engine's tokens.
+type Answer struct {
+	Tokens []uint32
+	// Restated is nil if they come from the client's own words, by the code that serves
+	// requests. Otherwise it is the chat that the engine was asked about in their place.
+	Restated *Request
+}
 
 // A PostFunc sends JSON to a route of an engine. It may keep body.
 type PostFunc func(ctx context.Context, path string, body []byte) (status int, reply []byte, err error)
@@ -33,46 +41,48 @@ var renderRoutes = map[API]string{Chat: "/v1/chat/completions/render", Responses
 // VLLMRemote asks vLLM. It prefers the render routes of --enable-scale-out,
 // which run the very code that serves a request. Without them it asks
 // /tokenize, which knows only the chat API and skips gpt-oss's Harmony format.
-func VLLMRemote(post PostFunc) Remote {
+func VLLMRemote(post PostFunc, rules Rules) Remote {
 	var absentUntil [Other]atomic.Int64
-	return func(ctx context.Context, r *Request) ([]uint32, error) {
+	return func(ctx context.Context, r *Request) (Answer, error) {
 		if route, ok := renderRoutes[r.API]; ok && time.Now().UnixNano() >= absentUntil[r.API].Load() {
 			tokens, err := post.tokens(ctx, route, []byte(r.body.Raw()), "token_ids")
 			if errors.Is(err, ErrNoRemote) {
 				absentUntil[r.API].Store(time.Now().Add(longestBackoff).UnixNano())
 			} else if !errors.Is(err, ErrRefused) { // /tokenize also takes a prompt that is too long to serve.
-				return tokens, err
+				return Answer{Tokens: tokens}, err
 			}
 		}
-		return post.tokenize(ctx, "/tokenize", r, false)
+		return post.tokenize(ctx, "/tokenize", r, rules)
 	}
 }
 
 // SGLangRemote asks SGLang's /v1/tokenize, which takes chats only in recent releases.
-func SGLangRemote(post PostFunc) Remote {
-	return func(ctx context.Context, r *Request) ([]uint32, error) {
-		return post.tokenize(ctx, "/v1/tokenize", r, true)
+func SGLangRemote(post PostFunc, rules Rules) Remote {
+	return func(ctx context.Context, r *Request) (Answer, error) {
+		return post.tokenize(ctx, "/v1/tokenize", r, rules)
 	}
 }
 
 // LlamaCppRemote asks llama.cpp's /apply-template and /tokenize.
-func LlamaCppRemote(post PostFunc) Remote {
-	return func(ctx context.Context, r *Request) ([]uint32, error) {
+func LlamaCppRemote(post PostFunc, rules Rules) Remote {
+	return func(ctx context.Context, r *Request) (answer Answer, err error) {
 		text := r.prompt
 		if r.isChat() {
-			body, err := tokenizeBody(r, true)
+			var body []byte
+			body, answer.Restated, err = tokenizeBody(r, rules)
 			if err != nil {
-				return nil, err
+				return Answer{}, err
 			}
 			if text, err = post.ask(ctx, "/apply-template", body, "prompt"); err != nil {
-				return nil, err
+				return Answer{}, err
 			}
 		}
 		if text.Kind() != jsonscan.String {
-			return nil, ErrRefused
+			return Answer{}, ErrRefused
 		}
 		body := fmt.Appendf(nil, `{"model":%s,"content":%s,"add_special":true,"parse_special":true}`, rawOrNull(r.body.Get("model")), text.Raw())
-		return post.tokens(ctx, "/tokenize", body, "tokens")
+		answer.Tokens, err = post.tokens(ctx, "/tokenize", body, "tokens")
+		return answer, err
 	}
 }
 
@@ -111,31 +121,43 @@ func (post PostFunc) tokens(ctx context.Context, path string, body []byte, field
 		return nil, err
 	}
 	tokens, ok := v.AppendUint32s(nil)
-	if !ok {
+	switch {
+	case !ok:
 		return nil, ErrNoRemote
+	case len(tokens) == 0: // As a server answers that has looked for the text in another field.
+		return nil, ErrRefused
 	}
 	return tokens, nil
 }
 
-func (post PostFunc) tokenize(ctx context.Context, path string, r *Request, takesChats bool) ([]uint32, error) {
-	body, err := tokenizeBody(r, takesChats)
+func (post PostFunc) tokenize(ctx context.Context, path string, r *Request, rules Rules) (Answer, error) {
+	body, restated, err := tokenizeBody(r, rules)
 	if err != nil {
-		return nil, err
+		return Answer{}, err
 	}
-	return post.tokens(ctx, path, body, "tokens")
+	tokens, err := post.tokens(ctx, path, body, "tokens")
+	return Answer{tokens, restated}, err
 }
 
-// tokenizeBody restates a request as a prompt or as a chat of OpenAI's. If the
-// route takesChats just as the chat route does, a chat goes as it came.
-func tokenizeBody(r *Request, takesChats bool) ([]byte, error) {
-	if r.API == Chat && takesChats {
-		return []byte(r.body.Raw()), nil
+// tokenizeBody returns what to send to the engine's tokenize route, and the Restated of its Answer.
+func tokenizeBody(r *Request, rules Rules) (body []byte, restated *Request, err error) {
+	if r.API == Chat && (rules.Server == SGLang || rules.Server == LlamaCpp) { // Their routes share the chat route's code.
+		return []byte(r.body.Raw()), nil, nil
 	}
+	if body, err = restate(r, rules); err == nil && r.isChat() {
+		restated, err = parse(Chat, string(body))
+	}
+	return body, restated, err
+}
+
+// restate writes a request as a prompt, or as a chat of OpenAI's.
+func restate(r *Request, rules Rules) ([]byte, error) {
 	if !r.isChat() && r.prompt.Kind() != jsonscan.String {
 		return nil, ErrRefused
 	}
 	w := newWorkspace()
 	defer w.release()
+	w.rules, w.inlineSystem = rules, true // As most templates have it.
 	body := w.Dict(8)
 	body.Set("add_special_tokens", r.addsSpecials())
 	copyField := func(name string) {
@@ -203,6 +225,8 @@ func (w *workspace) restateChat(body *jinja.Dict) {
 		}
 		body.Set("chat_template_kwargs", options)
 	}
-	body.Set("add_generation_prompt", w.generate)
+	if w.rules.Server != SGLang || !w.generate && !w.resume { // It refuses the field for a model with no template.
+		body.Set("add_generation_prompt", w.generate)
+	}
 	body.Set("continue_final_message", w.resume)
 }

@@ -44,6 +44,8 @@ type Request struct {
 	Salt, PreviousResponseID string
 	// Adapter is SGLang's lora_path. Of a list it is the first.
 	Adapter string
+	// Trial, if the caller sets it, keeps a Hasher from counting, checking, logging or remembering the request.
+	Trial bool
 
 	body jsonscan.Value
 	// prompt is the text or ids to tokenize, if the request is no chat. Of a
@@ -167,9 +169,9 @@ func (r *Request) tokenLimit() int { return count(r.body.Get("truncate_prompt_to
 
 // truncate cuts a prompt to the request's limit. Unless the request names a
 // side, the tokenizer does the cutting and spares the special tokens that it added.
-func (r *Request) truncate(tokens []uint32, before, after int) []uint32 {
+func (s Server) truncate(r *Request, tokens []uint32, before, after int) []uint32 {
 	limit := r.tokenLimit()
-	if limit == 0 || len(tokens) <= limit {
+	if s == SGLang || limit == 0 || len(tokens) <= limit { // SGLang has no such field.
 		return tokens
 	}
 	side := r.body.Get("truncation_side").Text()
@@ -190,25 +192,4 @@ func (r *Request) lengthIsKnown() bool {
 	choice := r.body.Get("tool_choice")
 	dropsTools := (choice.Text() == "none" || choice.Get("type").Text() == "none") && r.body.Get("tools").First().Present()
 	return limit >= 0 && !dropsTools && !r.batch.Present() && r.body.Get("truncation").Text() != "auto"
-}
-
-// ParseAny is Parse for a body whose route is not known. One with "prompt" is
-// a Completion; one with "messages" a Chat, or with "system" too a Messages
-// request; and one with "input" a Responses request.
-func ParseAny(body []byte) (*Request, error) {
-	r, err := Parse(Chat, body)
-	if err != nil {
-		return nil, err
-	}
-	switch has := func(name string) bool { return r.body.Get(name).Present() }; {
-	case has("messages") && has("system"):
-		return Parse(Messages, body)
-	case has("messages"):
-		return r, nil
-	case has("prompt"):
-		return Parse(Completion, body)
-	case has("input"):
-		return Parse(Responses, body)
-	}
-	return nil, errors.New(`the request has neither "prompt" nor "messages"`)
 }

@@ -142,8 +142,10 @@ func FuzzRequest(f *testing.F) {
 			}
 		}
 		bare.Blocks(t.Context(), r, layout)
-		if restated, err := tokenizeBody(r, false); err == nil {
-			must(Parse(Chat, restated))
+		for _, server := range []Server{VLLM, SGLang} {
+			if restated, err := restate(r, Rules{Server: server}); err == nil {
+				must(Parse(Chat, restated))
+			}
 		}
 	})
 }

@@ -61,7 +61,8 @@ var encoders = []func(c *Codec) encoder{harmonyFor, deepSeekFor}
 func (c *Codec) Under(rules Rules) *Codec {
 	under := c.model.codec(rules)
 	for _, encoderFor := range encoders {
-		if under.encoder = encoderFor(under); under.encoder != nil {
+		under.encoder = encoderFor(under)
+		if under.encoder != nil {
 			break
 		}
 	}

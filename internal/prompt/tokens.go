@@ -2,17 +2,17 @@ package prompt
 
 import "context"
 
-// Tokens returns the tokens of r: our own if they can be trusted, and else those of
-// remote, which may be nil. Unlike Blocks it counts nothing and remembers nothing.
+// Tokens returns the tokens of r: our own if they can be trusted to their end, and else
+// those of remote, which may be nil. Unlike Blocks it counts nothing and remembers nothing.
 func (h *Hasher) Tokens(ctx context.Context, r *Request, remote Remote) ([]uint32, error) {
 	err := errNoCodec
-	if codec := h.codec.Load(); codec != nil && h.shapes[shapeOf(r)].verdict.Load() != differs {
+	if state := &h.shapes[shapeOf(r)]; h.config.Codec != nil && !state.is(differs) && !state.is(endDiffers) {
 		turn, ok := takeTurn(ctx, r)
 		if !ok {
 			return nil, ctx.Err()
 		}
 		var tokens []uint32
-		tokens, err = codec.Tokens(nil, r)
+		tokens, err = h.config.Codec.Tokens(nil, r)
 		if turn.end(); err == nil {
 			return tokens, nil
 		}
@@ -25,7 +25,6 @@ func (h *Hasher) Tokens(ctx context.Context, r *Request, remote Remote) ([]uint3
 	if remote == nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, r.engineTimeout())
-	defer cancel()
-	return remote(ctx, r)
+	answer, err := remote.within(ctx, r, r.engineTimeout())
+	return answer.Tokens, err
 }

@@ -51,19 +51,18 @@ func (t turn) end() {
 
 // ownBlocks makes the hashes that need no engine: those of our tokens, or else
 // those of the bytes and the reason. If ctx ends before its turn, there are none.
-func (h *Hasher) ownBlocks(ctx context.Context, r *Request, s shape, layout kv.Hasher) (b Blocks, hasMedia bool, err error) {
+func (h *Hasher) ownBlocks(ctx context.Context, r *Request, s shape, layout kv.Hasher) (b Blocks, err error) {
 	turn, ok := takeTurn(ctx, r)
 	if !ok {
-		return Blocks{Tokens: len(r.body.Raw()) / bytesPerToken, Method: Bytes}, false, nil
+		return Blocks{Tokens: len(r.body.Raw()) / bytesPerToken, Method: Bytes}, nil
 	}
 	defer turn.end()
 	if b, err = h.localBlocks(r, s, layout); err == nil {
-		return b, false, nil
+		return b, nil
 	}
 	w := newWorkspace()
 	defer w.release()
-	b = w.byteBlocks(r, layout)
-	return b, w.hasMedia, err
+	return w.byteBlocks(r, layout), err
 }
 
 const growthFactor, growthSpare = 8, 1 << 20

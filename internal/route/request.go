@@ -35,6 +35,8 @@ type Prompt struct {
 	Exact int
 	// Unhashed lists the tokens that count in Tokens but have no hashes.
 	Unhashed []Unhashed
+	// Owner is the caller's own value.
+	Owner any
 }
 
 // Unhashed is the part of an image's tokens that its stand-ins in Hashes do not cover.

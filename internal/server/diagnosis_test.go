@@ -298,8 +298,8 @@ func TestAnEngineThatReusesNothingAndDoesNotSaySoIsNamed(t *testing.T) {
 	}
 }
 
-// alteredCodec returns the built-in model with one replacement made in one of its files.
-func alteredCodec(t *testing.T, file, old, with string) *prompt.Codec {
+// alteredModel returns a folder with the built-in model, and one replacement made in one of its files.
+func alteredModel(t *testing.T, file, old, with string) string {
 	t.Helper()
 	dir := t.TempDir()
 	text, err := fs.ReadFile(builtin.Files(), file)
@@ -309,7 +309,17 @@ func alteredCodec(t *testing.T, file, old, with string) *prompt.Codec {
 	if err := os.WriteFile(filepath.Join(dir, file), replacing(old, with)("", text), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	codec, err := prompt.Load(t.Context(), dir)
+	return dir
+}
+
+func alteredCodec(t *testing.T, file, old, with string) *prompt.Codec {
+	t.Helper()
+	return load(t, alteredModel(t, file, old, with))
+}
+
+func load(t *testing.T, nameOrDir string) *prompt.Codec {
+	t.Helper()
+	codec, err := prompt.Load(t.Context(), nameOrDir)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -31,10 +31,7 @@ func TestReplicasSharePredictions(t *testing.T) {
 	_, urls := startMocks(t, 4, mock.Config{NoEvents: true})
 	routers := startReplicas(t, bustest.Start(t), 3, urls)
 	for _, r := range routers {
-		r.await("the tokenizer", func() bool {
-			r.cached(chat("hello"), "")
-			return r.metric("stoker_prompts_total", `"local"`) > 0
-		})
+		r.examined(len(urls))
 	}
 	var clients sync.WaitGroup
 	for conversation := range 6 {

@@ -15,6 +15,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/dispatch/realtime"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 	"github.com/stoker-llm/stoker/internal/fleet/discovery"
 	"github.com/stoker-llm/stoker/internal/fleet/roster"
 	"github.com/stoker-llm/stoker/internal/observe/activity"
@@ -74,6 +75,9 @@ func Start(cfg Config) (_ *Server, err error) {
 	}
 	settings := cfg.Fleet
 	settings.FrozenTimeout = cfg.Proxy.StreamIdleTimeout
+	if s.Bus != nil {
+		settings.Agents = roster.Agents(s.Bus)
+	}
 	s.Fleet = fleet.New(settings, router, cfg.Log)
 
 	requests := metrics.New(registry)
@@ -82,7 +86,7 @@ func Start(cfg Config) (_ *Server, err error) {
 	s.closers = append(s.closers, recent.Close, s.Doctor.Close)
 	s.dispatcher = realtime.Start(dispatch.Config{
 		Router: router, Replica: shared, Catalog: s.Fleet.Catalog, Limits: cfg.Recovery, Meter: requests, Log: cfg.Log,
-		Observers: []func(*dispatch.Report){requests.Observe, recent.Observe, s.Doctor.Observe, recordTo(cfg.Recorder)},
+		Observers: []func(*dispatch.Report){requests.Observe, recent.Observe, catalog.Audit, s.Doctor.Observe, recordTo(cfg.Recorder)},
 	})
 	s.proxy = proxy.New(cfg.Proxy, proxy.Parts{Fleet: s.Fleet, Dispatcher: s.dispatcher, Log: cfg.Log})
 	if err := s.listenFront(&cfg, s.proxy, registry); err != nil {

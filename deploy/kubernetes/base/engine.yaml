@@ -76,6 +76,9 @@ spec:
               value: nats://$(BUS_TOKEN)@stoker-bus:4222
             - name: STOKER_WORKER
               value: http://127.0.0.1:8000,id=$(POD_NAME),advertise=http://$(POD_IP):8000
+            # The agent hands routers the tokenizer that vLLM has downloaded.
+            - {name: HOME, value: /home/vllm}
+            - {name: HF_HUB_OFFLINE, value: "1"}
           ports:
             - {name: agent, containerPort: 8090}
           readinessProbe:
@@ -92,6 +95,8 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: data, mountPath: /home/vllm, readOnly: true}
       volumes:
         # For vLLM's own processes.
         - name: shm

@@ -63,7 +63,11 @@ var router = api{
 			refusal(400, "The grace is malformed."), refusal(404, "No worker has the id."),
 		},
 	}, {
-		pattern: "POST /explain", id: "explain", summary: "Show where a chat or completion request would go, and reserve nothing",
+		pattern: "POST /explain", id: "explain", summary: "Show where a request would go, and change nothing",
+		parameters: []*openapi3.Parameter{
+			query("api", "The API that the body is for. The default is a guess from its fields.").
+				WithSchema(openapi3.NewStringSchema().WithEnum("chat", "completions", "responses", "messages", "embeddings")),
+		},
 		body: anyObject{}, example: `{"model":"stoker-mock","messages":[{"role":"user","content":"Hi"}]}`,
 		replies: []reply{
 			{200, "The choice, and every candidate.", admin.Explanation{}},

@@ -180,7 +180,8 @@ func (m *Monitor) change(edit func()) {
 		Info: m.info, Events: f.live,
 		BlockSize: cmp.Or(f.blockSize, m.info.BlockSize, predictionBlockSize), Eagle: f.eagle || f.blockSize == 0 && m.info.Eagle,
 	}
-	if d.Hybrid = f.hybrid; f.blockSize == 0 && m.info.Hybrid.Layers != "" {
+	d.Hybrid = f.hybrid
+	if f.blockSize == 0 && m.info.Hybrid.Layers != "" {
 		d.Hybrid = m.info.Hybrid
 	}
 	m.config.Sink.Describe(d)

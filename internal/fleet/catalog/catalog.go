@@ -1,6 +1,10 @@
 // Package catalog knows which models a fleet serves, and how to hash a request
 // for each. The fleet publishes its workers here whenever one changes, and
 // requests read the result with no lock.
+//
+// A worker that starts is examined (exam.go) for the tokenizer that it really runs,
+// among those that can be had (library.go). Workers that make the same tokens
+// form a dialect, and a request is hashed once for each dialect of its model.
 package catalog
 
 import (
@@ -16,12 +20,16 @@ import (
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
-// Config sets up a Catalog. Only Log is required.
+// Config sets up a Catalog. Only Log and Changed are required.
 type Config struct {
 	// Codecs holds the tokenizers that the operator chose, by model. The one
-	// under "" serves every other model. Without one, a model's tokenizer is
-	// loaded from where its engine says that it came.
+	// under "" serves every other model. Without one, or if the engine
+	// disagrees with it, a worker's tokenizer is the one that its engine names.
 	Codecs map[string]*prompt.Codec
+	// TemplateDefaults holds the engines' default chat_template_kwargs as JSON, by model, likewise.
+	TemplateDefaults map[string]string
+	// Changed is called when a worker's dialect may have changed, and must call Publish.
+	Changed func()
 	// PromptCacheBytes bounds what is remembered of recent prompts.
 	PromptCacheBytes int
 	// LookUp has the engines asked for their models. It returns when known reports true, or they have answered.
@@ -35,10 +43,14 @@ type Worker struct {
 	Info   *engine.Info
 	// Post calls its engine.
 	Post prompt.PostFunc
+	// Agent is nil if the worker has none.
+	Agent Agent
 	// Starting says that it has never been ready, Ready that it gets requests now,
 	// and Usable that it may get some. Answers says that it can be asked for tokens.
 	Starting, Ready, Usable, Answers bool
 }
+
+func (w *Worker) servesSeveral() bool { return w.Config.Space.Model == "" }
 
 // A Catalog is safe for concurrent use, but calls of Publish and Close must not overlap.
 type Catalog struct {
@@ -47,24 +59,35 @@ type Catalog struct {
 	current atomic.Pointer[snapshot]
 	absent  absences
 
-	unusedCodecs map[string]bool
-	ctx          context.Context
-	stop         context.CancelFunc
-	loading      sync.WaitGroup
+	library *library
+	probing chan struct{}
+	ctx     context.Context
+	stop    context.CancelFunc
+	tasks   sync.WaitGroup
+
+	mu       sync.Mutex // It comes after the fleet's lock.
+	bases    map[string]*baseModel
+	members  map[memberKey]*member
+	dialects map[dialectKey]*dialect
+	unused   map[string]bool // The operator's choices that have been reported as unused.
 }
 
 // A snapshot is what the fleet serves at one moment. It is never changed.
 type snapshot struct {
-	ready   bool
-	models  []engine.Model
-	names   map[string]*offer
-	hashers map[string]*prompt.Hasher // By base model.
-	servers map[string][]*Worker      // Those of each base model that answer.
+	ready  bool
+	models []engine.Model
+	names  map[string]*offer
+	// These are by base model.
+	members  map[string][]served
+	dialects map[string][]Dialect
+	counters map[string]*prompt.Counters
 }
 
 // An offer is how one model name is served.
 type offer struct {
 	views []view
+	// first, unless nil, ends when the model's first tokenizer has been looked for.
+	first *wait
 	// roomiest is the id of the ready worker with the longest context, or empty.
 	roomiest   string
 	maxContext int
@@ -72,18 +95,21 @@ type offer struct {
 	joinsAdapters bool
 }
 
-// A view is how the workers of one space hash a model's prompts.
+// A view is how the workers of one space and dialect hash a model's prompts.
 type view struct {
 	space route.Space
 	// base names the weights. It is the space's model, unless the workers run several.
 	base    string
 	adapter string
-	hasher  *prompt.Hasher
+	dialect *dialect
 }
 
 // New returns an empty catalog, which loads tokenizers in the background until Close.
 func New(config Config) *Catalog {
-	c := &Catalog{config: config, cache: prompt.NewCache(config.PromptCacheBytes), unusedCodecs: map[string]bool{}}
+	c := &Catalog{
+		config: config, cache: prompt.NewCache(config.PromptCacheBytes), library: newLibrary(), probing: make(chan struct{}, maxProbed),
+		bases: map[string]*baseModel{}, members: map[memberKey]*member{}, dialects: map[dialectKey]*dialect{}, unused: map[string]bool{},
+	}
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	c.current.Store(&snapshot{})
 	return c
@@ -92,66 +118,96 @@ func New(config Config) *Catalog {
 // Close stops the background work and waits for it.
 func (c *Catalog) Close() {
 	c.stop()
-	c.loading.Wait()
-	for _, hasher := range c.current.Load().hashers {
-		hasher.Close()
+	c.tasks.Wait()
+	for _, d := range c.dialects {
+		d.hasher.Close()
 	}
 }
 
-// Publish replaces the list of workers, which is in order of id.
-func (c *Catalog) Publish(workers []Worker) {
-	old := c.current.Load()
-	s := &snapshot{names: map[string]*offer{}, hashers: map[string]*prompt.Hasher{}, servers: map[string][]*Worker{}}
-	var loads []func()
+// Publish replaces the list of workers, which is in order of id. It returns each one's dialect.
+func (c *Catalog) Publish(workers []Worker) []route.Dialect {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	s := &snapshot{names: map[string]*offer{}, members: map[string][]served{}, dialects: map[string][]Dialect{}, counters: map[string]*prompt.Counters{}}
+	dialects, present := make([]route.Dialect, len(workers)), make(map[memberKey]*member, len(workers))
+	var idle []func() // Adds the views of the workers that get no requests.
 	starting := false
 	for i := range workers {
 		w := &workers[i]
 		s.ready, starting = s.ready || w.Usable, starting || w.Starting
 		for _, model := range w.Info.Models {
-			space := w.Config.Space
-			v := view{space: space, base: cmp.Or(space.Model, model.Parent, model.ID)}
+			v := view{space: w.Config.Space, base: cmp.Or(w.Config.Space.Model, model.Parent, model.ID)}
 			// Models that share a worker's index are kept apart as adapters are.
-			if model.Parent != "" || space.Model == "" {
+			if model.Parent != "" || w.servesSeveral() {
 				v.adapter = model.ID
 			}
-			v.hasher = cmp.Or(s.hashers[v.base], old.hashers[v.base])
-			if v.hasher == nil {
-				v.hasher = c.newHasher(v.base, w.Info.Kind)
-				names, source := w.Config.Models, w.Info.Tokenizer
-				if space.Model == "" {
-					names, source = []string{v.base}, ""
-				}
-				loads = append(loads, func() { c.findCodec(v.hasher, v.base, names, source) })
+			key := memberKey{w.Config.ID, v.base}
+			m := present[key]
+			if m == nil {
+				m = c.update(w, v.base)
+				present[key], s.members[v.base] = m, append(s.members[v.base], served{w, m.dialect, m.examined})
 			}
-			s.add(w, model, v)
+			v.dialect = m.dialect
+			if !w.servesSeveral() {
+				dialects[i] = m.dialect.id
+			}
+			for _, o := range s.add(w, model) {
+				if w.Usable || w.Answers {
+					o.first = cmp.Or(o.first, m.first)
+					o.addView(v, !w.servesSeveral())
+				} else {
+					idle = append(idle, func() { o.addView(v, false) })
+				}
+			}
 		}
 	}
+	for _, addView := range idle {
+		addView()
+	}
+	for key, m := range c.members {
+		if present[key] == nil {
+			m.stop()
+		}
+	}
+	c.members = present
+	c.group(s)
 	if s.ready && !starting {
-		c.reportUnusedCodecs(s)
+		reportUnused(c, s, "--tokenizer", c.config.Codecs)
+		reportUnused(c, s, "--chat-template-kwargs", c.config.TemplateDefaults)
 	}
 	c.current.Store(s)
-	for _, load := range loads { // They call engines through the new snapshot.
-		c.loading.Go(load)
-	}
+	return dialects
 }
 
-func (s *snapshot) add(w *Worker, model engine.Model, v view) {
-	s.hashers[v.base] = v.hasher
+// add notes that a worker serves a model, and returns the offer for each of its names.
+func (s *snapshot) add(w *Worker, model engine.Model) (offers []*offer) {
 	if s.names[model.ID] == nil {
 		s.models = append(s.models, model)
 	}
-	if servers := s.servers[v.base]; w.Answers && (len(servers) == 0 || servers[len(servers)-1] != w) {
-		s.servers[v.base] = append(servers, w)
-	}
 	for _, name := range append([]string{model.ID}, model.Aliases...) {
 		o := cmp.Or(s.names[name], &offer{})
-		s.names[name] = o
+		s.names[name], offers = o, append(offers, o)
 		o.joinsAdapters = o.joinsAdapters || model.Parent == "" && w.Info.Kind.Traits().JoinsAdapters
-		if !slices.ContainsFunc(o.views, func(other view) bool { return other.space == v.space }) {
-			o.views = append(o.views, v)
-		}
 		if w.Ready && w.Config.MaxContext > o.maxContext {
 			o.roomiest, o.maxContext = w.Config.ID, w.Config.MaxContext
+		}
+	}
+	return offers
+}
+
+// addView adds a view unless its space has one, which must be of the same dialect if that is worth a hashing of its own.
+func (o *offer) addView(v view, ownDialect bool) {
+	if !slices.ContainsFunc(o.views, func(other view) bool { return other.space == v.space && (other.dialect == v.dialect || !ownDialect) }) {
+		o.views = append(o.views, v)
+	}
+}
+
+// reportUnused names, once each, the models for which the operator chose something and that have no worker.
+func reportUnused[T any](c *Catalog, s *snapshot, flag string, choices map[string]T) {
+	for name := range choices {
+		if name != "" && s.names[name] == nil && !c.unused[flag+name] {
+			c.unused[flag+name] = true
+			c.config.Log.Warn(flag+" names a model that no worker serves", "model", name)
 		}
 	}
 }
@@ -170,17 +226,14 @@ func (c *Catalog) Roomiest(model string) string {
 	return ""
 }
 
-// Servers returns the workers of a base model that can be asked for tokens. The caller must not change them.
-func (c *Catalog) Servers(base string) []*Worker { return c.current.Load().servers[base] }
-
-// Hasher returns what hashes a base model's prompts, or nil.
-func (c *Catalog) Hasher(base string) *prompt.Hasher { return c.current.Load().hashers[base] }
+// Dialects returns those of a base model. The caller must not change them.
+func (c *Catalog) Dialects(base string) []Dialect { return c.current.Load().dialects[base] }
 
 // HasherStats says how each base model's prompts have been hashed.
 func (c *Catalog) HasherStats() map[string]prompt.HasherStats {
 	stats := map[string]prompt.HasherStats{}
-	for base, hasher := range c.current.Load().hashers {
-		stats[base] = hasher.Stats()
+	for base, counters := range c.current.Load().counters {
+		stats[base] = counters.Stats()
 	}
 	return stats
 }

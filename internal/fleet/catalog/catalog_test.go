@@ -13,7 +13,7 @@ import (
 )
 
 func TestAServerOfSeveralModelsIsAskedForTokens(t *testing.T) {
-	c := New(Config{Log: slog.New(slog.DiscardHandler)})
+	c := New(Config{Changed: func() {}, Log: slog.New(slog.DiscardHandler)})
 	defer c.Close()
 	c.Publish([]Worker{{
 		Config: route.WorkerConfig{ID: "w", Models: []string{"a", "b"}, Space: route.Space{BlockSize: 16}},

@@ -1,12 +1,15 @@
 package catalog
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/kv"
@@ -25,7 +28,7 @@ func (c *Catalog) Describe(ctx context.Context, parsed *prompt.Request) (*route.
 		Model: parsed.Model, MaxTokens: parsed.MaxTokens, Choices: parsed.Choices, Stream: parsed.Stream,
 		Light: parsed.API == prompt.Other || parsed.API == prompt.Embeddings,
 	}
-	if req.Model == "" && len(s.hashers) == 1 {
+	if req.Model == "" && len(s.members) == 1 {
 		req.Model = s.models[0].ID
 	}
 	req.Model, s = c.resolve(ctx, s, req.Model, parsed.Adapter)
@@ -42,29 +45,58 @@ func (c *Catalog) Describe(ctx context.Context, parsed *prompt.Request) (*route.
 	case parsed.API == prompt.Other:
 		return req, nil
 	}
-	for _, v := range offer.views {
-		blocks := v.hasher.Blocks(ctx, parsed, kv.Hasher{BlockSize: v.space.BlockSize, Eagle: v.space.Eagle, Adapter: v.adapter})
-		req.Prompts = append(req.Prompts, route.Prompt{
-			Space: v.space, Tokens: blocks.Tokens, Counted: blocks.Counted(), Hashes: blocks.Hashes, Exact: blocks.Exact,
-		})
+	if offer.first != nil {
+		offer.first.await(ctx)
+		offer = cmp.Or(c.current.Load().names[req.Model], offer)
 	}
+	req.Prompts = make([]route.Prompt, len(offer.views))
+	var others sync.WaitGroup // Each may have to wait for an engine.
+	for i := 1; i < len(offer.views); i++ {
+		others.Go(func() { req.Prompts[i] = offer.prompt(ctx, parsed, i) })
+	}
+	req.Prompts[0] = offer.prompt(ctx, parsed, 0)
+	others.Wait()
 	return req, nil
 }
 
-// Tokens returns the tokens that a model's engines make of a request. If it
-// must ask one, it passes over the workers in avoid.
+// prompt hashes a request for one of the offer's views.
+func (o *offer) prompt(ctx context.Context, parsed *prompt.Request, i int) route.Prompt {
+	v := &o.views[i]
+	blocks := v.dialect.hasher.Blocks(ctx, parsed, kv.Hasher{BlockSize: v.space.BlockSize, Eagle: v.space.Eagle, Adapter: v.adapter})
+	p := route.Prompt{Space: v.space, Tokens: blocks.Tokens, Counted: blocks.Counted(), Hashes: blocks.Hashes, Exact: blocks.Exact, Owner: blocks.Receipt}
+	for _, unhashed := range blocks.Unhashed {
+		p.Unhashed = append(p.Unhashed, route.Unhashed(unhashed))
+	}
+	if slices.ContainsFunc(o.views, func(other view) bool { return other.space == v.space && other.dialect != v.dialect }) {
+		p.Dialect = v.dialect.id
+	}
+	return p
+}
+
+// Audit holds the hashes of a served request to what its engine counted and stored.
+func Audit(report *dispatch.Report) {
+	if !report.Served || report.Reservation == nil || report.Request.Light || report.Migrations > 0 {
+		return
+	}
+	if receipt, _ := report.Reservation.Prompt().Owner.(*prompt.Receipt); receipt != nil {
+		receipt.Served(report.PromptTokens, report.Reservation.Stored)
+	}
+}
+
+// Tokens returns the tokens that one of a model's workers makes of a request. It passes over those in avoid if it can.
 func (c *Catalog) Tokens(ctx context.Context, model string, r *prompt.Request, avoid []string) ([]uint32, error) {
 	s := c.current.Load()
 	offer := s.names[model]
 	if offer == nil {
 		return nil, route.ErrUnknownModel
 	}
-	v := offer.views[0]
-	servers := slices.DeleteFunc(slices.Clone(s.servers[v.base]), func(w *Worker) bool { return slices.Contains(avoid, w.Config.ID) })
-	var remote prompt.Remote
-	if len(servers) > 0 {
-		w := servers[rand.IntN(len(servers))]
-		remote = w.Info.Kind.Remote(w.Post)
+	servers := slices.DeleteFunc(slices.Clone(s.members[offer.views[0].base]), func(m served) bool { return !m.Answers || slices.Contains(avoid, m.Config.ID) })
+	if len(servers) == 0 {
+		return offer.views[0].dialect.hasher.Tokens(ctx, r, nil)
 	}
-	return v.hasher.Tokens(ctx, r, remote)
+	// The calls for one stream are compared with each other, so they must all be of one dialect.
+	first := servers[0].dialect
+	servers = slices.DeleteFunc(servers, func(m served) bool { return m.dialect != first })
+	m := servers[rand.IntN(len(servers))]
+	return m.dialect.hasher.Tokens(ctx, r, m.Info.Kind.Remote(m.Post, m.Info.Rules))
 }

@@ -32,7 +32,6 @@ const (
 type workerRecord struct {
 	noPrefixCache                  bool
 	noReuse, noCounts, mispredicts indicator
-	tokens                         comparison
 }
 
 // A modelRecord is what is remembered of a base model.
@@ -44,13 +43,9 @@ type modelRecord struct {
 
 	blockSize       int // The one that every worker last had for long, or 0.
 	same, sameSince int // The one that they all have, or 0, and since which poll.
-	hashed          prompt.HasherStats
-	bytes           indicator
-	// differed is set from when a worker's tokens differ until the router has checked its own afresh, which is due when all agree.
-	differed, readoptDue bool
-	askedUntil           int // The poll until which it counts that engines had to tokenize.
-	dropped              uint64
-	fullUntil            int // The same for the index being at its cap.
+	dialects        map[*prompt.Hasher]*dialectRecord
+	dropped         uint64
+	fullUntil       int // The poll until which it counts that the index was at its cap.
 }
 
 // workerRecord and modelRecord return a record, which they add if need be. The caller holds the lock.
@@ -125,7 +120,6 @@ func (d *Doctor) detect() map[faultKey]Finding {
 		m := modelCheck{Doctor: d, modelRecord: d.modelRecord(model), model: model, ready: ready, faults: faults, found: map[string]bool{}}
 		m.run(spaces)
 	}
-	d.compareTokens(all.ready)
 	if s := d.fleets; s.other != "" {
 		faults[faultKey{kind: OtherFleet}] = otherFleet(s.ours, s.other)
 	}
@@ -176,14 +170,14 @@ func (m *modelCheck) run(spaces []route.SpaceStats) {
 		if uncounted && c.Info.Kind.Traits().CachedCountFlag != "" {
 			m.name(c, noCachedCounts(c.Info.Kind))
 		}
-		if f, faulty := m.checkEvents(c, p, orphans); faulty {
+		if f, faulty := m.checkEvents(c, orphans); faulty {
 			m.name(c, f)
 		} else if wrong {
 			mispredicting = append(mispredicting, c)
 		}
 	}
 	m.checkCacheSize()
-	if !m.any(CacheTooSmall, TokenizerDiffers, TemplateDiffers) {
+	if !m.any(CacheTooSmall, TokenizerDiffers, TemplateDiffers, TokensUnconfirmed) {
 		for _, c := range mispredicting {
 			m.name(c, mispredicted(c.worker.ID, c.Events, m.workerRecord(c.worker.ID).mispredicts.share()))
 		}
@@ -191,9 +185,9 @@ func (m *modelCheck) run(spaces []route.SpaceStats) {
 }
 
 // checkEvents returns the first thing that is wrong on the way from an engine's events to the index.
-func (m *modelCheck) checkEvents(c *workerView, p *workerRecord, orphans bool) (_ Finding, faulty bool) {
+func (m *modelCheck) checkEvents(c *workerView, orphans bool) (_ Finding, faulty bool) {
 	id, kind, feed := c.worker.ID, c.Info.Kind, c.Info.Feed
-	unmatched := len(c.MismatchedRanks) > 0 && p.tokens.asked && !m.any(TokenizerDiffers, TemplateDiffers, IndexFull)
+	unmatched := len(c.MismatchedRanks) > 0 && !m.any(TokenizerDiffers, TemplateDiffers, TokensUnconfirmed, IndexFull)
 	switch {
 	case feed.Off:
 		return eventsOff(kind), true

@@ -40,12 +40,11 @@ type Doctor struct {
 	stop  context.CancelFunc
 	tasks sync.WaitGroup
 
-	mu        sync.Mutex
-	polls     int
-	workers   map[string]*workerRecord
-	models    map[string]*modelRecord
-	comparing bool // Engines are being asked for their tokens.
-	fleets    fleetNames
+	mu      sync.Mutex
+	polls   int
+	workers map[string]*workerRecord
+	models  map[string]*modelRecord
+	fleets  fleetNames
 
 	tracked map[faultKey]*trackedFault // Only the polling goroutine uses it.
 }

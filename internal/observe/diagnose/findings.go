@@ -36,6 +36,8 @@ const (
 	TokenizerDiffers  = "tokenizer_differs"
 	TemplateDiffers   = "template_differs"
 	NoTokenizer       = "no_tokenizer"
+	TemplateFails     = "template_fails"
+	TokensUnconfirmed = "tokens_unconfirmed"
 	BlockSizeChanged  = "block_size_changed"
 	IndexFull         = "index_full"
 	CacheTooSmall     = "cache_too_small"
@@ -46,7 +48,7 @@ const (
 // kinds lists them, gravest first.
 var kinds = []string{
 	OtherFleet, PrefixCacheOff, PromptsDiffer, EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
-	TokenizerDiffers, TemplateDiffers, NoTokenizer, BlockSizeChanged, IndexFull, CacheTooSmall, Mispredicted, NoCachedCounts,
+	TokenizerDiffers, TemplateDiffers, NoTokenizer, TemplateFails, TokensUnconfirmed, BlockSizeChanged, IndexFull, CacheTooSmall, Mispredicted, NoCachedCounts,
 }
 
 // eventsFlag returns the flag that makes an engine publish events, with any further settings.
@@ -145,32 +147,57 @@ func eventsUnmatched() Finding {
 }
 
 // tokensDiffer words a difference on every request, or on only some kinds.
-func tokensDiffer(difference prompt.Difference, onlySome bool) Finding {
+func tokensDiffer(fault prompt.Fault, onlySome bool) Finding {
 	const cost = ", so Stoker must ask an engine for each prompt's tokens or lose the match."
 	scope := ""
 	if onlySome {
 		scope = " on some requests"
 	}
-	if difference == prompt.TokenizerDiffers {
+	if fault == prompt.TokenizerDiffers {
 		return Finding{
 			Kind:    TokenizerDiffers,
 			Problem: "Stoker's tokenizer disagrees with the engine's" + scope + cost,
-			Cure:    "Give stoker serve --tokenizer a folder with the tokenizer.json that the engine runs, and run the same one on every worker of the model.",
+			Cure:    "Give stoker serve --tokenizer a folder with the tokenizer.json that the engine runs, or give that folder to --tokenizer of the worker's agent.",
 		}
 	}
 	return Finding{
 		Kind:    TemplateDiffers,
 		Problem: "Stoker's chat template disagrees with the engine's" + scope + cost,
-		Cure:    "Give stoker serve --tokenizer a folder whose chat_template.jinja is the engine's --chat-template, and run the same one on every worker of the model.",
+		Cure:    "Give stoker serve --tokenizer a folder whose chat_template.jinja is the engine's --chat-template, and --chat-template-kwargs the engine's --default-chat-template-kwargs.",
 	}
 }
 
-func noTokenizer() Finding {
+// noTokenizer words the lack of one, for an engine that can be asked for tokens or cannot.
+func noTokenizer(asked bool, lack error) Finding {
+	cost := "so prompts are matched by their text and KV events go unused"
+	if asked {
+		cost = "so each request waits while an engine tokenizes it, or else is matched by its text"
+	}
 	return Finding{
 		Kind:    NoTokenizer,
-		Problem: "Neither Stoker nor the engine's routes can tokenize the prompts, so they are matched by their text and KV events go unused.",
-		Cure:    "Give stoker serve --tokenizer the model's name on the hub, or a folder with its tokenizer.json and chat template.",
+		Problem: fmt.Sprintf("Stoker has no tokenizer for the model, %s (%.400v).", cost, lack),
+		Cure:    "Give stoker serve --tokenizer the model's name on the hub or a folder with its tokenizer and chat template, or run stoker agent where it can read the engine's folder.",
 	}
+}
+
+func templateFails(cause string) Finding {
+	return Finding{
+		Kind:    TemplateFails,
+		Problem: fmt.Sprintf("Stoker cannot write the prompt of some requests, so it must ask an engine for their tokens or lose the match (%.400s).", cause),
+		Cure:    "Give stoker serve --tokenizer a folder with the engine's template as chat_template.jinja, without any feature that the cause names, and send no chat_template in requests.",
+	}
+}
+
+func tokensUnconfirmed(kind engine.Kind) Finding {
+	f := Finding{
+		Kind:    TokensUnconfirmed,
+		Problem: "For some requests the engine counts or stores other tokens than Stoker makes, so Stoker has to guess where their prompts are cached.",
+		Cure:    "Give stoker serve --tokenizer the files that the engine runs and --chat-template-kwargs its defaults, and upgrade Stoker if the engine is newer.",
+	}
+	if flag := kind.Traits().RenderFlag; flag != "" {
+		f.Cure, f.Flag = "Restart the engine with "+flag+", so that Stoker can ask it for the tokens of any request, or upgrade Stoker if the engine is newer.", flag
+	}
+	return f
 }
 
 func blockSizeMisstated(worker string, stated, shown int) Finding {

@@ -20,14 +20,14 @@ type threshold struct {
 	clean int
 }
 
-// These raise prefix_cache_off, no_cached_counts, mispredicted, prompts_differ and no_tokenizer,
+// These raise prefix_cache_off, no_cached_counts, mispredicted, prompts_differ and the findings about tokens,
 // in that order. The shares of mispredicts and promptsDrift are of tokens, and the rest of requests.
 var (
 	noReuse      = threshold{bad: 8, share: 0.95, clean: 1}
 	noCounts     = threshold{bad: 4, share: 0.95, clean: 1}
 	mispredicts  = threshold{bad: 10, share: 0.2, clean: 32}
 	promptsDrift = threshold{bad: 10, share: 0.03, clean: 100}
-	bytesRouted  = threshold{bad: 3, share: 0.5, clean: 3}
+	inexact      = threshold{bad: 3, share: 0.02, clean: 10}
 )
 
 // An indicator weighs the loss in recent observations.

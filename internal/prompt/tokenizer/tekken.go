@@ -115,10 +115,12 @@ func (s *tekkenSpec) build() (*Tekken, error) {
 		return nil, err
 	}
 	t := &Tekken{Version: version, Settings: string(s.settings)}
-	if t.Special, err = s.nameSpecials(version); err != nil {
+	t.Special, err = s.nameSpecials(version)
+	if err != nil {
 		return nil, err
 	}
-	if t.Tokenizer, err = build(spec); err != nil {
+	t.Tokenizer, err = build(spec)
+	if err != nil {
 		return nil, err
 	}
 	names := make([]addedToken, c.Specials)

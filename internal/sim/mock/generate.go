@@ -61,9 +61,13 @@ func (s *Server) tokens(request *prompt.Request, bodyBytes int) ([]uint32, error
 	if request.API == prompt.Completion {
 		return tokens, s.checkIDs(tokens)
 	}
-	for i, token := range tokens {
-		if prompt.IsMedia(token) { // An image becomes ordinary tokens that depend on its digest.
-			tokens[i] %= uint32(len(s.author.tokens))
+	for i := 0; i < len(tokens); i++ {
+		if !prompt.IsMedia(tokens[i]) {
+			continue
+		}
+		tokens[i] %= uint32(len(s.author.tokens)) // An image becomes ordinary tokens that depend on its digest.
+		if i+1 == len(tokens) || !prompt.IsMedia(tokens[i+1]) {
+			tokens = slices.Insert(tokens, i, slices.Repeat(tokens[i:i+1], s.config.ImageTokens)...)
 		}
 	}
 	return tokens, nil

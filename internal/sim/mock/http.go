@@ -61,6 +61,9 @@ func (s *Server) routes() http.Handler {
 		"GET /metrics":                     func(c *call) error { metrics.ServeHTTP(c.w, c.Request); return nil },
 		"/":                                notFound,
 	} {
+		if s.config.NoRender && strings.HasSuffix(pattern, "/render") {
+			continue
+		}
 		mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {
 			c := &call{Request: r, w: w}
 			if err := s.serve(c, handle); err != nil {

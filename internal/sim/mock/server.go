@@ -39,6 +39,12 @@ type Config struct {
 	// is loaded from Tokenizer, whose default is builtin.Model.
 	Codec     *prompt.Codec
 	Tokenizer string
+	// TokenizeCodec, if set, is what /tokenize uses in place of Codec, as vLLM's skips gpt-oss's own format.
+	TokenizeCodec *prompt.Codec
+	// NoRender leaves out the render routes, as vLLM does without --enable-scale-out.
+	NoRender bool
+	// ImageTokens is how many tokens an image makes beyond the usual 256.
+	ImageTokens int
 	// Adapters names the LoRA adapters that are loaded at the start.
 	Adapters []string
 	// APIKey, if set, is required on the routes under /v1.

@@ -15,6 +15,9 @@ func (s *Server) tokenize(c *call) error {
 		return err
 	}
 	tokens, err := s.tokens(j.request, len(c.body))
+	if codec := s.config.TokenizeCodec; codec != nil && err == nil {
+		tokens, err = codec.Tokens(nil, j.request)
+	}
 	if err != nil {
 		return err
 	}

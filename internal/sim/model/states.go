@@ -55,7 +55,8 @@ func (e *Engine) keepStates(r *Request, first int) {
 		step.Events = append(step.Events, removed)
 	}
 	event := e.event(kv.Stored, kv.State)
-	if event.Blocks = kept; first > 0 {
+	event.Blocks = kept
+	if first > 0 {
 		event.HasParent, event.Parent = true, e.device.Key(r.blocks[first-1])
 	}
 	step.Events, step.Origins = append(step.Events, event), append(step.Origins, Origin{r, first, len(r.blocks)})
