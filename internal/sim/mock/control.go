@@ -9,10 +9,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt"
 )
 
-const (
-	vllmVersion = "0.32.0" // the release whose protocols these are
-	maxAdapters = 1024
-)
+const maxAdapters = 1024
 
 // An adapter is a loaded LoRA adapter. The zero value is the base model.
 type adapter struct {
@@ -83,7 +80,7 @@ func (s *Server) unload(c *call) error {
 func (s *Server) models(c *call) error {
 	card := func(id, root string, parent, context any) object {
 		return object{
-			"id": id, "object": "model", "created": s.started.Unix(), "owned_by": "vllm",
+			"id": id, "object": "model", "created": s.started.Unix(), "owned_by": s.config.Engine,
 			"root": root, "parent": parent, "max_model_len": context, "permission": []object{},
 		}
 	}
@@ -106,7 +103,7 @@ func (s *Server) resetCache(c *call) error {
 
 func (s *Server) eventSources(c *call) error {
 	sources := object{}
-	for i, r := range s.ranks {
+	for i, r := range s.liveRanks() {
 		if r.log == nil {
 			continue
 		}
@@ -117,7 +114,7 @@ func (s *Server) eventSources(c *call) error {
 		if !s.config.NoReplay {
 			source["replay_endpoint"] = s.config.Replay[i]
 		}
-		sources[strconv.Itoa(i)] = source
+		sources[strconv.Itoa(s.config.FirstRank+i)] = source
 	}
 	return c.reply(sources)
 }

@@ -109,6 +109,9 @@ func (c *Config) group(tier kv.Tier) (index int, kind string) {
 
 // encodeBatch writes events as vLLM has since 0.24: msgpack maps in an array.
 func encodeBatch(now time.Time, rank int, config *Config, events []kv.Event, origins []model.Origin) []byte {
+	if config.Engine == SGLang {
+		return encodeSGLangBatch(now, rank, config.BlockSize, events, origins)
+	}
 	size := 32 + 72*len(events)
 	for i := range events {
 		if events[i].Kind == kv.Stored {
@@ -136,25 +139,14 @@ func encodeBatch(now time.Time, rank int, config *Config, events []kv.Event, ori
 }
 
 func appendStored(b []byte, event *kv.Event, origin model.Origin, config *Config) []byte {
-	q, blockSize := origin.Request.Owner.(*sequence), config.BlockSize
+	q := origin.Request.Owner.(*sequence)
 	group, kind := config.group(event.Tier)
 	if kind == "sliding_window" {
 		b = msgp.AppendInt(appendStrings(msgp.AppendMapHeader(b, 12), "type", "BlockStored", "kv_cache_spec_sliding_window"), config.Window)
 	} else {
 		b = appendStrings(msgp.AppendMapHeader(b, 11), "type", "BlockStored")
 	}
-	b = appendStrings(appendHashes(b, event.Blocks), "parent_block_hash")
-	if event.HasParent {
-		b = msgp.AppendUint64(b, uint64(event.Parent))
-	} else {
-		b = msgp.AppendNil(b)
-	}
-	tokens := q.tokens[origin.Block*blockSize : origin.End*blockSize]
-	b = msgp.AppendArrayHeader(appendStrings(b, "token_ids"), uint32(len(tokens)))
-	for _, token := range tokens {
-		b = msgp.AppendUint32(b, token)
-	}
-	b = msgp.AppendUint(appendStrings(b, "block_size"), uint(blockSize))
+	b = appendChain(b, event, origin, config.BlockSize)
 	if q.adapter.name == "" {
 		b = msgp.AppendNil(appendStrings(b, "lora_id"))
 		b = msgp.AppendNil(appendStrings(b, "medium", media[event.Tier], "lora_name"))
@@ -179,6 +171,22 @@ func appendStored(b []byte, event *kv.Event, origin model.Origin, config *Config
 	}
 	b = msgp.AppendInt(appendStrings(b, "group_idx"), group)
 	return appendStrings(b, "kv_cache_spec_kind", kind)
+}
+
+// appendChain appends the four fields that every engine gives a store.
+func appendChain(b []byte, event *kv.Event, origin model.Origin, blockSize int) []byte {
+	b = appendStrings(appendHashes(b, event.Blocks), "parent_block_hash")
+	if event.HasParent {
+		b = msgp.AppendUint64(b, uint64(event.Parent))
+	} else {
+		b = msgp.AppendNil(b)
+	}
+	tokens := origin.Request.Owner.(*sequence).tokens[origin.Block*blockSize : origin.End*blockSize]
+	b = msgp.AppendArrayHeader(appendStrings(b, "token_ids"), uint32(len(tokens)))
+	for _, token := range tokens {
+		b = msgp.AppendUint32(b, token)
+	}
+	return msgp.AppendUint(appendStrings(b, "block_size"), uint(blockSize))
 }
 
 func appendHashes(b []byte, hashes []kv.EngineHash) []byte {

@@ -43,7 +43,7 @@ func (s *Server) newJob(c *call, api prompt.API, idPrefix string, required ...st
 		call: c, request: request, id: idPrefix + cmp.Or(c.Header.Get("X-Request-Id"), newID()),
 		model: cmp.Or(request.Model, s.config.Model), created: time.Now().Unix(), choices: 1, wake: make(chan struct{}, 1),
 	}
-	j.adapter, err = s.findModel(j.model)
+	j.adapter, err = s.findModel(s.config.servedName(j.model, request.Adapter))
 	if err != nil {
 		return nil, err
 	}
@@ -164,19 +164,25 @@ func (j *job) usage() (prompt, cached, output int) {
 	return prompt, cached, output
 }
 
-// chooseRank honours the rank header, and otherwise takes the least loaded rank.
+// chooseRank honours the rank header where the real engine does, and otherwise takes the least loaded rank.
 func (s *Server) chooseRank(c *call) (*rank, error) {
-	if i, err := strconv.Atoi(c.Header.Get("X-Data-Parallel-Rank")); err == nil {
-		if i < 0 || i >= len(s.ranks) {
-			return nil, badRequest("", "data_parallel_rank %d is out of range [0, %d).", i, len(s.ranks))
+	ranks := s.liveRanks()
+	deaf := c.URL.Path == "/v1/responses" && s.config.Engine == VLLM && strings.HasPrefix(s.config.Version, "0.32.")
+	if i, err := strconv.Atoi(c.Header.Get("X-Data-Parallel-Rank")); err == nil && !deaf {
+		first := 0
+		if s.config.Engine == VLLMRust {
+			first = s.config.FirstRank
 		}
-		return s.ranks[i], nil
+		if i < first || i >= first+len(ranks) {
+			return nil, badRequest("", "data_parallel_rank %d is out of range [%d, %d).", i, first, first+len(ranks))
+		}
+		return ranks[i-first], nil
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	best, least := s.ranks[0], math.MaxInt
-	for i := range s.ranks {
-		r := s.ranks[(s.turn+i)%len(s.ranks)]
+	best, least := ranks[0], math.MaxInt
+	for i := range ranks {
+		r := ranks[(s.turn+i)%len(ranks)]
 		if stats, _, _ := r.stats(); 4*stats.Waiting+stats.Running < least {
 			best, least = r, 4*stats.Waiting+stats.Running
 		}

@@ -30,7 +30,7 @@ type call struct {
 
 func (s *Server) routes() http.Handler {
 	mux, metrics := http.NewServeMux(), s.metricsHandler()
-	for pattern, handle := range map[string]func(*call) error{
+	routes := map[string]func(*call) error{
 		"POST /v1/chat/completions":        s.chat,
 		"POST /v1/completions":             s.completions,
 		"POST /v1/responses":               s.createResponse,
@@ -56,11 +56,13 @@ func (s *Server) routes() http.Handler {
 		"POST /pools/device/reset":         s.resetDevice,
 		"GET /kv_event_sources":            s.eventSources,
 		"GET /load":                        s.serverLoad,
-		"GET /version":                     func(c *call) error { return c.reply(object{"version": vllmVersion}) },
+		"GET /version":                     func(c *call) error { return c.reply(object{"version": s.config.Version}) },
 		"GET /health":                      func(*call) error { return nil },
 		"GET /metrics":                     func(c *call) error { metrics.ServeHTTP(c.w, c.Request); return nil },
 		"/":                                notFound,
-	} {
+	}
+	s.disguise(routes)
+	for pattern, handle := range routes {
 		if s.config.NoRender && strings.HasSuffix(pattern, "/render") {
 			continue
 		}
@@ -87,6 +89,12 @@ func (s *Server) serve(c *call, handle func(*call) error) error {
 	}
 	if key := s.config.APIKey; key != "" && strings.HasPrefix(c.URL.Path, "/v1") && c.Header.Get("Authorization") != "Bearer "+key {
 		return c.replyWith(http.StatusUnauthorized, object{"error": "Unauthorized"})
+	}
+	s.mu.Lock()
+	status := s.failing[strings.TrimSuffix(c.URL.Path, "/")]
+	s.mu.Unlock()
+	if status != 0 {
+		return c.replyWith(status, object{"detail": http.StatusText(status)})
 	}
 	return handle(c)
 }

@@ -68,7 +68,7 @@ type rank struct {
 }
 
 func newRank(config *Config, index int, engine *model.Engine) *rank {
-	r := &rank{config: config, index: index, engine: engine, epoch: time.Now(), metrics: newHistograms(config.Model, index)}
+	r := &rank{config: config, index: index, engine: engine, epoch: time.Now(), metrics: newHistograms(config.Model, config.FirstRank+index)}
 	r.timer = time.AfterFunc(model.Never, func() { r.do(func() {}) })
 	r.timer.Stop()
 	return r
@@ -142,7 +142,7 @@ func (r *rank) deliver(step *model.Step) {
 
 func (r *rank) publish(events []kv.Event, origins []model.Origin) {
 	if r.log != nil && len(events) > 0 && !r.config.NoPrefixCache && !slices.Contains(r.config.SilentRanks, r.index) {
-		r.log.add(encodeBatch(time.Now(), r.index, r.config, events, origins))
+		r.log.add(encodeBatch(time.Now(), r.config.FirstRank+r.index, r.config, events, origins))
 	}
 }
 

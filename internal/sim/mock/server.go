@@ -1,5 +1,5 @@
 // Package mock serves the engine model of package model, in wall time,
-// behind vLLM's HTTP, metrics and ZMQ protocols.
+// behind vLLM's HTTP, metrics and ZMQ protocols. For tests it can pass for other engines.
 package mock
 
 import (
@@ -32,6 +32,9 @@ const (
 type Config struct {
 	// Listen is the HTTP address: a free port on 127.0.0.1 by default.
 	Listen string
+	// Engine is what the mock passes for, and Version its release. Each default is that of the real one that was studied.
+	Engine  Engine
+	Version string
 	// Model is the served name, builtin.Model by default.
 	Model string
 	// Codec turns requests into tokens. Tokenizer says where it came from, and is
@@ -63,8 +66,16 @@ type Config struct {
 	Linear         bool
 	// MaxContext bounds prompt plus output: 262,144, or the cache if that is smaller.
 	MaxContext int
-	// Ranks is the number of data-parallel ranks.
-	Ranks int
+	// Ranks is the number of data-parallel ranks, and FirstRank the number of the first in a larger group.
+	Ranks, FirstRank int
+	// Hosts stands for the engine's machines, to which its ranks are dealt in order. Their sockets are bound there.
+	Hosts []string
+	// Processes is how many of SGLang's HTTP processes take turns to answer.
+	Processes int
+	// ChatTemplate is what SGLang shows as its --chat-template.
+	ChatTemplate string
+	// SleepAfter is llama.cpp's --sleep-idle-seconds.
+	SleepAfter time.Duration
 	// Seed sets the engine's own block hashes. It is random by default.
 	Seed uint64
 
@@ -125,8 +136,12 @@ type Server struct {
 
 	mu       sync.Mutex
 	adapters []adapter
-	loads    uint // of adapters, ever
-	turn     int  // the rank that wins the next tie
+	loads    uint           // of adapters, ever
+	turn     int            // the rank that wins the next tie
+	live     int            // ranks that have not been scaled away
+	answers  int            // of SGLang's page of loads
+	worked   time.Time      // when llama.cpp last had something to do
+	failing  map[string]int // statuses by path
 }
 
 // Start binds every socket and serves until Close.
@@ -134,7 +149,7 @@ func Start(config Config) (_ *Server, err error) {
 	if err := config.resolve(); err != nil {
 		return nil, err
 	}
-	s := &Server{config: config, started: time.Now()}
+	s := &Server{config: config, started: time.Now(), worked: time.Now(), live: config.Ranks, failing: map[string]int{}}
 	s.author, err = newAuthor(config.Codec.Tokenizer())
 	if err != nil {
 		return nil, err
@@ -169,6 +184,8 @@ func Start(config Config) (_ *Server, err error) {
 
 func (c *Config) resolve() (err error) {
 	c.Listen, c.Model = cmp.Or(c.Listen, "127.0.0.1:0"), cmp.Or(c.Model, builtin.Model)
+	c.Engine = cmp.Or(c.Engine, VLLM)
+	c.Version, c.NoEvents = cmp.Or(c.Version, versions[c.Engine]), c.NoEvents || c.Engine == LlamaCpp
 	c.BlockSize = cmp.Or(c.BlockSize, model.DefaultBlockSize)
 	c.CacheTokens = cmp.Or(c.CacheTokens, model.DefaultCacheTokens)
 	capacity := c.CacheTokens / c.BlockSize * c.BlockSize
@@ -224,6 +241,9 @@ func (s *Server) startRank(ctx context.Context, i int) error {
 	}
 	r.log = newEventLog(c.EventLag, c.ReplayBatches)
 	host, _, _ := net.SplitHostPort(c.Listen) // It came from a listener.
+	if len(c.Hosts) > 0 {
+		host = c.Hosts[i*len(c.Hosts)/c.Ranks]
+	}
 	sockets := sockets{ctx: ctx, tasks: &s.tasks, host: host, log: r.log}
 	c.Events[i], err = sockets.publish(c.Events[i])
 	if err != nil || c.NoReplay {
@@ -279,6 +299,26 @@ func (s *Server) DropEvents(n int) {
 			r.log.drop(n)
 		}
 	}
+}
+
+// Fail makes a path, with or without a last slash, answer with a status. A status of 0 mends it.
+func (s *Server) Fail(path string, status int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.failing[path] = status
+}
+
+// Scale leaves the engine its first ranks, from 1 to as many as it was started with. As in vLLM, the metrics go on naming all.
+func (s *Server) Scale(ranks int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.live = min(max(ranks, 1), len(s.ranks))
+}
+
+func (s *Server) liveRanks() []*rank {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.ranks[:s.live]
 }
 
 // PublishRaw has each rank publish a payload as its next batch.
