@@ -71,7 +71,7 @@ func (f *Fleet) lookUp(ctx context.Context, known func() bool) {
 // runLookUps makes the rounds that requests ask for, until the fleet closes.
 func (f *Fleet) runLookUps() {
 	l := &f.lookUps
-	var next time.Time // When a round would be due if each took its lookUpGap.
+	next := time.Now() // When a round would be due if each took its lookUpGap.
 	for {
 		select {
 		case <-l.wake:

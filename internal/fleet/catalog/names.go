@@ -2,6 +2,7 @@ package catalog
 
 import (
 	"context"
+	"strings"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
@@ -18,8 +19,12 @@ func (c *Catalog) resolve(ctx context.Context, s *snapshot, model, adapter strin
 		c.config.LookUp(ctx, func() bool { return c.current.Load().names[name] != nil })
 		s = c.current.Load()
 	}
-	if s.names[name] == nil { // An engine of the base model judges a lora_path that none lists.
-		return model, s
+	if s.names[name] != nil {
+		return name, s
 	}
-	return name, s
+	// An engine of the base model judges an adapter that none lists. It may have put it aside, and load it again.
+	if i := strings.LastIndexByte(model, ':'); i > 0 && s.names[model] == nil && s.names[model[:i]] != nil && s.names[model[:i]].joinsAdapters {
+		return model[:i], s
+	}
+	return model, s
 }
