@@ -43,6 +43,11 @@ func (a sink) Load(load gauge.Load) {
 	})
 }
 
+func (a sink) WantsLoad() (draining bool) {
+	a.publisher.Read(func(*Reporter) { draining = a.draining })
+	return draining
+}
+
 // complete fills in the fields of a load that follow from the others and from the registration.
 func (a *Agent) complete(load gauge.Load) gauge.Load {
 	load.Slots = cmp.Or(load.Slots, a.registration.Slots)

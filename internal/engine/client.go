@@ -30,17 +30,20 @@ const (
 
 // A Client asks one engine about itself. It is safe for concurrent use.
 type Client struct {
-	spec Spec
-	http *http.Client
+	spec        Spec
+	http        *http.Client
+	pageTimeout time.Duration
 
 	noHealthRoute atomic.Bool
 	loads         atomic.Pointer[loadReader] // Chosen by Probe.
+	loadsFail     atomic.Bool
+	life          atomic.Pointer[life] // Nil but for SGLang.
 }
 
 // NewClient returns a client for the engine that spec names. A nil client
 // means http.DefaultClient.
 func NewClient(spec Spec, client *http.Client) *Client {
-	return &Client{spec: spec, http: cmp.Or(client, http.DefaultClient)}
+	return &Client{spec: spec, http: cmp.Or(client, http.DefaultClient), pageTimeout: pageTimeout}
 }
 
 // NewHTTPClient returns what Clients should share. It reaches engines directly, as
@@ -163,12 +166,4 @@ func isAbsent(err error) bool {
 		return e.status < 500 && !passing || e.status == http.StatusNotImplemented
 	}
 	return errors.Is(err, errNotJSON)
-}
-
-// unlessAbsent returns err, or nil if it only means that a route is not offered.
-func unlessAbsent(err error) error {
-	if isAbsent(err) {
-		return nil
-	}
-	return err
 }

@@ -177,6 +177,10 @@ func (d *decoder) convert(r *record) (used bool, err error) {
 	if !known || r.blocks == 0 {
 		return false, nil
 	}
+	// SGLang's back ends report a memory of their own under its media. vLLM's owners are its own lower tiers.
+	if r.owned && string(r.medium) != "CPU" && string(r.medium) != "STORAGE" {
+		return false, nil
+	}
 	if string(r.medium) == "CPU_PINNED" {
 		d.shape.hostClears = true
 	}

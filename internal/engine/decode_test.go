@@ -115,6 +115,9 @@ func meanings() map[string]struct {
 		"SGLang's reset empties its host pool": {list{removed(1, "medium", "CPU_PINNED"), cleared}, []kv.Event{onTier(kv.Host), {Kind: kv.Cleared}, {Kind: kv.Cleared, Tier: kv.Host}}},
 		"vLLM's reset does not":                {list{removed(1, "medium", "CPU"), cleared}, []kv.Event{onTier(kv.Host), {Kind: kv.Cleared}}},
 
+		"SGLang's back end with a name": {list{stored(0, 1, tokens, 2), stored(0, 1, tokens, 2, "medium", "CPU_PINNED", "ownership", "kvcr"), removed(1, "medium", "CPU_PINNED", "ownership", "kvcr"), removed(1, "medium", "CPU_PINNED", "ownership", nil)},
+			append(plain, onTier(kv.Host))},
+		"vLLM's tier with a name":       {list{removed(1, "medium", "CPU", "ownership", "kvcr")}, []kv.Event{onTier(kv.Host)}},
 		"offloaded by name":             {list{stored(0, 1, tokens, 2, "medium", "CPU", "token_ids", list{}, "block_size", 0)}, []kv.Event{{Tier: kv.Host, Blocks: blocks(1, 2)}}},
 		"offloaded in full":             {list{stored(0, 1, tokens, 2), stored(0, 1, tokens, 2, "medium", "CPU")}, append(plain, kv.Event{Tier: kv.Host, Blocks: blocks(1, 2), Hashes: plain[0].Hashes})},
 		"offloaded in larger chunks":    {list{stored(0, 1, tokens, 2), stored(0, 2, tokens, 4, "medium", "CPU")}, plain},

@@ -8,6 +8,8 @@ type FeedHealth struct {
 	// Unreachable lists the ranks whose events cannot be read, and Cause says why for one of them.
 	Unreachable []uint32 `json:"unreachable,omitempty"`
 	Cause       string   `json:"cause,omitzero"`
+	// Elsewhere is set when that is because they run on machines that the engine does not name.
+	Elsewhere bool `json:"elsewhere,omitzero"`
 	// NoReplay is set when a rank's events can be read but not replayed.
 	NoReplay bool `json:"no_replay,omitzero"`
 	// Undecodable and Lost are set when batches have lately been skipped, or missed for good.

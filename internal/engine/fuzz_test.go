@@ -39,6 +39,8 @@ func FuzzProbe(f *testing.F) {
 	f.Add("[{\"id\":\"Latin-1: \xe9\"}]", "", "")
 	f.Add(vllm["/v1/models"], vllmPage, vllm["/kv_event_sources"])
 	f.Add(sglang["/v1/models"], sglang["/v1/loads"], sglang["/server_info"])
+	f.Add(sglang["/v1/models"], `{"timestamp":"2026-12-30T08:01:25.5+00:00","process_start_time":1,"loads":[{}]}`,
+		`{"chat_template":"chatml","nnodes":2,"dp_size":2,"kv_events":{},"internal_states":[{"memory_usage":{"token_capacity_swa":1,"token_capacity_window":{"window_127":1}}}]}`)
 	f.Add(llama["/v1/models"], llama["/slots"], llama["/props"])
 	f.Add(`[{"id":"m:latest"}]`, "", `{"version":"1"}`)
 	f.Fuzz(func(t *testing.T, models, loads, other string) {

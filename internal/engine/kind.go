@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"fmt"
 	"slices"
 
 	"github.com/stoker-llm/stoker/internal/prompt"
@@ -40,7 +41,7 @@ type Traits struct {
 	server prompt.Server
 	// owners are the engine's names for itself in /v1/models, which select probe.
 	owners []string
-	probe  func(*Client, context.Context, *Info) ([]publisher, error)
+	probe  func(*Client, context.Context, *Info) []publisher
 	// loads lists the ways to read its load, cheapest first.
 	loads []loadReader
 }
@@ -95,7 +96,7 @@ var kinds = map[Kind]Traits{
 	},
 	SGLang: {
 		server: prompt.SGLang, owners: []string{"sglang"}, probe: (*Client).probeSGLang,
-		loads:    []loadReader{readSGLangLoads, sglangLoads.from("/metrics")},
+		loads:    []loadReader{{sglangLoadsPage, readSGLangLoads}, sglangLoads.from("/metrics")},
 		Tokenize: prompt.SGLangRemote, EndsStreams: true, UsageChunk: true, JoinsAdapters: true,
 		Continuation: Continuation{Continues: true, DropsReasoning: true},
 		Advice: Advice{
@@ -107,7 +108,7 @@ var kinds = map[Kind]Traits{
 	},
 	LlamaCpp: {
 		server: prompt.LlamaCpp, owners: []string{"llamacpp"}, probe: (*Client).probeLlamaCpp,
-		loads:    []loadReader{llamaLoads.from("/metrics"), readSlots},
+		loads:    []loadReader{llamaLoads.from("/metrics"), {"/slots", readSlots}},
 		Tokenize: prompt.LlamaCppRemote, EndsStreams: true,
 		Continuation: Continuation{Continues: true, ContinuesUnasked: true, MayRepeat: true, LimitField: "n_predict"},
 		Advice: Advice{
@@ -135,6 +136,14 @@ func (k Kind) Rules(version string) prompt.Rules {
 		return prompt.Rules{}
 	}
 	return prompt.Rules{Server: traits.server, Release: version}
+}
+
+// ResponsesAnyRank reports whether the engine has several ranks and passes over RankHeader on
+// /v1/responses, as vLLM does before 0.33.
+func (i *Info) ResponsesAnyRank() bool {
+	var major, minor int
+	_, err := fmt.Sscanf(i.Version, "%d.%d", &major, &minor)
+	return i.Ranks > 1 && i.Kind == VLLM && err == nil && major == 0 && minor > 1 && minor < 33 // A build with no tag calls itself 0.1.
 }
 
 // kindOf returns the kind that gives this name as the owner of its models.

@@ -12,8 +12,11 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
 
-// A loadReader asks an engine for its loads in one way.
-type loadReader func(context.Context, *Client) ([]gauge.Load, error)
+// A loadReader asks an engine for its loads in one way. The zero value stands for an engine that reports none.
+type loadReader struct {
+	path string
+	read func(context.Context, *Client) ([]gauge.Load, error)
+}
 
 // Loads returns the load of each rank, in order of rank. It returns none, at no
 // cost, for an engine that reports none. It probes first if Probe has not succeeded.
@@ -23,28 +26,44 @@ func (c *Client) Loads(ctx context.Context) ([]gauge.Load, error) {
 			return nil, err
 		}
 	}
-	if read := *c.loads.Load(); read != nil {
-		return read(ctx, c)
+	if reader := c.loads.Load(); reader != nil && reader.read != nil {
+		loads, err := reader.read(ctx, c)
+		if err != nil {
+			c.loadsFail.Store(true)
+		}
+		return loads, err
 	}
 	return nil, nil
 }
 
-// chooseLoads picks the first way of reading loads that gives any.
-func (c *Client) chooseLoads(ctx context.Context, info *Info) error {
-	var failure error
-	for _, read := range info.Kind.Traits().loads {
-		loads, err := read(ctx, c)
-		if len(loads) > 0 {
-			c.loads.Store(&read)
-			info.Started = cmp.Or(loads[0].Started, info.Started)
-			return nil
+// chooseLoads picks the first way of reading loads that gives any. While they fail, the last choice stands.
+func (c *Client) chooseLoads(ctx context.Context, info *Info) {
+	var broken string
+	for _, reader := range info.Kind.Traits().loads {
+		if info.isBroken(reader.path) {
+			broken = ""
+			continue
 		}
-		failure = cmp.Or(failure, unlessAbsent(err))
+		var loads []gauge.Load
+		broken = cmp.Or(c.try(ctx, reader.path, func(ctx context.Context) (err error) {
+			loads, err = reader.read(ctx, c)
+			return err
+		}), broken)
+		if len(loads) > 0 {
+			c.loads.Store(&reader)
+			c.loadsFail.Store(false)
+			info.Started = cmp.Or(loads[0].Started, info.Started)
+			if info.Ranks == 0 && len(info.Broken) > 0 {
+				info.Ranks = len(loads)
+			}
+			return
+		}
 	}
-	if failure == nil {
+	info.addBroken(broken)
+	c.loadsFail.Store(len(info.Broken) > 0)
+	if len(info.Broken) == 0 || c.loads.Load() == nil {
 		c.loads.Store(new(loadReader))
 	}
-	return failure
 }
 
 // loadMetrics names an engine's gauges of load.
@@ -74,7 +93,7 @@ func (m loadMetrics) filteredPath() string {
 }
 
 func (m loadMetrics) from(path string) loadReader {
-	return func(ctx context.Context, c *Client) (loads []gauge.Load, err error) {
+	return loadReader{path, func(ctx context.Context, c *Client) (loads []gauge.Load, err error) {
 		err = c.get(ctx, path, func(header http.Header, page []byte) {
 			started := startTime(page)
 			// Despite its name, llama.cpp's header counts microseconds from the machine's boot.
@@ -84,7 +103,7 @@ func (m loadMetrics) from(path string) loadReader {
 			loads = m.read(page, started)
 		})
 		return loads, err
-	}
+	}}
 }
 
 // read returns the loads on a page. Where a rank has several samples, as with
@@ -133,12 +152,33 @@ func (m loadMetrics) read(page []byte, started time.Time) []gauge.Load {
 	return loads
 }
 
+// A life is one run of an SGLang server. That may have several HTTP processes,
+// each of which gives its own start, but all of them start before any answers.
+type life struct {
+	started  time.Time // Of the process that answered first.
+	answered time.Time // When it did, by the engine's clock.
+}
+
+// lifeOf returns the start that stands for the life of a process, which answered at now.
+func (c *Client) lifeOf(started, now time.Time) time.Time {
+	if started.IsZero() || now.IsZero() {
+		return started
+	}
+	if known := c.life.Load(); known != nil && !started.After(known.answered) {
+		return known.started
+	}
+	c.life.Store(&life{started, now})
+	return started
+}
+
+const sglangLoadsPage = "/v1/loads?include=core"
+
 func readSGLangLoads(ctx context.Context, c *Client) ([]gauge.Load, error) {
-	reply, err := c.getJSON(ctx, "/v1/loads?include=core")
+	reply, err := c.getJSON(ctx, sglangLoadsPage)
 	if err != nil {
 		return nil, err
 	}
-	started := unixTime(reply.Get("process_start_time").Num)
+	started := c.lifeOf(unixTime(reply.Get("process_start_time").Num), reply.Get("timestamp").Time())
 	var loads []gauge.Load
 	for _, rank := range reply.Get("loads").Array() {
 		load := gauge.Load{

@@ -17,8 +17,8 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt"
 )
 
-// maxSetting bounds a chat template, or its default arguments. A longer one counts as unknown.
-const maxSetting = 256 << 10
+// The pages that name an engine's event sockets.
+const vllmSourcesPage, sglangInfoPage, oldSGLangInfoPage = "/kv_event_sources", "/server_info", "/get_server_info"
 
 // Info describes an engine. A zero field is unknown.
 type Info struct {
@@ -30,12 +30,14 @@ type Info struct {
 	Models  []Model
 	// Tokenizer is a hub name, or a folder on the engine's machine.
 	Tokenizer string
-	// Rules says how the engine makes prompts. Template is the chat template that it
-	// shows, as it was given: a file on its machine, a built-in name, or the text.
-	Rules    prompt.Rules
-	Template string
+	// Rules says how the engine makes prompts. Template is the text of its chat template, if it
+	// shows one. TemplateName is what it shows in place of a text: a built-in name, or a file.
+	Rules                  prompt.Rules
+	Template, TemplateName string
 	// BlockSize and CapacityTokens describe the KV cache of each rank.
 	BlockSize, CapacityTokens int
+	// RecallTokens is how much an engine can reuse that moves idle prompts out of that cache and says nothing of it.
+	RecallTokens int
 	// Ranks is the number of data-parallel ranks, at least 1.
 	Ranks int
 	// HeaderRank is the number by which RankHeader knows rank 0.
@@ -47,11 +49,13 @@ type Info struct {
 	Hybrid gauge.Hybrid
 	// NoPrefixCache is set when the engine is known not to reuse prefixes.
 	NoPrefixCache bool
+	// Naps is set when the engine may sleep once it is idle, and takes a reading of its load for work.
+	Naps bool
 	// Sources lists the event sockets that can be read, by rank.
 	Sources []EventSource
 	// Feed starts as probing finds it. Whoever reads the events keeps it up to date.
 	Feed FeedHealth
-	// Broken has a line for each optional page that fails, so that what it tells may be unknown.
+	// Broken has a line for each optional page that fails, so that what it tells may be unknown or old.
 	Broken []string
 	// Warnings has a line for each thing that will cost cache hits, with its cure.
 	Warnings []string
@@ -64,9 +68,13 @@ func (i *Info) warnf(format string, args ...any) {
 }
 
 // Probe finds out what the engine is and applies the spec's overrides. It fails
-// if the engine is not ready, so that a passing fault is never taken for a
-// missing feature.
-func (c *Client) Probe(ctx context.Context) (Info, error) {
+// if the engine lists no models, but not for a broken optional page.
+func (c *Client) Probe(ctx context.Context) (Info, error) { return c.probe(ctx, nil) }
+
+// Refresh is Probe for an engine that has run since last was found. It keeps no engine from sleeping.
+func (c *Client) Refresh(ctx context.Context, last *Info) (Info, error) { return c.probe(ctx, last) }
+
+func (c *Client) probe(ctx context.Context, last *Info) (Info, error) {
 	models, owner, err := c.listModels(ctx)
 	if err != nil {
 		return Info{}, err
@@ -78,15 +86,25 @@ func (c *Client) Probe(ctx context.Context) (Info, error) {
 	}
 	var publishers []publisher
 	if probe := info.Kind.Traits().probe; probe != nil {
-		publishers, err = probe(c, ctx, &info)
+		publishers = probe(c, ctx, &info)
 	} else {
 		c.probeOllama(ctx, &info)
 	}
-	if err != nil {
-		return Info{}, err
+	switch {
+	case info.Naps && last != nil && !c.loadsFail.Load():
+	case info.Naps && c.Asleep(ctx):
+		c.loads.Store(nil)
+	default:
+		c.chooseLoads(ctx, &info)
 	}
-	if err := c.chooseLoads(ctx, &info); err != nil {
-		return Info{}, err
+	if last != nil {
+		info.Started = cmp.Or(info.Started, last.Started)
+	}
+	info.readTemplate(last)
+	if len(info.Broken) > 0 { // It may be the whole engine that has failed meanwhile.
+		if _, _, err := c.listModels(ctx); err != nil {
+			return Info{}, err
+		}
 	}
 	c.noHealthRoute.Store(false)
 	info.Rules.Release = info.Kind.Rules(info.Version).Release
@@ -100,39 +118,35 @@ func (c *Client) Probe(ctx context.Context) (Info, error) {
 	return info, nil
 }
 
-func (c *Client) probeVLLM(ctx context.Context, info *Info) ([]publisher, error) {
+func (c *Client) probeVLLM(ctx context.Context, info *Info) []publisher {
 	if i := slices.IndexFunc(info.Models, func(m Model) bool { return m.Parent == "" }); i >= 0 {
 		info.Tokenizer = cmp.Or(info.Models[i].Root, info.Models[i].ID)
 	}
-	version, err := c.getJSON(ctx, "/version")
-	if unlessAbsent(err) != nil {
-		return nil, err
-	}
+	version := c.optionalJSON(ctx, info, "/version")
 	info.Version = version.Get("version").Str
 	if version.Get("rust_frontend_version").Exists() {
 		info.Rules.Server = prompt.VLLMRust
 	}
-	tokenizer, _ := c.getJSON(ctx, "/tokenizer_info") // Few engines are started with it.
-	info.Template = setting(tokenizer.Get("chat_template").Str)
+	info.showsTemplate(c.optionalJSON(ctx, info, "/tokenizer_info").Get("chat_template").Str) // Few engines are started with it.
 
 	// A server that fronts part of a data-parallel group numbers its ranks as the
 	// whole group does. Only the Python front end counts from 0 in RankHeader.
 	var ranks []int
-	err = c.get(ctx, "/metrics", func(_ http.Header, page []byte) { ranks = readVLLMCache(page, info) })
-	if unlessAbsent(err) != nil {
-		return nil, err
-	}
-	sources, err := c.getJSON(ctx, "/kv_event_sources")
-	if unlessAbsent(err) != nil {
-		return nil, err
-	}
+	info.addBroken(c.try(ctx, "/metrics", func(ctx context.Context) error {
+		return c.get(ctx, "/metrics", func(_ http.Header, page []byte) { ranks = readVLLMCache(page, info) })
+	}))
+	sources := c.optionalJSON(ctx, info, vllmSourcesPage)
+	var publishing []int
 	for key := range sources.Map() {
 		if rank, err := strconv.ParseUint(key, 10, 16); err == nil {
-			ranks = append(ranks, int(rank))
+			publishing = append(publishing, int(rank))
 		}
 	}
+	if len(publishing) > 0 { // The metrics go on naming ranks that were scaled away.
+		ranks = publishing
+	}
 	if len(ranks) == 0 {
-		return nil, nil
+		return nil
 	}
 	first := slices.Min(ranks)
 	info.Ranks = min(slices.Max(ranks)-first+1, gauge.MaxRanks)
@@ -148,7 +162,7 @@ func (c *Client) probeVLLM(ctx context.Context, info *Info) ([]publisher, error)
 		events := config.Get("endpoint").Str
 		publishers[rank] = publisher{firstRank: first, events: events, replay: config.Get("replay_endpoint").Str, binds: bindsByName(events)}
 	}
-	return publishers, nil
+	return publishers
 }
 
 // readVLLMCache fills in what vLLM's metrics say of its cache, and returns the ranks that they name.
@@ -174,24 +188,25 @@ func readVLLMCache(page []byte, info *Info) (ranks []int) {
 	return ranks
 }
 
-func (c *Client) probeSGLang(ctx context.Context, info *Info) ([]publisher, error) {
-	server, err := c.getJSON(ctx, "/server_info")
-	if isAbsent(err) {
-		server, err = c.getJSON(ctx, "/get_server_info")
-	}
-	if unlessAbsent(err) != nil {
-		return nil, err
+func (c *Client) probeSGLang(ctx context.Context, info *Info) []publisher {
+	server := c.optionalJSON(ctx, info, sglangInfoPage)
+	if !server.Exists() && !info.isBroken(sglangInfoPage) {
+		server = c.optionalJSON(ctx, info, oldSGLangInfoPage)
 	}
 	described := server.Get("kv_events")
 	info.Version = server.Get("version").Str
 	info.Tokenizer = cmp.Or(server.Get("tokenizer_path").Str, server.Get("model_path").Str, info.Models[0].ID)
-	info.Template = setting(server.Get("chat_template").Str)
+	info.showsTemplate(server.Get("chat_template").Str)
+	info.Rules.ToolParser, info.Rules.ReasoningParser = setting(server.Get("tool_call_parser").Str), setting(server.Get("reasoning_parser").Str)
 	if defaults := server.Get("default_chat_template_kwargs"); defaults.IsObject() && len(defaults.Map()) > 0 {
 		info.Rules.Defaults = setting(defaults.Raw)
 	}
 	info.BlockSize = cmp.Or(count(described.Get("block_size")), count(server.Get("page_size")))
 	info.CapacityTokens = count(server.Get("max_total_num_tokens"))
 	info.Ranks = min(cmp.Or(count(described.Get("dp_size")), count(server.Get("dp_size")), 1), gauge.MaxRanks)
+	if live := count(server.Get("internal_states.#")); live > 0 && server.Get("elastic_ep_backend").Str != "" { // The others are as at its start.
+		info.Ranks = min(live, gauge.MaxRanks)
+	}
 	info.Slots = count(server.Get("internal_states.0.effective_max_running_requests_per_dp"))
 	info.Eagle = slices.Contains([]string{"EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP"}, server.Get("speculative_algorithm").Str)
 	info.NoPrefixCache = server.Get("disable_radix_cache").Bool()
@@ -207,34 +222,47 @@ func (c *Client) probeSGLang(ctx context.Context, info *Info) ([]publisher, erro
 			first.replay = tcpAddress(host, port)
 		}
 	} else if config.Get("publisher").Str != "zmq" {
-		return nil, nil
+		return nil
 	}
 	first.events = cmp.Or(first.events, "tcp://*:5557")
 	first.binds = !config.IsObject() || bindsByName(first.events) || strings.Contains(first.events, "//0.0.0.0:")
 	if bind := config.Get("bind"); bind.IsBool() {
 		first.binds = bind.Bool()
 	}
+	// The ranks are dealt in order to the machines of the first pipeline stage.
+	machines := count(server.Get("nnodes")) / max(count(server.Get("pp_size")), 1)
 	publishers := make([]publisher, info.Ranks)
 	for rank := range publishers {
-		publishers[rank] = publisher{events: forRank(first.events, rank), replay: forRank(first.replay, rank), binds: first.binds}
+		publishers[rank] = publisher{
+			events: forRank(first.events, rank), replay: forRank(first.replay, rank), binds: first.binds, elsewhere: rank*machines >= info.Ranks,
+		}
 	}
-	return publishers, nil
+	return publishers
 }
 
-func (c *Client) probeLlamaCpp(ctx context.Context, info *Info) ([]publisher, error) {
-	props, err := c.getJSON(ctx, "/props")
-	if unlessAbsent(err) != nil {
-		return nil, err
-	}
+// llamaDefaultSlots is how many slots llama.cpp has without --parallel. They then share one context's
+// worth of cache, and idle ones go to host memory. No page says whether slots share, so their number must.
+const llamaDefaultSlots = 4
+
+func (c *Client) probeLlamaCpp(ctx context.Context, info *Info) []publisher {
+	props := c.optionalJSON(ctx, info, "/props")
 	slotTokens := count(props.Get("default_generation_settings.n_ctx"))
 	info.Version = props.Get("build_info").Str
-	info.Template = setting(props.Get("chat_template").Str)
-	info.Slots = count(props.Get("total_slots"))
-	info.CapacityTokens = info.Slots * slotTokens
+	info.showsTemplate(props.Get("chat_template").Str)
+	info.Slots, info.Naps = count(props.Get("total_slots")), props.Get("is_sleeping").Exists()
+	if info.CapacityTokens = info.Slots * slotTokens; info.Slots == llamaDefaultSlots {
+		info.CapacityTokens, info.RecallTokens = slotTokens, info.CapacityTokens
+	}
 	for i := range info.Models {
 		info.Models[i].MaxContext = cmp.Or(slotTokens, info.Models[i].MaxContext)
 	}
-	return nil, nil
+	return nil
+}
+
+// Asleep reports whether an engine that naps has unloaded its model. To ask is no work for it.
+func (c *Client) Asleep(ctx context.Context) bool {
+	props, _ := c.getJSON(ctx, "/props")
+	return props.Get("is_sleeping").Bool()
 }
 
 // probeOllama leaves info generic on any failure, since an unknown server may
@@ -243,14 +271,6 @@ func (c *Client) probeOllama(ctx context.Context, info *Info) {
 	if reply, err := c.getJSON(ctx, "/api/version"); err == nil && reply.Get("version").Str != "" {
 		info.Kind, info.Version = Ollama, reply.Get("version").Str
 	}
-}
-
-// setting returns a copy of text, which does not keep its page alive, or "" if it is too long.
-func setting(text string) string {
-	if len(text) > maxSetting {
-		return ""
-	}
-	return strings.Clone(text)
 }
 
 // count returns a JSON number as a count, or 0 if it is not a plausible one.

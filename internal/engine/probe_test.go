@@ -188,7 +188,15 @@ vllm:cache_config_info{block_size="16",num_gpu_blocks="200"} 1.0`}),
 			},
 			loads: []gauge.Load{{Running: 6, Waiting: 1, KVUsage: 0.1}},
 		},
-		"llama.cpp":                 {engine: llama, want: llamaInfo, loads: []gauge.Load{{Running: 2, Waiting: 5, KVUsage: -1}}},
+		"llama.cpp": {engine: llama, want: llamaInfo, loads: []gauge.Load{{Running: 2, Waiting: 5, KVUsage: -1}}},
+		"llama.cpp's default slots": {
+			engine: llama.with(routes{"/props": `{"total_slots":4,"is_sleeping":false,"default_generation_settings":{"n_ctx":2048}}`}),
+			want: Info{
+				Kind: LlamaCpp, Ranks: 1, Slots: 4, CapacityTokens: 2048, RecallTokens: 8192, Naps: true,
+				Models: []Model{{ID: "smol.gguf", Aliases: []string{"smol"}, MaxContext: 2048}},
+			},
+			loads: []gauge.Load{{Running: 2, Waiting: 5, KVUsage: -1}},
+		},
 		"llama.cpp with no metrics": {engine: llama.with(routes{"/metrics": "501"}), want: llamaInfo, loads: []gauge.Load{{Running: 1, KVUsage: -1}}},
 		"Ollama": {
 			engine: routes{"/v1/models": `{"data":[{"id":"qwen3:latest","owned_by":"library"}]}`, "/api/version": `{"version":"0.40.4"}`},
@@ -228,11 +236,11 @@ func TestProbeFindsHowPromptsAreMade(t *testing.T) {
 		"Rust, by its version": {vllm.with(routes{"/version": `{"version":"0.37.0","rust_frontend_version":"0.1.0"}`}), prompt.Rules{Server: prompt.VLLMRust, Release: "0.37.0"}, ""},
 		"SGLang":               {sglang, prompt.Rules{Server: prompt.SGLang, Release: "1.0.1"}, ""},
 		"SGLang's options": {
-			sglang.with(routes{"/server_info": `{"version":"1.0.1","chat_template":"/t/qwen.jinja","default_chat_template_kwargs":{"enable_thinking":false}}`}),
-			prompt.Rules{Server: prompt.SGLang, Release: "1.0.1", Defaults: `{"enable_thinking":false}`}, "/t/qwen.jinja",
+			sglang.with(routes{"/server_info": `{"version":"1.0.1","chat_template":"{{ y }}","tool_call_parser":"a","reasoning_parser":"b","default_chat_template_kwargs":{"enable_thinking":false}}`}),
+			prompt.Rules{Server: prompt.SGLang, Release: "1.0.1", Defaults: `{"enable_thinking":false}`, ToolParser: "a", ReasoningParser: "b"}, "{{ y }}",
 		},
 		"llama.cpp":       {llama.with(routes{"/props": `{"build_info":"b9222","chat_template":"{{ x }}"}`}), prompt.Rules{Server: prompt.LlamaCpp, Release: "b9222"}, "{{ x }}"},
-		"a huge template": {llama.with(routes{"/props": `{"chat_template":"` + strings.Repeat("x", maxSetting+1) + `"}`}), prompt.Rules{Server: prompt.LlamaCpp}, ""},
+		"a huge template": {llama.with(routes{"/props": `{"chat_template":"` + strings.Repeat("{", maxSetting+1) + `"}`}), prompt.Rules{Server: prompt.LlamaCpp}, ""},
 		"Ollama":          {generic.with(routes{"/api/version": `{"version":"0.12.0"}`}), prompt.Rules{}, ""},
 	} {
 		if info := must(clientOf(t, remote, c.engine).Probe(t.Context())); info.Rules != c.rules || info.Template != c.template {
@@ -276,7 +284,7 @@ func TestEventSockets(t *testing.T) {
 }
 
 func TestRanksWithNoSocketAreFlagged(t *testing.T) {
-	engine := vllm.with(routes{"/metrics": vllmPage + `vllm:num_requests_running{engine="3"} 0`})
+	engine := vllm.with(routes{"/kv_event_sources": strings.Replace(vllm["/kv_event_sources"], "}}", `},"3":{"enable_kv_cache_events":false}}`, 1)})
 	info := must(clientOf(t, remote, engine).Probe(t.Context()))
 	if info.Ranks != 4 || len(info.Sources) != 1 || len(info.Warnings) != 3 || !strings.Contains(info.Warnings[2], "rank 3") {
 		t.Errorf("got %+v", info)
@@ -285,14 +293,12 @@ func TestRanksWithNoSocketAreFlagged(t *testing.T) {
 
 func TestProbeFailures(t *testing.T) {
 	for want, engine := range map[string]routes{
-		"/v1/models: 404":        {},
-		"/v1/models: 503":        {"/v1/models": "503"},
-		"api-key=":               {"/v1/models": "401"},
-		"not JSON":               {"/v1/models": "<html>"},
-		"no model is listed":     {"/v1/models": `{"data":null}`},
-		"over 32 MiB":            {"/v1/models": strings.Repeat(" ", maxReply+1)},
-		"/kv_event_sources: 500": vllm.with(routes{"/kv_event_sources": "500"}),
-		"/server_info: 429":      sglang.with(routes{"/server_info": "429"}),
+		"/v1/models: 404":    {},
+		"/v1/models: 503":    {"/v1/models": "503"},
+		"api-key=":           {"/v1/models": "401"},
+		"not JSON":           {"/v1/models": "<html>"},
+		"no model is listed": {"/v1/models": `{"data":null}`},
+		"over 32 MiB":        {"/v1/models": strings.Repeat(" ", maxReply+1)},
 	} {
 		if _, err := clientOf(t, "u:hunter2@"+remote, engine).Probe(t.Context()); !strings.Contains(fmt.Sprint(err), want) || strings.Contains(err.Error(), "hunter2") {
 			t.Errorf("got %v, want %q", err, want)

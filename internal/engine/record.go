@@ -19,6 +19,7 @@ type record struct {
 	pairs     bool // The tokens came as EAGLE pairs.
 	blockSize int
 	medium    []byte
+	owned     bool // It is of a storage back end that names itself.
 
 	adapter   []byte
 	adapterID int // -1 for none.
@@ -114,6 +115,8 @@ func (d *decoder) readField(c *cursor, r *record, name string) {
 		r.blockSize = c.count()
 	case "medium":
 		r.medium = c.text()
+	case "ownership":
+		r.owned = len(c.text()) > 0
 	case "lora_id":
 		r.adapterID = c.count()
 	case "lora_name":

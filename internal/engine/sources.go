@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -39,6 +40,7 @@ type publisher struct {
 	firstRank      int
 	events, replay string // Empty for none.
 	binds          bool   // The engine binds events. It always binds replay.
+	elsewhere      bool   // The rank runs on another machine than the HTTP server.
 }
 
 // bindsByName is the rule by which engines choose to bind an address.
@@ -51,14 +53,17 @@ func tcpAddress(host string, port int) string {
 }
 
 // forRank returns a rank's address given the first rank's: the port plus the
-// rank. Other kinds of address serve only the first rank.
+// rank, or the path with SGLang's suffix.
 func forRank(address string, rank int) string {
 	if rank == 0 {
 		return address
 	}
 	endpoint, err := zmtp.ParseEndpoint(address)
-	if err != nil || endpoint.Path != "" {
+	switch {
+	case err != nil:
 		return ""
+	case endpoint.Path != "":
+		return fmt.Sprintf("%s_dp%d", address, rank)
 	}
 	return tcpAddress(endpoint.Host, endpoint.Port+rank)
 }
@@ -70,18 +75,23 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 	case c.spec.Events == Off:
 		return
 	case c.spec.Events == "" && !slices.ContainsFunc(publishers, func(p publisher) bool { return p.events != "" }):
-		if info.Kind.Traits().EventsFlag != "" && !info.NoPrefixCache {
+		unknown := slices.ContainsFunc([]string{vllmSourcesPage, sglangInfoPage, oldSGLangInfoPage}, info.isBroken)
+		if info.Kind.Traits().EventsFlag != "" && !info.NoPrefixCache && !unknown {
 			info.Feed.Off = true
 			info.warnf("the engine names no event socket, so its cache is predicted: start it with --kv-events-config, or give the socket as events=")
 		}
 		return
 	}
 	host, _, _ := net.SplitHostPort(hostPort(c.spec.URL))
-	place := locator{ctx: ctx, workerHost: host}
+	hosts := strings.Split(cmp.Or(c.spec.Hosts, host), hostSeparator)
 	for rank := range info.Ranks {
 		var described publisher
 		if rank < len(publishers) {
 			described = publishers[rank]
+		}
+		place := locator{ctx: ctx, rankHost: hosts[rank*len(hosts)/info.Ranks]}
+		if described.elsewhere && c.spec.Hosts == "" {
+			place.rankHost = ""
 		}
 		source := EventSource{
 			Rank: uint32(rank), Ranks: uint32(info.Ranks), FirstRank: uint32(described.firstRank),
@@ -92,6 +102,7 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 		if err != nil {
 			info.warnf("the events of rank %d cannot be read: %v", rank, err)
 			info.Feed.Unreachable, info.Feed.Cause = append(info.Feed.Unreachable, uint32(rank)), err.Error()
+			info.Feed.Elsewhere = info.Feed.Elsewhere || errors.Is(err, errElsewhere)
 			continue
 		}
 		source.Replay, err = place.replay(c.spec.Replay, rank, described)
@@ -105,20 +116,23 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 
 // A locator turns addresses as an engine sees them into addresses that work from here.
 type locator struct {
-	ctx        context.Context
-	workerHost string
+	ctx      context.Context
+	rankHost string // The machine of the rank, or empty if that is unknown.
 }
+
+var errElsewhere = errors.New("it runs on another machine, which the engine does not name: list the engine's machines as hosts= in the worker's spec")
 
 func (l locator) events(override string, rank int, described publisher) (zmtp.Endpoint, zmtp.Mode, error) {
 	address, bind := strings.CutPrefix(override, bindPrefix)
 	address = forRank(address, rank)
 	// An override that repeats the address to which the engine connects asks us to be there.
 	if override != "" && (bind || described.binds || address != described.events) {
-		endpoint, err := parseDescribed(address)
 		if bind {
+			endpoint, err := parseDescribed(address)
 			return endpoint, zmtp.Bind, err
 		}
-		return l.onWorker(endpoint), zmtp.Connect, err
+		endpoint, err := l.given(address)
+		return endpoint, zmtp.Connect, err
 	}
 	if described.binds {
 		endpoint, err := l.bound(described.events)
@@ -135,7 +149,7 @@ func (l locator) events(override string, rank int, described publisher) (zmtp.En
 	}
 	ours := l.isOurs(endpoint.Host)
 	switch {
-	case isPrivate(endpoint) && !l.isOurs(l.workerHost):
+	case isPrivate(endpoint) && !l.isOurs(l.rankHost):
 		return endpoint, zmtp.Connect, fmt.Errorf("the engine connects to %s on its own machine: set its endpoint to tcp://*:%d", described.events, endpoint.Port)
 	case ours && mayBeBound:
 		return endpoint, zmtp.BindOrConnect, nil
@@ -153,8 +167,7 @@ func (l locator) replay(override string, rank int, described publisher) (zmtp.En
 	case override == Off:
 		return zmtp.Endpoint{}, nil
 	case override != "":
-		endpoint, err := parseDescribed(forRank(override, rank))
-		return l.onWorker(endpoint), err
+		return l.given(forRank(override, rank))
 	case described.replay == "":
 		return zmtp.Endpoint{}, errors.New("the engine names no replay socket: add a replay_endpoint to its --kv-events-config, or give the socket as replay=")
 	}
@@ -164,22 +177,30 @@ func (l locator) replay(override string, rank int, described publisher) (zmtp.En
 // bound returns where to reach an address that the engine has bound.
 func (l locator) bound(address string) (zmtp.Endpoint, error) {
 	endpoint, err := parseDescribed(address)
-	if err == nil && isPrivate(endpoint) && !l.isOurs(l.workerHost) {
+	if err == nil && isPrivate(endpoint) && !l.isOurs(l.rankHost) {
 		return zmtp.Endpoint{}, fmt.Errorf("only the engine's own machine can reach %s: make it tcp://*:PORT", endpoint)
 	}
-	return l.onWorker(endpoint), err
+	return l.given(address)
 }
 
-// onWorker replaces a wildcard host with the worker's.
-func (l locator) onWorker(endpoint zmtp.Endpoint) zmtp.Endpoint {
-	if isWildcard(endpoint.Host) {
-		endpoint.Host = l.workerHost
+// given returns an address with the rank's machine in place of a wildcard host.
+func (l locator) given(address string) (zmtp.Endpoint, error) {
+	endpoint, err := parseDescribed(address)
+	if err != nil || !isWildcard(endpoint.Host) {
+		return endpoint, err
 	}
-	return endpoint
+	if l.rankHost == "" { // On the worker's own machine that port may be another engine's.
+		return zmtp.Endpoint{}, errElsewhere
+	}
+	endpoint.Host = l.rankHost
+	return endpoint, nil
 }
 
 // isOurs reports whether host names this machine.
 func (l locator) isOurs(host string) bool {
+	if host == "" {
+		return false
+	}
 	ctx, cancel := context.WithTimeout(l.ctx, getTimeout)
 	defer cancel()
 	// A name that does not resolve is not ours, and with no list of interfaces only loopback is.

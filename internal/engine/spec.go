@@ -18,6 +18,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/engine/zmtp"
 	"github.com/stoker-llm/stoker/internal/util/spelling"
 )
@@ -27,6 +28,9 @@ const Off = "off"
 
 // bindPrefix before an address in Spec.Events says that we bind it.
 const bindPrefix = "bind:"
+
+// hostSeparator joins the names in Spec.Hosts.
+const hostSeparator = "+"
 
 // MaxBlockSize bounds a block's tokens. The largest in use are a few thousand.
 const MaxBlockSize = 1 << 20
@@ -40,6 +44,9 @@ type Spec struct {
 	// Events is the first rank's event socket, after "bind:" if we bind it; or
 	// Off; or empty to ask the engine. Replay is the same for the replay socket.
 	Events, Replay string
+	// Hosts names the machines to which the engine deals its ranks, evenly and in
+	// order, joined by "+". If it is empty, they are on the machine of URL.
+	Hosts string
 	// Advertise is the URL that routers should use. By default it is URL.
 	Advertise string
 	// Store is the path of the block store's socket, or empty.
@@ -68,6 +75,7 @@ func (s Spec) String() string {
 	add("id", s.ID, hostPort(cmp.Or(s.Advertise, s.URL)))
 	add("events", s.Events, "")
 	add("replay", s.Replay, "")
+	add("hosts", s.Hosts, "")
 	add("advertise", s.Advertise, s.URL)
 	add("store", s.Store, "")
 	add("block-size", strconv.Itoa(s.BlockSize), "0")
@@ -84,7 +92,7 @@ func (s Spec) GoString() string { return strconv.Quote(s.String()) }
 // apiKeys matches an api-key override, and any misspelling that has "key" in it or another sign around it.
 var apiKeys = regexp.MustCompile(`(?i)([,;\s][^,=:]*?key[a-z]*\s*[=:\s])[^,]*`)
 
-var overrides = []string{"id", "events", "replay", "advertise", "store", "block-size", "cache-tokens", "duplicates", "api-key"}
+var overrides = []string{"id", "events", "replay", "hosts", "advertise", "store", "block-size", "cache-tokens", "duplicates", "api-key"}
 
 // ParseSpec reads a URL and its overrides, such as
 // "10.0.0.5:8000,events=tcp://10.0.0.5:5557". An error is one line, which
@@ -188,6 +196,8 @@ func (s *Spec) override(key, value string) (err error) {
 		}
 	case "replay":
 		s.Replay, err = parseSocket(value)
+	case "hosts":
+		s.Hosts, err = parseHosts(value)
 	case "advertise":
 		var user *url.Userinfo
 		s.Advertise, user, err = parseURL(value)
@@ -274,6 +284,20 @@ func parseSocket(text string) (string, error) {
 		return "", errors.New("want tcp://HOST:PORT, ipc://PATH or off")
 	}
 	return endpoint.String(), nil
+}
+
+var hostName = regexp.MustCompile(`^[\w][\w.-]{0,252}$`)
+
+// parseHosts returns a list of machines with no brackets around its IPv6 addresses.
+func parseHosts(text string) (string, error) {
+	hosts := strings.Split(text, hostSeparator)
+	for i, host := range hosts {
+		hosts[i] = strings.Trim(host, "[] ")
+		if len(hosts) > gauge.MaxRanks || net.ParseIP(hosts[i]) == nil && !hostName.MatchString(hosts[i]) {
+			return "", errors.New("want names or addresses with no ports, such as gpu1+gpu2")
+		}
+	}
+	return strings.Join(hosts, hostSeparator), nil
 }
 
 // hostPort returns the host and port of a base URL, the scheme's port if it has none.

@@ -118,6 +118,7 @@ func (w *Worker) update() {
 	config := route.WorkerConfig{
 		ID: w.ID, Owner: w, Events: d.Events, Ranks: d.Info.Ranks, CapacityTokens: d.Info.CapacityTokens, Slots: d.Info.Slots,
 		Space: route.Space{Model: d.Info.BaseModel(), BlockSize: d.BlockSize, Eagle: d.Eagle}, Hybrid: d.Hybrid,
+		RecallTokens: d.Info.RecallTokens, ResponsesAnyRank: d.Info.ResponsesAnyRank(),
 	}
 	for _, model := range d.Info.Models {
 		config.Models = append(append(config.Models, model.ID), model.Aliases...)
@@ -134,7 +135,8 @@ func (w *Worker) update() {
 
 func sameConfig(a, b route.WorkerConfig) bool {
 	return slices.Equal(a.Models, b.Models) && a.Space == b.Space && a.Events == b.Events && a.Hybrid == b.Hybrid &&
-		a.Ranks == b.Ranks && a.CapacityTokens == b.CapacityTokens && a.MaxContext == b.MaxContext && a.Slots == b.Slots
+		a.Ranks == b.Ranks && a.CapacityTokens == b.CapacityTokens && a.MaxContext == b.MaxContext && a.Slots == b.Slots &&
+		a.RecallTokens == b.RecallTokens && a.ResponsesAnyRank == b.ResponsesAnyRank
 }
 
 // samePrompts reports whether the engine is the same process, and says the same of its weights and of how it makes prompts.

@@ -92,7 +92,8 @@ func (res *Reservation) startTTL() {
 		// Only a prefill that is known to be over can have been missed.
 		// Its events may have come while it was outside confirmWindow.
 		if (res.decoding || res.released) && !res.checkStored() {
-			if !res.grew {
+			// SGLang may hash all of a prompt apart for the sake of an image in it.
+			if !res.grew && (res.prompt.Exact == len(res.prompt.Hashes) || !res.target.heard) {
 				res.target.miss(res)
 			}
 			res.unwatch()

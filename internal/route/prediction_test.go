@@ -213,3 +213,18 @@ func TestEventsOfManyRequestsInOneBatchAreNoMismatch(t *testing.T) {
 	equal(t, "flagged", len(f.w[0].Status().MismatchedRanks), 0)
 	equal(t, "routed by prediction", f.mustReserve(ask(text(99, 160))).Blind, false)
 }
+
+// SGLang may hash all of such a prompt apart, so that its text is never confirmed.
+func TestPromptsWithImagesDoNotDiscreditEvents(t *testing.T) {
+	f := newFleet(t, "", 1)
+	f.run(ask(text(1, 160)))
+	for i := range 2 * missesIfHeard {
+		req := ask(text(2+i, 1600))
+		req.Prompts[0].Exact = 10
+		res := f.mustReserve(req)
+		res.FirstToken(f.clock)
+		res.Release(f.clock, served)
+		f.pass(2 * testTTL)
+	}
+	equal(t, "mismatched ranks", len(f.w[0].Status().MismatchedRanks), 0)
+}

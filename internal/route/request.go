@@ -75,6 +75,8 @@ type Request struct {
 	// A pinned request never waits.
 	Pin     string
 	PinRank *uint32
+	// Responses marks a request of that API. See WorkerConfig.ResponsesAnyRank.
+	Responses bool
 	// Priority orders the queue, higher first. Within one priority, tenants get
 	// equal shares of prefill time.
 	Priority int

@@ -32,6 +32,8 @@ type Reservation struct {
 	StatelessTokens int
 	// Blind says that the rank has no events, or that they are of no use.
 	Blind bool
+	// AnyRank says that the engine will choose the rank. The prompt then has no hashes, so that nothing is expected of the cache.
+	AnyRank bool
 
 	output atomic.Int64
 
@@ -51,7 +53,11 @@ type Reservation struct {
 
 // reserve counts the surveyed request against one of its targets.
 func (r *Router) reserve(c *choice, t *target) *Reservation {
-	s, prompt := t.space, t.prompt
+	s, prompt := t.space, &t.prompt.Prompt
+	anyRank := c.req.Responses && t.worker.config.ResponsesAnyRank
+	if anyRank {
+		t.overlap, prompt = overlap{}, &Prompt{Space: prompt.Space, Dialect: prompt.Dialect, Tokens: prompt.Tokens, Counted: prompt.Counted}
+	}
 	t.count(1)
 	res := &Reservation{
 		Worker: t.worker, Rank: t.source.Rank, Candidates: len(c.targets), Occupancy: t.inFlight,
@@ -60,9 +66,9 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 		HeldTokens:      prompt.upTo(int(t.device + t.host + t.disk)),
 		ElsewhereTokens: min(c.longest.besides(t), prompt.Tokens),
 		StatelessTokens: c.stateless,
-		Blind:           t.blind(),
+		Blind:           t.blind(), AnyRank: anyRank,
 
-		target: t, space: s, prompt: prompt.Prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light,
+		target: t, space: s, prompt: *prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light,
 		sentAt: r.now, contextBefore: t.contextSeconds,
 	}
 	if !res.light {

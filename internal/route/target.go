@@ -88,7 +88,7 @@ func (t *target) resetPredictions() {
 }
 
 func (t *target) boundPredictions() {
-	blocks := max(1, int(t.capacity)/max(t.space.key.BlockSize, 1))
+	blocks := max(1, max(int(t.capacity), t.worker.config.RecallTokens)/max(t.space.key.BlockSize, 1))
 	t.space.predictions.SetCapacity(t.source, blocks)
 	if t.worker.retention.hybrid {
 		t.space.states.SetCapacity(t.source, blocks)

@@ -26,6 +26,10 @@ type WorkerConfig struct {
 	// Events says that the engine publishes its cache's changes.
 	Events bool
 	Hybrid gauge.Hybrid
+	// RecallTokens, if it is more than CapacityTokens, is how much a rank can reuse, as it keeps idle prompts elsewhere.
+	RecallTokens int
+	// ResponsesAnyRank says that the engine serves a Responses request on a rank of its own choice.
+	ResponsesAnyRank bool
 	// Owner is the caller's own value, which Worker.Owner returns.
 	Owner any
 }

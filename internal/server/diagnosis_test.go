@@ -517,7 +517,7 @@ func TestWrongGuessesOfAnEngineWithNoEventsAreNamed(t *testing.T) {
 	llama := startGateway(t, urls, func(path string, reply []byte) []byte {
 		return count.ReplaceAll(replacing(`"owned_by":"vllm"`, `"owned_by":"llamacpp"`)(path, reply), []byte(`"cached_tokens":24`))
 	})
-	c := startDiagnosed(t, false, []string{llama})
+	c := startDiagnosed(t, false, []string{llama}, giving(load(t, builtin.Model)))
 	wantText(t, c.finds(diagnose.Mispredicted, sharedSystem, id(llama)).Problem, "no KV events")
 	if got := c.misses(); got.Mispredicted < 5*got.Hit || got.Evicted > got.Mispredicted/10 {
 		t.Errorf("the account is %+v", got.Account)

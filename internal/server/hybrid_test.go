@@ -78,3 +78,20 @@ func TestAForkWithNoStateIsNoEviction(t *testing.T) {
 		t.Errorf("got %+v", got)
 	}
 }
+
+// SGLang's events name no state, so they are inferred from its stores and from the router's own forks.
+func TestSGLangsWindowsAreInferred(t *testing.T) {
+	bothWays(t, func(t *testing.T, agents bool) {
+		_, urls := startMocks(t, 1, mock.Config{Engine: mock.SGLang, Window: 64})
+		c := startDiagnosed(t, agents, urls)
+		for i, step := range []struct{ shared, want int }{{600, 0}, {640, 592}, {300, 0}, {300, 288}, {450, 288}, {60, 0}, {40, 32}} {
+			prompt := slices.Concat(slices.Repeat([]int{1}, step.shared), slices.Repeat([]int{2 + i}, min(i, 1)*90))
+			body := object{"prompt": prompt, "max_tokens": 2}
+			got := c.ok("/v1/completions", body)
+			if cached := int(got.get("usage.prompt_tokens_details.cached_tokens").Int()); cached != step.want || got.predicted() != cached {
+				t.Errorf("step %d: %d tokens were predicted, and %d cached", i, got.predicted(), cached)
+			}
+			c.await("the events", func() bool { return c.cached(body, id(urls[0])).Device == (len(prompt)-1)/16*16 })
+		}
+	})
+}

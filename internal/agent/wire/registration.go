@@ -32,9 +32,13 @@ type Registration struct {
 	Defaults   string `json:"chat_template_kwargs,omitzero"`
 	Template   string `json:"chat_template,omitzero"`
 	HeaderRank int    `json:"header_rank,omitzero"`
-	// CacheTokens and Slots are for each rank, and 0 when unknown.
-	CacheTokens int `json:"cache_tokens,omitzero"`
-	Slots       int `json:"slots,omitzero"`
+	// ToolParser and ReasoningParser are SGLang's.
+	ToolParser      string `json:"tool_call_parser,omitzero"`
+	ReasoningParser string `json:"reasoning_parser,omitzero"`
+	// CacheTokens, RecallTokens and Slots are for each rank, and 0 when unknown.
+	RecallTokens int `json:"recall_tokens,omitzero"`
+	CacheTokens  int `json:"cache_tokens,omitzero"`
+	Slots        int `json:"slots,omitzero"`
 	// Events is false when routers must rely on prediction.
 	Events   bool     `json:"events"`
 	Warnings []string `json:"warnings,omitempty"`
@@ -62,10 +66,10 @@ func Register(spec engine.Spec, d monitor.Description) Registration {
 	info := &d.Info
 	r := Registration{
 		ID: spec.ID, URL: spec.Advertise, Engine: info.Kind, Version: info.Version, Tokenizer: info.Tokenizer,
-		Ranks: info.Ranks, BlockSize: d.BlockSize, Eagle: d.Eagle, CacheTokens: info.CapacityTokens, Slots: info.Slots,
+		Ranks: info.Ranks, BlockSize: d.BlockSize, Eagle: d.Eagle, CacheTokens: info.CapacityTokens, RecallTokens: info.RecallTokens, Slots: info.Slots,
 		Hybrid: d.Hybrid, Events: d.Events, Warnings: info.Warnings, NoPrefixCache: info.NoPrefixCache, Feed: info.Feed,
 		Rust: info.Rules.Server == prompt.VLLMRust, Defaults: info.Rules.Defaults, Template: info.Template,
-		HeaderRank: info.HeaderRank, Broken: info.Broken,
+		HeaderRank: info.HeaderRank, Broken: info.Broken, ToolParser: info.Rules.ToolParser, ReasoningParser: info.Rules.ReasoningParser,
 	}
 	for _, m := range info.Models {
 		r.Models = append(r.Models, Model{m.ID, m.Aliases, m.Root, m.Parent, m.MaxContext, m.JSON})
@@ -77,10 +81,10 @@ func Register(spec engine.Spec, d monitor.Description) Registration {
 func (r *Registration) Described() monitor.Description {
 	info := engine.Info{
 		Kind: r.Engine, Version: r.Version, Tokenizer: r.Tokenizer, Ranks: r.Ranks, BlockSize: r.BlockSize, Eagle: r.Eagle,
-		CapacityTokens: r.CacheTokens, Slots: r.Slots, Warnings: r.Warnings, NoPrefixCache: r.NoPrefixCache, Feed: r.Feed,
+		CapacityTokens: r.CacheTokens, RecallTokens: r.RecallTokens, Slots: r.Slots, Warnings: r.Warnings, NoPrefixCache: r.NoPrefixCache, Feed: r.Feed,
 		Rules: r.Engine.Rules(r.Version), Template: r.Template, HeaderRank: r.HeaderRank, Broken: r.Broken,
 	}
-	info.Rules.Defaults = r.Defaults
+	info.Rules.Defaults, info.Rules.ToolParser, info.Rules.ReasoningParser = r.Defaults, r.ToolParser, r.ReasoningParser
 	if r.Rust {
 		info.Rules.Server = prompt.VLLMRust
 	}

@@ -86,7 +86,7 @@ func (m *Monitor) checkFeed() {
 
 // examine is called at each poll, with the monitor's lock held.
 func (f *feed) examine(info *engine.Info) engine.FeedHealth {
-	health := engine.FeedHealth{NoReplay: info.Feed.NoReplay}
+	health := engine.FeedHealth{NoReplay: info.Feed.NoReplay, Elsewhere: info.Feed.Elsewhere}
 	readable := make([]bool, info.Ranks)
 	for i, stream := range f.streams {
 		stats, past := stream.Stats(), &f.past[i]

@@ -31,6 +31,8 @@ type Sink interface {
 	// Health is called whenever it has changed.
 	Health(gauge.Health)
 	Load(gauge.Load)
+	// WantsLoad reports whether the load matters now, even to an engine that would rather sleep.
+	WantsLoad() bool
 	// LoadSpeeds gives the tokens a second that the engine's store has measured for its two tiers.
 	LoadSpeeds(host, disk float64)
 	// Apply and Reset are as in engine.Sink.
@@ -67,6 +69,10 @@ type Monitor struct {
 	checker checker
 	store   *follow.Follower // Nil unless the spec names a store.
 	streams atomic.Pointer[[]*engine.Stream]
+	// probed is the probe from which the description comes. It changes only while no poll runs.
+	probed engine.Info
+	// doubted is set when a poll has seen a sign that the description is out of date.
+	doubted atomic.Bool
 
 	// mu is held during Describe and Health, and so comes before the sink's own locks.
 	mu     sync.Mutex
@@ -105,8 +111,7 @@ func (m *Monitor) Run(ctx context.Context) {
 	for delay := first; ctx.Err() == nil; {
 		info, err := m.probe(ctx)
 		if err == nil {
-			m.adopt(ctx, info)
-			m.follow(ctx, info.Started)
+			m.watch(ctx, info)
 			delay = first
 		} else if ctx.Err() == nil {
 			m.checker.fail(err)
@@ -135,12 +140,30 @@ func (m *Monitor) probe(ctx context.Context) (engine.Info, error) {
 	return m.config.Client.Probe(ctx)
 }
 
-// adopt takes up the engine as the probe found it.
-func (m *Monitor) adopt(ctx context.Context, info engine.Info) {
+// watch follows an engine from a probe of it, and through its changes, until it must be probed again.
+func (m *Monitor) watch(ctx context.Context, info engine.Info) {
+	info = m.adopt(ctx, info, !info.Started.IsZero() && info.Started.Equal(m.probed.Started))
+	m.config.Log.Info("worker ready", summary(&info)...)
+	for changed := m.follow(ctx, info); changed != nil; changed = m.follow(ctx, info) {
+		info = m.adopt(ctx, *changed, info.Started.IsZero() || changed.Started.Equal(info.Started))
+		m.config.Log.Info("worker has changed", summary(&info)...)
+	}
+}
+
+func summary(info *engine.Info) []any {
+	return []any{"engine", info.Kind, "model", info.Models[0].ID, "block_size", info.BlockSize, "ranks", info.Ranks, "events", len(info.Sources) > 0}
+}
+
+// adopt takes up the engine as a probe found it, and returns the description that now holds.
+func (m *Monitor) adopt(ctx context.Context, found engine.Info, sameProcess bool) engine.Info {
 	m.mu.Lock()
 	old, next := m.info, m.feed
 	m.mu.Unlock()
-	sameProcess := !info.Started.IsZero() && info.Started.Equal(old.Started)
+	if !sameProcess || !found.Lacks(&m.probed) { // What a page has said holds while it is broken.
+		m.probed = found
+	}
+	info := m.probed
+	info.Models, info.Broken = found.Models, found.Broken
 	// Streams notice a restart by themselves, and exactly.
 	keep := slices.Equal(info.Sources, old.Sources) && (len(info.Sources) > 0 || sameProcess)
 	if !keep {
@@ -161,13 +184,12 @@ func (m *Monitor) adopt(ctx context.Context, info engine.Info) {
 	if !keep {
 		next.start(ctx)
 	}
-	log := m.config.Log
-	log.Info("worker ready", "engine", info.Kind, "model", info.Models[0].ID, "block_size", info.BlockSize, "ranks", info.Ranks, "events", len(info.Sources) > 0)
 	if !slices.Equal(info.Warnings, old.Warnings) {
 		for _, warning := range info.Warnings {
-			log.Warn(warning)
+			m.config.Log.Warn(warning)
 		}
 	}
+	return info
 }
 
 // change makes an edit under the lock, and describes the engine anew.
@@ -197,36 +219,27 @@ func (m *Monitor) resetRank(rank uint32) {
 	m.store.Resync()
 }
 
-// follow polls an engine until it must be probed again: it has failed, restarted,
-// or come back from a silence in which it may have restarted.
-func (m *Monitor) follow(ctx context.Context, started time.Time) {
+// follow polls an engine until it must be probed again: it has failed, restarted, or come back
+// from a silence in which it may have restarted. If it has only changed, follow returns what it is now.
+func (m *Monitor) follow(ctx context.Context, info engine.Info) (changed *engine.Info) {
 	ctx, stop := context.WithCancel(ctx)
 	var polls sync.WaitGroup
-	// A health check can take seconds, and must not hold up the readings of load.
+	// A health check or a page can take seconds, and must not hold up the others.
 	polls.Go(func() {
 		defer stop()
-		m.pollLoad(ctx, started)
+		m.pollLoad(ctx, &info)
+	})
+	polls.Go(func() {
+		defer stop()
+		changed = m.pollFacts(ctx, len(info.Broken) > 0)
 	})
 	m.pollHealth(ctx)
 	stop()
 	polls.Wait()
-}
-
-func (m *Monitor) pollLoad(ctx context.Context, started time.Time) {
-	for pause.For(ctx, m.config.Interval) {
-		loads, err := m.config.Client.Loads(ctx)
-		if err != nil {
-			m.config.Log.Debug("cannot read the load", "error", err) // The router's own counts still serve.
-		}
-		for _, load := range loads {
-			if !load.Started.IsZero() && !started.IsZero() && !load.Started.Equal(started) {
-				return
-			}
-			m.checker.note((*Checks).SignOfLife)
-			m.config.Sink.Load(load)
-		}
-		m.checkFeed()
+	if m.checker.fault() != gauge.NoFault {
+		return nil
 	}
+	return changed
 }
 
 // pollHealth goes on through timeouts, since the load of an engine that is merely busy is worth the most.
@@ -238,21 +251,8 @@ func (m *Monitor) pollHealth(ctx context.Context) {
 			return
 		}
 		m.checker.end(err)
-		switch fault {
-		case gauge.NoFault:
-			m.refreshModels(ctx)
-		case gauge.Unresponsive:
-		default:
+		if fault != gauge.NoFault && fault != gauge.Unresponsive {
 			return
 		}
-	}
-}
-
-// refreshModels picks up adapters that came or went.
-func (m *Monitor) refreshModels(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, CheckTimeout)
-	defer cancel()
-	if models, err := m.config.Client.Models(ctx); err == nil && len(models) > 0 {
-		m.change(func() { m.info.Models = models })
 	}
 }

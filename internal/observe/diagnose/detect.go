@@ -18,6 +18,8 @@ const (
 	assumedCacheTokens = 1 << 20
 	// latelyPolls is how long an incident counts.
 	latelyPolls = 30
+	// trafficPolls is how long one request that shows a lasting fault counts.
+	trafficPolls = 600
 	// absentPolls is how long a model with no worker is remembered. An agent withdraws its worker while the engine restarts.
 	absentPolls = 1800
 	// settlePolls is how long a block size that all of a model's workers have changed to is news.
@@ -31,6 +33,7 @@ const (
 // A workerRecord is what is remembered of a worker.
 type workerRecord struct {
 	noPrefixCache                  bool
+	anyRankUntil                   int // The poll until which it counts that the engine chose a request's rank.
 	noReuse, noCounts, mispredicts indicator
 }
 
@@ -92,7 +95,7 @@ func (d *Doctor) measureCaches(models map[string][]*workerView) {
 	for model, ready := range models {
 		tokens := 0
 		for _, c := range ready {
-			tokens += max(c.Info.Ranks*cmp.Or(c.Info.CapacityTokens, assumedCacheTokens), c.IndexedBlocks*c.BlockSize)
+			tokens += max(c.Info.Ranks*cmp.Or(max(c.Info.CapacityTokens, c.Info.RecallTokens), assumedCacheTokens), c.IndexedBlocks*c.BlockSize)
 		}
 		d.ledger.SetCapacity(model, tokens)
 	}
@@ -162,6 +165,12 @@ func (m *modelCheck) run(spaces []route.SpaceStats) {
 	for _, c := range m.ready {
 		p := m.workerRecord(c.worker.ID)
 		p.noPrefixCache = c.Info.NoPrefixCache
+		if len(c.Info.Broken) > 0 {
+			m.name(c, pageBroken(c.worker.ID, c.Info.Broken))
+		}
+		if m.polls < p.anyRankUntil && c.Info.ResponsesAnyRank() {
+			m.name(c, rankIgnored(c.Info.Version))
+		}
 		reusesNothing, uncounted, wrong := p.noReuse.shows(noReuse), p.noCounts.shows(noCounts), p.mispredicts.shows(mispredicts)
 		if p.noPrefixCache || reusesNothing {
 			m.name(c, prefixCacheOff(c.Info.Kind, p.noPrefixCache))
@@ -196,7 +205,7 @@ func (m *modelCheck) checkEvents(c *workerView, orphans bool) (_ Finding, faulty
 	case feed.Undecodable:
 		return eventsUndecodable(), true
 	case len(feed.Unreachable)+len(c.SilentRanks) > 0:
-		return silentRanks(kind, id, slices.Compact(slices.Sorted(slices.Values(slices.Concat(feed.Unreachable, c.SilentRanks))))), true
+		return silentRanks(kind, id, slices.Compact(slices.Sorted(slices.Values(slices.Concat(feed.Unreachable, c.SilentRanks)))), feed.Elsewhere), true
 	case feed.Lost || unmatched && orphans:
 		return eventsLost(kind, feed.NoReplay), true
 	case unmatched:
@@ -219,7 +228,7 @@ func (m *modelCheck) checkIndex(spaces []route.SpaceStats) (orphans bool) {
 	}
 	m.dropped = dropped
 	if m.polls < m.fullUntil {
-		m.name(nil, indexFull(blocks))
+		m.name(nil, indexFull(m.commonKind(), blocks, m.ready[0].BlockSize))
 	}
 	return orphaned > 0 && !m.any(IndexFull)
 }

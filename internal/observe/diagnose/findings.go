@@ -40,6 +40,8 @@ const (
 	TokensUnconfirmed = "tokens_unconfirmed"
 	BlockSizeChanged  = "block_size_changed"
 	IndexFull         = "index_full"
+	PageBroken        = "page_broken"
+	RankIgnored       = "rank_ignored"
 	CacheTooSmall     = "cache_too_small"
 	Mispredicted      = "mispredicted"
 	NoCachedCounts    = "no_cached_counts"
@@ -47,7 +49,7 @@ const (
 
 // kinds lists them, gravest first.
 var kinds = []string{
-	OtherFleet, PrefixCacheOff, PromptsDiffer, EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
+	OtherFleet, PrefixCacheOff, PromptsDiffer, PageBroken, RankIgnored, EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
 	TokenizerDiffers, TemplateDiffers, NoTokenizer, TemplateFails, TokensUnconfirmed, BlockSizeChanged, IndexFull, CacheTooSmall, Mispredicted, NoCachedCounts,
 }
 
@@ -113,17 +115,21 @@ func eventsUndecodable() Finding {
 	}
 }
 
-func silentRanks(kind engine.Kind, worker string, ranks []uint32) Finding {
+func silentRanks(kind engine.Kind, worker string, ranks []uint32, elsewhere bool) Finding {
 	const mostNamed = 8
 	list := strings.ReplaceAll(strings.Trim(fmt.Sprint(ranks[:min(len(ranks), mostNamed)]), "[]"), " ", ", ")
 	if len(ranks) > mostNamed {
 		list += fmt.Sprintf(" and %d more", len(ranks)-mostNamed)
 	}
-	return Finding{
+	f := Finding{
 		Kind: SilentRank, Flag: eventsFlag(kind, ""),
 		Problem: fmt.Sprintf("A rank is silent: no KV events come from rank %s of %s, so Stoker has to guess what is cached there.", list, worker),
-		Cure:    "Each rank publishes on the event port plus its rank, so see that all those ports are free on the engine's machine and open to Stoker.",
+		Cure:    "Each rank publishes on the event port plus its rank, so see that all those ports are free and open to Stoker, and list the machines of an engine that has several as hosts= in the worker's spec.",
 	}
+	if elsewhere {
+		f.Cure, f.Flag = "Those ranks run on other machines, which the engine does not name, so list all of its machines as hosts=A+B in the worker's spec.", ""
+	}
+	return f
 }
 
 func eventsLost(kind engine.Kind, noReplay bool) Finding {
@@ -225,11 +231,35 @@ func blockSizeChanged(kind engine.Kind, worker string, usual, size int, mixed bo
 	return f
 }
 
-func indexFull(blocks int) Finding {
-	return Finding{
+// usualBlockSize is the block size for which the index's default cap is meant.
+const usualBlockSize = 16
+
+func indexFull(kind engine.Kind, blocks, blockSize int) Finding {
+	f := Finding{
 		Kind:    IndexFull,
 		Problem: fmt.Sprintf("The index is at its cap, with %d blocks, so Stoker forgets blocks that the engines still hold.", blocks),
 		Cure:    "Raise --max-index-blocks of stoker serve above the number of blocks in all the model's caches.",
+	}
+	if flag := kind.Traits().BlockSizeFlag; flag != "" && blockSize < usualBlockSize {
+		f.Flag = fmt.Sprintf("%s %d", flag, usualBlockSize)
+		f.Cure = fmt.Sprintf("The engines' block size is only %d, so restart them with %s, or raise --max-index-blocks of stoker serve.", blockSize, f.Flag)
+	}
+	return f
+}
+
+func pageBroken(worker string, lines []string) Finding {
+	return Finding{
+		Kind:    PageBroken,
+		Problem: fmt.Sprintf("On %s, %.400s, so Stoker uses the engine with less knowledge of its load, ranks or cache.", worker, strings.Join(lines, " and ")),
+		Cure:    "Look for the cause in the engine's log, or in any proxy before it, and meanwhile give events=, block-size= and cache-tokens= in the worker's spec.",
+	}
+}
+
+func rankIgnored(version string) Finding {
+	return Finding{
+		Kind:    RankIgnored,
+		Problem: fmt.Sprintf("vLLM %.40s serves a Responses request on any of its ranks, so a conversation often misses the rank that holds it.", version),
+		Cure:    "Upgrade to vLLM 0.33 or later, or run each rank as an engine of its own.",
 	}
 }
 

@@ -103,6 +103,9 @@ func (d *Doctor) Observe(report *dispatch.Report) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	w.requests++
+	if res.AnyRank {
+		p.anyRankUntil = d.polls + trafficPolls
+	}
 	w.drift.observe(&r, max(res.PredictedTokens, r.Held, r.Elsewhere))
 	switch counted := r.CachedTokens >= 0; {
 	case counted && res.ConfirmedTokens > 0:
