@@ -4,7 +4,7 @@ package tokenizer
 // One pass does the work of all three, and in ASCII it differs little from Llama 3's.
 var (
 	deepSeekStages = []string{triplePattern, cjkPattern, deepSeekPattern}
-	splitDeepSeek  = llamaStyle{digits: 3, deepSeek: true}.split
+	splitDeepSeek  = blockStyle{kin: deepSeekKin, digits: 3}.split
 )
 
 // appendDeepSeekEnds appends the ends of at least one word.

@@ -37,12 +37,12 @@ const (
 
 var knownPatterns = map[string]splitter{
 	gpt2Pattern:     each(gpt2End),
-	llama3Pattern:   llamaStyle{letters: letter, digits: 3}.split,
-	qwen2Pattern:    llamaStyle{letters: letter, digits: 1}.split,
-	qwen35Pattern:   llamaStyle{letters: letter | mark, digits: 1}.split,
-	gptOSSPattern:   each(casedStyle{contractions: true, digits: 3}.end),
-	tekkenPattern:   each(casedStyle{digits: 1}.end),
-	kimiPattern:     each(kimiEnd),
+	llama3Pattern:   blockStyle{kin: llamaKin, letters: letter, digits: 3}.split,
+	qwen2Pattern:    blockStyle{kin: llamaKin, letters: letter, digits: 1}.split,
+	qwen35Pattern:   blockStyle{kin: llamaKin, letters: letter | mark, digits: 1}.split,
+	gptOSSPattern:   blockStyle{kin: gptOSSKin, digits: 3}.split,
+	tekkenPattern:   blockStyle{kin: tekkenKin, digits: 1}.split,
+	kimiPattern:     blockStyle{kin: kimiKin, digits: 3}.split,
 	digitPattern:    each(numberEnd(1)),
 	digitsPattern:   each(numberEnd(1 << 30)),
 	triplePattern:   each(numberEnd(3)),
@@ -84,9 +84,8 @@ func gpt2End(text []byte, at int) int {
 
 // llamaStyle is the pattern of Llama 3 and Qwen.
 type llamaStyle struct {
-	letters  class
-	digits   int  // the most in one word
-	deepSeek bool // it stands for DeepSeek's three patterns (see deepseek.go)
+	letters class
+	digits  int // the most in one word
 }
 
 func (p llamaStyle) end(text []byte, at int) int {

@@ -16,7 +16,9 @@ DATA consts<>+8(SB)/1, $(0x80-0x09) // tab to carriage return
 DATA consts<>+9(SB)/1, $(0x80+5)
 DATA consts<>+10(SB)/1, $(0x80-0x21) // ! to ~
 DATA consts<>+11(SB)/1, $(0x80+94)
-GLOBL consts<>(SB), RODATA|NOPTR, $12
+DATA consts<>+12(SB)/1, $(0x80-0x41) // A to Z
+DATA consts<>+13(SB)/1, $0x2f
+GLOBL consts<>(SB), RODATA|NOPTR, $14
 
 // STORE writes the high bit of each byte of two vectors to a field of the masks.
 #define STORE(a, b, field) \
@@ -56,6 +58,9 @@ TEXT ·classify(SB), NOSPLIT, $0-16
 	STORE(Y2, Y3, blockMasks_newline)
 	EQUAL(3, Y2, Y3)
 	STORE(Y2, Y3, blockMasks_quote)
+	EQUAL(13, Y2, Y3)
+	STORE(Y2, Y3, blockMasks_slash)
+	RANGE(12, 5, blockMasks_upper)
 	RANGE(6, 7, blockMasks_digit)
 	RANGE(8, 9, blockMasks_control)
 	RANGE(10, 11, blockMasks_visible)

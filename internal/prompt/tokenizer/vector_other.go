@@ -21,6 +21,8 @@ func classify(masks *blockMasks, block *[blockBytes]byte) {
 		x := word &^ highs
 		masks.high |= gather(word)
 		masks.letter |= gather(between(x|0x20*ones, 'a', 'z'))
+		masks.upper |= gather(between(x, 'A', 'Z'))
+		masks.slash |= gather(between(x, '/', '/'))
 		masks.digit |= gather(between(x, '0', '9'))
 		masks.control |= gather(between(x, '\t', '\r'))
 		masks.space |= gather(between(x, ' ', ' '))
