@@ -14,7 +14,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
-// rankedFamilies have ranks and no merges. No package has Kimi's own, so those of gpt-oss stand in.
+// rankedFamilies have ranks and no merges. Those of gpt-oss stand in for Kimi's, which are only on the hub.
 var rankedFamilies = []string{"tekken", "kimi"}
 
 func loadFamily(tb testing.TB, name string) (*Tokenizer, error) {
