@@ -20,7 +20,7 @@ import (
 const maxLineBytes = 1 << 30
 
 type tokenizeCommand struct {
-	Tokenizer          string   `required:"" placeholder:"NAME_OR_DIR" help:"A folder with a tokenizer.json, or a model on the Hugging Face hub."`
+	Tokenizer          string   `required:"" placeholder:"NAME_OR_DIR" help:"A model's folder, or a model on the Hugging Face hub."`
 	ChatTemplateKwargs []string `sep:"none" placeholder:"[MODEL=]JSON" help:"The engine's --default-chat-template-kwargs (repeatable)."`
 	apiFlag            `embed:""`
 }

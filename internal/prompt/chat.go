@@ -18,10 +18,12 @@ type chat struct {
 	generate, resume bool
 	thinkingOff      bool // an Anthropic request disables thinking
 	hasMedia         bool
-	oddArguments     bool // those of some call were no JSON object
-	toolChoice       toolChoice
-	reply            *jinja.Text // the start of a reply that SGLang appends to the prompt, or nil
-	keepsBilling     bool        // set before reading, for an encoder that is shown billing headers
+	// Some call's arguments are no JSON object, but other text or else none.
+	oddArguments, noArguments bool
+	toolChoice                toolChoice
+	reply                     *jinja.Text // the start of a reply that SGLang appends to the prompt, or nil
+	keepsBilling              bool        // set before reading, for an encoder that is shown billing headers
+	forMistral                bool        // likewise, for Mistral's library, which tells thinking parts from text
 }
 
 type message struct {
@@ -37,7 +39,7 @@ type message struct {
 	source    jsonscan.Value // as the client wrote it, if that was in the chat API's form
 }
 
-// A part is text, a tool's name, or the marker of an image, a sound or a video.
+// A part is text, thinking, a tool's name, or the marker of an image, a sound or a video.
 type part struct {
 	kind string
 	text *jinja.Text
@@ -46,11 +48,14 @@ type part struct {
 const (
 	textPart      = "text"
 	referencePart = "tool_reference"
+	thinkingPart  = "thinking"
 )
 
 func (p part) isText() bool { return p.kind == textPart }
 
-func (p part) isMedia() bool { return p.kind != textPart && p.kind != referencePart }
+func (p part) isMedia() bool {
+	return p.kind != textPart && p.kind != referencePart && p.kind != thinkingPart
+}
 
 type toolCall struct {
 	id, name  *jinja.Text
@@ -70,15 +75,19 @@ var (
 	wordFunction  = jinja.NewText("function")
 )
 
+func instructs(role *jinja.Text) bool { return role == roleSystem || role == roleDeveloper }
+
 // A workspace holds everything made for one request. It is recycled, so
 // nothing that it refers to may outlive release.
 type workspace struct {
 	jinja.Arena
 	chat
-	rules          Rules
-	defaults       jsonscan.Value // rules.Defaults
-	templated      *model         // the model whose template writes this chat, or nil if an encoder does
-	inlineSystem   bool           // set by an encoder to which SGLang gives system messages where they stand
+	rules        Rules
+	defaults     jsonscan.Value // rules.Defaults
+	templated    *model         // the model whose template writes this chat, or nil if an encoder does
+	inlineSystem bool           // SGLang is taken to leave system messages where they stand, whatever the template
+	// showTools, if an encoder sets it, returns the variables that give a template the tools.
+	showTools      func(tools *jinja.List) ([]jinja.Entry, error)
 	tokenizer      textTokenizer
 	parts          []part // the store behind the messages' parts
 	variables      []jinja.Entry
@@ -156,6 +165,16 @@ func (w *workspace) read(r *Request) (err error) {
 	return err
 }
 
+// readExactly is read, but declines what an engine changes in ways that we do not follow.
+// SGLang rounds some huge integers, and the Rust front end spells out the tools that a search has found.
+func (w *workspace) readExactly(r *Request) error {
+	err := w.read(r)
+	if err == nil && (w.rules.Server == SGLang && w.SawHugeInt() || w.rules.Server == VLLMRust && w.findsTools()) {
+		return errUnknownField
+	}
+	return err
+}
+
 func (w *workspace) role(v jsonscan.Value) *jinja.Text {
 	name := v.Text()
 	for _, role := range [...]*jinja.Text{roleUser, roleAssistant, roleTool, roleSystem, roleDeveloper} {
@@ -194,9 +213,33 @@ func (w *workspace) join(joined, separator, text *jinja.Text) *jinja.Text {
 	return w.Concat(w.Concat(joined, separator), text)
 }
 
+func (w *workspace) put(texts ...string) {
+	for _, text := range texts {
+		w.pieces = append(w.pieces, jinja.Piece{Data: text})
+	}
+}
+
+// putText takes nil for no text.
+func (w *workspace) putText(text *jinja.Text) {
+	if !isBlank(text) {
+		w.pieces = text.AppendPieces(w.pieces)
+	}
+}
+
+// findsTools reports whether a message holds the result of a search for tools.
+func (w *workspace) findsTools() bool {
+	return slices.ContainsFunc(w.messages, func(m message) bool {
+		return slices.ContainsFunc(m.parts, func(p part) bool { return p.kind == referencePart })
+	})
+}
+
 // arguments reads a tool call's arguments: an object, or one written in a
 // string. The engine takes anything else for an empty object.
 func (w *workspace) arguments(v jsonscan.Value) *jinja.Dict {
+	if encoded, _ := v.Encoded(); !v.Present() || v.Kind() == jsonscan.String && encoded == "" {
+		w.noArguments = true
+		return w.Dict(0)
+	}
 	if v.Kind() == jsonscan.String {
 		v, _ = jsonscan.Parse(w.Decode(v)) // After a fault v is missing.
 	}

@@ -88,7 +88,7 @@ func (c *Codec) render(w *workspace, r *Request) error {
 // render writes a chat with the model's template.
 func (m *model) render(w *workspace, r *Request) error {
 	w.templated = m
-	if err := w.read(r); err != nil {
+	if err := w.readExactly(r); err != nil {
 		return err
 	}
 	if w.rules.Server == SGLang {

@@ -117,15 +117,12 @@ func (d *deepSeek) render(w *workspace, r *Request) error {
 	if err := d.write(p, r); err != nil {
 		return err
 	}
-	if w.rules.Server == SGLang && w.SawHugeInt() { // It may round one.
-		return errUnknownField
-	}
 	return p.err
 }
 
 // readPlain is read for a request whose messages have none of the fields that only these encoders know.
 func (p *deepSeekWriter) readPlain(r *Request) error {
-	if err := p.read(r); err != nil {
+	if err := p.readExactly(r); err != nil {
 		return err
 	}
 	for i := range p.messages {
@@ -149,12 +146,11 @@ func (p *deepSeekWriter) readVLLM(r *Request) error {
 	if p.rust && p.rules.before(0, 36) {
 		return errUnknownRules
 	}
-	if p.rust && (p.oddArguments || p.findsTools()) {
+	if p.rust && (p.oddArguments || p.noArguments) {
 		return errUnknownField
 	}
-	keepsInline := p.rust || p.version == deepSeekV41 && !p.rules.before(0, 34)
-	if !keepsInline && slices.ContainsFunc(p.messages, func(m message) bool { return m.inline }) {
-		p.rearrange(p.gatherSystem(p.messages, noText))
+	if !p.rust && (p.version != deepSeekV41 || p.rules.before(0, 34)) {
+		p.gatherInline()
 	}
 	for i := range p.messages {
 		if m := &p.messages[i]; m.inline && p.rust {
@@ -167,37 +163,6 @@ func (p *deepSeekWriter) readVLLM(r *Request) error {
 	thinking, enabled := p.option("thinking"), p.option("enable_thinking")
 	p.thinking = jinja.Truth(thinking) || jinja.Truth(enabled) || thinking == nil && enabled == nil && p.version != deepSeekV32
 	return nil
-}
-
-// findsTools reports whether a message holds the result of a search for tools.
-func (w *workspace) findsTools() bool {
-	return slices.ContainsFunc(w.messages, func(m message) bool {
-		return slices.ContainsFunc(m.parts, func(p part) bool { return p.kind == referencePart })
-	})
-}
-
-// rearrange replaces the messages, and leaves none behind for release to miss.
-func (p *deepSeekWriter) rearrange(messages []message) {
-	p.messages = append(wiped(p.messages, cap(p.messages)), messages...)
-}
-
-// functionsOf returns the definition inside each tool.
-func functionsOf(tools *jinja.List) (functions []*jinja.Dict) {
-	if tools != nil {
-		for _, tool := range tools.Items {
-			functions = append(functions, entryOf(tool, "function").(*jinja.Dict))
-		}
-	}
-	return functions
-}
-
-func (p *deepSeekWriter) put(words string) { p.pieces = append(p.pieces, jinja.Piece{Data: words}) }
-
-// putText takes nil for no text.
-func (p *deepSeekWriter) putText(text *jinja.Text) {
-	if text != nil && text.Size() > 0 {
-		p.pieces = text.AppendPieces(p.pieces)
-	}
 }
 
 // putAnswer is putText for an assistant's content or reasoning.
@@ -318,14 +283,6 @@ func sortResults(messages []message, calls []toolCall) {
 			messages[i], results = results[0], results[1:]
 		}
 	}
-}
-
-// stringOf returns "" for anything but a string.
-func stringOf(v jinja.Value) string {
-	if text, _ := v.(*jinja.Text); text != nil {
-		return text.String()
-	}
-	return ""
 }
 
 // taskOf returns the name of a quick instruction task, for which V4 answers in a few tokens.

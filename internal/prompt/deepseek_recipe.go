@@ -17,7 +17,7 @@ func (p *deepSeekWriter) writeRecipe(r *Request) error {
 	if err := p.readPlain(r); err != nil {
 		return err
 	}
-	if p.oddArguments || p.version == deepSeekV41 && p.loadsTools(r) {
+	if p.oddArguments || p.noArguments || p.version == deepSeekV41 && p.loadsTools(r) {
 		return errUnknownField
 	}
 	p.thinking = jinja.Truth(p.option("thinking"))

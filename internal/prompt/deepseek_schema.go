@@ -79,10 +79,3 @@ func (p *deepSeekWriter) strictSchema(given jinja.Value) jinja.Value {
 	}
 	return schema
 }
-
-func entriesOf(v jinja.Value) []jinja.Entry {
-	if d, ok := v.(*jinja.Dict); ok {
-		return d.Entries()
-	}
-	return nil
-}

@@ -1,8 +1,6 @@
 package prompt
 
 import (
-	"slices"
-
 	"github.com/stoker-llm/stoker/internal/prompt/jinja"
 )
 
@@ -23,13 +21,7 @@ func (p *deepSeekWriter) writeSGLangV32(r *Request) error {
 	for i := range messages {
 		messages[i].parts = p.addPart(nil, textPart, p.spaced(messages[i].parts))
 	}
-	if n := len(messages) - 1; n >= 0 && messages[n].role == roleAssistant {
-		if last := &messages[n]; p.resume {
-			messages, p.reply = messages[:n], last.parts[0].text
-		} else if last.reasoning == nil {
-			*last = message{role: roleUser, parts: last.parts}
-		}
-	}
+	messages = p.settleLastMessage(messages, false)
 	if len(messages) > 0 && messages[0].role == roleSystem {
 		p.putText(messages[0].parts[0].text)
 		messages = messages[1:]
@@ -107,13 +99,4 @@ func (p *deepSeekWriter) putReply(m *message, content *jinja.Text, reasons, open
 	if p.putCalls(m.calls); !open {
 		p.put(p.end)
 	}
-}
-
-func lastIndex[T any](items []T, matches func(T) bool) int {
-	for i, item := range slices.Backward(items) {
-		if matches(item) {
-			return i
-		}
-	}
-	return -1
 }

@@ -1,12 +1,14 @@
 package prompt
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
@@ -18,10 +20,14 @@ const MaxFilesBytes = 256 << 20
 
 var errFilesTooLarge = fmt.Errorf("the tokenizer's files come to more than %d MiB", MaxFilesBytes>>20)
 
-// modelFiles are all that the tokenizer and the templates read. Only the first must exist.
-var modelFiles = []string{
-	tokenizerFile, configFile, modelConfigFile, specialsFile, "added_tokens.json", templateFile, toolTemplateFile, processorFile,
-}
+// A model has at least one of the vocabularies. modelFiles are all that the tokenizers and the templates read.
+var (
+	vocabularies = []string{tokenizerFile, kimiFile, tekkenFile}
+	modelFiles   = append(slices.Clip(vocabularies),
+		configFile, modelConfigFile, specialsFile, "added_tokens.json", paramsFile, templateFile, toolTemplateFile, processorFile)
+)
+
+const anyVocabulary = tokenizerFile + ", " + kimiFile + " or " + tekkenFile
 
 // Files holds all that loading reads of a model, by path within its folder.
 // An empty entry is not the same as none: of some files, only their presence counts.
@@ -79,11 +85,7 @@ func openModel(ctx context.Context, nameOrDir string) (fs.FS, error) {
 		return builtin.Files(), nil
 	}
 	if !IsPath(nameOrDir) {
-		files, err := hub.FromEnv().Fetch(ctx, nameOrDir, modelFiles)
-		if err != nil {
-			return nil, fmt.Errorf("no such folder, and on the hub: %w", err)
-		}
-		return files, nil
+		return fetchModel(ctx, nameOrDir)
 	}
 	dir := nameOrDir
 	if rest, ok := strings.CutPrefix(dir, "~/"); ok { // A shell leaves the tilde in MODEL=~/dir.
@@ -96,13 +98,27 @@ func openModel(ctx context.Context, nameOrDir string) (fs.FS, error) {
 		return nil, errors.New("no such folder")
 	case err != nil:
 		return nil, err
-	case !info.IsDir() && filepath.Base(dir) == tokenizerFile:
+	case !info.IsDir() && slices.Contains(vocabularies, filepath.Base(dir)):
 		dir = filepath.Dir(dir)
 	case !info.IsDir():
-		return nil, fmt.Errorf("expected a folder with a %s, not a file", tokenizerFile)
+		return nil, fmt.Errorf("expected a folder with a %s, not a file", anyVocabulary)
 	}
-	if _, err := os.Stat(filepath.Join(dir, tokenizerFile)); errors.Is(err, fs.ErrNotExist) {
-		return nil, fmt.Errorf("the folder has no %s", tokenizerFile)
+	for _, name := range vocabularies {
+		if _, err := os.Stat(filepath.Join(dir, name)); !errors.Is(err, fs.ErrNotExist) {
+			return os.DirFS(dir), nil
+		}
 	}
-	return os.DirFS(dir), nil
+	return nil, errors.New("the folder has no " + anyVocabulary)
+}
+
+// fetchModel tries each vocabulary as the file that must exist, and reports what was wrong with the first.
+func fetchModel(ctx context.Context, name string) (_ fs.FS, first error) {
+	for i := range vocabularies {
+		files, err := hub.FromEnv().Fetch(ctx, name, slices.Concat(modelFiles[i:], modelFiles[:i]))
+		if err == nil {
+			return files, nil
+		}
+		first = cmp.Or(first, err)
+	}
+	return nil, fmt.Errorf("no such folder, and on the hub: %w", first)
 }

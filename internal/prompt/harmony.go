@@ -108,18 +108,6 @@ func (h *harmony) render(w *workspace, r *Request) (err error) {
 	return err
 }
 
-func (w *harmonyWriter) put(texts ...string) {
-	for _, text := range texts {
-		w.pieces = append(w.pieces, jinja.Piece{Data: text})
-	}
-}
-
-func (w *harmonyWriter) putText(text *jinja.Text) {
-	if text != nil {
-		w.pieces = text.AppendPieces(w.pieces)
-	}
-}
-
 // say writes a message.
 func (w *harmonyWriter) say(header string, content *jinja.Text) {
 	w.put(header)
@@ -200,7 +188,3 @@ var harmonyInstructions = jinja.NewText("# Instructions\n\n")
 func (w *harmonyWriter) instruct(instructions *jinja.Text) {
 	w.say(w.developer, w.Concat(harmonyInstructions, instructions))
 }
-
-func isBlank(text *jinja.Text) bool { return text == nil || text.Size() == 0 }
-
-func instructs(role *jinja.Text) bool { return role == roleSystem || role == roleDeveloper }

@@ -190,7 +190,7 @@ func (w *harmonyWriter) readTurn(t *harmonyTurn, message jsonscan.Value) error {
 // anthropic writes a request of Anthropic's Messages API, which vLLM first turns into a chat.
 func (w *harmonyWriter) anthropic(r *Request) error {
 	w.keepsBilling = !w.rust
-	if err := w.read(r); err != nil {
+	if err := w.readExactly(r); err != nil {
 		return err
 	}
 	messages := w.messages

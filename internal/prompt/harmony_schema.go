@@ -47,20 +47,6 @@ func (s *typeScript) comment(indent int, v jinja.Value) bool {
 	return ok
 }
 
-func lookUp(v jinja.Value, key string) (jinja.Value, bool) {
-	if d, ok := v.(*jinja.Dict); ok {
-		return d.Get(key)
-	}
-	return nil, false
-}
-
-func itemsOf(v jinja.Value) []jinja.Value {
-	if list, ok := v.(*jinja.List); ok {
-		return list.Items
-	}
-	return nil
-}
-
 func sameText(a, b jinja.Value) bool {
 	x, isText := a.(*jinja.Text)
 	y, alsoText := b.(*jinja.Text)

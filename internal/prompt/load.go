@@ -18,6 +18,9 @@ import (
 
 const (
 	tokenizerFile    = "tokenizer.json"
+	kimiFile         = "tiktoken.model"
+	tekkenFile       = "tekken.json"
+	paramsFile       = "params.json" // stands beside weights in Mistral's own format
 	configFile       = "tokenizer_config.json"
 	modelConfigFile  = "config.json"
 	specialsFile     = "special_tokens_map.json"
@@ -32,8 +35,11 @@ const (
 type model struct {
 	tokenizer       *tokenizer.Tokenizer
 	plain, forTools *chatTemplate
-	specials        []jinja.Entry  // bos_token and the like, for its templates
-	config          jsonscan.Value // config.json, which names its architecture
+	specials        []jinja.Entry     // bos_token and the like, for its templates
+	config          jsonscan.Value    // config.json, which names its architecture
+	kimi            bool              // its tokenizer is Moonshot's class
+	tekken          *tokenizer.Tekken // or nil
+	mistralFormat   bool              // vLLM prefers tekken.json to the other files
 }
 
 var builtIn = sync.OnceValues(func() (*Codec, error) { return loadFiles(builtin.Files()) })
@@ -71,12 +77,13 @@ func (f Files) Codec() (*Codec, error) {
 }
 
 func loadFiles(files fs.FS) (*Codec, error) {
-	tok, err := tokenizer.Load(files)
-	if err != nil {
+	m := new(model)
+	if err := m.loadTokenizers(files); err != nil {
 		return nil, err
 	}
 	r := fileReader{files: files}
-	config, modelConfig := r.json(configFile), r.json(modelConfigFile)
+	config := r.json(configFile)
+	m.config = r.json(modelConfigFile)
 	specials := specialTokens(config)
 	if !config.Get("added_tokens_decoder").Present() { // Only older folders use the second file.
 		specials = append(specials, specialTokens(r.json(specialsFile))...)
@@ -95,12 +102,34 @@ func loadFiles(files fs.FS) (*Codec, error) {
 	if max(len(plain), len(forTools)) > maxTemplateBytes {
 		return nil, fmt.Errorf("the chat template is longer than %d bytes", maxTemplateBytes)
 	}
-	m := &model{tokenizer: tok, specials: specials, config: modelConfig, plain: newChatTemplate(plain, specials)}
+	m.specials, m.plain = specials, newChatTemplate(plain, specials)
 	m.forTools = m.plain
 	if forTools != plain {
 		m.forTools = newChatTemplate(forTools, specials)
 	}
 	return m.codec(Rules{}).Under(Rules{}), nil
+}
+
+// loadTokenizers loads both of Mistral's, if the folder has both, since engines choose differently.
+func (m *model) loadTokenizers(files fs.FS) (err error) {
+	has := func(name string) bool {
+		_, err := fs.Stat(files, name)
+		return err == nil
+	}
+	if has(tekkenFile) {
+		if m.tekken, err = tokenizer.LoadTekken(files); err != nil {
+			return err
+		}
+		m.tokenizer, m.mistralFormat = m.tekken.Tokenizer, has(paramsFile) || !has(tokenizerFile)
+	}
+	config := new(fileReader{files: files}).json(configFile) // The tokenizer reports a fault in it.
+	switch m.kimi = has(kimiFile) && (!has(tokenizerFile) || config.Get("tokenizer_class").Text() == "TikTokenTokenizer"); {
+	case m.kimi:
+		m.tokenizer, err = tokenizer.LoadKimi(files)
+	case has(tokenizerFile) || m.tekken == nil:
+		m.tokenizer, err = tokenizer.Load(files)
+	}
+	return err
 }
 
 // A fileReader reads files that may be missing, and keeps the first error.

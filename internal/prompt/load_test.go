@@ -61,13 +61,17 @@ func TestABadTemplateLeavesCompletions(t *testing.T) {
 	}
 }
 
+func useHub(t *testing.T, url string) {
+	for name, value := range map[string]string{"HF_ENDPOINT": url, "HF_HOME": t.TempDir(), "HF_HUB_CACHE": "", "HF_TOKEN": "", "HF_HUB_OFFLINE": ""} {
+		t.Setenv(name, value)
+	}
+}
+
 func TestLoadFromTheHubAndMistypedNames(t *testing.T) {
 	dir := modelFolder(t, map[string]string{templateFile: "hub"})
 	hub := httptest.NewServer(http.StripPrefix("/org/model/resolve/main/", http.FileServer(http.Dir(dir))))
 	defer hub.Close()
-	for name, value := range map[string]string{"HF_ENDPOINT": hub.URL, "HF_HOME": t.TempDir(), "HF_HUB_CACHE": "", "HF_TOKEN": "", "HF_HUB_OFFLINE": ""} {
-		t.Setenv(name, value)
-	}
+	useHub(t, hub.URL)
 	for _, name := range []string{"org/model", dir, filepath.Join(dir, tokenizerFile)} {
 		if got := must(renderText(must(Load(t.Context(), name)), chatOf())); got != "hub" || IsPath(name) == (name == "org/model") {
 			t.Errorf("%s: got %q, and IsPath says %v", name, got, IsPath(name))
@@ -80,6 +84,21 @@ func TestLoadFromTheHubAndMistypedNames(t *testing.T) {
 	} {
 		if _, err := Load(t.Context(), name); err == nil || !strings.Contains(err.Error(), want) || !strings.Contains(err.Error(), name) {
 			t.Errorf("%s: got %v, want %q", name, err, want)
+		}
+	}
+}
+
+func TestLoadFindsEveryVocabularyOnTheHub(t *testing.T) {
+	for want, files := range map[string]Files{
+		"<s>[INST]Hi[/INST]": tekkenFiles(13),
+		"<|im_user|>user<|im_middle|>Hi<|im_end|><|im_assistant|>assistant<|im_middle|><think>": kimiFiles(),
+	} {
+		hub := httptest.NewServer(http.StripPrefix("/org/model/resolve/main/", http.FileServer(http.Dir(folderOf(t, files)))))
+		defer hub.Close()
+		useHub(t, hub.URL)
+		codec := must(Load(t.Context(), "org/model"))
+		if got := string(codec.tokenizer.AppendText(nil, must(codec.Tokens(nil, chatOf(say("user", "Hi")))))); got != want {
+			t.Errorf("got %q, want %q", got, want)
 		}
 	}
 }

@@ -64,6 +64,14 @@ func (w *workspace) readAnthropic(body jsonscan.Value) error {
 	return nil
 }
 
+// gatherInline moves system messages among the turns into the system prompt, as vLLM does for a model with no template.
+func (w *workspace) gatherInline() {
+	if slices.ContainsFunc(w.messages, func(m message) bool { return m.inline }) {
+		gathered := w.gatherSystem(w.messages, noText, false)
+		w.messages = append(wiped(w.messages, cap(w.messages)), gathered...)
+	}
+}
+
 // inputSchema returns a tool's schema, which is an object's unless it says otherwise.
 func (w *workspace) inputSchema(tool jsonscan.Value) jinja.Value {
 	schema := w.FromJSON(tool.Get("input_schema"))

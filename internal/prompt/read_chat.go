@@ -141,6 +141,11 @@ func (w *workspace) readPart(parts []part, v jsonscan.Value) ([]part, error) {
 	switch {
 	case v.Kind() == jsonscan.String:
 		return w.addPart(parts, textPart, w.JSONText(v)), nil
+	case kind == thinkingPart && w.forMistral:
+		if !flag(v.Get("closed"), true) {
+			return nil, errUnknownField
+		}
+		return w.addPart(parts, kind, w.JSONText(v.Get(kind))), nil
 	case kind == "text" || kind == "input_text" || kind == "output_text" || kind == "refusal" || kind == "thinking":
 		if text := v.Get(kind[strings.IndexByte(kind, '_')+1:]); text.Present() {
 			parts = w.addPart(parts, textPart, w.JSONText(text))

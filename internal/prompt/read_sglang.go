@@ -164,14 +164,6 @@ func (w *workspace) chosenTools() *jinja.List {
 	return chosen
 }
 
-// entryOf returns nil unless v is a dict with that key.
-func entryOf(v jinja.Value, key string) (value jinja.Value) {
-	if d, ok := v.(*jinja.Dict); ok {
-		value, _ = d.Get(key)
-	}
-	return value
-}
-
 // sglangThinking reads a chat's several ways to set an effort, and to turn thinking on or off. Each result may be nil.
 func (w *workspace) sglangThinking(body jsonscan.Value) (effort, thinks jinja.Value) {
 	reasoning, thinking := body.Get("reasoning"), body.Get("thinking")

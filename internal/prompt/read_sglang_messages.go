@@ -223,7 +223,9 @@ func (w *workspace) readSGLangThinking(body jsonscan.Value) {
 		variable = w.thinkingSwitch()
 	}
 	if variable == "reasoning_effort" && effort == nil {
-		if effort = w.Text("none"); on {
+		if effort = w.Text("none"); on && w.forMistral {
+			effort = w.Text("high")
+		} else if on {
 			effort = w.Text("medium")
 		}
 	}

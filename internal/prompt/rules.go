@@ -53,9 +53,14 @@ var (
 	errUnknownRules = errors.New("it is not known how this engine writes this model's chats")
 )
 
+// An unknownEncoder stands for one that an engine has and we lack.
+type unknownEncoder struct{}
+
+func (unknownEncoder) render(*workspace, *Request) error { return errUnknownRules }
+
 // encoders has a function for each such family of models. It returns nil unless the
 // engine would use that encoder for c's model under c.rules, and may replace c.tokenizer.
-var encoders = []func(c *Codec) encoder{harmonyFor, deepSeekFor}
+var encoders = []func(c *Codec) encoder{harmonyFor, deepSeekFor, kimiFor, mistralFor}
 
 // Under returns the Codec of an engine that runs c's files under these rules. It is cheap, as the two share their tables.
 func (c *Codec) Under(rules Rules) *Codec {

@@ -18,6 +18,7 @@ type chatTemplate struct {
 	err             error         // why there is no Template
 	specials        []jinja.Entry // bos_token and the like
 	wantsParts      bool          // content is a list, not a string
+	wantsTypeScript bool          // it takes the tools in Kimi's TypeScript
 	knowsDeveloper  bool          // else that role becomes system
 	systemFirst     bool          // it refuses a system message after the first turn
 	showsLateSystem bool          // it neither refuses nor drops one
@@ -40,12 +41,13 @@ func newChatTemplate(source string, specials []jinja.Entry) *chatTemplate {
 		return &chatTemplate{err: fmt.Errorf("the chat template is not understood: %w", err)}
 	}
 	t := &chatTemplate{
-		Template:       parsed,
-		specials:       specials,
-		wantsParts:     parsed.LoopsOverContent(),
-		knowsDeveloper: strings.Contains(source, `"developer"`) || strings.Contains(source, `'developer'`),
-		offEffort:      "none",
-		sglang:         sglangTraitsOf(source),
+		Template:        parsed,
+		specials:        specials,
+		wantsParts:      parsed.LoopsOverContent(),
+		knowsDeveloper:  strings.Contains(source, `"developer"`) || strings.Contains(source, `'developer'`),
+		offEffort:       "none",
+		wantsTypeScript: strings.Contains(source, "tools_ts_str"),
+		sglang:          sglangTraitsOf(source),
 	}
 	text, err := tryLateSystem(source)
 	t.systemFirst, t.showsLateSystem = err != nil, strings.Contains(text, lateSystemText)
@@ -110,9 +112,9 @@ func (t *chatTemplate) render(w *workspace) error {
 	case w.rules.Server == VLLMRust:
 		messages = w.lowerInPlace(messages, lowers, t.showsLateSystem)
 	case messages[at].inline:
-		messages = w.gatherSystem(messages, noText)
+		messages = w.gatherSystem(messages, noText, false)
 	default:
-		messages = w.developerAsSystem(messages)
+		messages = w.developerAsSystem(messages, t.wantsParts)
 	}
 	if w.resume {
 		if messages = w.tagLastText(messages); messages == nil {
@@ -136,7 +138,13 @@ func (t *chatTemplate) render(w *workspace) error {
 // run is transformers' apply_chat_template. If it fails, w.pieces is as it was.
 func (t *chatTemplate) run(w *workspace, messages, tools *jinja.List, options []jinja.Entry) error {
 	w.variables = append(append(w.variables, t.specials...), jinja.Entry{Key: "tools"}, jinja.Entry{Key: "documents"})
-	if tools != nil {
+	if tools != nil && w.showTools != nil {
+		shown, err := w.showTools(tools)
+		if err != nil {
+			return err
+		}
+		w.variables = append(w.variables, shown...)
+	} else if tools != nil {
 		w.variables = append(w.variables, jinja.Entry{Key: "tools", Value: tools})
 	}
 	w.variables = append(append(w.variables, options...), jinja.Entry{Key: "messages", Value: messages}, jinja.Entry{Key: "add_generation_prompt", Value: w.generate})
@@ -173,7 +181,7 @@ func (w *workspace) messageDict(m *message, wantsParts bool) *jinja.Dict {
 	if m.callID != nil {
 		d.Set("tool_call_id", m.callID)
 	}
-	if m.name != nil {
+	if m.name != nil && w.rules.Server != VLLMRust {
 		d.Set("name", m.name)
 	}
 	if m.role == roleDeveloper {
@@ -230,7 +238,7 @@ func (w *workspace) callList(calls []toolCall, encode func(arguments *jinja.Dict
 	return list
 }
 
-func (w *workspace) developerAsSystem(messages []message) []message {
+func (w *workspace) developerAsSystem(messages []message, keepEmpty bool) []message {
 	messages = slices.Clone(messages)
 	late := false
 	for i := range messages {
@@ -239,7 +247,7 @@ func (w *workspace) developerAsSystem(messages []message) []message {
 		}
 	}
 	if late {
-		return w.gatherSystem(messages, blankLine)
+		return w.gatherSystem(messages, blankLine, keepEmpty)
 	}
 	return messages
 }
@@ -288,13 +296,13 @@ func (w *workspace) paragraphsOf(first, second []part) []part {
 }
 
 // gatherSystem joins every system message into one at the start.
-func (w *workspace) gatherSystem(messages []message, separator *jinja.Text) []message {
+func (w *workspace) gatherSystem(messages []message, separator *jinja.Text, keepEmpty bool) []message {
 	var joined *jinja.Text
 	gathered := make([]message, 1, len(messages)+1)
 	for _, m := range messages {
 		if m.role != roleSystem {
 			gathered = append(gathered, m)
-		} else if text := w.flatten(m.parts, false); text.Size() > 0 {
+		} else if text := w.flatten(m.parts, keepEmpty); text.Size() > 0 {
 			joined = w.join(joined, separator, text)
 		}
 	}

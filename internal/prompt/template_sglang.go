@@ -48,7 +48,10 @@ func (w *workspace) keepsInlineSystem() bool {
 
 // readsReasoning reports whether SGLang hands on a thinking block as reasoning, and not as text.
 func (w *workspace) readsReasoning() bool {
-	return w.templated == nil || w.templated.plain.sglang.readsReasoning && w.rules.ReasoningParser != ""
+	if w.templated == nil {
+		return !w.forMistral
+	}
+	return w.templated.plain.sglang.readsReasoning && w.rules.ReasoningParser != ""
 }
 
 func (w *workspace) thinkingSwitch() string {
@@ -63,14 +66,7 @@ func (w *workspace) thinkingSwitch() string {
 
 // renderForSGLang turns w.chat into w.pieces and w.reply.
 func (t *chatTemplate) renderForSGLang(w *workspace) error {
-	messages := w.messages
-	if n := len(messages) - 1; n >= 0 && messages[n].role == roleAssistant && (!messages[n].listed || !t.sglang.wantsParts) {
-		if last := &messages[n]; w.resume {
-			messages, w.reply = messages[:n], w.spaced(last.parts)
-		} else if last.reasoning == nil {
-			*last = message{role: roleUser, parts: last.parts, listed: last.listed}
-		}
-	}
+	messages := w.settleLastMessage(w.messages, t.sglang.wantsParts)
 	list := w.List(len(messages))
 	for i := range messages {
 		list.Items = append(list.Items, w.sglangDict(&messages[i], t.sglang.wantsParts))
@@ -81,7 +77,7 @@ func (t *chatTemplate) renderForSGLang(w *workspace) error {
 	}
 	tools := w.chosenTools()
 	err := t.run(w, list, tools, options)
-	if err == nil || tools == nil {
+	if err == nil || tools == nil || w.showTools != nil {
 		return err
 	}
 	functions := w.List(len(tools.Items)) // Some templates expect these, with no wrapper.
@@ -89,6 +85,23 @@ func (t *chatTemplate) renderForSGLang(w *workspace) error {
 		functions.Items = append(functions.Items, entryOf(tool, "function"))
 	}
 	return t.run(w, list, functions, options)
+}
+
+// settleLastMessage moves an assistant's last message to w.reply if it is to be continued, and else
+// takes it for the user's. SGLang does neither with a list of parts, unless it has made that a string.
+func (w *workspace) settleLastMessage(messages []message, keepsParts bool) []message {
+	n := len(messages) - 1
+	if n < 0 || messages[n].role != roleAssistant || messages[n].listed && keepsParts {
+		return messages
+	}
+	switch last := &messages[n]; {
+	case w.resume:
+		w.reply, *last = w.spaced(last.parts), message{}
+		return messages[:n]
+	case last.reasoning == nil:
+		*last = message{role: roleUser, parts: last.parts, listed: last.listed}
+	}
+	return messages
 }
 
 // spaced joins the texts among parts as SGLang does.

@@ -194,6 +194,15 @@ func (m *machine) strip(t *Text, chars Value, left, right bool) *Text {
 	return m.piece(p)
 }
 
+// WithoutTrailing returns t without any r at its end, which must not be a backslash.
+func (a *Arena) WithoutTrailing(t *Text, r rune) *Text {
+	p := t.whole()
+	for last, size := p.lastRune(); last == r && size > 0; last, size = p.lastRune() {
+		p.Data = p.Data[:len(p.Data)-size]
+	}
+	return a.piece(p)
+}
+
 // IsSpace is Python's str.isspace.
 func IsSpace(r rune) bool { return unicode.IsSpace(r) || 0x1c <= r && r <= 0x1f }
 

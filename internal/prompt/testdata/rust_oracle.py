@@ -12,13 +12,14 @@ import httpx
 
 
 async def render(folder: str, flags: list[str], requests: list[list[str]]) -> list[oracle.Answer]:
-    if "--tool-call-parser" not in flags:  # Without one it refuses tools, and it would guess from the folder's name.
+    # Without a parser it refuses tools. It would also guess parsers from the folder's name.
+    if "--tool-call-parser" not in flags:
         flags = [*flags, "--tool-call-parser", "hermes", "--reasoning-parser", "none"]
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     program = str(importlib.metadata.distribution("vllm").locate_file("vllm/vllm-rs"))
     address = ["--host", "127.0.0.1", "--port", str(port)]
-    sizes = ["--max-model-len", "32768", "--language-model-only"]
+    sizes = ["--max-model-len", "1000000", "--language-model-only"]
     command = [program, "render", folder, *address, "--served-model-name", "m", *sizes, *flags]
     answers: list[oracle.Answer] = []
     headers = {"content-type": "application/json"}
@@ -34,7 +35,9 @@ async def render(folder: str, flags: list[str], requests: list[list[str]]) -> li
                         continue
                     if response.is_success:
                         result = response.json()
-                        answers.append({"ids": (result[0] if isinstance(result, list) else result)["token_ids"]})
+                        answers.append(
+                            {"ids": (result[0] if isinstance(result, list) else result)["token_ids"]}
+                        )
                     else:
                         answers.append({"error": response.text})
             finally:

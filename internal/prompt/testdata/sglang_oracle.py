@@ -56,7 +56,9 @@ async def render(folder: str, flags: list[str], requests: list[list[str]]) -> li
             for route, body in requests:
                 manager.caught = None
                 response = await client.post(route, content=body)
-                answers.append({"error": response.text} if manager.caught is None else {"ids": manager.caught})
+                answers.append(
+                    {"error": response.text} if manager.caught is None else {"ids": manager.caught}
+                )
     return answers
 
 

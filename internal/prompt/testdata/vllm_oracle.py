@@ -43,7 +43,9 @@ async def render(folder: str, flags: list[str], requests: list[list[str]]) -> li
     async def ask(app: Any) -> None:
         with await serving_conversion(app.state.online_renderer):
             async with oracle.client(app) as client:
-                answers.extend([answer(await client.post(route + "/render", content=body)) for route, body in requests])
+                answers.extend(
+                    [answer(await client.post(route + "/render", content=body)) for route, body in requests]
+                )
 
     async def serve_http(app: Any, **_: Any) -> Any:
         return ask(app)
