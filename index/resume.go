@@ -16,6 +16,9 @@ type Resume struct {
 	// Only the states of every Stride-th block count. The prefix must end with Window of
 	// them in a row, or have them all. Zero means 1 for both.
 	Window, Stride int
+	// Host and Disk are results. They are those of a Match, within the prefix, of the chains
+	// that the source holds apart from the device's: under other engine hashes, as a store does.
+	Host, Disk int
 }
 
 // Resume answers queries about one prompt. It does not check that a source has
@@ -27,6 +30,15 @@ func (x *Index) Resume(queries []Resume, prompt []kv.LocalHash) {
 	path := x.tree.stretches(room[:0], prompt)
 	for i := range queries {
 		q := &queries[i]
+		apart := Match{}
+		for _, s := range path {
+			for j, _ := s.node.search(q.Source, 0); j < len(s.node.holders) && s.node.holders[j].source() == q.Source; j++ {
+				if h := &s.node.holders[j]; h.depth[kv.Device] == 0 {
+					apart.raise(h, min(s.end, int32(min(q.Blocks, len(prompt)))))
+				}
+			}
+		}
+		q.Host, q.Disk = apart.Host, apart.Disk
 		states := stateReader{tree: &x.tree, path: path, source: q.Source, stride: max(q.Stride, 1)}
 		q.Blocks = states.resume(min(q.Blocks, len(prompt)), max(q.Window, 1))
 	}

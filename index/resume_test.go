@@ -67,7 +67,7 @@ func TestResumeEqualsModel(t *testing.T) {
 				t.Errorf("Match = %v, want %v", got, matches)
 			}
 			for _, match := range matches {
-				q := Resume{match.Source, w.IntN(match.Device + 1), 1 + w.IntN(3), 1 + w.IntN(2)}
+				q := Resume{Source: match.Source, Blocks: w.IntN(match.Device + 1), Window: 1 + w.IntN(3), Stride: 1 + w.IntN(2)}
 				got, want := []Resume{q}, states.resume(q, w.engineHashes(q.Source, p))
 				if x.Resume(got, p.hashes); got[0].Blocks != want {
 					t.Errorf("%+v resumes at %d, want %d", q, got[0].Blocks, want)

@@ -58,7 +58,7 @@ type decoder struct {
 	images []kv.ImageHash
 	name   []byte
 
-	states        []kv.EngineHash // Those that the batch stores,
+	states        []kv.EngineHash // Those that the batch stores or supersedes,
 	announced     int             // and how many of them are in its events.
 	statesSettled bool            // An earlier batch chose their group.
 }
@@ -232,11 +232,8 @@ func (d *decoder) store(r *record, tier kv.Tier) (used bool, err error) {
 	if err := d.hashBlocks(r); err != nil {
 		return false, err
 	}
-	if n := len(d.states); d.infersStates(r, tier) {
-		if n > d.announced && r.hasParent && d.states[n-1] == r.parent { // Older releases send each page apart.
-			d.states = d.states[:n-1]
-		}
-		d.states = append(d.states, d.blocks[len(d.blocks)-1])
+	if d.infersStates(r, tier) {
+		d.inferState(r)
 	}
 	d.add(kv.Event{
 		Kind: kv.Stored, Tier: tier, HasParent: r.hasParent, Parent: r.parent,

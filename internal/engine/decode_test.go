@@ -250,7 +250,7 @@ func FuzzDecode(f *testing.F) {
 	}
 	var used decoder
 	f.Fuzz(func(t *testing.T, data []byte) {
-		for _, known := range []shape{{}, {probedHybrid: gauge.Hybrid{Layers: gauge.Linear}}} {
+		for _, known := range []shape{{}, {probedHybrid: gauge.Hybrid{Layers: gauge.Linear, Latest: true}}} {
 			got, err := new(decoder).decode(data, known)
 			heads := removalHeads
 			removalHeads = nil

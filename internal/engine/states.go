@@ -44,6 +44,7 @@ func sglangHybrid(server gjson.Result) (found gauge.Hybrid) {
 	switch {
 	case server.Get("uses_mamba_radix_cache").Bool():
 		found.Layers = gauge.Linear
+		found.Latest = server.Get("hybrid_cache_checkpoints_level").Num == 2 && server.Get("mamba_max_states_per_path").Type == gjson.Null
 		if server.Get("mamba_radix_cache_strategy").Str != "no_buffer" { // That one keeps a state wherever a reply ends.
 			found.Grain = sglangStateGrain
 		}
@@ -104,6 +105,20 @@ func (d *decoder) ofStates(r *record, tier kv.Tier) bool {
 // stores a prompt's blocks only as far as a state, so there is one where each store ends.
 func (d *decoder) infersStates(r *record, tier kv.Tier) bool {
 	return tier == kv.Device && r.group < 0 && d.shape.probedHybrid.Layers != ""
+}
+
+// inferState notes the state at the end of a store whose blocks were the last read.
+func (d *decoder) inferState(r *record) {
+	switch n := len(d.states); {
+	case !r.hasParent:
+	case n > d.announced && d.states[n-1] == r.parent: // Older releases send each page apart.
+		d.states = d.states[:n-1]
+	case d.shape.probedHybrid.Latest:
+		d.announceStates()
+		d.states = append(d.states, r.parent)
+		d.events, d.announced = append(d.events, kv.Event{Kind: kv.Removed, Tier: kv.State, Blocks: d.states[n : n+1 : n+1]}), n+1
+	}
+	d.states = append(d.states, d.blocks[len(d.blocks)-1])
 }
 
 // announceStates adds the event for the states that wait. They wait because their

@@ -32,7 +32,8 @@ func TestProbingFindsHybridModels(t *testing.T) {
 	for page, want := range map[string]gauge.Hybrid{
 		`{"internal_states":[{"memory_usage":{"token_capacity_swa":null}}]}`:                                               {},
 		`{"internal_states":[{"memory_usage":{"token_capacity_swa":13104,"token_capacity_window":{"window_127":13104}}}]}`: {Layers: gauge.Windowed, Window: 127},
-		`{"uses_mamba_radix_cache":true,"mamba_radix_cache_strategy":"extra_buffer"}`:                                      {Layers: gauge.Linear, Grain: 64},
+		`{"uses_mamba_radix_cache":true,"hybrid_cache_checkpoints_level":2,"mamba_max_states_per_path":null}`:              {Layers: gauge.Linear, Grain: 64, Latest: true},
+		`{"uses_mamba_radix_cache":true,"hybrid_cache_checkpoints_level":3}`:                                               {Layers: gauge.Linear, Grain: 64},
 		`{"uses_mamba_radix_cache":true,"mamba_radix_cache_strategy":"no_buffer"}`:                                         {Layers: gauge.Linear},
 	} {
 		if got := sglangHybrid(gjson.Parse(page)); got != want {
@@ -60,7 +61,7 @@ type stateCase struct {
 func stateCases() map[string]stateCase {
 	full := stored(0, 1, span(1, 4), 2, inGroup(3, "full_attention")...)
 	both := kv.Event{Blocks: blocks(1, 2), Hashes: kv.Hasher{BlockSize: 2}.Append(nil, span(1, 4))}
-	unreported := gauge.Hybrid{Layers: gauge.Windowed}
+	unreported, latest := gauge.Hybrid{Layers: gauge.Windowed}, gauge.Hybrid{Layers: gauge.Linear, Latest: true}
 	return map[string]stateCase{
 		"the widest window, and the first of its like": {
 			in: list{
@@ -76,6 +77,15 @@ func stateCases() map[string]stateCase {
 			hybrid: gauge.Hybrid{Layers: gauge.Linear, Grain: 2, Reported: true},
 		},
 		"events correct a probe": {probed: unreported, in: list{full}, want: []kv.Event{both}},
+		"SGLang keeps a path's latest state": {
+			probed: latest, hybrid: latest,
+			in: list{removed(8), stored(9, 1, span(1, 4), 2), removed(7)},
+			want: []kv.Event{
+				states(kv.Removed, 8), {Kind: kv.Removed, Blocks: blocks(8)},
+				states(kv.Removed, 9), {HasParent: true, Parent: blocks(9)[0], Blocks: both.Blocks, Hashes: both.Hashes}, states(kv.Stored, 2),
+				states(kv.Removed, 7), {Kind: kv.Removed, Blocks: blocks(7)},
+			},
+		},
 		"SGLang names no group": {
 			probed: unreported, hybrid: unreported,
 			in:   list{stored(0, 1, span(1, 2), 2), stored(1, 2, span(3, 2), 2), removed(2)},

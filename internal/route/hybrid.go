@@ -8,17 +8,17 @@ import (
 
 // A retention is a gauge.Hybrid in blocks: where a worker's engine can resume a prompt.
 type retention struct {
-	hybrid, reported bool
-	window, stride   int // As in index.Resume.
-	span             int // A state this near a prompt's start has a window that covers every position before it.
-	interval         int // 0 for none.
+	hybrid, reported, latest bool
+	window, stride           int // As in index.Resume.
+	span                     int // A state this near a prompt's start has a window that covers every position before it.
+	interval                 int // 0 for none.
 }
 
 func newRetention(h gauge.Hybrid, blockSize int) retention {
 	if h.Layers == "" || blockSize <= 0 {
 		return retention{}
 	}
-	k := retention{hybrid: true, reported: h.Reported, stride: max(h.Grain/blockSize, 1)}
+	k := retention{hybrid: true, reported: h.Reported, latest: h.Latest, stride: max(h.Grain/blockSize, 1)}
 	if h.Window > 1 { // A window counts the token that is being computed.
 		k.span = ((h.Window-2)/(k.stride*blockSize) + 1) * k.stride
 	}
@@ -82,9 +82,12 @@ func (c *choice) resume(prompt *surveyed) {
 		if k.interval > 0 {
 			expected = max(expected, min(int(t.predicted), int(t.blocks))/k.interval*k.interval)
 		}
-		// No engine says what states its lower tiers have, so a prefix that ends there counts whole.
+		// A store has the state of every block. No engine says what states its own lower tiers have, so a prefix that ends there counts whole.
 		if t.host+t.disk > 0 {
 			t.host += t.device - device
+		} else {
+			host := max(int32(confirmed[i].Host)-device, 0)
+			t.host, t.disk = host, max(int32(confirmed[i].Host+confirmed[i].Disk)-device-host, 0)
 		}
 		t.device, t.predicted = device, int32(expected)
 		c.stateless = max(c.stateless, prompt.upTo(int(t.blocks)))
@@ -117,8 +120,9 @@ func (res *Reservation) predictStates() {
 		}
 	}
 	resumed, fork := int(max(t.device, t.predicted)), k.align(int(t.blocks))
-	claim(resumed, k.reported || resumed == int(t.device))
-	if fork > resumed {
+	claim(resumed, k.reported || resumed == int(t.device) || k.latest)
+	// A latest state at the prompt's own end may go with the next turn, and no event would tell.
+	if fork > resumed && (!k.latest || fork == int(t.blocks) && last > fork) {
 		claim(fork, k.reported)
 	}
 	if last > fork {

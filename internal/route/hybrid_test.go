@@ -50,11 +50,12 @@ func TestForksArePredictedAsEnginesServeThem(t *testing.T) {
 		hybrid gauge.Hybrid
 		want   [4]int
 	}{
-		"linear":            {linear, [4]int{640, 0, 288, 288}},
-		"window":            {window, [4]int{640, 0, 288, 288}},
-		"a wide window":     {gauge.Hybrid{Layers: gauge.Windowed, Window: 1023}, [4]int{640, 288, 288, 448}},
-		"SGLang's linear":   {gauge.Hybrid{Layers: gauge.Linear, Grain: 64}, [4]int{640, 0, 256, 256}},
-		"states throughout": {dense, [4]int{640, 288, 288, 448}},
+		"linear":             {linear, [4]int{640, 0, 288, 288}},
+		"window":             {window, [4]int{640, 0, 288, 288}},
+		"a wide window":      {gauge.Hybrid{Layers: gauge.Windowed, Window: 1023}, [4]int{640, 288, 288, 448}},
+		"SGLang's linear":    {gauge.Hybrid{Layers: gauge.Linear, Grain: 64}, [4]int{640, 0, 256, 256}},
+		"latest states only": {gauge.Hybrid{Layers: gauge.Linear, Grain: 64, Latest: true}, [4]int{640, 0, 0, 0}},
+		"states throughout":  {dense, [4]int{640, 288, 288, 448}},
 	} {
 		for _, events := range []bool{true, false} {
 			f := newFleet(t, "", 1, hybrid(c.hybrid), func(c *WorkerConfig) { c.Events = events })
@@ -106,4 +107,22 @@ func TestAStateThatNoEventTellsOfLastsWithItsBlocks(t *testing.T) {
 	equal(t, "a second fork", f.expected(fork), 800)
 	f.publish(f.w[0], 0, kv.Removed, kv.Device, text(1, 1600))
 	equal(t, "without the blocks", f.expected(fork), 0)
+}
+
+func TestAStoreServesAForkThatTheDeviceHasNoStateFor(t *testing.T) {
+	f, cached := newFleet(t, "", 1, hybrid(linear)), text(1, 3200)
+	f.store(f.w[0], cached)
+	f.state(f.w[0], kv.Stored, cached[:10])
+	named := make([]kv.EngineHash, 80) // A store has its own names for blocks.
+	for i := range named {
+		named[i] = kv.EngineHash(1 + i)
+	}
+	source := kv.Source{Worker: f.w[0].IndexID()}
+	f.w[0].Apply(f.clock, []kv.Event{
+		{Source: source, Tier: kv.Disk, Blocks: named, Hashes: cached[:80]}, {Source: source, Tier: kv.Host, Blocks: named[:50]},
+	})
+	for shared, want := range map[int][3]int{100: {10, 40, 30}, 60: {10, 40, 10}, 5: {0, 5, 0}} {
+		c := f.candidate("w0", ask(cached[:shared], text(2, 160)))
+		equal(t, "blocks on each tier", [3]int{c.Device / testBlock, c.Host / testBlock, c.Disk / testBlock}, want)
+	}
 }

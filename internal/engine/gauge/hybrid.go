@@ -21,6 +21,8 @@ type Hybrid struct {
 	Grain int `json:"grain,omitzero"`
 	// Interval is the distance between further states, which the engine keeps all along a prompt.
 	Interval int `json:"interval,omitzero"`
+	// Latest says that a state goes when blocks are stored after it, unless prompts part at that very block.
+	Latest bool `json:"latest,omitzero"`
 	// Reported says that events tell of every state. Otherwise they show at most where stored blocks end.
 	Reported bool `json:"reported,omitzero"`
 }
