@@ -162,7 +162,36 @@ func (p *deepSeekWriter) readVLLM(r *Request) error {
 	}
 	thinking, enabled := p.option("thinking"), p.option("enable_thinking")
 	p.thinking = jinja.Truth(thinking) || jinja.Truth(enabled) || thinking == nil && enabled == nil && p.version != deepSeekV32
+	if p.rust {
+		p.thinking = p.rustThinks(r)
+		p.dropIdleEffort()
+	} else if p.version != deepSeekV32 && stringOf(p.option("reasoning_effort")) == "none" {
+		p.thinking = false
+	}
 	return nil
+}
+
+// dropIdleEffort forgets a default effort if the defaults also turn thinking off, as the Rust front end does.
+func (p *deepSeekWriter) dropIdleEffort() {
+	off := p.defaults.Get("thinking").Raw() == "false" || p.defaults.Get("enable_thinking").Raw() == "false"
+	if at := slices.IndexFunc(p.options, func(e jinja.Entry) bool { return e.Key == "reasoning_effort" }); off && at >= 0 && p.defaults.Get("reasoning_effort").Present() {
+		p.options[at].Value = nil
+	}
+}
+
+// rustThinks follows the Rust front end, for which a switch outranks an effort, and a request the engine's defaults.
+func (p *deepSeekWriter) rustThinks(r *Request) bool {
+	options, anthropic := r.body.Get("chat_template_kwargs"), r.body.Get("thinking").Get("type")
+	for _, v := range [...]jsonscan.Value{
+		options.Get("thinking"), options.Get("enable_thinking"),
+		r.body.Get("reasoning_effort"), r.body.Get("reasoning").Get("effort"), options.Get("reasoning_effort"), anthropic, r.body.Get("output_config").Get("effort"),
+		p.defaults.Get("thinking"), p.defaults.Get("enable_thinking"), p.defaults.Get("reasoning_effort"),
+	} {
+		if v.Present() && (v != anthropic || p.thinkingOff) {
+			return v.Raw() != "false" && v.Text() != "none" && v.Text() != "disabled"
+		}
+	}
+	return p.version != deepSeekV32
 }
 
 // putAnswer is putText for an assistant's content or reasoning.

@@ -24,7 +24,6 @@ func (p *deepSeekWriter) writeV4(r *Request) error {
 		return err
 	}
 	effort := p.option("reasoning_effort")
-	p.thinking = p.thinking && stringOf(effort) != "none"
 	turns, hasTools := p.turnsV4()
 	// Earlier reasoning is dropped, and earlier messages of the developer with it.
 	drop := p.option("drop_thinking")

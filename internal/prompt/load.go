@@ -127,7 +127,9 @@ func (m *model) loadTokenizers(files fs.FS) (err error) {
 	case m.kimi:
 		m.tokenizer, err = tokenizer.LoadKimi(files)
 	case has(tokenizerFile) || m.tekken == nil:
-		m.tokenizer, err = tokenizer.Load(files)
+		if m.tokenizer, err = tokenizer.Load(files); err != nil && m.mistralFormat { // Engines do not read it either.
+			m.tokenizer, err = m.tekken.Tokenizer, nil
+		}
 	}
 	return err
 }

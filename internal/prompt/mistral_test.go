@@ -65,11 +65,13 @@ func TestEachEngineGetsItsOwnOfMistralsTokenizers(t *testing.T) {
 	converted := must(both.Codec())
 	both[paramsFile] = nil
 	original := loaded(t, folderOf(t, both))
+	both[configFile] = []byte(`{"tokenizer_class":"MistralCommonBackend","split_special_tokens":true}`)
 	for _, c := range []struct {
 		codec *Codec
 		want  string
 	}{
 		{original, "<s>[INST]Hi[/INST]"},
+		{must(both.Codec()), "<s>[INST]Hi[/INST]"},
 		{converted, "template"},
 		{converted.Under(Rules{Server: SGLang}), "<s>[INST]Hi[/INST]"},
 		{original.Under(Rules{Server: LlamaCpp}), "template"},

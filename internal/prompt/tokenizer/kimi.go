@@ -106,6 +106,9 @@ func readRanks(text io.Reader) (*vocab, error) {
 			return nil, fmt.Errorf("line %d: %w", number, err)
 		}
 	}
+	if errors.Is(lines.Err(), bufio.ErrTooLong) {
+		return nil, errors.New("a line is too long for a token and its rank: each must end in a line feed")
+	}
 	return ranked, lines.Err()
 }
 

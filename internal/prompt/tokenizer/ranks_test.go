@@ -124,6 +124,7 @@ func TestDamagedRanksAreRefused(t *testing.T) {
 		{kimiFile, "aGU= ", "aGU ", "line 257: the token is not in base64"},
 		{kimiFile, "aGU= ", "dGhl ", "the same token"},
 		{kimiFile, "AA== ", "AAA= ", "no token for byte 0x00"},
+		{kimiFile, "aGU= ", strings.Repeat("AA== 0\r", 10_000), "line feed"},
 		{kimiFile, " 256", " -1", "rank is not from 0"},
 		{kimiFile, "AA== 0", "version https://git-lfs.github.com/spec/v1", "git lfs pull"},
 		{configFile, `"261"`, `"3"`, "does not follow the ranks"},
