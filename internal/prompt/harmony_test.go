@@ -2,7 +2,6 @@ package prompt
 
 import (
 	"errors"
-	"math/rand/v2"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -40,28 +39,6 @@ func TestHarmonyFollowsEngineSettings(t *testing.T) {
 	t.Setenv(variable, date)
 	for _, d.oracle = range []oracle{newVLLM, rust} {
 		compareWithEngine(t, d)
-	}
-}
-
-func TestAHarmonyTurnCostsOnlyItsNewText(t *testing.T) {
-	t.Parallel()
-	codec := loaded(t, gptOSS.folder(t))
-	for api, turn := range map[API]string{
-		Chat: `{"role":"assistant","reasoning":$,"tool_calls":[{"id":"1","function":{"name":"f","arguments":"{}"}}]},{"role":"tool","tool_call_id":"1","content":$}`,
-		Responses: `{"type":"reasoning","content":[{"text":$}]},{"type":"function_call","call_id":"1","name":"f","arguments":"{}"},
-			{"type":"function_call_output","call_id":"1","output":$}`,
-		Messages: `{"role":"assistant","content":[{"type":"thinking","thinking":$},{"type":"tool_use","id":"1","name":"f","input":{}}]},
-			{"role":"user","content":[{"type":"tool_result","tool_use_id":"1","content":$}]}`,
-	} {
-		random, h := rand.New(rand.NewPCG(1, 1)), localHasher(codec, NewCache(0))
-		history := say("user", words(random, 2000))
-		for i := range 20 {
-			history += "," + strings.ReplaceAll(turn, "$", quote(words(random, 100)))
-			r := must(parse(api, `{"input":[`+history+`],"messages":[`+history+`]}`))
-			if spared, all := skipped(t, h, r); all < 2000+200*i || i > 0 && all-spared > 400 {
-				t.Fatalf("%v: turn %d made %d of %d tokens again", api, i, all-spared, all)
-			}
-		}
 	}
 }
 

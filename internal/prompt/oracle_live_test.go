@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	flags "flag"
 	"fmt"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -24,7 +23,7 @@ import (
 
 var (
 	recording = flags.Bool("record", false, "save the digests of the engines' answers in testdata/records")
-	answerDir = flags.String("answers", "", "keep the engines' answers in this `folder`, and reuse them; use oracles that listen there")
+	answerDir = flags.String("answers", "", "keep the engines' answers in this `folder`, and reuse them")
 	further   = flags.Int("further", 0, "try this many further conversations on each API, in place of the recorded samples")
 )
 
@@ -108,9 +107,6 @@ var (
 )
 
 func (o oracle) start(t *testing.T) *process {
-	if conn, err := new(net.Dialer).DialContext(t.Context(), "unix", filepath.Join(*answerDir, o.name+".sock")); err == nil {
-		return &process{json.NewEncoder(conn), json.NewDecoder(conn), filepath.Join(*answerDir, o.name+".log")}
-	}
 	command := exec.Command(testenv.Installed(t, o.environment, "bin", "python"), filepath.Join("testdata", o.script))
 	command.Env = append(os.Environ(), "HF_HUB_OFFLINE=1")
 	log := must(os.CreateTemp("", "oracle-*.log"))
