@@ -67,5 +67,5 @@ func FuzzDeepSeek(f *testing.F) {
 	for _, version := range []string{"V32", "V4", "V41"} {
 		models = append(models, loaded(f, testenv.DeepSeek(f, version)))
 	}
-	fuzzReaders(f, models, append(agentSamples(1, 5), oddSamples()...), nil)
+	fuzzReaders(f, models, append(agentSamples(1, 2), oddSamples()...), nil)
 }

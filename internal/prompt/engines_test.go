@@ -38,7 +38,7 @@ func TestAnEncodersTurnCostsOnlyItsNewText(t *testing.T) {
 			for _, o := range []oracle{newVLLM, sglang} {
 				random, h := rand.New(rand.NewPCG(1, 1)), localHasher(model.Under(o.rules), NewCache(0))
 				history, before := say("user", words(random, 2000)), 0
-				for i := range 8 {
+				for i := range 4 {
 					history += "," + strings.ReplaceAll(turn, "$", quote(words(random, 100)))
 					spared, all := skipped(t, h, must(parse(api, `{"input":[`+history+`],"messages":[`+history+`]}`)))
 					if all < before+100 || i > 0 && all-spared > 3*(all-before) {

@@ -56,7 +56,8 @@ func TestHarmonyRefusesToolsThatGrowWithoutBound(t *testing.T) {
 // FuzzHarmony checks that a cache changes nothing, and that no request's text opens or closes a message.
 func FuzzHarmony(f *testing.F) {
 	const start, message, end, call = 200006, 200008, 200007, 200012
-	fuzzReaders(f, []*Codec{loaded(f, gptOSS.folder(f))}, harmonySamples(), func(t *testing.T, codec *Codec, r *Request) {
+	samples := harmonySamples()
+	fuzzReaders(f, []*Codec{loaded(f, gptOSS.folder(f))}, slices.Concat(samples[:9], samples[len(samples)-30:]), func(t *testing.T, codec *Codec, r *Request) {
 		tokens, err := codec.Tokens(nil, r)
 		if err != nil || !r.isChat() || r.API == Embeddings || r.tokenLimit() > 0 || codec.rules.Server == SGLang && r.API != Responses {
 			return

@@ -81,6 +81,11 @@ func loadFiles(files fs.FS) (*Codec, error) {
 	if err := m.loadTokenizers(files); err != nil {
 		return nil, err
 	}
+	return m.loadTemplates(files)
+}
+
+// loadTemplates reads all but the tokenizers, which m already has.
+func (m *model) loadTemplates(files fs.FS) (*Codec, error) {
 	r := fileReader{files: files}
 	config := r.json(configFile)
 	m.config = r.json(modelConfigFile)

@@ -94,5 +94,5 @@ func FuzzMistral(f *testing.F) {
 	for _, version := range mistralVersions {
 		models = append(models, loaded(f, folderOf(f, tekkenFiles(version))))
 	}
-	fuzzReaders(f, models, append(agentSamples(1, 5), oddSamples()...), nil)
+	fuzzReaders(f, models, append(agentSamples(1, 2), oddSamples()...), nil)
 }

@@ -75,7 +75,7 @@ func recordOf(t *testing.T, d *deployment) record {
 		if a.IDs == nil {
 			digests, refusals = append(digests, "-"), append(refusals, fmt.Sprintf("%.160s", a.Error))
 		} else {
-			digests = append(digests, digestOf(a.IDs))
+			digests = append(digests, digestOfIDs(a.IDs))
 		}
 	}
 	slices.Sort(refusals)

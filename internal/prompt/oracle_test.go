@@ -1,6 +1,7 @@
 package prompt
 
 import (
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -8,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -66,17 +68,29 @@ var askEngine func(t *testing.T, d *deployment) record
 
 var loadedModels sync.Map
 
-// loaded is Load, but builds the tables of the same files only once.
+// loaded is Load, but shares the tables of a tokenizer.json, which take seconds to build under the race
+// detector. Since config.json can choose a tokenizer's class, nothing is shared when the engines run.
 func loaded(tb testing.TB, folder string) *Codec {
-	files, key := must(ReadFiles(tb.Context(), folder)), uint64(0)
-	for name, data := range files {
-		key ^= xxh3.HashSeed(data, xxh3.HashString(name))
+	spec, err := os.Stat(filepath.Join(folder, tokenizerFile))
+	if err != nil || spec.Size() < 1<<20 || askEngine != nil {
+		return must(Load(tb.Context(), folder))
 	}
-	load, _ := loadedModels.LoadOrStore(key, sync.OnceValues(files.Codec))
-	return must(load.(func() (*Codec, error))())
+	// Each of the large ones has a size of its own.
+	load, _ := loadedModels.LoadOrStore(spec.Size(), sync.OnceValue(func() *Codec { return must(Load(tb.Context(), folder)) }))
+	m := &model{tokenizer: load.(func() *Codec)().model.tokenizer}
+	return must(m.loadTemplates(os.DirFS(folder)))
 }
 
 func digestOf(v any) string { return fmt.Sprintf("%06x", xxh3.HashString(fmt.Sprint(v))>>40) }
+
+// digestOfIDs is digestOf, but quick.
+func digestOfIDs(ids []uint32) string {
+	text := []byte{'['}
+	for _, id := range ids {
+		text = append(strconv.AppendUint(text, uint64(id), 10), ' ')
+	}
+	return digestOf(string(bytes.TrimSuffix(text, []byte{' '})) + "]")
+}
 
 func (d deployment) recordPath() string {
 	return filepath.Join("testdata", "records", d.oracle.name, d.name+".json")
@@ -121,7 +135,7 @@ func (d deployment) compare(t *testing.T, codec *Codec, want record) {
 			declined, reasons[err.Error()] = declined+1, append(reasons[err.Error()], i)
 			continue
 		}
-		if digestOf(got) == digests[i] {
+		if digestOfIDs(got) == digests[i] {
 			agreed++
 			continue
 		}
