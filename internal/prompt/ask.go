@@ -3,6 +3,7 @@ package prompt
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 	"time"
 )
@@ -64,7 +65,7 @@ func isOutage(err error) bool {
 
 // call calls the engine, and notes whether it knows the shape.
 func (h *Hasher) call(ctx context.Context, r *Request, s shape, timeout time.Duration) (Answer, error) {
-	answer, err := h.config.Remote.within(ctx, r, timeout)
+	answer, err := h.answer(ctx, r, timeout)
 	switch state := &h.shapes[s]; {
 	case err == nil:
 		state.refusals.Store(0)
@@ -75,8 +76,21 @@ func (h *Hasher) call(ctx context.Context, r *Request, s shape, timeout time.Dur
 	case errors.Is(err, ErrNoRemote), errors.Is(err, ErrRefused) && state.refusals.Add(1) >= maxRefusals:
 		state.noRoute.take(shortestBackoff, longestBackoff)
 	}
-	h.config.Counters.engineFailures.Add(1)
+	if !errors.Is(err, errOtherFormat) {
+		h.config.Counters.engineFailures.Add(1)
+	}
 	return Answer{}, err
+}
+
+var errOtherFormat = fmt.Errorf("%w in the format by which it serves this model", ErrNoRemote)
+
+// answer returns the engine's tokens, unless they are known to be other than those that it serves by.
+func (h *Hasher) answer(ctx context.Context, r *Request, timeout time.Duration) (Answer, error) {
+	answer, err := h.config.Remote.within(ctx, r, timeout)
+	if codec := h.config.Codec; err == nil && answer.Restated != nil && codec != nil && !codec.takesRestated() {
+		return Answer{}, errOtherFormat
+	}
+	return answer, err
 }
 
 // within is a call with a time limit. A nil Remote has no route.

@@ -50,7 +50,7 @@ func (a *audit) judge(passed bool) {
 	}
 }
 
-// due reports whether to look at what the engine stored: often while there are strikes, and else ever more seldom.
+// due reports whether to judge a request: often while there are strikes, and else ever more seldom.
 func (a *audit) due() bool {
 	if !a.looks.admit(shortestPause) {
 		return false
@@ -89,15 +89,14 @@ func (r *Receipt) Served(reported int, stored func() (blocks int, known bool)) {
 	}
 	if counted {
 		a.count(r.tokens, reported)
-		if max(r.tokens-reported, reported-r.tokens) > tailTokens {
-			a.judge(false)
-			return
-		}
 	}
-	if r.blocks == 0 || !a.due() {
+	if !a.due() { // Faults are sampled as passes are, so that a rare one weighs no more than its share.
 		return
 	}
 	switch blocks, known := stored(); {
+	case counted && max(r.tokens-reported, reported-r.tokens) > tailTokens:
+		a.judge(false)
+	case r.blocks == 0:
 	case !known && counted, known && blocks >= r.blocks:
 		a.judge(true)
 	case known:

@@ -112,3 +112,21 @@ func TestATokenizeRouteThatSkipsHarmonyIsNotBelieved(t *testing.T) {
 		g.expect(must(parse(Chat, `{"reasoning_effort":"extreme",`+sameChat[Chat][1:])), Bytes, false)
 	})
 }
+
+func TestARareMiscountPutsNothingInDoubt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		g, random := newRig(t, engineWith(builtInCodec())), rand.New(rand.NewPCG(1, 1))
+		g.adopt(builtInCodec())
+		for range 4000 {
+			b, extra := g.Blocks(t.Context(), secretChat(), sixteens), 0
+			if random.IntN(200) == 0 {
+				extra = 100
+			}
+			b.Receipt.Served(b.Tokens+extra, noEvents)
+			time.Sleep(5 * time.Millisecond)
+		}
+		if served := g.Served(); served[Unconfirmed] > 0 {
+			t.Errorf("the faults are %v", served)
+		}
+	})
+}

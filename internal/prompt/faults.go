@@ -22,11 +22,10 @@ const (
 )
 
 var (
-	errNoCodec = errors.New("no tokenizer is loaded")
-	errDiffers = errors.New("our tokens differ from the engine's")
-	errMedia   = errors.New("the engine is not asked about images")
-
-	errOtherFormat = errors.New("the engine's tokenize route does not use the format by which it serves this model")
+	errNoCodec  = errors.New("no tokenizer is loaded")
+	errDiffers  = errors.New("our tokens differ from the engine's")
+	errMedia    = errors.New("the engine is not asked about images")
+	errNotAsked = errors.New("requests do not wait for it while other workers of the model need no round trip")
 )
 
 // faultOf names the fault behind an error of localBlocks.

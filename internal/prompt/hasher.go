@@ -92,6 +92,15 @@ func (h *Hasher) Close() { h.end() }
 // There are no hashes for an Other request, for one that continues a stored
 // response, or if the block size is not positive.
 func (h *Hasher) Blocks(ctx context.Context, r *Request, layout kv.Hasher) Blocks {
+	return h.blocks(ctx, r, layout, true)
+}
+
+// BlocksAtOnce is Blocks for a request that must not wait for the engine.
+func (h *Hasher) BlocksAtOnce(ctx context.Context, r *Request, layout kv.Hasher) Blocks {
+	return h.blocks(ctx, r, layout, false)
+}
+
+func (h *Hasher) blocks(ctx context.Context, r *Request, layout kv.Hasher, mayAsk bool) Blocks {
 	if r.API >= Other || r.PreviousResponseID != "" || layout.BlockSize <= 0 {
 		return Blocks{Tokens: len(r.body.Raw()) / bytesPerToken, Method: Bytes}
 	}
@@ -99,10 +108,12 @@ func (h *Hasher) Blocks(ctx context.Context, r *Request, layout kv.Hasher) Block
 	s := shapeOf(r)
 	b, localErr := h.ownBlocks(ctx, r, s, layout)
 	b.Receipt = &Receipt{hasher: h}
-	var engineErr error
+	engineErr := errNotAsked
 	fell := localErr != nil && !isBadRequest(localErr) // The engine will refuse a bad request: nothing is lost.
 	if fell {
 		b.Receipt.fault = h.faultOf(r, localErr)
+	}
+	if fell && mayAsk {
 		engineErr = h.engineBlocks(ctx, r, s, layout, &b)
 	}
 	h.vouch(r, s, layout, &b)
@@ -153,12 +164,9 @@ func (h *Hasher) engineBlocks(ctx context.Context, r *Request, s shape, layout k
 	case len(b.images) > 0:
 		return errMedia
 	case r.Trial:
-		answer, err = h.config.Remote.within(ctx, r, r.engineTimeout())
+		answer, err = h.answer(ctx, r, r.engineTimeout())
 	default:
 		answer, err = h.ask(ctx, r, s)
-	}
-	if codec := h.config.Codec; answer.Restated != nil && codec != nil && !codec.takesRestated() {
-		return errOtherFormat
 	}
 	if err == nil {
 		receipt := b.Receipt

@@ -332,16 +332,13 @@ func fakeRoutes(calls *[]string, paths ...string) PostFunc {
 		if content := r.body.Get("content"); content.Present() {
 			r.prompt = content
 		}
-		codec := builtInCodec()
-		if path == "/v1/tokenize" {
-			codec = codec.Under(Rules{Server: SGLang})
-		}
+		codec := builtInCodec().Under(Rules{Server: map[string]Server{"/v1/tokenize": SGLang, "/apply-template": LlamaCpp}[path]})
 		tokens, err := codec.Tokens(nil, r)
 		if err != nil {
 			return 400, []byte("SECRET"), nil
 		}
 		list := strings.ReplaceAll(fmt.Sprint(tokens), " ", ",")
-		return 200, fmt.Appendf(nil, `{"tokens":%s,"token_ids":%[1]s,"prompt":%s}`, list, quote(must(renderText(builtInCodec(), r)))), nil
+		return 200, fmt.Appendf(nil, `{"tokens":%s,"token_ids":%[1]s,"prompt":%s}`, list, quote(must(renderText(codec, r)))), nil
 	}
 }
 

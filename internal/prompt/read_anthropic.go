@@ -2,6 +2,7 @@ package prompt
 
 import (
 	"cmp"
+	"regexp"
 	"slices"
 
 	"github.com/stoker-llm/stoker/internal/prompt/jinja"
@@ -11,7 +12,7 @@ import (
 // readAnthropic reads a request of Anthropic's Messages API.
 func (w *workspace) readAnthropic(body jsonscan.Value) error {
 	system := body.Get("system")
-	if system.Kind() == jsonscan.String {
+	if system.Kind() == jsonscan.String && w.rules.Server != LlamaCpp {
 		if text := w.JSONText(system); text.Size() > 0 {
 			m := w.addMessage(roleSystem, text)
 			m.parts = w.withoutBillingHeader(m.parts)
@@ -81,12 +82,17 @@ func (w *workspace) inputSchema(tool jsonscan.Value) jinja.Value {
 	return schema
 }
 
-// systemText joins the text of a string or of blocks, without billing headers.
+// billingChecksum is the part of Claude Code's billing header that changes with each request, and that llama.cpp blanks.
+var billingChecksum = regexp.MustCompile(`cch=.{5};`)
+
+// systemText joins the text of a string or of blocks. Only llama.cpp keeps billing headers.
 func (w *workspace) systemText(content jsonscan.Value) *jinja.Text {
 	joined := noText
 	add := func(v jsonscan.Value) {
 		if text := w.JSONText(v); !text.HasPrefix(billingHeader) {
 			joined = w.Concat(joined, text)
+		} else if w.rules.Server == LlamaCpp {
+			joined = w.Concat(joined, w.Text(billingChecksum.ReplaceAllLiteralString(text.String(), "cch=fffff;")))
 		}
 	}
 	add(content)

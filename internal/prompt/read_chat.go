@@ -102,7 +102,7 @@ func (w *workspace) readMessage(v jsonscan.Value) (err error) {
 
 func (w *workspace) withoutBillingHeader(parts []part) []part {
 	for i, p := range parts {
-		if !w.keepsBilling && p.kind == textPart && p.text.HasPrefix(billingHeader) {
+		if !w.keepsBilling && w.rules.Server != LlamaCpp && p.kind == textPart && p.text.HasPrefix(billingHeader) {
 			_, rest, _ := strings.Cut(p.text.String(), "\n")
 			parts[i].text = w.Text(rest)
 			if rest == "" {

@@ -167,3 +167,13 @@ func TestVeryManyValuesFallToBytes(t *testing.T) {
 		}
 	}
 }
+
+func TestLlamaCppKeepsTheBillingHeaderButForItsChecksum(t *testing.T) {
+	const header = "x-anthropic-billing-header: cc_version=2; cch="
+	for _, system := range []string{`"` + header + `1a2b3;Be brief."`, `[{"text":"` + header + `00000;"},{"text":"Be brief."}]`} {
+		r := must(parse(Messages, `{"system":`+system+`,"messages":[]}`))
+		if got := must(renderText(builtInCodec().Under(Rules{Server: LlamaCpp}), r)); !strings.Contains(got, header+"fffff;Be brief.") {
+			t.Errorf("%s became %q", system, got)
+		}
+	}
+}

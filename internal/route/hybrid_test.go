@@ -126,3 +126,11 @@ func TestAStoreServesAForkThatTheDeviceHasNoStateFor(t *testing.T) {
 		equal(t, "blocks on each tier", [3]int{c.Device / testBlock, c.Host / testBlock, c.Disk / testBlock}, want)
 	}
 }
+
+func TestAPromptIsStoredWholeOnceItsLastStateIs(t *testing.T) {
+	f := newFleet(t, "", 1, hybrid(gauge.Hybrid{Layers: gauge.Linear, Grain: 64}))
+	res := f.mustReserve(ask(text(1, 688)))
+	f.store(f.w[0], text(1, 640))
+	stored, _ := res.Stored()
+	equal(t, "blocks", stored, 688/testBlock)
+}

@@ -98,7 +98,11 @@ func (res *Reservation) Stored() (blocks int, known bool) {
 	if res.Worker.rank(res.Rank) != t || t.space != res.space || !res.Worker.config.Events || !t.heard {
 		return 0, false
 	}
-	return res.space.index.Overlap(t.indexed(), res.prompt.Hashes).Device, true
+	blocks = res.space.index.Overlap(t.indexed(), res.prompt.Hashes).Device
+	if k := &res.Worker.retention; k.hybrid && blocks >= k.last(&res.prompt) { // The engine may store nothing past its last state.
+		return len(res.prompt.Hashes), true
+	}
+	return blocks, true
 }
 
 // count changes the number of requests in flight.

@@ -267,3 +267,45 @@ func TestExplainTakesTheAPIAndChangesNothing(t *testing.T) {
 		t.Errorf("got %d %s", got.status, got.body)
 	}
 }
+
+func TestOneWorkerWithNoTokenizerDelaysNoRequest(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{})
+	var asked atomic.Int64
+	examinable := make(chan struct{})
+	_, odd := startMocks(t, 1, mock.Config{Tokenizer: unseen, Codec: load(t, otherTemplate(t)), OnRequest: func(r *http.Request, body []byte) {
+		if r.Method == http.MethodPost && r.URL.Path != chatPath {
+			<-examinable
+			asked.Add(int64(strings.Count(string(body), "A client's words")))
+		}
+	}})
+	r := start(t, urls)
+	r.examined(1)
+	r.do(http.MethodPost, r.AdminURL+"/workers", object{"spec": odd[0]})
+	r.awaitState(id(odd[0]), health.Ready)
+	r.ok(chatPath, chat("A client's words"))
+	close(examinable)
+	r.examined(2)
+	body := chat("A client's words" + words(1, 400))
+	r.ok(chatPath, body, "X-Stoker-Worker", id(odd[0]))
+	if got := r.ok(chatPath, body, "X-Stoker-Worker", id(odd[0])); got.predicted() == 0 || asked.Load() > 0 {
+		t.Errorf("%d tokens are predicted, and the engine was asked about %d requests", got.predicted(), asked.Load())
+	}
+}
+
+func TestTheTokensOfAnAdaptersRequestAreAskedOfItsHolder(t *testing.T) {
+	t.Parallel()
+	config := mock.Config{Tokenizer: unseen, Codec: load(t, builtin.Model)}
+	_, urls := startMocks(t, 3, config)
+	config.Adapters = []string{"sql"}
+	_, holder := startMocks(t, 1, config)
+	r := start(t, append(urls, holder...))
+	r.examined(4)
+	for n := range 10 {
+		r.ok(chatPath, with(uniquePrompts(n), "model", "sql"))
+		r.ok(chatPath, uniquePrompts(n))
+	}
+	if asked := r.metric("stoker_prompts_total", "engine"); asked != 20 {
+		t.Errorf("engines tokenized %v of 20 prompts", asked)
+	}
+}

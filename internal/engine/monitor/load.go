@@ -41,6 +41,9 @@ func (m *Monitor) pollLoad(ctx context.Context, info *engine.Info) {
 	}
 }
 
+// longestRest bounds the polls between two readings of an idle engine: about an hour's.
+const longestRest = 1 << 12
+
 // A rest is a time in which an engine that may nap has had no work.
 type rest struct {
 	polls  int
@@ -59,5 +62,5 @@ func (m *Monitor) disturbs(ctx context.Context, r *rest) bool {
 		return !asleep
 	}
 	r.polls++
-	return r.polls&(r.polls-1) == 0
+	return r.polls&(r.polls-1) == 0 || r.polls%longestRest == 0
 }

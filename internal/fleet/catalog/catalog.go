@@ -87,7 +87,9 @@ type snapshot struct {
 type offer struct {
 	views []view
 	// first, unless nil, ends when the model's first tokenizer has been looked for.
-	first *wait
+	// Nothing need wait for it if some view has been examined.
+	first    *wait
+	examined bool
 	// roomiest is the id of the ready worker with the longest context, or empty.
 	roomiest   string
 	maxContext int
@@ -153,7 +155,7 @@ func (c *Catalog) Publish(workers []Worker) []route.Dialect {
 			}
 			for _, o := range s.add(w, model) {
 				if w.Usable || w.Answers {
-					o.first = cmp.Or(o.first, m.first)
+					o.first, o.examined = cmp.Or(o.first, m.first), o.examined || m.dialect.examined
 					o.addView(v, !w.servesSeveral())
 				} else {
 					idle = append(idle, func() { o.addView(v, false) })

@@ -45,7 +45,7 @@ func (c *Catalog) Describe(ctx context.Context, parsed *prompt.Request) (*route.
 	case parsed.API == prompt.Other:
 		return req, nil
 	}
-	if offer.first != nil {
+	if offer.first != nil && !offer.examined {
 		offer.first.await(ctx)
 		offer = cmp.Or(c.current.Load().names[req.Model], offer)
 	}
@@ -62,7 +62,11 @@ func (c *Catalog) Describe(ctx context.Context, parsed *prompt.Request) (*route.
 // prompt hashes a request for one of the offer's views.
 func (o *offer) prompt(ctx context.Context, parsed *prompt.Request, i int) route.Prompt {
 	v := &o.views[i]
-	blocks := v.dialect.hasher.Blocks(ctx, parsed, kv.Hasher{BlockSize: v.space.BlockSize, Eagle: v.space.Eagle, Adapter: v.adapter})
+	hash := v.dialect.hasher.Blocks
+	if !v.isLocal() && slices.ContainsFunc(o.views, view.isLocal) { // One odd worker must not delay the requests of all.
+		hash = v.dialect.hasher.BlocksAtOnce
+	}
+	blocks := hash(ctx, parsed, kv.Hasher{BlockSize: v.space.BlockSize, Eagle: v.space.Eagle, Adapter: v.adapter})
 	p := route.Prompt{Space: v.space, Tokens: blocks.Tokens, Counted: blocks.Counted(), Hashes: blocks.Hashes, Exact: blocks.Exact, Owner: blocks.Receipt}
 	for _, unhashed := range blocks.Unhashed {
 		p.Unhashed = append(p.Unhashed, route.Unhashed(unhashed))
@@ -72,6 +76,8 @@ func (o *offer) prompt(ctx context.Context, parsed *prompt.Request, i int) route
 	}
 	return p
 }
+
+func (v view) isLocal() bool { return v.dialect.hasher.Standing() == prompt.NoFault }
 
 // Audit holds the hashes of a served request to what its engine counted and stored.
 func Audit(report *dispatch.Report) {

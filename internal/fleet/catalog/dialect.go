@@ -5,8 +5,10 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"slices"
 	"sync/atomic"
 
+	"github.com/tidwall/gjson"
 	"github.com/zeebo/xxh3"
 
 	"github.com/stoker-llm/stoker/internal/engine"
@@ -92,7 +94,11 @@ func (d *dialect) post(ctx context.Context, path string, body []byte) (int, []by
 	if len(servers) == 0 {
 		return 0, nil, route.ErrNoWorker
 	}
-	return servers[rand.IntN(len(servers))].Post(ctx, path, body)
+	// A worker that lacks an adapter answers as if it had no such route.
+	model, start := gjson.GetBytes(body, "model").Str, rand.IntN(len(servers))
+	servers = slices.Concat(servers[start:], servers[:start])
+	holder := slices.IndexFunc(servers, func(w *Worker) bool { return slices.Contains(w.Config.Models, model) })
+	return servers[max(holder, 0)].Post(ctx, path, body)
 }
 
 // A served is a member as one snapshot has it.

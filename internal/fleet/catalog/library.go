@@ -20,13 +20,10 @@ const hubMemory = 15 * time.Second
 
 // An Agent hands over the files of its engine's tokenizer.
 type Agent interface {
-	// Digest names the files. The error is ErrNoFiles, wrapped, if asking again is of no use.
+	// Digest names the files as they are now.
 	Digest(ctx context.Context) (prompt.Digest, error)
 	Files(ctx context.Context, digest prompt.Digest) (prompt.Files, error)
 }
-
-// ErrNoFiles means that an agent cannot read its engine's tokenizer, or is too old to hand it over.
-var ErrNoFiles = errors.New("it has no files to give")
 
 // A passingError is a failure that a later try may not meet.
 type passingError struct{ error }
@@ -101,9 +98,7 @@ func (l *library) remember(source string, answer hubAnswer) {
 // fetch loads an agent's tokenizer. The files cross the bus only if they are new here.
 func (l *library) fetch(ctx context.Context, agent Agent) (volume, error) {
 	digest, err := agent.Digest(ctx)
-	if errors.Is(err, ErrNoFiles) {
-		return volume{}, err
-	} else if err != nil {
+	if err != nil {
 		return volume{}, passingError{err}
 	}
 	return l.load(digest, func() (prompt.Files, error) {

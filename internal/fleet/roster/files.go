@@ -3,7 +3,6 @@ package roster
 import (
 	"context"
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/agent/wire"
@@ -30,13 +29,13 @@ func (a agentFiles) ask(ctx context.Context, query wire.FilesQuery) (answer wire
 	defer cancel()
 	reply, err := a.bus.Request(ctx, a.bus.Subject(wire.FilesSubject, bus.Token(a.worker)), query.Append(nil))
 	if errors.Is(err, bus.ErrNobody) {
-		return answer, fmt.Errorf("%w: it may be of an older release", catalog.ErrNoFiles)
+		return answer, errors.New("it does not answer, and may be of an older release")
 	}
 	if err == nil {
 		err = answer.Decode(reply)
 	}
 	if err == nil && answer.Problem != "" {
-		err = fmt.Errorf("%w: %s", catalog.ErrNoFiles, answer.Problem)
+		err = errors.New(answer.Problem)
 	}
 	return answer, err
 }
