@@ -14,7 +14,6 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -423,13 +422,4 @@ func TestStoreTensorParallel(t *testing.T) {
 	e.emptyDevice(t)
 	e.complete(t, randomPrompt(2, len(prompt)), nil)
 	e.complete(t, prompt, nil).check(t, "from host", cold, len(prompt)-1)
-}
-
-// TestStoreTensors runs the connector's tests that need torch and vLLM, but no engine.
-func TestStoreTensors(t *testing.T) {
-	cmd := exec.Command(testenv.Installed(t, "vllm", "bin", "python"), "-m", "pytest", "--quiet", "tests/test_tensors.py")
-	cmd.Dir = filepath.Join(testenv.Root(t), "python")
-	if out, err := cmd.CombinedOutput(); err != nil {
-		t.Errorf("%v\n%s", err, out)
-	}
 }

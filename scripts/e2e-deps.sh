@@ -47,15 +47,28 @@ install_vllm() {
 	cache_bytecode vllm
 }
 
+# copy_vllm NAME makes a copy of that release, to be patched.
+copy_vllm() {
+	overlay "$1"
+	cp --archive --link ".cache/vllm/$packages/vllm" ".cache/$1/$packages/"
+	sed '1c#!/usr/bin/env -S sh -c '\''exec "$(dirname "$0")/python" "$0" "$@"'\' .cache/vllm/bin/vllm >".cache/$1/bin/vllm"
+	chmod +x ".cache/$1/bin/vllm"
+}
+
 # The same release, with prefix caching for MLA.
 install_vllm-mla() {
 	[ -f .cache/vllm-mla/installed ] && return
-	overlay vllm-mla
-	cp --archive --link ".cache/vllm/$packages/vllm" ".cache/vllm-mla/$packages/"
+	copy_vllm vllm-mla
 	cache_mla vllm-mla
-	sed '1c#!/usr/bin/env -S sh -c '\''exec "$(dirname "$0")/python" "$0" "$@"'\' .cache/vllm/bin/vllm >.cache/vllm-mla/bin/vllm
-	chmod +x .cache/vllm-mla/bin/vllm
 	touch .cache/vllm-mla/installed
+}
+
+# The same release, with the asynchronous scheduling that it uses on a GPU.
+install_vllm-async() {
+	[ -f .cache/vllm-async/installed ] && return
+	copy_vllm vllm-async
+	edit ".cache/vllm-async/$packages/vllm/platforms/cpu.py" '/\.async_scheduling = False$/d'
+	touch .cache/vllm-async/installed
 }
 
 # The official wheel of vLLM 0.36, over the CPU kernels of 0.32. On x86 it wants a build of
@@ -101,6 +114,14 @@ install_sglang() {
 	touch .cache/sglang/installed
 }
 
+# NIXL stays out of the engines' environments, so that only a test that asks for it gets it.
+install_nixl() {
+	[ -d .cache/nixl ] && return
+	install_vllm
+	uv pip install --quiet --python .cache/vllm/bin/python --no-deps --target .cache/nixl.part nixl==1.5.2 nixl-cu13==1.5.2
+	mv .cache/nixl{.part,}
+}
+
 install_llama() {
 	if [ ! -x .cache/llama/bin/llama-server ]; then
 		type -P micromamba >/dev/null || { echo "make e2e needs micromamba to install llama.cpp" >&2; exit 1; }
@@ -125,7 +146,7 @@ install_nats() {
 	scripts/nats-server.sh
 }
 
-parts=(vllm vllm-mla vllm-new sglang llama models nats)
+parts=(vllm vllm-mla vllm-async vllm-new nixl sglang llama models nats)
 for part in "${@:-${parts[@]}}"; do
 	declare -F "install_$part" >/dev/null || { echo "no part is called $part; choose among ${parts[*]}" >&2; exit 2; }
 	"install_$part"

@@ -36,7 +36,7 @@ def test_a_slow_save_keeps_the_blocks_that_a_window_has_left(store: Store, start
     engine.until(lambda: request.ended)
     gate.open.set()
     engine.drain()
-    assert engine.run(prompt(20)) == 20
+    assert [engine.run(prompt(blocks)) for blocks in range(2, 21, 2)] == list(range(2, 21, 2))
 
 
 def test_a_request_that_only_just_fits_waits_for_its_saves(
