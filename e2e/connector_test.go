@@ -106,8 +106,7 @@ func (e storeEngine) awaitSaved(t *testing.T, prompt []int, tokens int, extra fi
 func mla(release vllmRelease) connectorSetup {
 	return connectorSetup{
 		install: release.mlaInstall, model: "deepseek", env: []string{"VLLM_ENABLE_V1_MULTIPROCESSING=1"},
-		args: []string{"--dtype=bfloat16", "--block-size=16", "--tensor-parallel-size=2", "--num-gpu-blocks-override=132",
-			`--hf-overrides={"topk_method":"noaux_tc"}`},
+		args: []string{"--dtype=bfloat16", "--block-size=16", "--tensor-parallel-size=2", "--num-gpu-blocks-override=132"},
 	}
 }
 

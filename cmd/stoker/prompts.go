@@ -55,7 +55,7 @@ func templateDefaults(values []string) (map[string]string, error) {
 			decoder := jsontext.NewDecoder(strings.NewReader(rest))
 			object, err := decoder.ReadValue()
 			if err != nil || object.Kind() != '{' {
-				return nil, fmt.Errorf(`--chat-template-kwargs %.200q is not a JSON object; write it in single quotes, as in '{"enable_thinking":false}'`, value)
+				return nil, fmt.Errorf(`--chat-template-kwargs %.200q is not a JSON object; put double quotes inside it and single quotes around it, as in '{"enable_thinking":false}'`, value)
 			}
 			if defaults[model] != "" {
 				return nil, fmt.Errorf("--chat-template-kwargs %.200q is the second for its model; write each as MODEL=JSON", value)

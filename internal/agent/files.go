@@ -35,6 +35,7 @@ func (a *Agent) lend(ctx context.Context) error {
 		a.publisher.Read(func(*Reporter) { source = cmp.Or(a.config.Tokenizer, a.description.Info.Tokenizer) })
 		return source
 	}}
+	var warn sync.Once
 	_, err := a.bus.Subscribe(a.bus.Subject(wire.FilesSubject, bus.Token(a.config.Worker.ID)), func(m bus.Message) error {
 		var query wire.FilesQuery
 		if err := query.Decode(m.Payload); err != nil || m.Reply == "" {
@@ -43,6 +44,9 @@ func (a *Agent) lend(ctx context.Context) error {
 		answer, err := l.answer(ctx, query)
 		if err != nil {
 			answer.Problem = err.Error()
+			warn.Do(func() {
+				a.config.Log.Warn("cannot hand routers the engine's tokenizer; give --tokenizer its folder", "error", err)
+			})
 		}
 		_ = a.bus.Publish(m.Reply, answer.Append(nil)) // The router asks again.
 		return nil

@@ -131,7 +131,7 @@ func TestEverySystemPromptIsCachedThroughChurn(t *testing.T) {
 
 func TestNothingKeepsTheBody(t *testing.T) {
 	h := localHasher(builtInCodec(), NewCache(0))
-	_, requests := sampleRequests()
+	requests := sampleRequests()
 	for _, r := range requests {
 		body := []byte(r.body.Raw() + strings.Repeat(" ", 1000))
 		pointer := weak.Make(&body[0])

@@ -97,7 +97,9 @@ func (h *Hasher) sample(r *Request, s shape) {
 			return
 		}
 		if answer, err := h.call(h.life, r, s, checkTimeout); err == nil { // A failure is counted, and the next sample tries again.
-			h.record(s, h.config.Codec.compare(r, answer))
+			if found := h.config.Codec.compare(r, answer); h.record(s, found) {
+				h.tellDifference(s.String(), found)
+			}
 		}
 	}()
 }
@@ -111,10 +113,15 @@ func (s *shapeState) sampleBytes() int {
 	return longRequestBytes
 }
 
-// record takes a comparison of a request of the shape.
-func (h *Hasher) record(s shape, found comparison) {
+func (h *Hasher) tellDifference(shapes string, found comparison) {
+	h.config.Log.Warn("our tokens differ from the engine's, so it will be asked for them, which adds a round trip to each request",
+		"model", h.config.Model, "requests", shapes, "ours", found.ours, "theirs", found.theirs, "first_difference", found.same, "fix", mend)
+}
+
+// record takes a comparison of a request of the shape, and reports whether the shape has begun to differ.
+func (h *Hasher) record(s shape, found comparison) (fell bool) {
 	if found.verdict == unchecked {
-		return
+		return false
 	}
 	state := &h.shapes[s]
 	h.config.Counters.checks.Add(1)
@@ -122,13 +129,10 @@ func (h *Hasher) record(s shape, found comparison) {
 	case found.verdict == differs:
 		h.config.Counters.mismatches.Add(1)
 		state.agreements.Store(0)
-		if !state.is(differs) {
-			h.config.Log.Warn("our tokens differ from the engine's, so it will be asked for them, which adds a round trip to each request",
-				"model", h.config.Model, "requests", s.String(), "ours", found.ours, "theirs", found.theirs, "first_difference", found.same, "fix", mend)
-		}
+		fell = !state.is(differs)
 	case !state.is(differs):
 	case state.agreements.Add(1) < agreementsToRecover:
-		return
+		return false
 	default:
 		h.config.Log.Info("our tokens agree with the engine's again", "model", h.config.Model, "requests", s.String())
 	}
@@ -136,4 +140,5 @@ func (h *Hasher) record(s shape, found comparison) {
 	if found.verdict != differs && !found.restated {
 		state.audits[Local].count(found.ours, found.theirs)
 	}
+	return fell
 }

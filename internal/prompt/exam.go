@@ -1,6 +1,7 @@
 package prompt
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"strings"
@@ -57,11 +58,17 @@ func (h *Hasher) Take(exam Exam) {
 	if h.config.Codec == nil {
 		return
 	}
+	var fallen []string
+	var first comparison
 	for i, answer := range exam.answers {
 		s, found := shapeOf(exam.probes[i]), h.config.Codec.compare(exam.probes[i], answer)
-		if h.record(s, found); found.verdict == differs {
+		if h.record(s, found) {
 			h.shapes[s|withOptions].verdict.Store(uint32(differs))
+			fallen, first = append(fallen, s.String()), cmp.Or(first, found)
 		}
+	}
+	if fallen != nil {
+		h.tellDifference(strings.Join(fallen, ", "), first)
 	}
 }
 

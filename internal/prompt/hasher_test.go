@@ -205,7 +205,7 @@ func TestDisagreementIsScopedToItsShape(t *testing.T) {
 		if b := g.expect(r, Engine, true); b.Tokens != len(must(theirs.Tokens(nil, r))) {
 			t.Errorf("got %d tokens", b.Tokens)
 		}
-		g.expectLog(3, "chat with tools", "responses with tools", "messages with tools", "--tokenizer")
+		g.expectLog(1, "chat with tools", "responses with tools", "messages with tools", "--tokenizer")
 	})
 }
 
@@ -344,7 +344,7 @@ func fakeRoutes(calls *[]string, paths ...string) PostFunc {
 
 func TestRemotesRestateEveryRequest(t *testing.T) {
 	var calls []string
-	_, requests := sampleRequests()
+	requests := sampleRequests()
 	for server, remote := range map[Server]Remote{
 		VLLM:     VLLMRemote(fakeRoutes(&calls, "/tokenize"), Rules{}),
 		SGLang:   SGLangRemote(fakeRoutes(&calls, "/v1/tokenize"), Rules{Server: SGLang}),

@@ -126,16 +126,16 @@ func TestChatsEqualTransformers(t *testing.T) {
 	}
 }
 
-// sampleRequests returns the lines of testdata/requests.jsonl, and each as a Request.
-func sampleRequests() (lines []string, requests []*Request) {
+// sampleRequests returns the requests of testdata/requests.jsonl.
+func sampleRequests() (requests []*Request) {
 	text := strings.ReplaceAll(string(must(os.ReadFile("testdata/requests.jsonl"))), "$SCHEMA", schema)
 	for line := range strings.Lines(text) {
 		name, body, _ := strings.Cut(strings.TrimSpace(line), ", ")
 		for api := range Other {
 			if name == `["`+api.String()+`"` {
-				lines, requests = append(lines, line), append(requests, must(parse(api, strings.TrimSuffix(body, "]"))))
+				requests = append(requests, must(parse(api, strings.TrimSuffix(body, "]"))))
 			}
 		}
 	}
-	return lines, requests
+	return requests
 }

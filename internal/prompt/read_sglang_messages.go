@@ -15,7 +15,7 @@ func (w *workspace) readSGLangMessages(body jsonscan.Value) error {
 	if messages.Kind() != jsonscan.Array {
 		return errNoMessages
 	}
-	system := w.joinTexts(nil, body.Get("system"), w.JSONText)
+	system := w.joinTexts(body.Get("system"), w.JSONText)
 	if w.stripped(body.Get("system")).Size() > 0 {
 		system = w.JSONText(body.Get("system"))
 	}
@@ -49,8 +49,8 @@ func (w *workspace) readSGLangMessages(body jsonscan.Value) error {
 	return nil
 }
 
-// joinTexts adds each text block that is not empty to joined, on a line of its own.
-func (w *workspace) joinTexts(joined *jinja.Text, blocks jsonscan.Value, read func(jsonscan.Value) *jinja.Text) *jinja.Text {
+// joinTexts puts each text block that is not empty on a line of its own. It returns nil if there is none.
+func (w *workspace) joinTexts(blocks jsonscan.Value, read func(jsonscan.Value) *jinja.Text) (joined *jinja.Text) {
 	for block := range blocks.Elements() {
 		if text := read(block.Get("text")); text.Size() > 0 {
 			joined = w.join(joined, newline, text)
@@ -72,7 +72,7 @@ func (w *workspace) stripped(v jsonscan.Value) *jinja.Text {
 
 // foldSystem puts a system turn into the system prompt if it leads, and else into the turn before it.
 func (w *workspace) foldSystem(content jsonscan.Value, leading bool) {
-	text := cmp.Or(w.joinTexts(nil, content, w.stripped), w.stripped(content))
+	text := cmp.Or(w.joinTexts(content, w.stripped), w.stripped(content))
 	if text.Size() == 0 {
 		return
 	}
@@ -179,7 +179,7 @@ func (w *workspace) addResultPart(parts []part, item jsonscan.Value) []part {
 		add("Title: ", w.JSONText(item.Get("title")))
 		source := item.Get("source")
 		add("Source: ", w.Text(cmp.Or(source.Text(), source.Get("url").Text(), source.Get("text").Text())))
-		add("Content: ", w.joinTexts(nil, item.Get("content"), w.JSONText))
+		add("Content: ", w.joinTexts(item.Get("content"), w.JSONText))
 		text = cmp.Or(lines, noText)
 	}
 	if text.Size() == 0 {

@@ -68,7 +68,7 @@ func (w *workspace) sglangItem(item jsonscan.Value, room *int) (m message, err e
 	case "function_call_output", "custom_tool_call_output":
 		return w.sglangOutput(item), nil
 	case "reasoning":
-		m.reasoning = cmp.Or(w.joinTexts(nil, item.Get("summary"), w.JSONText), w.joinTexts(nil, item.Get("content"), w.JSONText))
+		m.reasoning = cmp.Or(w.joinTexts(item.Get("summary"), w.JSONText), w.joinTexts(item.Get("content"), w.JSONText))
 		if m.reasoning == nil {
 			m.reasoning, err = w.unpackReasoning(item.Get("encrypted_content").Text(), room)
 		}

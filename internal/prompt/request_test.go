@@ -123,7 +123,7 @@ func TestTemplateVariables(t *testing.T) {
 
 // No body may panic, or make the cached path differ from the plain one.
 func FuzzRequest(f *testing.F) {
-	_, requests := sampleRequests()
+	requests := sampleRequests()
 	for _, r := range requests {
 		f.Add(uint8(r.API), r.body.Raw())
 	}
@@ -175,5 +175,12 @@ func TestLlamaCppKeepsTheBillingHeaderButForItsChecksum(t *testing.T) {
 		if got := must(renderText(builtInCodec().Under(Rules{Server: LlamaCpp}), r)); !strings.Contains(got, header+"fffff;Be brief.") {
 			t.Errorf("%s became %q", system, got)
 		}
+	}
+}
+
+func TestLlamaCppGivesADeveloperASystemTurnOfItsOwn(t *testing.T) {
+	r := must(parse(Responses, `{"instructions":"S","input":[{"role":"developer","content":"D"}]}`))
+	if got := must(renderText(builtInCodec().Under(Rules{Server: LlamaCpp}), r)); !strings.Contains(got, "system\nS<|im_end|>\n<|im_start|>system\nD<") {
+		t.Errorf("got %q", got)
 	}
 }

@@ -32,13 +32,13 @@ type Rules struct {
 	ToolParser, ReasoningParser string
 }
 
-// before reports whether the release is older than major.minor. One that cannot be read is the newest.
-func (r Rules) before(major, minor int) bool {
+// before reports whether the release is older than 0.minor. One that cannot be read is the newest.
+func (r Rules) before(minor int) bool {
 	first, rest, _ := strings.Cut(r.Release, ".")
 	second, _, _ := strings.Cut(rest, ".")
 	a, errA := strconv.Atoi(first)
 	b, errB := strconv.Atoi(second)
-	return errA == nil && errB == nil && (a < major || a == major && b < minor)
+	return errA == nil && errB == nil && a == 0 && b < minor
 }
 
 // An encoder writes the prompts of a model whose engine does so in code, and not by a chat template.

@@ -109,6 +109,13 @@ func (t *chatTemplate) render(w *workspace) error {
 	lowers := func(m message) bool { return m.inline && t.systemFirst || m.role == roleDeveloper && !t.knowsDeveloper }
 	switch at := slices.IndexFunc(messages, lowers); {
 	case at < 0:
+	case w.rules.Server == LlamaCpp: // It only renames the role.
+		messages = slices.Clone(messages)
+		for i := range messages {
+			if messages[i].role == roleDeveloper {
+				messages[i].role = roleSystem
+			}
+		}
 	case w.rules.Server == VLLMRust:
 		messages = w.lowerInPlace(messages, lowers, t.showsLateSystem)
 	case messages[at].inline:

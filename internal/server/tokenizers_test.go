@@ -263,8 +263,10 @@ func TestExplainTakesTheAPIAndChangesNothing(t *testing.T) {
 	if r.metric("stoker_prompts_total") != hashed || r.log.String() != log {
 		t.Error("explaining counted or logged a prompt")
 	}
-	if got := r.do(http.MethodPost, r.AdminURL+"/explain?api=mesages", body); got.status != http.StatusBadRequest || !strings.Contains(got.body, "mesages") {
-		t.Errorf("got %d %s", got.status, got.body)
+	for api, cause := range map[string]string{"mesages": "is none of", "responses": "input"} {
+		if got := r.do(http.MethodPost, r.AdminURL+"/explain?api="+api, body); got.status != http.StatusBadRequest || !strings.Contains(got.body, cause) {
+			t.Errorf("got %d %s", got.status, got.body)
+		}
 	}
 }
 

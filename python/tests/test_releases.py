@@ -22,5 +22,11 @@ def test_another_release_is_refused_before_anything_is_imported_from_it(
         importlib.import_module("stoker_vllm.connector")
     assert str(refusal.value) == (
         f"Stoker: this connector works with vLLM 0.32 to 0.36, not {version}; "
-        "install one of those, or a newer stoker-vllm"
+        "install one of those, or a newer stoker-vllm, "
+        "or set STOKER_VLLM_RELEASE to the release that a build from source was made of"
     )
+
+
+def test_a_build_from_source_can_be_given_its_release(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("STOKER_VLLM_RELEASE", "0.32")
+    releases.require("0.1.dev5+gabc")

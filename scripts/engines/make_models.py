@@ -74,6 +74,7 @@ FAMILIES = {
             "num_experts_per_tok": 2,
             "n_group": 1,
             "topk_group": 1,
+            "topk_method": "noaux_tc",
         },
     ),
 }

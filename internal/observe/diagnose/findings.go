@@ -163,26 +163,28 @@ func tokensDiffer(fault prompt.Fault, onlySome bool) Finding {
 		return Finding{
 			Kind:    TokenizerDiffers,
 			Problem: "Stoker's tokenizer disagrees with the engine's" + scope + cost,
-			Cure:    "Give stoker serve --tokenizer a folder with the tokenizer.json that the engine runs, or give that folder to --tokenizer of the worker's agent.",
+			Cure:    "Restart stoker serve or the worker's agent, and give --tokenizer a folder with the tokenizer.json that the engine runs.",
 		}
 	}
 	return Finding{
 		Kind:    TemplateDiffers,
 		Problem: "Stoker's chat template disagrees with the engine's" + scope + cost,
-		Cure:    "Give stoker serve --tokenizer a folder whose chat_template.jinja is the engine's --chat-template, and --chat-template-kwargs the engine's --default-chat-template-kwargs.",
+		Cure:    "Restart stoker serve, and give --tokenizer a folder whose chat_template.jinja is the engine's --chat-template, and --chat-template-kwargs the engine's --default-chat-template-kwargs.",
 	}
 }
 
-// noTokenizer words the lack of one, for an engine that can be asked for tokens or cannot.
-func noTokenizer(asked bool, lack error) Finding {
+func noTokenizer(kind engine.Kind, lack error) Finding {
 	cost := "so prompts are matched by their text and KV events go unused"
-	if asked {
+	if kind.Traits().Tokenize != nil {
 		cost = "so each request waits while an engine tokenizes it, or else is matched by its text"
+	}
+	if flag := kind.Traits().RenderFlag; flag != "" {
+		cost += "; for gpt-oss the engine's tokens are also wrong unless it runs with " + flag
 	}
 	return Finding{
 		Kind:    NoTokenizer,
 		Problem: fmt.Sprintf("Stoker has no tokenizer for the model, %s (%.400v).", cost, lack),
-		Cure:    "Give stoker serve --tokenizer the model's name on the hub or a folder with its tokenizer and chat template, or run stoker agent where it can read the engine's folder.",
+		Cure:    "Give stoker serve --tokenizer the model's name on the hub or a folder with its tokenizer and chat template, or give stoker agent --tokenizer the engine's folder.",
 	}
 }
 
@@ -190,18 +192,19 @@ func templateFails(cause string) Finding {
 	return Finding{
 		Kind:    TemplateFails,
 		Problem: fmt.Sprintf("Stoker cannot write the prompt of some requests, so it must ask an engine for their tokens or lose the match (%.400s).", cause),
-		Cure:    "Give stoker serve --tokenizer a folder with the engine's template as chat_template.jinja, without any feature that the cause names, and send no chat_template in requests.",
+		Cure:    "Restart stoker serve, and give --tokenizer a folder with the engine's template as chat_template.jinja, without any feature that the cause names. Send no chat_template in requests.",
 	}
 }
 
 func tokensUnconfirmed(kind engine.Kind) Finding {
+	const sameDate = "If the model's prompt states the date, as gpt-oss's does, give the router the engine's TZ and any VLLM_SYSTEM_START_DATE. "
 	f := Finding{
 		Kind:    TokensUnconfirmed,
 		Problem: "For some requests the engine counts or stores other tokens than Stoker makes, so Stoker has to guess where their prompts are cached.",
-		Cure:    "Give stoker serve --tokenizer the files that the engine runs and --chat-template-kwargs its defaults, and upgrade Stoker if the engine is newer.",
+		Cure:    sameDate + "Otherwise give stoker serve --tokenizer the files that the engine runs and --chat-template-kwargs its defaults, and upgrade Stoker if the engine is newer.",
 	}
 	if flag := kind.Traits().RenderFlag; flag != "" {
-		f.Cure, f.Flag = "Restart the engine with "+flag+", so that Stoker can ask it for the tokens of any request, or upgrade Stoker if the engine is newer.", flag
+		f.Cure, f.Flag = sameDate+"Otherwise restart the engine with "+flag+", so that Stoker can ask it for the tokens of any request, or upgrade Stoker if the engine is newer.", flag
 	}
 	return f
 }

@@ -56,7 +56,7 @@ func (m *modelCheck) checkDialect(d catalog.Dialect, members []*workerView, fall
 	for _, c := range members {
 		switch {
 		case standing == prompt.NoTokenizer && (asked || events): // Otherwise matching by text loses nothing.
-			m.name(c, noTokenizer(asked, d.Lack))
+			m.name(c, noTokenizer(kind, d.Lack))
 		case standing == prompt.TokenizerDiffers, standing == prompt.TemplateDiffers:
 			m.name(c, tokensDiffer(standing, false))
 		}
