@@ -2,7 +2,7 @@ export GOTOOLCHAIN := go1.27.3
 
 LINT_VERSION := v2.15.0
 LINT := .cache/lint-$(LINT_VERSION)/golangci-lint
-ONLY ?= index tokenizer events router policy fleet eviction store misses $(if $(TRACES),live)
+BENCHMARKS := index tokenizer events router policy fleet eviction store misses $(if $(TRACES),live)
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
@@ -29,17 +29,15 @@ lint: $(LINT) test-deps ## Run the linters and type checkers.
 	.cache/py/bin/ruff format --check
 	git ls-files '*.py' ':!*/testdata/*' | xargs -r .cache/py/bin/python -m mypy
 
-e2e: build test-deps ## Install real vLLM and llama.cpp, and test against them.
-	scripts/e2e-deps.sh
-	STOKER_TEST_STRICT=1 go test -tags e2e -count 1 -timeout 60m -v ./e2e
-	STOKER_TEST_STRICT=1 go test -tags e2e -count 1 -timeout 60m -run Engine ./internal/prompt
+e2e: build test-deps ## Install real engines and test against them. ONLY=sglang runs one part.
+	scripts/e2e.sh $(ONLY)
 
 # It builds nothing, so that it runs on a machine without Go or a network.
 gpu-check: ## Check and time the connector's CUDA path with bin/stoker. PYTHON must have PyTorch.
 	$(or $(PYTHON),python3) python/gpu_check.py $(if $(DEVICE),--device $(DEVICE))
 
 bench: build test-deps ## Install the peers and measure beside them. ONLY=index runs one part.
-	set -e; for part in $(ONLY); do \
+	set -e; for part in $(or $(ONLY),$(BENCHMARKS)); do \
 		bench/$$part/install.sh; \
 		CGO_ENABLED=0 go run ./bench/$$part $(if $(TRACES),-traces $(TRACES)); \
 	done

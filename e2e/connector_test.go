@@ -10,7 +10,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -66,18 +65,10 @@ func (c connectorSetup) launch(t *testing.T, s *blockStore) storeEngine {
 	if c.model != "" {
 		weights = testenv.Installed(t, "models", c.model)
 	}
-	port := testenv.Port(t)
-	env := append([]string{
-		path, "OMP_NUM_THREADS=1", "GLOO_SOCKET_IFNAME=lo", "TORCHDYNAMO_DISABLE=1", "DO_NOT_TRACK=1", "VLLM_HOST_IP=127.0.0.1",
-		"VLLM_SERVER_DEV_MODE=1", "VLLM_CPU_OMP_THREADS_BIND=nobind", "VLLM_ENABLE_V1_MULTIPROCESSING=0",
-	}, c.env...)
-	args := append([]string{
-		"serve", weights, "--host=127.0.0.1", "--port=" + port, "--dtype=float32", "--enforce-eager", "--gpu-memory-utilization=0.1",
-		"--block-size=" + strconv.Itoa(vllmBlockSize), "--enable-prefix-caching", "--enable-prompt-tokens-details",
+	return storeEngine{vllm{install: c.install, env: append([]string{path}, c.env...)}.start(t, weights, append([]string{
 		"--kv-transfer-config=" + string(config), "--max-model-len=2080", "--max-num-batched-tokens=500", "--max-num-seqs=8",
 		"--kv-cache-memory-bytes=150000000", "--skip-tokenizer-init", "--return-tokens-as-token-ids",
-	}, c.args...)
-	return storeEngine{server{spawn(t, env, testenv.Installed(t, c.install, "bin", "vllm"), args...), "http://127.0.0.1:" + port}}
+	}, c.args...)...)}
 }
 
 func (c connectorSetup) start(t *testing.T, s *blockStore) storeEngine {

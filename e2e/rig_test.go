@@ -11,7 +11,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"testing"
@@ -21,12 +20,8 @@ import (
 	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
-const (
-	model         = "HuggingFaceTB/SmolLM2-135M-Instruct"
-	vllmBlockSize = 32
-	// startTimeout allows for vLLM's first start, which compiles its Python.
-	startTimeout = 15 * time.Minute
-)
+// startTimeout allows for an engine's first start, which compiles its Python.
+const startTimeout = 15 * time.Minute
 
 // A process runs in its own group, and is killed with its children when the test ends.
 type process struct {
@@ -37,13 +32,19 @@ type process struct {
 
 func spawn(t *testing.T, env []string, path string, args ...string) *process {
 	t.Helper()
+	return spawnIn(t, "", env, path, args...)
+}
+
+// spawnIn gives the process a working directory.
+func spawnIn(t *testing.T, dir string, env []string, path string, args ...string) *process {
+	t.Helper()
 	log, err := os.Create(filepath.Join(t.TempDir(), filepath.Base(path)+".log"))
 	if err != nil {
 		t.Fatal(err)
 	}
 	defer log.Close()
 	p := &process{cmd: exec.Command(path, args...), log: log.Name(), exited: make(chan struct{})}
-	p.cmd.Env = append(os.Environ(), env...)
+	p.cmd.Dir, p.cmd.Env = dir, append(os.Environ(), env...)
 	p.cmd.Stdout, p.cmd.Stderr = log, log
 	p.cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	if err := p.cmd.Start(); err != nil {
@@ -54,7 +55,7 @@ func spawn(t *testing.T, env []string, path string, args ...string) *process {
 		p.kill()
 		if t.Failed() {
 			text := p.output()
-			t.Logf("end of the output of %s:\n%s", filepath.Base(path), text[max(len(text)-4000, 0):])
+			t.Logf("end of the output of %s:\n%s", filepath.Base(path), text[max(len(text)-16000, 0):])
 		}
 	})
 	return p
@@ -121,42 +122,10 @@ func (s server) awaitHealth(t *testing.T) {
 	s.await(t, s.url+"/health", func() bool { return call(http.MethodGet, s.url+"/health", nil) == nil })
 }
 
-// kvEvents returns the flag that makes vLLM publish on loopback, where it
-// connects to a subscriber that binds.
-func kvEvents(t *testing.T, replay bool) string {
-	config := map[string]any{"enable_kv_cache_events": true, "publisher": "zmq", "endpoint": "tcp://127.0.0.1:" + testenv.Port(t)}
-	if replay {
-		config["replay_endpoint"] = "tcp://127.0.0.1:" + testenv.Port(t)
-	}
-	text, _ := json.Marshal(config)
-	return "--kv-events-config=" + string(text)
-}
-
-// startVLLM starts an engine and does not wait for it. Later arguments override earlier ones.
-func startVLLM(t *testing.T, env []string, args ...string) server {
-	port := testenv.Port(t)
-	env = append([]string{
-		"PYTHONDONTWRITEBYTECODE=", "VLLM_NO_USAGE_STATS=1", "DO_NOT_TRACK=1", "VLLM_HOST_IP=127.0.0.1", "GLOO_SOCKET_IFNAME=lo",
-		"VLLM_SERVER_DEV_MODE=1", "VLLM_CPU_OMP_THREADS_BIND=nobind", "OMP_NUM_THREADS=1", "VLLM_ENABLE_V1_MULTIPROCESSING=0",
-		"VLLM_ENABLE_RESPONSES_API_STORE=1",
-	}, env...)
-	args = append([]string{
-		"serve", model, "--host=127.0.0.1", "--port=" + port, "--dtype=float32", "--max-model-len=4096", "--enforce-eager",
-		"--block-size=" + strconv.Itoa(vllmBlockSize), "--kv-cache-memory-bytes=600000000", "--gpu-memory-utilization=0.1",
-		"--enable-prefix-caching", "--enable-prompt-tokens-details",
-	}, args...)
-	return server{spawn(t, env, testenv.Installed(t, "vllm", "bin", "vllm"), args...), "http://127.0.0.1:" + port}
-}
-
-func startLlamaCpp(t *testing.T) server {
-	port := testenv.Port(t)
-	return server{spawn(t, nil, testenv.Installed(t, "llama", "bin", "llama-server"),
-		"--model", testenv.Installed(t, "smollm2.gguf"), "--alias", model, "--host", "127.0.0.1", "--port", port,
-		"--ctx-size", "16384", "--parallel", "4", "--threads", "1", "--metrics", "--cache-ram", "512"), "http://127.0.0.1:" + port}
-}
+func stokerPath(t *testing.T) string { return filepath.Join(testenv.Root(t), "bin", "stoker") }
 
 func stoker(t *testing.T, args ...string) *process {
-	return spawn(t, nil, filepath.Join(testenv.Root(t), "bin", "stoker"), args...)
+	return spawn(t, nil, stokerPath(t), args...)
 }
 
 type router struct {

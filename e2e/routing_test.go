@@ -22,8 +22,8 @@ type turn struct {
 }
 
 // converse runs the conversations and returns the mean TTFT of the later turns.
-func converse(t *testing.T, r router, policy string) (turns []turn, laterTTFT float64) {
-	python(t, &turns, "conversations.py", r.url, r.admin)
+func converse(t *testing.T, r router, api, policy string) (turns []turn, laterTTFT float64) {
+	python(t, &turns, "conversations.py", r.url, r.admin, api)
 	var firstTTFT, firsts, cached, prompt float64
 	for _, x := range turns {
 		if x.Turn == 0 {
@@ -77,8 +77,7 @@ func TestVLLM(t *testing.T) {
 	r := startRouter(t, 0, workers...) // Before its engines are up.
 	a.awaitHealth(t)
 	b.awaitHealth(t)
-	checks := regexp.MustCompile(`(?m)^stoker_tokenizer_checks_total\S* [1-9]`)
-	r.await(t, "the self-check", func() bool { return checks.MatchString(page(t, r.admin+"/metrics")) })
+	r.awaitSelfCheck(t)
 	r.await(t, "both workers", func() bool { w := r.workers(); return w[0].State == "ready" && w[1].State == "ready" })
 	for _, engine := range []server{a, b} { // An engine's first request is slow, under any policy.
 		resp, err := http.Post(engine.url+"/v1/completions", "application/json", strings.NewReader(`{"prompt":"Hello","max_tokens":2}`))
@@ -91,7 +90,7 @@ func TestVLLM(t *testing.T) {
 	var routed float64
 	t.Run("conversations", func(t *testing.T) {
 		var turns []turn
-		turns, routed = converse(t, r, "predictive")
+		turns, routed = converse(t, r, "chat", "predictive")
 		checkSticky(t, turns)
 		for _, x := range turns {
 			if want := min(x.Confirmed, (x.Prompt-1)/vllmBlockSize*vllmBlockSize); x.Cached != want {
@@ -146,7 +145,7 @@ func TestVLLM(t *testing.T) {
 				t.Fatal(err)
 			}
 		}
-		_, blind := converse(t, startRouter(t, 2, append(workers, "--policy", "round-robin")...), "round-robin")
+		_, blind := converse(t, startRouter(t, 2, append(workers, "--policy", "round-robin")...), "chat", "round-robin")
 		t.Logf("later turns start %.1f times sooner under predictive", blind/routed)
 	})
 }
@@ -154,8 +153,33 @@ func TestVLLM(t *testing.T) {
 func TestLlamaCpp(t *testing.T) {
 	a, b := startLlamaCpp(t), startLlamaCpp(t)
 	r := startRouter(t, 2, "--worker", a.url, "--worker", b.url)
-	turns, _ := converse(t, r, "predictive")
+	turns, _ := converse(t, r, "chat", "predictive")
 	checkSticky(t, turns)
 	checkIndex(t, r, "predicted")
 	t.Log(r.output())
+}
+
+func TestSGLang(t *testing.T) {
+	a, b := startSGLang(t, model, kvEvents(t, true)), startSGLang(t, model, kvEvents(t, true))
+	a.awaitHealth(t)
+	b.awaitHealth(t)
+	t.Run("conversations", func(t *testing.T) {
+		r := startRouter(t, 2, "--worker", a.url, "--worker", b.url)
+		r.awaitSelfCheck(t)
+		for _, api := range []string{"chat", "messages"} {
+			turns, _ := converse(t, r, api, "predictive")
+			checkSticky(t, turns)
+			for _, x := range turns {
+				// The blocks of the last reply may still be on their way.
+				if x.Confirmed > x.Cached || x.Confirmed < x.Cached-vllmBlockSize {
+					t.Errorf("%s: the engine had %d tokens cached, and events confirmed %d: %+v", api, x.Cached, x.Confirmed, x)
+				}
+			}
+		}
+		checkIndex(t, r, "events")
+		if n, findings := r.hashedElsewhere(t), r.findings(t); n > 0 || findings != nil {
+			t.Errorf("%v prompts were not hashed locally, and the router finds %q", n, findings)
+		}
+	})
+	t.Run("killed", func(t *testing.T) { signalMidStream(t, a, b, "SIGKILL") })
 }

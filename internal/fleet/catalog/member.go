@@ -149,8 +149,7 @@ func (c *Catalog) settle(ctx context.Context, m *member, found reading, exam pro
 		if found.codec != nil {
 			b.loaded++
 		} else {
-			c.config.Log.Warn("no local tokenizer, so prompts are tokenized by the engine or matched by their text; name one with --tokenizer",
-				"model", found.key.base, "error", found.lack)
+			c.config.Log.Info("no local tokenizer", "model", found.key.base, "cause", found.lack) // If that costs anything, a finding says so.
 		}
 	}
 	m.dialect, m.examined, m.first, b.latest = d, true, nil, d
