@@ -40,7 +40,8 @@ func (b bench) byModel() (rows []measure.Row, err error) {
 		if err != nil {
 			return nil, err
 		}
-		if b.config.Codec, err = prompt.Load(context.Background(), b.config.Tokenizer); err != nil {
+		b.config.Codec, err = prompt.Load(context.Background(), b.config.Tokenizer)
+		if err != nil {
 			return nil, err
 		}
 		r, err := routers.Start(routers.Stoker, engines, b.config)

@@ -250,7 +250,8 @@ func (c *Client) probeLlamaCpp(ctx context.Context, info *Info) []publisher {
 	info.Version = props.Get("build_info").Str
 	info.showsTemplate(props.Get("chat_template").Str)
 	info.Slots, info.Naps = count(props.Get("total_slots")), props.Get("is_sleeping").Exists()
-	if info.CapacityTokens = info.Slots * slotTokens; info.Slots == llamaDefaultSlots {
+	info.CapacityTokens = info.Slots * slotTokens
+	if info.Slots == llamaDefaultSlots {
 		info.CapacityTokens, info.RecallTokens = slotTokens, info.CapacityTokens
 	}
 	for i := range info.Models {

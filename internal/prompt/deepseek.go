@@ -91,7 +91,8 @@ func deepSeekFor(c *Codec) encoder {
 	if seals {
 		d.sealed, d.grounding, specials = c.tokenizer.Sealed(), sealer(c.tokenizer, groundingTokens), sealer(c.tokenizer, deepSeekTokens)
 	}
-	if d.deepSeekWords = newDeepSeekWords(d.version, specials.Replace); d.rust && d.version == deepSeekV32 {
+	d.deepSeekWords = newDeepSeekWords(d.version, specials.Replace)
+	if d.rust && d.version == deepSeekV32 {
 		d.beforeTools = spreadV32.Replace(d.beforeTools)
 	}
 	return d

@@ -110,7 +110,8 @@ func recipeFormatOf(r *Request) (format recipeFormat) {
 	case given.Get("type").Text() == "json_object":
 		format.anyObject = true
 	case given.Get("type").Text() == "json_schema":
-		if format.schema = given.Get("json_schema").Get("schema"); !format.schema.Present() {
+		format.schema = given.Get("json_schema").Get("schema")
+		if !format.schema.Present() {
 			format.schema = given.Get("schema")
 		}
 	}

@@ -50,7 +50,8 @@ func TestDeepSeekEqualsEngines(t *testing.T) {
 			samples: c.samples, accepted: 0.3, rules: Rules{Defaults: c.defaults},
 		}
 		for i, o := range []oracle{oldVLLM, newVLLM, rust, sglang} {
-			if d.oracle, d.declined = o, c.declined[i]; o == sglang {
+			d.oracle, d.declined = o, c.declined[i]
+			if o == sglang {
 				d.rules.ToolParser = "deepseek" + strings.ToLower(c.version)
 				d.rules.ReasoningParser = "deepseek-" + strings.TrimSuffix(strings.ToLower(c.version), "2")
 			}

@@ -122,17 +122,20 @@ func (m *model) loadTokenizers(files fs.FS) (err error) {
 		return err == nil
 	}
 	if has(tekkenFile) {
-		if m.tekken, err = tokenizer.LoadTekken(files); err != nil {
+		m.tekken, err = tokenizer.LoadTekken(files)
+		if err != nil {
 			return err
 		}
 		m.tokenizer, m.mistralFormat = m.tekken.Tokenizer, has(paramsFile) || !has(tokenizerFile)
 	}
 	config := new(fileReader{files: files}).json(configFile) // The tokenizer reports a fault in it.
-	switch m.kimi = has(kimiFile) && (!has(tokenizerFile) || config.Get("tokenizer_class").Text() == "TikTokenTokenizer"); {
+	m.kimi = has(kimiFile) && (!has(tokenizerFile) || config.Get("tokenizer_class").Text() == "TikTokenTokenizer")
+	switch {
 	case m.kimi:
 		m.tokenizer, err = tokenizer.LoadKimi(files)
 	case has(tokenizerFile) || m.tekken == nil:
-		if m.tokenizer, err = tokenizer.Load(files); err != nil && m.mistralFormat { // Engines do not read it either.
+		m.tokenizer, err = tokenizer.Load(files)
+		if err != nil && m.mistralFormat { // Engines do not read it either.
 			m.tokenizer, err = m.tekken.Tokenizer, nil
 		}
 	}

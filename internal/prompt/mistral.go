@@ -35,7 +35,8 @@ func mistralFor(c *Codec) encoder {
 	case c.rules.Server == VLLMRust:
 		return unknownEncoder{}
 	}
-	if c.tokenizer = t.Tokenizer; !slices.Contains([]int{3, 7, 11, 13, 15}, t.Version) {
+	c.tokenizer = t.Tokenizer
+	if !slices.Contains([]int{3, 7, 11, 13, 15}, t.Version) {
 		return unknownEncoder{}
 	}
 	m := &mistral{version: t.Version, sealed: t.Sealed(), seals: map[string]string{}}
@@ -262,7 +263,8 @@ func (p *mistralWriter) putAnswer(turn []message) (calls []toolCall) {
 		hasID := id != "" && id != "null"
 		if p.version < 11 {
 			d := p.dict("name", call.name, "arguments", call.arguments)
-			if list.Items = append(list.Items, d); hasID {
+			list.Items = append(list.Items, d)
+			if hasID {
 				d.Set("id", p.Text(id))
 			}
 			continue

@@ -57,7 +57,8 @@ func (m *Monitor) disturbs(ctx context.Context, r *rest) bool {
 	if asleep && !r.asleep { // Its cache has gone with its model.
 		m.resetRank(0)
 	}
-	if r.asleep = asleep; asleep || m.config.Sink.WantsLoad() {
+	r.asleep = asleep
+	if asleep || m.config.Sink.WantsLoad() {
 		r.polls = 0
 		return !asleep
 	}
