@@ -87,7 +87,7 @@ def write(family: Family, cache: Path, output: Path) -> None:
     (output / "tokenizer_config.json").write_text(json.dumps(settings, ensure_ascii=False))
 
     tokenizer = Tokenizer.from_file(str(output / "tokenizer.json"))
-    tokens = {"vocab_size": -(-tokenizer.get_vocab_size() // 128) * 128}
+    tokens: dict[str, Any] = {"vocab_size": -(-tokenizer.get_vocab_size() // 128) * 128}
     for name in "bos_token", "eos_token", "pad_token":
         token = settings.get(name)
         tokens[f"{name}_id"] = token and tokenizer.token_to_id(
