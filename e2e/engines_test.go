@@ -84,6 +84,7 @@ func startSGLang(t *testing.T, weights string, args ...string) server {
 func startLlamaCpp(t *testing.T) server {
 	port := testenv.Port(t)
 	return server{spawn(t, nil, testenv.Installed(t, "llama", "bin", "llama-server"),
-		"--model", testenv.Installed(t, "smollm2.gguf"), "--alias", model, "--host", "127.0.0.1", "--port", port,
+		"--model", testenv.Installed(t, "smollm2-f32.gguf"), "--alias", model, "--host", "127.0.0.1", "--port", port,
+		"--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", // So that a resumed reply breaks a near tie alike.
 		"--ctx-size", "16384", "--parallel", "4", "--threads", "1", "--metrics", "--cache-ram", "512"), "http://127.0.0.1:" + port}
 }

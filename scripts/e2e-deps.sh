@@ -127,9 +127,9 @@ install_llama() {
 		type -P micromamba >/dev/null || { echo "make e2e needs micromamba to install llama.cpp" >&2; exit 1; }
 		micromamba create --quiet --yes --prefix "$PWD/.cache/llama" --channel conda-forge 'llama.cpp=*=cpu*'
 	fi
-	[ -f .cache/smollm2.gguf ] && return
+	[ -f .cache/smollm2-f32.gguf ] && return
 	install_vllm
-	.cache/vllm/bin/python scripts/engines/make_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct .cache/smollm2.gguf
+	.cache/vllm/bin/python scripts/engines/make_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct .cache/smollm2-f32.gguf
 }
 
 # Tiny models with random weights, from the tokenizers and templates of scripts/test-deps.sh.

@@ -52,8 +52,8 @@ def convert(model: str, output: Path) -> None:
             weight = interleave(weight, config["num_attention_heads"])
         elif name.endswith("k_proj.weight"):
             weight = interleave(weight, config["num_key_value_heads"])
-        data = weight.float() if weight.dim() == 1 else weight.half()
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data.numpy())
+        # With half precision, a greedy reply depends on how the engine batched its tokens.
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), weight.float().numpy())
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
