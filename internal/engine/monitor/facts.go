@@ -17,6 +17,8 @@ const refreshChecks = 15
 // pollFacts keeps the description of a running engine current. It returns what a
 // refresh has found once that needs adopting, and nil when ctx ends.
 func (m *Monitor) pollFacts(ctx context.Context, broken bool) *engine.Info {
+	// Out of step with the other polls, it needs no connection of its own.
+	pause.For(ctx, m.config.Interval/2)
 	// While something is in doubt the waits are shorter, and double up to the usual one.
 	for waited, patience := 1, 1; pause.For(ctx, CheckIntervals*m.config.Interval); waited++ {
 		if m.checker.fault() != gauge.NoFault {
