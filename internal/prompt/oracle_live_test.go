@@ -104,11 +104,13 @@ type process struct {
 var (
 	processes = map[string]*process{}
 	asking    sync.Mutex
+	// oracleEnv is read before any test sets a variable, which would outlive that test in a process.
+	oracleEnv = append(os.Environ(), "HF_HUB_OFFLINE=1")
 )
 
 func (o oracle) start(t *testing.T) *process {
 	command := exec.Command(testenv.Installed(t, o.environment, "bin", "python"), filepath.Join("testdata", o.script))
-	command.Env = append(os.Environ(), "HF_HUB_OFFLINE=1")
+	command.Env = oracleEnv
 	log := must(os.CreateTemp("", "oracle-*.log"))
 	defer log.Close()
 	command.Stderr = log
