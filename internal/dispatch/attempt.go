@@ -17,6 +17,7 @@ type Attempt struct {
 	leg      *Leg
 	usage    Usage
 	decoding bool
+	rejected bool
 	ended    bool
 }
 
@@ -55,6 +56,10 @@ func (a *Attempt) Progress(now time.Time, usage Usage) {
 		a.Worker.Heard(now)
 	}
 }
+
+// Rejected says that the engine called the request the client's mistake, as with status 400.
+// Call it before Finish.
+func (a *Attempt) Rejected(time.Time) { a.rejected = true }
 
 // Finish ends an attempt after which nothing is tried again. Served is false if the
 // client left, or got the engine's refusal of its own mistake. Call it before the client
