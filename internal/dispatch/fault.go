@@ -20,6 +20,10 @@ const (
 	Errored
 	// Declined means that the engine answered that it would not serve the request now.
 	Declined
+	// Refused means that the engine answered with a redirect, or with a 4xx that may be about itself or the client, such as 401.
+	Refused
+	// Lacking means that the engine answered that it has no such route, model or adapter.
+	Lacking
 	// Aborted means that the engine ended a stream because it was told to, as at a shutdown.
 	Aborted
 	// Drained means that the router broke the attempt off, at the end of a worker's grace.
@@ -67,7 +71,9 @@ var rules = [...]rule{
 	Unreachable: {free: true, reason: "unreachable"},
 	Stalled:     {blame: ifServedElsewhere, reason: "stalled"},
 	Errored:     {blame: ifServedElsewhere, answered: true, reason: "error"},
-	Declined:    {answered: true, reason: "error"},
+	Declined:    {blame: ifServedElsewhere, answered: true, reason: "error"},
+	Refused:     {blame: ifServedElsewhere, answered: true, reason: "error"},
+	Lacking:     {blame: ifServedElsewhere, answered: true, reason: "error"},
 	Aborted:     {reason: "broken"},
 	Drained:     {free: true, reason: "broken"},
 	Reworded:    {},

@@ -31,6 +31,9 @@ type Report struct {
 	Retries, Migrations int
 }
 
+// Amend gives the Report counts that came after Finish, at the end of a reply too large to hold.
+func (a *Attempt) Amend(usage Usage) { a.usage = usage }
+
 func (c *Call) report(now time.Time, status int) *Report {
 	r := &Report{
 		ID: c.ID, Route: c.route, Status: status, Served: c.served,

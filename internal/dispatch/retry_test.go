@@ -80,7 +80,7 @@ func TestHowFarAStreamIsMigrated(t *testing.T) {
 
 func TestWhoIsBlamed(t *testing.T) {
 	for fault, want := range map[Fault][3]int{ // Failures at once, and once another has served it; and failures to connect.
-		Broken: {1, 1, 0}, Stalled: {0, 1, 0}, Errored: {0, 1, 0}, Declined: {}, Aborted: {}, Drained: {}, Unreachable: {0, 0, 1},
+		Broken: {1, 1, 0}, Stalled: {0, 1, 0}, Errored: {0, 1, 0}, Declined: {0, 1, 0}, Refused: {0, 1, 0}, Aborted: {}, Drained: {}, Unreachable: {0, 0, 1},
 	} {
 		for _, served := range []bool{true, false} {
 			r := newRig(t, 2, DefaultLimits)

@@ -28,6 +28,8 @@ type Traits struct {
 	Tokenize func(prompt.PostFunc, prompt.Rules) prompt.Remote
 	// EndsStreams says that a sound stream always has its API's last event, so one without it was cut.
 	EndsStreams bool
+	// RoleAfterPrefill says that a chat's first chunk, which holds only the role, is sent with the first token.
+	RoleAfterPrefill bool
 	// UsageChunk says that asking a stream for usage adds one chunk and changes no other.
 	// llama.cpp would move its timings there.
 	UsageChunk bool
@@ -85,7 +87,7 @@ var kinds = map[Kind]Traits{
 	VLLM: {
 		server: prompt.VLLM, owners: []string{"vllm", rustOwner}, probe: (*Client).probeVLLM,
 		loads:    []loadReader{vllmLoads.from(vllmLoads.filteredPath()), vllmLoads.from("/metrics")},
-		Tokenize: prompt.VLLMRemote, EndsStreams: true, UsageChunk: true,
+		Tokenize: prompt.VLLMRemote, EndsStreams: true, RoleAfterPrefill: true, UsageChunk: true,
 		Continuation: Continuation{Continues: true, CutsWords: true},
 		Advice: Advice{
 			CachedCountFlag: "--enable-prompt-tokens-details", BlockSizeFlag: "--block-size", RenderFlag: "--enable-scale-out",
@@ -97,7 +99,7 @@ var kinds = map[Kind]Traits{
 	SGLang: {
 		server: prompt.SGLang, owners: []string{"sglang"}, probe: (*Client).probeSGLang,
 		loads:    []loadReader{{sglangLoadsPage, readSGLangLoads}, sglangLoads.from("/metrics")},
-		Tokenize: prompt.SGLangRemote, EndsStreams: true, UsageChunk: true, JoinsAdapters: true,
+		Tokenize: prompt.SGLangRemote, EndsStreams: true, RoleAfterPrefill: true, UsageChunk: true, JoinsAdapters: true,
 		Continuation: Continuation{Continues: true, DropsReasoning: true},
 		Advice: Advice{
 			CachedCountFlag: "--enable-cache-report", BlockSizeFlag: "--page-size",
@@ -109,7 +111,7 @@ var kinds = map[Kind]Traits{
 	LlamaCpp: {
 		server: prompt.LlamaCpp, owners: []string{"llamacpp"}, probe: (*Client).probeLlamaCpp,
 		loads:    []loadReader{llamaLoads.from("/metrics"), {"/slots", readSlots}},
-		Tokenize: prompt.LlamaCppRemote, EndsStreams: true,
+		Tokenize: prompt.LlamaCppRemote, EndsStreams: true, RoleAfterPrefill: true,
 		Continuation: Continuation{Continues: true, ContinuesUnasked: true, MayRepeat: true, LimitField: "n_predict"},
 		Advice: Advice{
 			PrefixCacheOn: Cure{`Restart the engine with --cache-prompt, and send no "cache_prompt":false in requests.`, "--cache-prompt"},

@@ -16,32 +16,53 @@ import (
 
 // An attemptError is why a relay did not bring the whole reply.
 type attemptError struct {
-	cause   error
-	refusal *refusal // Set if the engine answered with an error status, or aborted an unstreamed reply.
-	event   []byte   // Set if it sent an error event.
+	cause error
+	// status is the one that the engine's answer had or stood for, or 0 if it gave none.
+	status  int
+	refusal *hold  // Set if that answer was a whole reply. It is kept until drop.
+	event   []byte // Set if it was an error event.
 }
 
-// A refusal is an engine's error reply, read whole.
-type refusal struct {
-	reply *upstream.Reply
-	body  []byte
+func (e *attemptError) drop() {
+	if e != nil && e.refusal != nil {
+		e.refusal.drop()
+	}
 }
+
+var (
+	errErrorBody = errors.New("the engine answered with an error under status 200")
+	errNoAnswer  = errors.New("the engine answered with status 200 and no reply")
+)
 
 type statusError int
 
 func (e statusError) Error() string { return fmt.Sprintf("the engine answered with status %d", int(e)) }
 
-// retryable reports whether another worker might do better than this status. Every other 4xx is the client's.
-func retryable(status int) bool {
-	return status == http.StatusTooManyRequests ||
-		status >= http.StatusInternalServerError && status != http.StatusNotImplemented && status != http.StatusLoopDetected
+// clientsMistake reports whether a status says that the request's own body is wrong. Any other error may be one worker's alone.
+func clientsMistake(status int) bool {
+	return status == http.StatusBadRequest || status == http.StatusRequestEntityTooLarge || status == http.StatusUnprocessableEntity
+}
+
+// faultOf returns what an engine means by an error's status.
+func faultOf(status int) dispatch.Fault {
+	switch {
+	case status == http.StatusTooManyRequests:
+		return dispatch.Declined
+	case status == http.StatusNotFound || status == http.StatusMethodNotAllowed || status == http.StatusNotImplemented:
+		return dispatch.Lacking
+	case status/100 == 3 || status/100 == 4:
+		return dispatch.Refused
+	}
+	return dispatch.Errored
 }
 
 // classify puts what HTTP showed into the dispatcher's terms. It also returns what
 // the client is told if nothing more is done.
 func (e *attemptError) classify(ctx context.Context, worker string, idleTimeout time.Duration) (dispatch.Fault, *failure) {
 	f := fail(http.StatusBadGateway, "worker_failed", "worker %q failed before it finished the reply", worker)
-	f.engineEvent = e.event
+	if e.event != nil {
+		f.engineEvent, f.status = e.event, e.status
+	}
 	switch {
 	case ctx.Err() != nil:
 		return dispatch.Hopeless, interrupted(ctx)
@@ -58,13 +79,13 @@ func (e *attemptError) classify(ctx context.Context, worker string, idleTimeout 
 		return dispatch.Drained, f
 	case errors.Is(e.cause, errAborted) && e.refusal == nil:
 		return dispatch.Aborted, f
-	case errors.Is(e.cause, errAborted), errors.Is(e.cause, statusError(http.StatusTooManyRequests)):
+	case errors.Is(e.cause, errAborted):
 		return dispatch.Declined, f
-	case e.refusal != nil && !retryable(e.refusal.reply.Status): // To a request that another had accepted.
-		f.message = fmt.Sprintf("a worker failed, and worker %q refused to take over with status %d", worker, e.refusal.reply.Status)
+	case clientsMistake(e.status): // To a request that another had accepted.
+		f.message = fmt.Sprintf("a worker failed, and worker %q refused to take over with status %d", worker, e.status)
 		return dispatch.Hopeless, f
-	case e.refusal != nil || e.event != nil:
-		return dispatch.Errored, f
+	case e.status != 0:
+		return faultOf(e.status), f
 	case errors.Is(e.cause, os.ErrDeadlineExceeded):
 		return dispatch.Stalled, fail(http.StatusGatewayTimeout, "stream_idle", "worker %q sent nothing for %v (--stream-idle-timeout)", worker, idleTimeout)
 	}

@@ -40,6 +40,9 @@ var endpoints = []endpoint{
 // chunked reports whether the route's streams are made of OpenAI's completion chunks.
 func (e *endpoint) chunked() bool { return e.api == prompt.Chat || e.api == prompt.Completion }
 
+// generates reports whether the route's replies are made of generated text.
+func (e *endpoint) generates() bool { return e.api != prompt.Embeddings && e.api != prompt.Other }
+
 // usesCache is false for the routes that only count or convert tokens.
 func (e *endpoint) usesCache() bool { return !strings.Contains(e.pattern, "token") }
 

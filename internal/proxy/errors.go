@@ -92,7 +92,11 @@ func (f *failure) detail() object {
 
 // event ends a stream that has already begun.
 func (f *failure) event(api prompt.API) []byte {
-	if f.engineEvent != nil {
+	switch {
+	case f.engineEvent == nil:
+	case api == prompt.Messages || api == prompt.Responses:
+		return f.engineEvent
+	default:
 		return append(f.engineEvent, "data: [DONE]\n\n"...)
 	}
 	switch api {

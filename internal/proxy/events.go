@@ -25,7 +25,7 @@ func (r *relay) sift(events []byte) ([]byte, *attemptError) {
 	}
 	for len(events) > 0 && (!stitching || !r.reader.ended) { // Nothing can be stitched on after the end.
 		event, data := firstEvent(events)
-		if events = events[len(event):]; data == "" {
+		if events = events[len(event):]; data == "" || isPing(data) {
 			out = append(out, event...)
 			continue
 		}
@@ -50,30 +50,46 @@ func (r *relay) sift(events []byte) ([]byte, *attemptError) {
 	return out, nil
 }
 
-// engineFailure returns an error for an event that says the engine has failed, as vLLM's does when its core dies.
+// engineFailure returns an error for an event that says the engine has failed, as vLLM's does
+// when its core dies. A stream that cannot be continued keeps such an event, unless it is the first.
 func (r *relay) engineFailure(event []byte, data string) *attemptError {
+	first := r.out.sent != someEvents
 	switch {
-	case !r.endpoint.chunked() || r.reader.ended || r.reader.failure != 0:
+	case !r.endpoint.chunked() && !first || r.reader.ended || r.reader.failure != 0:
 	case isError(data):
-		if errorStatus(data) >= http.StatusInternalServerError {
-			return &attemptError{cause: errErrorEvent, event: bytes.Clone(event)}
+		if status := errorStatus(data); !r.final(status) {
+			return &attemptError{cause: errErrorEvent, status: status, event: bytes.Clone(event)}
 		}
+	case first && data == "[DONE]":
+		return &attemptError{cause: errNoAnswer, status: http.StatusBadGateway}
 	case isAborted(data):
 		return &attemptError{cause: errAborted}
 	}
 	return nil
 }
 
-// clientErrors gives the status for each name that the APIs have for a client's mistake.
-var clientErrors = map[string]int{
-	"invalid_request_error": http.StatusBadRequest, "invalid_prompt": http.StatusBadRequest, "context_length_exceeded": http.StatusBadRequest,
-	"authentication_error": http.StatusUnauthorized, "permission_error": http.StatusForbidden,
-	"not_found_error": http.StatusNotFound, "request_too_large": http.StatusRequestEntityTooLarge,
+// isPing knows an event that only keeps the connection open.
+func isPing(data string) bool {
+	const longest = 64
+	if len(data) > longest || data == "[DONE]" {
+		return false
+	}
+	kind := gjson.Get(data, "type").Str
+	return data[0] != '{' || data == "{}" || kind == "ping" || kind == "keepalive"
 }
 
-// errorStatus returns the 4xx status that an error event of any API stands for, or 502 if it is not the client's mistake.
+// clientErrors gives the status for each name that the APIs have for an error that is not the server's.
+var clientErrors = map[string]int{
+	"invalid_request_error": http.StatusBadRequest, "invalid_prompt": http.StatusBadRequest, "context_length_exceeded": http.StatusBadRequest,
+	"BadRequestError":      http.StatusBadRequest,
+	"authentication_error": http.StatusUnauthorized, "permission_error": http.StatusForbidden,
+	"not_found_error": http.StatusNotFound, "request_too_large": http.StatusRequestEntityTooLarge,
+	"rate_limit_error": http.StatusTooManyRequests, "rate_limit_exceeded": http.StatusTooManyRequests,
+}
+
+// errorStatus returns the 4xx status that an error of any API stands for, or else 502.
 func errorStatus(data string) int {
-	for _, path := range []string{"error.code", "response.error.code", "code", "error.type"} {
+	for _, path := range []string{"error.code", "response.error.code", "code", "error.type", "type"} {
 		code := gjson.Get(data, path)
 		switch status := cmp.Or(int(code.Int()), clientErrors[code.Str]); status / 100 {
 		case 4:
@@ -85,10 +101,24 @@ func errorStatus(data string) int {
 	return http.StatusBadGateway
 }
 
-// isError knows an error event by its first member. Older engines send the error's own members flat.
+// isError knows the error of any API, as an event or as a whole reply. Older engines send the error's own members flat.
 func isError(data string) bool {
-	object, flat := strings.CutPrefix(data, `{"object":`)
-	return strings.HasPrefix(data, `{"error":`) || flat && strings.HasPrefix(strings.TrimPrefix(object, " "), `"error"`)
+	if !strings.Contains(data, `"error"`) && !strings.HasPrefix(data, `{"detail":`) {
+		return false
+	}
+	for key, value := range gjson.Parse(data).ForEach {
+		switch key.Str {
+		case "error", "detail":
+			if value.IsObject() || value.Str != "" {
+				return true
+			}
+		case "type", "object":
+			if value.Str == "error" || value.Str == "response.failed" {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // isAborted reports whether a chunk or a whole reply was cut off by its engine, as at

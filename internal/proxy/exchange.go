@@ -27,6 +27,8 @@ type exchange struct {
 	out    downstream
 	// held says that the request is pinned to the holder of a stored response, not by its client.
 	held bool
+	// stored says that it names a stored response, whether or not a holder was found.
+	stored bool
 }
 
 func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
@@ -88,6 +90,7 @@ func (x *exchange) accept() (f *failure) {
 	if f := steer(req, header, x.caller); f != nil || response == "" {
 		return f
 	}
+	x.stored = true
 	x.held, f = p.holders.pin(x.r.Context(), req, response, x.caller.owner(), func(w *fleet.Worker) []byte {
 		return p.appendRequestHeader(nil, header, &x.trace, w.Authorization, -1)
 	})
@@ -127,6 +130,8 @@ func (x *exchange) forward() *failure {
 	if err != nil {
 		return x.placementFailure(err)
 	}
+	var told setback // What the client is told if no worker does better.
+	defer func() { told.err.drop() }()
 	for body := x.body.buffer.data; ; {
 		r := x.newRelay(attempt)
 		e := r.run(body)
@@ -134,6 +139,12 @@ func (x *exchange) forward() *failure {
 			return nil
 		}
 		fault, f := e.classify(ctx, attempt.WorkerID(), x.proxy.StreamIdleTimeout)
+		if fault == dispatch.Lacking && told.err != nil && told.fault != fault {
+			e.drop() // The error of a worker that has the route says more.
+		} else {
+			told.err.drop()
+			told = setback{r, e, fault, f}
+		}
 		begun := x.out.sent == someEvents
 		again := attempt.Fail(time.Now(), dispatch.Failure{Fault: fault, Cause: e.cause, Begun: begun, TextBytes: x.body.textBytes()})
 		switch {
@@ -152,31 +163,37 @@ func (x *exchange) forward() *failure {
 			attempt, err = dispatcher.Reserve(ctx, &x.call.Leg)
 		}
 		if !again || err != nil {
-			return x.giveUp(r, e, f)
+			return x.giveUp(told)
 		}
 	}
 }
 
+// A setback is a relay that failed, and how.
+type setback struct {
+	relay   *relay
+	err     *attemptError
+	fault   dispatch.Fault
+	failure *failure
+}
+
 // giveUp returns the last word on a request that no worker served, unless an engine's own error serves for it.
-func (x *exchange) giveUp(last *relay, e *attemptError, f *failure) *failure {
+func (x *exchange) giveUp(s setback) *failure {
 	if x.r.Context().Err() != nil {
 		return interrupted(x.r.Context())
 	}
 	reached, req := x.call.GiveUp(), x.call.Request()
 	switch {
 	case x.out.sent != nothing:
-	case e.refusal != nil:
-		last.writeWhole(e.refusal.reply, e.refusal.body)
-		if errors.Is(e.cause, errAborted) {
-			x.out.status = http.StatusBadGateway
-		}
+	case s.err.refusal != nil:
+		s.relay.writeDocument(s.err.refusal)
+		x.out.status = s.err.status
 		return nil
 	case !reached && req.Pin != "":
 		return x.placementFailure(route.ErrPinNotRoutable)
 	case !reached:
 		return routingFailure(route.ErrNoWorker, req)
 	}
-	return f
+	return s.failure
 }
 
 // placementFailure is routingFailure, but does not blame the client for a pin that it never sent.

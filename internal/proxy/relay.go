@@ -2,9 +2,7 @@ package proxy
 
 import (
 	"errors"
-	"io"
 	"net/http"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -17,10 +15,6 @@ import (
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
-// maxHeldReply is the most of an unstreamed reply that is read before any is
-// sent. Up to this size, an engine that dies gives a clean 502.
-const maxHeldReply = 4 << 20
-
 // A relay carries the bytes of one attempt: the request to its worker, and the reply to the client.
 type relay struct {
 	// These belong to the whole request.
@@ -32,6 +26,8 @@ type relay struct {
 	trace    *requestTrace
 	body     *requestBody
 	out      *downstream
+	// stored says that the request names a stored response, so that a 404 may be about that.
+	stored bool
 
 	attempt *dispatch.Attempt
 	worker  *fleet.Worker
@@ -39,11 +35,16 @@ type relay struct {
 	// hidesUsage says that the router asked for usage and the client did not.
 	hidesUsage bool
 	finished   bool
+	// tore says that an event was too large to hold, and so went unread.
+	tore bool
+	// movedAt is when the attempt began, or last brought a token.
+	movedAt time.Time
 }
 
 func (x *exchange) newRelay(attempt *dispatch.Attempt) *relay {
 	return &relay{
 		proxy: x.proxy, endpoint: x.endpoint, r: x.r, request: x.call.Request(), owner: x.caller.owner(), trace: &x.trace, body: &x.body, out: &x.out,
+		stored: x.stored, movedAt: time.Now(),
 		attempt: attempt, worker: attempt.Worker.(*fleet.Worker), reader: newReplyReader(x.endpoint.api),
 	}
 }
@@ -57,9 +58,14 @@ func (r *relay) run(body []byte) (e *attemptError) {
 	if reply, err := r.send(body); err != nil {
 		e = &attemptError{cause: err}
 	} else {
-		defer reply.Close()
+		h := r.proxy.newHold(reply)
+		defer func() {
+			if e == nil || e.refusal == nil {
+				h.drop()
+			}
+		}()
 		r.progress(time.Now())
-		e = r.pass(reply)
+		e = r.pass(h)
 	}
 	if e != nil && !r.finished && !errors.Is(e.cause, migrate.ErrEnded) {
 		r.trace.endAttempt(r.r.Context(), r.out.status, e.cause)
@@ -77,8 +83,12 @@ func (r *relay) progress(now time.Time) { r.attempt.Progress(now, r.reader.usage
 
 // finish frees the worker. Only the first call counts.
 func (r *relay) finish() {
+	now := time.Now()
+	if !r.finished && (clientsMistake(r.out.status) || clientsMistake(r.reader.failure)) {
+		r.attempt.Rejected(now)
+	}
 	r.finished = true
-	r.attempt.Finish(time.Now(), r.out.status == http.StatusOK && r.reader.failure == 0)
+	r.attempt.Finish(now, r.out.status == http.StatusOK && r.reader.failure == 0)
 }
 
 func (r *relay) send(body []byte) (*upstream.Reply, error) {
@@ -102,51 +112,75 @@ func (r *relay) send(body []byte) (*upstream.Reply, error) {
 }
 
 // pass gives the reply to the client, as far as it goes.
-func (r *relay) pass(reply *upstream.Reply) *attemptError {
-	ok := reply.Status == http.StatusOK
-	events := ok && strings.HasPrefix(reply.Header.Get("Content-Type"), "text/event-stream")
-	if idle := r.proxy.StreamIdleTimeout; idle > 0 && (!ok || r.out.sent != nothing && !events) {
-		reply.SetDeadline(time.Now().Add(idle)) // No prefill stands before the body of a refusal.
+func (r *relay) pass(h *hold) *attemptError {
+	ok, kind := h.Status == http.StatusOK, h.Header.Get("Content-Type")
+	events := ok && strings.HasPrefix(kind, "text/event-stream")
+	unwanted := h.Status/100 != 2 && !r.final(h.Status) || r.out.sent != nothing && !events
+	if idle := r.proxy.StreamIdleTimeout; idle > 0 && (!ok || unwanted) {
+		h.SetDeadline(time.Now().Add(idle)) // No prefill stands before the body of a refusal.
 	}
 	switch {
-	case retryable(reply.Status) || r.out.sent != nothing && !events:
-		return holdRefusal(reply)
-	case events || ok && r.request.Stream && reply.Length < 0:
-		buf := newBuffer(0)
-		defer buf.free()
-		if r.out.sent == nothing {
-			r.writeHead(reply)
+	case unwanted: // The client gets it only if no other worker does better.
+		if err := h.readAll(smallReply); err != nil {
+			return &attemptError{cause: err}
 		}
-		return r.stream(reply, buf, events)
+		return &attemptError{cause: statusError(h.Status), status: h.Status, refusal: h}
+	case events || ok && r.request.Stream && h.Length < 0 && !mayBeDocument(kind, h):
+		if r.out.sent == nothing {
+			r.writeHead(h.Reply)
+		}
+		return r.stream(h, events)
 	}
-	buf, err := readUpTo(reply, reply.Length, maxHeldReply)
-	defer buf.free()
-	if err != nil && !errors.Is(err, io.EOF) {
+	if err := h.readAll(maxHeldReply); err != nil {
 		return &attemptError{cause: err}
 	}
 	if ok {
-		r.reader.readDocument(buf.data)
+		if e := r.failedDocument(h); e != nil {
+			return e
+		}
+		r.reader.readDocument(h.data)
 		r.noteResponse()
 		r.progress(time.Now())
 	}
-	if err == nil {
-		r.writeHead(reply)
-		return r.stream(reply, buf, false)
-	}
-	if ok && r.endpoint.chunked() && isAborted(view(buf.data)) {
-		return &attemptError{cause: errAborted, refusal: &refusal{reply, slices.Clone(buf.data)}}
-	}
-	r.writeWhole(reply, buf.data)
+	r.writeDocument(h)
 	return nil
 }
 
-// holdRefusal keeps an engine's error, which the client gets only if no other worker does better.
-func holdRefusal(reply *upstream.Reply) *attemptError {
-	body, err := io.ReadAll(io.LimitReader(reply, maxHeldReply))
-	if err != nil {
-		return &attemptError{cause: err}
+// final reports whether an error's status is one that no other worker is asked about.
+func (r *relay) final(status int) bool {
+	return clientsMistake(status) || status == http.StatusNotFound && r.stored
+}
+
+// mayBeDocument reports whether what answers a request for a stream is an error page instead. It may read the first bytes.
+func mayBeDocument(kind string, h *hold) bool {
+	if !strings.HasPrefix(kind, "application/json") {
+		return strings.HasPrefix(kind, "text/html")
 	}
-	return &attemptError{cause: statusError(reply.Status), refusal: &refusal{reply, body}}
+	return h.fill(h.Reply) != nil || isError(view(h.data)) // A read that has failed fails again.
+}
+
+// failedDocument returns an error for an unstreamed reply that has status 200 and is no answer.
+func (r *relay) failedDocument(h *hold) *attemptError {
+	text := strings.TrimSpace(view(h.data))
+	switch {
+	case !h.whole || r.stored && r.endpoint.api == prompt.Other:
+	case len(text) <= smallReply && isError(text):
+		status := errorStatus(text)
+		if !r.final(status) {
+			return &attemptError{cause: errErrorBody, status: status, refusal: h}
+		}
+		r.reader.failure = status
+	case text == "" && r.endpoint.api != prompt.Other, r.endpoint.generates() && !looksLikeAnswer(text):
+		return &attemptError{cause: errNoAnswer, status: http.StatusBadGateway, refusal: h}
+	case r.endpoint.chunked() && isAborted(text):
+		return &attemptError{cause: errAborted, status: http.StatusBadGateway, refusal: h}
+	}
+	return nil
+}
+
+// looksLikeAnswer does not parse the text, as engines write numbers that JSON lacks, such as -Infinity.
+func looksLikeAnswer(text string) bool {
+	return strings.HasPrefix(text, "{") && strings.HasSuffix(text, "}") || strings.HasPrefix(text, "data:")
 }
 
 func (r *relay) writeHead(reply *upstream.Reply) {
@@ -159,12 +193,26 @@ func (r *relay) writeHead(reply *upstream.Reply) {
 	reply.Header = nil // A stream may stay open for minutes.
 }
 
-func (r *relay) writeWhole(reply *upstream.Reply, body []byte) {
-	r.out.w.Header()["Content-Length"] = []string{strconv.Itoa(len(body))}
-	r.writeHead(reply)
+// writeDocument sends an unstreamed reply: what is held of it, and then the rest as it comes.
+func (r *relay) writeDocument(h *hold) {
+	length := h.Length
+	if h.whole {
+		length = int64(len(h.data))
+	}
+	if length >= 0 {
+		r.out.w.Header()["Content-Length"] = []string{strconv.FormatInt(length, 10)}
+	}
+	r.writeHead(h.Reply)
 	r.finish() // The engine is done, however slowly the client reads.
 	r.body.drop()
-	r.out.writeLast(body)
+	if h.whole {
+		r.out.writeLast(h.data)
+	} else if e := r.stream(h, false); e != nil {
+		r.out.status, r.out.truncated = http.StatusBadGateway, true
+		if r.r.Context().Err() != nil {
+			r.out.status = statusHungUp
+		}
+	}
 }
 
 // noteResponse records where a response lives, before the client can learn its id.

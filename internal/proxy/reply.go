@@ -16,10 +16,11 @@ import (
 type replyReader struct {
 	api prompt.API
 
+	opened     bool   // A chat's first chunk has come, with the role alone.
 	generating bool   // The first token has come.
 	ended      bool   // The stream's last event has come.
 	failure    int    // The status that the engine's error event stands for, or 0.
-	chunks     int    // Events since the first token: about one a token.
+	chunks     int    // Events that brought a token.
 	response   string // The id of a Responses reply.
 
 	// From the reply's usage. Prompt and cached are -1 until reported.
@@ -38,14 +39,16 @@ func (r *replyReader) readEvent(data string) {
 		r.ended = true
 		return
 	}
-	token := !isError(data)
-	if !token {
+	token, failed := false, isError(data)
+	if failed {
 		r.failure = errorStatus(data)
 	}
-	if r.api == prompt.Responses || r.api == prompt.Messages {
+	if r.api != prompt.Responses && r.api != prompt.Messages {
+		token = !failed && r.readChunk(data)
+	} else {
 		// These APIs open a stream before prefill is over, and end it with a typed event.
 		kind := gjson.Get(data, "type").Str
-		token = strings.HasSuffix(kind, "delta")
+		token = strings.HasSuffix(kind, "delta") && kind != "message_delta"
 		switch kind {
 		case "response.created", "response.queued":
 			r.response = strings.Clone(gjson.Get(data, "response.id").Str)
@@ -56,7 +59,7 @@ func (r *replyReader) readEvent(data string) {
 		}
 	}
 	if token {
-		r.generating = true
+		r.generating, r.output = true, 0 // An earlier count is out of date.
 		r.chunks++
 	}
 	// Inside generated text the quote would be escaped, so this finds only keys.
@@ -64,6 +67,38 @@ func (r *replyReader) readEvent(data string) {
 		for _, path := range []string{"usage", "response.usage", "message.usage"} {
 			r.readUsage(gjson.Get(data, path))
 		}
+	}
+}
+
+// readChunk reports whether a chunk of a chat or a completion brings a token. Its
+// text may be empty, as engines send that for special tokens and for parts of a character.
+func (r *replyReader) readChunk(data string) bool {
+	if strings.Contains(data, `"prompt_progress":`) { // llama.cpp is still prefilling.
+		return false
+	}
+	_, delta, chat := strings.Cut(data, `"delta":`)
+	switch {
+	case !chat:
+		return strings.Contains(data, `"text":`)
+	case strings.HasPrefix(strings.TrimLeft(delta, " {"), "}"):
+		return gjson.Get(data, "choices.0.token_ids").IsArray()
+	case !strings.Contains(delta, `"role":`):
+		return true
+	}
+	for key, value := range gjson.Parse(delta).ForEach {
+		if key.Str != "role" && (value.Str != "" || value.IsObject() || value.Get("0").Exists()) {
+			return true
+		}
+	}
+	r.opened = true
+	return false
+}
+
+// readTail reads the usage, if there is any, in a later part of a reply that is too large to hold.
+func (r *replyReader) readTail(part []byte) {
+	const key = `"usage":`
+	if i := strings.LastIndex(view(part), key); i >= 0 && r.api != prompt.Other {
+		r.readUsage(gjson.Parse(view(part[i+len(key):])))
 	}
 }
 

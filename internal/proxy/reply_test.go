@@ -13,16 +13,30 @@ var streams = []struct {
 	want   replyReader
 }{
 	{
+		`data: {"choices":[{"delta":{"role":"assistant","content":null}}],"prompt_progress":{"total":9}}` + "\n\n" + `data: {"choices": [{"delta": {}}]}` + "\n\n" +
+			`data: {"choices":[]}` + "\n\n" + `data: {"type":"ping"}` + "\n\n",
+		replyReader{api: prompt.Chat, prompt: -1, cached: -1},
+	},
+	{
+		`data: {"choices":[{"delta":{"role":"assistant","content":"","tool_calls":[]}}]}` + "\n\n",
+		replyReader{api: prompt.Chat, opened: true, prompt: -1, cached: -1},
+	},
+	{
+		`data: {"error":null,"choices":[{"delta":{"role":"assistant","content":"a"}}]}` + "\n\n" + `data: {"choices":[{"delta":{"content":""}}]}` + "\n\n" +
+			`data: {"choices":[{"delta":{"role":null,"tool_calls":[{"index":0}]}}]}` + "\n\n" + `data: {"choices":[{"delta":{},"token_ids":[7]}]}` + "\n\n",
+		replyReader{api: prompt.Chat, generating: true, chunks: 4, prompt: -1, cached: -1},
+	},
+	{
 		": ping\n\n" + `data: {"choices":[{"delta":{"content":"\"usage\":{\"prompt_tokens\":9}"}}],"usage":null}` + "\n\n",
 		replyReader{api: prompt.Chat, generating: true, chunks: 1, prompt: -1, cached: -1},
 	},
 	{
 		`data:{"usage":{"prompt_tokens":90,"completion_tokens":7,"prompt_tokens_details":{"cached_tokens":64}}}` + "\r\n\r\ndata: [DONE]\r\n\r\n",
-		replyReader{api: prompt.Chat, generating: true, ended: true, chunks: 1, prompt: 90, cached: 64, output: 7},
+		replyReader{api: prompt.Chat, ended: true, prompt: 90, cached: 64, output: 7},
 	},
 	{
 		`data: {"usage":{"prompt_tokens":-1e99,"completion_tokens":"7","prompt_tokens_details":null}}` + "\n\n",
-		replyReader{api: prompt.Completion, generating: true, chunks: 1, prompt: -1, cached: -1},
+		replyReader{api: prompt.Completion, prompt: -1, cached: -1},
 	},
 	{
 		"event: response.created\n" + `data: {"response":{"id":"resp_1","max_output_tokens":5,"usage":null},"type":"response.created"}` + "\n\n",
@@ -74,6 +88,7 @@ func FuzzReply(f *testing.F) {
 			t.Fatalf("the events of %q do not add up to it", data)
 		}
 		r.readDocument(data)
+		r.readTail(data)
 		if !bytes.Equal(before, data) || r.output < 0 || r.cached < -1 || r.prompt < -1 {
 			t.Fatalf("reading %q gave %+v", before, r)
 		}

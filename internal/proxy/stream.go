@@ -7,17 +7,13 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/proxy/migrate"
 )
 
-// maxHeldEvent is the most of an unfinished event that is held back.
-const maxHeldEvent = 1 << 20
-
-// stream relays the rest of a body as it comes, starting with what buf holds.
+// stream relays the rest of a body as it comes, starting with what is held.
 // Of an event stream it sends only whole events, so that an error event or
 // another engine's events can follow whatever the client already has.
-func (r *relay) stream(reply *upstream.Reply, buf *buffer, events bool) *attemptError {
+func (r *relay) stream(h *hold, events bool) *attemptError {
 	out, idle := r.out, r.proxy.StreamIdleTimeout
 	control := http.NewResponseController(out.w)
 	out.sent = max(out.sent, eventsHead)
@@ -30,18 +26,19 @@ func (r *relay) stream(reply *upstream.Reply, buf *buffer, events bool) *attempt
 	stale := func(age time.Duration) bool { return idle > 0 && age > idle/8 }
 	var readErr error
 	// The head goes out with the first chunk when they come together.
-	flush := !reply.Ready()
+	flush := !h.Ready()
 	for {
-		n := len(buf.data)
+		n, moved := len(h.data), false
 		if events {
 			var e *attemptError
-			if n, e = r.sendable(buf.data, errors.Is(readErr, io.EOF)); e != nil {
+			if n, e = r.sendable(h, errors.Is(readErr, io.EOF)); e != nil {
 				return e
 			}
 		}
 		if n > 0 {
 			now := time.Now()
-			chunk, e := r.observe(now, buf.data[:n], events)
+			chunk, e := r.observe(now, h.data[:n], events)
+			moved = r.movedAt.Equal(now)
 			if stale(now.Sub(writeMoved)) {
 				writeMoved = now
 				out.extendDeadline(now)
@@ -52,7 +49,10 @@ func (r *relay) stream(reply *upstream.Reply, buf *buffer, events bool) *attempt
 			if e != nil {
 				return e
 			}
-			buf.data = buf.data[:copy(buf.data, buf.data[n:])]
+			h.data = h.data[:copy(h.data, h.data[n:])]
+			if !out.torn {
+				h.shrink()
+			}
 			flush = true
 		}
 		if readErr != nil {
@@ -63,55 +63,69 @@ func (r *relay) stream(reply *upstream.Reply, buf *buffer, events bool) *attempt
 		}
 		flush = false
 		// Time spent on a slow client does not count against the engine.
-		if n > 0 && (r.reader.generating || !events) && stale(time.Since(readMoved)) {
+		if moved && stale(time.Since(readMoved)) {
 			readMoved = time.Now()
-			reply.SetDeadline(readMoved.Add(idle + idle/8))
+			h.SetDeadline(readMoved.Add(idle + idle/8))
 		}
-		readErr = buf.fill(reply)
-		if errors.Is(readErr, io.EOF) && events && reply.Unframed {
+		readErr = h.fill(h.Reply)
+		if errors.Is(readErr, io.EOF) && events && h.Unframed {
 			readErr = io.ErrUnexpectedEOF // Unless the last event has come.
 		}
 	}
 }
 
 // sendable returns how much of an event stream's data may go to the client now.
-func (r *relay) sendable(data []byte, atEnd bool) (int, *attemptError) {
+func (r *relay) sendable(h *hold, atEnd bool) (int, *attemptError) {
+	data := h.data
 	n := wholeEvents(data)
 	rest := data[n:]
 	switch {
 	case atEnd && (len(rest) == 0 || !r.owesEnd() || string(bytes.TrimSpace(rest)) == "data: [DONE]"):
 		return len(data), nil
-	case len(rest) <= maxHeldEvent:
+	case n > 0 || len(rest) < maxHeldEvent && (r.body.stitching() || h.grow(len(rest)+1)): // A stream that has moved cannot pass unread.
 		r.out.torn = r.out.torn && n == 0
 		return n, nil
 	case r.body.stitching():
 		return 0, &attemptError{cause: migrate.ErrDiverged}
 	}
-	r.out.torn = true
+	r.out.torn, r.tore = true, true
 	r.body.drop()
 	return len(data), nil
 }
 
 // owesEnd reports whether a last event is still to come from an engine that always sends one.
 func (r *relay) owesEnd() bool {
-	return !r.reader.ended && r.reader.failure == 0 && r.request.Stream && !r.request.Light && r.worker.Kind().Traits().EndsStreams
+	return !r.reader.ended && !r.tore && r.reader.failure == 0 && r.request.Stream && !r.request.Light && r.worker.Kind().Traits().EndsStreams
 }
 
 // observe tells the attempt how far the reply has come, and returns the part of data that the client gets.
 func (r *relay) observe(now time.Time, data []byte, events bool) (chunk []byte, e *attemptError) {
 	chunk = data
-	sent := r.out.sent
-	if events {
+	sent, tokens, prefilled := r.out.sent, r.reader.chunks, r.prefilled()
+	if r.tore || r.finished && !events {
+		r.reader.readTail(data)
+		r.attempt.Amend(r.reader.usage())
+	}
+	switch {
+	case r.finished && !events:
+	case !events:
+		r.reader.generating = true
+		r.reader.chunks++
+	case r.out.torn:
+		r.out.sent = someEvents
+	default:
 		chunk, e = r.sift(data)
 		r.noteResponse()
-	} else if r.request.Stream && r.out.status == http.StatusOK {
-		r.reader.generating = true
+	}
+	// Only tokens put off the idle limit, and not comments or pings.
+	if !events || r.out.torn || r.reader.chunks != tokens || r.prefilled() != prefilled {
+		r.movedAt = now
 	}
 	// Bodies that are kept for migration must leave room for new requests.
 	if r.out.sent != sent && (r.body.transcript == nil || r.proxy.bodyBytes.Load() > r.proxy.MaxBodyMemory/2) {
 		r.body.drop()
 	}
-	if r.reader.generating {
+	if r.prefilled() {
 		r.attempt.FirstToken(now)
 	}
 	r.progress(now)
@@ -119,6 +133,11 @@ func (r *relay) observe(now time.Time, data []byte, events bool) (chunk []byte, 
 		r.finish()
 	}
 	return chunk, e
+}
+
+// prefilled reports whether the engine has made the reply's first token.
+func (r *relay) prefilled() bool {
+	return r.reader.generating || r.reader.opened && r.worker.Kind().Traits().RoleAfterPrefill
 }
 
 // hungUp notes that the client has left. Clients often do so at the last event.
@@ -133,6 +152,9 @@ func (r *relay) endStream(err error, events bool) *attemptError {
 	r.out.extendDeadline(time.Now())
 	if errors.Is(err, io.EOF) && events && r.owesEnd() {
 		err = io.ErrUnexpectedEOF
+	}
+	if errors.Is(err, io.EOF) && events && r.out.sent != someEvents {
+		return &attemptError{cause: errNoAnswer, status: http.StatusBadGateway}
 	}
 	if errors.Is(err, io.EOF) || r.reader.ended {
 		return nil

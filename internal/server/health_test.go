@@ -40,6 +40,8 @@ func startFallible(t *testing.T, n int) (engines []*fallible, urls []string) {
 				w.WriteHeader(http.StatusInternalServerError)
 			case r.URL.Query().Has("deadly"):
 				panic(http.ErrAbortHandler)
+			case !probe:
+				_, _ = io.WriteString(w, goodReply)
 			}
 		})
 		engines, urls = append(engines, p), append(urls, p.url)
