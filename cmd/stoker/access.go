@@ -5,6 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/stoker-llm/stoker/internal/access"
@@ -25,7 +26,7 @@ type accessFlags struct {
 	Admin adminFlags `embed:""`
 
 	EngineAPIKey     string         `name:"engine-api-key" placeholder:"KEY" help:"API key of the engines that agents register, since none travels on the bus."`
-	EngineAPIKeyFile string         `name:"engine-api-key-file" placeholder:"FILE" help:"File that holds --engine-api-key."`
+	EngineAPIKeyFile string         `name:"engine-api-key-file" placeholder:"FILE" help:"File that holds --engine-api-key. It is watched for changes."`
 	EngineTLS        engineTLSFlags `embed:""`
 
 	MaxBody        byteSize `default:"${max_body}" help:"Largest request body."`
@@ -44,6 +45,9 @@ func (c *accessFlags) apply(_ context.Context, config *server.Config) (err error
 	config.EngineKey, err = c.engineKey()
 	if err != nil {
 		return err
+	}
+	if info, err := os.Stat(c.EngineAPIKeyFile); err == nil && info.Mode().IsRegular() { // A pipe can be read only once.
+		config.EngineKeyFile = c.EngineAPIKeyFile
 	}
 	config.Fleet.EngineTLS, err = c.EngineTLS.load()
 	if err != nil {

@@ -45,6 +45,21 @@ func ReadSecret(path string) (secret string, err error) {
 	if err != nil {
 		return "", err
 	}
+	return parseSecret(path, text)
+}
+
+// Secret passes take the secret of a file, as ReadSecret finds it, now and whenever the file changes.
+func (f *Files) Secret(flag, path string, take func(secret string)) error {
+	return f.follow(flag, func(texts []string) error {
+		secret, err := parseSecret(path, texts[0])
+		if err == nil {
+			take(secret)
+		}
+		return err
+	}, path)
+}
+
+func parseSecret(path, text string) (secret string, err error) {
 	for number, line := range textfile.Lines(text) {
 		if secret != "" {
 			return "", fmt.Errorf("%s:%d: want one line, with the secret alone", path, number)

@@ -51,7 +51,7 @@ func (a admin) workerRoutes() []resource {
 func describe(w *fleet.Worker) Worker {
 	s := w.Status()
 	worker := Worker{
-		ID: w.ID, URL: w.URL, Models: append([]string{}, s.Models...), State: s.State, InFlight: s.InFlight,
+		ID: w.ID, URL: w.URL(), Models: append([]string{}, s.Models...), State: s.State, InFlight: s.InFlight,
 		IndexedBlocks: s.IndexedBlocks, Index: "events",
 		Engine: s.Info.Kind, Ranks: s.Info.Ranks, CacheTokens: s.Info.CapacityTokens,
 		HostBlocks: s.HostBlocks, DiskBlocks: s.DiskBlocks, Silent: s.Silent, Recovering: s.Recovering, Ejections: s.Ejections,
@@ -89,6 +89,15 @@ func (a admin) addWorker(r *http.Request) (int, any) {
 	spec, err := engine.ParseSpec(req.Spec)
 	if err != nil {
 		return http.StatusBadRequest, err
+	}
+	if w := a.Fleet.Worker(spec.ID); w != nil {
+		status := http.StatusOK
+		if w.Status().State == health.Draining {
+			status = http.StatusCreated
+		}
+		if w.Amend(spec) {
+			return status, describe(w)
+		}
 	}
 	w, err := a.Fleet.Add(spec)
 	switch {

@@ -88,7 +88,7 @@ func Start(cfg Config) (_ *Agent, err error) {
 		return nil, err
 	}
 	a.monitor = monitor.New(monitor.Config{
-		Spec: cfg.Worker, Client: engine.NewClient(cfg.Worker, a.client), Sink: sink{a},
+		Client: engine.NewClient(cfg.Worker, a.client), Sink: sink{a},
 		Interval: cfg.PollInterval, Threads: engine.NewThreads(0), Log: cfg.Log.With("worker", cfg.Worker.ID),
 	})
 	if cfg.Listen != "" {

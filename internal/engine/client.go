@@ -30,7 +30,7 @@ const (
 
 // A Client asks one engine about itself. It is safe for concurrent use.
 type Client struct {
-	spec        Spec
+	settings    atomic.Pointer[settings]
 	http        *http.Client
 	pageTimeout time.Duration
 
@@ -43,7 +43,9 @@ type Client struct {
 // NewClient returns a client for the engine that spec names. A nil client
 // means http.DefaultClient.
 func NewClient(spec Spec, client *http.Client) *Client {
-	return &Client{spec: spec, http: cmp.Or(client, http.DefaultClient), pageTimeout: pageTimeout}
+	c := &Client{http: cmp.Or(client, http.DefaultClient), pageTimeout: pageTimeout}
+	c.settings.Store(&settings{Spec: spec})
+	return c
 }
 
 // NewHTTPClient returns what Clients should share. It reaches engines directly, as
@@ -92,7 +94,7 @@ func (c *Client) get(ctx context.Context, path string, use func(http.Header, []b
 	case err != nil:
 		return err
 	case status/100 != 2:
-		return &statusError{url: c.spec.URL + path, status: status}
+		return &statusError{url: c.Spec().URL + path, status: status}
 	case use != nil:
 		use(header, page.Bytes())
 	}
@@ -106,13 +108,26 @@ func (c *Client) getJSON(ctx context.Context, path string) (gjson.Result, error)
 	}
 	reply := gjson.Parse(text)
 	if reply.Type != gjson.JSON || !gjson.Valid(text) {
-		return gjson.Result{}, fmt.Errorf("GET %s%s: %w", c.spec.URL, path, errNotJSON)
+		return gjson.Result{}, fmt.Errorf("GET %s%s: %w", c.Spec().URL, path, errNotJSON)
 	}
 	return reply, nil
 }
 
 func (c *Client) exchange(ctx context.Context, method, path string, body []byte, reply *bytes.Buffer) (int, http.Header, error) {
-	request, err := http.NewRequestWithContext(ctx, method, c.spec.URL+path, bytes.NewReader(body))
+	for authorization, last := c.Authorization(), false; ; last = true {
+		status, header, err := c.exchangeAs(ctx, authorization, method, path, body, reply)
+		if status != http.StatusUnauthorized {
+			return status, header, err
+		}
+		if authorization = c.Refused(authorization); authorization == "" || last {
+			return status, header, err
+		}
+		reply.Reset()
+	}
+}
+
+func (c *Client) exchangeAs(ctx context.Context, authorization, method, path string, body []byte, reply *bytes.Buffer) (int, http.Header, error) {
+	request, err := http.NewRequestWithContext(ctx, method, c.Spec().URL+path, bytes.NewReader(body))
 	if err != nil {
 		return 0, nil, err
 	}
@@ -120,13 +135,13 @@ func (c *Client) exchange(ctx context.Context, method, path string, body []byte,
 	if method == http.MethodPost {
 		request.Header.Set("Content-Type", "application/json")
 	}
-	if c.spec.authorization != "" {
-		request.Header.Set("Authorization", c.spec.authorization)
+	if authorization != "" {
+		request.Header.Set("Authorization", authorization)
 	}
 	response, err := c.http.Do(request)
 	if err != nil && body != nil && strings.Contains(err.Error(), "transport connection broken") {
 		// net/http would quote the engine's bytes, which may hold the prompt.
-		err = fmt.Errorf("%s %s%s: the reply is cut short or is not valid HTTP", method, c.spec.URL, path)
+		err = fmt.Errorf("%s %s%s: the reply is cut short or is not valid HTTP", method, c.Spec().URL, path)
 	}
 	if err != nil {
 		return 0, nil, err
@@ -138,7 +153,7 @@ func (c *Client) exchange(ctx context.Context, method, path string, body []byte,
 	}
 	if err != nil {
 		reply.Reset()
-		return 0, nil, fmt.Errorf("%s %s%s: %w", method, c.spec.URL, path, err)
+		return 0, nil, fmt.Errorf("%s %s%s: %w", method, c.Spec().URL, path, err)
 	}
 	return response.StatusCode, response.Header, nil
 }

@@ -106,7 +106,7 @@ func (c *Client) listModels(ctx context.Context) (models []Model, owner string, 
 		models = append(models, model)
 	}
 	if len(models) == 0 {
-		return nil, "", fmt.Errorf("GET %s/v1/models: no model is listed", c.spec.URL)
+		return nil, "", fmt.Errorf("GET %s/v1/models: no model is listed", c.Spec().URL)
 	}
 	contexts := map[string]int{}
 	for _, model := range models {

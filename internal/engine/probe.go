@@ -109,10 +109,13 @@ func (c *Client) probe(ctx context.Context, last *Info) (Info, error) {
 	c.noHealthRoute.Store(false)
 	info.Rules.Release = info.Kind.Rules(info.Version).Release
 	info.Ranks = min(max(info.Ranks, 1), gauge.MaxRanks)
-	info.BlockSize = min(cmp.Or(c.spec.BlockSize, info.BlockSize), MaxBlockSize)
-	info.CapacityTokens = cmp.Or(c.spec.CacheTokens, info.CapacityTokens)
+	info.BlockSize = min(cmp.Or(c.Spec().BlockSize, info.BlockSize), MaxBlockSize)
+	info.CapacityTokens = cmp.Or(c.Spec().CacheTokens, info.CapacityTokens)
 	if info.NoPrefixCache {
 		info.warnf("the engine's prefix cache is switched off, so no request can reuse another's work")
+	}
+	if c.settings.Load().usesFormer() {
+		info.warnf("the engine refuses the worker's new key, so it still gets the one before")
 	}
 	c.findSources(ctx, &info, publishers)
 	return info, nil

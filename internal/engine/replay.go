@@ -59,7 +59,7 @@ func (r *replay) run(ctx context.Context) {
 	}
 	if err != nil && ctx.Err() == nil {
 		r.warn("the replay socket does not answer, so lost cache events cannot be recovered",
-			"replay", r.config.Source.Replay.String(), "error", err)
+			"replay", r.replaySocket().String(), "error", err)
 	}
 	if r.recovered {
 		r.count(func(n *StreamStats) { n.Replays++ })
@@ -69,7 +69,7 @@ func (r *replay) run(ctx context.Context) {
 // request asks for the batches from the cursor on, and applies them.
 func (r *replay) request(ctx context.Context) error {
 	r.advanced = false
-	conn, err := zmtp.Dial(ctx, r.config.Source.Replay, zmtp.Dealer, r.timing.socket)
+	conn, err := zmtp.Dial(ctx, r.replaySocket(), zmtp.Dealer, r.timing.socket)
 	if err != nil {
 		return err
 	}

@@ -72,9 +72,9 @@ func forRank(address string, rank int) string {
 // described, by rank, and warns of each socket that cannot be read from here.
 func (c *Client) findSources(ctx context.Context, info *Info, publishers []publisher) {
 	switch {
-	case c.spec.Events == Off:
+	case c.Spec().Events == Off:
 		return
-	case c.spec.Events == "" && !slices.ContainsFunc(publishers, func(p publisher) bool { return p.events != "" }):
+	case c.Spec().Events == "" && !slices.ContainsFunc(publishers, func(p publisher) bool { return p.events != "" }):
 		unknown := slices.ContainsFunc([]string{vllmSourcesPage, sglangInfoPage, oldSGLangInfoPage}, info.isBroken)
 		if info.Kind.Traits().EventsFlag != "" && !info.NoPrefixCache && !unknown {
 			info.Feed.Off = true
@@ -82,15 +82,15 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 		}
 		return
 	}
-	host, _, _ := net.SplitHostPort(hostPort(c.spec.URL))
-	hosts := strings.Split(cmp.Or(c.spec.Hosts, host), hostSeparator)
+	host, _, _ := net.SplitHostPort(hostPort(c.Spec().URL))
+	hosts := strings.Split(cmp.Or(c.Spec().Hosts, host), hostSeparator)
 	for rank := range info.Ranks {
 		var described publisher
 		if rank < len(publishers) {
 			described = publishers[rank]
 		}
 		place := locator{ctx: ctx, rankHost: hosts[rank*len(hosts)/info.Ranks]}
-		if described.elsewhere && c.spec.Hosts == "" {
+		if described.elsewhere && c.Spec().Hosts == "" {
 			place.rankHost = ""
 		}
 		source := EventSource{
@@ -98,14 +98,14 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 			BlockSize: info.BlockSize, Eagle: info.Eagle, Hybrid: info.Hybrid,
 		}
 		var err error
-		source.Events, source.Mode, err = place.events(c.spec.Events, rank, described)
+		source.Events, source.Mode, err = place.events(c.Spec().Events, rank, described)
 		if err != nil {
 			info.warnf("the events of rank %d cannot be read: %v", rank, err)
 			info.Feed.Unreachable, info.Feed.Cause = append(info.Feed.Unreachable, uint32(rank)), err.Error()
 			info.Feed.Elsewhere = info.Feed.Elsewhere || errors.Is(err, errElsewhere)
 			continue
 		}
-		source.Replay, err = place.replay(c.spec.Replay, rank, described)
+		source.Replay, err = place.replay(c.Spec().Replay, rank, described)
 		if err != nil {
 			info.warnf("lost events cannot be recovered: %v", err)
 		}

@@ -64,6 +64,15 @@ type Spec struct {
 // the URL's credentials or api-key=, or "". Nothing else in a Spec reveals it.
 func (s Spec) Authorization() string { return s.authorization }
 
+// WithKey returns the spec with this API key, or with none if it is empty.
+func (s Spec) WithKey(key string) Spec {
+	s.authorization = ""
+	if key != "" {
+		s.authorization = "Bearer " + key
+	}
+	return s
+}
+
 // String returns the spec as ParseSpec reads it, less credentials and defaults.
 func (s Spec) String() string {
 	text := s.URL
@@ -119,8 +128,8 @@ func ParseSpec(text string) (Spec, error) {
 }
 
 // NewSpec returns the spec of a worker that was announced and not typed, as by
-// an agent. The URL may hold no credentials, and the key may be empty.
-func NewSpec(address, id, apiKey string) (Spec, error) {
+// an agent. The URL may hold no credentials.
+func NewSpec(address, id string) (Spec, error) {
 	base, _, err := parseURL(address)
 	switch {
 	case strings.Contains(address, "@") || strings.Contains(address+id, ","): // First, as err may quote a password.
@@ -134,10 +143,7 @@ func NewSpec(address, id, apiKey string) (Spec, error) {
 	if err := spec.override("id", id); err != nil {
 		return Spec{}, fmt.Errorf("a worker's id: %w", err)
 	}
-	if apiKey != "" {
-		err = spec.override("api-key", apiKey)
-	}
-	return spec, err
+	return spec, nil
 }
 
 func parseSpec(text string) (Spec, error) {

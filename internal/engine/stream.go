@@ -46,6 +46,8 @@ type StreamStats struct {
 	Connected bool
 	// Problem says why the stream is not connected, or is empty.
 	Problem string
+	// Whole says that it has read its publisher from the first batch on, and has caught up.
+	Whole bool
 
 	Batches     uint64 // Batches decoded, live or replayed. A rank with none is silent.
 	Blocks      uint64 // Blocks stored or removed by them.
@@ -89,10 +91,11 @@ type Stream struct {
 	layout   layout            // As the sink last heard it,
 	hybrid   gauge.Hybrid      // as is this.
 	ids      map[uint32]uint64 // The last event id of each rank seen.
+	first    bool              // Batch 0 has been applied, which the stats do not say yet.
 	applied  bool              // The sink has had events since its last reset.
 	warned   map[string]time.Time
 
-	mu    sync.Mutex
+	mu    sync.Mutex // Also guards the settings that can change.
 	stats StreamStats
 }
 
@@ -114,6 +117,26 @@ func (s *Stream) Stats() StreamStats {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.stats
+}
+
+// SetReplay changes the replay socket. It may be called from any goroutine.
+func (s *Stream) SetReplay(socket zmtp.Endpoint) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.config.Source.Replay = socket
+}
+
+// SetRepeats changes Spec.Repeats. It may be called from any goroutine.
+func (s *Stream) SetRepeats(repeats bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.config.Spec.Repeats = repeats
+}
+
+func (s *Stream) replaySocket() zmtp.Endpoint {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.config.Source.Replay
 }
 
 // Run reads events, reconnecting as needed, until ctx ends. It is called once.
@@ -163,7 +186,7 @@ func (s *Stream) hint(err error) string {
 	return "the engine must be able to reach this address"
 }
 
-func (s *Stream) canReplay() bool { return !s.config.Source.Replay.IsZero() }
+func (s *Stream) canReplay() bool { return !s.replaySocket().IsZero() }
 
 // follow reads one connection until it fails.
 func (s *Stream) follow(ctx context.Context, conn *zmtp.Conn) error {
@@ -178,6 +201,10 @@ func (s *Stream) follow(ctx context.Context, conn *zmtp.Conn) error {
 		poll = time.Now().Add(pause)
 	}
 	for {
+		if s.first {
+			s.first = false
+			s.count(func(n *StreamStats) { n.Whole = true })
+		}
 		frames, err := conn.Recv(poll)
 		switch {
 		case errors.Is(err, zmtp.ErrIdle):
@@ -230,7 +257,7 @@ func (s *Stream) live(ctx context.Context, sequence uint64, payload []byte) erro
 
 // apply gives a batch to the sink and moves the cursor past it.
 func (s *Stream) apply(sequence uint64, payload []byte) {
-	s.next = sequence + 1
+	s.next, s.first = sequence+1, s.first || sequence == 0
 	s.digests[sequence%uint64(len(s.digests))] = digest(sequence, payload)
 
 	d := s.config.Threads.acquire()
@@ -263,17 +290,19 @@ func (s *Stream) apply(sequence uint64, payload []byte) {
 
 // label gives a batch's events their source and ids, and returns their blocks.
 func (s *Stream) label(batch *batch) (blocks int) {
-	from := s.config.Source
+	from := &s.config.Source
 	source := kv.Source{Worker: s.config.Worker, Rank: from.Rank}
 	if rank := batch.rank - int(from.FirstRank); rank >= 0 && rank < int(from.Ranks) {
 		source.Rank = uint32(rank)
 	}
-	id := s.ids[source.Rank]
+	s.mu.Lock()
+	id, repeats := s.ids[source.Rank], s.config.Spec.Repeats
+	s.mu.Unlock()
 	for i := range batch.events {
 		event := &batch.events[i]
 		id++
 		event.Source, event.ID = source, id
-		event.Repeat = s.config.Spec.Repeats && event.Kind == kv.Stored
+		event.Repeat = repeats && event.Kind == kv.Stored
 		blocks += len(event.Blocks)
 	}
 	s.ids[source.Rank] = id
@@ -300,7 +329,7 @@ func (s *Stream) restart() {
 func (s *Stream) lose(why string) {
 	s.reset()
 	s.count(func(n *StreamStats) { n.Losses++ })
-	s.warn("cache events were lost, so blocks stored before now are unknown", "cause", why, "replay", s.config.Source.Replay.String())
+	s.warn("cache events were lost, so blocks stored before now are unknown", "cause", why, "replay", s.replaySocket().String())
 }
 
 // reset takes back from the sink all that it was given.

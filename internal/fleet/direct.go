@@ -13,7 +13,7 @@ import (
 func (f *Fleet) Add(spec engine.Spec) (*Worker, error) {
 	return f.add(spec, func(w *Worker) *monitor.Monitor {
 		return monitor.New(monitor.Config{
-			Spec: spec, Client: w.client, Sink: sink{w}, Worker: w.route.IndexID(), Interval: f.PollInterval, Threads: f.threads, Log: w.log,
+			Client: w.client, Sink: sink{w}, Worker: w.route.IndexID(), Interval: f.PollInterval, Threads: f.threads, Log: w.log,
 		})
 	})
 }

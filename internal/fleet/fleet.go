@@ -72,6 +72,8 @@ type Fleet struct {
 	board     health.Board
 	published time.Time // When the catalog was last made.
 	postponed bool
+	// engineKey is as SetEngineKey last gave it, and formerEngineKey as it did before.
+	engineKey, formerEngineKey string
 }
 
 // New returns an empty fleet, which works in the background until Close.
@@ -118,7 +120,7 @@ func (f *Fleet) add(spec engine.Spec, watch func(*Worker) *monitor.Monitor) (*Wo
 		return nil, errors.New("the router is shutting down")
 	}
 	if other := f.workers[spec.ID]; other != nil {
-		return nil, fmt.Errorf("%w: %s and %s are both %q; give one another with id=", ErrDuplicate, other.URL, spec.URL, spec.ID)
+		return nil, fmt.Errorf("%w: %s and %s are both %q; give one another with id=", ErrDuplicate, other.URL(), spec.URL, spec.ID)
 	}
 	if len(f.workers) == maxWorkers {
 		return nil, fmt.Errorf("the fleet is at its limit of %d workers", maxWorkers)
@@ -130,6 +132,9 @@ func (f *Fleet) add(spec engine.Spec, watch func(*Worker) *monitor.Monitor) (*Wo
 	f.workers[spec.ID] = w
 	if watch != nil {
 		w.monitor = watch(w)
+	} else { // Its engine may not have the latest key yet.
+		w.client.SetSpec(spec.WithKey(f.formerEngineKey))
+		w.client.SetSpec(spec.WithKey(f.engineKey))
 	}
 	f.tasks.Go(func() {
 		defer close(w.gone)

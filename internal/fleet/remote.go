@@ -15,10 +15,10 @@ import (
 // id already, it is updated and stops draining, or is replaced if it has another URL.
 func (f *Fleet) AddRemote(spec engine.Spec, d monitor.Description) (*Worker, error) {
 	w := f.Worker(spec.ID)
-	if w != nil && !w.remote() && w.URL == spec.URL { // Another id would count the engine twice.
+	if w != nil && !w.remote() && w.URL() == spec.URL { // Another id would count the engine twice.
 		return nil, fmt.Errorf("this router already watches %s itself; to use the agent, remove that worker", spec.URL)
 	}
-	if w != nil && w.remote() && (w.URL != spec.URL || !w.Resume()) {
+	if w != nil && w.remote() && (w.URL() != spec.URL || !w.Resume()) {
 		w.apply(func(time.Time) { w.remove() })
 		w = nil
 	}

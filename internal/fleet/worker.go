@@ -19,9 +19,7 @@ import (
 
 // A Worker is one engine. Its exported fields never change.
 type Worker struct {
-	ID, URL string
-	// Authorization is the header that the engine needs, or empty.
-	Authorization string
+	ID string
 	// Conns carries clients' requests to the engine.
 	Conns *upstream.Pool
 
@@ -43,6 +41,8 @@ type Worker struct {
 	reported    monitor.Description // What its monitor last said.
 	found       []engine.Model      // Models that a look-up has seen before the monitor, which count until foundUntil.
 	foundUntil  time.Time
+	listed      engine.Spec        // The spec that it was last given, which may wait to take effect.
+	stopMove    context.CancelFunc // Ends that wait.
 	redialling  bool
 	stopStandIn context.CancelFunc // Ends the checks that StandIn began, if it did.
 }
@@ -54,9 +54,9 @@ func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
 		return nil, err
 	}
 	w := &Worker{
-		ID: spec.ID, URL: spec.URL, Authorization: spec.Authorization(), Conns: upstream.NewPool(base, f.EngineTLS),
+		ID: spec.ID, listed: spec, Conns: upstream.NewPool(base, f.EngineTLS),
 		fleet: f, client: engine.NewClient(spec, f.client), log: f.log.With("worker", spec.ID),
-		changed: make(chan struct{}, 1), gone: make(chan struct{}), stopStandIn: func() {},
+		changed: make(chan struct{}, 1), gone: make(chan struct{}), stopStandIn: func() {}, stopMove: func() {},
 	}
 	w.route, err = f.Router.Add(route.WorkerConfig{ID: spec.ID, Owner: w})
 	if err != nil {

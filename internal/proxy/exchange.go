@@ -92,7 +92,7 @@ func (x *exchange) accept() (f *failure) {
 	}
 	x.stored = true
 	x.held, f = p.holders.pin(x.r.Context(), req, response, x.caller.owner(), func(w *fleet.Worker) []byte {
-		return p.appendRequestHeader(nil, header, &x.trace, w.Authorization, -1)
+		return p.appendRequestHeader(nil, header, &x.trace, w.Authorization(), -1)
 	})
 	return f
 }

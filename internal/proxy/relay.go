@@ -103,11 +103,13 @@ func (r *relay) send(body []byte) (*upstream.Reply, error) {
 	}
 	header := newBuffer(0)
 	defer header.free()
-	return r.worker.Conns.Do(r.r.Context(), &upstream.Request{
-		Method: r.r.Method,
-		Target: r.r.URL.RequestURI(),
-		Header: r.proxy.appendRequestHeader(header.data, r.r.Header, r.trace, r.worker.Authorization, rank),
-		Body:   body,
+	return r.worker.Send(r.r.Context(), func(authorization string) upstream.Request {
+		return upstream.Request{
+			Method: r.r.Method,
+			Target: r.r.URL.RequestURI(),
+			Header: r.proxy.appendRequestHeader(header.data, r.r.Header, r.trace, authorization, rank),
+			Body:   body,
+		}
 	})
 }
 

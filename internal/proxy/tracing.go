@@ -131,7 +131,7 @@ func (t *requestTrace) beginAttempt(request *http.Request, worker *fleet.Worker,
 	attrs := append(make([]attribute.KeyValue, 0, 8),
 		attribute.String("http.request.method", request.Method), attribute.String("url.template", t.endpoint.path()), attribute.String(workerKey, worker.ID),
 		attribute.Int("stoker.rank", int(reservation.Rank)), attribute.Int(predictedKey, reservation.ExpectedTokens()))
-	if engine, err := url.Parse(worker.URL); err == nil {
+	if engine, err := url.Parse(worker.URL()); err == nil {
 		attrs = append(attrs, attribute.String("server.address", clip(engine.Hostname())))
 		if port, err := strconv.Atoi(engine.Port()); err == nil {
 			attrs = append(attrs, attribute.Int("server.port", port))

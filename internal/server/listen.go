@@ -19,6 +19,8 @@ type Security struct {
 	AdminAccess    access.Admin
 	// Files, if not nil, are read again for as long as the server runs.
 	Files *access.Files
+	// EngineKeyFile, if set, is followed with Files for changes of Config.EngineKey.
+	EngineKeyFile string
 }
 
 func (s *Server) listenFront(cfg *Config, handler http.Handler, registry prometheus.Registerer) error {

@@ -79,6 +79,12 @@ func Start(cfg Config) (_ *Server, err error) {
 		settings.Agents = roster.Agents(s.Bus)
 	}
 	s.Fleet = fleet.New(settings, router, cfg.Log)
+	s.Fleet.SetEngineKey(cfg.EngineKey)
+	if cfg.EngineKeyFile != "" {
+		if err := cfg.Files.Secret("--engine-api-key-file", cfg.EngineKeyFile, s.Fleet.SetEngineKey); err != nil {
+			return nil, err
+		}
+	}
 
 	requests := metrics.New(registry)
 	s.Doctor = diagnose.Start(s.Fleet, registry, cfg.Log)
@@ -109,7 +115,7 @@ func Start(cfg Config) (_ *Server, err error) {
 		registry.MustRegister(s.discovery.Metrics())
 	}
 	if s.Bus != nil {
-		s.Roster, err = roster.Start(s.Bus, s.Fleet, cfg.EngineKey, cfg.Log)
+		s.Roster, err = roster.Start(s.Bus, s.Fleet, cfg.Log)
 		if err != nil {
 			return nil, err
 		}

@@ -46,9 +46,10 @@ var router = api{
 		pattern: "GET /workers", id: "listWorkers", summary: "List the workers",
 		replies: []reply{{200, "Every worker, whatever its state.", WorkerList{}}},
 	}, {
-		pattern: "POST /workers", id: "addWorker", summary: "Add a worker",
+		pattern: "POST /workers", id: "addWorker", summary: "Add a worker, or change its settings",
 		body: NewWorker{}, example: `{"spec":"http://10.0.0.5:8000,events=5557"}`,
 		replies: []reply{
+			{200, "A worker has this id and URL, and takes the new settings.", admin.Worker{}},
 			{201, "It is added, and gets requests once it answers.", admin.Worker{}},
 			refusal(400, "The spec is malformed."), refusal(409, "The id is taken."), tooLarge, refusal(503, "The fleet can take no worker now."),
 		},

@@ -94,9 +94,9 @@ func (r *Registration) Described() monitor.Description {
 	return monitor.Description{Info: info, BlockSize: r.BlockSize, Eagle: r.Eagle, Hybrid: r.Hybrid, Events: r.Events}
 }
 
-// Spec returns the spec with which a router reaches the worker. The key may be empty.
-func (r *Registration) Spec(apiKey string) (engine.Spec, error) {
-	return engine.NewSpec(r.URL, r.ID, apiKey)
+// Spec returns the spec with which a router reaches the worker.
+func (r *Registration) Spec() (engine.Spec, error) {
+	return engine.NewSpec(r.URL, r.ID)
 }
 
 // A Description is the body of a WorkerAnswer.
@@ -132,6 +132,6 @@ func (d *Description) Decode(data []byte) error {
 	case len(reg.Models) == 0 || slices.ContainsFunc(reg.Models, func(m Model) bool { return m.ID == "" || m.Entry.Kind() != '{' }):
 		return errors.New("there is no model, or one lacks its id or entry")
 	}
-	_, err := reg.Spec("")
+	_, err := reg.Spec()
 	return err
 }

@@ -45,7 +45,7 @@ func (m *Monitor) newFeed(sources []engine.EventSource) *feed {
 	f := &feed{monitor: m, live: len(sources) > 0, past: make([]streamPast, len(sources))}
 	for _, source := range sources {
 		f.streams = append(f.streams, engine.NewStream(engine.StreamConfig{
-			Worker: m.config.Worker, Source: source, Spec: m.config.Spec, Sink: f, Threads: m.config.Threads, Log: m.config.Log,
+			Worker: m.config.Worker, Source: source, Spec: m.config.Client.Spec(), Sink: f, Threads: m.config.Threads, Log: m.config.Log,
 		}))
 	}
 	return f

@@ -53,7 +53,6 @@ type Description struct {
 
 // Config holds a Monitor's parts. Interval and Threads may be zero.
 type Config struct {
-	Spec   engine.Spec
 	Client *engine.Client
 	Sink   Sink
 	// Worker is the id that the events will carry.
@@ -65,10 +64,11 @@ type Config struct {
 
 // A Monitor is safe for concurrent use.
 type Monitor struct {
-	config  Config
-	checker checker
-	store   *follow.Follower // Nil unless the spec names a store.
-	streams atomic.Pointer[[]*engine.Stream]
+	config   Config
+	checker  checker
+	store    atomic.Pointer[follow.Follower] // Nil unless the spec names a store.
+	newStore chan struct{}
+	streams  atomic.Pointer[[]*engine.Stream]
 	// probed is the probe from which the description comes. It changes only while no poll runs.
 	probed engine.Info
 	// doubted is set when a poll has seen a sign that the description is out of date.
@@ -91,11 +91,9 @@ type layout struct {
 // New returns a monitor that does nothing until Run.
 func New(config Config) *Monitor {
 	config.Interval = cmp.Or(config.Interval, DefaultInterval)
-	m := &Monitor{config: config, feed: &feed{}}
+	m := &Monitor{config: config, feed: &feed{}, newStore: make(chan struct{}, 1)}
 	m.checker = checker{client: config.Client, interval: config.Interval, report: config.Sink.Health, mu: &m.mu, recheck: make(chan struct{}, 1)}
 	m.streams.Store(new([]*engine.Stream))
-	m.store = follow.New(config.Spec, config.Worker, config.Sink.Apply, config.Log)
-	m.store.OnSpeeds(config.Sink.LoadSpeeds)
 	return m
 }
 
@@ -103,7 +101,7 @@ func New(config Config) *Monitor {
 // once. When it returns, the sink gets no more calls.
 func (m *Monitor) Run(ctx context.Context) {
 	var store sync.WaitGroup
-	store.Go(func() { m.store.Run(ctx) })
+	store.Go(func() { m.followStore(ctx) })
 	defer store.Wait()
 	defer func() { m.feed.close() }()
 
@@ -165,7 +163,7 @@ func (m *Monitor) adopt(ctx context.Context, found engine.Info, sameProcess bool
 	info := m.probed
 	info.Models, info.Broken = found.Models, found.Broken
 	// Streams notice a restart by themselves, and exactly.
-	keep := slices.Equal(info.Sources, old.Sources) && (len(info.Sources) > 0 || sameProcess)
+	keep := samePublishers(info.Sources, old.Sources) && (len(info.Sources) > 0 || sameProcess)
 	if !keep {
 		m.feed.close()
 		for rank := range old.Ranks {
@@ -173,6 +171,10 @@ func (m *Monitor) adopt(ctx context.Context, found engine.Info, sameProcess bool
 		}
 		next = m.newFeed(info.Sources)
 		m.streams.Store(&next.streams)
+	}
+	for i, stream := range next.streams {
+		stream.SetReplay(info.Sources[i].Replay)
+		stream.SetRepeats(m.config.Client.Spec().Repeats)
 	}
 	m.change(func() { m.info, m.feed = info, next })
 	m.checker.update(func(c *Checks) {
@@ -209,14 +211,14 @@ func (m *Monitor) change(edit func()) {
 	m.config.Sink.Describe(d)
 	if now := (layout{d.Info.BaseModel(), d.Info.Ranks, d.BlockSize, d.Eagle}); now != m.layout {
 		m.layout = now
-		m.store.Describe(now.model, now.ranks)
+		m.store.Load().Describe(now.model, now.ranks)
 	}
 }
 
 // resetRank forgets a rank's blocks. Those in a store are still there, and so are announced again.
 func (m *Monitor) resetRank(rank uint32) {
 	m.config.Sink.Reset(rank)
-	m.store.Resync()
+	m.store.Load().Resync()
 }
 
 // follow polls an engine until it must be probed again: it has failed, restarted, or come back

@@ -27,6 +27,7 @@ const (
 
 type conn struct {
 	net.Conn
+	place     *place
 	socket    syscall.RawConn
 	limit     io.LimitedReader // Bounds the head of a reply.
 	reader    *bufio.Reader
@@ -39,14 +40,15 @@ type conn struct {
 func (p *Pool) dial(ctx context.Context) (*conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	tcp, err := new(net.Dialer).DialContext(ctx, "tcp", p.address)
+	to := p.place.Load()
+	tcp, err := new(net.Dialer).DialContext(ctx, "tcp", to.address)
 	if err != nil {
 		return nil, dialError(err)
 	}
-	c := &conn{Conn: leanconn.Wrap(tcp)}
+	c := &conn{Conn: leanconn.Wrap(tcp), place: to}
 	c.socket, err = tcp.(*net.TCPConn).SyscallConn()
-	if err == nil && p.tls != nil {
-		secure := tls.Client(c.Conn, p.tls)
+	if err == nil && to.tls != nil {
+		secure := tls.Client(c.Conn, to.tls)
 		c.Conn, err = secure, secure.HandshakeContext(ctx)
 	}
 	if err != nil {
@@ -75,9 +77,9 @@ func (c *conn) quiet() (quiet bool) {
 	return quiet && err == nil
 }
 
-func (c *conn) send(p *Pool, req *Request) error {
+func (c *conn) send(req *Request) error {
 	c.head = c.head[:0]
-	for _, part := range []string{req.Method, " ", p.prefix, req.Target, " HTTP/1.1\r\nHost: ", p.host, "\r\nContent-Length: "} {
+	for _, part := range []string{req.Method, " ", c.place.prefix, req.Target, " HTTP/1.1\r\nHost: ", c.place.host, "\r\nContent-Length: "} {
 		c.head = append(c.head, part...)
 	}
 	c.head = append(strconv.AppendInt(c.head, int64(len(req.Body)), 10), "\r\n"...)

@@ -16,6 +16,7 @@ import (
 	"net/http"
 	"net/url"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -37,28 +38,40 @@ var (
 
 // A Pool holds the connections to one engine. It is safe for concurrent use.
 type Pool struct {
-	address, host, prefix string
-	tls                   *tls.Config
+	place atomic.Pointer[place]
 
 	mu   sync.Mutex
 	idle []*conn // Oldest first.
 	busy map[*conn]struct{}
 }
 
+// A place is where an engine is reached.
+type place struct {
+	address, host, prefix string
+	tls                   *tls.Config
+}
+
 // NewPool returns a pool for the engine whose routes are under base. A nil
 // secure means the system's certificate authorities.
 func NewPool(base *url.URL, secure *tls.Config) *Pool {
-	p := &Pool{host: base.Host, prefix: base.EscapedPath(), busy: map[*conn]struct{}{}}
+	p := &Pool{busy: map[*conn]struct{}{}}
+	p.Move(base, secure)
+	return p
+}
+
+// Move sends later requests to another base. Those under way run on.
+func (p *Pool) Move(base *url.URL, secure *tls.Config) {
+	to := &place{host: base.Host, prefix: base.EscapedPath()}
 	port := "80"
 	if base.Scheme == "https" {
-		port, p.tls = "443", cmp.Or(secure.Clone(), &tls.Config{})
-		p.tls.ServerName = base.Hostname()
+		port, to.tls = "443", cmp.Or(secure.Clone(), &tls.Config{})
+		to.tls.ServerName = base.Hostname()
 	}
 	if base.Port() != "" {
 		port = base.Port()
 	}
-	p.address = net.JoinHostPort(base.Hostname(), port)
-	return p
+	to.address = net.JoinHostPort(base.Hostname(), port)
+	p.place.Store(to)
 }
 
 // A Request is what Do sends. Header holds finished lines, each ending in
@@ -116,7 +129,7 @@ func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, err
 	detach := context.AfterFunc(ctx, func() { c.Close() })
 	// An engine that refuses a request may answer and hang up before it has
 	// read the body, so a failed write is an error only if no reply follows.
-	writeErr := c.send(p, req)
+	writeErr := c.send(req)
 	resp, err := c.receive() //nolint:bodyclose // Reply.Close closes or keeps the connection.
 	if err != nil {
 		detach()
@@ -199,7 +212,7 @@ func (p *Pool) closeIdle(age time.Duration) {
 func (p *Pool) takeIdle() *conn {
 	for {
 		c := p.pop()
-		if c == nil || c.quiet() {
+		if c == nil || c.place == p.place.Load() && c.quiet() {
 			return c
 		}
 		c.Close()

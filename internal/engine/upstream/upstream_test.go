@@ -71,8 +71,8 @@ func TestOneConnectionServesManyRequests(t *testing.T) {
 	if _, err := post(p, ""); !errors.Is(err, ErrUnreachable) {
 		t.Fatalf("an unknown certificate gave %v", err)
 	}
-	p.tls.RootCAs = x509.NewCertPool()
-	p.tls.RootCAs.AddCert(server.Certificate())
+	p.place.Load().tls.RootCAs = x509.NewCertPool()
+	p.place.Load().tls.RootCAs.AddCert(server.Certificate())
 	first, err := post(p, "body")
 	second, _ := post(p, "body")
 	if err != nil || !strings.HasPrefix(first, "200 /prefix/v1/x?a=1 b body ") || second != first {

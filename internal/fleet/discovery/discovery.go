@@ -52,7 +52,9 @@ type Watcher struct {
 	file    *listFile
 	badFile bool
 	names   map[string]*name
-	members map[string]*member // By id.
+	// unresolved says that a name is being looked up for the first time.
+	unresolved bool
+	members    map[string]*member // By id.
 }
 
 // Start adds the file's workers and watches until Close. A file that cannot be
@@ -136,6 +138,7 @@ func (w *Watcher) listed(ctx context.Context) (specs []engine.Spec) {
 	}
 	names := map[string]*name{}
 	var resolved []engine.Spec
+	w.unresolved = false
 	for _, e := range entries {
 		if e.Name == "" {
 			specs = append(specs, e.Spec)
@@ -144,6 +147,7 @@ func (w *Watcher) listed(ctx context.Context) (specs []engine.Spec) {
 		if names[e.Name] = cmp.Or(names[e.Name], w.names[e.Name]); names[e.Name] == nil {
 			names[e.Name] = w.follow(ctx, e.Name)
 		}
+		w.unresolved = w.unresolved || !names[e.Name].asked.Load()
 		for _, address := range *names[e.Name].addresses.Load() {
 			resolved = append(resolved, e.at(address))
 		}

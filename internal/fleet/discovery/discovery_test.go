@@ -169,11 +169,10 @@ func TestTheFleetFollowsTheFile(t *testing.T) {
 
 	release = r.occupy(b)
 	replace(t, path, b+",events=off")
-	r.awaitStates(states{b: health.Draining})
-	release()
+	r.await("the changed line", func() bool { return !before.Status().Events })
 	r.awaitStates(states{b: health.Ready})
-	if r.fleet.Worker(b).Status().Events {
-		t.Error("the changed line was not taken up")
+	if release(); r.fleet.Worker(b) != before {
+		t.Error("the worker whose line changed was replaced")
 	}
 }
 

@@ -16,6 +16,7 @@ const lookupTimeout = 10 * time.Second
 type name struct {
 	addresses atomic.Pointer[[]netip.Addr] // The last good answer, in order. Never nil.
 	failing   atomic.Bool
+	asked     atomic.Bool // A lookup has ended.
 	stop      context.CancelFunc
 }
 
@@ -28,6 +29,7 @@ func (w *Watcher) follow(ctx context.Context, host string) *name {
 	w.tasks.Go(func() {
 		for ctx.Err() == nil {
 			w.resolve(ctx, host, n)
+			n.asked.Store(true)
 			w.lookups.Add(1)
 			select {
 			case <-ctx.Done():

@@ -3,6 +3,7 @@ package discovery
 import (
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 )
 
 // A member is a worker that is listed, or was and is still draining.
@@ -11,40 +12,68 @@ type member struct {
 	// worker is nil while the fleet refuses the spec.
 	worker  *fleet.Worker
 	refused bool
+	started bool // The worker has left the state Starting.
 	// leaving is set when the watcher drains the worker. One that an operator
-	// drains is not leaving, and so stays out for as long as it stays listed.
+	// drains is not leaving, and so stays out for as long as it stays listed unchanged.
 	leaving bool
 }
 
 // reconcile moves the fleet towards the list. Of specs with one id, the first counts.
 func (w *Watcher) reconcile(specs []engine.Spec) {
-	listed := make(map[string]engine.Spec, len(specs))
+	listed := make(map[string]bool, len(specs))
+	var renamed []*member // Those that may be a worker under a new id.
 	for _, spec := range specs {
-		if _, taken := listed[spec.ID]; !taken {
-			listed[spec.ID] = spec
+		if !listed[spec.ID] {
+			listed[spec.ID] = true
+			if m := w.keep(spec); m.worker != nil && !m.started {
+				renamed = append(renamed, m)
+			}
 		}
 	}
+	starting := map[string]bool{} // By URL.
+	for _, m := range renamed {
+		m.started = m.worker.Status().State != health.Starting
+		starting[m.spec.URL] = starting[m.spec.URL] || !m.started
+	}
 	for id, m := range w.members {
-		switch stays := listed[id] == m.spec; {
-		case stays && !m.leaving:
-		case m.worker == nil || w.fleet.Worker(id) != m.worker:
-			delete(w.members, id) // A changed spec may now take the id.
-		case stays:
-			m.leaving = !m.worker.Resume()
-		case !m.leaving:
-			w.log.Info("worker is no longer listed as it was, so it drains", "worker", id)
+		switch {
+		case listed[id]:
+		case !w.has(m):
+			delete(w.members, id)
+		case m.leaving:
+		case w.unresolved: // A new name may yet list it.
+		case starting[m.spec.URL] && m.worker.Status().State == health.Ready:
+		default:
+			w.log.Info("worker is no longer listed, so it drains", "worker", id)
 			m.leaving = true
 			m.worker.Drain()
 		}
 	}
-	for _, spec := range specs {
-		if w.members[spec.ID] == nil {
-			w.members[spec.ID] = &member{spec: spec}
+}
+
+// keep has the fleet hold a listed worker with these settings, and returns its member.
+func (w *Watcher) keep(spec engine.Spec) *member {
+	m := w.members[spec.ID]
+	switch {
+	case m != nil && m.spec == spec && !m.leaving:
+	case m == nil || !w.has(m) || !m.worker.Resume():
+		m = &member{spec: spec}
+		w.members[spec.ID] = m
+	default:
+		if m.spec != spec {
+			m.worker.Reconfigure(spec)
 		}
-		if m := w.members[spec.ID]; m.worker == nil {
-			w.add(m)
-		}
+		m.spec, m.leaving = spec, false
 	}
+	if m.worker == nil {
+		w.add(m)
+	}
+	return m
+}
+
+// has reports whether the member's worker is in the fleet.
+func (w *Watcher) has(m *member) bool {
+	return m.worker != nil && w.fleet.Worker(m.spec.ID) == m.worker
 }
 
 func (w *Watcher) add(m *member) {

@@ -28,9 +28,8 @@ type Service struct {
 }
 
 // Start adds the workers that agents register to the fleet, until Close.
-// If engineKey is not empty, it is the API key that their engines need.
-func Start(b *bus.Bus, f *fleet.Fleet, engineKey string, log *slog.Logger) (*Service, error) {
-	h := host{bus: b, fleet: f, engineKey: engineKey, inbox: b.Subject("reply", strconv.FormatUint(rand.Uint64(), 36)) + "."}
+func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
+	h := host{bus: b, fleet: f, inbox: b.Subject("reply", strconv.FormatUint(rand.Uint64(), 36)) + "."}
 	s := &Service{roster: New(h, log)}
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
@@ -106,9 +105,9 @@ func (s *Service) Stats() Stats {
 }
 
 type host struct {
-	bus              *bus.Bus
-	fleet            *fleet.Fleet
-	engineKey, inbox string
+	bus   *bus.Bus
+	fleet *fleet.Fleet
+	inbox string
 }
 
 func (h host) Ask(to wire.Instance, id uint64, query wire.Query) error {
@@ -116,7 +115,7 @@ func (h host) Ask(to wire.Instance, id uint64, query wire.Query) error {
 }
 
 func (h host) Join(r *wire.Registration) (Worker, error) {
-	spec, err := r.Spec(h.engineKey)
+	spec, err := r.Spec()
 	if err != nil {
 		return nil, err
 	}
