@@ -62,6 +62,8 @@ type Agent struct {
 	draining        bool
 	pushedBlockSize int // 0 until the engine has pushed blocks.
 	pushesLoad      bool
+	heard           bool // The monitor has passed on events.
+	warned          bool // That the registration is too large.
 }
 
 // Start returns at once: neither the engine nor the bus need be up yet.
@@ -137,7 +139,29 @@ func (a *Agent) register(r *Reporter) {
 	}
 	a.registration = wire.Register(a.config.Worker, d)
 	a.registration.Started, a.registration.Health = a.started.UnixNano(), a.health
+	a.registration.Partial = a.partialRanks(r, &d)
+	a.registration.Guessed = d.Info.BlockSize == 0 && a.pushedBlockSize == 0 && !a.heard
+	if err := r.Unsendable(); err != nil && !a.warned {
+		a.config.Log.Error("routers cannot be told of the worker", "error", err)
+		a.warned = true
+	}
 	r.Register(a.registration)
+}
+
+// partialRanks lists the ranks of which an earlier agent may have told routers more than this one knows.
+func (a *Agent) partialRanks(r *Reporter, d *monitor.Description) (ranks []uint32) {
+	whole := make([]bool, d.Info.Ranks)
+	if streams := a.monitor.Streams(); len(streams) == len(d.Info.Sources) {
+		for i, source := range d.Info.Sources {
+			whole[source.Rank] = streams[i].Whole
+		}
+	}
+	for rank := range uint32(d.Info.Ranks) {
+		if !whole[rank] && r.Partial(rank, d.Info.CapacityTokens/d.BlockSize) {
+			ranks = append(ranks, rank)
+		}
+	}
+	return ranks
 }
 
 // Drain has the routers send no more requests, and waits until the engine has
@@ -170,7 +194,7 @@ func (a *Agent) loads() (loads []gauge.Load) {
 	return loads
 }
 
-// Close stops the agent. Without Drain, routers keep the worker until its lease ends.
+// Close stops the agent. Without Drain, routers keep the worker for as long as its engine answers.
 func (a *Agent) Close() {
 	a.stop()
 	if a.server != nil {

@@ -32,10 +32,15 @@ func (a *Agent) routes() http.Handler {
 
 func (a *Agent) serveHealth(w http.ResponseWriter, _ *http.Request) {
 	var serving bool
-	a.publisher.Read(func(*Reporter) { serving = a.registered() && a.health.Fault == gauge.NoFault })
+	var unsendable error
+	a.publisher.Read(func(r *Reporter) {
+		serving, unsendable = a.registered() && a.health.Fault == gauge.NoFault, r.Unsendable()
+	})
 	switch {
 	case !serving:
 		httpjson.Error(w, http.StatusServiceUnavailable, errors.New("the engine is not ready, or is draining"))
+	case unsendable != nil:
+		httpjson.Error(w, http.StatusServiceUnavailable, unsendable)
 	case !a.bus.Connected():
 		httpjson.Error(w, http.StatusServiceUnavailable, errors.New("the bus is unreachable"))
 	}
@@ -55,7 +60,9 @@ func (a *Agent) pushEvents(body []byte) error {
 		}
 		if p.blockSize != 0 && p.blockSize != a.pushedBlockSize {
 			for rank := range uint32(len(r.ranks)) {
-				r.Reset(rank)
+				if a.pushedBlockSize != 0 { // Routers may hold what was pushed to an earlier agent.
+					r.Reset(rank)
+				}
 			}
 			a.pushedBlockSize = p.blockSize
 			a.register(r)

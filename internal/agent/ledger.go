@@ -18,6 +18,22 @@ type ledger struct {
 	numbered uint64
 	digest   uint64 // Of the blocks that have numbers.
 	dropped  uint64 // Blocks left out because the ledger was full.
+	history
+}
+
+// A history says what has become of the blocks that the device held before a ledger's first event.
+type history struct {
+	cleared bool
+	stored  int  // Blocks stored on the device since.
+	evicted bool // One of them has been removed.
+}
+
+// partial reports whether many of those may be left: until the cache has been cleared, or filled anew.
+func (h *history) partial(capacity int) bool {
+	if capacity == 0 {
+		return !h.cleared && !h.evicted
+	}
+	return !h.cleared && h.stored < capacity
 }
 
 // A block lasts while it has a copy, a state or a child, so that storing it again revives
@@ -58,6 +74,8 @@ func (l *ledger) apply(e *kv.Event, out *merger) {
 			} else if b != nil {
 				l.takeOff(b, e.Tier, out)
 				l.prune(b)
+			} else {
+				l.evicted = true
 			}
 		}
 	}
@@ -91,6 +109,9 @@ func (l *ledger) store(e *kv.Event, out *merger) {
 	if l.size+len(e.Blocks) >= wire.MaxRankBlocks {
 		l.dropped += uint64(len(e.Blocks))
 		return
+	}
+	if e.Tier == kv.Device {
+		l.stored += len(e.Blocks)
 	}
 	parent := &l.root
 	if e.HasParent && len(e.Blocks) > 0 {
@@ -191,6 +212,7 @@ func (l *ledger) prune(b *block) {
 
 func (l *ledger) clear(tier kv.Tier, out *merger) {
 	out.add(wire.Clear, tier, &l.root)
+	l.cleared = l.cleared || tier == kv.Device
 	for _, b := range l.blocks {
 		if b.copies[tier] > 0 && b.number != 0 {
 			l.digest -= b.digest(tier)
@@ -208,7 +230,7 @@ func (l *ledger) reset(out *merger) {
 	for tier := range tiers {
 		out.add(wire.Clear, tier, &l.root)
 	}
-	*l = ledger{numbered: l.numbered, dropped: l.dropped}
+	*l = ledger{numbered: l.numbered, dropped: l.dropped, history: history{cleared: true, stored: l.stored}}
 }
 
 // adopt numbers and announces a block whose ancestry has become known, and its descendants.

@@ -3,7 +3,6 @@ package agent
 import (
 	"cmp"
 	"fmt"
-	"reflect"
 	"slices"
 	"time"
 
@@ -30,14 +29,22 @@ type Reporter struct {
 	logBlocks int
 
 	registration wire.Registration
+	packed       [2]packed // For older routers and for newer, once one has asked.
 	revision     uint64
 	serving      bool
 	serial       uint64
-	newHealth    bool   // It has changed since the last beat.
-	healthSerial uint64 // That of the last beat, if it was a health report, or 0.
+	newHealth    bool      // It has changed since the last beat.
+	healthSerial uint64    // That of the last beat, if it was a health report, or 0.
+	began        time.Time // The first call of Due.
 	nextBeat     time.Time
 	ranks        []*rank
 	stats        Stats
+}
+
+// packed is a registration as it is sent, or why it cannot be.
+type packed struct {
+	encoded []byte
+	err     error
 }
 
 type rank struct {
@@ -63,7 +70,7 @@ type Stats struct {
 	Queries [wire.Refused + 1]uint64
 }
 
-// NewReporter returns the reporter of one instance, which is silent until Register.
+// NewReporter returns the reporter of one instance, which says that it has no worker until Register.
 // Each rank's log holds events of up to logBlocks blocks, or a default if that is 0.
 func NewReporter(instance wire.Instance, logBlocks int) *Reporter {
 	return &Reporter{instance: instance, logBlocks: cmp.Or(logBlocks, defaultLogBlocks)}
@@ -71,29 +78,19 @@ func NewReporter(instance wire.Instance, logBlocks int) *Reporter {
 
 // Register says that routers should know of the worker, and what it is now.
 func (r *Reporter) Register(registration wire.Registration) {
-	if !r.serving || !sameRegistration(r.registration, registration) {
+	if !r.serving || !r.registration.Same(registration) || !slices.Equal(r.registration.Partial, registration.Partial) {
 		r.revision++
+		r.packed = [2]packed{}
 		r.Greet()
 	}
 	was := r.registration.Health
 	was.Problem = registration.Health.Problem // Its text may differ at every check, and can wait for a beat.
 	if registration.Health != was {
-		r.newHealth = true
+		r.newHealth, r.packed = true, [2]packed{}
 		r.Greet()
 	}
 	r.registration, r.serving = registration, true
 	r.rank(uint32(registration.Ranks - 1))
-}
-
-// sameRegistration passes over the health, and the models' entries, which vLLM stamps anew each time that it is asked.
-func sameRegistration(a, b wire.Registration) bool {
-	for _, r := range []*wire.Registration{&a, &b} {
-		r.Health, r.Models = gauge.Health{}, slices.Clone(r.Models)
-		for i := range r.Models {
-			r.Models[i].Entry = nil
-		}
-	}
-	return reflect.DeepEqual(a, b)
 }
 
 // Withdraw says that the worker must get no new requests.
@@ -167,6 +164,9 @@ func (r *Reporter) Due(now time.Time) (reports [][]byte, next time.Time) {
 		report.Instance = r.instance
 		reports = append(reports, report.Append(make([]byte, 0, 64+len(report.Events))))
 	}
+	if r.began.IsZero() {
+		r.began = now
+	}
 	beating := !now.Before(r.nextBeat)
 	if beating {
 		r.nextBeat = now.Add(wire.Heartbeat)
@@ -205,7 +205,7 @@ func (r *Reporter) Due(now time.Time) (reports [][]byte, next time.Time) {
 			r.nextBeat = now.Add(olderRoutersDelay)
 			next = r.nextBeat
 		}
-	case beating && r.revision > 0:
+	case beating && (r.revision > 0 || now.Sub(r.began) >= wire.Heartbeat): // Before any registration, it says that an engine is on its way.
 		r.serial++
 		add(wire.Report{Kind: wire.LeaveReport, Serial: r.serial})
 	case len(loads) > 0:
@@ -279,12 +279,15 @@ func (r *Reporter) answer(query wire.Query, reply *wire.Reply) (bodies batches) 
 	case !r.serving:
 		return refuse("the worker is not serving")
 	case query.Topic == wire.AboutWorker:
-		body, err := (&wire.Description{Beat: r.beat(), Registration: r.registration}).Encode()
+		encoded, err := r.pack(query.First == wire.TakesParts)
 		if err != nil {
 			return refuse("%v", err)
 		}
 		reply.Answer = wire.WorkerAnswer
-		return batches{{encoded: body}}
+		for _, part := range wire.Describe(new(r.beat()), encoded) {
+			bodies = append(bodies, batch{encoded: part})
+		}
+		return bodies
 	case int(query.Rank) >= r.registration.Ranks:
 		return refuse("the worker has %d ranks", r.registration.Ranks)
 	}
@@ -304,6 +307,26 @@ func (r *Reporter) answer(query wire.Query, reply *wire.Reply) (bodies batches) 
 		reply.Answer, bodies = wire.EventsAnswer, k.log.read(query.First, reply.Position.Last)
 	}
 	return bodies
+}
+
+// pack encodes each revision of the registration once, however many routers ask.
+func (r *Reporter) pack(inParts bool) ([]byte, error) {
+	p, pack := &r.packed[0], r.registration.PackWhole
+	if inParts {
+		p, pack = &r.packed[1], r.registration.Pack
+	}
+	if p.encoded == nil && p.err == nil {
+		p.encoded, p.err = pack()
+	}
+	return p.encoded, p.err
+}
+
+// Unsendable returns why the registration could not be sent to a router of this release, or nil.
+func (r *Reporter) Unsendable() error { return r.packed[1].err }
+
+// Partial reports whether a rank may still hold blocks from before the first event, given its capacity in blocks or 0.
+func (r *Reporter) Partial(rank uint32, capacity int) bool {
+	return r.rank(rank).ledger.partial(capacity)
 }
 
 func (k *rank) takeSnapshot() batches {

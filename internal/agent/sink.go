@@ -12,8 +12,17 @@ import (
 // A sink passes on to the reporter what the monitor finds.
 type sink struct{ *Agent }
 
-func (a sink) Apply(events []kv.Event) { a.publisher.Update(func(r *Reporter) { r.Apply(events) }) }
-func (a sink) Reset(rank uint32)       { a.publisher.Update(func(r *Reporter) { r.Reset(rank) }) }
+func (a sink) Apply(events []kv.Event) {
+	a.publisher.Update(func(r *Reporter) {
+		r.Apply(events)
+		if !a.heard {
+			a.heard = true
+			a.register(r)
+		}
+	})
+}
+
+func (a sink) Reset(rank uint32) { a.publisher.Update(func(r *Reporter) { r.Reset(rank) }) }
 
 // LoadSpeeds drops them: the protocol has no place for them, so routers learn a store's speeds from replies.
 func (sink) LoadSpeeds(_, _ float64) {}

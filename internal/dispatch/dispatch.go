@@ -44,7 +44,7 @@ type Worker interface {
 type Catalog interface {
 	// Roomiest returns the id of the model's ready worker with the longest context, or "".
 	Roomiest(model string) string
-	// Expects reports whether a model that has no worker now had one lately.
+	// Expects reports whether a model has a worker, or had one lately.
 	Expects(now time.Time, model string) bool
 }
 

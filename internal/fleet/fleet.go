@@ -17,6 +17,7 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
@@ -66,11 +67,13 @@ type Fleet struct {
 	stop    context.CancelFunc
 	tasks   sync.WaitGroup
 	lookUps lookUps
+	agents  atomic.Pointer[awaited] // Nil with no bus.
 
 	mu        sync.Mutex // Also guards the changing fields of every Worker.
 	workers   map[string]*Worker
 	board     health.Board
 	published time.Time // When the catalog was last made.
+	size      int       // Of the last catalog.
 	postponed bool
 	// engineKey is as SetEngineKey last gave it, and formerEngineKey as it did before.
 	engineKey, formerEngineKey string
@@ -88,7 +91,8 @@ func New(cfg Config, router *route.Router, log *slog.Logger) *Fleet {
 		board:   health.Board{Interval: cfg.PollInterval, FrozenTimeout: cfg.FrozenTimeout},
 	}
 	f.Catalog = catalog.New(catalog.Config{
-		Codecs: cfg.Codecs, TemplateDefaults: cfg.TemplateDefaults, PromptCacheBytes: cfg.PromptCacheBytes, Changed: f.republish, LookUp: f.lookUp, Log: log,
+		Codecs: cfg.Codecs, TemplateDefaults: cfg.TemplateDefaults, PromptCacheBytes: cfg.PromptCacheBytes, Changed: f.republish, Log: log,
+		LookUp: f.lookUp, AgentWaits: f.agentWaits,
 	})
 	f.ctx, f.stop = context.WithCancel(context.Background())
 	f.tasks.Go(f.runLookUps)
@@ -119,7 +123,9 @@ func (f *Fleet) add(spec engine.Spec, watch func(*Worker) *monitor.Monitor) (*Wo
 	if err := f.ctx.Err(); err != nil {
 		return nil, errors.New("the router is shutting down")
 	}
-	if other := f.workers[spec.ID]; other != nil {
+	if other := f.workers[spec.ID]; other != nil && other.parked {
+		other.remove()
+	} else if other != nil {
 		return nil, fmt.Errorf("%w: %s and %s are both %q; give one another with id=", ErrDuplicate, other.URL(), spec.URL, spec.ID)
 	}
 	if len(f.workers) == maxWorkers {
@@ -136,6 +142,7 @@ func (f *Fleet) add(spec engine.Spec, watch func(*Worker) *monitor.Monitor) (*Wo
 		w.client.SetSpec(spec.WithKey(f.formerEngineKey))
 		w.client.SetSpec(spec.WithKey(f.engineKey))
 	}
+	f.publish()
 	f.tasks.Go(func() {
 		defer close(w.gone)
 		var watching sync.WaitGroup
@@ -152,7 +159,10 @@ func (f *Fleet) add(spec engine.Spec, watch func(*Worker) *monitor.Monitor) (*Wo
 func (f *Fleet) Worker(id string) *Worker {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.workers[id]
+	if w := f.workers[id]; w != nil && !w.parked {
+		return w
+	}
+	return nil
 }
 
 // Workers returns every worker, in order of id.
@@ -165,7 +175,9 @@ func (f *Fleet) Workers() []*Worker {
 func (f *Fleet) sortedWorkers() []*Worker {
 	workers := make([]*Worker, 0, len(f.workers))
 	for _, id := range slices.Sorted(maps.Keys(f.workers)) {
-		workers = append(workers, f.workers[id])
+		if w := f.workers[id]; !w.parked {
+			workers = append(workers, w)
+		}
 	}
 	return workers
 }

@@ -22,6 +22,8 @@ const (
 	lookUpTimeout, maxLookUpWait = time.Second, 1500 * time.Millisecond
 	// lookUpWidth is how many engines are asked at once.
 	lookUpWidth = 64
+	// agentsTick is how often a request looks for its model while the router waits to hear its agents.
+	agentsTick = 20 * time.Millisecond
 	// foundLife is how long a model that a round found counts, unless the worker's monitor lists it too.
 	foundLife = 10 * time.Second
 )
@@ -45,6 +47,11 @@ func (l *lookUps) announce(edit func()) {
 
 // lookUp waits until known reports true, or until a round that began after the call has ended.
 func (f *Fleet) lookUp(ctx context.Context, known func() bool) {
+	for a := f.agents.Load(); a != nil && time.Now().Before(a.until); {
+		if known() || !pause.For(ctx, agentsTick) {
+			return
+		}
+	}
 	ctx, cancel := context.WithTimeout(ctx, maxLookUpWait)
 	defer cancel()
 	l := &f.lookUps
@@ -123,7 +130,7 @@ func (f *Fleet) askForModels() {
 func (w *Worker) addFound(now time.Time, models []engine.Model) bool {
 	w.fleet.mu.Lock()
 	defer w.fleet.mu.Unlock()
-	if listed := (engine.Info{Models: models}); listed.BaseModel() != w.reported.Info.BaseModel() {
+	if listed := (engine.Info{Models: models}); w.parked || listed.BaseModel() != w.reported.Info.BaseModel() {
 		return false
 	}
 	w.found, w.foundUntil = models, now.Add(foundLife)

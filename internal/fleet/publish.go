@@ -8,11 +8,12 @@ import (
 	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
-// Making a catalog visits every worker, so a large fleet whose workers all
+// Making a catalog visits every model of every worker, so a large fleet whose workers all
 // change at once, as when a router starts, makes one for many changes.
 const (
-	largeFleet = 256
-	// catalogGap, for each worker, is the least time between two catalogs of a large fleet.
+	// A fleet's size is its workers, and one more for each modelsPerWorker names that they serve.
+	largeFleet, modelsPerWorker = 256, 32
+	// catalogGap, for each unit of size, is the least time between two catalogs of a large fleet.
 	catalogGap = 50 * time.Microsecond
 )
 
@@ -23,19 +24,22 @@ func (f *Fleet) publish() {
 	}
 	sorted := f.sortedWorkers()
 	workers := make([]catalog.Worker, 0, len(sorted))
+	names := 0
 	for _, w := range sorted {
+		names += len(w.config.Models)
 		var agent catalog.Agent
 		if w.remote() && f.Agents != nil {
 			agent = f.Agents(w.ID)
 		}
 		state := w.health.State()
 		workers = append(workers, catalog.Worker{
-			Config: w.config, Info: &w.described.Load().Info, Post: w.client.Post, Agent: agent,
+			Config: w.config, Info: &w.described.Load().Info, Post: w.client.Post, Agent: agent, Added: w.added,
 			Starting: state == health.Starting, Ready: state == health.Ready, Usable: w.health.Usable(),
 			// One that is described and still starting has just passed its monitor's checks.
 			Answers: state == health.Ready || state == health.Starting,
 		})
 	}
+	f.size = len(sorted) + names/modelsPerWorker
 	for i, dialect := range f.Catalog.Publish(workers) {
 		if w := sorted[i]; dialect != w.config.Dialect {
 			w.config.Dialect = dialect
@@ -53,8 +57,8 @@ func (f *Fleet) republish() {
 // postpone reports whether a new catalog must wait, and then sees that one is
 // published later. The caller holds the lock.
 func (f *Fleet) postpone() bool {
-	wait := time.Duration(len(f.workers))*catalogGap - time.Since(f.published)
-	if len(f.workers) < largeFleet || wait <= 0 {
+	wait := time.Duration(f.size)*catalogGap - time.Since(f.published)
+	if f.size < largeFleet || wait <= 0 {
 		f.published = time.Now()
 		return false
 	}

@@ -18,6 +18,9 @@ func (w *Worker) upkeep() {
 		var next time.Time
 		w.apply(func(now time.Time) {
 			w.dropFound(now)
+			if w.park(now) {
+				return
+			}
 			if duty, next = w.health.Tick(now); duty == health.Leave {
 				w.remove()
 			}
@@ -43,9 +46,7 @@ func (w *Worker) remove() {
 	if f.workers[w.ID] != w {
 		return
 	}
-	if w.remote() {
-		f.Catalog.ExpectBack(time.Now(), w.config.Models)
-	}
+	f.Catalog.ExpectBack(time.Now(), w.config.Models)
 	w.health.Remove()
 	w.stop()
 	delete(f.workers, w.ID)

@@ -17,6 +17,9 @@ import (
 	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
+// describedWithin is how soon after an agent says that its engine is back the router has its new description.
+const describedWithin = 2 * time.Second
+
 // A Worker is one engine. Its exported fields never change.
 type Worker struct {
 	ID string
@@ -34,6 +37,7 @@ type Worker struct {
 	ctx       context.Context
 	stop      context.CancelFunc
 	gone      chan struct{}
+	added     time.Time
 
 	// Guarded by the fleet's lock.
 	health      *health.Worker
@@ -43,6 +47,9 @@ type Worker struct {
 	foundUntil  time.Time
 	listed      engine.Spec        // The spec that it was last given, which may wait to take effect.
 	stopMove    context.CancelFunc // Ends that wait.
+	parkUntil   time.Time          // Zero unless its agent has withdrawn it.
+	parked      bool
+	downAt      time.Time // When it was last down, unless its models have changed since.
 	redialling  bool
 	stopStandIn context.CancelFunc // Ends the checks that StandIn began, if it did.
 }
@@ -54,11 +61,12 @@ func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
 		return nil, err
 	}
 	w := &Worker{
-		ID: spec.ID, listed: spec, Conns: upstream.NewPool(base, f.EngineTLS),
+		ID: spec.ID, listed: spec, added: time.Now(), Conns: upstream.NewPool(base, f.EngineTLS),
 		fleet: f, client: engine.NewClient(spec, f.client), log: f.log.With("worker", spec.ID),
 		changed: make(chan struct{}, 1), gone: make(chan struct{}), stopStandIn: func() {}, stopMove: func() {},
 	}
-	w.route, err = f.Router.Add(route.WorkerConfig{ID: spec.ID, Owner: w})
+	w.config = route.WorkerConfig{ID: spec.ID, Owner: w}
+	w.route, err = f.Router.Add(w.config)
 	if err != nil {
 		return nil, err
 	}
@@ -93,7 +101,11 @@ func (w *Worker) apply(edit func(now time.Time)) {
 	w.fleet.mu.Lock()
 	defer w.fleet.mu.Unlock()
 	state, usable := w.health.State(), w.health.Usable()
-	edit(time.Now())
+	now := time.Now()
+	edit(now)
+	if state == health.Down {
+		w.downAt = now
+	}
 	if state != w.health.State() || usable != w.health.Usable() {
 		w.fleet.publish()
 	}
@@ -103,8 +115,20 @@ func (w *Worker) apply(edit func(now time.Time)) {
 func (w *Worker) describe(d monitor.Description) {
 	w.fleet.mu.Lock()
 	defer w.fleet.mu.Unlock()
-	if d.Info.BaseModel() != w.reported.Info.BaseModel() {
+	w.adopt(d)
+}
+
+// adopt is describe for a caller that holds the fleet's lock.
+func (w *Worker) adopt(d monitor.Description) {
+	old := &w.reported.Info
+	if d.Info.BaseModel() != old.BaseModel() {
 		w.found = nil
+	} else if now := time.Now(); len(d.Info.Models) != len(old.Models) {
+		// An engine comes back without the adapters that were loaded as it ran.
+		if restarted(old.Started, d.Info.Started) || w.health.State() == health.Down || now.Sub(w.downAt) < describedWithin {
+			w.fleet.Catalog.ExpectBack(now, w.config.Models)
+		}
+		w.downAt = time.Time{}
 	}
 	w.reported = d
 	w.update()
@@ -123,6 +147,9 @@ func (w *Worker) update() {
 	for _, model := range d.Info.Models {
 		config.Models = append(append(config.Models, model.ID), model.Aliases...)
 		config.MaxContext = max(config.MaxContext, model.MaxContext)
+	}
+	if w.parked {
+		config.Models = nil
 	}
 	config.Dialect = w.config.Dialect
 	if old := w.described.Swap(&d); !sameConfig(config, w.config) || !samePrompts(&d.Info, &old.Info) {

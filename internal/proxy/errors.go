@@ -17,6 +17,9 @@ import (
 // statusHungUp is the status that metrics give a request whose client left. It is never sent.
 const statusHungUp = 499
 
+// noWorkerRetry is the Retry-After of a request that finds no worker: about the time in which one that is back is noticed.
+const noWorkerRetry = 2 * time.Second
+
 // A failure is an error of the router's own. Its message is safe to show a client.
 type failure struct {
 	status     int
@@ -55,7 +58,12 @@ func routingFailure(err error, req *route.Request) *failure {
 	case errors.Is(err, route.ErrPinNotRoutable):
 		return fail(http.StatusServiceUnavailable, "worker_unavailable", "worker %.200q cannot take the request now", req.Pin)
 	case errors.Is(err, route.ErrNoWorker):
-		return fail(http.StatusServiceUnavailable, "no_worker", "no worker can take the request now")
+		f := fail(http.StatusServiceUnavailable, "no_worker", "no worker can take the request now")
+		if absent, ok := errors.AsType[*catalog.AbsentError](err); ok {
+			f.message = absent.Error()
+		}
+		f.retryAfter = noWorkerRetry
+		return f
 	case errors.Is(err, route.ErrTooLong):
 		return fail(http.StatusBadRequest, "context_length_exceeded", "the prompt is longer than every worker's maximum context length")
 	}

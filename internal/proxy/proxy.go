@@ -84,7 +84,7 @@ func (p *Proxy) models(w http.ResponseWriter, r *http.Request) {
 		list = append(list, model.JSON)
 	}
 	if name != "" {
-		routingFailure(route.ErrUnknownModel, &route.Request{Model: name}).write(w, openAI)
+		routingFailure(p.Fleet.Catalog.Missing(time.Now(), name), &route.Request{Model: name}).write(w, openAI)
 		return
 	}
 	_, _ = w.Write(marshal(object{"object": "list", "data": list}))

@@ -2,10 +2,9 @@ package wire
 
 import (
 	"encoding/json/jsontext"
-	"encoding/json/v2"
-	"errors"
-	"fmt"
+	"reflect"
 	"slices"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
@@ -44,6 +43,13 @@ type Registration struct {
 	Warnings []string `json:"warnings,omitempty"`
 	Broken   []string `json:"broken_pages,omitempty"`
 
+	// EngineStarted changes when the engine restarts. It is 0 when unknown.
+	EngineStarted int64 `json:"engine_started,string,omitzero"`
+	// Partial lists the ranks that may hold blocks from before the agent started, which it does not know.
+	Partial []uint32 `json:"partial,omitempty"`
+	// Guessed says that neither the engine nor its events have given BlockSize.
+	Guessed bool `json:"block_size_guessed,omitzero"`
+
 	NoPrefixCache bool              `json:"no_prefix_cache,omitzero"`
 	Feed          engine.FeedHealth `json:"feed,omitzero"`
 	// Health is as of the answer that carries the registration. A change of it makes no new revision, since
@@ -71,6 +77,9 @@ func Register(spec engine.Spec, d monitor.Description) Registration {
 		Rust: info.Rules.Server == prompt.VLLMRust, Defaults: info.Rules.Defaults, Template: info.Template,
 		HeaderRank: info.HeaderRank, Broken: info.Broken, ToolParser: info.Rules.ToolParser, ReasoningParser: info.Rules.ReasoningParser,
 	}
+	if !info.Started.IsZero() {
+		r.EngineStarted = info.Started.UnixNano()
+	}
 	for _, m := range info.Models {
 		r.Models = append(r.Models, Model{m.ID, m.Aliases, m.Root, m.Parent, m.MaxContext, m.JSON})
 	}
@@ -85,11 +94,17 @@ func (r *Registration) Described() monitor.Description {
 		Rules: r.Engine.Rules(r.Version), Template: r.Template, HeaderRank: r.HeaderRank, Broken: r.Broken,
 	}
 	info.Rules.Defaults, info.Rules.ToolParser, info.Rules.ReasoningParser = r.Defaults, r.ToolParser, r.ReasoningParser
+	if r.EngineStarted != 0 {
+		info.Started = time.Unix(0, r.EngineStarted)
+	}
+	if r.Guessed {
+		info.BlockSize = 0
+	}
 	if r.Rust {
 		info.Rules.Server = prompt.VLLMRust
 	}
 	for _, m := range r.Models {
-		info.Models = append(info.Models, engine.Model{ID: m.ID, Aliases: m.Aliases, Root: m.Root, Parent: m.Parent, MaxContext: m.MaxContext, JSON: m.Entry})
+		info.Models = append(info.Models, m.described())
 	}
 	return monitor.Description{Info: info, BlockSize: r.BlockSize, Eagle: r.Eagle, Hybrid: r.Hybrid, Events: r.Events}
 }
@@ -99,39 +114,15 @@ func (r *Registration) Spec() (engine.Spec, error) {
 	return engine.NewSpec(r.URL, r.ID)
 }
 
-// A Description is the body of a WorkerAnswer.
-type Description struct {
-	Beat         Report
-	Registration Registration
+// Same reports whether two registrations differ at most in their health, in the
+// ranks that are partial, and in the models' entries, which vLLM stamps anew each time that it is asked.
+func (r Registration) Same(other Registration) bool {
+	sameModels := slices.EqualFunc(r.Models, other.Models, func(a, b Model) bool { return a.described().Same(b.described()) })
+	r.Health, r.Partial, r.Models = other.Health, other.Partial, nil
+	other.Models = nil
+	return sameModels && reflect.DeepEqual(r, other)
 }
 
-// An engine's own entry for a model is passed on as it is.
-var lenient = json.JoinOptions(jsontext.AllowInvalidUTF8(true), jsontext.AllowDuplicateNames(true))
-
-// Encode returns the description's encoding.
-func (d *Description) Encode() ([]byte, error) {
-	beat := d.Beat.Append(nil)
-	text, err := json.Marshal(&d.Registration, lenient)
-	return slices.Concat(appendNumbers(nil, uint64(len(beat))), beat, text), err
-}
-
-// Decode fills in a zero description, and checks it.
-func (d *Description) Decode(data []byte) error {
-	r, reg := reader{data: data}, &d.Registration
-	if err := d.Beat.Decode(r.bytes(r.count(len(data)))); err != nil {
-		return err
-	}
-	if err := json.Unmarshal(r.rest(), reg, lenient); err != nil {
-		return err
-	}
-	switch {
-	case d.Beat.Kind != BeatReport || reg.Ranks < 1 || reg.Ranks != len(d.Beat.Positions):
-		return fmt.Errorf("the registration has %d ranks and its beat %d", reg.Ranks, len(d.Beat.Positions))
-	case reg.BlockSize < 1 || reg.BlockSize > engine.MaxBlockSize || reg.CacheTokens < 0 || reg.Slots < 0 || reg.HeaderRank < 0:
-		return errors.New("the block size, capacity, slots or header rank are out of range")
-	case len(reg.Models) == 0 || slices.ContainsFunc(reg.Models, func(m Model) bool { return m.ID == "" || m.Entry.Kind() != '{' }):
-		return errors.New("there is no model, or one lacks its id or entry")
-	}
-	_, err := reg.Spec()
-	return err
+func (m *Model) described() engine.Model {
+	return engine.Model{ID: m.ID, Aliases: m.Aliases, Root: m.Root, Parent: m.Parent, MaxContext: m.MaxContext, JSON: m.Entry}
 }

@@ -3,6 +3,7 @@ package wire
 import (
 	"encoding/binary"
 	"reflect"
+	"strings"
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/engine"
@@ -18,12 +19,12 @@ func TestRoutersLearnHowAnEngineMakesPrompts(t *testing.T) {
 		Template: "{{ messages }}", Broken: []string{"/metrics: 500"},
 	}}
 	out := Description{Beat: Report{Kind: BeatReport, Positions: []Position{{}}}, Registration: Register(engine.Spec{ID: "a", Advertise: "http://a.invalid"}, sent)}
-	data, err := out.Encode()
+	data, err := out.Registration.Pack()
 	if err != nil {
 		t.Fatal(err)
 	}
 	var in Description
-	if err := in.Decode(data); err != nil || !reflect.DeepEqual(in.Registration.Described(), sent) {
+	if err := in.Decode(Describe(&out.Beat, data)[0]); err != nil || !reflect.DeepEqual(in.Registration.Described(), sent) {
 		t.Errorf("got %+v, %v", in.Registration.Described(), err)
 	}
 
@@ -46,4 +47,23 @@ func TestStatesPassForUnknownBlocksOfTheDevice(t *testing.T) {
 			t.Errorf("got %+v, %v", d.Events, err)
 		}
 	}
+}
+
+func FuzzDescription(f *testing.F) {
+	beat := &Report{Kind: BeatReport, Positions: []Position{{}}}
+	for _, template := range []string{"", strings.Repeat("a", MaxPart)} {
+		packed, _ := (&Registration{ID: "a", URL: "a.invalid", Ranks: 1, BlockSize: 1, Template: template, Models: []Model{{ID: "m", Entry: []byte("{}")}}}).Pack()
+		f.Add(Describe(beat, packed)[0])
+	}
+	f.Fuzz(func(t *testing.T, data []byte) {
+		var d, again Description
+		if d.Decode(data) != nil {
+			return
+		}
+		if packed, err := d.Registration.Pack(); err == nil && len(packed) <= MaxPart {
+			if err := again.Decode(Describe(&d.Beat, packed)[0]); err != nil || again.Registration.ID != d.Registration.ID {
+				t.Errorf("%q came back as %q, %v", d.Registration.ID, again.Registration.ID, err)
+			}
+		}
+	})
 }

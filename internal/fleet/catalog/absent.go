@@ -1,27 +1,40 @@
 package catalog
 
 import (
-	"maps"
+	"fmt"
 	"sync"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/route"
 )
 
-// An agent withdraws its worker while the engine restarts. Clients retry a
-// request that finds no worker, but not one whose model does not exist.
+// Clients retry a request that finds no worker, but not one whose model does not exist.
+// So a model that may be on its way is not said to be unknown.
 const (
-	// maxAbsence is how long the models of such a worker are expected back.
-	maxAbsence = 15 * time.Minute
-	// maxAbsentModels bounds the names that are remembered.
-	maxAbsentModels = 4096
+	// MaxAbsence is how long a model is expected back after its worker has left or
+	// restarted, and how long a worker that has never answered may yet turn out to serve any.
+	MaxAbsence = 15 * time.Minute
+	// maxAbsentBytes bounds the names that are remembered, each of which counts nameOverhead more.
+	maxAbsentBytes, nameOverhead = 16 << 20, 64
 )
 
-// absences holds when an agent's worker of each model last left.
+// An AbsentError is a route.ErrNoWorker for a model that no worker serves now, but that one soon may.
+type AbsentError struct{ model, cause string }
+
+func (e *AbsentError) Error() string {
+	return fmt.Sprintf("no worker serves the model %.200q now: %s", e.model, e.cause)
+}
+
+func (e *AbsentError) Unwrap() error { return route.ErrNoWorker }
+
+// absences holds when each model that no worker serves lost its last.
 type absences struct {
 	mu    sync.Mutex
 	since map[string]time.Time
+	bytes int
 }
 
-// ExpectBack notes the models of a worker that has left.
+// ExpectBack notes the models that a worker has lost by leaving or restarting. Publish must follow.
 func (c *Catalog) ExpectBack(now time.Time, models []string) {
 	a := &c.absent
 	a.mu.Lock()
@@ -29,18 +42,50 @@ func (c *Catalog) ExpectBack(now time.Time, models []string) {
 	if a.since == nil {
 		a.since = map[string]time.Time{}
 	}
-	maps.DeleteFunc(a.since, func(_ string, since time.Time) bool { return now.Sub(since) > maxAbsence })
 	for _, model := range models {
-		if _, known := a.since[model]; known || len(a.since) < maxAbsentModels {
+		if _, known := a.since[model]; known {
 			a.since[model] = now
+		} else if size := len(model) + nameOverhead; a.bytes+size <= maxAbsentBytes {
+			a.since[model], a.bytes = now, a.bytes+size
 		}
 	}
 }
 
-// Expects reports whether a worker of the model has left lately.
+// prune forgets the models that are served, so that an adapter which is unloaded later is unknown at once.
+func (a *absences) prune(now time.Time, s *snapshot) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for model, since := range a.since {
+		if s.names[model] != nil || now.Sub(since) > MaxAbsence {
+			delete(a.since, model)
+			a.bytes -= len(model) + nameOverhead
+		}
+	}
+}
+
+// Expects reports whether the model has a worker, or has lost its last one lately.
 func (c *Catalog) Expects(now time.Time, model string) bool {
 	c.absent.mu.Lock()
 	defer c.absent.mu.Unlock()
 	since, known := c.absent.since[model]
-	return known && now.Sub(since) <= maxAbsence
+	return known && now.Sub(since) <= MaxAbsence || c.Serves(model)
+}
+
+// Serves reports whether a worker answers to the name, or last did.
+func (c *Catalog) Serves(model string) bool { return c.current.Load().names[model] != nil }
+
+// Missing returns the error for a name that no worker serves: an *AbsentError, or else route.ErrUnknownModel.
+func (c *Catalog) Missing(now time.Time, model string) error {
+	s := c.current.Load()
+	switch {
+	case c.Expects(now, model):
+		return &AbsentError{model, "its worker has left or restarted, and is expected back"}
+	case now.Sub(s.newcomer.Added) <= MaxAbsence:
+		return &AbsentError{model, fmt.Sprintf("the name may be wrong, but worker %q has not yet said what it serves", s.newcomer.Config.ID)}
+	case c.config.AgentWaits != nil && c.config.AgentWaits(now):
+		return &AbsentError{model, "the name may be wrong, but an agent's engine has not yet said what it serves"}
+	case len(s.names) == 0:
+		return route.ErrNoWorker
+	}
+	return route.ErrUnknownModel
 }

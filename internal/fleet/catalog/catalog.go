@@ -14,6 +14,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/prompt"
@@ -34,7 +35,9 @@ type Config struct {
 	PromptCacheBytes int
 	// LookUp has the engines asked for their models. It returns when known reports true, or they have answered.
 	LookUp func(ctx context.Context, known func() bool)
-	Log    *slog.Logger
+	// AgentWaits reports whether an agent has yet to say what its engine serves.
+	AgentWaits func(now time.Time) bool
+	Log        *slog.Logger
 }
 
 // A Worker is what the catalog needs to know of one. It must not change once published.
@@ -45,6 +48,8 @@ type Worker struct {
 	Post prompt.PostFunc
 	// Agent is nil if the worker has none.
 	Agent Agent
+	// Added is when it joined the fleet.
+	Added time.Time
 	// Starting says that it has never been ready, Ready that it gets requests now,
 	// and Usable that it may get some. Answers says that it can be asked for tokens.
 	Starting, Ready, Usable, Answers bool
@@ -77,6 +82,8 @@ type snapshot struct {
 	ready  bool
 	models []engine.Model
 	names  map[string]*offer
+	// newcomer is the latest of the workers that have never said what they serve, or zero.
+	newcomer Worker
 	// These are by base model.
 	members  map[string][]served
 	dialects map[string][]Dialect
@@ -137,6 +144,9 @@ func (c *Catalog) Publish(workers []Worker) []route.Dialect {
 	for i := range workers {
 		w := &workers[i]
 		s.ready, starting = s.ready || w.Usable, starting || w.Starting
+		if len(w.Info.Models) == 0 && w.Added.After(s.newcomer.Added) {
+			s.newcomer = *w
+		}
 		for _, model := range w.Info.Models {
 			v := view{space: w.Config.Space, base: cmp.Or(w.Config.Space.Model, model.Parent, model.ID)}
 			// Models that share a worker's index are kept apart as adapters are.
@@ -178,6 +188,7 @@ func (c *Catalog) Publish(workers []Worker) []route.Dialect {
 		reportUnused(c, s, "--chat-template-kwargs", c.config.TemplateDefaults)
 	}
 	c.current.Store(s)
+	c.absent.prune(time.Now(), s)
 	return dialects
 }
 

@@ -19,9 +19,7 @@ import (
 var ErrNoModel = errors.New(`the request needs a string in "model"`)
 
 // Describe hashes a request for the router. One that names no model is for the
-// fleet's model, if it has just one. The error is ErrNoModel,
-// route.ErrUnknownModel, or route.ErrNoWorker while no engine has answered yet
-// or the model's workers are expected back.
+// fleet's model, if it has just one. The error is ErrNoModel, or one of Missing.
 func (c *Catalog) Describe(ctx context.Context, parsed *prompt.Request) (*route.Request, error) {
 	s := c.current.Load()
 	req := &route.Request{
@@ -34,14 +32,12 @@ func (c *Catalog) Describe(ctx context.Context, parsed *prompt.Request) (*route.
 	req.Model, s = c.resolve(ctx, s, req.Model, parsed.Adapter)
 	offer := s.names[req.Model]
 	switch {
-	case len(s.names) == 0:
+	case req.Model == "" && len(s.names) == 0:
 		return nil, route.ErrNoWorker
 	case req.Model == "":
 		return nil, ErrNoModel
-	case offer == nil && c.Expects(time.Now(), req.Model):
-		return nil, route.ErrNoWorker
 	case offer == nil:
-		return nil, route.ErrUnknownModel
+		return nil, c.Missing(time.Now(), req.Model)
 	case parsed.API == prompt.Other:
 		return req, nil
 	}

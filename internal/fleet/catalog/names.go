@@ -17,6 +17,8 @@ func (c *Catalog) resolve(ctx context.Context, s *snapshot, model, adapter strin
 	}
 	if s.names[name] == nil && name != "" && len(s.names) > 0 && c.config.LookUp != nil && !c.Expects(time.Now(), name) {
 		c.config.LookUp(ctx, func() bool { return c.current.Load().names[name] != nil })
+	}
+	if s.names[name] == nil {
 		s = c.current.Load()
 	}
 	if s.names[name] != nil {

@@ -7,7 +7,7 @@ var (
 	tombstonesDesc = prometheus.NewDesc("stoker_roster_tombstones", "Agent instances that left lately, whose late reports are ignored.", nil, nil)
 	recoveringDesc = prometheus.NewDesc("stoker_roster_recovering_ranks", "Ranks whose index awaits an agent's reply.", nil, nil)
 	blocksDesc     = prometheus.NewDesc("stoker_roster_blocks_total", "Blocks that agents' live events stored or removed.", nil, nil)
-	membersDesc    = prometheus.NewDesc("stoker_roster_changes_total", "Instances that joined, left, or let their lease expire.", []string{"kind"}, nil)
+	membersDesc    = prometheus.NewDesc("stoker_roster_changes_total", "Instances that joined, left, or fell silent (expired).", []string{"kind"}, nil)
 	incidentsDesc  = prometheus.NewDesc("stoker_roster_incidents_total", "Faults in agents' reports: gap, divergence of digests, repeat, or late.", []string{"kind"}, nil)
 	queriesDesc    = prometheus.NewDesc("stoker_roster_queries_total", "Queries to agents, by result: snapshot, events, failed or cancelled.", []string{"result"}, nil)
 )

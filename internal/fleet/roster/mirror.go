@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/kv"
@@ -33,6 +34,11 @@ type mirror struct {
 	held      []heldBatch
 	heldBytes int
 	reading   uint64 // Of the last load.
+
+	// heir says that the first snapshot joins what the index holds from an earlier agent, which this one cannot know.
+	heir bool
+	// salt is not 0 while the index holds such blocks. It keeps this agent's numbers apart from theirs.
+	salt kv.EngineHash
 }
 
 type heldBatch struct {
@@ -91,7 +97,14 @@ func (r *Roster) advance(k *mirror, first uint64, events []kv.Event) bool {
 func (k *mirror) label(events []kv.Event) []kv.Event {
 	source := kv.Source{Worker: k.member.worker.Route().IndexID(), Rank: k.rank}
 	for i := range events {
-		events[i].Source = source
+		e := &events[i]
+		e.Source = source
+		if k.salt != 0 {
+			e.Parent ^= k.salt
+			for j := range e.Blocks {
+				e.Blocks[j] ^= k.salt
+			}
+		}
 	}
 	return events
 }
@@ -119,6 +132,9 @@ func (r *Roster) compare(k *mirror, at wire.Position) {
 
 // diverged reports whether the index differs from the agent's, which was at the cursor.
 func (r *Roster) diverged(k *mirror, at wire.Position) bool {
+	if k.salt != 0 { // The agent's digest covers only a part of it.
+		return false
+	}
 	digest, complete := k.member.worker.Route().Digest(k.rank)
 	if !complete || digest == at.Digest {
 		return false
@@ -133,7 +149,7 @@ func (r *Roster) recovered(k *mirror, q *query, reply *wire.Reply) error {
 	events := q.decoder.Events
 	switch {
 	case reply.Answer == wire.SnapshotAnswer:
-		k.member.worker.Route().ReplaceRank(k.rank, k.label(events))
+		k.install(r.now, events)
 		k.based, k.cursor = true, reply.Position.Last
 		r.stats.Snapshots++
 	case !k.based || q.first == 0 || q.first > k.cursor+1 || len(events) == 0 || q.first+uint64(len(events)) != reply.Position.Last+1:
@@ -164,6 +180,29 @@ func (r *Roster) recovered(k *mirror, q *query, reply *wire.Reply) error {
 		r.want(&k.task)
 	}
 	return nil
+}
+
+// install puts a snapshot in the index.
+func (k *mirror) install(now time.Time, events []kv.Event) {
+	worker := k.member.worker.Route()
+	if held, _ := worker.Digest(k.rank); k.heir && held != 0 {
+		k.salt = kv.EngineHash(uint64(k.member.instance)+uint64(now.UnixNano()))*0x9e3779b97f4a7c15 | 1<<63
+		worker.Apply(now, k.label(events))
+	} else {
+		k.salt = 0
+		worker.ReplaceRank(k.rank, k.label(events))
+	}
+	k.heir = false
+}
+
+// disinherit has the index hold only what the agent knows.
+func (r *Roster) disinherit(k *mirror) {
+	k.heir = false
+	if k.salt != 0 {
+		r.stats.Cancelled += r.cancel(&k.task)
+		k.based = false
+		r.want(&k.task)
+	}
 }
 
 // invalidate forgets ids that the agent does not know of, and asks for a snapshot next.

@@ -47,6 +47,7 @@ type query struct {
 	head    wire.Reply // The first part, less its body.
 	parts   int
 	decoder wire.Decoder
+	body    []byte // Of a description.
 }
 
 type queries struct {
@@ -95,7 +96,7 @@ func (r *Roster) dispatch() {
 		if !t.wanted {
 			continue
 		}
-		ask := wire.Query{Topic: wire.AboutWorker}
+		ask := wire.Query{Topic: wire.AboutWorker, First: wire.TakesParts}
 		if k := t.mirror; k != nil {
 			ask = wire.Query{Topic: wire.AboutEvents, Rank: k.rank}
 			if k.based {
@@ -202,16 +203,8 @@ func (r *Roster) take(q *query, message []byte) error {
 	case reply.Instance != m.instance || k != nil && reply.Rank != k.rank:
 		return fmt.Errorf("%w: it is from instance %s, rank %d", errMalformed, reply.Instance, reply.Rank)
 	case reply.Answer == wire.Refused:
-		return fmt.Errorf("refused: %.200q", reply.Body)
-	case k == nil && reply.Answer == wire.WorkerAnswer:
-		d := new(wire.Description)
-		if err := d.Decode(reply.Body); err != nil {
-			return fmt.Errorf("%w: %w", errMalformed, err)
-		}
-		r.cancel(q.task)
-		r.described(m, d)
-		return nil
-	case k == nil || reply.Answer != wire.EventsAnswer && reply.Answer != wire.SnapshotAnswer:
+		return fmt.Errorf("refused: %.300q", reply.Body)
+	case k == nil && reply.Answer != wire.WorkerAnswer, k != nil && reply.Answer != wire.EventsAnswer && reply.Answer != wire.SnapshotAnswer:
 		if k != nil {
 			k.invalidate()
 		}
@@ -221,7 +214,7 @@ func (r *Roster) take(q *query, message []byte) error {
 	case reply.Part > q.parts || q.parts > 0 && (reply.Answer != q.head.Answer || reply.Parts != q.head.Parts || reply.Position != q.head.Position):
 		return fmt.Errorf("the reply was cut off after %d of %d parts", q.parts, reply.Parts)
 	}
-	if err := q.decoder.Decode(reply.Body); err != nil {
+	if err := q.add(reply.Body); err != nil {
 		return fmt.Errorf("%w: %w", errMalformed, err)
 	}
 	q.head, q.heard = *reply, r.now
@@ -230,10 +223,30 @@ func (r *Roster) take(q *query, message []byte) error {
 	if q.parts < reply.Parts {
 		return nil
 	}
+	if k == nil {
+		d := new(wire.Description)
+		if err := d.Decode(q.body); err != nil {
+			return fmt.Errorf("%w: %w", errMalformed, err)
+		}
+		r.cancel(q.task)
+		r.described(m, d)
+		return nil
+	}
 	if err := r.recovered(k, q, reply); err != nil {
 		return err
 	}
 	k.tried = true
 	m.admit()
+	return nil
+}
+
+func (q *query) add(body []byte) error {
+	if q.task.mirror != nil {
+		return q.decoder.Decode(body)
+	}
+	if len(q.body) > wire.MaxPacked {
+		return fmt.Errorf("the registration is over the limit of %d MiB", wire.MaxPacked>>20)
+	}
+	q.body = append(q.body, body...)
 	return nil
 }

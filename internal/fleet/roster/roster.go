@@ -17,12 +17,14 @@ import (
 )
 
 const (
-	// Lease is how long a worker stays after its agent's last beat. It allows for
-	// an agent to find that its node of the bus has gone silent, and to move.
+	// Lease is how long after its agent's last beat a worker becomes an orphan. It
+	// allows for an agent to find that its node of the bus has gone silent, and to move.
 	Lease = 8 * wire.Heartbeat
 	// TickInterval is how often Tick must be called.
 	TickInterval = wire.Heartbeat / 20
 
+	// staleAfter is how long an orphan's index is trusted, with nobody to report its evictions.
+	staleAfter = 10 * time.Minute
 	// tombstoneLife outlasts any message on its way.
 	tombstoneLife = time.Minute
 	// maxInstances bounds the members, and the tombstones.
@@ -50,6 +52,10 @@ type Worker interface {
 	StandIn()
 	// Withdraw removes it, once its requests have ended.
 	Withdraw()
+	// Orphan has the router watch the engine itself until the next Report, and remove the worker if that stops answering.
+	Orphan()
+	// Gone reports whether it has been removed.
+	Gone() bool
 }
 
 // Stats describes a Roster. The unsigned fields only grow.
@@ -92,11 +98,13 @@ type Roster struct {
 // has answered a query, which proves that it is alive: so no late message can
 // bring a dead one back.
 type member struct {
-	instance wire.Instance
-	serial   uint64
-	heard    time.Time
-	describe task
-	gone     bool
+	instance   wire.Instance
+	serial     uint64
+	met, heard time.Time // When it was first heard, and last.
+	describe   task
+	gone       bool
+	// orphaned says that its lease has run out, and stale that its index has been dropped since.
+	orphaned, stale bool
 	// problem is the last reason, already logged, why it has no worker.
 	problem string
 	// claimed is when it first asked for a worker id that another member has.
@@ -115,6 +123,8 @@ type member struct {
 type tombstone struct {
 	serial uint64
 	at     time.Time
+	// waiting is since when it has said that it has no worker, if it never had one here.
+	waiting time.Time
 }
 
 // New returns an empty roster.
@@ -141,12 +151,16 @@ func (r *Roster) Report(now time.Time, message []byte) error {
 	beat := report.Kind == wire.BeatReport || report.Kind == wire.HealthReport
 	switch {
 	case report.Kind == wire.LeaveReport && m == nil:
-		r.bury(report.Instance, report.Serial)
+		t, buried := r.tombstones[report.Instance]
+		if !buried {
+			t.waiting = now
+		}
+		r.bury(report.Instance, report.Serial, t.waiting)
 	case report.Kind == wire.LeaveReport && report.Serial > m.serial:
 		m.serial = report.Serial
-		r.leave(m, "the agent says so", &r.stats.Left)
+		r.leave(m)
 	case beat && m == nil && len(r.members) < maxInstances:
-		m = &member{instance: report.Instance}
+		m = &member{instance: report.Instance, met: now}
 		m.describe.member = m
 		r.members[m.instance], r.order = m, append(r.order, m)
 		r.beat(m, report)
@@ -177,6 +191,10 @@ func (m *member) takeHealth(beat *wire.Report) {
 func (r *Roster) beat(m *member, beat *wire.Report) {
 	m.takeHealth(beat)
 	m.serial, m.heard = max(m.serial, beat.Serial), r.now
+	if m.orphaned { // The router may have given the worker up meanwhile, so it joins again.
+		m.orphaned, m.revision = false, 0
+		r.log.Info("a silent agent is back", "worker", m.registration.ID, "instance", m.instance)
+	}
 	if m.worker == nil || beat.Revision > m.revision {
 		r.want(&m.describe)
 	}
@@ -214,9 +232,12 @@ func (r *Roster) described(m *member, d *wire.Description) {
 
 var errTaken = errors.New("the id belongs to an instance that may be dead, or to one in better health")
 
-// yieldsTo reports whether a member gives up its worker's id: to a later agent of the
-// same engine, or to a sound engine that has come to replace its faulty one.
+// yieldsTo reports whether a member gives up its worker's id: to any agent if its own is silent, to a later
+// agent of the same engine, or to a sound engine that has come to replace its faulty one.
 func (m *member) yieldsTo(claimant *member, claim *wire.Registration) bool {
+	if m.orphaned {
+		return true
+	}
 	if m.registration.URL == claim.URL {
 		return m.registration.Started < claim.Started
 	}
@@ -243,14 +264,17 @@ func (r *Roster) join(m *member, d *wire.Description) error {
 		return fmt.Errorf("two workers have one id: %s (instance %s) and %s (instance %s) are both %q; give one another with id=",
 			owner.registration.URL, owner.instance, next.URL, m.instance, next.ID)
 	}
-	worker, err := r.host.Join(next)
-	if err != nil {
-		return err
+	worker := m.worker
+	if worker == nil || m.revision == 0 || !old.Same(*next) || slices.Equal(old.Partial, next.Partial) { // An end of Partial is no cause to bring a worker back.
+		var err error
+		if worker, err = r.host.Join(next); err != nil {
+			return err
+		}
 	}
 	worker.Report(m.health)
 	m.standIn = false
 	if owner != nil && owner != m {
-		// If the agent has only restarted, its worker serves on, with the old index until the new one comes.
+		// If the agent has only restarted, its worker serves on with the old index.
 		owner.worker = nil
 		r.remove(owner)
 		r.stats.Left++
@@ -259,19 +283,32 @@ func (r *Roster) join(m *member, d *wire.Description) error {
 		r.stats.Joined++
 		r.log.Info("an agent has registered a worker", "worker", next.ID, "url", next.URL, "instance", m.instance)
 	}
-	if m.worker == nil || worker.Route() != m.worker.Route() || next.Ranks != old.Ranks || next.BlockSize != old.BlockSize || next.Eagle != old.Eagle {
+	reshaped := next.Ranks != old.Ranks || next.BlockSize != old.BlockSize || next.Eagle != old.Eagle || next.EngineStarted != old.EngineStarted
+	if m.worker == nil || worker.Route() != m.worker.Route() || reshaped || m.stale {
+		heir := (m.worker == nil || old.Guessed) && !swollen(worker.Route(), next)
 		r.dropRanks(m)
-		m.admitted = false
+		m.admitted, m.stale = false, false
 		for rank := range uint32(next.Ranks) {
-			k := &mirror{rank: rank}
+			k := &mirror{rank: rank, heir: heir}
 			k.task = task{member: m, mirror: k}
 			m.ranks = append(m.ranks, k)
 			r.want(&k.task)
 		}
 	}
+	for _, k := range m.ranks {
+		if !slices.Contains(next.Partial, k.rank) {
+			r.disinherit(k)
+		}
+	}
 	m.worker, m.registration, m.revision, m.problem, r.owners[next.ID] = worker, *next, d.Beat.Revision, "", m
 	delete(r.tombstones, m.instance)
 	return nil
+}
+
+// swollen reports whether a worker's index holds far more than its engine can, as after many agents have added to it.
+func swollen(worker *route.Worker, about *wire.Registration) bool {
+	s := worker.Status()
+	return about.CacheTokens > 0 && s.IndexedBlocks-s.HostBlocks-s.DiskBlocks > 2*about.Ranks*about.CacheTokens/about.BlockSize
 }
 
 // admit lets a worker have requests once each rank has its blocks, or has failed to get them.
@@ -282,13 +319,13 @@ func (m *member) admit() {
 	}
 }
 
-// leave removes a member and its worker, if it has one, which it counts.
-func (r *Roster) leave(m *member, why string, count *uint64) {
+// leave removes a member and its worker, if it has one.
+func (r *Roster) leave(m *member) {
 	r.remove(m)
 	if m.worker != nil {
-		*count++
+		r.stats.Left++
 		delete(r.owners, m.registration.ID)
-		r.log.Info("an agent's worker is leaving", "worker", m.registration.ID, "instance", m.instance, "cause", why)
+		r.log.Info("an agent's worker is leaving", "worker", m.registration.ID, "instance", m.instance)
 		m.worker.Withdraw()
 	}
 }
@@ -299,7 +336,11 @@ func (r *Roster) remove(m *member) {
 	r.stats.Cancelled += r.cancel(&m.describe)
 	r.dropRanks(m)
 	delete(r.members, m.instance)
-	r.bury(m.instance, m.serial)
+	var waiting time.Time
+	if m.registration.ID == "" {
+		waiting = m.met
+	}
+	r.bury(m.instance, m.serial, waiting)
 }
 
 func (r *Roster) dropRanks(m *member) {
@@ -309,9 +350,9 @@ func (r *Roster) dropRanks(m *member) {
 	m.ranks = nil
 }
 
-func (r *Roster) bury(instance wire.Instance, serial uint64) {
+func (r *Roster) bury(instance wire.Instance, serial uint64, waiting time.Time) {
 	if _, buried := r.tombstones[instance]; buried || len(r.tombstones) < maxInstances {
-		r.tombstones[instance] = tombstone{serial, r.now}
+		r.tombstones[instance] = tombstone{serial, r.now, waiting}
 	}
 }
 
@@ -332,12 +373,43 @@ func (r *Roster) Tick(now time.Time, connected bool) {
 		if cutOff {
 			m.heard = now
 		} else if !m.gone && now.Sub(m.heard) > Lease {
-			r.leave(m, "its lease has expired", &r.stats.Expired)
+			r.expire(m)
 		}
 		return m.gone
 	})
 	r.retry()
 	r.dispatch()
+}
+
+// expire looks after a member whose lease has run out. Its engine may be sound, so its worker stays until that fails.
+func (r *Roster) expire(m *member) {
+	switch {
+	case m.worker == nil:
+		r.remove(m)
+	case m.worker.Gone():
+		delete(r.owners, m.registration.ID)
+		r.remove(m)
+	case !m.orphaned:
+		m.orphaned, m.standIn = true, true
+		r.stats.Expired++
+		r.log.Warn("an agent is silent; its worker serves on for as long as the engine answers", "worker", m.registration.ID, "instance", m.instance)
+		m.worker.Orphan()
+	case !m.stale && r.now.Sub(m.heard) > staleAfter:
+		m.stale = true
+		for _, k := range m.ranks {
+			m.worker.Route().ReplaceRank(k.rank, nil)
+		}
+	}
+}
+
+// Waiting reports whether an agent that was first heard after a time is on the bus, and has yet to say what its engine serves.
+func (r *Roster) Waiting(after time.Time) bool {
+	for _, t := range r.tombstones {
+		if t.waiting.After(after) && r.now.Sub(t.at) <= 3*wire.Heartbeat {
+			return true
+		}
+	}
+	return slices.ContainsFunc(r.order, func(m *member) bool { return !m.gone && m.registration.ID == "" && m.met.After(after) })
 }
 
 // Stats returns the figures so far.

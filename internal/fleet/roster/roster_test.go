@@ -1,8 +1,10 @@
 package roster_test
 
 import (
+	"encoding/base64"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"slices"
 	"strings"
 	"testing"
@@ -10,6 +12,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/agent"
 	"github.com/stoker-llm/stoker/internal/agent/wire"
+	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/fleet/roster"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -267,9 +270,14 @@ func TestTombstones(t *testing.T) {
 
 	lateBeat = b.beat(a)
 	b.wait(roster.Lease+wire.Heartbeat, true)
-	b.hear(lateBeat...) // Its agent is dead, and answers no query.
-	if s := b.Stats(); s.Expired != 1 || len(b.workers) != 0 {
+	if s := b.Stats(); s.Expired != 1 || !b.workers["a"].orphan {
 		t.Errorf("after the lease: %+v", s)
+	}
+	b.workers["a"].Withdraw() // As when its engine stops answering.
+	b.wait(wire.Heartbeat, true)
+	b.hear(lateBeat...) // Its agent is dead, and answers no query.
+	if s := b.Stats(); s.Workers != 0 || len(b.workers) != 0 {
+		t.Errorf("after the worker has gone: %+v", s)
 	}
 	b.wait(3*time.Minute, true)
 	if s := b.Stats(); s.Tombstones != 0 {
@@ -366,4 +374,146 @@ func FuzzMessages(f *testing.F) {
 		}
 		b.wantBlocks(2)
 	})
+}
+
+func TestAnOrphanKeepsItsIndexForAWhileAndCanStillBeWithdrawn(t *testing.T) {
+	b, a := newBench(t)
+	b.hear(b.store(a, 3)...)
+	for _, silence := range []struct {
+		lasts  time.Duration
+		blocks int
+	}{{time.Minute, 3}, {11 * time.Minute, 0}} {
+		b.wait(silence.lasts, true)
+		b.wantBlocks(silence.blocks)
+		b.hear(b.beat(a)...)
+		b.settle()
+		if b.wantBlocks(3); b.workers["a"].orphan || len(b.all) != 1 {
+			t.Errorf("after %v the worker is %+v", silence.lasts, b.workers["a"])
+		}
+	}
+	b.wait(time.Minute, true)
+	a.Withdraw()
+	if b.hear(b.beat(a)...); len(b.workers) != 0 {
+		t.Error("the worker stayed")
+	}
+}
+
+func TestAgentsInheritUntilOneKnowsTheWholeCache(t *testing.T) {
+	b, a := newBench(t)
+	b.hear(b.store(a, 3)...)
+	about := registration("a", 1)
+	about.Partial = []uint32{0}
+	for life := 1; life <= 3; life++ { // Each numbers its blocks from 1.
+		about.Started++
+		a = b.newAgent(wire.Instance(1+life), about)
+		b.store(a, 1)
+		b.hear(b.beat(a)...)
+		b.settle()
+		b.hear(b.store(a, 2)...)
+		a.Apply([]kv.Event{{Kind: kv.Removed, Blocks: []kv.EngineHash{b.stored}}})
+		b.hear(b.beat(a)...)
+		b.settle()
+		b.wantBlocks(3 + 2*life)
+	}
+	for block := kv.LocalHash(1); block <= 6; block++ {
+		if found, _ := b.router.Peek(b.now, request([]kv.LocalHash{block})); (found.Workers[0].Device == 1) != (block != 6) {
+			t.Errorf("block %d has %+v", block, found.Workers[0])
+		}
+	}
+	joins := b.workers["a"].joins
+	about.Partial = nil
+	a.Register(about)
+	b.hear(b.beat(a)...)
+	b.settle()
+	if b.wantBlocks(2); b.Stats().Divergences != 0 || b.workers["a"].joins != joins {
+		t.Errorf("%+v", b.Stats())
+	}
+}
+
+func TestACrashLoopDoesNotSwellTheIndex(t *testing.T) {
+	b, _ := newBench(t)
+	about := registration("a", 1)
+	about.Partial, about.CacheTokens = []uint32{0}, 10
+	for life := range 30 {
+		about.Started++
+		a := b.newAgent(wire.Instance(2+life), about)
+		b.store(a, 5)
+		b.hear(b.beat(a)...)
+		b.settle()
+		if n := b.workers["a"].Status().IndexedBlocks; n < 5 || n > 25 {
+			t.Fatalf("%d blocks after %d restarts", n, life)
+		}
+	}
+}
+
+func TestAnAgentWithNoEngineYetIsAwaited(t *testing.T) {
+	b, known := newBench(t)
+	began := b.now.Add(-time.Second)
+	known.Withdraw()
+	if b.carry(known, 5*time.Second, false); b.Waiting(began) {
+		t.Error("an agent whose models are known is awaited")
+	}
+	a := agent.NewReporter(2, 8)
+	b.agents[2] = a
+	if b.carry(a, 2*time.Minute, false); !b.Waiting(began) || b.Waiting(b.now.Add(-time.Minute)) {
+		t.Error("it is not awaited since it was first heard")
+	}
+	a.Register(registration("b", 1))
+	if b.carry(a, time.Second, false); b.Waiting(began) {
+		t.Error("it is awaited after it has joined")
+	}
+}
+
+func withAdapters(n, nameLength int) wire.Registration {
+	about := registration("a", 1)
+	about.Started = 1
+	for i := range n {
+		name := fmt.Sprintf("%0*x", nameLength, uint64(i)*0x9e3779b97f4a7c15)
+		about.Models = append(about.Models, wire.Model{ID: name, Parent: model, Entry: fmt.Appendf(nil, `{"id":%q,"permission":%q}`, name, strings.Repeat("x", 450))})
+	}
+	return about
+}
+
+func TestALargeRegistrationComesInParts(t *testing.T) {
+	b, _ := newBench(t)
+	about := withAdapters(100, 16)
+	noise := make([]byte, 2<<20)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(noise)
+	about.Template = base64.StdEncoding.EncodeToString(noise)
+	b.hear(b.beat(b.newAgent(2, about))...)
+	q, parts := b.next()
+	for _, part := range parts {
+		if len(part) > bus.MaxPayload {
+			t.Errorf("a part has %d bytes", len(part))
+		}
+	}
+	if b.reply(q, slices.Insert(parts, 1, parts[0])); len(parts) < 3 || b.Stats().Joined != 2 {
+		t.Errorf("%d parts, and %+v", len(parts), b.Stats())
+	}
+}
+
+func TestAnOlderRouterGetsOnePartOrTheReason(t *testing.T) {
+	for adapters, want := range map[int]wire.Answer{2500: wire.WorkerAnswer, 12000: wire.Refused} {
+		a := agent.NewReporter(1, 0)
+		a.Register(withAdapters(adapters, 30))
+		parts, _ := a.Answer(wire.Query{Topic: wire.AboutWorker}.Append(nil))
+		var reply wire.Reply
+		if err := reply.Decode(parts[0]); err != nil || len(parts) != 1 || len(parts[0]) > bus.MaxPayload || reply.Answer != want {
+			t.Fatalf("%d adapters: %d parts of %v, %v", adapters, len(parts), reply.Answer, err)
+		}
+		if text := string(reply.Body); !strings.Contains(text, `"models":[`) && !strings.Contains(text, "upgrade this router") {
+			t.Errorf("%d adapters: %.200q", adapters, text)
+		}
+	}
+}
+
+func TestARegistrationPastItsLimitSaysWhy(t *testing.T) {
+	b, _ := newBench(t)
+	about := withAdapters(1, 16)
+	about.Models[1].Root = strings.Repeat("a", wire.MaxRegistration)
+	a := b.newAgent(2, about)
+	b.hear(b.beat(a)...)
+	if b.reply(b.next()); a.Unsendable() == nil || !strings.Contains(b.log.String(), "the limit is 64 MiB") {
+		t.Errorf("the log is %s", &b.log)
+	}
 }

@@ -14,7 +14,11 @@ import (
 	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 )
+
+// rollCall is how long after a router's start the agents that are up may take to be heard. They may first have to find its bus.
+const rollCall = 2 * wire.Heartbeat
 
 // A Service runs a Roster between a bus and a fleet. It is safe for concurrent use.
 type Service struct {
@@ -34,6 +38,7 @@ func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
 	s.roster.Tick(time.Now(), true)
+	f.AwaitAgents(time.Now().Add(rollCall), s.agentWaits)
 
 	err := s.subscribe(b, h.inbox+"*", func(m bus.Message) error {
 		id, err := strconv.ParseUint(strings.TrimPrefix(m.Subject, h.inbox), 10, 64)
@@ -95,6 +100,12 @@ func (s *Service) Close() {
 	}
 	s.stop()
 	s.ticking.Wait()
+}
+
+func (s *Service) agentWaits(now time.Time) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.roster.Waiting(now.Add(-catalog.MaxAbsence))
 }
 
 // Stats returns the roster's figures.

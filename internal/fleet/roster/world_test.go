@@ -45,6 +45,7 @@ type joined struct {
 	table  *table
 	health gauge.Health
 	joins  int
+	orphan bool
 }
 
 func (t *table) Join(r *wire.Registration) (roster.Worker, error) {
@@ -61,8 +62,10 @@ func (t *table) Join(r *wire.Registration) (roster.Worker, error) {
 
 func (w *joined) Route() *route.Worker       { return w.Worker }
 func (w *joined) Admit()                     { w.SetRoutable(true) }
-func (w *joined) Report(health gauge.Health) { w.health = health }
+func (w *joined) Report(health gauge.Health) { w.health, w.orphan = health, false }
 func (w *joined) StandIn()                   {}
+func (w *joined) Orphan()                    { w.orphan = true }
+func (w *joined) Gone() bool                 { return w.table.workers[w.ID()] != w }
 func (w *joined) Withdraw() {
 	delete(w.table.workers, w.ID())
 	w.Remove()
