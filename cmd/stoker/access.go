@@ -30,7 +30,7 @@ type accessFlags struct {
 	EngineTLS        engineTLSFlags `embed:""`
 
 	MaxBody        byteSize `default:"${max_body}" help:"Largest request body."`
-	MaxBodyMemory  byteSize `default:"${max_body_memory}" help:"Most bytes of request bodies to hold at once; more requests get 429."`
+	MaxBodyMemory  byteSize `default:"${max_body_memory}" help:"Most bytes of bodies to hold at once; more requests get 429, and replies take at most a quarter."`
 	MaxConnections int      `placeholder:"N" help:"Most connections to the front door; more get 503. The default is half the limit on open files, up to 65536."`
 }
 

@@ -43,7 +43,7 @@ type serveCommand struct {
 	PromptCache        byteSize      `default:"${prompt_cache}" help:"Memory for the hashes of recent prompts, which saves tokenizing a history again."`
 	StreamIdleTimeout  time.Duration `default:"${stream_idle_timeout}" help:"End a stream that has begun to give tokens and then stalls this long; 0 means never."`
 	MaxRetries         int           `default:"${max_retries}" help:"Further workers to try for a request that fails with no new text; 0 switches retries off."`
-	RetryBudget        float64       `default:"${retry_budget}" help:"Most retries, as a share of requests, beyond those that one dying engine needs."`
+	RetryBudget        float64       `default:"${retry_budget}" help:"Most retries, as a share of requests, beyond each request's first and those that end in an answer."`
 	MaxMigrations      int           `default:"${max_migrations}" help:"Times that one stream may be continued on another worker; 0 switches migration off."`
 	UsageSample        int           `default:"${usage_sample}" help:"Ask for usage on one in N streams that do not, to check the hit rate; 0 means never."`
 

@@ -42,6 +42,7 @@ func (a *Attempt) FirstToken(now time.Time) {
 	}
 	a.decoding = true
 	a.Reservation.FirstToken(now)
+	a.leg.answered(now, a.WorkerID(), false)
 	if l, c := a.leg, a.leg.call; l == &c.Leg && l.firstToken.IsZero() {
 		l.firstToken = now
 		c.dispatcher.config.Meter.FirstToken(now.Sub(c.Arrived))
@@ -74,6 +75,7 @@ func (a *Attempt) Finish(now time.Time, served bool) {
 	}
 	l := a.leg
 	l.served = true
+	l.answered(now, a.WorkerID(), true)
 	for _, s := range l.suspects {
 		s.worker.Failed(now, s.cause)
 	}

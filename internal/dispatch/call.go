@@ -16,8 +16,9 @@ type Call struct {
 	route      string
 	// Leg is the one whose reply the client gets.
 	Leg
-	others []*Leg
-	begun  bool
+	others  []*Leg
+	begun   bool
+	account account
 }
 
 // Begin starts a call, which must be ended with End. Route names its kind, such as "POST /v1/completions".
@@ -58,7 +59,10 @@ func (c *Call) Release(now time.Time) {
 func (c *Call) End(now time.Time, status int) *Report {
 	c.Release(now)
 	if c.begun {
-		c.dispatcher.budget.end()
+		c.dispatcher.budget.end(c)
+	}
+	if c.history != nil {
+		c.dispatcher.watch.end(c.history)
 	}
 	report := c.report(now, status)
 	for _, observe := range c.dispatcher.config.Observers {

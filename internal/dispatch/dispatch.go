@@ -59,12 +59,15 @@ type Meter interface {
 	Migrated(continued bool)
 }
 
-// Config holds a Dispatcher's parts. Replica and Observers may be nil.
+// Config holds a Dispatcher's parts. Replica, Peers and Observers may be nil, and so may Lives if no call is identified.
 type Config struct {
 	Router *route.Router
 	// Replica shares the Router's queue with other routers.
 	Replica *replica.Replica
+	Peers   Peers
 	Catalog Catalog
+	// Lives describes the workers of a model.
+	Lives func(model string) []Life
 	Limits
 	Meter Meter
 	// Observers get the Report of every request, on its goroutine. They must be quick, and not keep it.
@@ -76,11 +79,16 @@ type Config struct {
 type Dispatcher struct {
 	config Config
 	budget budget
+	gaps   gaps
+	watch  watch
 }
 
 // New returns a dispatcher with no requests.
 func New(config Config) *Dispatcher {
-	return &Dispatcher{config: config, budget: budget{share: config.RetryBudget}}
+	return &Dispatcher{
+		config: config, budget: budget{share: config.RetryBudget}, gaps: gaps{table: map[service]*gap{}},
+		watch: watch{reach: max(minReach, config.MaxRetries+1), peers: config.Peers, running: map[uint64]*history{}, failing: map[uint64]*history{}},
+	}
 }
 
 // Limits returns those that it was made with.

@@ -31,6 +31,8 @@ const (
 	// Reworded means that the engine did not write a cut word as the last had begun it.
 	// The stream can be continued again from the cut, which happens once at most.
 	Reworded
+	// Abandoned means that the client left after the engine had been silent for a while.
+	Abandoned
 	// Hopeless means that no worker would do better: the client has left, the router is out of
 	// sockets, or a continued stream was refused or does not fit what the client has.
 	Hopeless
@@ -63,20 +65,22 @@ type rule struct {
 	// answered says that the engine is alive and has said no, so the request never returns to a
 	// worker that has failed it. After other faults it may, as that worker may have restarted since.
 	answered bool
+	strike   strike
 	reason   string
 }
 
 var rules = [...]rule{
-	Broken:      {blame: atOnce, reason: "broken"},
+	Broken:      {blame: atOnce, strike: crash, reason: "broken"},
 	Unreachable: {free: true, reason: "unreachable"},
-	Stalled:     {blame: ifServedElsewhere, reason: "stalled"},
-	Errored:     {blame: ifServedElsewhere, answered: true, reason: "error"},
+	Stalled:     {blame: ifServedElsewhere, strike: hang, reason: "stalled"},
+	Errored:     {blame: ifServedElsewhere, strike: crash, answered: true, reason: "error"},
 	Declined:    {blame: ifServedElsewhere, answered: true, reason: "error"},
 	Refused:     {blame: ifServedElsewhere, answered: true, reason: "error"},
-	Lacking:     {blame: ifServedElsewhere, answered: true, reason: "error"},
+	Lacking:     {free: true, answered: true, reason: "error"},
 	Aborted:     {reason: "broken"},
 	Drained:     {free: true, reason: "broken"},
 	Reworded:    {},
+	Abandoned:   {strike: hang},
 	Hopeless:    {},
 }
 
@@ -98,8 +102,16 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 	a.release(now, false)
 	l := a.leg
 	l.failed, l.failure = a, f
+	if f.TextBytes-l.textBytes >= progressBytes && now.Sub(l.sentAt) >= steadyRun {
+		l.leave(now, noStrike)
+	} else {
+		l.leave(now, rules[f.Fault].strike)
+	}
+	if f.Fault == Lacking || f.Fault == Refused {
+		l.noteRefusal(now, a.WorkerID(), f.Fault)
+	}
 	switch {
-	case f.Fault == Hopeless:
+	case f.Fault == Hopeless, f.Fault == Abandoned:
 		return false
 	case f.Fault == Reworded:
 		return true

@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
@@ -23,6 +24,7 @@ type Leg struct {
 	placed, firstToken time.Time
 	served             bool
 	recovery
+	suspicion
 }
 
 // Describe says what the router is to place. The caller may go on changing it until Reserve.
@@ -33,7 +35,7 @@ func (l *Leg) Request() *route.Request { return l.request }
 
 // Reserve chooses a worker and counts the request against it. After a Retry it
 // finds one that is worth trying, or fails with ErrNoRetry. Otherwise its errors
-// are those of route.Router.Submit.
+// are ErrPoison and those of route.Router.Submit.
 //
 // If the error is ErrQueued, wake is called once when there is an answer, and the
 // caller then calls Reserve again to take it. That call of wake may come from any
@@ -41,7 +43,7 @@ func (l *Leg) Request() *route.Request { return l.request }
 func (l *Leg) Reserve(now time.Time, wake func()) (*Attempt, error) {
 	if c := l.call; !c.begun {
 		c.begun = true
-		c.dispatcher.budget.begin()
+		c.dispatcher.budget.begin(c)
 	}
 	for {
 		reservation, err := l.place(now, wake)
@@ -50,10 +52,13 @@ func (l *Leg) Reserve(now time.Time, wake func()) (*Attempt, error) {
 			return nil, err
 		case err != nil:
 			return nil, ErrNoRetry
-		case l.failed == nil:
-			return l.begin(now, reservation), nil
 		}
-		taken, more := l.move(now, reservation)
+		taken, more := false, true
+		if l.failed == nil {
+			taken = l.enter(now, reservation.Worker.ID())
+		} else {
+			taken, more = l.move(now, reservation)
+		}
 		if taken {
 			return l.begin(now, reservation), nil
 		}
@@ -67,10 +72,10 @@ func (l *Leg) Reserve(now time.Time, wake func()) (*Attempt, error) {
 // place submits the next request to the router, or takes the answer for which it was queued.
 func (l *Leg) place(now time.Time, wake func()) (reservation *route.Reservation, err error) {
 	if l.ticket == nil {
-		t := &ticket{request: l.next.Request, wake: wake}
-		if l.failed != nil {
-			t.request = new(*t.request)
-			t.request.Resumed, t.request.Avoid = true, l.avoid
+		t := &ticket{wake: wake}
+		t.request, err = l.steer(now)
+		if err != nil {
+			return nil, err
 		}
 		l.ticket = t
 		reservation, t.waiter, err = l.call.dispatcher.submit(now, t.request, t.answer)
@@ -86,6 +91,36 @@ func (l *Leg) place(now time.Time, wake func()) (reservation *route.Reservation,
 		return l.call.dispatcher.fallBack(now, req, err)
 	}
 	return reservation, nil
+}
+
+// steer returns the next request, with what is known of where it should not go.
+func (l *Leg) steer(now time.Time) (*route.Request, error) {
+	due, avoid := l.lackers(now)
+	if l.failed != nil {
+		avoid = slices.Concat(due, avoid) // A request asks only one of them again.
+	}
+	only, apart := l.quarantine(now, slices.Concat(avoid, l.avoid))
+	switch {
+	case only != nil && len(only) == 0:
+		return nil, ErrPoison
+	case l.failed == nil && only == nil && len(avoid)+len(apart) == 0:
+		return l.next.Request, nil
+	}
+	req := *l.next.Request
+	req.Resumed, req.Avoid = l.failed != nil, slices.Concat(apart, avoid, l.avoid)
+	if only != nil {
+		req.Only = slices.DeleteFunc(only, func(id string) bool { return req.Only != nil && !slices.Contains(req.Only, id) })
+	}
+	return &req, nil
+}
+
+// answered is called when a worker has given a first token, or the complete reply.
+func (l *Leg) answered(now time.Time, worker string, complete bool) {
+	l.noteGaps(now, worker)
+	if complete {
+		l.clear(now)
+		l.call.dispatcher.budget.served(now, l.call)
+	}
 }
 
 func (l *Leg) begin(now time.Time, reservation *route.Reservation) *Attempt {
@@ -108,6 +143,7 @@ func (l *Leg) release(now time.Time) {
 	if l.attempt != nil {
 		l.attempt.Finish(now, false)
 	}
+	l.leave(now, noStrike)
 }
 
 // A ticket is a place in the queue. The answer comes on whichever goroutine frees a worker.

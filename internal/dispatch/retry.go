@@ -19,7 +19,7 @@ const (
 // ErrNoRetry means that no other worker is worth trying, or that the budget is spent.
 var ErrNoRetry = errors.New("the request cannot be tried again")
 
-// Limits says how far a request is carried past failing workers. The zero value moves it only from those that it cannot reach or that are drained.
+// Limits says how far a request is carried past failing workers. The zero value moves it only from those that it cannot reach, that are drained or that lack its route or model.
 type Limits struct {
 	// MaxRetries bounds the further attempts after failures in a row that gave the
 	// client little or no new text. A request that crashes engines reaches one more than this many.
@@ -61,6 +61,15 @@ type recovery struct {
 	completedWith       int // The reply's tokens, if Complete was called.
 	avoid               []string
 	suspects            []suspect
+	// retriedFrom lists the workers whose failures have cost a retry.
+	retriedFrom []*route.Worker
+
+	// lacking lists the workers that have denied having the request's service. Refusals counts those
+	// and other answers that may be about the request, and askedEnough says that no more are needed.
+	lacking     []string
+	refusals    int
+	refusedAt   time.Time
+	askedEnough bool
 }
 
 // Retry counts another attempt at the same request against the limits, and
@@ -73,10 +82,12 @@ func (l *Leg) Retry() bool {
 		l.fruitless = 0
 	}
 	switch {
-	case l.request.Pin != "":
+	case l.request.Pin != "" || l.askedEnough:
 		return false
 	case fault == Reworded:
 		return true
+	case fault == Lacking:
+		return len(l.lacking) < maxAsked
 	case rules[fault].free:
 		l.freeMoves++
 		return l.freeMoves < maxFreeMoves
@@ -108,6 +119,7 @@ func (l *Leg) Complete(outputTokens int) {
 // failed the request, as opposed to none that could be reached. The log gets the cause, which may name addresses.
 func (l *Leg) GiveUp() (reached bool) {
 	l.call.Log().Warn("request failed", "worker", l.attempt.WorkerID(), "error", l.failure.Cause)
+	l.noteUnanimous()
 	if l.failure.Begun {
 		l.call.dispatcher.config.Meter.Migrated(false)
 	}
@@ -118,14 +130,21 @@ func (l *Leg) GiveUp() (reached bool) {
 // not, more says whether the router may have a better one.
 func (l *Leg) move(now time.Time, offer *route.Reservation) (taken, more bool) {
 	meter, id := l.call.dispatcher.config.Meter, offer.Worker.ID()
+	if _, lackers := l.lackers(now); slices.Contains(lackers, id) {
+		return false, false // The router offers one only when it has no other.
+	}
 	if !l.worthTrying(offer.Worker) {
 		l.passedOver++
 		more = !slices.Contains(l.avoid, id) && l.passedOver < maxFreeMoves
 		l.shun(id)
 		return false, more
 	}
+	if !l.enter(now, id) {
+		return false, true
+	}
 	// The budget is spent only once there is a worker to spend it on.
-	if l.budgeted && !l.call.dispatcher.budget.spend(now) {
+	if l.budgeted && !l.spend(now) {
+		l.leave(now, noStrike)
 		meter.RetryRefused()
 		return false, false
 	}
@@ -142,6 +161,14 @@ func (l *Leg) move(now time.Time, offer *route.Reservation) (taken, more bool) {
 	}
 	l.failed = nil
 	return true, false
+}
+
+// spend reports whether the budget allows a retry. One from a worker that has since gone
+// out of service was that worker's fault, so the next still counts as the first.
+func (l *Leg) spend(now time.Time) bool {
+	first := !slices.ContainsFunc(l.retriedFrom, func(w *route.Worker) bool { return w.Status().Routable })
+	l.retriedFrom = append(l.retriedFrom, l.failed.Reservation.Worker)
+	return l.call.dispatcher.budget.spend(now, l.call, first)
 }
 
 func (l *Leg) worthTrying(worker *route.Worker) bool {

@@ -184,3 +184,39 @@ func TestGivingUpSaysWhetherAnyEngineWasReached(t *testing.T) {
 		call.End(r.now, 503)
 	}
 }
+
+func TestAFailingClientLeavesOthersTheirRetries(t *testing.T) {
+	for _, fault := range []Fault{Errored, Declined, Broken} {
+		r := newRig(t, 8, DefaultLimits)
+		good := r.begin(new(light))
+		attempt := r.reserve(good)
+		r.now = r.now.Add(lasting)
+		const requests = 1000
+		tries := 0
+		for range requests {
+			tries += len(r.failAll(new(light), always(fault)))
+		}
+		if most := 2*requests + requests/5 + maxSavedRetries + 5; tries > most || r.counts["refused"] == 0 {
+			t.Errorf("fault %d: the failing requests were tried %d times, want at most %d", fault, tries, most)
+		}
+		r.budget.balance = -1000
+		for range DefaultLimits.MaxRetries {
+			_, _ = r.serve(r.begin(new(light)))
+			attempt.Reservation.Worker.SetRoutable(false)
+			if !attempt.Fail(r.now, Failure{}) || !good.Retry() {
+				t.Fatal("a retry was not allowed")
+			}
+			attempt = r.reserve(good)
+		}
+		good.End(r.now, 200)
+	}
+}
+
+func TestRetriesThatEndInAnAnswerCostNothing(t *testing.T) {
+	r := newRig(t, 4, DefaultLimits)
+	for range 10 * maxSavedRetries {
+		if tried := r.ask("route", Errored, "w0"); !slices.Contains(tried, "w0") {
+			t.Fatalf("a request got only as far as %v", tried)
+		}
+	}
+}

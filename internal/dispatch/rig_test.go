@@ -31,6 +31,7 @@ type rig struct {
 
 type fakeWorker struct {
 	*route.Worker
+	life                                  Life
 	heard, succeeded, failed, unreachable int
 }
 
@@ -60,17 +61,25 @@ func newRig(t *testing.T, workers int, limits Limits) *rig {
 			t.Fatal(err)
 		}
 		w.SetRoutable(true)
+		w.life = Life{ID: id, Ready: true}
 		r.workers[id] = w
 	}
 	r.Dispatcher = New(Config{
-		Router: router, Catalog: r, Limits: limits, Meter: r, Log: slog.New(slog.DiscardHandler), Observers: []func(*Report){func(*Report) { r.reports++ }},
+		Router: router, Catalog: r, Lives: r.lives, Limits: limits, Meter: r, Log: slog.New(slog.DiscardHandler), Observers: []func(*Report){func(*Report) { r.reports++ }},
 	})
 	t.Cleanup(func() {
-		if held := r.held(); held != 0 || r.budget.running.Load() != 0 {
-			t.Errorf("%d requests are left in the router, and %d in the budget", held, r.budget.running.Load())
+		if held := r.held(); held != 0 || r.budget.running+r.budget.untried.Len()+len(r.watch.running) != 0 {
+			t.Errorf("%d requests are left in the router, and %d in the budget", held, r.budget.running)
 		}
 	})
 	return r
+}
+
+func (r *rig) lives(string) (lives []Life) {
+	for _, w := range r.workers {
+		lives = append(lives, w.life)
+	}
+	return lives
 }
 
 func (r *rig) held() int {

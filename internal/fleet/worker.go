@@ -50,6 +50,7 @@ type Worker struct {
 	parkUntil   time.Time          // Zero unless its agent has withdrawn it.
 	parked      bool
 	downAt      time.Time // When it was last down, unless its models have changed since.
+	outage      outage
 	redialling  bool
 	stopStandIn context.CancelFunc // Ends the checks that StandIn began, if it did.
 }
@@ -106,6 +107,7 @@ func (w *Worker) apply(edit func(now time.Time)) {
 	if state == health.Down {
 		w.downAt = now
 	}
+	w.noteOutage(now, state)
 	if state != w.health.State() || usable != w.health.Usable() {
 		w.fleet.publish()
 	}

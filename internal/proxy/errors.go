@@ -26,6 +26,8 @@ type failure struct {
 	code       string
 	message    string
 	retryAfter time.Duration
+	// final tells the official clients not to try again.
+	final bool
 	// engineEvent, if set, is the engine's own error event, which ends a stream in place of ours.
 	engineEvent []byte
 }
@@ -37,6 +39,11 @@ func fail(status int, code, format string, args ...any) *failure {
 }
 
 var errHungUp = fail(statusHungUp, "client_closed_request", "the client hung up")
+
+var errPoison = &failure{
+	status: http.StatusUnprocessableEntity, code: "request_kills_engines", final: true,
+	message: "every engine that got this request has died or hung, so the router sends it to no other; do not send it again unchanged",
+}
 
 // routingFailure says why a request found no worker.
 func routingFailure(err error, req *route.Request) *failure {
@@ -82,6 +89,9 @@ func (f *failure) write(w http.ResponseWriter, d dialect) {
 	w.Header().Set("Content-Type", "application/json")
 	if f.retryAfter > 0 {
 		w.Header().Set("Retry-After", strconv.Itoa(int(math.Ceil(f.retryAfter.Seconds()))))
+	}
+	if f.final {
+		w.Header().Set("X-Should-Retry", "false")
 	}
 	w.WriteHeader(f.status)
 	_, _ = w.Write(f.body(d)) // A client that has left needs no error.

@@ -6,12 +6,17 @@ import (
 	"slices"
 	"time"
 
+	"github.com/zeebo/xxh3"
+
 	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/proxy/migrate"
 	"github.com/stoker-llm/stoker/internal/route"
 )
+
+// tiresome is the silence after which a client that hangs up may be doing so because the engine hangs.
+const tiresome = 200 * time.Millisecond
 
 // An exchange is the HTTP side of one request. Its call decides where the request
 // goes and what follows a failure, and a relay carries the bytes of each attempt.
@@ -114,6 +119,8 @@ func (x *exchange) describe() (response string, f *failure) {
 		return "", routingFailure(err, &route.Request{Model: parsed.Model})
 	}
 	x.call.Describe(req)
+	// It cannot wait for a failure: by then the body may be gone, and copies may be on other engines.
+	x.call.Identify(xxh3.HashSeed(body.buffer.data, xxh3.HashString(x.r.URL.Path)+xxh3.HashString(x.r.URL.RawQuery)))
 	if parsed.Stream && x.endpoint.chunked() {
 		body.sampled = p.UsageSample > 0 && parsed.MayAskForUsage() && p.streams.Add(1)%uint64(p.UsageSample) == 0
 		if p.Dispatcher.Limits().MaxMigrations > 0 && parsed.Choices == 1 {
@@ -139,6 +146,9 @@ func (x *exchange) forward() *failure {
 			return nil
 		}
 		fault, f := e.classify(ctx, attempt.WorkerID(), x.proxy.StreamIdleTimeout)
+		if ctx.Err() != nil && time.Since(r.movedAt) >= tiresome {
+			fault = dispatch.Abandoned
+		}
 		if fault == dispatch.Lacking && told.err != nil && told.fault != fault {
 			e.drop() // The error of a worker that has the route says more.
 		} else {
@@ -183,6 +193,8 @@ func (x *exchange) giveUp(s setback) *failure {
 	}
 	reached, req := x.call.GiveUp(), x.call.Request()
 	switch {
+	case !reached && x.call.Poison(time.Now()): // Otherwise it is too soon to say whether the whole fleet is failing.
+		return x.placementFailure(dispatch.ErrPoison)
 	case x.out.sent != nothing:
 	case s.err.refusal != nil:
 		s.relay.writeDocument(s.err.refusal)
@@ -202,6 +214,9 @@ func (x *exchange) placementFailure(err error) *failure {
 	switch {
 	case x.r.Context().Err() != nil:
 		return interrupted(x.r.Context())
+	case errors.Is(err, dispatch.ErrPoison):
+		x.call.Log().Warn("request refused, because every engine that got it has died or hung", "model", req.Model)
+		return errPoison
 	case x.held && errors.Is(err, route.ErrUnknownPin):
 		return fail(http.StatusBadRequest, "response_elsewhere", "the worker that holds the response does not serve the model %.200q", req.Model)
 	case x.held && errors.Is(err, route.ErrPinNotRoutable):

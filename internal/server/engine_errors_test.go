@@ -138,3 +138,35 @@ func TestOnlyTokensPutOffTheIdleLimit(t *testing.T) {
 		}
 	}
 }
+
+func TestFaultOneWorkers4xx(t *testing.T) {
+	t.Parallel()
+	const workers = 12
+	var inVain [workers]atomic.Int32
+	urls := startStubs(t, workers, func(i int, w http.ResponseWriter, r *http.Request) {
+		if i == 0 || i != 7 && r.URL.Path == "/v1/messages" { // The first has nothing at all.
+			if body, _ := io.ReadAll(r.Body); strings.Contains(string(body), `"hi"`) {
+				inVain[i].Add(1)
+			}
+			http.NotFound(w, r)
+			return
+		}
+		serveWell(w, r)
+	})
+	r := start(t, urls, func(c *server.Config) { c.Route.Policy = "round-robin" })
+	servers := map[string]bool{}
+	for range 60 {
+		r.ok("/v1/messages", unstreamed)
+	}
+	for range 60 {
+		servers[r.ok(chatPath, unstreamed).worker()] = true
+	}
+	for i := range workers {
+		if n := inVain[i].Load(); n > 2 || i != 0 && (n > 1 || !servers[id(urls[i])] || r.workers()[id(urls[i])].Ejections != 0) {
+			t.Errorf("worker %d was asked in vain %d times, and is %+v", i, n, r.workers()[id(urls[i])])
+		}
+	}
+	if n := strings.Count(r.log.String(), "worker="+id(urls[1])+` route="POST /v1/messages"`); n != 1 {
+		t.Errorf("one worker's lack was logged %d times", n)
+	}
+}

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -66,11 +67,12 @@ func Start(cfg Config) (_ *Server, err error) {
 		registry.MustRegister(cfg.Proxy.Keyring)
 	}
 	var shared *replica.Replica
+	var peers dispatch.Peers
 	if cfg.Bus.Enabled() {
 		if err := s.joinBus(&cfg, router); err != nil {
 			return nil, err
 		}
-		shared = s.link.Replica
+		shared, peers = s.link.Replica, s.link
 		registry.MustRegister(s.Bus, s.link)
 	}
 	settings := cfg.Fleet
@@ -91,9 +93,14 @@ func Start(cfg Config) (_ *Server, err error) {
 	recent := activity.Watch(activity.Config{Policy: cfg.Route.Policy, Stats: router.Stats, Tokens: s.Doctor.Total})
 	s.closers = append(s.closers, recent.Close, s.Doctor.Close)
 	s.dispatcher = realtime.Start(dispatch.Config{
-		Router: router, Replica: shared, Catalog: s.Fleet.Catalog, Limits: cfg.Recovery, Meter: requests, Log: cfg.Log,
+		Router: router, Replica: shared, Peers: peers, Catalog: s.Fleet.Catalog, Lives: s.Fleet.Lives, Limits: cfg.Recovery, Meter: requests, Log: cfg.Log,
 		Observers: []func(*dispatch.Report){requests.Observe, recent.Observe, catalog.Audit, s.Doctor.Observe, recordTo(cfg.Recorder)},
 	})
+	if s.link != nil {
+		if err := s.link.Listen(s.Bus, func(message []byte) error { return s.dispatcher.Hear(time.Now(), message) }); err != nil {
+			return nil, err
+		}
+	}
 	s.proxy = proxy.New(cfg.Proxy, proxy.Parts{Fleet: s.Fleet, Dispatcher: s.dispatcher, Log: cfg.Log})
 	if err := s.listenFront(&cfg, s.proxy, registry); err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)

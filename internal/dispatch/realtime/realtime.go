@@ -43,6 +43,9 @@ func (d *Dispatcher) Close() {
 // Reserve is leg.Reserve, but waits while the request is queued. If ctx ends first, the
 // request keeps its place until its call is released or ended.
 func (d *Dispatcher) Reserve(ctx context.Context, leg *dispatch.Leg) (*dispatch.Attempt, error) {
+	if wait := leg.Pause(); wait > 0 && !pause.For(ctx, wait) {
+		return nil, ctx.Err()
+	}
 	answered := make(chan struct{}, 1)
 	wake := func() { pause.Wake(answered) }
 	for {

@@ -17,12 +17,13 @@ type Link struct {
 	*Replica
 	stop    context.CancelFunc
 	running sync.WaitGroup
+	untold  chan []byte
 }
 
 // Join shares a router's requests with the bus's other routers until Close.
 func Join(b *bus.Bus, router *route.Router) (*Link, error) {
 	news := make(chan struct{}, 1)
-	l := &Link{Replica: New(router, rand.Uint64(), func() {
+	l := &Link{untold: make(chan []byte, maxUntold), Replica: New(router, rand.Uint64(), func() {
 		select {
 		case news <- struct{}{}:
 		default:
@@ -39,6 +40,7 @@ func Join(b *bus.Bus, router *route.Router) (*Link, error) {
 
 	ctx, stop := context.WithCancel(context.Background())
 	l.stop = stop
+	l.running.Go(func() { l.tell(ctx, b) })
 	// Whatever news comes while one message is being sent makes up the next.
 	l.running.Go(func() {
 		for {
