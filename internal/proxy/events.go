@@ -50,19 +50,17 @@ func (r *relay) sift(events []byte) ([]byte, *attemptError) {
 	return out, nil
 }
 
-// engineFailure returns an error for an event that says the engine has failed, as vLLM's does
-// when its core dies. A stream that cannot be continued keeps such an event, unless it is the first.
+// engineFailure returns an error for an event that says the engine has failed, as vLLM's does when its core dies.
 func (r *relay) engineFailure(event []byte, data string) *attemptError {
-	first := r.out.sent != someEvents
 	switch {
-	case !r.endpoint.chunked() && !first || r.reader.ended || r.reader.failure != 0:
+	case r.reader.ended || r.reader.failure != 0:
 	case isError(data):
 		if status := errorStatus(data); !r.final(status) {
 			return &attemptError{cause: errErrorEvent, status: status, event: bytes.Clone(event)}
 		}
-	case first && data == "[DONE]":
+	case r.out.sent != someEvents && data == "[DONE]":
 		return &attemptError{cause: errNoAnswer, status: http.StatusBadGateway}
-	case isAborted(data):
+	case r.endpoint.chunked() && isAborted(data):
 		return &attemptError{cause: errAborted}
 	}
 	return nil

@@ -34,7 +34,8 @@ func startMortal(t *testing.T, n int, harm harm) (urls []string, reached *atomic
 		var poisoned atomic.Bool
 		stub.Store(startStub(t, func(w http.ResponseWriter, r *http.Request) {
 			body, _ := io.ReadAll(r.Body)
-			if r.Body = io.NopCloser(strings.NewReader(string(body))); !strings.Contains(string(body), "poison") {
+			r.Body = io.NopCloser(strings.NewReader(string(body)))
+			if !strings.Contains(string(body), "poison") {
 				serveWell(w, r)
 				return
 			}
