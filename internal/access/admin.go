@@ -60,6 +60,8 @@ type Admin struct {
 	Tokens *AdminTokens
 	// OpenMetrics lets GET /metrics through from anywhere, with no token.
 	OpenMetrics bool
+	// Open makes it an agent's port, which admits anybody unless there are Tokens, and GET /health even then.
+	Open bool
 	// TLS, if not nil, makes it an https port.
 	TLS *tls.Config
 }
@@ -72,6 +74,9 @@ func (a Admin) Listen(address string, log *slog.Logger) (*Port, error) {
 	port, err := Listen(PortConfig{Address: address, TLS: a.TLS, MaxConnections: adminConnections, Log: log})
 	if err != nil {
 		return nil, err
+	}
+	if a.Open && a.Tokens == nil {
+		return port, nil
 	}
 	port.guard = &a
 	if a.Tokens == nil && !isLoopback(port.listener.Addr().String()) {
@@ -104,7 +109,7 @@ func (a Admin) protect(address string, next http.Handler) http.Handler {
 func (a Admin) judge(r *http.Request, ownNames []string) (status int, message string) {
 	reading := r.Method == http.MethodGet || r.Method == http.MethodHead
 	switch {
-	case reading && holdsNoData(r.URL.Path):
+	case reading && (holdsNoData(r.URL.Path) || a.Open && r.URL.Path == "/health"):
 	case isCrossSite(r):
 		return http.StatusForbidden, "the admin port refuses requests that another site's page makes"
 	case reading && a.OpenMetrics && r.URL.Path == "/metrics":

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -27,7 +28,7 @@ func (l *listener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &conn{Conn: socket, headerTimeout: l.headerTimeout, slot: l.open}
+	c := &conn{Conn: socket, socket: socket, listener: l, slot: l.open}
 	select {
 	case l.open <- struct{}{}:
 	default:
@@ -58,13 +59,16 @@ func (l *listener) Close() error {
 // runs: it hangs up in silence on a slow head, and gives a large one a 431 that names no limit.
 type conn struct {
 	net.Conn
-	headerTimeout time.Duration
-	slot          chan struct{}
+	socket   net.Conn // Beneath any TLS.
+	listener *listener
+	slot     chan struct{}
+	unread   atomic.Bool // The last request was answered before the end of its body.
 
 	// Only the connection's own goroutine changes these, and never while another reads or writes.
 	inHead    bool // No request is being served.
 	headBytes int
 	refused   bool
+	body      watchedBody
 }
 
 // An accepted is a conn or a secureConn.
@@ -77,6 +81,7 @@ func (c *conn) enter(state http.ConnState) {
 		<-c.slot
 		return
 	}
+	c.unread.Store(false)
 	c.inHead, c.headBytes = state != http.StateActive, 0
 }
 
@@ -88,7 +93,7 @@ func (c *conn) Read(b []byte) (int, error) {
 		if err != nil && c.headBytes > len("\r\n") && !c.refused && errors.Is(err, os.ErrDeadlineExceeded) {
 			c.refused = true
 			_ = c.SetWriteDeadline(time.Now().Add(time.Second)) // If it fails, so does the write.
-			_ = refusal{http.StatusRequestTimeout, fmt.Sprintf("the request's headers did not arrive within %v", c.headerTimeout)}.send(c.Conn)
+			_ = refusal{http.StatusRequestTimeout, fmt.Sprintf("the request's headers did not arrive within %v", c.listener.headerTimeout)}.send(c.Conn)
 		}
 	}
 	return n, err
@@ -106,11 +111,6 @@ func (c *conn) Write(b []byte) (int, error) {
 		return len(b), refusal{http.StatusRequestHeaderFieldsTooLarge, message}.send(c.Conn)
 	}
 	return c.Conn.Write(b)
-}
-
-// CloseWrite lets a client that is still sending read its refusal.
-func (c *conn) CloseWrite() error {
-	return c.Conn.(interface{ CloseWrite() error }).CloseWrite()
 }
 
 // A secureConn has the methods by which net/http knows TLS.

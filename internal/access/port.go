@@ -90,10 +90,7 @@ func Listen(config PortConfig) (*Port, error) {
 		ErrorLog:  log.New(serverLog{config.Log}, "", 0),
 		ConnState: func(c net.Conn, state http.ConnState) { c.(accepted).base().enter(state) },
 		ConnContext: func(ctx context.Context, c net.Conn) context.Context {
-			if c.(accepted).base().slot == p.listener.surplus {
-				return context.WithValue(ctx, surplusKey{}, true)
-			}
-			return ctx
+			return context.WithValue(ctx, connKey{}, c.(accepted).base())
 		},
 	}
 	return p, nil
@@ -113,7 +110,7 @@ func (p *Port) Close() {
 	p.listener.Close()
 }
 
-type surplusKey struct{}
+type connKey struct{}
 
 // Serve answers requests until the server is shut down or closed.
 func (p *Port) Serve(handler http.Handler) {
@@ -126,17 +123,18 @@ func (p *Port) Serve(handler http.Handler) {
 	}
 	warn := sync.OnceFunc(func() { p.config.Log.Warn("refusing connections", "address", p.config.Address, "cause", full.message) })
 	p.Server.Handler = http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if r.Context().Value(surplusKey{}) != nil {
+		c := r.Context().Value(connKey{}).(*conn)
+		if c.slot == p.listener.surplus {
 			w.Header().Set("Connection", "close")
 			// A probe that failed would get a busy router restarted.
 			if r.URL.Path != "/live" && r.URL.Path != "/health" {
 				warn()
 				w.Header().Set("Retry-After", "1")
-				full.ServeHTTP(w, r)
+				c.serve(full, w, r)
 				return
 			}
 		}
-		handler.ServeHTTP(w, r)
+		c.serve(handler, w, r)
 	})
 	if err := p.Server.Serve(p.listener); !errors.Is(err, http.ErrServerClosed) {
 		p.config.Log.Error("stopped listening", "address", p.config.Address, "error", err)

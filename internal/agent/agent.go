@@ -31,6 +31,8 @@ type Config struct {
 	Bus    bus.Config
 	// Listen is the address of the agent's own routes, or empty for none.
 	Listen string
+	// Access guards that port. With no tokens it is open to all.
+	Access access.Admin
 	// Tokenizer, if set, is the folder or hub name to hand routers in place of the one that the engine names.
 	Tokenizer string
 	// EngineTLS, if set, is used with an engine whose URL is https.
@@ -94,7 +96,8 @@ func Start(cfg Config) (_ *Agent, err error) {
 		Interval: cfg.PollInterval, Threads: engine.NewThreads(0), Log: cfg.Log.With("worker", cfg.Worker.ID),
 	})
 	if cfg.Listen != "" {
-		port, err := access.Listen(access.PortConfig{Address: cfg.Listen, Log: cfg.Log})
+		cfg.Access.Open = true
+		port, err := cfg.Access.Listen(cfg.Listen, cfg.Log)
 		if err != nil {
 			return nil, fmt.Errorf("--listen: %w", err)
 		}

@@ -3,7 +3,6 @@ package agent
 import (
 	"errors"
 	"fmt"
-	"mime"
 	"net/http"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -13,20 +12,19 @@ import (
 	"github.com/stoker-llm/stoker/internal/util/httpjson"
 )
 
-// maxPush bounds a body. The tokens of a prompt of two million fit.
-const maxPush = 16 << 20
-
 func (a *Agent) routes() http.Handler {
 	metrics := prometheus.NewRegistry()
 	metrics.MustRegister(a.bus, collector{a})
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(metrics, promhttp.HandlerOpts{}))
+	mux.HandleFunc("GET /live", func(http.ResponseWriter, *http.Request) {})
 	mux.HandleFunc("GET /health", a.serveHealth)
 	mux.HandleFunc("GET /load", func(w http.ResponseWriter, _ *http.Request) {
 		httpjson.Write(w, http.StatusOK, map[string]any{"loads": append([]gauge.Load{}, a.loads()...)})
 	})
-	mux.Handle("POST /events", takeJSON(a.pushEvents))
-	mux.Handle("POST /load", takeJSON(a.pushLoad))
+	pushes := new(intake)
+	mux.Handle("POST /events", pushes.route(a.pushEvents))
+	mux.Handle("POST /load", pushes.route(a.pushLoad))
 	return mux
 }
 
@@ -96,24 +94,4 @@ func (a *Agent) checkRank(rank uint32) error {
 		return fmt.Errorf("the rank is %d, and the engine's last is %d", rank, ranks-1)
 	}
 	return nil
-}
-
-// takeJSON makes a route of a function that takes all of a body or none of it.
-func takeJSON(take func(body []byte) error) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		// A web page cannot send this type to another origin unasked.
-		if kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type")); kind != "application/json" {
-			httpjson.Error(w, http.StatusUnsupportedMediaType, errors.New("the Content-Type must be application/json"))
-			return
-		}
-		body, status, err := httpjson.ReadBody(r, maxPush)
-		if err == nil {
-			status, err = http.StatusBadRequest, take(body)
-		}
-		if err != nil {
-			httpjson.Error(w, status, fmt.Errorf("%.400s", err.Error())) // It may quote the body.
-			return
-		}
-		w.WriteHeader(http.StatusNoContent)
-	}
 }

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"cmp"
+	"encoding/json/jsontext"
 	"encoding/json/v2"
 	"errors"
 	"fmt"
@@ -49,10 +50,33 @@ type push struct {
 	events    []kv.Event
 }
 
+// maxPushEvents bounds the events of a push, each of which takes far more memory than its shortest text.
+const maxPushEvents = 1 << 18
+
+type eventList []pushedEvent
+
+func (l *eventList) UnmarshalJSONFrom(d *jsontext.Decoder) error {
+	if d.PeekKind() != '[' {
+		return errors.ErrUnsupported // The usual rules take null, and refuse the rest.
+	}
+	_, err := d.ReadToken()
+	for err == nil && d.PeekKind() != ']' {
+		if len(*l) == maxPushEvents {
+			return fmt.Errorf("a push has at most %d events", maxPushEvents)
+		}
+		*l = append(*l, pushedEvent{})
+		err = json.UnmarshalDecode(d, &(*l)[len(*l)-1])
+	}
+	if err == nil {
+		_, err = d.ReadToken()
+	}
+	return err
+}
+
 func parsePush(body []byte, repeats bool) (push, error) {
 	var batch struct {
-		Rank   uint32        `json:"rank"`
-		Events []pushedEvent `json:"events"`
+		Rank   uint32    `json:"rank"`
+		Events eventList `json:"events"`
 	}
 	if err := json.Unmarshal(body, &batch, json.RejectUnknownMembers(true)); err != nil {
 		return push{}, err

@@ -88,7 +88,7 @@ func Start(cfg Config) (_ *Server, err error) {
 		}
 	}
 
-	requests := metrics.New(registry)
+	requests := metrics.New(registry, s.Fleet.Catalog.Serves)
 	s.Doctor = diagnose.Start(s.Fleet, registry, cfg.Log)
 	recent := activity.Watch(activity.Config{Policy: cfg.Route.Policy, Stats: router.Stats, Tokens: s.Doctor.Total})
 	s.closers = append(s.closers, recent.Close, s.Doctor.Close)

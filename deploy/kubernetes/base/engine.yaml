@@ -86,7 +86,7 @@ spec:
             periodSeconds: 2
           # /health also fails with the engine or the bus, which restarting the agent would not mend.
           livenessProbe:
-            httpGet: {path: /load, port: agent}
+            httpGet: {path: /live, port: agent}
             timeoutSeconds: 5
           resources:
             requests: {cpu: 100m, memory: 64Mi}

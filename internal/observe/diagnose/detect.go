@@ -118,6 +118,7 @@ func (d *Doctor) detect() map[faultKey]Finding {
 		}
 		return w.absent > absentPolls
 	})
+	d.ledger.KeepModels(func(model string) bool { return all.models[model] || d.models[model] != nil })
 	faults := map[faultKey]Finding{}
 	for model, ready := range all.ready {
 		m := modelCheck{Doctor: d, modelRecord: d.modelRecord(model), model: model, ready: ready, faults: faults, found: map[string]bool{}}

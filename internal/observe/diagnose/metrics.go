@@ -5,6 +5,8 @@ import (
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/stoker-llm/stoker/internal/observe/misses"
 )
 
 var (
@@ -25,6 +27,9 @@ func (collector) Describe(out chan<- *prometheus.Desc) {
 
 func (c collector) Collect(out chan<- prometheus.Metric) {
 	for _, m := range c.Misses().Models {
+		if m.Model != misses.OtherModels && !c.fleet.Catalog.Serves(m.Model) {
+			continue
+		}
 		model := strings.ToValidUTF8(m.Model, "\uFFFD")
 		for _, part := range m.Parts() {
 			out <- prometheus.MustNewConstMetric(missDesc, prometheus.CounterValue, float64(part.Tokens), model, part.Name)

@@ -15,14 +15,16 @@ import (
 // No label holds a client's text: routes come from our list, and models from the engines'.
 type Requests struct {
 	requests             *prometheus.CounterVec
-	tokens               *prometheus.CounterVec
+	tokens               *tokens
 	firstToken, duration prometheus.Histogram
 	retries, migrations  *prometheus.CounterVec
 	retriesRefused       prometheus.Counter
 }
 
-// New registers the metrics.
-func New(registry prometheus.Registerer) *Requests {
+// New registers the metrics. A model has series for as long as serves reports true of it.
+func New(registry prometheus.Registerer, serves func(model string) bool) *Requests {
+	counts := &tokens{serves: serves, models: map[string]*tokenCounts{}}
+	registry.MustRegister(counts)
 	auto := promauto.With(registry)
 	seconds := func(name, help string) prometheus.Histogram {
 		return auto.NewHistogram(prometheus.HistogramOpts{Name: name, Help: help, Buckets: prometheus.ExponentialBuckets(0.005, 2, 17)})
@@ -43,10 +45,7 @@ func New(registry prometheus.Registerer) *Requests {
 			Name: "stoker_requests_total",
 			Help: "Finished requests. The code is 499 when the client left, and 502 or 504 when a stream broke.",
 		}, []string{"route", "code"}),
-		tokens: auto.NewCounterVec(prometheus.CounterOpts{
-			Name: "stoker_tokens_total",
-			Help: "Tokens of served requests: prompt, predicted and output; reported_prompt and reported_cached from replies that count cached tokens.",
-		}, []string{"model", "kind"}),
+		tokens:     counts,
 		firstToken: seconds("stoker_time_to_first_token_seconds", "Time from arrival to the first token of a streamed reply."),
 		duration:   seconds("stoker_request_duration_seconds", "Time from arrival to the end of a served request."),
 	}
@@ -77,12 +76,5 @@ func (m *Requests) Observe(r *dispatch.Report) {
 		return
 	}
 	m.duration.Observe(r.Ended.Sub(r.Arrived).Seconds())
-	add := func(kind string, n int) { m.tokens.WithLabelValues(r.Request.Model, kind).Add(float64(n)) }
-	add("prompt", r.Reservation.PromptTokens)
-	add("predicted", r.Reservation.ExpectedTokens())
-	add("output", r.OutputTokens)
-	if r.PromptTokens >= 0 && r.CachedTokens >= 0 {
-		add("reported_prompt", r.PromptTokens)
-		add("reported_cached", r.CachedTokens)
-	}
+	m.tokens.observe(r)
 }

@@ -15,9 +15,8 @@ const (
 	// at least 4 million blocks of prompts before it starts to sample.
 	Live, Exact = 1 << 16, 1 << 24
 
-	// Models beyond maxModels are counted together as otherModels.
-	maxModels   = 256
-	otherModels = "(other)"
+	// OtherModels is the name under which those beyond maxModels are counted together.
+	OtherModels, maxModels = "(other)", 256
 	// assumedCapacity stands for a model's caches until their size is set.
 	assumedCapacity = 1 << 20
 )
@@ -44,9 +43,10 @@ func NewRequest(model string, res *route.Reservation) Request {
 type Ledger struct {
 	historyBlocks int
 
-	mu      sync.Mutex
-	models  map[string]*model
-	workers map[string]*worker
+	mu       sync.Mutex
+	models   map[string]*model
+	workers  map[string]*worker
+	departed Account // Of the models that have been forgotten.
 }
 
 type model struct {
@@ -70,7 +70,7 @@ func New(historyBlocks int) *Ledger {
 // model returns a model's record, which it adds if need be. The caller holds the lock.
 func (l *Ledger) model(name string) *model {
 	if l.models[name] == nil && len(l.models) >= maxModels {
-		name = otherModels
+		name = OtherModels
 	}
 	if l.models[name] == nil {
 		l.models[name] = &model{capacity: assumedCapacity, history: history{maxBlocks: l.historyBlocks}}
@@ -172,6 +172,18 @@ func (l *Ledger) KeepWorkers(keep func(id string) bool) {
 	maps.DeleteFunc(l.workers, func(id string, _ *worker) bool { return !keep(id) })
 }
 
+// KeepModels forgets the accounts and histories of all other models. Their tokens stay in the total.
+func (l *Ledger) KeepModels(keep func(name string) bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for name, m := range l.models {
+		if name != OtherModels && !keep(name) {
+			l.departed.add(m.Account)
+			delete(l.models, name)
+		}
+	}
+}
+
 // Recent returns the hit rate of a model's recent requests, and the estimates for them.
 func (l *Ledger) Recent(model string) (hitRate float64, larger []Estimate) {
 	l.mu.Lock()
@@ -212,6 +224,7 @@ type WorkerAccount struct {
 func (l *Ledger) Total() (total Account) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	total = l.departed
 	for _, m := range l.models {
 		total.add(m.Account)
 	}
@@ -222,7 +235,7 @@ func (l *Ledger) Total() (total Account) {
 func (l *Ledger) Summary() Summary {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	s := Summary{Models: []ModelAccount{}, Workers: make([]WorkerAccount, 0, len(l.workers))}
+	s := Summary{Account: l.departed, Models: []ModelAccount{}, Workers: make([]WorkerAccount, 0, len(l.workers))}
 	var curves []*curve
 	for _, name := range slices.Sorted(maps.Keys(l.models)) {
 		m := l.models[name]

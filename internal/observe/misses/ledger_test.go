@@ -5,6 +5,7 @@ import (
 	"math"
 	"math/rand/v2"
 	"slices"
+	"strconv"
 	"testing"
 	"time"
 
@@ -175,5 +176,17 @@ func BenchmarkAdd(b *testing.B) {
 				l.Add(r)
 			}
 		})
+	}
+}
+
+func TestForgottenModelsMakeRoomAndStayInTheTotal(t *testing.T) {
+	l := New(Live)
+	for i := range 2 * maxModels {
+		name := strconv.Itoa(i)
+		l.Add(&Request{Model: name, Tokens: 10, CachedTokens: -1})
+		l.KeepModels(func(model string) bool { return model == name })
+		if s := l.Summary(); len(s.Models) != 1 || s.Models[0].Model != name || s.PromptTokens != int64(10*(i+1)) || s.Account != l.Total() {
+			t.Fatalf("got %+v", s)
+		}
 	}
 }

@@ -42,8 +42,10 @@ func (h Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 // ReadBody returns a body of at most limit bytes, or the status and error with which to refuse it.
 func ReadBody(r *http.Request, limit int64) (body []byte, status int, err error) {
-	body, err = io.ReadAll(http.MaxBytesReader(nil, r.Body, limit))
-	if _, ok := errors.AsType[*http.MaxBytesError](err); ok {
+	if r.ContentLength <= limit { // A client that awaits 100 Continue is otherwise spared the upload.
+		body, err = io.ReadAll(http.MaxBytesReader(nil, r.Body, limit))
+	}
+	if _, over := errors.AsType[*http.MaxBytesError](err); over || r.ContentLength > limit {
 		return nil, http.StatusRequestEntityTooLarge, fmt.Errorf("the request body is over the limit of %d bytes", limit)
 	}
 	if err != nil {
