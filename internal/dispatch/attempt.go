@@ -17,7 +17,6 @@ type Attempt struct {
 	leg      *Leg
 	usage    Usage
 	decoding bool
-	rejected bool
 	ended    bool
 }
 
@@ -52,15 +51,34 @@ func (a *Attempt) FirstToken(now time.Time) {
 // Progress says that the engine has sent something, and how far the reply has come. It takes no lock.
 func (a *Attempt) Progress(now time.Time, usage Usage) {
 	if !a.ended {
+		if a.decoding && usage.Output > a.usage.Output { // Only tokens show that the engine serves.
+			a.Reservation.Delivered(now)
+			a.Worker.Heard(now)
+		}
 		a.usage = usage
 		a.Reservation.Progress(usage.Output)
-		a.Worker.Heard(now)
 	}
 }
 
 // Rejected says that the engine called the request the client's mistake, as with status 400.
 // Call it before Finish.
-func (a *Attempt) Rejected(time.Time) { a.rejected = true }
+func (a *Attempt) Rejected(now time.Time) {
+	if !a.ended {
+		a.miss(now)
+	}
+}
+
+// miss counts the request against the worker, unless there are no others to compare it with.
+func (a *Attempt) miss(now time.Time) {
+	if !a.Reservation.Alone {
+		a.Worker.Missed(now, a.Reservation.Rank)
+	}
+}
+
+// Movable reports whether the request would be tried on another worker if it were broken off before any output.
+func (a *Attempt) Movable() bool {
+	return !a.Reservation.Alone && a.leg.fruitless < a.leg.call.dispatcher.config.MaxRetries
+}
 
 // Finish ends an attempt after which nothing is tried again. Served is false if the
 // client left, or got the engine's refusal of its own mistake. Call it before the client

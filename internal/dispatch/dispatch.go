@@ -31,10 +31,12 @@ import (
 
 // A Worker is the Owner of a route.Worker. It is told what requests meet there.
 type Worker interface {
-	// Heard says that the engine has sent something. It is called for every chunk.
+	// Heard says that the engine has sent tokens. It is called for every chunk.
 	Heard(now time.Time)
-	// Succeeded and Failed count a request for or against the worker.
+	// Succeeded and Missed count a request for or against the worker, whoever was at fault.
+	// Failed follows a miss that has proved to be the worker's fault.
 	Succeeded(now time.Time)
+	Missed(now time.Time, rank uint32)
 	Failed(now time.Time, cause error)
 	// Unreachable says that no connection could be made.
 	Unreachable(now time.Time, cause error)

@@ -47,19 +47,11 @@ type Failure struct {
 	TextBytes int
 }
 
-// blame says when a fault counts against the worker.
-type blame uint8
-
-const (
-	never blame = iota
-	atOnce
-	// ifServedElsewhere is for what a bad request causes too. Whose fault it was shows only when another worker serves it.
-	ifServedElsewhere
-)
-
 // A rule says what follows from a fault.
 type rule struct {
-	blame blame
+	// blamed says that the fault is the worker's if another then serves the request. Until then it may be the
+	// request's. A worker that is only full, or lacks one route, is never blamed, though its misses count.
+	blamed bool
 	// free says that the move counts against neither MaxRetries nor the budget.
 	free bool
 	// answered says that the engine is alive and has said no, so the request never returns to a
@@ -70,12 +62,12 @@ type rule struct {
 }
 
 var rules = [...]rule{
-	Broken:      {blame: atOnce, strike: crash, reason: "broken"},
+	Broken:      {blamed: true, strike: crash, reason: "broken"},
 	Unreachable: {free: true, reason: "unreachable"},
-	Stalled:     {blame: ifServedElsewhere, strike: hang, reason: "stalled"},
-	Errored:     {blame: ifServedElsewhere, strike: crash, answered: true, reason: "error"},
-	Declined:    {blame: ifServedElsewhere, answered: true, reason: "error"},
-	Refused:     {blame: ifServedElsewhere, answered: true, reason: "error"},
+	Stalled:     {blamed: true, strike: hang, reason: "stalled"},
+	Errored:     {blamed: true, strike: crash, answered: true, reason: "error"},
+	Declined:    {answered: true, reason: "error"},
+	Refused:     {blamed: true, answered: true, reason: "error"},
 	Lacking:     {free: true, answered: true, reason: "error"},
 	Aborted:     {reason: "broken"},
 	Drained:     {free: true, reason: "broken"},
@@ -117,10 +109,11 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 		return true
 	case f.Fault == Unreachable:
 		a.Worker.Unreachable(now, f.Cause)
-	case rules[f.Fault].blame == atOnce:
-		a.Worker.Failed(now, f.Cause)
-	case rules[f.Fault].blame == ifServedElsewhere:
+	case rules[f.Fault].blamed:
 		l.suspects = append(l.suspects, suspect{a.Worker, f.Cause})
+	}
+	if f.Fault != Unreachable && f.Fault != Drained {
+		a.miss(now)
 	}
 	l.shun(a.WorkerID())
 	return true

@@ -79,8 +79,9 @@ func TestHowFarAStreamIsMigrated(t *testing.T) {
 }
 
 func TestWhoIsBlamed(t *testing.T) {
-	for fault, want := range map[Fault][3]int{ // Failures at once, and once another has served it; and failures to connect.
-		Broken: {1, 1, 0}, Stalled: {0, 1, 0}, Errored: {0, 1, 0}, Declined: {0, 1, 0}, Refused: {0, 1, 0}, Aborted: {}, Drained: {}, Unreachable: {0, 0, 1},
+	for fault, want := range map[Fault][3]int{ // Misses; failures once another has served it; and failures to connect.
+		Broken: {1, 1, 0}, Stalled: {1, 1, 0}, Errored: {1, 1, 0}, Refused: {1, 1, 0},
+		Declined: {1, 0, 0}, Lacking: {1, 0, 0}, Aborted: {1, 0, 0}, Drained: {}, Unreachable: {0, 0, 1},
 	} {
 		for _, served := range []bool{true, false} {
 			r := newRig(t, 2, DefaultLimits)
@@ -88,7 +89,6 @@ func TestWhoIsBlamed(t *testing.T) {
 			first := r.reserve(call)
 			first.Fail(r.now, Failure{Fault: fault})
 			w := first.Worker.(*fakeWorker)
-			atOnce := w.failed
 			call.Retry()
 			second := r.reserve(call)
 			second.Finish(r.now, served)
@@ -96,9 +96,9 @@ func TestWhoIsBlamed(t *testing.T) {
 			call.End(r.now, 200)
 			want := want
 			if !served {
-				want[1] = want[0]
+				want[1] = 0
 			}
-			if got := [3]int{atOnce, w.failed, w.unreachable}; got != want || (second.Worker.(*fakeWorker).succeeded == 1) != served {
+			if got := [3]int{w.missed, w.failed, w.unreachable}; got != want || (second.Worker.(*fakeWorker).succeeded == 1) != served {
 				t.Errorf("fault %d, served %v: got %v, want %v", fault, served, got, want)
 			}
 		}

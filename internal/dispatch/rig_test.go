@@ -31,12 +31,13 @@ type rig struct {
 
 type fakeWorker struct {
 	*route.Worker
-	life                                  Life
-	heard, succeeded, failed, unreachable int
+	life                                          Life
+	heard, succeeded, missed, failed, unreachable int
 }
 
 func (w *fakeWorker) Heard(time.Time)              { w.heard++ }
 func (w *fakeWorker) Succeeded(time.Time)          { w.succeeded++ }
+func (w *fakeWorker) Missed(time.Time, uint32)     { w.missed++ }
 func (w *fakeWorker) Failed(time.Time, error)      { w.failed++ }
 func (w *fakeWorker) Unreachable(time.Time, error) { w.unreachable++ }
 

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"strings"
 	"sync"
@@ -38,6 +39,7 @@ type Client struct {
 	loads         atomic.Pointer[loadReader] // Chosen by Probe.
 	loadsFail     atomic.Bool
 	life          atomic.Pointer[life] // Nil but for SGLang.
+	sleep         sleepSigns
 }
 
 // NewClient returns a client for the engine that spec names. A nil client
@@ -74,7 +76,7 @@ func (c *Client) Post(ctx context.Context, path string, body []byte) (status int
 	ctx, cancel := context.WithTimeout(ctx, postTimeout)
 	defer cancel()
 	var buffer bytes.Buffer
-	status, _, err = c.exchange(ctx, http.MethodPost, path, body, &buffer)
+	status, _, err = c.exchange(ctx, http.MethodPost, path, nil, body, &buffer)
 	return status, buffer.Bytes(), err
 }
 
@@ -89,7 +91,7 @@ func (c *Client) get(ctx context.Context, path string, use func(http.Header, []b
 	page := pages.Get().(*bytes.Buffer)
 	defer pages.Put(page)
 	page.Reset()
-	status, header, err := c.exchange(ctx, http.MethodGet, path, nil, page)
+	status, header, err := c.exchange(ctx, http.MethodGet, path, nil, nil, page)
 	switch {
 	case err != nil:
 		return err
@@ -113,9 +115,9 @@ func (c *Client) getJSON(ctx context.Context, path string) (gjson.Result, error)
 	return reply, nil
 }
 
-func (c *Client) exchange(ctx context.Context, method, path string, body []byte, reply *bytes.Buffer) (int, http.Header, error) {
+func (c *Client) exchange(ctx context.Context, method, path string, extra http.Header, body []byte, reply *bytes.Buffer) (int, http.Header, error) {
 	for authorization, last := c.Authorization(), false; ; last = true {
-		status, header, err := c.exchangeAs(ctx, authorization, method, path, body, reply)
+		status, header, err := c.exchangeAs(ctx, authorization, method, path, extra, body, reply)
 		if status != http.StatusUnauthorized {
 			return status, header, err
 		}
@@ -126,11 +128,12 @@ func (c *Client) exchange(ctx context.Context, method, path string, body []byte,
 	}
 }
 
-func (c *Client) exchangeAs(ctx context.Context, authorization, method, path string, body []byte, reply *bytes.Buffer) (int, http.Header, error) {
+func (c *Client) exchangeAs(ctx context.Context, authorization, method, path string, extra http.Header, body []byte, reply *bytes.Buffer) (int, http.Header, error) {
 	request, err := http.NewRequestWithContext(ctx, method, c.Spec().URL+path, bytes.NewReader(body))
 	if err != nil {
 		return 0, nil, err
 	}
+	maps.Copy(request.Header, extra)
 	request.Header.Set("Accept-Encoding", "identity") // Compressing costs the engine more than the bytes cost us.
 	if method == http.MethodPost {
 		request.Header.Set("Content-Type", "application/json")

@@ -46,6 +46,8 @@ type Traits struct {
 	probe  func(*Client, context.Context, *Info) []publisher
 	// loads lists the ways to read its load, cheapest first.
 	loads []loadReader
+	// sleepPages say whether it has been put to sleep.
+	sleepPages []sleepPage
 }
 
 // Continuation says how an engine goes on with a reply that another began.
@@ -85,7 +87,7 @@ const rustOwner = "vllm-frontend-rs"
 
 var kinds = map[Kind]Traits{
 	VLLM: {
-		server: prompt.VLLM, owners: []string{"vllm", rustOwner}, probe: (*Client).probeVLLM,
+		server: prompt.VLLM, owners: []string{"vllm", rustOwner}, probe: (*Client).probeVLLM, sleepPages: vllmSleepPages,
 		loads:    []loadReader{vllmLoads.from(vllmLoads.filteredPath()), vllmLoads.from("/metrics")},
 		Tokenize: prompt.VLLMRemote, EndsStreams: true, RoleAfterPrefill: true, UsageChunk: true,
 		Continuation: Continuation{Continues: true, CutsWords: true},
@@ -97,7 +99,7 @@ var kinds = map[Kind]Traits{
 		},
 	},
 	SGLang: {
-		server: prompt.SGLang, owners: []string{"sglang"}, probe: (*Client).probeSGLang,
+		server: prompt.SGLang, owners: []string{"sglang"}, probe: (*Client).probeSGLang, sleepPages: sglangSleepPages,
 		loads:    []loadReader{{sglangLoadsPage, readSGLangLoads}, sglangLoads.from("/metrics")},
 		Tokenize: prompt.SGLangRemote, EndsStreams: true, RoleAfterPrefill: true, UsageChunk: true, JoinsAdapters: true,
 		Continuation: Continuation{Continues: true, DropsReasoning: true},

@@ -73,6 +73,8 @@ type loadMetrics struct {
 	usage, oldUsage  string
 	// hits is a share, or a count of which queries is the whole.
 	hits, queries string
+	// generated and prompted are counters that move while the engine computes, and not only when a request ends.
+	generated, prompted string
 }
 
 var (
@@ -80,28 +82,31 @@ var (
 		rankLabel: "engine", running: "vllm:num_requests_running", waiting: "vllm:num_requests_waiting",
 		usage: "vllm:kv_cache_usage_perc", oldUsage: "vllm:gpu_cache_usage_perc",
 		hits: "vllm:prefix_cache_hits_total", queries: "vllm:prefix_cache_queries_total",
+		generated: "vllm:generation_tokens_total", prompted: "vllm:prompt_tokens_total",
 	}
 	sglangLoads = loadMetrics{rankLabel: "dp_rank", running: "sglang:num_running_reqs", waiting: "sglang:num_queue_reqs", usage: "sglang:token_usage", hits: "sglang:cache_hit_rate"}
-	llamaLoads  = loadMetrics{running: "llamacpp:requests_processing", waiting: "llamacpp:requests_deferred"}
+	llamaLoads  = loadMetrics{running: "llamacpp:requests_processing", waiting: "llamacpp:requests_deferred", generated: "llamacpp:n_decode_total"}
 )
 
 // filteredPath asks Python's Prometheus client for these gauges alone, which
 // spares the engine from writing out its histograms. In vLLM that handler is
 // behind the trailing slash. With several API servers it gives an empty page.
 func (m loadMetrics) filteredPath() string {
-	return "/metrics/?" + url.Values{"name[]": {m.running, m.waiting, m.usage, m.oldUsage, m.hits, m.queries, startMetric}}.Encode()
+	return "/metrics/?" + url.Values{"name[]": {m.running, m.waiting, m.usage, m.oldUsage, m.hits, m.queries, m.generated, m.prompted, sleepMetric, startMetric}}.Encode()
 }
 
 func (m loadMetrics) from(path string) loadReader {
 	return loadReader{path, func(ctx context.Context, c *Client) (loads []gauge.Load, err error) {
+		asleep := false
 		err = c.get(ctx, path, func(header http.Header, page []byte) {
 			started := startTime(page)
 			// Despite its name, llama.cpp's header counts microseconds from the machine's boot.
 			if stamp, err := strconv.ParseInt(header.Get("Process-Start-Time-Unix"), 10, 64); err == nil {
 				started = time.UnixMicro(stamp)
 			}
-			loads = m.read(page, started)
+			loads, asleep = m.read(page, started), readSleepMetric(page)
 		})
+		c.sleep.edit(func() { c.sleep.metric = asleep })
 		return loads, err
 	}}
 }
@@ -140,6 +145,13 @@ func (m loadMetrics) read(page []byte, started time.Time) []gauge.Load {
 	}
 	for s := range samples(page, m.queries) {
 		find(s).HitRate /= max(s.value, 1)
+	}
+	for _, name := range []string{m.generated, m.prompted} {
+		for s := range samples(page, name) {
+			if len(loads) > 0 { // A counter alone is no load.
+				find(s).Computed += uint64(min(max(s.value, 0), 1<<53))
+			}
+		}
 	}
 	for i := range loads {
 		loads[i].HitRate = share(loads[i].HitRate)

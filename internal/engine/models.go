@@ -62,6 +62,16 @@ func (i *Info) BaseModel() string {
 	return base.ID
 }
 
+// BaseNames returns the names of the engine's models, without its adapters.
+func (i *Info) BaseNames() (names []string) {
+	for _, model := range i.Models {
+		if model.Parent == "" {
+			names = append(names, model.ID)
+		}
+	}
+	return names
+}
+
 // Models returns the models and adapters that the engine serves now.
 func (c *Client) Models(ctx context.Context) ([]Model, error) {
 	models, _, err := c.listModels(ctx)

@@ -107,6 +107,7 @@ func (c *Client) probe(ctx context.Context, last *Info) (Info, error) {
 		}
 	}
 	c.noHealthRoute.Store(false)
+	c.sleep.edit(func() { clear(c.sleep.absent) })
 	info.Rules.Release = info.Kind.Rules(info.Version).Release
 	info.Ranks = min(max(info.Ranks, 1), gauge.MaxRanks)
 	info.BlockSize = min(cmp.Or(c.Spec().BlockSize, info.BlockSize), MaxBlockSize)

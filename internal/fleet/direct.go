@@ -30,7 +30,7 @@ func (s sink) Reset(rank uint32)              { s.w.route.ResetRank(rank) }
 
 func (s sink) Health(found gauge.Health) {
 	s.w.Report(found)
-	if found.Fault == gauge.NoFault {
+	if found.Fault == gauge.NoFault || found.Fault == gauge.Asleep {
 		s.w.Admit()
 	}
 }

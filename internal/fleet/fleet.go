@@ -47,8 +47,8 @@ type Config struct {
 	// PollInterval is the time between readings of an engine's load: a second
 	// by default. Health and models are read half as often.
 	PollInterval time.Duration
-	// FrozenTimeout is as in health.Board.
-	FrozenTimeout time.Duration
+	// FrozenTimeout and Patience are as in health.Board.
+	FrozenTimeout, Patience time.Duration
 	// EngineTLS, if set, is used with engines whose URLs are https.
 	EngineTLS *tls.Config
 }
@@ -88,7 +88,7 @@ func New(cfg Config, router *route.Router, log *slog.Logger) *Fleet {
 		client:  engine.NewHTTPClient(cfg.EngineTLS),
 		threads: engine.NewThreads(cfg.EventThreads),
 		workers: map[string]*Worker{},
-		board:   health.Board{Interval: cfg.PollInterval, FrozenTimeout: cfg.FrozenTimeout},
+		board:   health.Board{Interval: cfg.PollInterval, FrozenTimeout: cfg.FrozenTimeout, Patience: cfg.Patience},
 	}
 	f.Catalog = catalog.New(catalog.Config{
 		Codecs: cfg.Codecs, TemplateDefaults: cfg.TemplateDefaults, PromptCacheBytes: cfg.PromptCacheBytes, Changed: f.republish, Log: log,

@@ -10,15 +10,23 @@ import (
 
 // The methods here make a Worker a dispatch.Worker: they tell the health rules what requests meet.
 
-// Heard notes that a client has heard from the engine.
+// Heard notes that a client has had tokens from the engine.
 func (w *Worker) Heard(now time.Time) { w.health.Heard(now) }
 
 // Succeeded notes that the engine served a request to its end.
 func (w *Worker) Succeeded(now time.Time) { w.health.Succeeded(now) }
 
-// Failed notes that the engine broke off, stalled or failed a request.
+// Missed notes that a rank gave a request an error of any kind, broke off or stalled.
+func (w *Worker) Missed(now time.Time, rank uint32) {
+	if w.health.Missed(now, rank) {
+		pause.Wake(w.changed)
+	}
+}
+
+// Failed notes that another worker has served a request which this one missed.
 func (w *Worker) Failed(now time.Time, cause error) {
-	w.change(func(time.Time) { w.health.Failed(now, cause) })
+	w.health.Failed(now, cause)
+	pause.Wake(w.changed)
 }
 
 // Unreachable takes the worker out of routing until this router can connect to it again.

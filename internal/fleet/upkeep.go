@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"context"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/fleet/health"
@@ -13,30 +14,48 @@ const pruneInterval = 5 * time.Second
 // upkeep gives the health rules the time, and does what they ask, for the worker's whole life.
 func (w *Worker) upkeep() {
 	defer w.Conns.Close()
-	for wait := pruneInterval; pause.OrWake(w.ctx, wait, w.changed); {
-		var duty health.Duty
+	longest := min(pruneInterval, w.health.Patience())
+	for wait := longest; pause.OrWake(w.ctx, wait, w.changed); {
+		var duties []health.Duty
 		var next time.Time
 		w.apply(func(now time.Time) {
 			w.dropFound(now)
 			if w.park(now) {
 				return
 			}
-			if duty, next = w.health.Tick(now); duty == health.Leave {
-				w.remove()
+			duties, next = w.health.Tick(now)
+			for _, duty := range duties {
+				switch duty.Task {
+				case health.Leave:
+					w.remove()
+				case health.Ask:
+					w.fleet.spawn(func() { duty.Worker.Owner().(*Worker).sendCanary(duty.Rank) })
+				}
 			}
 		})
-		switch duty {
-		case health.Sweep:
-			w.Conns.AbortSilent()
-		case health.BreakOff:
-			w.Conns.Abort()
+		for _, duty := range duties { // Closing a connection may block, and so cannot be done under the lock.
+			switch duty.Task {
+			case health.Move:
+				w.Conns.AbortMovable(duty.Rank, duty.Reason)
+			case health.Sweep:
+				w.Conns.AbortSilent(duty.Reason)
+			case health.BreakOff:
+				w.Conns.Abort()
+			}
 		}
 		w.Conns.Prune()
-		wait = pruneInterval
+		wait = longest
 		if !next.IsZero() {
 			wait = min(wait, time.Until(next))
 		}
 	}
+}
+
+func (w *Worker) sendCanary(rank uint32) {
+	ctx, cancel := context.WithTimeout(w.ctx, w.fleet.board.CanaryTimeout())
+	defer cancel()
+	result := w.client.Canary(ctx, &w.described.Load().Info, rank)
+	w.change(func(now time.Time) { w.health.Answered(now, rank, result) })
 }
 
 // remove frees the worker's id, and stops its background work. Its requests run

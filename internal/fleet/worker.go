@@ -157,7 +157,7 @@ func (w *Worker) update() {
 	if old := w.described.Swap(&d); !sameConfig(config, w.config) || !samePrompts(&d.Info, &old.Info) {
 		w.config = config
 		w.route.Update(config)
-		w.health.SetModels(config.Models)
+		w.health.SetModels(d.Info.BaseNames())
 		w.fleet.publish()
 	}
 }

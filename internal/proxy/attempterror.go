@@ -87,6 +87,9 @@ func (e *attemptError) classify(ctx context.Context, worker string, idleTimeout 
 	case e.status != 0:
 		return faultOf(e.status), f
 	case errors.Is(e.cause, os.ErrDeadlineExceeded):
+		if cut, ok := errors.AsType[*upstream.CutError](e.cause); ok {
+			return dispatch.Stalled, fail(http.StatusGatewayTimeout, "stream_idle", "worker %q %s", worker, cut.Reason)
+		}
 		return dispatch.Stalled, fail(http.StatusGatewayTimeout, "stream_idle", "worker %q sent nothing for %v (--stream-idle-timeout)", worker, idleTimeout)
 	}
 	return dispatch.Broken, f

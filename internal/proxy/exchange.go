@@ -124,7 +124,7 @@ func (x *exchange) describe() (response string, f *failure) {
 	if parsed.Stream && x.endpoint.chunked() {
 		body.sampled = p.UsageSample > 0 && parsed.MayAskForUsage() && p.streams.Add(1)%uint64(p.UsageSample) == 0
 		if p.Dispatcher.Limits().MaxMigrations > 0 && parsed.Choices == 1 {
-			body.transcript = &migrate.Stream{Chat: parsed.API == prompt.Chat}
+			body.transcript = migrate.NewStream(parsed)
 		}
 	}
 	return parsed.PreviousResponseID, nil

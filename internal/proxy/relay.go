@@ -81,6 +81,14 @@ func (r *relay) run(body []byte) (e *attemptError) {
 
 func (r *relay) progress(now time.Time) { r.attempt.Progress(now, r.reader.usage()) }
 
+// movable reports whether another worker could take the request over now. If not, a stalled engine is waited for.
+func (r *relay) movable() bool {
+	if r.body.buffer == nil || !r.attempt.Movable() {
+		return false
+	}
+	return r.out.sent <= eventsHead || r.body.transcript != nil && r.body.transcript.Extends()
+}
+
 // finish frees the worker. Only the first call counts.
 func (r *relay) finish() {
 	now := time.Now()
@@ -109,6 +117,7 @@ func (r *relay) send(body []byte) (*upstream.Reply, error) {
 			Target: r.r.URL.RequestURI(),
 			Header: r.proxy.appendRequestHeader(header.data, r.r.Header, r.trace, authorization, rank),
 			Body:   body,
+			Rank:   r.attempt.Reservation.Rank, Movable: r.movable(),
 		}
 	})
 }

@@ -62,6 +62,7 @@ func (r *relay) stream(h *hold, events bool) *attemptError {
 			return r.hungUp()
 		}
 		flush = false
+		h.SetMovable(r.movable())
 		// Time spent on a slow client does not count against the engine.
 		if moved && stale(time.Since(readMoved)) {
 			readMoved = time.Now()

@@ -63,6 +63,7 @@ func (w *Worker) Apply(now time.Time, events []kv.Event) {
 			t.dropPredictions()
 		}
 		if stored && (i+1 == len(events) || events[i+1].Rank != e.Rank) {
+			t.delivered(now)
 			freed, stored = t.confirm() || freed, false
 		}
 	}

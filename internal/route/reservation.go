@@ -34,6 +34,8 @@ type Reservation struct {
 	Blind bool
 	// AnyRank says that the engine will choose the rank. The prompt then has no hashes, so that nothing is expected of the cache.
 	AnyRank bool
+	// Alone says that no other worker could take the request over.
+	Alone bool
 
 	output atomic.Int64
 
@@ -41,6 +43,8 @@ type Reservation struct {
 	space         *space // The target's, when it was reserved.
 	prompt        Prompt
 	choices       int
+	maxTokens     int
+	place         int // In the target's open.
 	stream, light bool
 	released      bool
 	sentAt        float64
@@ -67,9 +71,10 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 		ElsewhereTokens: min(c.longest.besides(t), prompt.Tokens),
 		StatelessTokens: c.stateless,
 		Blind:           t.blind(), AnyRank: anyRank,
+		Alone: c.req.Pin != "" || len(c.req.Only) == 1 || len(c.pool.workers) == 1,
 
 		target: t, space: s, prompt: *prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light,
-		sentAt: r.now, contextBefore: t.contextSeconds,
+		maxTokens: c.req.MaxTokens, sentAt: r.now, contextBefore: t.contextSeconds,
 	}
 	if !res.light {
 		res.running = s.running.Record(t.source, res.prompt.Hashes)
@@ -80,6 +85,7 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 	}
 	t.peakInFlight, t.peakHeld = max(t.peakInFlight, t.inFlight), max(t.peakHeld, t.held)
 	res.announce(c.req)
+	t.noteOpen(res)
 	return res
 }
 
@@ -126,6 +132,9 @@ func (res *Reservation) FirstToken(now time.Time) {
 	r := res.Worker.router
 	r.lock(now)
 	res.announceFirstToken()
+	if res.mirrored { // Its tokens are not seen here.
+		res.Delivered(now)
+	}
 	if !res.released && !res.light && !res.decoding {
 		res.target.sawPrefillEnd(res)
 	}
@@ -160,6 +169,7 @@ func (res *Reservation) release(outcome Outcome) {
 	res.learnBatchCost(outcome)
 	res.announceRelease(outcome)
 	t.count(-1)
+	t.noteClosed(res, outcome.Served)
 	if !res.light {
 		if outcome.Served {
 			res.learnFromReply(outcome)

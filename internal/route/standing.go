@@ -42,12 +42,16 @@ func (w *Worker) stalePools() {
 // that fails at once, looks the best to every policy.
 type slowStart struct {
 	since, seconds float64
+	first          float64 // The part of its full share with which it begins.
 	allowance      float64 // Requests that the worker may be sent now.
 	end            timer   // Runs for as long as the slow start does.
 }
 
 // StartSlowly limits the worker to a share of the requests that grows to the full one over d.
-func (w *Worker) StartSlowly(now time.Time, d time.Duration) {
+func (w *Worker) StartSlowly(now time.Time, d time.Duration) { w.HoldBack(now, 0, d) }
+
+// HoldBack is StartSlowly from a given part of the full share, or from the least.
+func (w *Worker) HoldBack(now time.Time, part float64, d time.Duration) {
 	r := w.router
 	r.lock(now)
 	defer r.mu.Unlock()
@@ -55,9 +59,12 @@ func (w *Worker) StartSlowly(now time.Time, d time.Duration) {
 		return
 	}
 	s := &w.slowStart
-	s.since, s.seconds, s.allowance, s.end.fire = r.now, d.Seconds(), 1, w.stalePools
+	if !w.startsSlowly() {
+		s.allowance, s.end.fire = 1, w.stalePools
+		w.stalePools()
+	}
+	s.since, s.seconds, s.first = r.now, d.Seconds(), max(part, firstShare)
 	r.timers.set(&s.end, r.now+s.seconds)
-	w.stalePools()
 }
 
 func (w *Worker) startsSlowly() bool { return w.slowStart.end.place != 0 }
@@ -66,7 +73,7 @@ func (w *Worker) startsSlowly() bool { return w.slowStart.end.place != 0 }
 func (r *Router) send(c *choice, t *target) *Reservation {
 	for _, w := range c.pool.starting {
 		s := &w.slowStart
-		share := firstShare + (1-firstShare)*(r.now-s.since)/s.seconds
+		share := s.first + (1-s.first)*(r.now-s.since)/s.seconds
 		if w == t.worker {
 			s.allowance = max(s.allowance-1, 0)
 		}
@@ -76,7 +83,7 @@ func (r *Router) send(c *choice, t *target) *Reservation {
 }
 
 func (req *Request) trusts(t *target) bool {
-	return !t.worker.standing.Silent && !slices.Contains(req.Avoid, t.worker.id)
+	return !t.silent() && !slices.Contains(req.Avoid, t.worker.id)
 }
 
 // narrow leaves out the candidates that the request had better not go to, the
@@ -85,23 +92,23 @@ func (c *choice) narrow() {
 	p := c.pool
 	avoid := c.req.Avoid // The latest failure says the most.
 	if last := len(avoid) - 1; last >= 0 {
-		c.without(func(w *Worker) bool { return w.id == avoid[last] })
+		c.without(func(t *target) bool { return t.worker.id == avoid[last] })
 	}
 	if p.silent {
-		c.without(func(w *Worker) bool { return w.standing.Silent })
+		c.without((*target).silent)
 	}
 	for _, id := range slices.Backward(avoid) {
-		c.without(func(w *Worker) bool { return w.id == id })
+		c.without(func(t *target) bool { return t.worker.id == id })
 	}
 	// A backlog means that the others cannot keep up.
 	if len(p.starting) > 0 && p.waiting <= len(p.targets) {
-		c.without(func(w *Worker) bool { return w.startsSlowly() && w.slowStart.allowance < 1 })
+		c.without(func(t *target) bool { return t.worker.startsSlowly() && t.worker.slowStart.allowance < 1 })
 	}
 }
 
-func (c *choice) without(unwanted func(*Worker) bool) {
-	if slices.ContainsFunc(c.targets, func(t *target) bool { return !unwanted(t.worker) }) {
-		c.wanted = slices.DeleteFunc(append(c.wanted[:0], c.targets...), func(t *target) bool { return unwanted(t.worker) })
+func (c *choice) without(unwanted func(*target) bool) {
+	if slices.ContainsFunc(c.targets, func(t *target) bool { return !unwanted(t) }) {
+		c.wanted = slices.DeleteFunc(append(c.wanted[:0], c.targets...), unwanted)
 		c.targets = c.wanted
 	}
 }

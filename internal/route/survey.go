@@ -40,7 +40,7 @@ func (p *pool) refresh() {
 		if !w.standing.Routable && !w.standing.Standby {
 			continue
 		}
-		p.silent = p.silent || w.standing.Silent
+		p.silent = p.silent || w.avoided()
 		if w.startsSlowly() {
 			p.starting = append(p.starting, w)
 		}

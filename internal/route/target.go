@@ -49,6 +49,7 @@ type target struct {
 	watched []*Reservation
 	heard   bool // The rank has published an event.
 	missRun
+	delivery
 
 	wanted int // Waiters whose latest plan is this target.
 	shared int // Scratch: blocks of the prompt that running requests hold.
@@ -59,7 +60,10 @@ type target struct {
 
 func newTarget(w *Worker, rank uint32) *target {
 	t := &target{worker: w, indexID: w.indexID, source: kv.Source{Worker: w.indexID, Rank: rank}}
-	t.reportTimer.fire = func() { t.foreign, t.foreignWaiting, t.foreignHeld, t.engineSlots = 0, 0, 0, 0 }
+	t.reportTimer.fire = func() {
+		t.foreign, t.foreignWaiting, t.foreignHeld, t.engineSlots = 0, 0, 0, 0
+		t.counts, t.roomy = false, false
+	}
 	t.prefillTimer.fire = t.prefillDue
 	return t
 }
@@ -109,6 +113,7 @@ func (t *target) report(load gauge.Load) {
 	}
 	t.peakInFlight, t.peakHeld = t.inFlight, t.held
 	t.learnEngineSlots(load)
+	t.noteReport(load)
 	r := t.worker.router
 	r.timers.set(&t.reportTimer, r.now+reportSeconds)
 }

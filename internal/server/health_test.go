@@ -20,7 +20,7 @@ import (
 type fallible struct {
 	url                     string
 	unhealthy, broken, hung atomic.Bool
-	requests                atomic.Int32
+	requests, canaries      atomic.Int32
 }
 
 // startFallible also answers 500 to ?poison, and hangs up on ?deadly.
@@ -28,9 +28,10 @@ func startFallible(t *testing.T, n int) (engines []*fallible, urls []string) {
 	for range n {
 		p := &fallible{}
 		p.url = startAiling(t, func(w http.ResponseWriter, r *http.Request) {
-			_, _ = io.Copy(io.Discard, r.Body)
 			probe := r.Method == http.MethodGet
-			if !probe {
+			if body, _ := io.ReadAll(r.Body); isCanary(body) {
+				p.canaries.Add(1)
+			} else if !probe {
 				p.requests.Add(1)
 			}
 			switch {
@@ -49,6 +50,8 @@ func startFallible(t *testing.T, n int) (engines []*fallible, urls []string) {
 	return engines, urls
 }
 
+func isCanary(body []byte) bool { return strings.Contains(string(body), `"Hello"`) }
+
 const plainRequest = `{"model":"m"}`
 
 // sendUntil sends requests, all of which must succeed, until done.
@@ -57,47 +60,29 @@ func (r *rig) sendUntil(what string, done func() bool) {
 	r.await(what, func() bool { return r.ok(chatPath, plainRequest).status != http.StatusOK || done() })
 }
 
-func TestAWorkerThatFailsRequestsIsEjectedAndComesBack(t *testing.T) {
+func TestAnEjectedWorkerIsTestedWithNoClientsRequest(t *testing.T) {
 	t.Parallel()
 	engines, urls := startFallible(t, 3)
-	r := start(t, urls)
+	r := start(t, urls, func(c *server.Config) { c.Fleet.PollInterval = 20 * time.Millisecond })
 	sick := engines[0]
 	sick.broken.Store(true)
-	r.sendUntil("two ejections", func() bool { return r.workers()[id(sick.url)].Ejections >= 2 })
-	if log := r.log.String(); !strings.Contains(log, "for=500ms") || !strings.Contains(log, "for=1s") {
-		t.Error("the ejections did not grow longer")
-	}
-	if failed := sick.requests.Load(); failed > 10 {
-		t.Errorf("it failed %d requests, where 5 and then 5 at most are enough", failed)
+	r.sendUntil("an ejection", func() bool { return r.workers()[id(sick.url)].State == health.Ejected })
+	failed, tested := sick.requests.Load(), sick.canaries.Load()
+	r.sendUntil("several tests", func() bool { return sick.canaries.Load() > tested+10 })
+	if w := r.workers()[id(sick.url)]; sick.requests.Load() != failed || w.State != health.Ejected || w.Ejections != 1 || !strings.Contains(w.Problem, "status 500") {
+		t.Errorf("it failed %d requests and then %d more, and is %+v", failed, sick.requests.Load()-failed, w)
 	}
 	sick.broken.Store(false)
 	r.await("it to serve again", func() bool { return r.ok(chatPath, plainRequest).worker() == id(sick.url) })
-}
-
-func TestAnEjectionThatIsCutShortMakesTheNextNoLonger(t *testing.T) {
-	t.Parallel()
-	engines, urls := startFallible(t, 3)
-	r := start(t, urls, func(c *server.Config) { c.Fleet.PollInterval = time.Second })
-	worker := r.Fleet.Worker(id(engines[0].url))
-	engines[0].broken.Store(true)
-	r.sendUntil("an ejection", func() bool { return r.workers()[worker.ID].Ejections == 1 })
-	worker.Unreachable(time.Now(), io.EOF) // As when it restarts.
-	r.sendUntil("another", func() bool { return r.workers()[worker.ID].Ejections == 2 })
-	if n := strings.Count(r.log.String(), "for=5s"); n != 2 {
-		t.Errorf("%d of the two ejections were of the first length", n)
-	}
 }
 
 func TestPoisonRequestsDoNotEjectTheFleet(t *testing.T) {
 	t.Parallel()
 	_, urls := startFallible(t, 4)
 	r := start(t, urls, func(c *server.Config) { c.Fleet.PollInterval = time.Minute }) // Nobody comes back during the test.
-	for _, c := range []struct {
-		poison string
-		most   int
-	}{{"?poison", 0}, {"?deadly", 2}} {
+	for _, poison := range []string{"?poison", "?deadly"} {
 		for i := range 100 {
-			if r.post(chatPath+c.poison, plainRequest); i%10 == 0 {
+			if r.post(chatPath+poison, plainRequest); i%10 == 0 {
 				r.ok(chatPath, plainRequest)
 			}
 		}
@@ -105,8 +90,8 @@ func TestPoisonRequestsDoNotEjectTheFleet(t *testing.T) {
 		for _, w := range r.workers() {
 			ejected += w.Ejections
 		}
-		if ejected > c.most {
-			t.Errorf("%s ejected %d of 4", c.poison, ejected)
+		if ejected > 0 {
+			t.Errorf("%s ejected %d of 4", poison, ejected)
 		}
 	}
 }

@@ -148,6 +148,7 @@ func (s *simulation) relay(r reply) {
 		a.Finish(now, true)
 		s.end(r.request, statusServed)
 	case badRequest:
+		a.Rejected(now)
 		s.end(r.request, statusBadRequest)
 	case failed:
 		s.fail(a, r.failure)

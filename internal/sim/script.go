@@ -36,9 +36,15 @@ const (
 	// Freeze stops the engine with its sockets open. ClosePort also closes its port, as vLLM does on SIGTERM.
 	Freeze
 	ClosePort
-	// Err has the engine answer new requests with status 500, while it passes its health checks.
+	// Hang stops the engine's core, while its health checks and metrics answer. After Sleep it also says so.
+	Hang
+	Sleep
+	// Err has the engine answer new requests at once with status 500, while it passes its health
+	// checks. Decline does so with 429, and Reject with 400, which is not retried.
 	Err
-	// Recover undoes Freeze and Err.
+	Decline
+	Reject
+	// Recover undoes all from Freeze on, except that a closed port stays closed.
 	Recover
 	// HangUp has the client of an open request leave. Worker chooses which.
 	HangUp
@@ -74,11 +80,21 @@ func (s *simulation) perform(e Event) {
 		s.batches.push(s.now+s.EventLag, &batch{from: w})
 	case Freeze, ClosePort:
 		s.freeze(w)
-		w.closed = w.closed || e.Action == ClosePort
+		w.closed, w.hung = w.closed || e.Action == ClosePort, false
+	case Hang, Sleep:
+		s.freeze(w)
+		w.hung = true
+		if e.Action == Sleep {
+			w.suspended = "the engine is asleep"
+		}
 	case Err:
-		w.erring = true
+		w.refusal = &reply{kind: failed, failure: dispatch.Failure{Fault: dispatch.Errored, Cause: errErrored}}
+	case Decline:
+		w.refusal = &reply{kind: failed, failure: dispatch.Failure{Fault: dispatch.Declined, Cause: errErrored}}
+	case Reject:
+		w.refusal = &reply{kind: badRequest}
 	case Recover:
-		w.lost, w.frozenAt, w.erring = s.now-w.time(s.now), model.Never, false
+		w.lost, w.frozenAt, w.refusal, w.suspended = s.now-w.time(s.now), model.Never, nil, ""
 	}
 	s.reschedule(w)
 	s.watch(w)
@@ -133,7 +149,7 @@ func (s *simulation) roll(place int) {
 }
 
 func (s *simulation) kill(w *worker) {
-	w.engine, w.closed, w.erring, w.frozenAt, w.lost = nil, true, false, model.Never, 0
+	w.engine, w.closed, w.refusal, w.suspended, w.frozenAt, w.lost = nil, true, nil, "", model.Never, 0
 	for _, v := range w.views {
 		for _, a := range v.attempts {
 			s.failLater(a, dispatch.Broken, errBroken)
@@ -147,7 +163,7 @@ func (s *simulation) freeze(w *worker) {
 		return
 	}
 	since := s.now
-	w.frozenAt = since
+	w.frozenAt, w.everFrozen = since, true
 	s.after(s.idleTimeout(), func() {
 		for _, v := range w.views {
 			for _, a := range slices.Clone(v.attempts) {

@@ -46,6 +46,12 @@ func (s *simulation) enlist(w *worker) {
 	}
 }
 
+func (v *view) Missed(now time.Time, rank uint32) {
+	if v.Worker.Missed(now, rank) {
+		v.upkeepBy(v.simulation.now)
+	}
+}
+
 func (v *view) Failed(now time.Time, cause error) {
 	v.Worker.Failed(now, cause)
 	v.upkeepBy(v.simulation.now)
@@ -88,12 +94,27 @@ func (v *view) upkeepBy(due time.Duration) {
 }
 
 func (v *view) upkeep() {
-	s, w := v.simulation, v.worker
-	duty, next := v.Tick(s.clock())
+	duties, next := v.Tick(v.simulation.clock())
 	if !next.IsZero() {
-		v.upkeepBy(next.Sub(epoch))
+		v.upkeepBy(max(next.Sub(epoch), v.simulation.now+time.Millisecond))
 	}
-	switch duty {
+	for _, duty := range duties {
+		v.do(duty)
+	}
+}
+
+func (v *view) do(duty health.Duty) {
+	s, w := v.simulation, v.worker
+	switch duty.Task {
+	case health.Ask:
+		duty.Worker.Owner().(*view).sendCanary()
+	case health.Move:
+		for _, a := range slices.Clone(v.attempts) {
+			if a.Movable() {
+				w.wronged = w.wronged || !w.everFrozen
+				s.fail(a, dispatch.Failure{Fault: dispatch.Stalled, Cause: errStalled})
+			}
+		}
 	case health.Sweep:
 		for _, a := range slices.Clone(v.attempts) {
 			// Tokens between the first and the last are not relayed here, but a stream has them unless its engine is frozen.
@@ -111,6 +132,39 @@ func (v *view) upkeep() {
 		if !slices.ContainsFunc(w.views, func(other *view) bool { return !other.left }) {
 			s.retire(w)
 		}
+	}
+}
+
+// A canary is the router's own request for one token.
+type canary struct {
+	view *view
+	work model.Request
+	over bool
+}
+
+func (v *view) sendCanary() {
+	s, w, c := v.simulation, v.worker, &canary{view: v}
+	c.work = model.Request{PromptTokens: 1, OutputTokens: 1, Owner: c}
+	switch {
+	case w.engine == nil || w.closed || w.refusal != nil && !w.frozen():
+		s.after(2*hop, func() { c.end(gauge.Failed) })
+		return
+	case w.engine.Add(w.time(s.now), &c.work) == nil:
+		s.reschedule(w)
+	}
+	s.after(s.routers[0].board.CanaryTimeout(), func() {
+		if !c.over && w.engine != nil && w.engine.Abort(w.time(s.now), &c.work) {
+			s.reschedule(w)
+		}
+		c.end(gauge.Unanswered)
+	})
+}
+
+func (c *canary) end(verdict gauge.Verdict) {
+	if s := c.view.simulation; !c.over {
+		c.over = true
+		c.view.Answered(s.clock(), 0, gauge.Canary{Verdict: verdict})
+		c.view.upkeepBy(s.now)
 	}
 }
 
@@ -135,9 +189,9 @@ func (s *simulation) awaitCheck(w *worker, waited time.Duration) {
 		return
 	case w.closed:
 		checks.End(gauge.Closed, errRefused.Error())
-	case !w.frozen():
+	case w.answersChecks():
 		checks.End(gauge.NoFault, "")
-		checks.Restarts = w.restarts
+		checks.Restarts, checks.Suspended = w.restarts, w.suspended
 	case waited >= monitor.CheckTimeout:
 		checks.End(gauge.Unresponsive, errStalled.Error())
 	default:
@@ -151,14 +205,14 @@ func (s *simulation) awaitCheck(w *worker, waited time.Duration) {
 	}
 	s.reportHealth(w)
 	w.checking = false
-	if w.closed || w.frozen() {
+	if w.closed || !w.answersChecks() || w.suspended != "" {
 		s.watch(w)
 	}
 }
 
 func (s *simulation) reportHealth(w *worker) {
 	for _, v := range w.views {
-		v.Report(s.clock(), w.checks.Health)
+		v.Report(s.clock(), w.checks.Found())
 		v.upkeepBy(s.now)
 	}
 }

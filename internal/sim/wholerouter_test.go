@@ -26,8 +26,8 @@ const (
 	faultsFor = 30 * time.Second
 	// longestRun is far more than any scenario needs, so a request that is open then is lost.
 	longestRun = time.Hour
-	// longestEjection is how long the health rules may take to forgive.
-	longestEjection = 330 * time.Second
+	// longestEjection is how soon an engine that has recovered must be back in service.
+	longestEjection = 30 * time.Second
 )
 
 // A scenario is a fleet, its load and its faults, all drawn from one seed. A new
@@ -56,7 +56,7 @@ func drawScenario(t *testing.T, seed int) scenario {
 
 	s := scenario{oneFault: c.Workers > 1 && oneIn(3)}
 	if s.oneFault {
-		kinds := []Action{Drain, Kill, Restart, Freeze, ClosePort, Err}
+		kinds := []Action{Drain, Kill, Restart, Freeze, ClosePort, Hang, Sleep, Err, Decline}
 		c.Script = []Event{{At: within(faultsFor / 2), Action: kinds[random.IntN(len(kinds))], Grace: within(time.Second)}}
 	} else {
 		c.Shed, c.Roll = oneIn(2), oneIn(5)
@@ -106,6 +106,14 @@ func (sc scenario) play(seen map[string]int) (story string, err error) {
 			err = fmt.Errorf("request %d failed with status %d, though other workers were sound", n, r.Status)
 		}
 	}
+	// An engine that answers its checks is waited for while no other serves, as it may only be slow.
+	s.at(3*faultsFor, func() {
+		for number, w := range s.workers {
+			if w.hung && !sc.oneFault {
+				s.perform(Event{Action: Recover, Worker: number})
+			}
+		}
+	})
 	for !s.done() && s.now < longestRun && s.advance() {
 		for _, r := range s.routers {
 			for _, v := range r.views {
@@ -118,7 +126,7 @@ func (sc scenario) play(seen map[string]int) (story string, err error) {
 			return "", fmt.Errorf("request %d ended %d times", n, times)
 		}
 	}
-	// No request needed an engine to be put right in order to end. Now all are.
+	// No request needed any other engine to be put right in order to end. Now all are.
 	mendedAt := max(s.now, faultsFor)
 	s.at(mendedAt, func() {
 		for number, w := range s.workers {
@@ -129,6 +137,7 @@ func (sc scenario) play(seen map[string]int) (story string, err error) {
 			s.perform(Event{Action: action, Worker: number})
 		}
 	})
+	s.at(mendedAt+longestEjection, func() {})
 	for s.now < mendedAt+longestEjection && s.advance() {
 	}
 	if len(ends) != s.ended {
@@ -153,6 +162,11 @@ func (s *simulation) checkAtRest() error {
 			if status := v.Status(s.clock()); !v.left && (status.State != health.Ready || status.Silent || !v.route.Status().Routable) {
 				return fmt.Errorf("router %d has the sound worker %s as %+v", i, v.worker.id, status)
 			}
+		}
+	}
+	for _, w := range s.workers {
+		if w.wronged {
+			return fmt.Errorf("requests were moved off engine %s for a stall, while it was computing", w.id)
 		}
 	}
 	for _, w := range s.agenda {
@@ -185,7 +199,7 @@ func TestWholeRouter(t *testing.T) {
 	if last-first < 100 {
 		return
 	}
-	for _, what := range []string{"retries", "migrations", "down", "ejected", "draining", "status 429", "status 499", "hang-ups in the queue", "status 502", "status 503"} {
+	for _, what := range []string{"retries", "migrations", "down", "ejected", "draining", "status 400", "status 429", "status 499", "hang-ups in the queue", "status 502", "status 503"} {
 		if seen[what] == 0 {
 			t.Errorf("no scenario led to %s, so the faults test less than they should", what)
 		}

@@ -2,6 +2,7 @@ package sim
 
 import (
 	"errors"
+	"slices"
 	"strconv"
 	"time"
 
@@ -26,10 +27,17 @@ type worker struct {
 	place int           // In the agenda.
 
 	// What is wrong with it.
-	closed, erring bool
-	frozenAt       time.Duration // Never unless it is frozen.
-	lost           time.Duration // The time for which it has been frozen before.
-	restarts       int
+	closed    bool
+	refusal   *reply        // What it gives every new request, or nil.
+	hung      bool          // Only its core is frozen.
+	suspended string        // What it says of that.
+	frozenAt  time.Duration // Never unless it is frozen.
+	lost      time.Duration // The time for which it has been frozen before.
+	restarts  int
+
+	computed uint64 // Stands for its counter of tokens.
+	// wronged says that requests were moved off it for a stall, though it had never stopped.
+	wronged, everFrozen bool
 
 	checks   monitor.Checks
 	checking bool
@@ -38,7 +46,7 @@ type worker struct {
 var (
 	errRefused = errors.New("connection refused")
 	errBroken  = errors.New("the connection broke")
-	errErrored = errors.New("the engine answered with status 500")
+	errErrored = errors.New("the engine answered with an error")
 	errStalled = errors.New("the engine sent nothing")
 	errDrained = errors.New("the worker's grace has ended")
 )
@@ -58,6 +66,8 @@ func (s *simulation) newWorker(place int) (w *worker, err error) {
 
 func (w *worker) frozen() bool { return w.frozenAt != model.Never }
 
+func (w *worker) answersChecks() bool { return !w.frozen() || w.hung }
+
 // time returns what the engine's own clock shows, which stands still while it is frozen.
 func (w *worker) time(now time.Duration) time.Duration { return min(now, w.frozenAt) - w.lost }
 
@@ -73,12 +83,13 @@ func (s *simulation) reschedule(w *worker) {
 // start brings a request to its engine.
 func (s *simulation) start(a *attempt) {
 	w := a.view.worker
+	a.view.upkeepBy(s.now + a.view.Patience())
 	switch {
 	case !a.current():
 	case w.closed:
 		s.failLater(a, dispatch.Unreachable, errRefused)
-	case w.erring && !w.frozen():
-		s.failLater(a, dispatch.Errored, errErrored)
+	case w.refusal != nil && !w.frozen():
+		s.replies.push(s.now+hop, reply{attempt: a, kind: w.refusal.kind, failure: w.refusal.failure})
 	default:
 		if err := w.engine.Add(w.time(s.now), &a.work); errors.Is(err, model.ErrTooLong) {
 			s.replies.push(s.now+hop, reply{attempt: a, kind: badRequest})
@@ -98,10 +109,18 @@ func (s *simulation) step(w *worker) {
 		s.batches.push(s.now+s.EventLag, s.copyEvents(w, step.Events))
 	}
 	for _, r := range step.First {
-		s.replies.push(s.now+hop, reply{attempt: r.Owner.(*attempt), kind: firstToken})
+		w.computed++
+		if a, ok := r.Owner.(*attempt); ok {
+			s.replies.push(s.now+hop, reply{attempt: a, kind: firstToken})
+		}
 	}
 	for _, r := range step.Finished {
-		s.replies.push(s.now+hop, reply{attempt: r.Owner.(*attempt), kind: lastToken})
+		switch owner := r.Owner.(type) {
+		case *attempt:
+			s.replies.push(s.now+hop, reply{attempt: owner, kind: lastToken})
+		case *canary:
+			s.after(hop, func() { owner.end(gauge.Passed) })
+		}
 	}
 	s.reschedule(w)
 }
@@ -144,18 +163,28 @@ func (s *simulation) applyBatch(b *batch) {
 	s.spare = append(s.spare, b)
 }
 
+// decoding reports whether the engine is giving some request tokens, which its steps show only at their end.
+func (w *worker) decoding() bool {
+	return !w.frozen() && slices.ContainsFunc(w.views, func(v *view) bool {
+		return slices.ContainsFunc(v.attempts, func(a *attempt) bool { return a.work.Generated > 0 })
+	})
+}
+
 // pollLoads reports what each engine's metrics show. It skips the polls of the
 // pause before the next event, which would all find the same.
 func (s *simulation) pollLoads(next time.Duration) {
 	const interval = monitor.DefaultInterval
 	s.now, s.poll = s.poll, max(s.poll+interval, next.Truncate(interval))
 	for _, w := range s.agenda {
-		if w.closed || w.frozen() {
+		if w.closed || !w.answersChecks() {
 			continue
+		}
+		if w.decoding() {
+			w.computed++
 		}
 		stats := w.engine.Stats()
 		for _, v := range w.views {
-			v.route.ReportLoad(s.clock(), gauge.Load{Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage})
+			v.route.ReportLoad(s.clock(), gauge.Load{Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage, Computed: w.computed})
 		}
 	}
 	s.beat()

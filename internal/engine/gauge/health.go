@@ -12,6 +12,8 @@ const (
 	Unresponsive Fault = "unresponsive"
 	// Closed means that it refuses connections.
 	Closed Fault = "closed"
+	// Asleep means that it says it is asleep or paused. It takes requests, and serves none until it is woken.
+	Asleep Fault = "asleep"
 )
 
 // A Health is what health checks show of an engine. The zero value is a sound one.

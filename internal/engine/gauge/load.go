@@ -25,6 +25,8 @@ type Load struct {
 	// HitRate is the share of prompt tokens that the cache has held, or 0 if unknown.
 	HitRate float64 `json:"prefix_hit_rate"`
 
+	// Computed changes whenever the engine computes tokens, and is 0 if it does not say. It does not cross the bus.
+	Computed uint64 `json:"-"`
 	// Started changes when the engine's process restarts. It does not cross the bus.
 	Started time.Time `json:"-"`
 	// Reading is an agent's count of the times that it measured the load, changed or not.

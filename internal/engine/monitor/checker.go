@@ -91,8 +91,8 @@ func (c *checker) update(edit func(*Checks)) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	edit(&c.checks)
-	if c.reported == nil || *c.reported != c.checks.Health {
-		c.reported = new(c.checks.Health)
-		c.report(c.checks.Health)
+	if found := c.checks.Found(); c.reported == nil || *c.reported != found {
+		c.reported = &found
+		c.report(found)
 	}
 }

@@ -31,6 +31,17 @@ type Checks struct {
 	gauge.Health
 	timeouts int
 	alive    bool // There was a sign of life since the check began, or since Waited.
+	// Suspended is why the engine says that it serves nothing until it is woken, or empty.
+	Suspended string
+}
+
+// Found returns the engine's health. A sleep explains checks that time out, as SGLang's do, while there is another sign of life.
+func (c *Checks) Found() gauge.Health {
+	found := c.Health
+	if c.Suspended != "" && (c.Fault == gauge.NoFault || c.Fault == gauge.Unresponsive && !c.Silent) {
+		found.Fault, found.Problem = gauge.Asleep, c.Suspended
+	}
+	return found
 }
 
 // Begin notes that a check has been sent.

@@ -38,7 +38,17 @@ func (m *Monitor) pollLoad(ctx context.Context, info *engine.Info) {
 			}
 		}
 		m.checkFeed()
+		if why, known := m.suspended(ctx, info); known {
+			m.checker.update(func(c *Checks) { c.Suspended, c.alive = why, c.alive || why != "" })
+		}
 	}
+}
+
+// suspended is engine.Client.Suspended, with a wait that does not hold up the readings of the load for long.
+func (m *Monitor) suspended(ctx context.Context, info *engine.Info) (why string, known bool) {
+	ctx, cancel := context.WithTimeout(ctx, DefaultInterval)
+	defer cancel()
+	return m.config.Client.Suspended(ctx, info.Kind)
 }
 
 // longestRest bounds the polls between two readings of an idle engine: about an hour's.

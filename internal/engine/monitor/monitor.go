@@ -177,8 +177,10 @@ func (m *Monitor) adopt(ctx context.Context, found engine.Info, sameProcess bool
 		stream.SetRepeats(m.config.Client.Spec().Repeats)
 	}
 	m.change(func() { m.info, m.feed = info, next })
+	suspended, _ := m.suspended(ctx, &info)
 	m.checker.update(func(c *Checks) {
 		c.End(gauge.NoFault, "")
+		c.Suspended = suspended
 		if !old.Started.IsZero() && !sameProcess {
 			c.Restarts++
 		}

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"os"
 	"strconv"
 	"sync/atomic"
 	"syscall"
@@ -35,6 +36,11 @@ type conn struct {
 	heard     bool        // The engine has sent something since the last request.
 	active    atomic.Bool // It has carried a request, or some of a reply, since AbortSilent last looked.
 	idleSince time.Time
+
+	// These are of the present request.
+	rank    uint32
+	movable atomic.Bool
+	cutFor  atomic.Pointer[CutError]
 }
 
 func (p *Pool) dial(ctx context.Context) (*conn, error) {
@@ -66,6 +72,28 @@ func dialError(err error) error {
 		}
 	}
 	return fmt.Errorf("%w: %w", ErrUnreachable, err)
+}
+
+// A CutError is that of a request which the router gave up waiting for. It counts as os.ErrDeadlineExceeded.
+type CutError struct {
+	// Reason goes on from the worker's name, as in "has closed its port".
+	Reason string
+}
+
+func (e *CutError) Error() string { return "the engine " + e.Reason }
+func (e *CutError) Unwrap() error { return os.ErrDeadlineExceeded }
+
+func (c *conn) cut(reason string) {
+	c.cutFor.Store(&CutError{reason})
+	_ = c.SetDeadline(time.Now()) // It fails only when closed.
+}
+
+// explain replaces the error that a cut has caused.
+func (c *conn) explain(err error) error {
+	if cut := c.cutFor.Load(); cut != nil && errors.Is(err, os.ErrDeadlineExceeded) {
+		return cut
+	}
+	return err
 }
 
 // quiet reports whether the engine has neither closed an idle connection nor sent on it.

@@ -79,6 +79,9 @@ func (p *Pool) Move(base *url.URL, secure *tls.Config) {
 type Request struct {
 	Method, Target string
 	Header, Body   []byte
+	// Rank and Movable are for AbortMovable. Movable says that another engine could take the request over.
+	Rank    uint32
+	Movable bool
 }
 
 // A Reply is an engine's answer. The caller must close it.
@@ -123,7 +126,10 @@ func (p *Pool) Do(ctx context.Context, req *Request) (*Reply, error) {
 
 func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, error) {
 	c.active.Store(true)
+	c.cutFor.Store(nil)
+	c.movable.Store(req.Movable)
 	p.mu.Lock()
+	c.rank = req.Rank
 	p.busy[c] = struct{}{}
 	p.mu.Unlock()
 	detach := context.AfterFunc(ctx, func() { c.Close() })
@@ -134,7 +140,7 @@ func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, err
 	if err != nil {
 		detach()
 		p.finish(c, false)
-		return nil, errors.Join(writeErr, err)
+		return nil, c.explain(errors.Join(writeErr, err))
 	}
 	return &Reply{
 		Status: resp.StatusCode, Header: resp.Header, Length: resp.ContentLength, Unframed: resp.ContentLength < 0 && resp.TransferEncoding == nil,
@@ -147,8 +153,14 @@ func (r *Reply) Read(b []byte) (int, error) {
 	n, err := r.body.Read(b)
 	r.drained = err == io.EOF
 	r.conn.active.Store(true)
-	return n, unquoted(err)
+	if err == nil {
+		return n, nil
+	}
+	return n, r.conn.explain(unquoted(err))
 }
+
+// SetMovable changes what the request said.
+func (r *Reply) SetMovable(movable bool) { r.conn.movable.Store(movable) }
 
 // Ready reports whether some of the body has already arrived.
 func (r *Reply) Ready() bool { return r.conn.reader.Buffered() > 0 }
@@ -172,14 +184,24 @@ func (p *Pool) Reach(ctx context.Context) error {
 	return err
 }
 
-// AbortSilent fails, with os.ErrDeadlineExceeded, every request that has had
-// nothing from the engine since the call before.
-func (p *Pool) AbortSilent() {
+// AbortMovable fails a rank's movable requests with a CutError.
+func (p *Pool) AbortMovable(rank uint32, reason string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for c := range p.busy {
+		if c.rank == rank && c.movable.Load() {
+			c.cut(reason)
+		}
+	}
+}
+
+// AbortSilent fails, with a CutError, every request that has had nothing from the engine since the call before.
+func (p *Pool) AbortSilent(reason string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for c := range p.busy {
 		if !c.active.Swap(false) {
-			_ = c.SetDeadline(time.Now()) // It fails only when closed.
+			c.cut(reason)
 		}
 	}
 }

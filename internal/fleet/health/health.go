@@ -1,15 +1,17 @@
 // Package health decides which workers get requests. One set of rules weighs
 // three kinds of evidence: what the engine's monitor reports, whether it runs in
-// this router or in an agent; whether this router can connect; and how clients'
-// requests end.
+// this router or in an agent; whether this router can connect; and what it
+// delivers. Where that leaves a doubt, a canary settles it: a request of the router's
+// own for one token, which the worker fails while a peer serves it.
 //
 // It does no I/O and reads no clock. The fleet drives it with real engines, and
-// the simulator with modelled ones. Apart from Heard and Succeeded, which any
-// goroutine may call, the caller must keep all calls on one Board in sequence.
+// the simulator with modelled ones. Apart from Heard, Succeeded, Missed and Failed, which
+// any goroutine may call, the caller must keep all calls on one Board in sequence.
 package health
 
 import (
 	"cmp"
+	"fmt"
 	"log/slog"
 	"slices"
 	"sync/atomic"
@@ -19,7 +21,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
-// A client that has heard from an engine within these times proves it alive,
+// A client that has had tokens from an engine within these times proves it alive,
 // however slowly it answers health checks.
 const (
 	excusesSilence  = 2 * time.Second
@@ -38,19 +40,21 @@ const (
 	Starting State = "starting" // It has never been ready.
 	Ready    State = "ready"
 	Down     State = "down"
-	Ejected  State = "ejected"  // It has failed requests that others serve.
+	Ejected  State = "ejected"  // It has failed requests that others serve, or has stalled.
 	Draining State = "draining" // It leaves when its requests have ended.
 )
 
 // A Board holds the workers of one router, which are judged beside each other.
 type Board struct {
-	// Interval is the monitors' time between readings. The rules' other times are multiples of it.
+	// Interval is the monitors' time between readings. Ejections and slow starts last multiples of it.
 	Interval time.Duration
 	// FrozenTimeout is how long requests may wait in silence on an engine that
 	// answers no probe either. It may take twice that. Zero means for ever.
 	FrozenTimeout time.Duration
+	// Patience is how long a rank may have requests and deliver nothing before it is asked a canary: 2 s by default.
+	Patience time.Duration
 
-	workers []*Worker
+	byModel map[string][]*Worker
 }
 
 // A Worker is the health of one engine, as one router sees it. It keeps the
@@ -65,8 +69,10 @@ type Worker struct {
 	admitted bool
 	reported gauge.Health // By the monitor.
 	dialled  gauge.Health // By this router's latest try to connect, after one has failed.
-	heardAt  atomic.Int64 // When a client last heard from it, in Unix milliseconds.
-	failures lockedStats
+	heardAt  atomic.Int64 // When a client last had tokens from it, in Unix milliseconds.
+	record   lockedRecord
+	ranks    []*rank
+	passed   canary // The latest that it has passed.
 	ejection
 	drain
 
@@ -76,26 +82,26 @@ type Worker struct {
 	standing route.Standing
 	backAt   time.Time // When it last came back.
 	sweptAt  time.Time
+
+	// Scratch for Tick.
+	silences []route.Silence
+	duties   []Duty
+	next     time.Time
 }
 
 // Add puts a worker on the board, in the state Starting.
 func (b *Board) Add(worker *route.Worker, log *slog.Logger) *Worker {
-	w := &Worker{board: b, route: worker, log: log, state: Starting}
-	b.workers = append(b.workers, w)
-	return w
+	return &Worker{board: b, route: worker, log: log, state: Starting}
 }
 
 // Remove takes the worker off the board and out of the router. Its requests run on.
 func (w *Worker) Remove() {
 	if !w.removed {
+		w.SetModels(nil)
 		w.removed = true
-		w.board.workers = slices.DeleteFunc(w.board.workers, func(other *Worker) bool { return other == w })
 		w.route.Remove()
 	}
 }
-
-// SetModels names what the worker serves. Those that share a name with it are its peers.
-func (w *Worker) SetModels(models []string) { w.models = models }
 
 // Admit ends the state Starting: the worker is described, and its index is as whole as it will get.
 func (w *Worker) Admit(now time.Time) {
@@ -122,7 +128,7 @@ func (w *Worker) Dialled(now time.Time, fault gauge.Fault, problem string) {
 	w.decide(now)
 }
 
-// Heard notes that a client has heard from the engine. It is cheap enough for every chunk.
+// Heard notes that a client has had tokens from the engine. It is cheap enough for every chunk.
 func (w *Worker) Heard(now time.Time) {
 	const precision = 100 // Milliseconds. Most calls only read, so cores do not fight over the word.
 	if at := now.UnixMilli(); at-w.heardAt.Load() > precision {
@@ -158,7 +164,6 @@ func (w *Worker) decide(now time.Time) {
 	if down {
 		w.pardon()
 	}
-	ejected := w.stillEjected(now)
 	switch {
 	case w.draining:
 		w.state = Draining
@@ -166,7 +171,7 @@ func (w *Worker) decide(now time.Time) {
 		w.state = Starting
 	case down:
 		w.state = Down
-	case ejected:
+	case !w.ejectedUntil.IsZero():
 		w.state = Ejected
 	default:
 		w.state = Ready
@@ -177,7 +182,12 @@ func (w *Worker) decide(now time.Time) {
 	if w.state == Ready && (was == Down || was == Ejected) {
 		w.log.Info("worker is back, and its share of requests will rise", "was", was)
 		w.backAt = now
-		w.failures.clear()
+		w.record.clear()
+		for _, r := range w.ranks { // A rank that is still silent gets the time to show otherwise.
+			if !r.doubtedAt.IsZero() {
+				r.doubtedAt, r.stalled = now, false
+			}
+		}
 		w.route.StartSlowly(now, slowStart*w.board.Interval)
 	}
 
@@ -217,9 +227,9 @@ func (w *Worker) Usable() bool { return w.standing.Routable || w.standing.Standb
 // Status is a snapshot of a worker's health.
 type Status struct {
 	State State
-	// Problem says why the worker is not ready.
+	// Problem says why the worker, or one of its ranks, gets no requests.
 	Problem string
-	// Silent says that a health check is overdue, with no other sign of life.
+	// Silent says that a health check is overdue with no other sign of life, or that a rank which delivers nothing is late with a canary.
 	Silent bool
 	// Recovering says that the worker is back, and does not yet get its full share.
 	Recovering bool
@@ -230,8 +240,12 @@ type Status struct {
 // Status returns the worker's health.
 func (w *Worker) Status(now time.Time) Status {
 	status := Status{State: w.state, Silent: w.standing.Silent, Recovering: w.recovering(now), Ejections: w.ejections}
+	status.Silent = status.Silent || slices.ContainsFunc(w.ranks, func(r *rank) bool { return r.avoided })
 	switch w.state {
 	case Ready:
+		if stalled := slices.IndexFunc(w.ranks, func(r *rank) bool { return r.stalled }); stalled >= 0 {
+			status.Problem = fmt.Sprintf("rank %d delivers no tokens, and gets no requests until it serves a test request", stalled)
+		}
 	case Ejected:
 		status.Problem = w.ejectedFor
 	default:

@@ -1,9 +1,10 @@
 package health
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 	"log/slog"
+	"slices"
 	"testing"
 	"time"
 
@@ -19,6 +20,9 @@ type rig struct {
 	router  *route.Router
 	w       *Worker
 	workers []*Worker
+	// verdicts holds what a worker makes of a canary, if not Passed, and asked counts them.
+	verdicts map[*Worker]gauge.Verdict
+	asked    map[*Worker]int
 }
 
 func newRig(t *testing.T, workers int) *rig {
@@ -27,6 +31,7 @@ func newRig(t *testing.T, workers int) *rig {
 		t.Fatal(err)
 	}
 	r := &rig{t: t, now: time.Unix(1000, 0), router: router, board: &Board{Interval: time.Second, FrozenTimeout: time.Minute}}
+	r.verdicts, r.asked = map[*Worker]gauge.Verdict{}, map[*Worker]int{}
 	for range workers {
 		r.add().Admit(r.now)
 	}
@@ -45,18 +50,40 @@ func (r *rig) add() *Worker {
 	return w
 }
 
-// pass lets time go by, with a tick only when the first worker asks for one. It returns the duties and their times.
-func (r *rig) pass(d time.Duration) map[Duty][]time.Duration {
-	duties, start := map[Duty][]time.Duration{}, r.now
+// pass lets time go by, with a tick only when the first worker asks for one. It returns the tasks and their times.
+func (r *rig) pass(d time.Duration) map[Task][]time.Duration {
+	tasks, start := map[Task][]time.Duration{}, r.now
 	for {
-		duty, next := r.w.Tick(r.now)
-		duties[duty] = append(duties[duty], r.now.Sub(start))
+		duties, next := r.w.Tick(r.now)
+		for _, duty := range duties {
+			tasks[duty.Task] = append(tasks[duty.Task], r.now.Sub(start))
+			if duty.Task == Ask {
+				r.asked[r.workers[slices.IndexFunc(r.workers, func(w *Worker) bool { return w.route == duty.Worker })]]++
+			}
+		}
+		if r.answer() {
+			continue
+		}
 		if next.IsZero() || next.After(start.Add(d)) {
 			r.now = start.Add(d)
-			return duties
+			return tasks
 		}
 		r.now = next
 	}
+}
+
+// answer gives each canary its verdict at once, or when its time is up. It reports whether there was any.
+func (r *rig) answer() (answered bool) {
+	for _, w := range r.workers {
+		for n, rank := range w.ranks {
+			verdict := cmp.Or(r.verdicts[w], gauge.Passed)
+			if c := rank.canary; c.awaited() && (verdict != gauge.Unanswered || r.now.Sub(c.askedAt) >= r.board.CanaryTimeout()) {
+				w.Answered(r.now, uint32(n), gauge.Canary{Verdict: verdict})
+				answered = true
+			}
+		}
+	}
+	return answered
 }
 
 // share returns how many of 100 requests go to the first worker.
@@ -84,13 +111,6 @@ func (r *rig) occupy() *route.Reservation {
 		r.t.Fatal(err)
 	}
 	return res
-}
-
-func (r *rig) failUntilEjected() (failures int) {
-	for ; r.w.State() == Ready && failures < 100; failures++ {
-		r.w.Failed(r.now, errors.New("it broke"))
-	}
-	return failures
 }
 
 func TestAWorkerGetsNothingUntilItIsAdmitted(t *testing.T) {
@@ -169,52 +189,6 @@ func TestOnlyACheckThatPassesEndsAFault(t *testing.T) {
 	r.want(Down, 0) // Its own word is not excused.
 }
 
-func TestEjectionsDoubleAndAreForgiven(t *testing.T) {
-	r := newRig(t, 3)
-	eject := func(failures int, seconds time.Duration) {
-		t.Helper()
-		if got := r.failUntilEjected(); got != failures {
-			t.Errorf("it took %d failures, want %d", got, failures)
-		}
-		r.pass(seconds*time.Second - 1)
-		r.want(Ejected, 0)
-		if r.pass(1); r.w.State() != Ready {
-			t.Errorf("it is %s after %d s", r.w.State(), seconds)
-		}
-	}
-	eject(minFailures, 5)
-	for _, seconds := range []time.Duration{10, 20, 40, 80, 160, 320, 320} {
-		eject(relapse, seconds)
-	}
-	r.pass((cleanSlate + 1) * time.Second)
-	eject(minFailures, 5)
-}
-
-func TestARestartEndsAnEjectionAndMakesTheNextNoLonger(t *testing.T) {
-	for _, reports := range [][]gauge.Health{{{Restarts: 1}}, {{Fault: gauge.Closed}, {}}} {
-		r := newRig(t, 3)
-		r.failUntilEjected()
-		for _, health := range reports {
-			r.w.Report(r.now, health)
-		}
-		if r.w.State() != Ready {
-			t.Errorf("after %+v it is %s", reports, r.w.State())
-		}
-		r.failUntilEjected()
-		if r.pass(5 * time.Second); r.w.Status(r.now).Ejections != 2 || r.w.State() != Ready {
-			t.Errorf("after %+v: %+v", reports, r.w.Status(r.now))
-		}
-	}
-}
-
-func TestAWorkerIsJudgedOnlyBesideItsOwnModel(t *testing.T) {
-	r := newRig(t, 3)
-	r.w.SetModels([]string{"other"})
-	if r.failUntilEjected(); r.w.State() != Ready {
-		t.Errorf("a model's only worker is %s", r.w.State())
-	}
-}
-
 func TestWhenHangingRequestsAreSwept(t *testing.T) {
 	for name, c := range map[string]struct {
 		fault         gauge.Fault
@@ -257,7 +231,7 @@ func TestADrain(t *testing.T) {
 		t.Errorf("with a request in flight, the duties were %v", duties)
 	}
 	res.Release(r.now, route.Outcome{})
-	if len(r.pass(0)[Leave]) != 1 || r.w.Resume(r.now) || len(r.board.workers) != 1 || r.share() != 0 {
+	if len(r.pass(0)[Leave]) != 1 || r.w.Resume(r.now) || len(r.board.byModel["m"]) != 1 || r.share() != 0 {
 		t.Error("it did not leave for good")
 	}
 }

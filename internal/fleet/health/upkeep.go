@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/route"
 )
 
 const (
@@ -38,11 +39,24 @@ func (w *Worker) Resume(now time.Time) bool {
 }
 
 // A Duty is what the rules ask of whoever holds the worker's connections.
-type Duty uint8
+type Duty struct {
+	Task Task
+	// Worker is the one to Ask, which may be a peer. Rank is for Ask and Move.
+	Worker *route.Worker
+	Rank   uint32
+	// Reason is what the requests of a Move or a Sweep are told. It goes on from the worker's name.
+	Reason string
+}
 
-// The duties.
+// A Task is a kind of Duty.
+type Task uint8
+
+// The tasks.
 const (
-	NoDuty Duty = iota
+	// Ask sends a canary, and gives the result to that worker's Answered.
+	Ask Task = iota
+	// Move breaks off, as stalled, each of the rank's requests that another worker can take over.
+	Move
 	// Sweep breaks off, as stalled, each request that has had nothing from the engine since the sweep before.
 	Sweep
 	// BreakOff breaks off every request, as drained.
@@ -51,51 +65,62 @@ const (
 	Leave
 )
 
-// Tick applies the rules that wait for time to pass. It returns when to call it
-// next, or the zero time if nothing waits. Call it also after any method of the
-// worker but Heard and Succeeded.
-func (w *Worker) Tick(now time.Time) (duty Duty, next time.Time) {
+// Tick applies the rules. It returns when to call it next, or the zero time if
+// nothing waits. Call it also within Patience of sending the worker a request, and
+// after any method of the worker but Heard, Succeeded and Missed.
+func (w *Worker) Tick(now time.Time) (duties []Duty, next time.Time) {
 	if w.draining && w.route.Status().InFlight == 0 {
 		w.Remove()
 	}
 	if w.removed {
-		return Leave, time.Time{}
+		return []Duty{{Task: Leave}}, time.Time{}
 	}
+	w.duties, w.next = nil, time.Time{}
 	w.decide(now)
+	w.judgeSilences(now)
+	if w.state == Ready {
+		w.judgeRecord(now)
+	}
+	if w.state == Ejected {
+		w.judgeEjection(now)
+	}
 	switch {
 	case !w.drainBy.IsZero() && now.After(w.drainBy):
-		duty = BreakOff
+		w.duties = append(w.duties, Duty{Task: BreakOff})
 	case w.sweepDue(now):
-		duty, w.sweptAt = Sweep, now
+		reason := "has stopped answering, and has sent nothing for longer than --stream-idle-timeout"
+		if w.has(gauge.Closed) {
+			reason = "has closed its port, and has stopped sending"
+		}
+		w.duties, w.sweptAt = append(w.duties, Duty{Task: Sweep, Reason: reason}), now
 	}
 	switch {
 	case w.draining:
-		next = now.Add(drainTick)
+		w.wakeBy(now.Add(drainTick))
 	case !w.reported.Sound() || w.dialled.Fault != gauge.NoFault:
-		next = now.Add(w.board.Interval)
-	case w.state == Ejected:
-		next = w.ejectedUntil
+		w.wakeBy(now.Add(w.board.Interval))
 	}
-	return duty, next
+	return w.duties, w.next
 }
 
-// sweepDue looks after the requests that hang on an engine that is frozen, or that
+// Patience returns the board's, or its default.
+func (w *Worker) Patience() time.Duration { return w.board.patience() }
+
+func (w *Worker) wakeBy(t time.Time) {
+	if w.next.IsZero() || t.Before(w.next) {
+		w.next = t
+	}
+}
+
+func (w *Worker) has(fault gauge.Fault) bool { return w.fault == fault || w.dialled.Fault == fault }
+
+// sweepDue looks after the requests that hang on an engine that is frozen or stalled, or that
 // has closed its port but not its connections, as vLLM does on SIGTERM. Such an
 // engine may yet finish, so its requests are hurried only if they have somewhere to go.
 func (w *Worker) sweepDue(now time.Time) bool {
-	has := func(fault gauge.Fault) bool { return w.fault == fault || w.dialled.Fault == fault }
 	since := now.Sub(w.sweptAt)
-	if has(gauge.Closed) && since >= closedSweep*w.board.Interval && w.replaceable() {
+	if w.has(gauge.Closed) && since >= closedSweep*w.board.Interval && w.route.Status().InFlight > 0 && w.hasPeer() {
 		return true
 	}
-	return (has(gauge.Closed) || has(gauge.Unresponsive)) && w.board.FrozenTimeout > 0 && since >= w.board.FrozenTimeout
-}
-
-// replaceable reports whether the worker has requests that another could take.
-func (w *Worker) replaceable() bool {
-	if w.route.Status().InFlight == 0 {
-		return false
-	}
-	ready, _ := w.peers()
-	return len(ready) > 0
+	return (w.has(gauge.Closed) || w.has(gauge.Unresponsive) || w.stalled()) && w.board.FrozenTimeout > 0 && since >= w.board.FrozenTimeout
 }

@@ -55,7 +55,6 @@ type Sequel struct {
 
 // Obstacle says why no engine could go on with the stream, or returns nil.
 func (s *Stream) Obstacle(r *prompt.Request) error {
-	format, choice := r.Get("response_format"), r.Get("tool_choice")
 	switch {
 	case r.Choices > 1 || len(r.Split()) > 1:
 		return errChoices
@@ -67,11 +66,32 @@ func (s *Stream) Obstacle(r *prompt.Request) error {
 		return errTokenIDs
 	case s.Length() == 0:
 		return nil
-	case format.Present() && format.Get("type").Text() != "text", choice.Kind() == jsonscan.Object, choice.Text() == "required",
-		has(r, "structured_outputs", "structural_tag", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema", "regex", "ebnf", "grammar"):
+	case structured(r):
 		return errStructured
 	}
 	return nil
+}
+
+func structured(r *prompt.Request) bool {
+	format, choice := r.Get("response_format"), r.Get("tool_choice")
+	return format.Present() && format.Get("type").Text() != "text" || choice.Kind() == jsonscan.Object || choice.Text() == "required" ||
+		has(r, "structured_outputs", "structural_tag", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema", "regex", "ebnf", "grammar")
+}
+
+// fixedPrompt reports whether text cannot be added to the request's prompt.
+func fixedPrompt(r *prompt.Request) bool {
+	return has(r, "echo", "suffix", "prompt_embeds", "input_ids", "truncate_prompt_tokens", "use_beam_search") || r.API != prompt.Chat && has(r, "logprobs")
+}
+
+// NewStream returns the Stream for a request's reply. It keeps no part of the request.
+func NewStream(r *prompt.Request) *Stream {
+	return &Stream{Chat: r.API == prompt.Chat, fixed: structured(r) || fixedPrompt(r) || has(r, "return_token_ids")}
+}
+
+// Extends reports whether Continue is expected to extend the text so far. It is cheap enough for every chunk.
+func (s *Stream) Extends() bool {
+	thinking := len(s.reasoning) > 0 && (len(s.text) == 0 || s.engine.DropsReasoning)
+	return !s.fixed && s.obstacle == nil && !s.calls && !thinking && (!s.Chat || len(s.text) == 0 || s.engine.Continues)
 }
 
 // has reports whether the request sets any of these fields to something other than nothing.
@@ -132,7 +152,7 @@ func (s *Stream) extend(o Origin, text, reasoning string) (*prompt.Request, erro
 		return nil, errReasoning
 	case !o.Engine.Traits().Continues && (s.Chat || r.MaxTokens == 0):
 		return nil, errEngine
-	case has(r, "echo", "suffix", "prompt_embeds", "input_ids", "truncate_prompt_tokens", "use_beam_search") || !s.Chat && has(r, "logprobs"):
+	case fixedPrompt(r):
 		return nil, errPrompt
 	}
 	v := verifier{Origin: o, chat: s.Chat, reasoning: reasoning}

@@ -71,8 +71,9 @@ func (s *Stream) Stitching() bool { return s.seam != nil }
 // GoesTo says which kind of engine gets the Sequel. One that repeats the message which it
 // continues sends a token at a time, so only a text of several can be told from a new one.
 func (s *Stream) GoesTo(kind engine.Kind) {
+	s.engine = kind.Traits().Continuation
 	if m := s.seam; m != nil {
-		m.mayRepeat = s.Chat && kind.Traits().MayRepeat && m.carried > 1 && strings.TrimSpace(m.given) != ""
+		m.mayRepeat = s.Chat && s.engine.MayRepeat && m.carried > 1 && strings.TrimSpace(m.given) != ""
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
+	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
@@ -32,6 +33,9 @@ var (
 // A Stream is what a client has been sent of one choice. Set Chat before use.
 type Stream struct {
 	Chat bool
+	// fixed says that the request is one whose reply cannot be extended.
+	fixed  bool
+	engine engine.Continuation // Of the latest attempt.
 
 	// As JSON, from the first chunk.
 	id, created, model string

@@ -62,6 +62,7 @@ func (s *Server) routes() http.Handler {
 		"/":                                notFound,
 	}
 	s.disguise(routes)
+	s.addTroubleRoutes(routes)
 	for pattern, handle := range routes {
 		if s.config.NoRender && strings.HasSuffix(pattern, "/render") {
 			continue
@@ -92,7 +93,11 @@ func (s *Server) serve(c *call, handle func(*call) error) error {
 	}
 	s.mu.Lock()
 	status := s.failing[strings.TrimSuffix(c.URL.Path, "/")]
+	refusal := s.trouble.status
 	s.mu.Unlock()
+	if refusal != 0 && c.Method == http.MethodPost && strings.HasPrefix(c.URL.Path, "/v1/") {
+		return c.failWith(refusal)
+	}
 	if status != 0 {
 		return c.replyWith(status, object{"detail": http.StatusText(status)})
 	}

@@ -55,6 +55,18 @@ func (s *Server) metricsHandler() http.Handler {
 		func() float64 { return float64(s.started.UnixMilli()) / 1000 }))
 	for _, r := range s.ranks {
 		r.register(registry)
+		for state, asleep := range map[string]bool{"awake": false, "weights_offloaded": true} {
+			labels := maps.Clone(r.metrics.labels)
+			labels["sleep_state"] = state
+			registry.MustRegister(prometheus.NewGaugeFunc(
+				prometheus.GaugeOpts{Name: "vllm:engine_sleep_state", Help: "1 for the engine's present state of sleep.", ConstLabels: labels},
+				func() float64 {
+					if s.troubled().asleep == asleep {
+						return 1
+					}
+					return 0
+				}))
+		}
 	}
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{DisableCompression: true})
 }

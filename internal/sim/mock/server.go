@@ -142,6 +142,7 @@ type Server struct {
 	answers  int            // of SGLang's page of loads
 	worked   time.Time      // when llama.cpp last had something to do
 	failing  map[string]int // statuses by path
+	trouble  trouble
 }
 
 // Start binds every socket and serves until Close.

@@ -1,0 +1,55 @@
+package health
+
+import (
+	"iter"
+	"slices"
+)
+
+// maxPeers bounds the workers that one is compared with.
+const maxPeers = 32
+
+// SetModels names the base models that the worker serves. Those that share one with it are its peers.
+func (w *Worker) SetModels(models []string) {
+	b := w.board
+	if w.removed || slices.Equal(models, w.models) {
+		return
+	}
+	for _, model := range w.models {
+		b.byModel[model] = slices.DeleteFunc(b.byModel[model], func(other *Worker) bool { return other == w })
+		if len(b.byModel[model]) == 0 {
+			delete(b.byModel, model)
+		}
+	}
+	if b.byModel == nil {
+		b.byModel = map[string][]*Worker{}
+	}
+	w.models = models
+	for _, model := range models {
+		b.byModel[model] = append(b.byModel[model], w)
+	}
+}
+
+// peers yields ready peers, once for each model that they share.
+func (w *Worker) peers() iter.Seq[*Worker] {
+	return func(yield func(*Worker) bool) {
+		left := maxPeers
+		for _, model := range w.models {
+			for _, other := range w.board.byModel[model] {
+				if other == w || other.state != Ready {
+					continue
+				}
+				left--
+				if !yield(other) || left == 0 {
+					return
+				}
+			}
+		}
+	}
+}
+
+func (w *Worker) hasPeer() bool {
+	for range w.peers() {
+		return true
+	}
+	return false
+}
