@@ -132,22 +132,31 @@ func (w *watch) confines(h *history) bool {
 }
 
 // review brings a suspect's history up to date. If it has killed all that it may reach, and yet those
-// engines may have died of something else, it gets one more engine. The caller holds the lock.
+// engines may have died of something else, it gets one more engine. While the rest of the
+// fleet has failed too, that may repeat up to twice its reach. The caller holds the lock.
 func (w *watch) review(now time.Time, h *history, lives []Life) {
 	for _, v := range h.visits {
 		v.review(now, lives)
 	}
 	h.tidy()
-	if !w.confines(h) || h.extended != 0 || h.kills() < len(h.visits) {
+	if !w.confines(h) || h.kills() < len(h.visits) {
 		return
 	}
 	failed, all := h.elsewhere(lives)
-	if failed > w.reach || all && (failed > 0 || h.copied) {
+	switch {
+	case (failed > w.reach || all && failed > 0) && len(h.visits) < 2*w.reach, all && h.copied && h.extended == 0:
 		h.extended = len(h.visits) + 1
+		return
+	case h.extended != 0:
+		return
 	}
 	for _, other := range w.failing { // Of two requests that were on all the same engines, either may be innocent.
-		if other != h && h.shared(other) == len(h.visits) {
-			h.extended, other.extended = len(h.visits)+1, cmp.Or(other.extended, len(other.visits)+1)
+		switch shared := h.shared(other); {
+		case other == h:
+		case shared == len(h.visits):
+			h.extended, other.extended = shared+1, cmp.Or(other.extended, len(other.visits)+1)
+		case all && 2*shared >= len(h.visits): // In a small fleet that fails engine by engine, some request meets them all.
+			h.extended = len(h.visits) + 1
 		}
 	}
 }

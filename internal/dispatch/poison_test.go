@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"errors"
+	"maps"
 	"slices"
 	"testing"
 	"time"
@@ -160,6 +161,29 @@ func TestWhoIsNotTakenForPoison(t *testing.T) {
 			for id := range r.workers {
 				r.kill(id)
 			}
+		},
+		"one whose client went on retrying while the fleet crashed": func(r *rig) {
+			reached, _ := r.send(deadly, Broken, r.kill)
+			rest := slices.DeleteFunc(slices.Sorted(maps.Keys(r.workers)), func(id string) bool { return slices.Contains(reached, id) })
+			for _, id := range rest {
+				r.kill(id)
+			}
+			r.restartAll()
+			_, _ = r.send(deadly, Abandoned, r.kill)
+		},
+		"one of several in a small fleet that failed engine by engine": func(r *rig) {
+			for _, id := range []string{"w4", "w5", "w6", "w7"} {
+				r.kill(id)
+			}
+			r.now = r.now.Add(time.Second)
+			reached, _ := r.send(deadly, Errored, harmless)
+			r.kill(reached[0])
+			_, _ = r.send(deadly+1, Broken, r.kill)
+			if _, err := r.serve(r.identified(deadly)); errors.Is(err, ErrPoison) {
+				r.t.Error("it was refused while the fleet was down")
+			}
+			r.restartAll()
+			_, _ = r.serve(r.identified(deadly + 1))
 		},
 		"one that met orderly restarts": func(r *rig) {
 			_, _ = r.send(deadly, Aborted, r.kill)
