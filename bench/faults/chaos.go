@@ -21,6 +21,8 @@ const (
 	prompts, sharedPrefixes = 4096, 16
 	// maxViolations bounds the failures that are described.
 	maxViolations = 10
+	// longestReturn is how soon an engine that has recovered must serve again.
+	longestReturn = 30 * time.Second
 )
 
 // A chaos sends requests through two routers, while all engines but one may be
@@ -29,17 +31,22 @@ type chaos struct {
 	site
 	seed              uint64
 	requests, clients int
-	// longestFreeze is of one freeze in four. The rest are short enough for probes to miss.
-	longestFreeze time.Duration
+	// longestFault is of one freeze, hang, sleep or run of errors in three. The rest are short enough to be missed.
+	longestFault time.Duration
+	// viaAgents gives each engine an agent.
+	viaAgents bool
 
 	*rig
 	oracle   *mock.Server
 	expected sync.Map // A content for each prompt's number.
 
-	sent, failed atomic.Int64
-	done         []atomic.Int64 // For each of faults.
-	mu           sync.Mutex
-	violations   []error
+	servedAt sync.Map // For each engine, when the latest request that it served was sent.
+
+	sent, failed  atomic.Int64
+	done          []atomic.Int64 // For each of faults.
+	mu            sync.Mutex
+	violations    []error
+	slowestReturn time.Duration
 }
 
 // A fault leaves its engine running.
@@ -48,7 +55,10 @@ type fault struct {
 	cause func(c *chaos, ctx context.Context, engine *process, random *rand.Rand) error
 }
 
-var faults = []fault{{"killed", (*chaos).kill}, {"frozen", (*chaos).freeze}, {"drained", (*chaos).drain}, {"restarted", (*chaos).restart}}
+var faults = []fault{
+	{"killed", (*chaos).kill}, {"frozen", (*chaos).freeze}, {"drained", (*chaos).drain}, {"restarted", (*chaos).restart},
+	{"hung", (*chaos).hang}, {"asleep", (*chaos).sleep}, {"failing at once", (*chaos).failFast},
+}
 
 func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 	c.oracle, err = mock.Start(mock.Config{NoDelay: true, NoEvents: true})
@@ -56,8 +66,12 @@ func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 		return nil, err
 	}
 	defer c.oracle.Close()
+	name := "chaos"
+	if c.viaAgents {
+		name = "chaos-agents"
+	}
 	c.rig, err = c.start(ctx, layout{
-		name: "chaos", engines: 4, routers: 2,
+		name: name, engines: 4, routers: 2, agents: c.viaAgents,
 		engineFlags: "--speedup 2 --coalesce 20ms --block-size 16 --cache-tokens 64k", routerFlags: "--stream-idle-timeout 2s",
 	})
 	if err != nil {
@@ -82,17 +96,18 @@ func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 	after, err := c.awaitRest(ctx, before)
 	c.report(err)
 
-	rows = []measure.Row{figure("chaos: requests", "", c.sent.Load()), figure("chaos: failed or wrong", "", c.failed.Load())}
+	rows = []measure.Row{figure(name+": requests", "", c.sent.Load()), figure(name+": failed or wrong", "", c.failed.Load())}
 	for i := range c.done {
-		rows = append(rows, figure("chaos: engines "+faults[i].name, "", c.done[i].Load()))
+		rows = append(rows, figure(name+": engines "+faults[i].name, "", c.done[i].Load()))
 	}
-	for _, name := range []string{"stoker_retries_total", "stoker_migrations_total"} {
-		if rows = append(rows, figure("chaos: "+name, "", after[name])); after[name] == 0 {
-			c.report(fmt.Errorf("%s is 0, so the faults missed the requests", name))
+	rows = append(rows, figure(name+": slowest return to service", "s", c.slowestReturn.Seconds()))
+	for _, metric := range []string{"stoker_retries_total", "stoker_migrations_total"} {
+		if rows = append(rows, figure(name+": "+metric, "", after[metric])); after[metric] == 0 {
+			c.report(fmt.Errorf("%s is 0, so the faults missed the requests", metric))
 		}
 	}
-	for _, name := range []string{goroutines, descriptors} {
-		rows = append(rows, figure("chaos: "+name+" before", "", before[name]), figure("chaos: "+name+" after", "", after[name]))
+	for _, metric := range []string{goroutines, descriptors} {
+		rows = append(rows, figure(name+": "+metric+" before", "", before[metric]), figure(name+": "+metric+" after", "", after[metric]))
 	}
 	return rows, errors.Join(c.violations...)
 }
@@ -125,6 +140,7 @@ func (c *chaos) send(ctx, load context.Context, random *rand.Rand) {
 			expected.promptTokens, expected.outputTokens = 0, 0
 		}
 		router := c.routers[random.IntN(len(c.routers))]
+		sentAt := time.Now()
 		got, err := q.ask(ctx, client, router.address)
 		if c.sent.Add(1); err == nil && got.content != expected {
 			err = fmt.Errorf("got %+v, want %+v", got.content, expected)
@@ -132,6 +148,8 @@ func (c *chaos) send(ctx, load context.Context, random *rand.Rand) {
 		if err != nil {
 			c.failed.Add(1)
 			c.report(fmt.Errorf("prompt %d through %s (chat %t, streamed %t): %w", n, router.name, q.chat, q.stream, err))
+		} else {
+			c.servedAt.Store(got.worker, sentAt)
 		}
 	}
 }
@@ -150,28 +168,45 @@ func (c *chaos) disturb(ctx context.Context) error {
 			round.Go(func() {
 				pause(ctx, between(random, 100*time.Millisecond, time.Second))
 				errs[i] = faults[kind].cause(c, ctx, c.engines[victim], random)
-				c.done[kind].Add(1)
+				if c.done[kind].Add(1); errs[i] == nil {
+					errs[i] = c.awaitReturn(ctx, c.engines[victim], faults[kind].name)
+				}
 			})
 		}
 		round.Wait()
 		if err := errors.Join(append(errs, ctx.Err())...); err != nil {
 			return err
 		}
-		if err := c.awaitEngines(ctx); err != nil {
+		if err := c.awaitReady(ctx, c.engines...); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// awaitEngines waits until every engine serves, and every router knows it.
-func (c *chaos) awaitEngines(ctx context.Context) error {
-	for _, engine := range c.engines {
-		if err := engine.awaitHealth(ctx); err != nil {
-			return err
-		}
+// awaitReturn waits until an engine whose fault has ended is ready on every router and has served a new request, and times that.
+func (c *chaos) awaitReturn(ctx context.Context, engine *process, fault string) error {
+	if err := engine.awaitHealth(ctx); err != nil {
+		return err
 	}
-	return c.awaitReady(ctx, c.engines...)
+	mended := time.Now()
+	if err := c.awaitReady(ctx, engine); err != nil {
+		return err
+	}
+	if err := await(ctx, engine.name+" to serve again", func() bool {
+		at, served := c.servedAt.Load(engine.address)
+		return served && at.(time.Time).After(mended)
+	}); err != nil {
+		return err
+	}
+	took := time.Since(mended)
+	if took > longestReturn {
+		c.report(fmt.Errorf("%s, which was %s, took %v to return to service", engine.name, fault, took))
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.slowestReturn = max(c.slowestReturn, took)
+	return nil
 }
 
 func between(random *rand.Rand, least, most time.Duration) time.Duration {
@@ -192,11 +227,7 @@ func (*chaos) restart(_ context.Context, engine *process, _ *rand.Rand) error {
 // freeze ends with the engine going on as if nothing had happened, or being killed.
 func (c *chaos) freeze(ctx context.Context, engine *process, random *rand.Rand) error {
 	engine.signal(syscall.SIGSTOP)
-	if random.IntN(4) == 0 {
-		pause(ctx, c.longestFreeze)
-	} else {
-		pause(ctx, between(random, time.Second, 4*time.Second))
-	}
+	c.endure(ctx, random)
 	if random.IntN(3) == 0 {
 		return c.kill(ctx, engine, random)
 	}
@@ -204,8 +235,54 @@ func (c *chaos) freeze(ctx context.Context, engine *process, random *rand.Rand) 
 	return nil
 }
 
+// endure waits for as long as a fault lasts.
+func (c *chaos) endure(ctx context.Context, random *rand.Rand) {
+	if random.IntN(3) == 0 {
+		pause(ctx, c.longestFault)
+	} else {
+		pause(ctx, between(random, time.Second, 4*time.Second))
+	}
+}
+
+// trouble has the engine pass its health checks and serve nothing, from one request to it until another.
+func (c *chaos) trouble(ctx context.Context, engine *process, random *rand.Rand, begin, end string) error {
+	post := func(path string) error {
+		if code, body := call(ctx, http.MethodPost, engine.address+path, ""); code != http.StatusOK {
+			return fmt.Errorf("POST %s to %s: %d %s", path, engine.name, code, body)
+		}
+		return nil
+	}
+	if err := post(begin); err != nil {
+		return err
+	}
+	c.endure(ctx, random)
+	return post(end)
+}
+
+func (c *chaos) hang(ctx context.Context, engine *process, random *rand.Rand) error {
+	return c.trouble(ctx, engine, random, "/mock/fault?hang", "/mock/fault")
+}
+
+func (c *chaos) sleep(ctx context.Context, engine *process, random *rand.Rand) error {
+	if random.IntN(2) == 0 {
+		return c.trouble(ctx, engine, random, "/pause", "/resume")
+	}
+	return c.trouble(ctx, engine, random, "/sleep", "/wake_up")
+}
+
+// failFast leaves out status 400, which is passed on as the client's own mistake.
+func (c *chaos) failFast(ctx context.Context, engine *process, random *rand.Rand) error {
+	statuses := []int{200, 401, 404, 429, 500, 503}
+	return c.trouble(ctx, engine, random, fmt.Sprint("/mock/fault?status=", statuses[random.IntN(len(statuses))]), "/mock/fault")
+}
+
 // drain takes the engine off both routers, with a grace that may be too short, and then adds it again.
+// One that has an agent is withdrawn by that.
 func (c *chaos) drain(ctx context.Context, engine *process, random *rand.Rand) error {
+	if engine.agent != nil {
+		engine.agent.stop(syscall.SIGTERM)
+		return engine.agent.start()
+	}
 	for _, router := range c.routers {
 		target := fmt.Sprintf("%s/workers/%s?grace=%dms", router.admin, engine.address, random.IntN(100))
 		if code, body := call(ctx, http.MethodDelete, target, ""); code != http.StatusOK && code != http.StatusAccepted {

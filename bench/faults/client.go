@@ -28,6 +28,7 @@ type question struct {
 type answer struct {
 	content
 	first, last time.Time
+	worker      string // The one whose reply it began as.
 }
 
 // A content is the part of an answer that no fault may change.
@@ -83,8 +84,11 @@ func (q question) ask(ctx context.Context, client *http.Client, address string) 
 	}
 	defer resp.Body.Close()
 	if q.stream && resp.StatusCode == http.StatusOK {
-		return q.readStream(resp.Body)
+		a, err = q.readStream(resp.Body)
+		a.worker = resp.Header.Get("X-Stoker-Worker")
+		return a, err
 	}
+	a.worker = resp.Header.Get("X-Stoker-Worker")
 	data, err := io.ReadAll(resp.Body)
 	if err == nil && resp.StatusCode != http.StatusOK {
 		err = &refusal{resp.StatusCode, resp.Header.Get("Retry-After"), string(data)}

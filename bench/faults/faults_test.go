@@ -47,9 +47,14 @@ func testSite(t *testing.T) site {
 
 func TestChaos(t *testing.T) {
 	t.Parallel()
-	c := &chaos{site: testSite(t), seed: *seed, requests: 1000, clients: 24, longestFreeze: 4 * time.Second}
-	if _, err := c.run(t.Context()); err != nil {
-		t.Error(err)
+	for name, viaAgents := range map[string]bool{"directly": false, "behind agents": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := &chaos{site: testSite(t), seed: *seed, requests: 500, clients: 12, longestFault: 4 * time.Second, viaAgents: viaAgents}
+			if _, err := c.run(t.Context()); err != nil {
+				t.Error(err)
+			}
+		})
 	}
 }
 

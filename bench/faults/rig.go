@@ -29,8 +29,9 @@ type process struct {
 	site
 	name    string
 	args    []string
-	address string // Of an engine, or of a router's front door.
-	admin   string // A router's.
+	address string   // Of an engine, or of a router's front door.
+	admin   string   // A router's.
+	agent   *process // An engine's, or nil if the routers watch it.
 
 	cmd    *exec.Cmd
 	exited chan struct{}
@@ -68,9 +69,9 @@ func (p *process) stop(signal os.Signal) {
 	<-p.exited
 }
 
-// A rig is mock engines behind routers that share a bus if there are several.
+// A rig is mock engines behind routers that share a bus if there are several, or if the engines have agents.
 type rig struct {
-	engines, routers []*process
+	engines, routers, agents []*process
 }
 
 // A layout gives a rig's size, and further flags.
@@ -78,6 +79,7 @@ type layout struct {
 	name                     string
 	engines, routers         int
 	engineFlags, routerFlags string
+	agents                   bool
 }
 
 // start returns a rig whose routers have every engine ready.
@@ -94,20 +96,26 @@ func (s site) start(ctx context.Context, l layout) (*rig, error) {
 	for i := range l.engines {
 		p := &process{site: s, name: fmt.Sprintf("%s-engine-%d", l.name, i), address: "127.0.0.1:" + take()}
 		p.args = strings.Fields(fmt.Sprintf("mock --listen %s --events-port %s --replay-port %s %s", p.address, take(), take(), l.engineFlags))
-		r.engines, workers = append(r.engines, p), workers+" --worker "+p.address
+		r.engines = append(r.engines, p)
+		if !l.agents {
+			workers += " --worker " + p.address
+			continue
+		}
+		p.agent = &process{site: s, name: fmt.Sprintf("%s-agent-%d", l.name, i), args: []string{"agent", "--worker", p.address, "--bus", "nats://" + bus}}
+		r.agents = append(r.agents, p.agent)
 	}
 	for i := range l.routers {
 		p := &process{site: s, name: fmt.Sprintf("%s-router-%d", l.name, i), address: "127.0.0.1:" + take(), admin: "127.0.0.1:" + take()}
 		p.args = strings.Fields(fmt.Sprintf("serve --listen %s --admin %s %s %s", p.address, p.admin, workers, l.routerFlags))
 		if i > 0 {
 			p.args = append(p.args, "--bus", "nats://"+bus)
-		} else if l.routers > 1 {
+		} else if l.routers > 1 || l.agents {
 			p.args = append(p.args, "--bus-listen", bus)
 		}
 		r.routers = append(r.routers, p)
 	}
 	for _, p := range r.processes() {
-		if err = p.start(); err == nil {
+		if err = p.start(); err == nil && p.address != "" {
 			err = p.awaitHealth(ctx)
 		}
 		if err != nil {
@@ -124,7 +132,7 @@ func (s site) start(ctx context.Context, l layout) (*rig, error) {
 	return r, nil
 }
 
-func (r *rig) processes() []*process { return slices.Concat(r.engines, r.routers) }
+func (r *rig) processes() []*process { return slices.Concat(r.engines, r.agents, r.routers) }
 
 func (r *rig) close() {
 	for _, p := range r.processes() {
@@ -139,8 +147,7 @@ func (r *rig) awaitReady(ctx context.Context, engines ...*process) error {
 		for _, engine := range engines {
 			if err := await(ctx, router.name+" to find "+engine.name+" ready", func() bool {
 				w := router.worker(ctx, engine)
-				// An ejected engine is left too: it gets the requests that no other can serve.
-				return (w.Get("state").Str == "ready" || w.Get("state").Str == "ejected") && !w.Get("silent").Bool()
+				return w.Get("state").Str == "ready" && !w.Get("silent").Bool()
 			}); err != nil {
 				return err
 			}

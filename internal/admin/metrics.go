@@ -58,7 +58,7 @@ func collectWorker(out emitter, s fleet.Status) {
 	out.emit("worker_in_flight_requests", "Requests that this router has on the worker.", float64(s.InFlight))
 	out.emit("worker_mirrored_requests", "Requests that other routers have on the worker.", float64(s.Mirrored))
 	out.emit("worker_foreign_requests", "Requests that the engine reports beyond those of any known router.", float64(s.Foreign))
-	out.emit("worker_ejections_total", "Times that the worker was ejected for failing requests.", float64(s.Ejections))
+	out.emit("worker_ejections_total", "Times that the worker was ejected for failing requests or for stalling.", float64(s.Ejections))
 	out.emit("worker_silent_ranks", "Ranks that serve requests and publish no events.", float64(len(s.SilentRanks)))
 	out.emit("worker_mismatched_ranks", "Ranks whose events never match the prompts sent to them.", float64(len(s.MismatchedRanks)))
 	out.emit("worker_prefill_tokens_per_second", "Learned prefill speed.", s.PrefillTokensPerSecond)

@@ -52,8 +52,10 @@ func (a *Attempt) FirstToken(now time.Time) {
 func (a *Attempt) Progress(now time.Time, usage Usage) {
 	if !a.ended {
 		if a.decoding && usage.Output > a.usage.Output { // Only tokens show that the engine serves.
-			a.Reservation.Delivered(now)
 			a.Worker.Heard(now)
+			if usage.Output > 1 {
+				a.Reservation.Delivered(now)
+			}
 		}
 		a.usage = usage
 		a.Reservation.Progress(usage.Output)

@@ -103,7 +103,10 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 		l.noteRefusal(now, a.WorkerID(), f.Fault)
 	}
 	switch {
-	case f.Fault == Hopeless, f.Fault == Abandoned:
+	case f.Fault == Hopeless:
+		return false
+	case f.Fault == Abandoned:
+		a.miss(now)
 		return false
 	case f.Fault == Reworded:
 		return true

@@ -47,6 +47,7 @@ type Reservation struct {
 	place         int // In the target's open.
 	stream, light bool
 	released      bool
+	streaming     bool // It is among the target's streams.
 	sentAt        float64
 	contextBefore float64 // The target's contextSeconds at sentAt.
 	running       index.Ticket
@@ -132,9 +133,7 @@ func (res *Reservation) FirstToken(now time.Time) {
 	r := res.Worker.router
 	r.lock(now)
 	res.announceFirstToken()
-	if res.mirrored { // Its tokens are not seen here.
-		res.Delivered(now)
-	}
+	res.target.noteFirstToken(now, res)
 	if !res.released && !res.light && !res.decoding {
 		res.target.sawPrefillEnd(res)
 	}

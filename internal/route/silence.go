@@ -40,6 +40,7 @@ type delivery struct {
 	silentSince, emptiedAt float64
 	open                   []*Reservation // All that are in flight, in no order.
 	own                    int            // Those that are not mirrors.
+	streams                int            // Those of own that have had a first token.
 	// abandoned is the most uncached tokens of a request that ended unserved in this silence, the last at
 	// abandonedAt. An engine that is told to stop still finishes the step that it is in.
 	abandoned, abandonedAt float64
@@ -60,7 +61,7 @@ func (d *delivery) delivered(now time.Time) {
 	}
 }
 
-// Delivered notes that the request has had tokens, or a whole reply. It takes no lock.
+// Delivered notes that the request has had a token after its first. It takes no lock.
 func (res *Reservation) Delivered(now time.Time) { res.target.delivered(now) }
 
 // EndSilence notes that a rank has answered a request which had no reservation.
@@ -80,6 +81,21 @@ func (t *target) noteOpen(res *Reservation) {
 	}
 }
 
+// noteFirstToken counts a first token as delivery only if no other stream is waiting for its next.
+// Otherwise new requests would hide an engine that begins every reply and goes on with none.
+func (t *target) noteFirstToken(now time.Time, res *Reservation) {
+	if res.streaming || res.released {
+		return
+	}
+	if t.streams == 0 {
+		t.delivered(now)
+	}
+	if !res.mirrored { // Its later tokens are not seen here.
+		res.streaming = true
+		t.streams++
+	}
+}
+
 func (t *target) noteClosed(res *Reservation, served bool) {
 	r, last := t.worker.router, len(t.open)-1
 	t.open[last].place = res.place
@@ -87,6 +103,9 @@ func (t *target) noteClosed(res *Reservation, served bool) {
 	t.open[last], t.open = nil, t.open[:last]
 	if !res.mirrored {
 		t.own, t.emptiedAt = t.own-1, r.now
+	}
+	if res.streaming {
+		t.streams--
 	}
 	if served {
 		t.tried = true

@@ -141,7 +141,7 @@ var descriptions = map[string]string{
 	"Worker.indexed_blocks":   "Blocks that the router believes to be on the worker's devices.",
 	"Worker.engine":           "vllm, sglang, llama.cpp, ollama or generic.",
 	"Worker.cache_tokens":     "The size of each rank's KV cache.",
-	"Worker.silent":           "A health check is overdue, with no other sign of life.",
+	"Worker.silent":           "New requests avoid it, or one of its ranks: a health check or a test request is overdue, with no other sign of life.",
 	"Worker.recovering":       "It is coming back, and gets a growing share of requests.",
 	"Worker.problem":          "Why it is not ready.",
 	"Worker.silent_ranks":     "Ranks that get requests but send no events.",

@@ -47,15 +47,20 @@ func (w *Worker) judgeRecord(now time.Time) {
 		return
 	}
 	w.wakeBy(now.Add(w.board.patience() / 4))
-	if worse && own.missedAt.After(w.heldBackAt) { // Or it would gain traffic by looking idle.
-		w.heldBackAt = now
-		w.route.HoldBack(now, 1-float64(own.misses())/remembered, slowStart*w.board.Interval)
-	}
 	c := &w.rank(own.rank).canary
+	blamed := c.answeredSince(w.backAt) && now.Sub(c.answeredAt) < w.board.CanaryTimeout() && w.blames(c, worse)
+	if worse && (blamed || own.missedAt.After(w.heldBackAt)) { // Or it would gain traffic by looking idle.
+		part := 1 - float64(own.misses())/remembered
+		if blamed {
+			part = 0
+		}
+		w.heldBackAt = now
+		w.route.HoldBack(now, part, slowStart*w.board.Interval)
+	}
 	switch {
 	case worse && own.failures() >= tooMany:
 		w.eject(now, own.rank, false, fmt.Sprintf("it fails requests that other workers serve: %v", own.cause))
-	case w.blames(c, worse) && c.answeredSince(w.backAt) && now.Sub(c.answeredAt) < w.board.CanaryTimeout() && w.witness(now, c.askedAt, w.board.CanaryTimeout()):
+	case blamed && w.witness(now, c.askedAt, w.board.CanaryTimeout()):
 		w.eject(now, own.rank, true, "it fails requests, and a test request that another worker serves: "+c.Problem)
 	case outdone && own.missedAt.After(c.askedAt):
 		w.ask(now, w, own.rank)

@@ -285,6 +285,18 @@ func TestHangUpsDoNotEraseASilence(t *testing.T) {
 	r.want(Ejected, 0)
 }
 
+func TestFirstTokensAloneDoNotHideAStall(t *testing.T) {
+	r := newRig(t, 2)
+	r.verdicts[r.w] = gauge.Unanswered
+	for range 10 {
+		if r.w.State() == Ready {
+			r.send(route.Request{Stream: true}, 1).FirstToken(r.now)
+		}
+		r.pass(time.Second)
+	}
+	r.want(Ejected, 0)
+}
+
 func TestOneRankThatHangsLeavesTheOthersInService(t *testing.T) {
 	for _, workers := range []int{1, 2} {
 		r := newRig(t, workers)
