@@ -47,6 +47,7 @@ func (w *Worker) park(now time.Time) bool {
 // Report. The worker drains when its engine stops answering.
 func (w *Worker) Orphan() {
 	w.apply(func(time.Time) {
+		w.orphan = true
 		ctx := w.standIn()
 		w.fleet.spawn(func() { w.watchOrphan(ctx) })
 		w.fleet.spawn(func() { w.pollOrphan(ctx) })

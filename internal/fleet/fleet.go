@@ -67,7 +67,7 @@ type Fleet struct {
 	stop    context.CancelFunc
 	tasks   sync.WaitGroup
 	lookUps lookUps
-	agents  atomic.Pointer[awaited] // Nil with no bus.
+	sources atomic.Pointer[[]Source] // Never nil.
 
 	mu        sync.Mutex // Also guards the changing fields of every Worker.
 	workers   map[string]*Worker
@@ -90,9 +90,10 @@ func New(cfg Config, router *route.Router, log *slog.Logger) *Fleet {
 		workers: map[string]*Worker{},
 		board:   health.Board{Interval: cfg.PollInterval, FrozenTimeout: cfg.FrozenTimeout, Patience: cfg.Patience},
 	}
+	f.sources.Store(new([]Source))
 	f.Catalog = catalog.New(catalog.Config{
 		Codecs: cfg.Codecs, TemplateDefaults: cfg.TemplateDefaults, PromptCacheBytes: cfg.PromptCacheBytes, Changed: f.republish, Log: log,
-		LookUp: f.lookUp, AgentWaits: f.agentWaits,
+		LookUp: f.lookUp, Awaits: f.awaits,
 	})
 	f.ctx, f.stop = context.WithCancel(context.Background())
 	f.tasks.Go(f.runLookUps)
@@ -123,7 +124,7 @@ func (f *Fleet) add(spec engine.Spec, watch func(*Worker) *monitor.Monitor) (*Wo
 	if err := f.ctx.Err(); err != nil {
 		return nil, errors.New("the router is shutting down")
 	}
-	if other := f.workers[spec.ID]; other != nil && other.parked {
+	if other := f.workers[spec.ID]; other != nil && (other.parked || other.orphan) {
 		other.remove()
 	} else if other != nil {
 		return nil, fmt.Errorf("%w: %s and %s are both %q; give one another with id=", ErrDuplicate, other.URL(), spec.URL, spec.ID)

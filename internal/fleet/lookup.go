@@ -22,8 +22,8 @@ const (
 	lookUpTimeout, maxLookUpWait = time.Second, 1500 * time.Millisecond
 	// lookUpWidth is how many engines are asked at once.
 	lookUpWidth = 64
-	// agentsTick is how often a request looks for its model while the router waits to hear its agents.
-	agentsTick = 20 * time.Millisecond
+	// settleTick is how often a request looks for its model while a source has yet to settle.
+	settleTick = 20 * time.Millisecond
 	// foundLife is how long a model that a round found counts, unless the worker's monitor lists it too.
 	foundLife = 10 * time.Second
 )
@@ -47,8 +47,8 @@ func (l *lookUps) announce(edit func()) {
 
 // lookUp waits until known reports true, or until a round that began after the call has ended.
 func (f *Fleet) lookUp(ctx context.Context, known func() bool) {
-	for a := f.agents.Load(); a != nil && time.Now().Before(a.until); {
-		if known() || !pause.For(ctx, agentsTick) {
+	for !f.settled(time.Now()) {
+		if known() || !pause.For(ctx, settleTick) {
 			return
 		}
 	}

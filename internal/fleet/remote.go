@@ -59,22 +59,6 @@ func (w *Worker) forgetCache() {
 	}
 }
 
-// AwaitAgents says that agents which are up may not be heard before a time, so that a request for an unknown
-// model waits until then. Waits reports whether any agent has yet to say what its engine serves.
-func (f *Fleet) AwaitAgents(until time.Time, waits func(now time.Time) bool) {
-	f.agents.Store(&awaited{until, waits})
-}
-
-type awaited struct {
-	until time.Time
-	waits func(now time.Time) bool
-}
-
-func (f *Fleet) agentWaits(now time.Time) bool {
-	a := f.agents.Load()
-	return a != nil && a.waits(now)
-}
-
 func (w *Worker) remote() bool { return w.monitor == nil }
 
 // Admit lets a new worker have requests.

@@ -40,19 +40,19 @@ type Worker struct {
 	added     time.Time
 
 	// Guarded by the fleet's lock.
-	health      *health.Worker
-	config      route.WorkerConfig  // What the router was last told.
-	reported    monitor.Description // What its monitor last said.
-	found       []engine.Model      // Models that a look-up has seen before the monitor, which count until foundUntil.
-	foundUntil  time.Time
-	listed      engine.Spec        // The spec that it was last given, which may wait to take effect.
-	stopMove    context.CancelFunc // Ends that wait.
-	parkUntil   time.Time          // Zero unless its agent has withdrawn it.
-	parked      bool
-	downAt      time.Time // When it was last down, unless its models have changed since.
-	outage      outage
-	redialling  bool
-	stopStandIn context.CancelFunc // Ends the checks that StandIn began, if it did.
+	health         *health.Worker
+	config         route.WorkerConfig  // What the router was last told.
+	reported       monitor.Description // What its monitor last said.
+	found          []engine.Model      // Models that a look-up has seen before the monitor, which count until foundUntil.
+	foundUntil     time.Time
+	listed         engine.Spec        // The spec that it was last given, which may wait to take effect.
+	stopMove       context.CancelFunc // Ends that wait.
+	parkUntil      time.Time          // Zero unless its agent has withdrawn it.
+	parked, orphan bool
+	downAt         time.Time // When it was last down, unless its models have changed since.
+	outage         outage
+	redialling     bool
+	stopStandIn    context.CancelFunc // Ends the checks that StandIn began, if it did.
 }
 
 // newWorker is called with the fleet's lock held.
@@ -101,16 +101,20 @@ func (w *Worker) change(edit func(now time.Time)) {
 func (w *Worker) apply(edit func(now time.Time)) {
 	w.fleet.mu.Lock()
 	defer w.fleet.mu.Unlock()
-	state, usable := w.health.State(), w.health.Usable()
+	state, usable, down := w.health.State(), w.health.Usable(), w.mayBeRestarting()
 	now := time.Now()
 	edit(now)
-	if state == health.Down {
+	if down {
 		w.downAt = now
 	}
 	w.noteOutage(now, state)
 	if state != w.health.State() || usable != w.health.Usable() {
 		w.fleet.publish()
 	}
+}
+
+func (w *Worker) mayBeRestarting() bool {
+	return w.health.State() == health.Down && w.health.Reported().Fault != gauge.Asleep
 }
 
 // describe takes what the engine's monitor has found.
@@ -127,7 +131,7 @@ func (w *Worker) adopt(d monitor.Description) {
 		w.found = nil
 	} else if now := time.Now(); len(d.Info.Models) != len(old.Models) {
 		// An engine comes back without the adapters that were loaded as it ran.
-		if restarted(old.Started, d.Info.Started) || w.health.State() == health.Down || now.Sub(w.downAt) < describedWithin {
+		if restarted(old.Started, d.Info.Started) || w.mayBeRestarting() || now.Sub(w.downAt) < describedWithin {
 			w.fleet.Catalog.ExpectBack(now, w.config.Models)
 		}
 		w.downAt = time.Time{}
@@ -178,6 +182,7 @@ func samePrompts(a, b *engine.Info) bool {
 func (w *Worker) Report(found gauge.Health) {
 	w.change(func(now time.Time) {
 		w.stopStandIn()
+		w.orphan = false
 		w.health.Report(now, found)
 	})
 }

@@ -141,6 +141,9 @@ func TestEnginesServeWithNoAgentsUntilTheyStopAnswering(t *testing.T) {
 		t.Errorf("%s served it, with %d tokens predicted", got.worker(), got.predicted())
 	}
 	r.await("the roster to follow", func() bool { return r.Roster.Stats().Workers == 2 })
+	if got := r.do(http.MethodPost, r.AdminURL+"/workers", object{"spec": front.url}); got.status != http.StatusCreated {
+		t.Errorf("to watch an orphan's engine directly: %d %s", got.status, got.body)
+	}
 	a := startAgent(t, b.URL, urls[0])
 	r.awaitAgents(4, stays)
 	a.Drain(t.Context())

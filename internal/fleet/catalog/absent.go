@@ -76,15 +76,19 @@ func (c *Catalog) Serves(model string) bool { return c.current.Load().names[mode
 
 // Missing returns the error for a name that no worker serves: an *AbsentError, or else route.ErrUnknownModel.
 func (c *Catalog) Missing(now time.Time, model string) error {
-	s := c.current.Load()
-	switch {
-	case c.Expects(now, model):
+	if c.Expects(now, model) {
 		return &AbsentError{model, "its worker has left or restarted, and is expected back"}
-	case now.Sub(s.newcomer.Added) <= MaxAbsence:
-		return &AbsentError{model, fmt.Sprintf("the name may be wrong, but worker %q has not yet said what it serves", s.newcomer.Config.ID)}
-	case c.config.AgentWaits != nil && c.config.AgentWaits(now):
-		return &AbsentError{model, "the name may be wrong, but an agent's engine has not yet said what it serves"}
-	case len(s.names) == 0:
+	}
+	s, after, awaited := c.current.Load(), now.Add(-MaxAbsence), ""
+	if s.newcomer.Added.After(after) {
+		awaited = fmt.Sprintf("worker %q", s.newcomer.Config.ID)
+	} else if c.config.Awaits != nil {
+		awaited = c.config.Awaits(after)
+	}
+	switch {
+	case awaited != "":
+		return &AbsentError{model, "the name may be wrong, but " + awaited + " has not yet said what it serves"}
+	case len(s.names) == 0, c.Serves(model): // It may have come this moment.
 		return route.ErrNoWorker
 	}
 	return route.ErrUnknownModel

@@ -35,9 +35,9 @@ type Config struct {
 	PromptCacheBytes int
 	// LookUp has the engines asked for their models. It returns when known reports true, or they have answered.
 	LookUp func(ctx context.Context, known func() bool)
-	// AgentWaits reports whether an agent has yet to say what its engine serves.
-	AgentWaits func(now time.Time) bool
-	Log        *slog.Logger
+	// Awaits names something that may bring more workers, and has been awaited only since a time, or returns "".
+	Awaits func(after time.Time) string
+	Log    *slog.Logger
 }
 
 // A Worker is what the catalog needs to know of one. It must not change once published.

@@ -45,6 +45,8 @@ type Watcher struct {
 	tasks    sync.WaitGroup
 	resolved chan struct{} // A name has new addresses.
 	failing  atomic.Int64  // Sources whose last good list stands in for them.
+	// empty is when the latest was listed of the names that have never had an address, in Unix nanoseconds, or 0.
+	empty atomic.Int64
 	// readings and lookups count those of the file and of names that have ended.
 	readings, lookups atomic.Int64
 
@@ -78,7 +80,8 @@ func Start(config Config, workers *fleet.Fleet, log *slog.Logger) (*Watcher, err
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	w.stop = stop
-	w.reconcile(w.listed(ctx))
+	w.update(ctx)
+	workers.AddSource(fleet.Source{Awaits: w.awaits})
 	w.tasks.Go(func() { w.run(ctx) })
 	return w, nil
 }
@@ -107,8 +110,23 @@ func (w *Watcher) run(ctx context.Context) {
 		case <-ticker.C:
 			w.refreshFile()
 		}
-		w.reconcile(w.listed(ctx))
+		w.update(ctx)
 	}
+}
+
+// update brings the fleet in step with the sources.
+func (w *Watcher) update(ctx context.Context) {
+	specs, empty := w.listed(ctx)
+	w.reconcile(specs)
+	w.empty.Store(empty) // Only now that a name's first workers are in the fleet.
+}
+
+// awaits counts a name with no address yet as a worker that is starting: Kubernetes lists only pods that are ready.
+func (w *Watcher) awaits(after time.Time) string {
+	if w.empty.Load() > after.UnixNano() {
+		return "a worker whose DNS name has no address"
+	}
+	return ""
 }
 
 func (w *Watcher) refreshFile() {
@@ -129,9 +147,9 @@ func (w *Watcher) logFile() {
 	w.log.Info("read the file of workers", "file", w.file.path, "entries", len(w.file.entries))
 }
 
-// listed returns the workers that the sources list now. It follows the names
-// that have appeared among the entries, and drops those that have gone.
-func (w *Watcher) listed(ctx context.Context) (specs []engine.Spec) {
+// listed returns the workers that the sources list now, and the next value of w.empty. It
+// follows the names that have appeared among the entries, and drops those that have gone.
+func (w *Watcher) listed(ctx context.Context) (specs []engine.Spec, empty int64) {
 	entries := w.config.Entries
 	if w.file != nil {
 		entries = slices.Concat(entries, w.file.entries)
@@ -148,7 +166,11 @@ func (w *Watcher) listed(ctx context.Context) (specs []engine.Spec) {
 			names[e.Name] = w.follow(ctx, e.Name)
 		}
 		w.unresolved = w.unresolved || !names[e.Name].asked.Load()
-		for _, address := range *names[e.Name].addresses.Load() {
+		addresses := *names[e.Name].addresses.Load()
+		if len(addresses) == 0 {
+			empty = max(empty, names[e.Name].listed.UnixNano())
+		}
+		for _, address := range addresses {
 			resolved = append(resolved, e.at(address))
 		}
 	}
@@ -165,5 +187,5 @@ func (w *Watcher) listed(ctx context.Context) (specs []engine.Spec) {
 	}
 	w.names = names
 	w.failing.Store(failing)
-	return append(specs, resolved...) // A worker's own line comes first, and so wins.
+	return append(specs, resolved...), empty // A worker's own line comes first, and so wins.
 }

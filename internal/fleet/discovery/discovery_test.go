@@ -2,6 +2,7 @@ package discovery
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -19,6 +20,7 @@ import (
 	"golang.org/x/net/dns/dnsmessage"
 
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -280,10 +282,20 @@ func TestTheFleetFollowsAName(t *testing.T) {
 	path := write(t, filepath.Join(t.TempDir(), "workers"), "dns+engines.test.:"+port+",api-key=key")
 	r := start(t, Config{File: path, Resolver: resolver})
 	r.awaitFailure(&r.lookups, "no such host", states{})
+	now, absent := time.Now(), new(catalog.AbsentError)
+	if !errors.As(r.fleet.Catalog.Missing(now, "m"), &absent) || errors.As(r.fleet.Catalog.Missing(now.Add(catalog.MaxAbsence), "m"), &absent) {
+		t.Error("the name's models are not awaited, or are for ever")
+	}
 
 	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2", "127.0.0.1")
 	both := states{a: health.Ready, b: health.Ready}
 	r.awaitStates(both)
+	before := r.fleet.Worker(a)
+	replace(t, path, "dns+renamed.test.:"+port+",api-key=key,cache-tokens=4000")
+	r.await("the new settings", func() bool { return before.Status().Info.CapacityTokens == 4000 })
+	if err := r.fleet.Catalog.Missing(now, "typo"); r.fleet.Worker(a) != before || !errors.Is(err, route.ErrUnknownModel) {
+		t.Errorf("the worker was replaced, or a wrong name gets %v", err)
+	}
 	zone.set(dnsmessage.RCodeServerFailure)
 	r.awaitFailure(&r.lookups, "server misbehaving", both)
 	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2")

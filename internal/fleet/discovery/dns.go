@@ -18,12 +18,13 @@ type name struct {
 	failing   atomic.Bool
 	asked     atomic.Bool // A lookup has ended.
 	stop      context.CancelFunc
+	listed    time.Time
 }
 
 // follow looks the host up from now on, in a goroutine of its own so that a
 // slow name holds up no other.
 func (w *Watcher) follow(ctx context.Context, host string) *name {
-	n := &name{}
+	n := &name{listed: time.Now()}
 	n.addresses.Store(new([]netip.Addr))
 	ctx, n.stop = context.WithCancel(ctx)
 	w.tasks.Go(func() {

@@ -244,6 +244,11 @@ func (m *member) yieldsTo(claimant *member, claim *wire.Registration) bool {
 	return m.health.Fault != gauge.NoFault && claimant.health.Fault == gauge.NoFault
 }
 
+// sharesEngine reports whether a member stands for another's engine, as when an agent restarts with a new id.
+func (m *member) sharesEngine(other *member) bool {
+	return m != other && !m.gone && m.registration.URL == other.registration.URL
+}
+
 // join gives a member its worker, or updates it.
 func (r *Roster) join(m *member, d *wire.Description) error {
 	old, next := m.registration, &d.Registration
@@ -282,6 +287,11 @@ func (r *Roster) join(m *member, d *wire.Description) error {
 	if m.worker == nil {
 		r.stats.Joined++
 		r.log.Info("an agent has registered a worker", "worker", next.ID, "url", next.URL, "instance", m.instance)
+		for _, other := range r.order {
+			if other.orphaned && other.sharesEngine(m) {
+				r.leave(other)
+			}
+		}
 	}
 	reshaped := next.Ranks != old.Ranks || next.BlockSize != old.BlockSize || next.Eagle != old.Eagle || next.EngineStarted != old.EngineStarted
 	if m.worker == nil || worker.Route() != m.worker.Route() || reshaped || m.stale {
@@ -365,7 +375,7 @@ func (r *Roster) Tick(now time.Time, connected bool) {
 		maps.DeleteFunc(r.tombstones, func(_ wire.Instance, t tombstone) bool { return now.Sub(t.at) > tombstoneLife })
 	}
 	r.now, r.ticked, r.queries.paused = now, now, !connected
-	r.order = slices.DeleteFunc(r.order, func(m *member) bool {
+	for _, m := range r.order {
 		if !connected && m.worker != nil && !m.gone && !m.health.Sound() && !m.standIn {
 			m.standIn = true // Its agent cannot say when it has recovered.
 			m.worker.StandIn()
@@ -375,8 +385,8 @@ func (r *Roster) Tick(now time.Time, connected bool) {
 		} else if !m.gone && now.Sub(m.heard) > Lease {
 			r.expire(m)
 		}
-		return m.gone
-	})
+	}
+	r.order = slices.DeleteFunc(r.order, func(m *member) bool { return m.gone })
 	r.retry()
 	r.dispatch()
 }
@@ -389,6 +399,8 @@ func (r *Roster) expire(m *member) {
 	case m.worker.Gone():
 		delete(r.owners, m.registration.ID)
 		r.remove(m)
+	case !m.orphaned && slices.ContainsFunc(r.order, func(other *member) bool { return other.worker != nil && !other.orphaned && other.sharesEngine(m) }):
+		r.leave(m)
 	case !m.orphaned:
 		m.orphaned, m.standIn = true, true
 		r.stats.Expired++

@@ -517,3 +517,15 @@ func TestARegistrationPastItsLimitSaysWhy(t *testing.T) {
 		t.Errorf("the log is %s", &b.log)
 	}
 }
+
+func TestAnOrphanLeavesWhenItsEngineHasAnotherID(t *testing.T) {
+	for _, pause := range []time.Duration{0, 2 * roster.Lease} {
+		b, _ := newBench(t)
+		b.wait(pause, true)
+		about := registration("a", 1)
+		about.ID = "renamed"
+		if b.carry(b.newAgent(2, about), 2*roster.Lease, false); len(b.workers) != 1 || b.workers["renamed"] == nil {
+			t.Errorf("after %v the workers are %v", pause, b.workers)
+		}
+	}
+}

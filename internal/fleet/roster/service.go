@@ -14,7 +14,6 @@ import (
 	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 )
 
 // rollCall is how long after a router's start the agents that are up may take to be heard. They may first have to find its bus.
@@ -38,7 +37,7 @@ func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
 	s.roster.Tick(time.Now(), true)
-	f.AwaitAgents(time.Now().Add(rollCall), s.agentWaits)
+	f.AddSource(fleet.Source{Settled: time.Now().Add(rollCall), Awaits: s.awaits})
 
 	err := s.subscribe(b, h.inbox+"*", func(m bus.Message) error {
 		id, err := strconv.ParseUint(strings.TrimPrefix(m.Subject, h.inbox), 10, 64)
@@ -102,10 +101,13 @@ func (s *Service) Close() {
 	s.ticking.Wait()
 }
 
-func (s *Service) agentWaits(now time.Time) bool {
+func (s *Service) awaits(after time.Time) string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.roster.Waiting(now.Add(-catalog.MaxAbsence))
+	if s.roster.Waiting(after) {
+		return "an agent's engine"
+	}
+	return ""
 }
 
 // Stats returns the roster's figures.
