@@ -147,7 +147,12 @@ func TestClusterSurvivesKills(t *testing.T) {
 	nodes[0].kill()
 	settled(engines...)
 	agents[1].kill()
-	settled(engines[0], engines[2], engines[3])
+	for _, r := range living {
+		r.await(t, "the lease to end", func() bool { return strings.Contains(r.output(), "an agent is silent") })
+		if len(r.workers()) != len(engines) {
+			t.Errorf("with an agent dead, a router has %+v", r.workers())
+		}
+	}
 	stoker(t, "agent", "--worker", engines[1], "--bus", strings.Join(urls, ","))
 	doomed.Store(true)
 	routers[2].kill()

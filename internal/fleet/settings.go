@@ -88,6 +88,9 @@ func (w *Worker) take(spec engine.Spec) {
 		base, _ := url.Parse(spec.URL) // A Spec's is valid.
 		w.Conns.Move(base, w.fleet.EngineTLS)
 	}
+	if spec.URL != old.URL || spec.Authorization() != old.Authorization() {
+		w.health.Pardon(time.Now())
+	}
 	if !w.remote() {
 		w.monitor.Reconfigured(old)
 	}
@@ -117,6 +120,8 @@ func (f *Fleet) SetEngineKey(key string) {
 	for _, w := range f.workers {
 		if w.remote() {
 			w.client.SetSpec(w.client.Spec().WithKey(key))
+			w.health.Pardon(time.Now())
 		}
 	}
+	f.publish()
 }

@@ -79,16 +79,18 @@ func (c *Catalog) Missing(now time.Time, model string) error {
 	if c.Expects(now, model) {
 		return &AbsentError{model, "its worker has left or restarted, and is expected back"}
 	}
-	s, after, awaited := c.current.Load(), now.Add(-MaxAbsence), ""
+	after, awaited := now.Add(-MaxAbsence), ""
+	if c.config.Awaits != nil {
+		awaited = c.config.Awaits(after)
+	}
+	s := c.current.Load() // A source awaits a worker until the catalog has it, so this comes second.
 	if s.newcomer.Added.After(after) {
 		awaited = fmt.Sprintf("worker %q", s.newcomer.Config.ID)
-	} else if c.config.Awaits != nil {
-		awaited = c.config.Awaits(after)
 	}
 	switch {
 	case awaited != "":
 		return &AbsentError{model, "the name may be wrong, but " + awaited + " has not yet said what it serves"}
-	case len(s.names) == 0, c.Serves(model): // It may have come this moment.
+	case len(s.names) == 0, s.names[model] != nil: // It may have come this moment.
 		return route.ErrNoWorker
 	}
 	return route.ErrUnknownModel

@@ -120,5 +120,11 @@ func (w *Worker) untestable(now time.Time) bool {
 	return failed && !w.testable
 }
 
+// Pardon ends an ejection whose cause the operator may have mended, as with a new key.
+func (w *Worker) Pardon(now time.Time) {
+	w.pardon()
+	w.decide(now)
+}
+
 // pardon ends an ejection.
 func (e *ejection) pardon() { e.ejectedUntil = time.Time{} }
