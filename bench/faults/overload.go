@@ -81,7 +81,7 @@ func (s site) overload(ctx context.Context, seed uint64, length time.Duration) (
 
 // try offers one rate. Any outcome but a whole reply, or a 429 with Retry-After, is an error.
 func (s site) try(ctx context.Context, b bottleneck, seed uint64, rate float64, length time.Duration) (t trial, err error) {
-	r, err := s.start(ctx, layout{name: "overload", engines: 2, routers: 1, engineFlags: "--coalesce 100ms " + b.engineFlags, routerFlags: "--prompt-cache 1MiB"})
+	r, err := s.start(ctx, layout{name: "overload", engines: 2, routers: 1, engineFlags: "--coalesce 100ms " + b.engineFlags, routerFlags: "--prompt-cache 1MiB --slo-ttft 2s"})
 	if err != nil {
 		return t, err
 	}

@@ -88,14 +88,18 @@ func applyConfig(command *kong.Context, path, text string) (origins, error) {
 		if err != nil {
 			return nil, err
 		}
-		typed := slices.ContainsFunc(command.Path, func(p *kong.Path) bool { return p.Flag == s.flag })
-		exported := slices.ContainsFunc(s.flag.Envs, func(name string) bool { _, ok := os.LookupEnv(name); return ok })
-		if !typed && !exported {
+		if !given(command, s.flag) {
 			s.flag.Apply(value)
 			set["--"+s.flag.Name] = fmt.Sprintf("%s:%d", path, s.key.Line)
 		}
 	}
 	return set, nil
+}
+
+// given reports whether the command line or a variable sets the flag.
+func given(command *kong.Context, flag *kong.Flag) bool {
+	return slices.ContainsFunc(command.Path, func(p *kong.Path) bool { return p.Flag == flag }) ||
+		slices.ContainsFunc(flag.Envs, func(name string) bool { _, ok := os.LookupEnv(name); return ok })
 }
 
 func (f *configFile) errorAt(line int, format string, args ...any) error {

@@ -255,3 +255,17 @@ func FuzzConfig(f *testing.F) {
 		}
 	})
 }
+
+func TestAnObjectiveIsChosenEvenIfItEqualsTheDefault(t *testing.T) {
+	want := func(root *cli, want chosenObjective) {
+		t.Helper()
+		if got := root.Serve.Overload.chosen; got != want {
+			t.Errorf("got %+v, want %+v", got, want)
+		}
+	}
+	want(withConfig(t, "", "serve"), chosenObjective{})
+	want(withConfig(t, "", "serve", "--slo-ttft", "2s"), chosenObjective{ttft: true})
+	want(withConfig(t, "serve:\n  slo-itl: 100ms\n", "serve"), chosenObjective{itl: true})
+	t.Setenv("STOKER_SLO_TTFT", "2s")
+	want(withConfig(t, "", "serve"), chosenObjective{ttft: true})
+}

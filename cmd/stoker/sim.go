@@ -40,13 +40,15 @@ type simCommand struct {
 	Routers      int           `default:"1" help:"Number of routers. Each request goes to one at random."`
 	RouterLag    time.Duration `default:"1ms" help:"Time for one router's message to reach the others."`
 	Sharing      bool          `default:"true" negatable:"" help:"Routers tell each other of their requests, as on a bus."`
-	Shed         bool          `help:"Routers refuse requests that cannot meet the objective, as live ones do."`
+	Shed         bool          `help:"Routers refuse requests in an overload, as live ones do. Without it, a note says how many they would have refused."`
 	ClosedLoop   bool          `help:"Send no turn of a conversation before the reply to its last turn has ended. Later turns slip with it."`
 	Startup      time.Duration `default:"120s" help:"How long a new worker takes to become ready. It starts empty."`
 	Roll         bool          `help:"Replace the workers one at a time, from a quarter of the way through the trace. Each new one is ready before an old one drains."`
 	ExactMisses  bool          `help:"Keep every block in the miss account's history, in place of a router's sample."`
 	Find         string        `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput."`
 	Goodput      float64       `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
+
+	chosen chosenObjective
 }
 
 // A tokenCount is a number of tokens, which may have a unit: 500k, 1Mi.
@@ -87,6 +89,9 @@ func (c *simCommand) Run(ctx context.Context) error {
 			default:
 				sizings[i].Run, err = sim.Run(ctx, config, requests)
 			}
+			if err == nil && c.Find == "" && !c.Shed {
+				sizings[i].Run.WouldRefuse, err = sim.WouldRefuse(ctx, config, requests, &sizings[i].Run)
+			}
 			result.Runs[i] = sizings[i].Run
 			return err
 		})
@@ -100,6 +105,12 @@ func (c *simCommand) Run(ctx context.Context) error {
 	}
 	if c.ClosedLoop || c.Roll {
 		c.addThroughput(result, sizings, requests)
+	}
+	for _, run := range result.Runs {
+		if run.WouldRefuse > 0 {
+			result.Notes = append(result.Notes, fmt.Sprintf("This load is an overload for %s: a live router would have refused %s of the requests with 429. --shed shows that run.",
+				run.Policy, humanize.Comma(int64(run.WouldRefuse))))
+		}
 	}
 	return c.Output.Write(os.Stdout, result)
 }
@@ -121,7 +132,8 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
 		Routers: c.Routers, RouterLag: c.RouterLag, NoSharing: !c.Sharing,
 		ClosedLoop: c.ClosedLoop, Startup: c.Startup, Roll: c.Roll,
-		Seed: c.Load.Seed, Objective: c.Output.Objective, Shed: c.Shed, History: misses.Live,
+		Seed: c.Load.Seed, Objective: c.Output.Objective, History: misses.Live,
+		Shed: c.Shed, StrictTTFT: c.chosen.ttft, StrictITL: c.chosen.itl,
 	}
 	if c.ExactMisses {
 		config.History = misses.Exact

@@ -120,3 +120,25 @@ func TestSimClosesTheLoopAndRolls(t *testing.T) {
 		t.Errorf("a negative start-up gave %v", err)
 	}
 }
+
+func TestSimSaysWhenALiveRouterWouldHaveRefused(t *testing.T) {
+	first := func(flags ...string) (report.Run, string) {
+		text, err := simulate(t, append(flags, "--workload=no-reuse", "--requests=600", "--workers=1", "--cache-tokens=1Mi", "--block-size=512", "--json")...)
+		var result report.Report
+		if err != nil || json.Unmarshal([]byte(text), &result) != nil {
+			t.Fatalf("got %s, %v", text, err)
+		}
+		return result.Runs[0], text
+	}
+	quiet, calm := first("--speedup=0.05")
+	warned, text := first()
+	live, _ := first("--shed")
+	strict, _ := first("--shed", "--slo-ttft=2s")
+	const note = "a live router would have refused"
+	if quiet.WouldRefuse > 0 || strings.Contains(calm, note) || !strings.Contains(text, note) || warned.Errors > 0 {
+		t.Errorf("with a light load:\n%s\nWith a heavy one:\n%s", calm, text)
+	}
+	if warned.WouldRefuse != live.Refused || live.Refused != live.Errors || live.Refused == 0 || strict.Refused <= live.Refused {
+		t.Errorf("%d would have been refused, %d were, and %d with the objective set", warned.WouldRefuse, live.Refused, strict.Refused)
+	}
+}

@@ -45,6 +45,18 @@ func (r *Router) align(p *pool) {
 	}
 }
 
+// Unseen says that another router has placed a request which waited unknown to this one. Its
+// queue comes into view as such requests are replaced, and that must not be taken for growth.
+func (r *Router) Unseen() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, p := range r.poolList {
+		for _, g := range p.gates {
+			g.forget()
+		}
+	}
+}
+
 // Queues reports whether the policy may hold a request in the queue.
 func (r *Router) Queues() bool { return r.policy.queues }
 
@@ -113,11 +125,11 @@ type Mirror struct {
 	router            *Router
 	req               Request
 	submitted, placed bool
-	waiter            *Waiter
 
 	// Guarded by the router's lock.
-	res   *Reservation
-	guess timer // Runs while res is only a guess.
+	waiter *Waiter
+	res    *Reservation
+	guess  timer // Runs while res is only a guess.
 }
 
 // Mirror returns a Mirror that counts for nothing yet.
@@ -132,8 +144,11 @@ func (r *Router) Mirror(req Request) *Mirror {
 // which keeps the next request off the same worker until Place confirms it.
 func (m *Mirror) Submit(now time.Time) {
 	m.submitted = true
+	m.router.mu.Lock()
+	m.router.unplaced[m] = struct{}{}
+	m.router.mu.Unlock()
 	// A request that fails here is left to Place.
-	_, m.waiter, _ = m.router.Submit(now, &m.req, func(*Reservation, error) {})
+	_, _, _ = m.router.Submit(now, &m.req, func(*Reservation, error) {})
 }
 
 // Place says where the request was sent. It reports whether that rank is routable
@@ -143,6 +158,7 @@ func (m *Mirror) Place(now time.Time, worker string, rank uint32) (placed, guess
 	r.lock(now)
 	defer r.serveAndUnlock()
 	defer r.timers.stop(&m.guess)
+	delete(r.unplaced, m)
 	if m.res != nil && m.res.Worker.id == worker && m.res.Rank == rank {
 		m.placed = true
 		return true, true
@@ -192,10 +208,20 @@ func (m *Mirror) MissedFirstToken(now time.Time) {
 // Release ends the request, whether or not it was placed.
 func (m *Mirror) Release(now time.Time, outcome Outcome) {
 	m.router.lock(now)
+	delete(m.router.unplaced, m)
 	outcome.Served = outcome.Served && m.placed
-	// Routers must agree, or one would take the room that another leaves free.
-	if p := m.router.pools[m.req.Model]; p != nil && outcome.Shed {
-		m.router.overload(p)
+	if p := m.router.pools[m.req.Model]; p != nil && !m.placed && !m.req.Light {
+		work := p.gates[0].work
+		if m.waiter != nil {
+			work = m.waiter.work
+		}
+		p.lose(work)
+		if outcome.Shed {
+			m.router.join(p)
+		}
+	}
+	if m.placed {
+		m.res.noteAbandoned(outcome)
 	}
 	m.end(outcome)
 	m.router.serveAndUnlock()
@@ -205,6 +231,7 @@ func (m *Mirror) Release(now time.Time, outcome Outcome) {
 // nothing. Its prediction stands if its prompt is thought to have been computed.
 func (m *Mirror) Abandon(now time.Time) {
 	m.router.lock(now)
+	delete(m.router.unplaced, m)
 	if res := m.res; res != nil && m.placed && !res.light && !res.prefilling {
 		res.settlePrediction(true)
 		res.ticket, res.states = index.Ticket{}, nil // So that they are not withdrawn.

@@ -1,10 +1,9 @@
 package route
 
 import (
-	"math"
+	"cmp"
+	"slices"
 	"time"
-
-	"github.com/stoker-llm/stoker/internal/route/speed"
 )
 
 // An Objective is what a request should get. With a TTFT of zero the router
@@ -12,165 +11,178 @@ import (
 type Objective struct {
 	// TTFT is the time to the first token, and ITL a reply's mean time between tokens.
 	TTFT, ITL time.Duration
+	// These say that the operator chose the figure. A default is kept only in an overload that is beyond doubt.
+	StrictTTFT, StrictITL bool
 }
 
+// SureBacklog is how long a backlog must have grown, and by how much, before a
+// router without StrictTTFT takes it for an overload.
+const SureBacklog = 20 * time.Second
+
 const (
-	// reviewSeconds is the least time between two reviews of a pool.
+	// reviewSeconds is the least time between two reviews of a gate.
 	reviewSeconds = 0.05
 	// Where a typical request takes long by itself, others may wait slowTurns times that.
 	slowTurns = 4
-	// minBacklog is the backlog for each target that is never too much.
-	minBacklog = 4
-	// A backlog is an overload once the pool's requests have grown by growthShare beyond the first burst.
-	growthShare = 0.125
-	// In overload the queue holds what will be sent in queueShare of the time allowed,
-	// or up to maxQueueShare if requests come in waves and it runs empty between them.
-	queueShare, maxQueueShare = 0.25, 0.85
-	// Overload ends after overloadCooldown times the time allowed with no refusal.
-	overloadCooldown = 5
+	// strictSeconds takes the place of SureBacklog's time under StrictTTFT.
+	strictSeconds = 2
+	// Growth is measured against what chance gives a fleet that is just full.
+	sureDeviations, strictDeviations = 3, 1.5
 )
 
-// pressure tells a pool's overload from a burst, and from a fixed number of
-// clients that each wait for an answer. All three make a backlog, but only in
-// overload does it go on growing.
-type pressure struct {
-	reviewedAt float64
-	allowed    float64 // Seconds that a request may take to its first token.
-	sent       float64 // Requests sent in about the last 2×allowed seconds.
-	queued     float64 // The share of that time in which any waited.
+// A gate decides whether some workers are overloaded by the requests of some pools.
+// It begins to refuse when their backlog keeps growing (backlog.go), chooses whom
+// (shed.go), and stops when fresh demand fits (rounds.go).
+type gate struct {
+	pools   []*pool
+	workers []*Worker
 
-	backlogged      bool
-	since           float64
-	burst           float64 // The most requests, waiting or in flight, at the start of the backlog.
-	overloadedUntil float64
-	lastShed        laneKey // Of the latest waiter that was refused.
+	reviewedAt float64
+	// targets counts those that are in demand. A typical request takes one of
+	// them work seconds of prefill, and overhead seconds besides.
+	targets        int
+	work, overhead float64
+	allowed        float64 // Seconds that a request may take to its first token.
+	sent, lost     tally   // All that have ever gone to a worker, and left the queue unserved.
+	history
+
+	overloaded bool
+	since      float64 // When the overload began.
+	refused    uint64  // By this router, since then.
+	shedding
+	rounds
 }
 
-// review brings the pool's limits and its pressure up to date.
+func (g *gate) covers(p *pool) bool { return slices.Contains(p.gates, g) }
+
+// review brings the pool's targets, their limits and its gates up to date.
 func (r *Router) review(p *pool) {
-	elapsed := r.now - p.reviewedAt
-	if elapsed < reviewSeconds || r.config.Objective == (Objective{}) || len(p.targets) == 0 {
+	p.refresh()
+	if r.config.Objective == (Objective{}) {
 		return
 	}
-	p.reviewedAt = r.now
-	requests, backlog, turn, learned := p.waiting, float64(p.waiting), 0.0, false
-	for _, t := range p.targets {
-		t.setSlots()
-		requests, backlog = requests+t.inFlight, backlog+float64(t.excess())
-		turn, learned = turn+t.turnSeconds(), learned || t.space.speed.Samples+t.space.traffic.finished+t.periodPrompts > 0
+	for _, g := range p.gates {
+		if elapsed := r.now - g.reviewedAt; elapsed >= reviewSeconds {
+			g.reviewedAt = r.now
+			r.reviewGate(g, elapsed)
+		}
 	}
+}
+
+func (r *Router) reviewGate(g *gate, elapsed float64) {
+	waiting, backlogged := g.survey()
 	if r.config.Objective.TTFT <= 0 {
 		return
 	}
-	p.allowed = max(r.config.Objective.TTFT.Seconds(), slowTurns*turn/float64(len(p.targets)))
-	kept := math.Exp(-elapsed / (2 * p.allowed))
-	p.sent, p.queued = p.sent*kept, p.queued*kept
-	if p.waiting > 0 {
-		p.queued += min(elapsed, 2*reviewSeconds) / (2 * p.allowed) // After a longer gap, nothing waited.
-	}
-
-	tolerable := max(p.sent/2, minBacklog*float64(len(p.targets)))
+	g.allowed = max(r.config.Objective.TTFT.Seconds(), slowTurns*(g.work+g.overhead))
+	g.followPace(elapsed, waiting)
+	g.overloaded = g.overloaded && elapsed < pauseSeconds // Otherwise nothing has come or waited for that long.
 	switch {
-	case !p.backlogged && backlog > tolerable/2:
-		p.backlogged, p.since, p.burst = true, r.now, float64(requests)
-	case !p.backlogged || backlog < tolerable/4:
-		p.backlogged = false
-	case r.now < p.since+p.allowed || !learned:
-		p.burst = max(p.burst, float64(requests))
-	case backlog > tolerable && float64(requests) > p.burst+max(tolerable/2, growthShare*backlog):
-		r.overload(p)
-	default:
-		p.burst = min(p.burst, float64(requests)+backlog) // A burst that has drained excuses no later growth.
+	case g.overloaded:
+		r.followRounds(g, waiting || backlogged)
+	case !waiting && !backlogged:
+		g.forget()
+	case g.record(r.now, func() reading { return r.measure(g) }) && g.grows(r.proof(g)):
+		r.beginOverload(g)
 	}
 }
 
-// excess counts the requests that the target has been sent and is not ready for.
-func (t *target) excess() (n int) {
-	if t.slots > 0 {
-		n = max(t.inFlight-t.slots, 0)
-	}
-	if t.overdue || !t.worker.router.policy.queues {
-		n = max(n, len(t.prefilling)-1)
-	}
-	return n
-}
-
-// saturated reports whether first tokens are late on a target in overload. For an
-// engine that reports no load, that is the only sign that it is full.
-func (t *target) saturated() bool {
-	r := t.worker.router
-	return r.now < t.space.overloadedUntil && len(t.prefilling) > 1 && t.prefilling[0].stream &&
-		r.now-t.prefilling[0].sentAt > queueShare*r.config.Objective.TTFT.Seconds()
-}
-
-// turnSeconds returns how long a typical request keeps the next from starting on the target.
-func (t *target) turnSeconds() float64 {
-	f := &t.space.traffic
-	turn := f.work*t.prefillPace.Factor + t.space.speed.Seconds[speed.PerRequest]
-	if t.slots > 0 {
-		turn = max(turn, f.outputTokens*t.shortestStep()/float64(t.slots))
-	}
-	return turn
-}
-
-func (r *Router) overload(p *pool) {
-	p.overloadedUntil = r.now + overloadCooldown*p.allowed
-	for _, s := range p.spaces {
-		s.overloadedUntil = p.overloadedUntil
-	}
-}
-
-// queueLimit returns how many requests may wait for the pool.
-func (r *Router) queueLimit(p *pool) int {
-	if r.now >= p.overloadedUntil {
-		return math.MaxInt
-	}
-	share := min(queueShare+1.5*max(1-p.queued, 0), maxQueueShare)
-	return max(int(share*p.sent/2/max(p.queued, 0.5)), len(p.targets))
-}
-
-// shed refuses waiters until an overloaded pool's queue is short enough.
-func (r *Router) shed(p *pool, newcomer *Waiter) {
-	q := &r.queue
-	for limit := r.queueLimit(p); p.waiting > limit; {
-		l := q.worstLane(newcomer, p)
-		if l.priority == resumedPriority {
-			return
-		}
-		// One that is too late for the objective loses least. Otherwise it is the last in line.
-		victim := l.waiters[len(l.waiters)-1]
-		for _, w := range l.waiters {
-			if r.now-w.arrived > max(p.allowed-w.work, p.allowed/2)-p.allowed/8 {
-				victim = w
-				break
+// survey sets the limits of the gate's targets, and sums up those in demand: the
+// ones that requests wait for, or all if none waits. It reports whether any request
+// waits in the router, and whether any does in an engine.
+func (g *gate) survey() (waiting, backlogged bool) {
+	wanted := func(p *pool) bool { return p.waiting > 0 }
+	waiting = slices.ContainsFunc(g.pools, wanted)
+	targets, work, overhead := 0, 0.0, 0.0
+	for _, w := range g.workers {
+		inDemand := (w.standing.Routable || w.standing.Standby && w.inFlight > 0) && (!waiting || slices.ContainsFunc(w.pools, wanted))
+		tight := w.tight()
+		for _, t := range w.ranks {
+			t.tight = tight
+			t.setSlots()
+			if inDemand {
+				targets, work, overhead = targets+1, work+t.space.traffic.work*t.prefillPace.Factor, overhead+t.overheadSeconds()
+				backlogged = backlogged || t.backlogged()
 			}
 		}
-		p.lastShed = l.laneKey
-		r.overload(p)
-		q.finish(victim, nil, r.refuse(p, victim.req))
 	}
+	g.targets = max(targets, 1)
+	g.work, g.overhead = work/float64(g.targets), overhead/float64(g.targets)
+	return waiting, backlogged
 }
 
-// rejectsAtOnce reports whether an overloaded pool refuses the surveyed request with no wait.
-func (r *Router) rejectsAtOnce(key laneKey, t *target) bool {
-	p := key.pool
-	if r.now >= p.overloadedUntil {
-		return false
+// proof returns the growth of the gate's backlog that shows an overload.
+func (r *Router) proof(g *gate) growth {
+	targets, sure := float64(g.targets), SureBacklog.Seconds()
+	if r.config.Objective.StrictTTFT {
+		return growth{strictSeconds, targets * g.allowed / 2, strictDeviations}
 	}
-	if !r.policy.queues {
-		wait, _ := t.backlog(r.now)
-		full := t.slots > 0 && t.inFlight >= t.slots || wait > 2*queueShare*p.allowed
-		if full {
-			r.overload(p)
+	return growth{sure, targets * max(sure, g.allowed), sureDeviations}
+}
+
+func (r *Router) beginOverload(g *gate) {
+	g.overloaded, g.since, g.refused = true, r.now, 0
+	if !r.config.Objective.StrictTTFT { // The backlog has grown for too long to tell its requests to come back.
+		g.keptUntil = r.now
+	}
+	g.excess = 0
+	g.forget()
+	r.resume(g)
+}
+
+func (p *pool) overloaded() bool {
+	return slices.ContainsFunc(p.gates, func(g *gate) bool { return g.overloaded })
+}
+
+// tight reports whether the worker has the tighter limits of an overload.
+func (w *Worker) tight() bool {
+	tight := func(g *gate) bool { return g.overloaded && !g.loose }
+	return w.gate != nil && tight(w.gate) || len(w.pools) > 1 && slices.ContainsFunc(w.pools, func(p *pool) bool { return tight(p.gates[1]) })
+}
+
+// join follows another router that has refused a request for the pool, or this one would take the room that the other leaves free.
+func (r *Router) join(p *pool) {
+	if r.config.Objective.TTFT > 0 && !p.overloaded() {
+		r.beginOverload(p.gates[len(p.gates)-1])
+	}
+	for _, g := range p.gates {
+		// Routers may differ by a round on whether demand fits, and must not undo each other's pauses in turn.
+		if g.paused && g.round != g.pausedIn {
+			g.away++
 		}
-		return full
 	}
-	// It would miss the objective, make others miss it, and has no claim by priority or tenant.
-	return key == p.lastShed && t.prefillSeconds() > max(r.config.Objective.TTFT.Seconds(), 2*t.space.traffic.work*t.prefillPace.Factor)
 }
 
-// refuse counts a request that an overloaded pool turns away.
-func (r *Router) refuse(p *pool, req *Request) error {
-	req.countLocal(&r.queue.refused)
-	return &QueueFullError{Overloaded: true, RetryAfter: time.Duration(min(math.Ceil(p.allowed), 60)) * time.Second}
+// An Overload describes workers that are sent more than they can serve.
+type Overload struct {
+	// Model is the one whose weights the first of the Workers runs, or else one of its names.
+	Model   string
+	Workers []string
+	Since   time.Time
+	// Refused counts the requests that this router has turned away since.
+	Refused uint64
+}
+
+// Overloads lists those that last now.
+func (r *Router) Overloads(now time.Time) (all []Overload) {
+	r.lock(now)
+	defer r.mu.Unlock()
+	for _, p := range r.poolList {
+		if !p.overloaded() {
+			continue
+		}
+		r.review(p)
+		i := slices.IndexFunc(p.gates, func(g *gate) bool { return g.overloaded })
+		if i < 0 || p.gates[i].pools[0] != p {
+			continue
+		}
+		g := p.gates[i]
+		first := g.workers[0].config
+		o := Overload{Model: cmp.Or(first.Space.Model, first.Models[0]), Since: r.clock(g.since), Refused: g.refused}
+		for _, w := range g.workers {
+			o.Workers = append(o.Workers, w.id)
+		}
+		all = append(all, o)
+	}
+	return all
 }

@@ -2,6 +2,7 @@ package route
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"testing"
 	"time"
@@ -23,9 +24,9 @@ type visit struct {
 	came, left time.Time // When it entered and left the queue.
 }
 
-func newCounter(t *testing.T, workers int, service time.Duration) *counter {
-	config := Config{Objective: Objective{TTFT: 2 * time.Second, ITL: 100 * time.Millisecond}}
-	return &counter{fleet: newFleetWith(t, config, workers, noEvents, func(c *WorkerConfig) { c.Slots = 1 }), service: service}
+func newCounter(t *testing.T, workers int, service time.Duration, edits ...func(*WorkerConfig)) *counter {
+	config := Config{Objective: Objective{TTFT: 2 * time.Second, ITL: 100 * time.Millisecond, StrictTTFT: true}}
+	return &counter{fleet: newFleetWith(t, config, workers, append(edits, noEvents, func(c *WorkerConfig) { c.Slots = 1 })...), service: service}
 }
 
 func (c *counter) ask(edits ...func(*Request)) {
@@ -133,19 +134,18 @@ func TestOverloadIsRefusedQuicklyAndThenForgotten(t *testing.T) {
 		},
 	} {
 		c := newCounter(t, 2, 100*time.Millisecond)
-		c.play(6*time.Second, func(step int) { arrive(c, step) })
+		c.play(12*time.Second+10*counterStep, func(step int) { arrive(c, step) })
 		settled := c.clock
-		c.play(30*time.Second, func(step int) { arrive(c, step) })
+		c.play(30*time.Second, func(step int) { arrive(c, step+10) })
 		c.play(15*time.Second, c.every(10))
 		ended := c.clock
 		c.play(time.Second, func(int) { c.ask() }) // A burst is welcome again.
 		c.play(10*time.Second, nobody)
 
 		refused, longest := c.refusals(func(v *visit) bool { return !v.came.Before(settled) && v.came.Before(ended) })
-		slow, _ := c.refusals(func(v *visit) bool { return !v.came.Before(settled) && v.left.Sub(v.came) > 100*time.Millisecond })
+		slow, _ := c.refusals(func(v *visit) bool { return !v.came.Before(settled) && v.left.Sub(v.came) > 500*time.Millisecond })
 		later, _ := c.refusals(func(v *visit) bool { return !v.came.Before(ended) })
 		// Of 1,500 requests the workers can serve 600, though only 400 of the waves' in time.
-		t.Log(name, refused)
 		if refused < 850 || refused > 1250 || longest > 1900*time.Millisecond || slow > refused/20 || later > 0 {
 			t.Errorf("%s: %d were refused, %d slowly and %d afterwards; the longest wait was %v", name, refused, slow, later, longest)
 		}
@@ -169,5 +169,86 @@ func TestOverloadFallsOnTheLowestPriorityAndTheBusiestTenant(t *testing.T) {
 		if all, _ := c.refusals(anyone); favoured > 0 || longest > time.Second || all < 2000 {
 			t.Errorf("%s: %d of %d refusals fell on it, and it waited up to %v", name, favoured, all, longest)
 		}
+	}
+}
+
+func TestOverloadIsJudgedOverTheWorkersThatNamesShare(t *testing.T) {
+	const workers = 8 // Together they serve 4 requests in every 5 steps.
+	named := func(name string) func(*Request) { return func(r *Request) { r.Model = name } }
+	start := func(models func(worker int) []string) *counter {
+		n := 0
+		return newCounter(t, workers, 100*time.Millisecond, func(c *WorkerConfig) { c.Models, n = models(n), n+1 })
+	}
+	// check returns the share of a name's requests that were refused, once the overload was known.
+	check := func(c *counter, match func(string) bool) float64 {
+		c.play(20*time.Second, nobody)
+		from, all := c.visits[0].came.Add(6*time.Second), 0
+		refused, longest := c.refusals(func(v *visit) bool {
+			counts := v.came.After(from) && match(v.req.Model)
+			if counts {
+				all++
+			}
+			return counts
+		})
+		if longest > 2*time.Second || len(c.Overloads(c.clock)) > 0 {
+			t.Errorf("one waited for %v, and the overloads left are %v", longest, c.Overloads(c.clock))
+		}
+		c.checkIdle()
+		return float64(refused) / float64(all)
+	}
+
+	t.Run("200 adapters, each on its own few workers", func(*testing.T) {
+		c := start(func(worker int) (models []string) {
+			for adapter := 1; adapter <= 200; adapter++ {
+				if adapter>>worker&1 == 1 {
+					models = append(models, fmt.Sprint(adapter))
+				}
+			}
+			return models
+		})
+		c.play(15*time.Second, func(step int) {
+			c.ask(named(fmt.Sprint(1 + step*7%200)))
+			c.ask(named(fmt.Sprint(1 + step*13%200)))
+		})
+		if overloads := c.Overloads(c.clock); len(overloads) != 1 || len(overloads[0].Workers) != workers {
+			t.Errorf("the overloads are %v", overloads)
+		}
+		if share := check(c, func(string) bool { return true }); share < 0.5 || share > 0.7 {
+			t.Errorf("%.2f were refused at 2.5 times capacity", share)
+		}
+	})
+	for name, models := range map[string][]string{"a busy adapter on one worker": {testModel, "busy"}, "a busy name of the same weights": {"busy"}} {
+		t.Run(name, func(*testing.T) {
+			c := start(func(worker int) []string {
+				if worker == 0 {
+					return models
+				}
+				return []string{testModel}
+			})
+			c.play(20*time.Second, func(step int) {
+				c.every(3, named("busy"))(step)
+				c.every(2)(step)
+			})
+			is := func(name string) func(string) bool { return func(model string) bool { return model == name } }
+			if busy, quiet := check(c, is("busy")), check(c, is(testModel)); busy < 0.6 || quiet > 0 {
+				t.Errorf("%s: %.2f of its requests were refused, and %.2f of the others", name, busy, quiet)
+			}
+		})
+	}
+}
+
+func TestADefaultKeepsItsBacklogAndLetsOthersPassIt(t *testing.T) {
+	c := newCounter(t, 2, 100*time.Millisecond)
+	c.config.Objective.StrictTTFT = false
+	began := c.clock
+	c.play(40*time.Second, func(step int) {
+		c.every(2)(step)
+		c.every(50, func(r *Request) { r.Tenant = "modest" })(step)
+	})
+	c.play(time.Minute, nobody)
+	early, _ := c.refusals(func(v *visit) bool { return v.came.Before(began.Add(SureBacklog)) })
+	modest, longest := c.refusals(func(v *visit) bool { return v.req.Tenant == "modest" })
+	if all, _ := c.refusals(anyone); early > 0 || modest > 0 || longest > time.Second || all < 800 {
+		t.Errorf("of %d refusals, %d were of the backlog and %d of the modest tenant, who waited up to %v", all, early, modest, longest)
 	}
 }

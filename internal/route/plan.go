@@ -34,7 +34,6 @@ func (r *Router) serve() {
 	q := &r.queue
 	for _, l := range q.lanes {
 		if p := l.pool; !p.inPass {
-			p.refresh()
 			r.review(p)
 			p.beginPass(r.now)
 			q.pools = append(q.pools, p)
@@ -129,7 +128,9 @@ func (r *Router) plan(w *Waiter) {
 	if c.sends(t) {
 		l.served += turn
 		*l.clock = max(*l.clock, l.served)
-		q.finish(w, r.send(c, t), nil)
+		res := r.send(c, t)
+		res.queued = r.now - w.arrived
+		q.finish(w, res, nil)
 		return
 	}
 	l.pool.budget--

@@ -1,6 +1,10 @@
 package route
 
-import "github.com/stoker-llm/stoker/internal/route/speed"
+import (
+	"slices"
+
+	"github.com/stoker-llm/stoker/internal/route/speed"
+)
 
 // A prefill is a reservation's place in its target's line of prompts to compute.
 type prefill struct {
@@ -142,6 +146,7 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 		}
 		t.busy += now - t.periodSince
 		t.period, t.loads.periodLoads, t.periodSince, t.periodPrompts = speed.Usage{}, tierTokens{}, now, 0
+		t.periodInvalid = slices.ContainsFunc(t.prefilling, func(other *Reservation) bool { return other.contended })
 	}
 	t.dequeuePrefill(res)
 }
@@ -149,7 +154,8 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 // endPrefill ends a prefill, if it has not ended, without knowing when it really did.
 func (t *target) endPrefill(res *Reservation) {
 	if res.prefilling {
-		t.periodInvalid = true
+		// Another router's request that leaves from behind the first was only a guess, or never started.
+		t.periodInvalid = t.periodInvalid || !res.mirrored || res == t.prefilling[0]
 		t.dequeuePrefill(res)
 	}
 }

@@ -33,12 +33,12 @@ type Waiter struct {
 	err error
 }
 
-// A lane holds the waiters of one tenant at one priority for one model.
+// A lane holds the waiters of one tenant at one priority for one pool.
 type lane struct {
 	laneKey
 	waiters []*Waiter // By due.
 	// served counts the seconds of prefill sent from the lane. It starts at clock,
-	// the most that any lane of the same model and priority has reached.
+	// the most that any lane with the same workers and priority has reached.
 	served float64
 	clock  *float64
 
@@ -92,21 +92,26 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 		key.priority = resumedPriority
 	} else if mayWait && r.rejectsAtOnce(key, t) {
 		defer r.mu.Unlock()
-		return nil, nil, r.refuse(p, req)
+		return nil, nil, r.refuse(p, req, t.prefillSeconds())
 	}
 	passesNobody := q.length == 0 || t.wanted == 0 && (p.waiting == 0 || p.spare)
-	if !r.policy.queues || !mayWait || passesNobody && c.sends(t) {
+	// In overload any policy needs the queue, since a request that an engine has can no longer be refused.
+	queues := r.policy.queues || p.waiting > 0 || p.overloaded()
+	if !queues || !mayWait || passesNobody && c.sends(t) {
 		defer r.mu.Unlock()
 		return r.send(c, t), nil, nil
 	}
 	w := &Waiter{router: r, req: req, arrived: r.now, work: t.prefillSeconds(), wants: t, restriction: req.restriction()}
 	w.due = r.now + shortJobBias*w.work
+	if req.mirror != nil {
+		req.mirror.waiter = w
+	}
 	q.push(w, key)
 	r.serve()
 	r.shed(p, w)
 	if q.length > r.config.MaxQueue {
 		if victim := q.overflowVictim(w); !victim.req.Resumed {
-			victim.req.countLocal(&q.refused)
+			r.turnAway(victim.lane.pool, victim.req, victim.work)
 			q.finish(victim, nil, &QueueFullError{RetryAfter: victim.lane.pool.drainTime(q)})
 		}
 	}
@@ -128,6 +133,7 @@ func (w *Waiter) Cancel() bool {
 	if w.lane == nil {
 		return false
 	}
+	w.lane.pool.lose(w.work)
 	w.router.queue.remove(w)
 	return true
 }
@@ -139,6 +145,11 @@ func (r *Router) Tick(now time.Time) (next time.Time) {
 	r.lock(now)
 	defer r.unlock()
 	r.serve()
+	for _, p := range r.poolList {
+		if p.waiting > 0 {
+			r.shed(p, nil)
+		}
+	}
 	if r.queue.length == 0 {
 		return time.Time{}
 	}
@@ -164,7 +175,7 @@ func (q *queue) push(w *Waiter, key laneKey) {
 	l := q.byKey[key]
 	if l == nil {
 		l = &lane{laneKey: key, clock: new(float64)}
-		if i := slices.IndexFunc(q.lanes, func(l *lane) bool { return l.pool == key.pool && l.priority == key.priority }); i >= 0 {
+		if i := slices.IndexFunc(q.lanes, func(l *lane) bool { return l.pool.gates[0] == key.pool.gates[0] && l.priority == key.priority }); i >= 0 {
 			l.clock, l.served = q.lanes[i].clock, *q.lanes[i].clock
 		}
 		q.byKey[key], q.lanes = l, append(q.lanes, l)
@@ -210,25 +221,46 @@ func (q *queue) finish(w *Waiter, res *Reservation, err error) {
 // overflowVictim returns the waiter to turn away from a full queue: the
 // newcomer, unless that would let a lower priority or one tenant keep it full.
 func (q *queue) overflowVictim(newcomer *Waiter) *Waiter {
-	if worst := q.worstLane(newcomer, nil); worst != newcomer.lane {
+	if worst := q.worstLane(newcomer, func(*lane) bool { return true }); worst != newcomer.lane {
 		return worst.waiters[len(worst.waiters)-1]
 	}
 	return newcomer
 }
 
-// worstLane returns the longest lane of the lowest priority, in one pool or, given
-// nil, in any. The newcomer's loses a tie.
-func (q *queue) worstLane(newcomer *Waiter, p *pool) *lane {
-	worst := newcomer.lane
+// worstLane returns the longest lane of the lowest priority among those that
+// count, or nil. That of the newcomer, if there is one, loses a tie.
+func (q *queue) worstLane(newcomer *Waiter, counts func(*lane) bool) (worst *lane) {
+	if newcomer != nil && newcomer.lane != nil && counts(newcomer.lane) {
+		worst = newcomer.lane
+	}
 	for _, l := range q.lanes {
-		if p != nil && l.pool != p {
-			continue
-		}
-		if worst == nil || l.priority < worst.priority || l.priority == worst.priority && len(l.waiters) > len(worst.waiters) {
+		if (worst == nil || l.priority < worst.priority || l.priority == worst.priority && len(l.waiters) > len(worst.waiters)) && counts(l) {
 			worst = l
 		}
 	}
 	return worst
+}
+
+// refile moves each waiter whose model has changed pools, and ends those whose model has none.
+func (q *queue) refile(pools map[string]*pool) {
+	var moved []*Waiter
+	for _, l := range q.lanes {
+		for _, w := range l.waiters {
+			if pools[w.req.Model] != l.pool {
+				moved = append(moved, w)
+			}
+		}
+	}
+	for _, w := range moved {
+		key := w.lane.laneKey
+		key.pool = pools[w.req.Model]
+		if key.pool == nil {
+			q.finish(w, nil, ErrNoWorker)
+			continue
+		}
+		q.remove(w)
+		q.push(w, key)
+	}
 }
 
 // drainTime estimates how long the pool needs for the requests that wait for it.

@@ -49,6 +49,7 @@ type Reservation struct {
 	released      bool
 	streaming     bool // It is among the target's streams.
 	sentAt        float64
+	queued        float64 // The seconds that it had waited by then.
 	contextBefore float64 // The target's contextSeconds at sentAt.
 	running       index.Ticket
 	prefill
@@ -155,6 +156,7 @@ func (res *Reservation) Release(now time.Time, outcome Outcome) {
 	r := res.Worker.router
 	r.lock(now)
 	defer r.serveAndUnlock()
+	res.noteAbandoned(outcome)
 	res.release(outcome)
 }
 

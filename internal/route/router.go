@@ -58,10 +58,15 @@ type Router struct {
 	slots   []slot // By the low half of the index id.
 	added   uint64
 	spaces  map[Space]*space
-	pools   map[string]*pool
-	timers  timers
-	queue   queue
-	choice  choice // Scratch for the decision being made.
+	pools   map[string]*pool // By model name.
+	// poolList has each pool once, the oldest first.
+	poolList []*pool
+	timers   timers
+	queue    queue
+	choice   choice // Scratch for the decision being made.
+
+	// unplaced holds the mirrors that have been submitted, and whose own routers have yet to place or end them.
+	unplaced map[*Mirror]struct{}
 
 	observer  Observer
 	overheard chan<- Prompt
@@ -83,13 +88,14 @@ func New(config Config) (*Router, error) {
 			config.MaxQueue, config.MaxIndexBlocks, config.MaxPredictedBlocks)
 	}
 	return &Router{
-		config:  config,
-		policy:  policies[i],
-		random:  *rand.NewPCG(config.Seed, 0x53746f6b6572),
-		workers: map[string]*Worker{},
-		spaces:  map[Space]*space{},
-		pools:   map[string]*pool{},
-		queue:   queue{byKey: map[laneKey]*lane{}, blocked: map[restriction]bool{}},
+		config:   config,
+		policy:   policies[i],
+		random:   *rand.NewPCG(config.Seed, 0x53746f6b6572),
+		workers:  map[string]*Worker{},
+		spaces:   map[Space]*space{},
+		unplaced: map[*Mirror]struct{}{},
+		pools:    map[string]*pool{},
+		queue:    queue{byKey: map[laneKey]*lane{}, blocked: map[restriction]bool{}},
 	}, nil
 }
 

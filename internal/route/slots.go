@@ -11,7 +11,8 @@ import (
 // decoding and by the prefill of the request that will replace it. So the time
 // between tokens grows in line with the requests in flight, and a limit on
 // those holds it to the objective. What is over the limit waits in the router,
-// where it can still be passed or refused.
+// where it can still be passed or refused. Short of overload that only trades late
+// tokens for late first tokens, so it is then done only for an objective that is strict.
 const (
 	// The mean time between tokens is held to normalITLShare of the objective, or to
 	// overloadITLShare in overload, so that most replies meet it and not just half.
@@ -25,6 +26,8 @@ const (
 	batchCostMemory, batchCostPrior = 64, 16
 	// slotGrowth is how fast, for each report, a full engine is tried with more.
 	slotGrowth = 1.125
+	// A full engine is sent what it will start within soonSeconds.
+	soonSeconds = 0.25
 )
 
 // batchCost learns the seconds that one more request in flight adds to a step.
@@ -80,12 +83,14 @@ func (t *target) setSlots() {
 	if s.traffic.finished >= batchCostMemory { // The first to finish are the shortest.
 		output = s.traffic.outputTokens
 	}
-	if r.config.Objective.ITL > 0 && s.speed.Samples > 0 && output >= 2 {
+	o := &r.config.Objective
+	paced := o.StrictITL || o.StrictTTFT && o.TTFT > 0 || t.tight
+	if paced && o.ITL > 0 && s.speed.Samples > 0 && output >= 2 {
 		prior := batchCostPrior * min(output, pricedSteps)
 		modelled := s.traffic.work/output + s.speed.Seconds[speed.PerStepContext]*t.context/float64(max(t.inFlight, 1))
 		each := (max(c.seconds, 0) + prior*modelled) / (c.steps + prior) * t.prefillPace.Factor
 		share, least := float64(normalITLShare), float64(minNormalSlots)
-		if r.now < s.overloadedUntil {
+		if t.tight {
 			share, least = overloadITLShare, 2
 		}
 		room = min(room, max((r.longestStep(t, share)-t.shortestStep())/(each+1e-9), least))
@@ -100,19 +105,16 @@ func (t *target) setSlots() {
 // It may then have what it runs, and as many more as it will start soon.
 func (t *target) learnEngineSlots(load gauge.Load) {
 	r := t.worker.router
-	if r.config.Objective.TTFT <= 0 || load.Running <= 0 {
-		t.engineSlots = 0
-		return
-	}
-	soon := r.config.Objective.TTFT.Seconds() / 8
 	running := float64(load.Running)
-	spare := min(max(running*soon/t.space.traffic.seconds, 2), running/4+1)
+	spare := min(max(running*soonSeconds/t.space.traffic.seconds, 2), running/4+1)
 	// Requests that have only just been sent wait for the next step, not for room.
-	stuck := load.Waiting > len(t.prefilling) || len(t.prefilling) > 0 && r.now-t.prefilling[0].sentAt > soon+2*t.headSeconds()
+	stuck := load.Waiting > len(t.prefilling) || len(t.prefilling) > 0 && r.now-t.headSince > soonSeconds+2*t.headSeconds()
 	switch {
+	case load.Running <= 0:
+		t.engineSlots = 0
 	case load.Waiting > 0 && (stuck && float64(load.Waiting) > spare || t.engineSlots > 0):
 		t.engineSlots = running + spare
-	case r.now < t.space.overloadedUntil:
+	case t.tight:
 		t.engineSlots *= slotGrowth
 	default:
 		t.engineSlots = 0

@@ -19,8 +19,6 @@ type space struct {
 	speed     speed.Model
 	traffic   traffic
 	batchCost batchCost
-	// overloadedUntil is when the overload of a pool with workers here will end.
-	overloadedUntil float64
 }
 
 // A surveyed is scratch that the workers of one space and Dialect share: the prompt being placed.

@@ -31,12 +31,6 @@ func (w *Worker) SetStanding(standing Standing) {
 	}
 }
 
-func (w *Worker) stalePools() {
-	for _, model := range w.config.Models {
-		w.router.pools[model].stale = true
-	}
-}
-
 // A slowStart raises a worker's share of the requests evenly. It counts the
 // requests sent and not those in flight, because a worker that is empty, or
 // that fails at once, looks the best to every policy.

@@ -1,68 +1,11 @@
 package route
 
 import (
-	"math"
 	"slices"
 
 	"github.com/stoker-llm/stoker/index"
 	"github.com/stoker-llm/stoker/kv"
 )
-
-// A pool is the workers that answer to one model name.
-type pool struct {
-	workers []*Worker // In the order added, so that choices repeat.
-	cursor  int       // Round-robin's next turn.
-
-	stale      bool // The fields below need refresh.
-	targets    []*target
-	spaces     []*space
-	prompts    []*surveyed
-	hybrids    []*target // Those of targets and standby that serve a hybrid model.
-	minContext int
-	standby    []*target // Those that only a retry or an allow-list may need.
-	starting   []*Worker // Those in a slow start.
-	silent     bool      // Some worker is.
-
-	poolQueue
-	pressure
-}
-
-// refresh lists the ranks of the routable workers.
-func (p *pool) refresh() {
-	if !p.stale {
-		return
-	}
-	p.stale, p.targets, p.spaces, p.prompts, p.minContext = false, nil, nil, nil, math.MaxInt
-	p.spare, p.standby, p.starting, p.silent = false, nil, nil, false
-	p.changed, p.hybrids = true, nil
-	served := slices.ContainsFunc(p.workers, func(w *Worker) bool { return w.standing == Standing{Routable: true} })
-	for _, w := range p.workers {
-		if !w.standing.Routable && !w.standing.Standby {
-			continue
-		}
-		p.silent = p.silent || w.avoided()
-		if w.startsSlowly() {
-			p.starting = append(p.starting, w)
-		}
-		if w.standing.Routable || !served {
-			p.targets = append(p.targets, w.ranks...)
-		} else {
-			p.standby = append(p.standby, w.ranks...)
-		}
-		if w.retention.hybrid {
-			p.hybrids = append(p.hybrids, w.ranks...)
-		}
-		if !slices.Contains(p.spaces, w.space) {
-			p.spaces = append(p.spaces, w.space)
-		}
-		if !slices.Contains(p.prompts, w.prompt) {
-			p.prompts = append(p.prompts, w.prompt)
-		}
-		if w.config.MaxContext > 0 {
-			p.minContext = min(p.minContext, w.config.MaxContext)
-		}
-	}
-}
 
 // A choice is one decision: a request and the targets that could serve it. Each
 // target's overlap and prompt are the request's until the next survey.
@@ -123,17 +66,11 @@ func (r *Router) survey(req *Request) (*choice, error) {
 		prompt.Prompt = req.promptFor(prompt.space.key, prompt.dialect)
 		longest = max(longest, prompt.Tokens)
 	}
-	if longest > p.minContext {
-		c.fitting = c.fitting[:0]
-		for _, t := range c.targets {
-			if limit, prompt := t.worker.config.MaxContext, t.prompt; limit <= 0 || !prompt.Counted || prompt.Tokens <= limit {
-				c.fitting = append(c.fitting, t)
-			}
-		}
-		c.targets = c.fitting
-		if len(c.targets) == 0 {
-			return nil, ErrTooLong
-		}
+	// Engines differ on a reply that would not fit: some refuse it and some cut it short. So if none has the room, the engine decides.
+	if output := max(req.MaxTokens, 0); output > p.minContext-longest &&
+		!c.fit(func(prompt *surveyed, limit int) bool { return output <= limit-prompt.Tokens }) &&
+		!c.fit(func(prompt *surveyed, limit int) bool { return !prompt.Counted || prompt.Tokens <= limit }) {
+		return nil, ErrTooLong
 	}
 	for _, t := range c.targets {
 		t.overlap = overlap{}
@@ -149,6 +86,20 @@ func (r *Router) survey(req *Request) (*choice, error) {
 	c.narrow()
 	c.assess()
 	return c, nil
+}
+
+// fit keeps the targets whose context is long enough, and reports whether there are any. If not, it keeps all.
+func (c *choice) fit(fits func(prompt *surveyed, limit int) bool) bool {
+	c.fitting = c.fitting[:0]
+	for _, t := range c.targets {
+		if limit := t.worker.config.MaxContext; limit <= 0 || fits(t.prompt, limit) {
+			c.fitting = append(c.fitting, t)
+		}
+	}
+	if len(c.fitting) > 0 {
+		c.targets = c.fitting
+	}
+	return len(c.fitting) > 0
 }
 
 func (r *Router) pinned(p *pool, req *Request) ([]*target, error) {

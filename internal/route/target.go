@@ -43,6 +43,7 @@ type target struct {
 	peakInFlight   int     // Since the engine's last report.
 	peakHeld       float64
 	engineSlots    float64 // How many requests fit in an engine that is full, or 0.
+	tight          bool    // It has the tighter limits of an overload.
 	reportTimer    timer
 
 	// watched lists the requests whose blocks events have yet to confirm, oldest first.

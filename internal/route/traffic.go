@@ -15,6 +15,7 @@ const (
 
 // traffic sums up the recent requests of a space.
 type traffic struct {
+	promptTokens float64 // The mean length of a prompt.
 	outputTokens float64 // The mean length of a reply.
 	seconds      float64 // The mean time from sending a request to its end.
 	work         float64 // The mean seconds of prefill.
@@ -70,7 +71,11 @@ func (s *space) admit(c *choice, t *target) {
 	f, targets, tokens := &s.traffic, float64(len(c.pool.targets)), float64(t.prompt.Tokens)
 	f.admitted++
 	s.batchCost.addMaxTokens(c.req.MaxTokens)
-	c.pool.sent++
+	for _, g := range c.pool.gates {
+		g.sentAt = c.router.now
+		g.sent.add(t.prefillSeconds() + g.overhead)
+	}
+	f.promptTokens += (tokens - f.promptTokens) / float64(min(f.admitted, meanMemory))
 	f.work += (s.speed.Prefill(t.credit, tokens) - f.work) / float64(min(f.admitted, meanMemory))
 
 	memory := returnMemory * f.seconds

@@ -52,12 +52,16 @@ type Worker struct {
 	ranks   []*target
 	removed bool
 
+	pools     []*pool
+	gate      *gate // The one that its pools share.
 	retention retention
 	standing  Standing
 	slowStart slowStart
 	inFlight  int
 	mirrored  int  // Those of inFlight that other routers sent.
-	listed    bool // Scratch: it is in choice.listed.
+	listed    bool // Scratch: it is in the list being made.
+	// abandoned counts the requests whose clients gave up while they waited on the engine.
+	abandoned tally
 }
 
 // Add registers a worker, which is not routable until SetRoutable says so.
@@ -207,36 +211,4 @@ func (w *Worker) leaveSpace() {
 	if len(s.workers) == 0 {
 		delete(w.router.spaces, s.key)
 	}
-}
-
-// setModels moves the worker into the pools of these models and out of the rest.
-func (w *Worker) setModels(models []string) {
-	pools := w.router.pools
-	models = slices.Compact(slices.Sorted(slices.Values(models)))
-	for _, model := range w.config.Models {
-		if _, stays := slices.BinarySearch(models, model); !stays {
-			p := pools[model]
-			p.workers, p.stale = remove(p.workers, w), true
-			if len(p.workers) == 0 {
-				delete(pools, model)
-			}
-		}
-	}
-	for _, model := range models {
-		if pools[model] == nil {
-			pools[model] = &pool{}
-		}
-		p := pools[model]
-		if !w.serves(model) {
-			p.workers = append(p.workers, w)
-			w.router.align(p)
-		}
-		p.stale = true
-	}
-	w.config.Models = models
-}
-
-func (w *Worker) serves(model string) bool {
-	_, found := slices.BinarySearch(w.config.Models, model)
-	return found
 }

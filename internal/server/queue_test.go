@@ -4,9 +4,14 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
+	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
@@ -31,6 +36,35 @@ func TestAFullQueueAnswers429(t *testing.T) {
 	if counts[200] < 3 || counts[429] == 0 || float64(counts[429]) != r.metric("stoker_queue_refused_total") || counts[200]+counts[429] != requests {
 		t.Errorf("statuses: %v", counts)
 	}
+}
+
+func TestAnOverloadIsLoggedAndIsAFindingWhileItLasts(t *testing.T) {
+	t.Parallel()
+	_, urls := startMocks(t, 1, mock.Config{Speedup: 1})
+	r := start(t, urls, fastPolls, func(c *server.Config) { c.Route.Objective.StrictTTFT = true })
+	overloaded := func() bool {
+		return slices.ContainsFunc(r.findings(), func(f diagnose.Finding) bool { return f.Kind == diagnose.Overloaded && f.Workers[0] == id(urls[0]) })
+	}
+	var clients sync.WaitGroup
+	var refusal atomic.Pointer[reply]
+	sent := 0
+	r.await("a refusal and the finding", func() bool {
+		sent++
+		body := with(chat(words(sent, 4000)), "stream", true)
+		clients.Go(func() {
+			if got := r.post(chatPath, body); got.status != http.StatusOK {
+				refusal.Store(&got)
+			}
+		})
+		time.Sleep(30 * time.Millisecond) // The engine takes 200 ms for each.
+		return refusal.Load() != nil && overloaded()
+	})
+	clients.Wait()
+	if got := refusal.Load(); got.status != http.StatusTooManyRequests || got.header.Get("Retry-After") == "" {
+		t.Errorf("refusal: %d %v %s", got.status, got.header, got.body)
+	}
+	r.await("the end", func() bool { return !overloaded() })
+	wantText(t, r.log.String(), "have been overloaded since", "the overload has ended")
 }
 
 func TestRecordingKeepsSharingAndNoText(t *testing.T) {

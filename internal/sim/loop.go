@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"strconv"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/observe/misses"
@@ -21,6 +22,7 @@ type simulation struct {
 	tier
 	clients
 	space  route.Space
+	models []string       // The base model, and then its adapters.
 	ledger *misses.Ledger // Nil without History.
 
 	workers  []*worker // All that have ever joined, by number.
@@ -40,7 +42,10 @@ func newSimulation(config Config, trace workload.Trace) (*simulation, error) {
 		return nil, err
 	}
 	s := &simulation{Config: config, space: route.Space{Model: modelName, BlockSize: config.BlockSize}, tick: model.Never}
-	s.clients = newClients(trace, config.ClosedLoop)
+	s.clients, s.models = newClients(trace, config), []string{modelName}
+	for i := range config.Adapters {
+		s.models = append(s.models, "adapter-"+strconv.Itoa(i))
+	}
 	if config.History > 0 {
 		s.ledger = misses.New(config.History)
 		s.ledger.SetCapacity(modelName, config.FleetTokens())
@@ -112,7 +117,7 @@ func (s *simulation) after(wait time.Duration, do func()) { s.at(s.now+wait, do)
 // summary is called when the last request has ended.
 func (s *simulation) summary() report.Run {
 	run := report.Summarize(s.Policy, s.samples, s.Objective)
-	run.Simulated, run.Replaced = true, s.replaced
+	run.Simulated, run.Replaced, run.Refused = true, s.replaced, s.refused
 	if s.ledger != nil {
 		run.Misses = new(s.ledger.Summary())
 	}

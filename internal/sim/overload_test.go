@@ -31,8 +31,8 @@ var quickLoads, slowLoads = []load{
 
 const overloadFor = 2 * time.Minute
 
-// offer returns the requests a second that met the objective at a multiple of capacity, and the number refused.
-func (l load) offer(t *testing.T, config Config, times float64) (goodput float64, refused int) {
+// offer returns the requests a second that met the objective at a multiple of capacity, and the refusals.
+func (l load) offer(t *testing.T, config Config, times float64) (goodput float64, refused []outcome) {
 	rate := times * l.capacity
 	requests := generate(t, l.workload, int(rate*overloadFor.Seconds()), rate)
 	for i := range requests {
@@ -43,8 +43,8 @@ func (l load) offer(t *testing.T, config Config, times float64) (goodput float64
 	if l.cache > 0 {
 		config.CacheTokens = []int{l.cache}
 	}
-	run := mustRun(t, config, requests)
-	return run.Goodput * run.Rate, run.Errors
+	run, ended := outcomes(t, config, requests)
+	return run.Goodput * run.Rate, ended[statusOverloaded]
 }
 
 func TestGoodputHoldsAtThreeTimesCapacity(t *testing.T) {
@@ -54,27 +54,31 @@ func TestGoodputHoldsAtThreeTimesCapacity(t *testing.T) {
 	}
 	for _, l := range loads {
 		config := fleet("predictive", 2)
-		config.Shed = true
-		if _, refused := l.offer(t, config, 0.6); refused > 0 {
-			t.Errorf("%s: %d were refused well below capacity", l.name, refused)
+		config.Shed, config.StrictTTFT = true, true
+		if _, refused := l.offer(t, config, 0.6); len(refused) > 0 {
+			t.Errorf("%s: %d were refused well below capacity", l.name, len(refused))
 		}
 		at, _ := l.offer(t, config, 1)
 		above, _ := l.offer(t, config, 1.25)
 		peak, configs := max(at, above), map[string]Config{"streamed": config}
+		t.Logf("%s: %.1f/s at capacity, and %.1f/s at 1.25 times that", l.name, at, above)
 		if peak < 0.8*l.capacity {
 			t.Errorf("%s: the peak is only %.1f/s", l.name, peak)
 		}
 		if *allOverloads || l == loads[0] {
 			unstreamed, shared := config, config
 			unstreamed.NoStream, shared.Routers, shared.RouterLag = true, 2, time.Millisecond
-			configs["unstreamed"], configs["two routers"] = unstreamed, shared
+			adapters := config
+			adapters.Adapters = 200
+			configs["unstreamed"], configs["two routers"], configs["200 adapters"] = unstreamed, shared, adapters
 			if collapsed, _ := l.offer(t, fleet("predictive", 2), 1.5); collapsed > peak/2 {
 				t.Errorf("%s: with no shedding, %.1f/s are left at 1.5 times capacity, so that is no overload", l.name, collapsed)
 			}
 		}
 		for name, config := range configs {
-			goodput, _ := l.offer(t, config, 3)
-			if t.Logf("%s, %s: %.1f/s of %.1f/s", l.name, name, goodput, peak); goodput < 0.9*peak {
+			goodput, refused := l.offer(t, config, 3)
+			t.Logf("%s, %s: %.1f/s of %.1f/s; p90 of refusals %v", l.name, name, goodput, peak, p90(refused))
+			if goodput < 0.9*peak || p90(refused) > 500*time.Millisecond {
 				t.Fail()
 			}
 		}
@@ -83,7 +87,7 @@ func TestGoodputHoldsAtThreeTimesCapacity(t *testing.T) {
 
 func TestAPolicyWithNoQueueShedsToo(t *testing.T) {
 	config, l := fleet("round-robin", 2), quickLoads[0]
-	config.Shed = true
+	config.Shed, config.StrictTTFT = true, true
 	if goodput, _ := l.offer(t, config, 3); goodput < 0.8*l.capacity {
 		t.Errorf("goodput is %.1f/s, and capacity %v/s", goodput, l.capacity)
 	}

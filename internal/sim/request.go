@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 	"strconv"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
@@ -37,8 +38,9 @@ type request struct {
 	// attempt is the latest, and nil while the request has no worker.
 	attempt *attempt
 	// delivered counts the tokens that the client has had from attempts that failed.
-	delivered int
-	over      bool
+	delivered  int
+	over       bool
+	retryAfter time.Duration // Unless it is 0, the request was refused.
 }
 
 // An attempt is a request's stay on one engine.
@@ -78,13 +80,18 @@ func (s *simulation) submit(n int) {
 	r.call, r.wake = r.router.dispatcher.Begin(s.clock(), strconv.Itoa(n), "sim"), func() { s.woken = append(s.woken, r) }
 	r.call.Describe(s.describe(r))
 	s.open[n] = r
+	s.await(r)
 	s.place(r)
 }
 
 // describe returns what the router is told of the request, with the reply so far in its prompt.
 func (s *simulation) describe(r *request) *route.Request {
+	name := modelName
+	if ids := s.trace[r.number].IDs; s.Adapters > 0 {
+		name = s.models[1+ids[0]%uint64(s.Adapters)]
+	}
 	return &route.Request{
-		Model: modelName, Stream: !s.NoStream,
+		Model: name, Stream: !s.NoStream,
 		Prompts: []route.Prompt{{Space: s.space, Tokens: r.sample.PromptTokens + r.delivered, Counted: true, Hashes: r.hashes, Exact: len(r.hashes)}},
 	}
 }
@@ -93,7 +100,7 @@ func (s *simulation) describe(r *request) *route.Request {
 func (s *simulation) place(r *request) {
 	reserved, err := r.call.Reserve(s.clock(), r.wake)
 	s.placeWoken() // Those that the router sent on meanwhile were ahead of it.
-	_, full := errors.AsType[*route.QueueFullError](err)
+	refusal, full := errors.AsType[*route.QueueFullError](err)
 	switch {
 	case err == nil:
 		a := &attempt{Attempt: reserved, request: r, view: reserved.Worker.(*view)}
@@ -107,6 +114,7 @@ func (s *simulation) place(r *request) {
 	case errors.Is(err, dispatch.ErrNoRetry):
 		s.giveUp(r)
 	case full:
+		r.retryAfter = refusal.RetryAfter
 		s.end(r, statusOverloaded)
 	default:
 		s.end(r, statusNoWorker)
@@ -209,5 +217,5 @@ func (s *simulation) end(r *request, status int) {
 		served.Placed, served.Ended, served.CachedTokens = ended.Placed, ended.Ended, a.work.CachedTokens
 		s.ledger.Add(&served)
 	}
-	s.replyEnded(r.number)
+	s.replyEnded(r)
 }

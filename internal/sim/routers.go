@@ -55,6 +55,8 @@ type tier struct {
 	balancer *rand.Rand
 	news     line[*router] // Those with something to say.
 	messages line[[]byte]
+	// busFreeAt is when the latest message arrives. None overtakes another.
+	busFreeAt time.Duration
 
 	woken   []*request // Those that have had their answer from a queue, and not yet taken it.
 	placing bool
@@ -109,7 +111,14 @@ func (s *simulation) beat() {
 
 // publish puts a router's news on the bus.
 func (s *simulation) publish(r *router) {
-	r.replica.Flush(func(message []byte) { s.messages.push(s.now+s.RouterLag, bytes.Clone(message)) })
+	r.replica.Flush(func(message []byte) {
+		const stallsOneIn = 50
+		s.busFreeAt = max(s.busFreeAt, s.now+s.RouterLag)
+		if s.RouterJitter > 0 && s.balancer.IntN(stallsOneIn) == 0 {
+			s.busFreeAt = max(s.busFreeAt, s.now+s.RouterLag+time.Duration(s.balancer.Int64N(int64(s.RouterJitter))))
+		}
+		s.messages.push(s.busFreeAt, bytes.Clone(message))
+	})
 }
 
 func (s *simulation) deliver(message []byte) {

@@ -55,19 +55,22 @@ type Config struct {
 	// reach the router in one piece. TTFT is then still the engine's.
 	NoEvents, NoStream bool
 	// Routers is how many routers share the requests at random; 0 means 1. Their
-	// messages to each other take RouterLag, or with NoSharing they send none.
-	Routers   int
-	RouterLag time.Duration
-	NoSharing bool
-	Seed      uint64
-	Objective report.Objective
-	// Shed has the routers keep to the Objective and refuse overload, as live ones do.
-	Shed bool
+	// messages to each other take RouterLag, and now and then up to RouterJitter more. With NoSharing they send none.
+	Routers                 int
+	RouterLag, RouterJitter time.Duration
+	NoSharing               bool
+	Seed                    uint64
+	Objective               report.Objective
+	// Shed has the routers keep to the Objective and refuse overload, as live ones do. The others are as in route.Objective.
+	Shed, StrictTTFT, StrictITL bool
+	// Adapters is how many the workers all have. Prompts that begin alike use the same one.
+	Adapters int
 	// History is as for misses.New. With 0 the run has no miss account.
 	History int
 
 	// ClosedLoop holds each turn of a conversation until the reply to the turn before has ended.
 	ClosedLoop bool
+	Clients    Clients
 	// Startup is how long a worker that joins takes to become ready.
 	Startup time.Duration
 	// Roll replaces the workers one at a time, from a quarter of the way through the trace.
@@ -93,6 +96,23 @@ func Run(ctx context.Context, config Config, requests workload.Trace) (report.Ru
 		}
 	}
 	return s.summary(), nil
+}
+
+// WouldRefuse returns how many requests live routers would have refused in a run
+// that had no Shed. It replays the trace, unless the run was plainly no overload.
+func WouldRefuse(ctx context.Context, config Config, requests workload.Trace, run *report.Run) (int, error) {
+	// No overload is sure on the evidence of fewer requests than this.
+	const fewest = 9
+	backlog := route.SureBacklog
+	if config.StrictTTFT {
+		backlog = config.Objective.TTFT
+	}
+	if run.Delayed(backlog/2) < fewest && (!config.StrictTTFT && !config.StrictITL || run.ITL.P99 <= config.Objective.ITL.Seconds()*1000) {
+		return 0, nil
+	}
+	config.Shed, config.History = true, 0
+	live, err := Run(ctx, config, requests)
+	return live.Refused, err
 }
 
 // Check reports what is wrong with the settings, if anything.
@@ -129,7 +149,7 @@ func (c Config) Check() error {
 func (c Config) newRouter() (*route.Router, error) {
 	config := route.Config{Policy: c.Policy, Seed: c.Seed, PredictedTTL: c.PredictedTTL, MaxIndexBlocks: maxBlocks}
 	if c.Shed {
-		config.Objective = route.Objective(c.Objective)
+		config.Objective = route.Objective{TTFT: c.Objective.TTFT, ITL: c.Objective.ITL, StrictTTFT: c.StrictTTFT, StrictITL: c.StrictITL}
 	}
 	return route.New(config)
 }

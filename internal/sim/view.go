@@ -29,7 +29,7 @@ type view struct {
 // enlist makes a worker whose engine has started ready on every router.
 func (s *simulation) enlist(w *worker) {
 	heap.Push(&s.agenda, w)
-	models, capacity := []string{modelName}, w.settings.CacheTokens
+	models, capacity := s.models, w.settings.CacheTokens
 	for _, r := range s.routers {
 		v := &view{simulation: s, worker: w, upkeepAt: model.Never}
 		var err error

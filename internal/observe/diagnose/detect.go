@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
@@ -104,6 +105,7 @@ func (d *Doctor) measureCaches(models map[string][]*workerView) {
 // detect returns the faults that show now.
 func (d *Doctor) detect() map[faultKey]Finding {
 	all, spaces := d.viewFleet(), d.fleet.Router.Stats().Spaces
+	overloads := d.fleet.Router.Overloads(time.Now())
 	d.measureCaches(all.ready)
 	d.ledger.KeepWorkers(func(id string) bool { return all.workers[id] })
 
@@ -123,6 +125,9 @@ func (d *Doctor) detect() map[faultKey]Finding {
 	for model, ready := range all.ready {
 		m := modelCheck{Doctor: d, modelRecord: d.modelRecord(model), model: model, ready: ready, faults: faults, found: map[string]bool{}}
 		m.run(spaces)
+	}
+	for _, o := range overloads {
+		faults[faultKey{kind: Overloaded, model: o.Model, worker: o.Workers[0]}] = overloaded(o)
 	}
 	if s := d.fleets; s.other != "" {
 		faults[faultKey{kind: OtherFleet}] = otherFleet(s.ours, s.other)

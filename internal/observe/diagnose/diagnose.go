@@ -1,5 +1,5 @@
-// Package diagnose names the silent faults that lower a fleet's hit rate, and
-// keeps the router's miss account.
+// Package diagnose names the silent faults that lower a fleet's hit rate, and its overloads. It
+// also keeps the router's miss account.
 //
 // Finished requests leave indicators (traffic.go, drift.go). Once a poll, those and
 // the workers' states are turned into findings (detect.go), whose wording is in
@@ -154,7 +154,11 @@ func (d *Doctor) publish(faults map[faultKey]Finding) {
 		d.log.Warn(f.Problem, append(f.subject(), "cure", f.Cure, "flag", f.Flag)...)
 	}
 	for _, f := range cleared {
-		d.log.Info("a finding has cleared", f.subject()...)
+		if f.Kind == Overloaded {
+			d.log.Info("the overload has ended", append(f.subject(), "was", f.Problem)...)
+		} else {
+			d.log.Info("a finding has cleared", f.subject()...)
+		}
 	}
 	d.findings.Store(new(append([]Finding{}, standing...)))
 }

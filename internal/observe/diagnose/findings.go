@@ -7,6 +7,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/route"
 )
 
 // A Finding is a fault with its cure. It may hold names and errors that came from engines.
@@ -24,6 +25,7 @@ type Finding struct {
 
 // The kinds of Finding.
 const (
+	Overloaded        = "overloaded"
 	OtherFleet        = "other_fleet"
 	PrefixCacheOff    = "prefix_cache_off"
 	PromptsDiffer     = "prompts_differ"
@@ -49,7 +51,7 @@ const (
 
 // kinds lists them, gravest first.
 var kinds = []string{
-	OtherFleet, PrefixCacheOff, PromptsDiffer, PageBroken, RankIgnored, EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
+	Overloaded, OtherFleet, PrefixCacheOff, PromptsDiffer, PageBroken, RankIgnored, EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
 	TokenizerDiffers, TemplateDiffers, NoTokenizer, TemplateFails, TokensUnconfirmed, BlockSizeChanged, IndexFull, CacheTooSmall, Mispredicted, NoCachedCounts,
 }
 
@@ -57,6 +59,14 @@ var kinds = []string{
 func eventsFlag(kind engine.Kind, further string) string {
 	settings := `"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"` + further
 	return strings.Replace(kind.Traits().EventsFlag, "%s", settings, 1)
+}
+
+func overloaded(o route.Overload) Finding {
+	return Finding{
+		Kind: Overloaded, Model: o.Model, Workers: o.Workers,
+		Problem: fmt.Sprintf("The workers have been overloaded since %s, and this router has refused %d requests with 429.", o.Since.UTC().Format("15:04:05 MST"), o.Refused),
+		Cure:    "Add workers or send less. To let requests wait however long it takes, give --slo-ttft 0.",
+	}
 }
 
 func otherFleet(ours, theirs string) Finding {

@@ -9,11 +9,14 @@ import (
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
+// catchUp is how long a peer may still have requests waiting from before it was met.
+const catchUp = 5 * time.Minute
+
 // A peer is another router.
 type peer struct {
-	sequence uint64 // Of its latest message.
-	heardAt  time.Time
-	mirrors  map[uint64]*mirror // By the peer's id for each.
+	sequence       uint64 // Of its latest message.
+	metAt, heardAt time.Time
+	mirrors        map[uint64]*mirror // By the peer's id for each.
 }
 
 // A mirror stands for one of a peer's requests.
@@ -27,6 +30,10 @@ type mirror struct {
 // known of its request comes after a loss, and is left to repair.
 func (r *Replica) apply(now time.Time, p *peer, n *note) {
 	m := p.mirrors[n.id]
+	unannounced := n.kind == sent || n.kind == started && !n.request.Light && n.request.Pin == ""
+	if m == nil && unannounced && now.Sub(p.metAt) < catchUp && r.router.Queues() {
+		r.router.Unseen()
+	}
 	switch {
 	case n.kind == state:
 		r.repair(now, p, n.live)

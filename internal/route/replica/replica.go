@@ -114,7 +114,7 @@ func (r *Replica) Receive(now time.Time, data []byte) error {
 	case p == nil && len(r.peers) == maxPeers:
 		return fmt.Errorf("more than %d other routers are on the bus", maxPeers)
 	case p == nil:
-		p = &peer{mirrors: map[uint64]*mirror{}}
+		p = &peer{metAt: now, mirrors: map[uint64]*mirror{}}
 		r.peers[m.sender] = p
 		r.out.heard.Store(true)
 		r.out.pushState() // A router shares nothing until it hears of another.

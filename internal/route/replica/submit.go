@@ -13,8 +13,8 @@ import (
 // announcement comes back from the bus. Every router then sees all requests in
 // about the same order, and works out the same choices.
 //
-// A request goes ahead after maxHold. The bus is then slow or down, so none is
-// held for the next holdPause.
+// A request goes ahead after maxHold. The bus is then slow or down, so those of
+// the next holdPause are announced and go ahead at once.
 const maxHold, holdPause = 10 * time.Millisecond, time.Second
 
 // holding is the requests that await their announcements.
@@ -45,15 +45,15 @@ func (r *Replica) Hold(now time.Time, req *route.Request, ready func(*route.Rese
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if now.Before(r.pausedUntil) {
-		return nil
-	}
 	w := &Waiter{replica: r, req: *req, ready: ready, deadline: now.Add(maxHold)}
 	r.out.announce(&w.req)
 	if w.req.ID == 0 {
 		return nil
 	}
 	r.held = append(r.held, w)
+	if now.Before(r.pausedUntil) {
+		r.admit(now, len(r.held)-1)
+	}
 	return w
 }
 

@@ -69,6 +69,10 @@ type Run struct {
 	TurnsPerHour float64 `json:"turns_per_hour"`
 	// WorkerHours sums the time for which each worker was there, starting and draining too. Only a simulation knows it.
 	WorkerHours float64 `json:"worker_hours,omitzero"`
+	// Refused counts those of Errors that got 429. WouldRefuse is what it would have been with
+	// a live router's overload control, in a run without that. Only a simulation knows them.
+	Refused     int `json:"refused,omitzero"`
+	WouldRefuse int `json:"would_refuse,omitzero"`
 	// Replaced counts the workers that a simulated roll had replaced by the end.
 	Replaced int `json:"-"`
 	// Simulated is for the caller to set when the engines were not real ones.
@@ -78,6 +82,17 @@ type Run struct {
 
 	objective Objective
 	samples   []Sample
+}
+
+// Delayed counts the requests whose first token came over so long after their arrival, or
+// whose whole reply took that much longer than the objective's time between tokens allows.
+func (run *Run) Delayed(by time.Duration) (n int) {
+	for _, s := range run.samples {
+		if s.Failed || s.TTFT > by || s.E2E > by+time.Duration(s.OutputTokens)*run.objective.ITL {
+			n++
+		}
+	}
+	return n
 }
 
 // Summarize returns the run that these samples, in any order, make up. The run
