@@ -130,10 +130,8 @@ func (l *Leg) GiveUp() (reached bool) {
 // not, more says whether the router may have a better one.
 func (l *Leg) move(now time.Time, offer *route.Reservation) (taken, more bool) {
 	meter, id := l.call.dispatcher.config.Meter, offer.Worker.ID()
-	if _, lackers := l.lackers(now); slices.Contains(lackers, id) {
-		return false, false // The router offers one only when it has no other.
-	}
-	if !l.worthTrying(offer.Worker) {
+	// A worker may have been found to lack the service while the request waited for this offer.
+	if _, lackers := l.lackers(now); slices.Contains(lackers, id) || !l.worthTrying(offer.Worker) {
 		l.passedOver++
 		more = !slices.Contains(l.avoid, id) && l.passedOver < maxFreeMoves
 		l.shun(id)

@@ -89,10 +89,13 @@ func (c *choice) narrow() {
 		c.without(func(t *target) bool { return t.worker.id == avoid[last] })
 	}
 	if p.silent {
-		c.without((*target).silent)
+		c.without(func(t *target) bool { return t.worker.standing.Silent || t.avoided && !t.worker.standing.Routable })
 	}
 	for _, id := range slices.Backward(avoid) {
 		c.without(func(t *target) bool { return t.worker.id == id })
+	}
+	if p.silent { // A rank that is late may only be busy, so it is better than one that has failed the request.
+		c.without(func(t *target) bool { return t.avoided })
 	}
 	// A backlog means that the others cannot keep up.
 	if len(p.starting) > 0 && p.waiting <= len(p.targets) {

@@ -43,6 +43,17 @@ func TestAResumedRequestGoesFirstAndIsNeverRefused(t *testing.T) {
 	f.checkIdle()
 }
 
+func TestAnAvoidedRankServesOnlyARetryThatHasNoOther(t *testing.T) {
+	f := newFleet(t, "round-robin", 3)
+	f.w[2].AvoidRank(0, true)
+	for i := range 6 {
+		equal(t, "a first try went to it", f.run(ask(text(i, 100))).Worker == f.w[2], false)
+		equal(t, "a retry's worker", f.run(avoiding(ask(text(i, 100)), "w0")).Worker, f.w[1])
+		equal(t, "the last one's", f.run(avoiding(ask(text(i, 100)), "w0", "w1")).Worker, f.w[2])
+	}
+	f.checkIdle()
+}
+
 func TestAStandbyServesOnlyWhenNoOtherCan(t *testing.T) {
 	f := newFleet(t, "round-robin", 2)
 	f.w[0].SetStanding(Standing{Standby: true})
