@@ -94,11 +94,7 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 	a.release(now, false)
 	l := a.leg
 	l.failed, l.failure = a, f
-	if f.TextBytes-l.textBytes >= progressBytes && now.Sub(l.sentAt) >= steadyRun {
-		l.leave(now, noStrike)
-	} else {
-		l.leave(now, rules[f.Fault].strike)
-	}
+	l.leave(now, l.strikeFor(now, f))
 	if f.Fault == Lacking || f.Fault == Refused {
 		l.noteRefusal(now, a.WorkerID(), f.Fault)
 	}

@@ -76,6 +76,22 @@ func (g *gaps) write(now time.Time, s service, f func(*gap)) {
 	f(g.table[s])
 }
 
+// A Lack is a route that a worker does not have for a model, though another has.
+type Lack struct{ Worker, Route, Model string }
+
+// Lacks lists those that are remembered, in no order.
+func (d *Dispatcher) Lacks(now time.Time) (lacks []Lack) {
+	d.gaps.mu.Lock()
+	defer d.gaps.mu.Unlock()
+	for s, entry := range d.gaps.table {
+		entry.forget(now)
+		for worker := range entry.foundAt {
+			lacks = append(lacks, Lack{worker, s.route, s.model})
+		}
+	}
+	return lacks
+}
+
 func (l *Leg) service() service { return service{l.call.route, l.request.Model} }
 
 // lackers lists the workers that lack the request's service: those that are due to be asked again, and the rest.

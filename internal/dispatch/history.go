@@ -47,7 +47,7 @@ type visit struct {
 func (v *visit) dead() bool { return !v.diedAt.IsZero() }
 
 func (v *visit) hit(now time.Time, s strike) {
-	if s > v.strike {
+	if s > v.strike || s == hang {
 		v.strike, v.struckAt = s, now
 	}
 }

@@ -189,17 +189,29 @@ func (w *watch) apart(h *history, lives []Life, avoided []string) []string {
 	return nil
 }
 
+func (l *Leg) suspected() bool {
+	w := &l.call.dispatcher.watch
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return l.history != nil && w.suspects(l.history)
+}
+
+// strikeFor returns what a failure of the present attempt says against the request.
+func (l *Leg) strikeFor(now time.Time, f Failure) strike {
+	switch {
+	case f.TextBytes-l.textBytes >= progressBytes && now.Sub(l.sentAt) >= steadyRun:
+		return noStrike
+	case f.Fault == Hopeless && l.suspected(): // Its client may have left just before the engine died.
+		return crash
+	}
+	return rules[f.Fault].strike
+}
+
 // quarantine returns the only workers that the request may go to, or nil for any, and those that it had better avoid.
 // Only is empty if the request is poison. A pinned request goes where its client says.
 func (l *Leg) quarantine(now time.Time, avoided []string) (only, avoid []string) {
 	w, h := &l.call.dispatcher.watch, l.history
-	if h == nil || l.request.Pin != "" {
-		return nil, nil
-	}
-	w.mu.Lock()
-	suspect := w.suspects(h)
-	w.mu.Unlock()
-	if !suspect {
+	if !l.suspected() || l.request.Pin != "" {
 		return nil, nil
 	}
 	lives := l.call.dispatcher.config.Lives(l.request.Model)

@@ -125,6 +125,16 @@ func TestARequestThatGetsErrorsKeepsToItsEnginesAndIsNotRefused(t *testing.T) {
 	}
 }
 
+func TestASuspectsEngineCountsThoughItsClientLeftFirst(t *testing.T) {
+	r, kills := newRig(t, 8, DefaultLimits), 0
+	for _, fault := range []Fault{Abandoned, Hopeless, Hopeless, Hopeless, Hopeless} {
+		_, _ = r.send(deadly, fault, func(id string) { kills++; r.kill(id) })
+	}
+	if kills != 4 {
+		t.Errorf("it killed %d", kills)
+	}
+}
+
 func TestCopiesShareOneReach(t *testing.T) {
 	r := newRig(t, 12, DefaultLimits)
 	var attempts []*Attempt

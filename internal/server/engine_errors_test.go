@@ -3,11 +3,13 @@ package server_test
 import (
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 	"github.com/stoker-llm/stoker/internal/server"
 )
 
@@ -169,4 +171,9 @@ func TestFaultOneWorkers4xx(t *testing.T) {
 	if n := strings.Count(r.log.String(), "worker="+id(urls[1])+` route="POST /v1/messages"`); n != 1 {
 		t.Errorf("one worker's lack was logged %d times", n)
 	}
+	r.await("the finding", func() bool {
+		return slices.ContainsFunc(r.Doctor.Findings(), func(f diagnose.Finding) bool {
+			return f.Kind == diagnose.RouteMissing && slices.Contains(f.Workers, id(urls[1])) && strings.Contains(f.Problem, "/v1/messages")
+		})
+	})
 }

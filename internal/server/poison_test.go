@@ -84,7 +84,11 @@ func TestPoisonReachesFourEngines(t *testing.T) {
 			t.Parallel()
 			urls, reached := startMortal(t, 8, harm)
 			r := start(t, urls)
-			r.await("the refusal", func() bool { return r.refusesPoison(800*time.Millisecond) || reached.Load() > 4 })
+			patience := time.Minute
+			if strings.Contains(name, "hang") {
+				patience = 800 * time.Millisecond
+			}
+			r.await("the refusal", func() bool { return r.refusesPoison(patience) || reached.Load() > 4 })
 			if reached.Load() != 4 {
 				t.Errorf("it reached %d engines", reached.Load())
 			}

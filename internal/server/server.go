@@ -96,6 +96,7 @@ func Start(cfg Config) (_ *Server, err error) {
 		Router: router, Replica: shared, Peers: peers, Catalog: s.Fleet.Catalog, Lives: s.Fleet.Lives, Limits: cfg.Recovery, Meter: requests, Log: cfg.Log,
 		Observers: []func(*dispatch.Report){requests.Observe, recent.Observe, catalog.Audit, s.Doctor.Observe, recordTo(cfg.Recorder)},
 	})
+	s.Doctor.WatchLacks(s.dispatcher.Lacks)
 	if s.link != nil {
 		if err := s.link.Listen(s.Bus, func(message []byte) error { return s.dispatcher.Hear(time.Now(), message) }); err != nil {
 			return nil, err

@@ -129,6 +129,7 @@ func (d *Doctor) detect() map[faultKey]Finding {
 	for _, o := range overloads {
 		faults[faultKey{kind: Overloaded, model: o.Model, worker: o.Workers[0]}] = overloaded(o)
 	}
+	d.nameLacks(faults, all.workers)
 	if s := d.fleets; s.other != "" {
 		faults[faultKey{kind: OtherFleet}] = otherFleet(s.ours, s.other)
 	}

@@ -18,6 +18,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -44,6 +45,7 @@ type Doctor struct {
 	polls   int
 	workers map[string]*workerRecord
 	models  map[string]*modelRecord
+	lacks   []dispatch.Lack
 	fleets  fleetNames
 
 	tracked map[faultKey]*trackedFault // Only the polling goroutine uses it.

@@ -43,6 +43,7 @@ const (
 	BlockSizeChanged  = "block_size_changed"
 	IndexFull         = "index_full"
 	PageBroken        = "page_broken"
+	RouteMissing      = "route_missing"
 	RankIgnored       = "rank_ignored"
 	CacheTooSmall     = "cache_too_small"
 	Mispredicted      = "mispredicted"
@@ -51,7 +52,7 @@ const (
 
 // kinds lists them, gravest first.
 var kinds = []string{
-	Overloaded, OtherFleet, PrefixCacheOff, PromptsDiffer, PageBroken, RankIgnored, EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
+	Overloaded, OtherFleet, PrefixCacheOff, PromptsDiffer, PageBroken, RouteMissing, RankIgnored, EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
 	TokenizerDiffers, TemplateDiffers, NoTokenizer, TemplateFails, TokensUnconfirmed, BlockSizeChanged, IndexFull, CacheTooSmall, Mispredicted, NoCachedCounts,
 }
 
