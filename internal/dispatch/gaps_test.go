@@ -57,6 +57,27 @@ func TestAWorkerIsAskedOnceForWhatItLacks(t *testing.T) {
 	}
 }
 
+func TestARetryGoesOnWhenItsWorkerProvesToLackTheRouteMeanwhile(t *testing.T) {
+	r := newRig(t, 3, DefaultLimits)
+	r.workers["w2"].SetRoutable(false)
+	retried, other := r.begin(prompt(100)), r.begin(prompt(100))
+	defer retried.End(r.now, 200)
+	defer other.End(r.now, 200)
+	broken, lacking := r.reserve(retried), r.reserve(other)
+	broken.Fail(r.now, Failure{Fault: Broken})
+	retried.Retry()
+	if _, err := retried.Reserve(r.now, func() {}); err == nil {
+		t.Fatal("the retry did not wait for the other worker's slot")
+	}
+	lacking.Fail(r.now, Failure{Fault: Lacking})
+	r.workers["w2"].SetRoutable(true)
+	other.Retry()
+	r.reserve(other).Finish(r.now, true)
+	if got := r.reserve(retried).WorkerID(); got != "w2" {
+		t.Errorf("it went to %s", got)
+	}
+}
+
 func TestWhatEveryWorkerRefusesBothersFew(t *testing.T) {
 	for fault, first := range map[Fault]int{Lacking: 12, Refused: 4} {
 		r := newRig(t, 12, DefaultLimits)

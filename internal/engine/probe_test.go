@@ -376,8 +376,12 @@ func TestLlamaCppRestartShows(t *testing.T) {
 
 func FuzzMetrics(f *testing.F) {
 	f.Add([]byte(vllmPage))
+	f.Add([]byte(sleepMetric + `{sleep_state="awake"} 0` + "\nvllm:num_requests_running 1\nvllm:generation_tokens_total 1e300"))
 	f.Add([]byte(`vllm:num_requests_running{engine="-1",a="\` + "\nvllm:kv_cache_usage_perc{} 1e300\nvllm:num_requests_waiting}"))
 	f.Fuzz(func(t *testing.T, page []byte) {
+		if readSleepMetric(page) && !strings.Contains(string(page), sleepMetric) {
+			t.Fatal("a page that says nothing of sleep shows one")
+		}
 		var info Info
 		if readVLLMCache(page, &info); info.BlockSize < 0 || info.CapacityTokens < 0 {
 			t.Fatalf("got %+v", info)

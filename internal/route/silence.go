@@ -13,6 +13,8 @@ const (
 	// Work may take lateFactor times as long as expected, or more while speeds are unsure.
 	// A rank that has yet to serve a request may be far slower than its peers.
 	lateFactor, untriedFactor = 4, 16
+	// roomyFactor takes their place for decoding on an engine that seems to have room, which should keep nobody out.
+	roomyFactor = 2
 	// unseenSeconds is allowed for work that the router cannot measure. It also bounds what is
 	// allowed for an unstreamed reply on an engine that seems to have room for more.
 	unseenSeconds = 30
@@ -211,11 +213,14 @@ func (t *target) explainSilence() (expected, explained float64) {
 
 // unseenDecoding returns how long an unstreamed reply may keep other requests out of the engine.
 func (t *target) unseenDecoding(res *Reservation, factor float64) float64 {
-	config, step := &t.worker.config, t.shortestStep()*factor
+	config, step := &t.worker.config, t.shortestStep()
 	if t.roomy && (config.Slots <= 0 || len(t.open)+t.foreign < config.Slots) {
-		return min(float64(res.maxTokens)*step, unseenSeconds)
+		if t.tried {
+			factor = roomyFactor
+		}
+		return min(float64(res.maxTokens)*step*factor, unseenSeconds)
 	}
-	return float64(cmp.Or(res.maxTokens, config.MaxContext, unboundedTokens)) * step
+	return float64(cmp.Or(res.maxTokens, config.MaxContext, unboundedTokens)) * step * factor
 }
 
 // AvoidRank says whether requests should go to a rank only when they have no other.
