@@ -153,14 +153,8 @@ func (a *Agent) register(r *Reporter) {
 
 // partialRanks lists the ranks of which an earlier agent may have told routers more than this one knows.
 func (a *Agent) partialRanks(r *Reporter, d *monitor.Description) (ranks []uint32) {
-	whole := make([]bool, d.Info.Ranks)
-	if streams := a.monitor.Streams(); len(streams) == len(d.Info.Sources) {
-		for i, source := range d.Info.Sources {
-			whole[source.Rank] = streams[i].Whole
-		}
-	}
 	for rank := range uint32(d.Info.Ranks) {
-		if !whole[rank] && r.Partial(rank, d.Info.CapacityTokens/d.BlockSize) {
+		if !a.monitor.Whole(rank) && r.Partial(rank, d.Info.CapacityTokens/d.BlockSize) {
 			ranks = append(ranks, rank)
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/zeebo/xxh3"
@@ -46,8 +47,6 @@ type StreamStats struct {
 	Connected bool
 	// Problem says why the stream is not connected, or is empty.
 	Problem string
-	// Whole says that it has read its publisher from the first batch on, and has caught up.
-	Whole bool
 
 	Batches     uint64 // Batches decoded, live or replayed. A rank with none is silent.
 	Blocks      uint64 // Blocks stored or removed by them.
@@ -91,9 +90,10 @@ type Stream struct {
 	layout   layout            // As the sink last heard it,
 	hybrid   gauge.Hybrid      // as is this.
 	ids      map[uint32]uint64 // The last event id of each rank seen.
-	first    bool              // Batch 0 has been applied, which the stats do not say yet.
+	first    bool              // Batch 0 has been applied, which whole does not say yet.
 	applied  bool              // The sink has had events since its last reset.
 	warned   map[string]time.Time
+	whole    atomic.Bool
 
 	mu    sync.Mutex // Also guards the settings that can change.
 	stats StreamStats
@@ -118,6 +118,12 @@ func (s *Stream) Stats() StreamStats {
 	defer s.mu.Unlock()
 	return s.stats
 }
+
+// Whole reports whether it has read its publisher from the first batch on, and caught up. It may be called from any goroutine.
+func (s *Stream) Whole() bool { return s.whole.Load() }
+
+// Rank returns the rank whose socket it reads.
+func (s *Stream) Rank() uint32 { return s.config.Source.Rank }
 
 // SetReplay changes the replay socket. It may be called from any goroutine.
 func (s *Stream) SetReplay(socket zmtp.Endpoint) {
@@ -203,7 +209,7 @@ func (s *Stream) follow(ctx context.Context, conn *zmtp.Conn) error {
 	for {
 		if s.first {
 			s.first = false
-			s.count(func(n *StreamStats) { n.Whole = true })
+			s.whole.Store(true)
 		}
 		frames, err := conn.Recv(poll)
 		switch {

@@ -130,6 +130,13 @@ func (m *Monitor) Streams() (stats []engine.StreamStats) {
 	return stats
 }
 
+// Whole reports whether a rank's events have been read from the engine's first on.
+func (m *Monitor) Whole(rank uint32) bool {
+	streams := *m.streams.Load()
+	i, found := slices.BinarySearchFunc(streams, rank, func(s *engine.Stream, rank uint32) int { return cmp.Compare(s.Rank(), rank) })
+	return found && streams[i].Whole()
+}
+
 // probe describes an engine that says it is healthy.
 func (m *Monitor) probe(ctx context.Context) (engine.Info, error) {
 	if err := m.checker.ask(ctx); err != nil {
