@@ -13,6 +13,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/sim/model"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
@@ -136,8 +137,13 @@ func (sc scenario) play(seen map[string]int) (story string, err error) {
 			}
 			s.perform(Event{Action: action, Worker: number})
 		}
+		for _, w := range s.agenda { // A slow engine may still be in a long step, for a request that has left.
+			if w.next != model.Never {
+				mendedAt = max(mendedAt, w.next)
+			}
+		}
+		s.at(mendedAt+longestEjection, func() {})
 	})
-	s.at(mendedAt+longestEjection, func() {})
 	for s.now < mendedAt+longestEjection && s.advance() {
 	}
 	if len(ends) != s.ended {
