@@ -57,11 +57,16 @@ func TestAnAgentsRestartKeepsTheIndexAndAnEnginesDoesNot(t *testing.T) {
 			r.awaitAgents(1, worker)
 			r.warm(worker, 100)
 			r.store(old, worker)
-			r.warm(worker, 200)
+			r.store(chat(words(3, 200)), worker)
 
 			stop()
 			a = startAgent(t, b.URL, urls[0]+c.spec+",cache-tokens=200000")
 			r.awaitAgents(2, worker)
+			if name == "replay" {
+				r.await("the inherited blocks to give way to the replayed", func() bool {
+					return strings.Contains(r.do(http.MethodGet, a.URL+"/metrics", nil).body, fmt.Sprintln("\nstoker_agent_blocks", r.workers()[worker].IndexedBlocks))
+				})
+			}
 			r.warm(worker, 300)
 			r.store(young, worker)
 			if w := r.workers()[worker]; r.cached(old, worker).Device < 192 || w.CacheTokens != 200000 {
