@@ -13,13 +13,16 @@ const (
 	// Work may take lateFactor times as long as expected, or more while speeds are unsure.
 	// A rank that has yet to serve a request may be far slower than its peers.
 	lateFactor, untriedFactor = 4, 16
-	// roomyFactor takes their place for decoding on an engine that seems to have room, which should keep nobody out.
-	roomyFactor = 2
+	// unlikelyFactor takes their place for what should not hold an engine up at all: a prefix that it
+	// has, and a reply beside which it has room.
+	unlikelyFactor = 2
 	// unseenSeconds is allowed for work that the router cannot measure. It also bounds what is
 	// allowed for an unstreamed reply on an engine that seems to have room for more.
 	unseenSeconds = 30
 	// refusalSeconds is the age up to which a request that ends unserved is taken never to have been started.
 	refusalSeconds = 0.05
+	// stepTokens is the most that engines usually prefill in one step.
+	stepTokens = 16384
 	// unboundedTokens stands for the length of a reply that nothing is known to limit.
 	unboundedTokens = 1 << 15
 )
@@ -202,6 +205,8 @@ func (t *target) explainSilence() (expected, explained float64) {
 			oldestPrompt = older(oldestPrompt, res)
 		}
 	}
+	// Even a prefix that events confirm may be evicted before its turn. Events then show each step of the prefill.
+	explained = max(explained, unlikelyFactor*learned.Prefill(0, min(t.context, stepTokens))*t.prefillPace.Factor)
 	if oldestPrompt != nil {
 		expected = oldestPrompt.work * t.prefillPace.Factor
 	}
@@ -216,7 +221,7 @@ func (t *target) unseenDecoding(res *Reservation, factor float64) float64 {
 	config, step := &t.worker.config, t.shortestStep()
 	if t.roomy && (config.Slots <= 0 || len(t.open)+t.foreign < config.Slots) {
 		if t.tried {
-			factor = roomyFactor
+			factor = unlikelyFactor
 		}
 		return min(float64(res.maxTokens)*step*factor, unseenSeconds)
 	}

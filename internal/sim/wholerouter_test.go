@@ -61,6 +61,7 @@ func drawScenario(t *testing.T, seed int) scenario {
 		c.Script = []Event{{At: within(faultsFor / 2), Action: kinds[random.IntN(len(kinds))], Grace: within(time.Second)}}
 	} else {
 		c.Shed, c.Roll = oneIn(2), oneIn(5)
+		c.StrictTTFT = c.Shed // These runs are too short for the default to be sure of an overload.
 		for range random.IntN(20) {
 			c.Script = append(c.Script, Event{
 				At: within(faultsFor), Action: Action(random.IntN(int(actions))), Worker: random.IntN(c.Workers + 1), Grace: within(2*time.Second) * time.Duration(random.IntN(2)),
