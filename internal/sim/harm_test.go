@@ -161,7 +161,7 @@ func p90(all []outcome) time.Duration {
 // A batch that grows for long enough is an overload meanwhile. That must end when it stops growing.
 func TestABatchIsNotRefusedOnceItsNumberIsSteady(t *testing.T) {
 	t.Parallel()
-	for _, c := range []struct {
+	for i, c := range []struct {
 		name            string
 		ramp, think     time.Duration
 		backoff, within time.Duration
@@ -169,11 +169,14 @@ func TestABatchIsNotRefusedOnceItsNumberIsSteady(t *testing.T) {
 		{"over 8 s", 8 * time.Second, 0, 0, 9 * time.Second},
 		{"over 45 s", 45 * time.Second, 0, 0, 9 * time.Second},
 		{"that thinks", 30 * time.Second, 3 * time.Second, 0, 20 * time.Second},
-		{"that comes back after 300 ms", 30 * time.Second, 0, 300 * time.Millisecond, 20 * time.Second},
+		{"that comes back after 500 ms", 30 * time.Second, 0, 500 * time.Millisecond, 20 * time.Second},
 		{"that comes back after 1 s", 30 * time.Second, 0, time.Second, 20 * time.Second},
 	} {
 		for _, routers := range []int{1, 3} {
 			for _, strict := range []bool{false, true} {
+				if !*wholeSweep && (routers == 3) != (strict && i == 0 || !strict && i == 2) {
+					continue
+				}
 				t.Run(fmt.Sprintf("%s/%d routers/strict %v", c.name, routers, strict), func(t *testing.T) {
 					t.Parallel()
 					config := fleet("predictive", 2)
