@@ -100,6 +100,11 @@ func (r *Router) measure(g *gate) reading {
 			}
 		}
 	}
+	for _, w := range r.queue.held.waiters { // Left out, they would look like new demand when they are released.
+		if p := r.pools[w.req.Model]; p != nil && g.covers(p) {
+			waiting.add(w.work + g.overhead)
+		}
+	}
 	for m := range r.unplaced { // This router has guessed wrongly that these left the queue.
 		if p := r.pools[m.req.Model]; m.res == nil && (m.waiter == nil || m.waiter.lane == nil) && p != nil && g.covers(p) {
 			waiting.add(g.work + g.overhead)

@@ -100,7 +100,7 @@ func (res *Reservation) announceRelease(outcome Outcome) {
 
 // mirrors counts the waiters that are other routers'.
 func (q *queue) mirrors() (n int) {
-	for _, l := range q.lanes {
+	for _, l := range append(slices.Clip(q.lanes), &q.held) {
 		for _, w := range l.waiters {
 			if w.req.mirror != nil {
 				n++

@@ -31,6 +31,7 @@ type poolQueue struct {
 // serve plans a target for each waiter at the front of the queue, in order, as
 // if those before it had been sent. It sends the ones whose target is ready.
 func (r *Router) serve() {
+	r.releaseHeld()
 	q := &r.queue
 	for _, l := range q.lanes {
 		if p := l.pool; !p.inPass {
@@ -116,6 +117,10 @@ func (r *Router) plan(w *Waiter) {
 	}
 	if err != nil {
 		q.finish(w, nil, err)
+		return
+	}
+	if c.holds(w.arrived, w.wasHeld) {
+		q.hold(w)
 		return
 	}
 	t := r.pick(c)

@@ -28,6 +28,7 @@ type Waiter struct {
 	work        float64 // Seconds of prefill on the target that it wants.
 	wants       *target
 	restriction restriction
+	wasHeld     bool
 
 	res *Reservation
 	err error
@@ -60,6 +61,7 @@ type queue struct {
 	byKey           map[laneKey]*lane
 	length          int
 	waited, refused uint64
+	holding
 
 	// Scratch for a pass.
 	order   laneHeap
@@ -86,6 +88,7 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	c.arrive()
 	p, mayWait := c.pool, !req.Light && req.Pin == ""
 	r.review(p)
+	held := c.holds(r.now, false)
 	t := r.pick(c)
 	key := laneKey{p, req.Tenant, req.Priority}
 	if req.Resumed {
@@ -97,7 +100,7 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	passesNobody := q.length == 0 || t.wanted == 0 && (p.waiting == 0 || p.spare)
 	// In overload any policy needs the queue, since a request that an engine has can no longer be refused.
 	queues := r.policy.queues || p.waiting > 0 || p.overloaded()
-	if !queues || !mayWait || passesNobody && c.sends(t) {
+	if !queues || !mayWait || !held && passesNobody && c.sends(t) {
 		defer r.mu.Unlock()
 		return r.send(c, t), nil, nil
 	}
@@ -107,6 +110,9 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 		req.mirror.waiter = w
 	}
 	q.push(w, key)
+	if held {
+		q.hold(w)
+	}
 	r.serve()
 	r.shed(p, w)
 	if q.length > r.config.MaxQueue {
@@ -133,7 +139,9 @@ func (w *Waiter) Cancel() bool {
 	if w.lane == nil {
 		return false
 	}
-	w.lane.pool.lose(w.work)
+	if !w.wasHeld {
+		w.lane.pool.lose(w.work)
+	}
 	w.router.queue.remove(w)
 	return true
 }
@@ -150,7 +158,7 @@ func (r *Router) Tick(now time.Time) (next time.Time) {
 			r.shed(p, nil)
 		}
 	}
-	if r.queue.length == 0 {
+	if r.queue.all() == 0 {
 		return time.Time{}
 	}
 	return r.clock(r.now + tickSeconds)
@@ -196,6 +204,9 @@ func (q *queue) remove(w *Waiter) {
 	l := w.lane
 	i := slices.Index(l.waiters, w)
 	w.lane, l.waiters = nil, slices.Delete(l.waiters, i, i+1)
+	if l == &q.held {
+		return
+	}
 	q.length--
 	l.pool.waiting--
 	w.wants.wanted--
@@ -230,7 +241,7 @@ func (q *queue) overflowVictim(newcomer *Waiter) *Waiter {
 // worstLane returns the longest lane of the lowest priority among those that
 // count, or nil. That of the newcomer, if there is one, loses a tie.
 func (q *queue) worstLane(newcomer *Waiter, counts func(*lane) bool) (worst *lane) {
-	if newcomer != nil && newcomer.lane != nil && counts(newcomer.lane) {
+	if newcomer != nil && newcomer.lane != nil && newcomer.lane != &q.held && counts(newcomer.lane) {
 		worst = newcomer.lane
 	}
 	for _, l := range q.lanes {

@@ -52,6 +52,7 @@ type Reservation struct {
 	queued        float64 // The seconds that it had waited by then.
 	contextBefore float64 // The target's contextSeconds at sentAt.
 	running       index.Ticket
+	turn          *turn // Nil if the prompt is too small to follow.
 	prefill
 	prediction
 	sharing
@@ -81,6 +82,7 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 	if !res.light {
 		res.running = s.running.Record(t.source, res.prompt.Hashes)
 		t.addContext(res.PromptTokens)
+		res.beginTurn(c)
 		s.admit(c, t)
 		res.predict()
 		t.beginPrefill(res)
@@ -179,6 +181,7 @@ func (res *Reservation) release(outcome Outcome) {
 		res.settlePrediction(outcome.Served)
 		res.space.running.Drop(res.running)
 		t.addContext(-res.PromptTokens)
+		res.endTurn(outcome.Served)
 	}
 }
 

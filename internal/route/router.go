@@ -42,6 +42,8 @@ type Config struct {
 	MaxQueue int
 	// Objective switches overload control on.
 	Objective Objective
+	// NoHolding never holds a request to keep other conversations' caches.
+	NoHolding bool
 }
 
 // A Router places the requests of every model. It is safe for concurrent use.
@@ -186,7 +188,7 @@ type SpaceStats struct {
 func (r *Router) Stats() Stats {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	stats := Stats{Queued: r.queue.length - r.queue.mirrors(), Waited: r.queue.waited, Refused: r.queue.refused}
+	stats := Stats{Queued: r.queue.all() - r.queue.mirrors(), Waited: r.queue.waited, Refused: r.queue.refused}
 	for key, s := range r.spaces {
 		stats.Spaces = append(stats.Spaces, SpaceStats{key, s.index.Stats(), s.predictions.Stats()})
 	}

@@ -58,7 +58,7 @@ func (r *Router) shedAt(g *gate, newcomer *Waiter) {
 	young := func(w *Waiter) bool { return r.now-w.arrived < promptSeconds }
 	tooLate := func(w *Waiter) bool { return r.now-w.arrived > max(g.allowed-w.work, g.allowed/2)-g.allowed/8 }
 	mayGo := func(w *Waiter) bool {
-		return w.arrived > g.keptUntil && (young(w) || tooLate(w) || w.arrived <= g.resumedAt)
+		return !w.wasHeld && w.arrived > g.keptUntil && (young(w) || tooLate(w) || w.arrived <= g.resumedAt)
 	}
 	// When workers come free in waves, only the latest arrivals are worth keeping for the next.
 	stalled := r.now-g.sentAt > max(promptSeconds, stallTurns*2*g.allowed/g.recent)

@@ -19,6 +19,8 @@ type space struct {
 	speed     speed.Model
 	traffic   traffic
 	batchCost batchCost
+
+	conversations conversations
 }
 
 // A surveyed is scratch that the workers of one space and Dialect share: the prompt being placed.

@@ -17,11 +17,13 @@ type choice struct {
 	able    []*target // Those, and the ones that narrow left out.
 
 	outlook
+	waited  float64 // Seconds that the request has been in the router.
 	longest prefixes
 	// stateless is the most tokens whose blocks a hybrid target holds, whether or not it can resume after them.
 	stateless int
 
 	listed, fitting, wanted []*target
+	roomy                   []*target
 	matches                 []index.Match
 	predicted               []index.Prediction
 	hybrids                 []*target
@@ -78,7 +80,7 @@ func (r *Router) survey(req *Request) (*choice, error) {
 	for _, t := range p.hybrids {
 		t.overlap = overlap{}
 	}
-	c.longest, c.stateless = prefixes{}, 0
+	c.longest, c.stateless, c.waited = prefixes{}, 0, 0
 	for _, prompt := range p.prompts {
 		c.match(prompt)
 	}

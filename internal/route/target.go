@@ -51,6 +51,7 @@ type target struct {
 	heard   bool // The rank has published an event.
 	missRun
 	delivery
+	turns []*turn // Those of its active conversations, and some that no longer are.
 
 	wanted int // Waiters whose latest plan is this target.
 	shared int // Scratch: blocks of the prompt that running requests hold.
