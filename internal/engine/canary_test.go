@@ -65,7 +65,7 @@ vllm:num_requests_running{engine="1"} 1
 vllm:generation_tokens_total{engine="1"} 7.0
 vllm:prompt_tokens_total{engine="1"} 3e+09
 `), time.Time{})
-	if len(loads) != 2 || loads[0].Computed != 0 || loads[1].Computed != 3e9+7 {
+	if len(loads) != 2 || loads[0].Computed != 0 || loads[1].Computed != 3e9+7+2 {
 		t.Errorf("got %+v", loads)
 	}
 }

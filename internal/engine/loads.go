@@ -148,8 +148,8 @@ func (m loadMetrics) read(page []byte, started time.Time) []gauge.Load {
 	}
 	for _, name := range []string{m.generated, m.prompted} {
 		for s := range samples(page, name) {
-			if len(loads) > 0 { // A counter alone is no load.
-				find(s).Computed += uint64(min(max(s.value, 0), 1<<53))
+			if len(loads) > 0 { // A counter alone is no load, and one at 0 is still a counter.
+				find(s).Computed += 1 + uint64(min(max(s.value, 0), 1<<53))
 			}
 		}
 	}

@@ -54,7 +54,7 @@ type delivery struct {
 
 	// From the engine's reports.
 	computed uint64
-	counts   bool // Its count of tokens has been seen to move.
+	counts   bool // It counts the tokens that it computes.
 	roomy    bool // It keeps no request waiting.
 }
 
@@ -125,11 +125,10 @@ func (t *target) noteClosed(res *Reservation, served bool) {
 
 func (t *target) noteReport(load gauge.Load) {
 	if r := t.worker.router; load.Computed != t.computed {
-		t.counts = t.computed != 0 && load.Computed != 0
 		t.computed = load.Computed
 		t.delivered(r.clock(r.now))
 	}
-	t.roomy = load.Waiting == 0
+	t.counts, t.roomy = load.Computed != 0, load.Waiting == 0
 }
 
 // silenceBegan returns the time from which the silence counts.

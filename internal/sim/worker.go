@@ -184,7 +184,7 @@ func (s *simulation) pollLoads(next time.Duration) {
 		}
 		stats := w.engine.Stats()
 		for _, v := range w.views {
-			v.route.ReportLoad(s.clock(), gauge.Load{Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage, Computed: w.computed})
+			v.route.ReportLoad(s.clock(), gauge.Load{Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage, Computed: 1 + w.computed})
 		}
 	}
 	s.beat()
