@@ -78,7 +78,8 @@ func TestWhoIsEjected(t *testing.T) {
 		r, random := newRig(t, len(rates)), rand.New(rand.NewPCG(seed, 0))
 		for step := range 700 { // Too short for any to return.
 			n := random.IntN(len(rates))
-			if r.w = r.workers[n]; r.w.State() != Ready {
+			r.w = r.workers[n]
+			if r.w.State() != Ready {
 				continue
 			}
 			if step < 300 || random.Float64() >= rates[n] {
