@@ -25,6 +25,7 @@ func (collector) Describe(chan<- *prometheus.Desc) {}
 func (c collector) Collect(ch chan<- prometheus.Metric) {
 	out := emitter{ch: ch}
 	stats := c.fleet.Router.Stats()
+	out.emit("queue_held_requests", "Requests that are held now so that other conversations keep their cache. Routers on a bus all count the same ones.", float64(stats.Held))
 	out.emit("queue_requests", "Requests that wait at the router now.", float64(stats.Queued))
 	out.emit("queue_waited_total", "Requests that have waited at the router.", float64(stats.Waited))
 	out.emit("queue_refused_total", "Requests refused because the queue was full or the fleet overloaded.", float64(stats.Refused))

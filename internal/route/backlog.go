@@ -60,8 +60,9 @@ func (h *history) record(now float64, read func() reading) bool {
 
 func (h *history) forget() { h.readings = h.readings[:0] }
 
-// A growth lasts at least so many seconds, and adds at least so much work, and so many standard deviations of it.
-type growth struct{ seconds, work, deviations float64 }
+// A growth lasts at least so many seconds, and adds at least so much work, and so many standard
+// deviations of it. It also adds half to the backlog that was there, or else plenty of work.
+type growth struct{ seconds, work, deviations, plenty float64 }
 
 // grows reports whether the backlog has grown so until now.
 //
@@ -77,7 +78,7 @@ func (h *history) grows(proof growth) bool {
 	for quarter := int(math.Ceil(proof.seconds / 4 / readingSeconds)); 4*quarter <= last; quarter += (quarter + 1) / 2 {
 		all := between(4*quarter, 0)
 		chance := math.Sqrt(h.readings[last].waitingSquares + h.readings[last].leftSquares - h.readings[last-4*quarter].leftSquares)
-		steady := all.work >= max(proof.work, proof.deviations*chance, h.readings[last-4*quarter].standing/2) &&
+		steady := all.work >= max(proof.work, proof.deviations*chance, min(h.readings[last-4*quarter].standing/2, proof.plenty)) &&
 			between((quarter+3)/4, 0).requests >= max(all.requests/64, 1)
 		for i := 0; steady && i < 4; i++ {
 			part := between((i+1)*quarter, i*quarter)

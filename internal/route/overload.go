@@ -46,9 +46,10 @@ type gate struct {
 	sent, lost     tally   // All that have ever gone to a worker, and left the queue unserved.
 	history
 
-	overloaded bool
-	since      float64 // When the overload began.
-	refused    uint64  // By this router, since then.
+	overloaded  bool
+	since       float64 // When the overload began.
+	lostEarlier float64 // The count of lost requests then.
+	refused     uint64  // By this router, since then.
 	shedding
 	rounds
 }
@@ -115,17 +116,17 @@ func (g *gate) survey() (waiting, backlogged bool) {
 func (r *Router) proof(g *gate) growth {
 	targets, sure := float64(g.targets), SureBacklog.Seconds()
 	if r.config.Objective.StrictTTFT {
-		return growth{strictSeconds, targets * g.allowed / 2, strictDeviations}
+		return growth{strictSeconds, targets * g.allowed / 2, strictDeviations, targets * sure}
 	}
-	return growth{sure, targets * max(sure, g.allowed), sureDeviations}
+	return growth{sure, targets * max(sure, g.allowed), sureDeviations, targets * sure}
 }
 
 func (r *Router) beginOverload(g *gate) {
-	g.overloaded, g.since, g.refused = true, r.now, 0
+	g.overloaded, g.since, g.lostEarlier, g.refused = true, r.now, g.lost.requests, 0
 	if !r.config.Objective.StrictTTFT { // The backlog has grown for too long to tell its requests to come back.
 		g.keptUntil = r.now
 	}
-	g.excess = 0
+	g.excess, g.prompt, g.late = 0, 0, 0
 	g.forget()
 	r.resume(g)
 }

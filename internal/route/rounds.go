@@ -13,21 +13,23 @@ const (
 	// Retry-After has whole seconds, so clients are back within returnSeconds. Rounds go
 	// by the wall clock, so that all routers have the same ones, give or take skewSeconds.
 	roundSeconds, returnSeconds, skewSeconds = 4, 1.25, 0.125
-	// Fresh demand is judged once minFresh requests of it have come, or after maxRounds.
-	minFresh, maxRounds = 16, 3
-	// A pause ends the overload after pauseSeconds, or after a round if nothing waits.
-	pauseSeconds = 12
+	// Fresh demand is judged once minFresh requests of it have come. A lull must last for over lullRounds.
+	minFresh, lullRounds = 16, 3
+	// A pause ends the overload after a round if nothing waits, and otherwise after pauseSeconds and pauseRequests.
+	pauseSeconds, pauseRequests = 12, 128
 	// Clients that ignore Retry-After look like fresh demand, so there is also a pause in every pauseRounds-th
 	// round. It allows for those that stay away for returnSeconds, or in every longPauseRounds-th for longAwaySeconds.
 	pauseRounds, longPauseRounds, longAwaySeconds = 4, 64, 6
-	// A pause that fails ends in late refusals, and so does the start of an overload under
-	// StrictTTFT. To keep most refusals prompt, pauses then begin later and are half as frequent.
-	strictPauseRounds, strictFirstPauseSeconds = 8, 24
+	// A pause that fails ends in late refusals, and so does the start of an overload under StrictTTFT.
+	// To keep most refusals prompt, pauses then begin later and are half as frequent. Where
+	// refusals are few, the time between pauses doubles until it holds refusalsPerPause.
+	strictFirstPauseSeconds, refusalsPerPause = 24, 128
 )
 
 // rounds is the state of a gate in overload.
 type rounds struct {
 	round, firstRound int64   // The current one, and the one before those of fresh.
+	lostIn            int64   // The latest round that lost a request.
 	lostBefore        float64 // The count of requests lost before this round.
 	fresh             reading // The sum of the changes between readings.
 	last              reading // The latest in this round if measuring, and the first of a pause.
@@ -56,10 +58,12 @@ func (r *Router) retryAfter() time.Duration {
 func (r *Router) resume(g *gate) {
 	round, _ := r.round()
 	g.resumedAt = r.now
-	g.rounds = rounds{round: round, firstRound: round, lostBefore: g.lost.requests, excess: g.excess, pausedIn: g.pausedIn}
+	g.rounds = rounds{round: round, firstRound: round, lostIn: round, lostBefore: g.lost.requests, excess: g.excess, pausedIn: g.pausedIn}
 }
 
-func (r *Router) pause(g *gate, away float64) { g.paused, g.away, g.last = true, away, r.measure(g) }
+func (r *Router) pause(g *gate, away float64) {
+	g.paused, g.away, g.last = true, away, r.measure(g)
+}
 
 // followRounds measures fresh demand, pauses and resumes the gate's refusals, and ends its overload.
 func (r *Router) followRounds(g *gate, backlogged bool) {
@@ -68,7 +72,7 @@ func (r *Router) followRounds(g *gate, backlogged bool) {
 		change.advance(g.last, r.measure(g))
 		if change.requests > g.away+2+2*math.Sqrt(g.away+change.sent) { // More than chance explains.
 			r.resume(g)
-		} else if change.at > pauseSeconds || change.at > roundSeconds && !backlogged {
+		} else if change.at > pauseSeconds && change.sent > pauseRequests || change.at > roundSeconds && !backlogged {
 			g.overloaded = false
 		}
 		return
@@ -76,6 +80,9 @@ func (r *Router) followRounds(g *gate, backlogged bool) {
 	round, elapsed := r.round()
 	if round != g.round {
 		away := g.lost.requests - g.lostBefore
+		if away > 0 {
+			g.lostIn = g.round
+		}
 		g.round, g.measuring, g.lostBefore = round, false, g.lost.requests
 		if g.fits() {
 			r.pause(g, away)
@@ -85,19 +92,15 @@ func (r *Router) followRounds(g *gate, backlogged bool) {
 	if elapsed < returnSeconds || elapsed > roundSeconds-skewSeconds {
 		return
 	}
-	due, strict := round%pauseRounds == 0, r.config.Objective.StrictTTFT
-	if strict {
-		due = round%strictPauseRounds == 0 && r.now-g.since > strictFirstPauseSeconds
-	}
 	switch {
-	case !due || round == g.pausedIn || g.excess <= 0:
+	case round == g.pausedIn || !r.pauseDue(g):
 		now := r.measure(g)
 		if g.measuring {
 			g.fresh.advance(g.last, now)
 		}
 		g.last, g.measuring = now, true
 	case round%longPauseRounds == 0:
-		g.pausedIn, g.loose = round, !strict
+		g.pausedIn, g.loose = round, !r.config.Objective.StrictTTFT
 		r.pause(g, g.excess*longAwaySeconds)
 	default:
 		g.pausedIn = round
@@ -105,12 +108,33 @@ func (r *Router) followRounds(g *gate, backlogged bool) {
 	}
 }
 
+func (r *Router) pauseDue(g *gate) bool {
+	every, lasted, lost := int64(pauseRounds), r.now-g.since, g.lost.requests-g.lostEarlier
+	if r.config.Objective.StrictTTFT {
+		if lasted < strictFirstPauseSeconds {
+			return false
+		}
+		every *= 2
+	}
+	if g.excess <= 0 || lost < refusalsPerPause {
+		return false
+	}
+	for lost/lasted*float64(every*roundSeconds) < refusalsPerPause {
+		every *= 2
+	}
+	return g.round%every == 0
+}
+
 // fits reports whether enough fresh demand has been seen, and it was no more than the workers served.
 func (g *gate) fits() bool {
 	f := g.fresh
-	// A lull may be only the gap between two waves, so it has to last.
-	came := f.requests + f.sent
-	if (came < minFresh || f.at < roundSeconds/2 || f.requests < -2*math.Sqrt(came)) && g.round-g.firstRound <= maxRounds {
+	came := max(f.requests+f.sent, 0)
+	enough := came >= minFresh && f.at >= roundSeconds/2
+	// A lull may be only the gap between two waves.
+	if f.requests < -2*math.Sqrt(came) {
+		enough = g.round-g.firstRound > lullRounds
+	}
+	if !enough && g.round-g.lostIn <= lullRounds {
 		return false
 	}
 	g.fresh, g.firstRound, g.excess = reading{}, g.round-1, f.requests/max(f.at, 1)

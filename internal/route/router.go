@@ -172,6 +172,8 @@ func (r *Router) Peek(now time.Time, req *Request) (Explanation, error) {
 type Stats struct {
 	// Queued is the number of requests that wait now.
 	Queued int
+	// Held counts the requests, of all routers, that wait so that other conversations keep their cache.
+	Held int
 	// Waited and Refused count the requests that ever entered the queue, and
 	// those turned away because it was full.
 	Waited, Refused uint64
@@ -188,7 +190,7 @@ type SpaceStats struct {
 func (r *Router) Stats() Stats {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	stats := Stats{Queued: r.queue.all() - r.queue.mirrors(), Waited: r.queue.waited, Refused: r.queue.refused}
+	stats := Stats{Queued: r.queue.all() - r.queue.mirrors(), Held: len(r.queue.held.waiters), Waited: r.queue.waited, Refused: r.queue.refused}
 	for key, s := range r.spaces {
 		stats.Spaces = append(stats.Spaces, SpaceStats{key, s.index.Stats(), s.predictions.Stats()})
 	}

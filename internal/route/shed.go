@@ -9,8 +9,9 @@ const (
 	// In overload the queue holds what will be sent in queueShare of the time allowed,
 	// or up to maxQueueShare if requests come in waves and it runs empty between them.
 	queueShare, maxQueueShare = 0.25, 0.85
-	// A request that has waited for promptSeconds is refused only once it is too late for the objective.
-	promptSeconds = 0.4
+	// A request that has waited for promptSeconds is refused only once it is too late for the objective,
+	// and only while there have been promptPerLate refusals within that time for each one after it.
+	promptSeconds, promptPerLate = 0.4, 10
 	// The queue has stalled when nothing was sent for that long, and for stallTurns times as long as usual.
 	stallTurns = 3
 )
@@ -23,6 +24,7 @@ type shedding struct {
 	sentAt  float64 // When the latest was.
 	// No request that had come by keptUntil is refused. Any other that had come by resumedAt may be, whatever its wait.
 	keptUntil, resumedAt float64
+	prompt, late         int     // The overload's refusals within promptSeconds, and after.
 	lastShed             laneKey // Of the latest waiter that was refused.
 }
 
@@ -58,7 +60,8 @@ func (r *Router) shedAt(g *gate, newcomer *Waiter) {
 	young := func(w *Waiter) bool { return r.now-w.arrived < promptSeconds }
 	tooLate := func(w *Waiter) bool { return r.now-w.arrived > max(g.allowed-w.work, g.allowed/2)-g.allowed/8 }
 	mayGo := func(w *Waiter) bool {
-		return !w.wasHeld && w.arrived > g.keptUntil && (young(w) || tooLate(w) || w.arrived <= g.resumedAt)
+		late := w.arrived <= g.since || g.prompt >= promptPerLate*(g.late+1) && (tooLate(w) || w.arrived <= g.resumedAt)
+		return !w.wasHeld && w.arrived > g.keptUntil && (young(w) || late)
 	}
 	// When workers come free in waves, only the latest arrivals are worth keeping for the next.
 	stalled := r.now-g.sentAt > max(promptSeconds, stallTurns*2*g.allowed/g.recent)
@@ -88,6 +91,11 @@ func (r *Router) shedAt(g *gate, newcomer *Waiter) {
 			return
 		}
 		g.lastShed = l.laneKey
+		if young(victim) {
+			g.prompt++
+		} else {
+			g.late++
+		}
 		q.finish(victim, nil, r.refuse(l.pool, victim.req, victim.work))
 	}
 }
@@ -110,7 +118,11 @@ func (q *queue) ahead(g *gate, last *lane) (n int) {
 func (r *Router) rejectsAtOnce(key laneKey, t *target) bool {
 	return slices.ContainsFunc(key.pool.gates, func(g *gate) bool {
 		// It would miss the objective, make others miss it, and has no claim by priority or tenant.
-		return g.sheds() && key == g.lastShed && t.prefillSeconds() > max(r.config.Objective.TTFT.Seconds(), 2*g.work)
+		rejects := g.sheds() && key == g.lastShed && t.prefillSeconds() > max(r.config.Objective.TTFT.Seconds(), 2*g.work)
+		if rejects {
+			g.prompt++
+		}
+		return rejects
 	})
 }
 

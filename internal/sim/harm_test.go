@@ -234,3 +234,18 @@ func TestALastingOverloadIsRefusedQuickly(t *testing.T) {
 		}
 	}
 }
+
+// With a request or two a second, each of seconds of work, evidence comes slowly.
+func TestAnOverloadOfFewLargeRequestsIsNotForgotten(t *testing.T) {
+	t.Parallel()
+	config := fleet("predictive", 2)
+	config.Shed, config.BlockSize = true, 4096
+	const length = 30 * time.Minute
+	large := func(random *rand.Rand) (int, int) { return 10_000 + random.IntN(60_000), 20 }
+	_, ended := outcomes(t, config, openLoad(1, 0.66, length, steady(1.6), large))
+	late := slices.DeleteFunc(ended[statusServed], func(o outcome) bool { return o.arrived < length/3 })
+	t.Logf("%d refusals, p90 %v; p90 of those served later on %v", len(ended[statusOverloaded]), p90(ended[statusOverloaded]), p90(late))
+	if p90(ended[statusOverloaded]) > 500*time.Millisecond || p90(late) > time.Minute || len(late) < 700 {
+		t.Fail()
+	}
+}
