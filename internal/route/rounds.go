@@ -131,7 +131,7 @@ func (g *gate) fits() bool {
 	came := max(f.requests+f.sent, 0)
 	enough := came >= minFresh && f.at >= roundSeconds/2
 	// A lull may be only the gap between two waves.
-	if f.requests < -2*math.Sqrt(came) {
+	if f.requests < -2-f.sent/50 {
 		enough = g.round-g.firstRound > lullRounds
 	}
 	if !enough && g.round-g.lostIn <= lullRounds {

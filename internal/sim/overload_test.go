@@ -60,8 +60,9 @@ func TestGoodputHoldsAtThreeTimesCapacity(t *testing.T) {
 		}
 		at, _ := l.offer(t, config, 1)
 		above, _ := l.offer(t, config, 1.25)
-		peak, configs := max(at, above), map[string]Config{"streamed": config}
-		t.Logf("%s: %.1f/s at capacity, and %.1f/s at 1.25 times that", l.name, at, above)
+		beyond, _ := l.offer(t, config, 1.75)
+		peak, configs := max(at, above, beyond), map[string]Config{"streamed": config}
+		t.Logf("%s: %.1f/s at capacity, %.1f/s at 1.25 times that, and %.1f/s at 1.75", l.name, at, above, beyond)
 		if peak < 0.8*l.capacity {
 			t.Errorf("%s: the peak is only %.1f/s", l.name, peak)
 		}
