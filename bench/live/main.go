@@ -15,6 +15,7 @@ import (
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/bench/internal/routers"
+	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim"
 	"github.com/stoker-llm/stoker/internal/sim/loadgen"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
@@ -78,7 +79,7 @@ func run() error {
 func compare(requests workload.Trace, speedup float64) (*report.Report, error) {
 	simulated, err := sim.Run(context.Background(), sim.Config{
 		Policy: "predictive", Workers: engines, CacheTokens: []int{cacheTokens}, BlockSize: blockSize,
-		EventLag: sim.DefaultEventLag, PredictedTTL: sim.DefaultPredictedTTL, Objective: report.DefaultObjective,
+		EventLag: sim.DefaultEventLag, PredictedTTL: sim.DefaultPredictedTTL, MaxHold: route.DefaultMaxHold, Objective: report.DefaultObjective,
 	}, requests)
 	if err != nil {
 		return nil, err

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
+	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim"
 	"github.com/stoker-llm/stoker/internal/sim/model"
 	"github.com/stoker-llm/stoker/internal/sim/report"
@@ -27,7 +28,7 @@ var (
 func defaults() sim.Config {
 	return sim.Config{
 		Workers: 8, BlockSize: model.DefaultBlockSize, Seed: 1,
-		EventLag: sim.DefaultEventLag, PredictedTTL: sim.DefaultPredictedTTL, Objective: report.DefaultObjective,
+		EventLag: sim.DefaultEventLag, PredictedTTL: sim.DefaultPredictedTTL, MaxHold: route.DefaultMaxHold, Objective: report.DefaultObjective,
 	}
 }
 

@@ -47,7 +47,7 @@ func holding(traces map[string]workload.Trace) (rows []measure.Row, err error) {
 		if err != nil {
 			return nil, err
 		}
-		config.NoHolding = true
+		config.MaxHold = 0
 		free, _, err := compare(name+", no holding", config, requests.Faster(c.speedup), nil)
 		if err != nil {
 			return nil, err

@@ -121,18 +121,24 @@ type adminFlags struct {
 
 func (c *adminFlags) load(files *access.Files) (admin access.Admin, err error) {
 	admin.OpenMetrics = c.OpenMetrics
-	switch {
-	case c.Token != nil && c.TokenFile != nil:
-		err = errors.New("give --admin-token or --admin-token-file, not both")
-	case c.Token != nil:
-		admin.Tokens, err = access.AdminToken(strings.TrimSpace(*c.Token))
-	case c.TokenFile != nil:
-		admin.Tokens, err = files.AdminTokens(*c.TokenFile)
-	}
+	admin.Tokens, err = loadTokens(files, "--admin-token", c.Token, c.TokenFile)
 	if err == nil {
 		admin.TLS, err = files.Certificate("--admin-tls-", c.Cert, c.Key)
 	}
 	return admin, err
+}
+
+// loadTokens returns the tokens that a flag or its -file twin gives, or nil.
+func loadTokens(files *access.Files, flag string, token, path *string) (*access.AdminTokens, error) {
+	switch {
+	case token != nil && path != nil:
+		return nil, fmt.Errorf("give %s or %[1]s-file, not both", flag)
+	case token != nil:
+		return access.AdminToken(flag, strings.TrimSpace(*token))
+	case path != nil:
+		return files.AdminTokens(flag+"-file", *path)
+	}
+	return nil, nil
 }
 
 // engineTLSFlags say how to reach engines whose URLs are https.

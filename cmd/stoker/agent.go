@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/agent"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/engine"
@@ -14,15 +15,15 @@ import (
 )
 
 type agentCommand struct {
-	Worker         []string       `required:"" sep:"none" placeholder:"SPEC" help:"The engine's URL, with optional overrides: URL,advertise=URL,id=NAME,events=tcp://HOST:PORT."`
-	Tokenizer      string         `placeholder:"NAME_OR_DIR" help:"Folder or Hugging Face name of the tokenizer to hand routers. The default is the one that the engine names."`
-	Bus            bus.Config     `embed:""`
-	EngineTLS      engineTLSFlags `embed:""`
-	Listen         string         `placeholder:"ADDR" help:"Address of /health and /metrics, and of the routes to which an engine with no ZMQ pushes events and load. The default is none."`
-	AdminToken     *string        `name:"admin-token" placeholder:"TOKEN" help:"Bearer token that --listen needs, except on /health and /live. With none, it is open to all."`
-	AdminTokenFile *string        `name:"admin-token-file" placeholder:"FILE" help:"File with one such token a line, which is watched for changes."`
-	OpenMetrics    bool           `name:"admin-open-metrics" help:"Serve /metrics with no token."`
-	ShutdownGrace  time.Duration  `default:"30s" help:"How long to wait after SIGTERM for the engine to finish its requests."`
+	Worker        []string       `required:"" sep:"none" placeholder:"SPEC" help:"The engine's URL, with optional overrides: URL,advertise=URL,id=NAME,events=tcp://HOST:PORT."`
+	Tokenizer     string         `placeholder:"NAME_OR_DIR" help:"Folder or Hugging Face name of the tokenizer to hand routers. The default is the one that the engine names."`
+	Bus           bus.Config     `embed:""`
+	EngineTLS     engineTLSFlags `embed:""`
+	Listen        string         `placeholder:"ADDR" help:"Address of /health and /metrics, and of the routes to which an engine with no ZMQ pushes events and load. The default is none."`
+	Token         *string        `name:"agent-token" placeholder:"TOKEN" help:"Bearer token that --listen needs, except on /health and /live. With none, it is open to all."`
+	TokenFile     *string        `name:"agent-token-file" placeholder:"FILE" help:"File with one such token a line, which is watched for changes."`
+	OpenMetrics   bool           `name:"agent-open-metrics" help:"Serve /metrics with no token."`
+	ShutdownGrace time.Duration  `default:"30s" help:"How long to wait after SIGTERM for the engine to finish its requests."`
 }
 
 func (c *agentCommand) Run(ctx context.Context, log *slog.Logger) error {
@@ -46,10 +47,12 @@ func (c *agentCommand) Run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return err
 	}
-	guard, err := (&adminFlags{Token: c.AdminToken, TokenFile: c.AdminTokenFile, OpenMetrics: c.OpenMetrics}).load(c.EngineTLS.files)
+	// It is not --admin-token, which a file or an environment that is shared with routers may already set.
+	tokens, err := loadTokens(c.EngineTLS.files, "--agent-token", c.Token, c.TokenFile)
 	if err != nil {
 		return err
 	}
+	guard := access.Admin{Tokens: tokens, OpenMetrics: c.OpenMetrics}
 	go c.EngineTLS.files.Run(ctx, log)
 	running, err := agent.Start(agent.Config{Worker: spec, Tokenizer: c.Tokenizer, EngineTLS: secure, Bus: c.Bus, Listen: c.Listen, Access: guard, Log: log})
 	if err != nil {

@@ -26,6 +26,7 @@ func flagVariables() kong.Vars {
 		"admin":               d.Admin,
 		"policy":              d.Route.Policy,
 		"predicted_ttl":       duration(d.Route.PredictedTTL),
+		"max_hold":            duration(d.Route.MaxHold),
 		"slo_ttft":            duration(d.Route.Objective.TTFT),
 		"slo_itl":             duration(d.Route.Objective.ITL),
 		"prompt_cache":        size(int64(d.Fleet.PromptCacheBytes)),

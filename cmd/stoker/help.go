@@ -95,7 +95,7 @@ type flagGroup struct{ title, pattern string }
 
 var (
 	busGroup      = flagGroup{"Bus", "bus|bus-.*|name|store"}
-	accessGroup   = flagGroup{"Access", ".*(key|tls|secret).*|.*-ca|admin-.*"}
+	accessGroup   = flagGroup{"Access", ".*(key|tls|secret).*|.*-ca|(admin|agent)-.*"}
 	workloadGroup = flagGroup{"Workload", "trace|workload|requests|rate|scale|speedup|seed"}
 	resultsGroup  = flagGroup{"Results", "slo-.*|json|report|label|simulated|find|goodput"}
 )
@@ -122,7 +122,7 @@ var flagGroups = map[string][]flagGroup{
 	"sim": {
 		workloadGroup,
 		{"Engines", "worker.*|block-size|cache-tokens|profile|host-.*|eviction|event.*|stream"},
-		{"Routers", "policy|predicted-ttl|router.*|sharing|shed"},
+		{"Routers", "policy|predicted-ttl|router.*|sharing|shed|max-hold"},
 		resultsGroup,
 	},
 	"bench": {workloadGroup, resultsGroup},

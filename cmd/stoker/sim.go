@@ -41,6 +41,7 @@ type simCommand struct {
 	RouterLag    time.Duration `default:"1ms" help:"Time for one router's message to reach the others."`
 	Sharing      bool          `default:"true" negatable:"" help:"Routers tell each other of their requests, as on a bus."`
 	Shed         bool          `help:"Routers refuse requests in an overload, as live ones do. Without it, a note says how many they would have refused."`
+	MaxHold      time.Duration `default:"${max_hold}" help:"Longest that a conversation waits for room while caches thrash, so that the others keep theirs; 0 means never."`
 	ClosedLoop   bool          `help:"Send no turn of a conversation before the reply to its last turn has ended. Later turns slip with it."`
 	Startup      time.Duration `default:"120s" help:"How long a new worker takes to become ready. It starts empty."`
 	Roll         bool          `help:"Replace the workers one at a time, from a quarter of the way through the trace. Each new one is ready before an old one drains."`
@@ -133,7 +134,7 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 		Routers: c.Routers, RouterLag: c.RouterLag, NoSharing: !c.Sharing,
 		ClosedLoop: c.ClosedLoop, Startup: c.Startup, Roll: c.Roll,
 		Seed: c.Load.Seed, Objective: c.Output.Objective, History: misses.Live,
-		Shed: c.Shed, StrictTTFT: c.chosen.ttft, StrictITL: c.chosen.itl,
+		Shed: c.Shed, MaxHold: c.MaxHold, StrictTTFT: c.chosen.ttft, StrictITL: c.chosen.itl,
 	}
 	if c.ExactMisses {
 		config.History = misses.Exact

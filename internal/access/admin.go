@@ -20,10 +20,10 @@ import (
 // AdminTokens admit the callers of an admin port. They are safe for concurrent use.
 type AdminTokens struct{ valid atomic.Pointer[[]digest] }
 
-// AdminToken returns a set of one token.
-func AdminToken(token string) (*AdminTokens, error) {
+// AdminToken returns a set of one token, which a flag gave.
+func AdminToken(flag, token string) (*AdminTokens, error) {
 	if err := checkSecret(token); err != nil {
-		return nil, fmt.Errorf("--admin-token: %w", err)
+		return nil, fmt.Errorf("%s: %w", flag, err)
 	}
 	t := new(AdminTokens)
 	t.valid.Store(&[]digest{digestOf(token)})
@@ -31,9 +31,9 @@ func AdminToken(token string) (*AdminTokens, error) {
 }
 
 // AdminTokens returns the tokens of a file, which has one a line, and keeps them in step with it.
-func (f *Files) AdminTokens(path string) (*AdminTokens, error) {
+func (f *Files) AdminTokens(flag, path string) (*AdminTokens, error) {
 	t := new(AdminTokens)
-	return t, f.followList("--admin-token-file", path, func(text string) error {
+	return t, f.followList(flag, path, func(text string) error {
 		var valid []digest
 		for number, line := range textfile.Lines(text) {
 			if err := checkSecret(line); err != nil {
@@ -115,7 +115,11 @@ func (a Admin) judge(r *http.Request, ownNames []string) (status int, message st
 	case reading && a.OpenMetrics && r.URL.Path == "/metrics":
 	case a.Tokens != nil:
 		if !a.Tokens.admit(Credential(r.Header)) {
-			return http.StatusUnauthorized, "the admin token (--admin-token) is missing or wrong; send it as Authorization: Bearer TOKEN"
+			name := "the admin token (--admin-token)"
+			if a.Open {
+				name = "the agent's token (--agent-token)"
+			}
+			return http.StatusUnauthorized, name + " is missing or wrong; send it as Authorization: Bearer TOKEN"
 		}
 	case !isLoopback(r.RemoteAddr):
 		return http.StatusUnauthorized, "with no token the admin port serves only loopback; start Stoker with --admin-token or --admin-token-file, or with --admin-open-metrics for /metrics alone"

@@ -13,7 +13,7 @@ import (
 )
 
 func TestAdminGuard(t *testing.T) {
-	token, err := AdminToken("hush")
+	token, err := AdminToken("--admin-token", "hush")
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -79,7 +79,7 @@ func TestAdminGuard(t *testing.T) {
 func TestAdminTokensRotate(t *testing.T) {
 	var files Files
 	path := accesstest.File(t, "old\n")
-	tokens, err := files.AdminTokens(path)
+	tokens, err := files.AdminTokens("--admin-token-file", path)
 	if err != nil {
 		t.Fatal(err)
 	}

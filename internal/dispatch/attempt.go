@@ -100,7 +100,9 @@ func (a *Attempt) Finish(now time.Time, served bool) {
 		s.worker.Failed(now, s.cause)
 	}
 	l.suspects = nil
-	a.Worker.Succeeded(now)
+	if !l.request.Clerical {
+		a.Worker.Succeeded(now)
+	}
 }
 
 func (a *Attempt) release(now time.Time, served bool) {

@@ -12,7 +12,7 @@ const (
 	// A worker that lacks a service is asked again after gapTerm. If nobody asks, it is forgotten after gapMemory.
 	gapTerm, gapMemory = 20 * time.Second, 10 * time.Minute
 	// For unanimousTerm after all the workers that a request tried have refused it alike, two refusals are enough.
-	unanimousTerm = 5 * time.Second
+	unanimousTerm = gapTerm
 	// maxServices bounds the services whose gaps are remembered, and maxAsked the workers that one request asks for a service.
 	maxServices, maxAsked = 4096, 256
 )

@@ -12,7 +12,7 @@ const (
 	historyLife = 10 * time.Minute
 )
 
-// A Life is how one of a model's workers has fared.
+// A Life is how one of a model's workers has fared. One that has lately left after an outage still has one.
 type Life struct {
 	ID    string
 	Ready bool
@@ -57,16 +57,19 @@ func (v *visit) review(now time.Time, lives []Life) {
 	if v.strike == noStrike || v.dead() {
 		return
 	}
-	i := slices.IndexFunc(lives, func(l Life) bool { return l.ID == v.worker })
+	var life Life
+	if i := slices.IndexFunc(lives, func(l Life) bool { return l.ID == v.worker }); i >= 0 {
+		life = lives[i]
+	}
 	near := func(t time.Time) bool { return t.After(v.sentAt) && t.Sub(v.struckAt) <= deathWindow }
 	switch {
-	case i < 0:
-		v.diedAt = now
-	case near(lives[i].DownAt):
-		v.diedAt = lives[i].DownAt
-	case v.strike == hang && near(lives[i].OutAt):
-		v.diedAt = lives[i].OutAt
-	case v.strike == crash && now.Sub(v.struckAt) > deathWindow: // A hang may go unnoticed on an engine with no other work.
+	case near(life.DownAt):
+		v.diedAt = life.DownAt
+	case v.strike == hang && near(life.OutAt):
+		v.diedAt = life.OutAt
+	case life.ID == "":
+		v.strike = noStrike
+	case now.Sub(v.struckAt) > deathWindow && (v.strike == crash || !life.Ready): // A hang may go unnoticed on an engine with no other work.
 		v.strike = noStrike
 	}
 }

@@ -161,32 +161,26 @@ func (w *watch) review(now time.Time, h *history, lives []Life) {
 	}
 }
 
-// apart lists the workers that run a request with which this one has already shared a
-// failure, or if that leaves none, two failures. Either request may be the cause. The caller holds the lock.
-func (w *watch) apart(h *history, lives []Life, avoided []string) []string {
-	var once, twice []string
+// apart lists the workers that run a request with which this one has already shared two failures,
+// unless that leaves none. Either request may be the cause. The caller holds the lock.
+func (w *watch) apart(h *history, lives []Life, avoided []string) (workers []string) {
+	if len(h.visits) < 2 { // As are all the requests of an engine that has just died.
+		return nil
+	}
 	for _, other := range w.failing {
 		for _, v := range other.visits {
-			if other == h || v.running == 0 && !v.afar {
-				continue
-			}
-			shared := h.shared(other)
-			if shared >= 1 && !slices.Contains(once, v.worker) {
-				once = append(once, v.worker)
-			}
-			if shared >= 2 && !slices.Contains(twice, v.worker) {
-				twice = append(twice, v.worker)
+			if other != h && (v.running > 0 || v.afar) && h.shared(other) >= 2 && !slices.Contains(workers, v.worker) {
+				workers = append(workers, v.worker)
 			}
 		}
 	}
-	for _, workers := range [][]string{once, twice} {
-		if slices.ContainsFunc(lives, func(l Life) bool {
-			return l.Ready && !slices.Contains(workers, l.ID) && !slices.Contains(avoided, l.ID)
-		}) {
-			return workers
-		}
+	free := func(l Life) bool {
+		return l.Ready && !slices.Contains(workers, l.ID) && !slices.Contains(avoided, l.ID)
 	}
-	return nil
+	if !slices.ContainsFunc(lives, free) {
+		return nil
+	}
+	return workers
 }
 
 func (l *Leg) suspected() bool {

@@ -195,6 +195,27 @@ func TestWhoIsNotTakenForPoison(t *testing.T) {
 			r.restartAll()
 			_, _ = r.serve(r.identified(deadly + 1))
 		},
+		"one whose engines were later taken out of the fleet": func(r *rig) {
+			reached, _ := r.send(deadly, Errored, harmless)
+			for _, id := range reached {
+				r.workers[id].Remove()
+				delete(r.workers, id)
+			}
+		},
+		"one whose client gave up on engines that died much later": func(r *rig) {
+			var reached []string
+			for distinct(reached) < minReach {
+				more, _ := r.send(deadly, Abandoned, harmless)
+				reached = append(reached, more...)
+			}
+			r.now = r.now.Add(2 * deathWindow)
+			for _, id := range reached {
+				r.kill(id)
+			}
+			if _, err := r.serve(r.identified(deadly)); err != nil {
+				r.t.Errorf("with other engines left, it got %v", err)
+			}
+		},
 		"one that met orderly restarts": func(r *rig) {
 			_, _ = r.send(deadly, Aborted, r.kill)
 			_, _ = r.send(deadly, Drained, r.kill)
@@ -247,17 +268,29 @@ func TestWhoIsNotTakenForPoison(t *testing.T) {
 	}
 }
 
-func TestRequestsThatSharedADeathGoSeparateWays(t *testing.T) {
-	r := newRig(t, 6, DefaultLimits)
-	for id, w := range r.workers {
-		w.SetRoutable(id == "w0")
+func TestRequestsThatSharedTwoDeathsGoSeparateWays(t *testing.T) {
+	r := newRig(t, 7, DefaultLimits)
+	only := func(worker string) {
+		for id, w := range r.workers {
+			w.SetRoutable(id == worker)
+		}
 	}
+	only("w6")
 	var attempts []*Attempt
 	for i := range uint64(3) {
 		attempts = append(attempts, r.reserve(r.identified(deadly+i)))
 	}
-	r.restartAll()
+	r.kill("w6")
+	only("w0")
+	for i, a := range attempts {
+		a.Fail(r.now, Failure{})
+		a.leg.Retry()
+		attempts[i] = r.reserve(a.leg.call)
+	}
 	r.kill("w0")
+	for _, id := range []string{"w1", "w2", "w3", "w4", "w5"} {
+		r.workers[id].SetRoutable(true)
+	}
 	for _, busy := range []string{"w2", "w3", "w4", "w5"} { // So that by load alone, all would go to w1.
 		for range 4 {
 			call := r.begin(new(light))

@@ -71,6 +71,7 @@ type Fleet struct {
 
 	mu        sync.Mutex // Also guards the changing fields of every Worker.
 	workers   map[string]*Worker
+	departed  []departure // The oldest first.
 	board     health.Board
 	published time.Time // When the catalog was last made.
 	size      int       // Of the last catalog.

@@ -66,6 +66,7 @@ func (w *Worker) remove() {
 		return
 	}
 	f.Catalog.ExpectBack(time.Now(), w.config.Models)
+	w.noteDeparture()
 	w.health.Remove()
 	w.stop()
 	delete(f.workers, w.ID)

@@ -51,6 +51,7 @@ type Worker struct {
 	parked, orphan bool
 	downAt         time.Time // When it was last down, unless its models have changed since.
 	outage         outage
+	sortedModels   []string
 	redialling     bool
 	stopStandIn    context.CancelFunc // Ends the checks that StandIn began, if it did.
 }
@@ -160,6 +161,9 @@ func (w *Worker) update() {
 	config.Dialect = w.config.Dialect
 	if old := w.described.Swap(&d); !sameConfig(config, w.config) || !samePrompts(&d.Info, &old.Info) {
 		w.config = config
+		if len(config.Models) > 0 { // One that is withdrawn still answers for what it served.
+			w.sortedModels = slices.Sorted(slices.Values(config.Models))
+		}
 		w.route.Update(config)
 		w.health.SetModels(d.Info.BaseNames())
 		w.fleet.publish()

@@ -49,6 +49,9 @@ type Blocks struct {
 // only once an engine has counted no fewer for a request of the same shape, as it came.
 func (b Blocks) Counted() bool { return b.counted }
 
+// HasMedia reports whether the prompt is known to have an image, a sound or a video.
+func (b Blocks) HasMedia() bool { return len(b.images) > 0 }
+
 const (
 	bytesPerToken = 4 // in English and code, roughly
 	// chunkBytes is how finely a long piece is keyed, so that a prompt which

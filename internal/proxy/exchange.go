@@ -91,6 +91,7 @@ func (x *exchange) accept() (f *failure) {
 		return f
 	}
 	req := x.call.Request()
+	req.Clerical = x.r.PathValue("response") != "" || !x.endpoint.usesCache()
 	req.Tenant, req.Responses = x.caller.tenant(header, p.TenantSecret), x.endpoint.api == prompt.Responses
 	if f := steer(req, header, x.caller); f != nil || response == "" {
 		return f

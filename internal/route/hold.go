@@ -3,6 +3,7 @@ package route
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/route/speed"
 )
@@ -10,12 +11,12 @@ import (
 // An engine treats the blocks of a conversation between two turns as free space. With too many
 // conversations, each turn evicts another's history, and all are slow. So while caches thrash, a
 // request that would bring a history to a worker is held until one has room for it.
-const (
-	// maxHoldSeconds is the longest that a request is held. Node's HTTP client gives up after 300 s.
-	maxHoldSeconds = 240
-	// Held requests get a fresh look every holdTickSeconds.
-	holdTickSeconds = 0.1
-)
+
+// DefaultMaxHold is a router's MaxHold. Shorter ones gain much less, and Node's HTTP client gives up after five minutes.
+const DefaultMaxHold = 4 * time.Minute
+
+// Held requests get a fresh look every holdTickSeconds.
+const holdTickSeconds = 0.1
 
 // holding is the queue's state for held requests. They are in no lane, so they
 // book no worker's time and take no place in a short queue. None is ever refused.
@@ -46,14 +47,14 @@ func (c *choice) holds(arrived float64, wasHeld bool) bool {
 // mayHold reports whether a request may ever be held. A TTFT that the operator chose rules it out.
 func (r *Router) mayHold(req *Request) bool {
 	o := r.config.Objective
-	return r.policy.queues && !r.config.NoHolding && (!o.StrictTTFT || o.TTFT <= 0) &&
+	return r.policy.queues && (!o.StrictTTFT || o.TTFT <= 0) &&
 		!req.Light && !req.Resumed && req.Pin == "" && req.Only == nil
 }
 
 // mustRelease reports whether a request that came at the given time may be held no longer.
 // Once half of MaxQueue is taken none may, so holding never fills the queue.
 func (r *Router) mustRelease(arrived float64) bool {
-	return r.now >= arrived+maxHoldSeconds || 2*r.queue.all() > r.config.MaxQueue
+	return r.now >= arrived+r.config.MaxHold.Seconds() || 2*r.queue.all() > r.config.MaxQueue
 }
 
 // hasRoom reports whether the target should take the surveyed request while caches thrash.
@@ -64,6 +65,13 @@ func (t *target) hasRoom(req *Request) bool {
 		// Most of each step is its fixed cost, so the engine has time to spare.
 		t.context*seconds[speed.PerStepContext] <= seconds[speed.PerStep] ||
 		t.activeTokens(req)+adds <= t.capacity
+}
+
+// StopHolding lets all held requests go, and holds no more.
+func (r *Router) StopHolding() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.config.MaxHold = 0
 }
 
 // all counts the requests that wait, held or not.

@@ -12,7 +12,7 @@ const testHistory = 400_000 // A worker's cache holds two.
 
 // thrashing returns a worker whose cache has just thrashed, and the running turns of the two conversations that fill it.
 func thrashing(t *testing.T, config Config) (*fleet, [2]*Reservation) {
-	config.PredictedTTL = testTTL
+	config.PredictedTTL, config.MaxHold = testTTL, DefaultMaxHold
 	f := newFleetWith(t, config, 1)
 	var running [2]*Reservation
 	for i := range running {
@@ -23,7 +23,7 @@ func thrashing(t *testing.T, config Config) (*fleet, [2]*Reservation) {
 		running[i] = f.mustReserve(ask(history, text(10+i, 1000)))
 		f.prefill(running[i], 10_000)
 	}
-	f.w[0].space.conversations.thrashUntil += 2 * maxHoldSeconds // As if more histories were lost meanwhile.
+	f.w[0].space.conversations.thrashUntil += 2 * DefaultMaxHold.Seconds() // As if more histories were lost meanwhile.
 	return f, running
 }
 
@@ -44,7 +44,8 @@ func TestHoldEnds(t *testing.T) {
 		change func(*fleet, [2]*Reservation)
 		after  time.Duration
 	}{
-		"at its bound":             {func(*fleet, [2]*Reservation) {}, (maxHoldSeconds - 1) * time.Second},
+		"at its bound":             {func(*fleet, [2]*Reservation) {}, DefaultMaxHold - time.Second},
+		"at a shutdown":            {func(f *fleet, _ [2]*Reservation) { f.StopHolding() }, 0},
 		"when a conversation ends": {func(f *fleet, running [2]*Reservation) { running[0].Release(f.clock, served) }, activeSeconds * time.Second},
 		"when a turn fails":        {func(f *fleet, running [2]*Reservation) { running[0].Release(f.clock, failed) }, 0},
 		"when a worker joins":      {func(f *fleet, _ [2]*Reservation) { f.add() }, 0},

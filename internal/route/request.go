@@ -35,6 +35,8 @@ type Prompt struct {
 	Exact int
 	// Unhashed lists the tokens that count in Tokens but have no hashes.
 	Unhashed []Unhashed
+	// Media says that it has an image, a sound or a video, which may take far longer than its Tokens.
+	Media bool
 	// Owner is the caller's own value.
 	Owner any
 }
@@ -71,6 +73,8 @@ type Request struct {
 	// Light marks a request that generates nothing. It counts as load, but it
 	// never waits, predicts nothing and teaches nothing.
 	Light bool
+	// Clerical marks a Light request for which the model computes nothing, so its answer does not show that the engine serves.
+	Clerical bool
 	// Pin names the worker that must serve the request, and PinRank its rank.
 	// A pinned request never waits.
 	Pin     string

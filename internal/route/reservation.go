@@ -46,6 +46,7 @@ type Reservation struct {
 	maxTokens     int
 	place         int // In the target's open.
 	stream, light bool
+	clerical      bool
 	released      bool
 	streaming     bool // It is among the target's streams.
 	sentAt        float64
@@ -63,7 +64,7 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 	s, prompt := t.space, &t.prompt.Prompt
 	anyRank := c.req.Responses && t.worker.config.ResponsesAnyRank
 	if anyRank {
-		t.overlap, prompt = overlap{}, &Prompt{Space: prompt.Space, Dialect: prompt.Dialect, Tokens: prompt.Tokens, Counted: prompt.Counted}
+		t.overlap, prompt = overlap{}, &Prompt{Space: prompt.Space, Dialect: prompt.Dialect, Tokens: prompt.Tokens, Counted: prompt.Counted, Media: prompt.Media}
 	}
 	t.count(1)
 	res := &Reservation{
@@ -76,7 +77,7 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 		Blind:           t.blind(), AnyRank: anyRank,
 		Alone: c.req.Pin != "" || len(c.req.Only) == 1 || len(c.pool.workers) == 1,
 
-		target: t, space: s, prompt: *prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light,
+		target: t, space: s, prompt: *prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light, clerical: c.req.Clerical,
 		maxTokens: c.req.MaxTokens, sentAt: r.now, contextBefore: t.contextSeconds,
 	}
 	if !res.light {

@@ -28,7 +28,7 @@ const defaultMaxQueue = 4096
 // defaultMaxIndexBlocks is package index's default, which ReplaceRank has to know.
 const defaultMaxIndexBlocks = 1 << 25
 
-// A Config sets up a Router. Zero values are defaults, except for PredictedTTL.
+// A Config sets up a Router. Zero values are defaults, except for PredictedTTL and MaxHold.
 type Config struct {
 	// Policy is one of Policies.
 	Policy string
@@ -42,8 +42,8 @@ type Config struct {
 	MaxQueue int
 	// Objective switches overload control on.
 	Objective Objective
-	// NoHolding never holds a request to keep other conversations' caches.
-	NoHolding bool
+	// MaxHold is the longest that a request is held to keep other conversations' caches. With zero, none is.
+	MaxHold time.Duration
 }
 
 // A Router places the requests of every model. It is safe for concurrent use.
@@ -85,6 +85,8 @@ func New(config Config) (*Router, error) {
 		return nil, fmt.Errorf("unknown policy %q: choose from %s", config.Policy, strings.Join(Policies(), ", "))
 	case config.PredictedTTL < 0:
 		return nil, fmt.Errorf("the predicted TTL is negative: %v", config.PredictedTTL)
+	case config.MaxHold < 0:
+		return nil, fmt.Errorf("the longest hold is negative: %v", config.MaxHold)
 	case min(config.MaxQueue, config.MaxIndexBlocks, config.MaxPredictedBlocks) < 0:
 		return nil, fmt.Errorf("a limit is negative: queue %d, index %d, predictions %d",
 			config.MaxQueue, config.MaxIndexBlocks, config.MaxPredictedBlocks)

@@ -3,6 +3,7 @@ package route
 import (
 	"cmp"
 	"math"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -33,6 +34,8 @@ type Silence struct {
 	Lasted time.Duration
 	// Waiting counts the requests that are there now.
 	Waiting int
+	// Unstreamed says that one of them could be under way unseen.
+	Unstreamed bool
 	// Expected is how long the oldest prompt should take. Explained is the longest that
 	// a sound engine might be silent over its work. Both are 0 for a silence that is too short to matter.
 	Expected, Explained time.Duration
@@ -112,6 +115,9 @@ func (t *target) noteClosed(res *Reservation, served bool) {
 	if res.streaming {
 		t.streams--
 	}
+	if served && (res.clerical || res.light && res.mirrored) { // An engine's front end may answer it while its core hangs.
+		return
+	}
 	if served {
 		t.tried = true
 		t.delivered(r.clock(r.now))
@@ -160,6 +166,7 @@ func (w *Worker) Silences(dst []Silence, now time.Time, least time.Duration) []S
 		if s.Lasted >= least {
 			expected, explained := t.explainSilence()
 			s.Expected, s.Explained = duration(expected), duration(explained)
+			s.Unstreamed = !t.counts && slices.ContainsFunc(t.open, func(res *Reservation) bool { return !res.stream })
 		}
 		dst = append(dst, s)
 	}
@@ -180,7 +187,7 @@ func (t *target) explainSilence() (expected, explained float64) {
 		}
 		return a
 	}
-	unseen := 0.0
+	shown, unseen := 0.0, 0.0
 	if t.abandonedAt > began {
 		explained = learned.Prefill(0, t.abandoned) * t.prefillPace.Factor * factor
 	}
@@ -192,10 +199,17 @@ func (t *target) explainSilence() (expected, explained float64) {
 		prefill := learned.Prefill(cached, float64(res.PromptTokens)) * t.prefillPace.Factor * factor
 		// One that is out of the line by an estimate alone may still be under way.
 		if !res.decoding && (res.prefilling || res.sentAt+prefill > began) {
-			explained += prefill
+			if res.stream || t.counts { // Whichever ends first will show.
+				shown = max(shown, prefill)
+			} else {
+				explained += prefill
+			}
+			if res.prompt.Media {
+				unseen = unseenSeconds
+			}
 		}
 		switch {
-		case res.light && res.PromptTokens == 0:
+		case res.light && res.PromptTokens == 0 && !res.clerical:
 			unseen = unseenSeconds
 		case !res.light && !res.stream:
 			oldest = older(oldest, res)
@@ -205,7 +219,7 @@ func (t *target) explainSilence() (expected, explained float64) {
 		}
 	}
 	// Even a prefix that events confirm may be evicted before its turn. Events then show each step of the prefill.
-	explained = max(explained, unlikelyFactor*learned.Prefill(0, min(t.context, stepTokens))*t.prefillPace.Factor)
+	explained = max(explained+shown, unlikelyFactor*learned.Prefill(0, min(t.context, stepTokens))*t.prefillPace.Factor)
 	if oldestPrompt != nil {
 		expected = oldestPrompt.work * t.prefillPace.Factor
 	}

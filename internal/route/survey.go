@@ -122,15 +122,15 @@ func (r *Router) pinned(p *pool, req *Request) ([]*target, error) {
 // promptFor returns the request's prompt in a space and dialect, with its counts made
 // consistent. Without one it returns a prompt of about the right length.
 func (req *Request) promptFor(key Space, dialect Dialect) Prompt {
-	tokens := 0
+	tokens, media := 0, false
 	for _, p := range req.Prompts {
 		if p.Space == key && (p.Dialect == dialect || p.Dialect == 0) && key.BlockSize > 0 {
 			p.Tokens, p.Exact = max(p.Tokens, 0), min(max(p.Exact, 0), len(p.Hashes))
 			return p
 		}
-		tokens = max(tokens, p.Tokens)
+		tokens, media = max(tokens, p.Tokens), media || p.Media
 	}
-	return Prompt{Space: key, Tokens: tokens}
+	return Prompt{Space: key, Tokens: tokens, Media: media}
 }
 
 func (c *choice) match(prompt *surveyed) {

@@ -108,7 +108,7 @@ func TestAnAgentsPortBoundsWhatItHolds(t *testing.T) {
 func TestAnAgentsPortNeedsItsToken(t *testing.T) {
 	t.Parallel()
 	spec, _ := engine.ParseSpec(startStub(t, func(http.ResponseWriter, *http.Request) {}).URL)
-	tokens, _ := access.AdminToken("secret")
+	tokens, _ := access.AdminToken("--admin-token", "secret")
 	a, err := agent.Start(agent.Config{
 		Worker: spec, Bus: bus.Config{URL: bustest.Start(t).URL}, Listen: "127.0.0.1:0", Access: access.Admin{Tokens: tokens}, Log: slog.New(slog.DiscardHandler),
 	})

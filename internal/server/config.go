@@ -41,7 +41,7 @@ func DefaultConfig() Config {
 	return Config{
 		Listen: "127.0.0.1:8080", Admin: "127.0.0.1:8081",
 		Route: route.Config{
-			Policy: route.Policies()[0], PredictedTTL: 5 * time.Second,
+			Policy: route.Policies()[0], PredictedTTL: 5 * time.Second, MaxHold: route.DefaultMaxHold,
 			Objective: route.Objective{TTFT: 2 * time.Second, ITL: 100 * time.Millisecond},
 		},
 		Fleet:    fleet.Config{PromptCacheBytes: 64 << 20},

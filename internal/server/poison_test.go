@@ -65,7 +65,8 @@ func (r *rig) refusesPoison(patience time.Duration) bool {
 func TestPoisonReachesFourEngines(t *testing.T) {
 	t.Parallel()
 	for name, harm := range map[string]harm{
-		"they die at once": crash,
+		"they die at once":       crash,
+		"they die behind agents": crash,
 		"they answer 500, and die later": func(w http.ResponseWriter, r *http.Request, die func()) {
 			time.Sleep(20 * time.Millisecond)
 			answer(500)(w, r)
@@ -83,7 +84,7 @@ func TestPoisonReachesFourEngines(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			urls, reached := startMortal(t, 8, harm)
-			r := start(t, urls)
+			r := startDiagnosed(t, strings.Contains(name, "agents"), urls)
 			patience := time.Minute
 			if strings.Contains(name, "hang") {
 				patience = 800 * time.Millisecond

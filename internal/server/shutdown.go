@@ -21,6 +21,7 @@ type Drain struct {
 // running an error, and closes everything. It reports whether all did finish.
 func (s *Server) Shutdown(ctx context.Context) (finished bool) {
 	defer s.Close()
+	s.proxy.Fleet.Router.StopHolding()
 	// A router that has had no request for the delay is not being sent any.
 	if time.Since(s.proxy.Unready()) < s.drain.ShutdownDelay {
 		pause.For(ctx, s.drain.ShutdownDelay)

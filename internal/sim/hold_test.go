@@ -9,7 +9,7 @@ func TestHoldingServesMoreTurnsOnlyWhereCachesThrash(t *testing.T) {
 		config := fleet("predictive", 2)
 		config.ClosedLoop, config.CacheTokens, config.BlockSize = true, []int{cache}, 1024
 		held := mustRun(t, config, requests)
-		config.NoHolding = true
+		config.MaxHold = 0
 		free := mustRun(t, config, requests)
 		return held.TurnsPerHour / free.TurnsPerHour, held.TTFT == free.TTFT
 	}

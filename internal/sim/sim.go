@@ -63,8 +63,8 @@ type Config struct {
 	Objective               report.Objective
 	// Shed has the routers keep to the Objective and refuse overload, as live ones do. The others are as in route.Objective.
 	Shed, StrictTTFT, StrictITL bool
-	// NoHolding is as in route.Config.
-	NoHolding bool
+	// MaxHold is as in route.Config.
+	MaxHold time.Duration
 	// Adapters is how many the workers all have. Prompts that begin alike use the same one.
 	Adapters int
 	// History is as for misses.New. With 0 the run has no miss account.
@@ -149,7 +149,7 @@ func (c Config) Check() error {
 }
 
 func (c Config) newRouter() (*route.Router, error) {
-	config := route.Config{Policy: c.Policy, Seed: c.Seed, PredictedTTL: c.PredictedTTL, MaxIndexBlocks: maxBlocks, NoHolding: c.NoHolding}
+	config := route.Config{Policy: c.Policy, Seed: c.Seed, PredictedTTL: c.PredictedTTL, MaxIndexBlocks: maxBlocks, MaxHold: c.MaxHold}
 	if c.Shed {
 		config.Objective = route.Objective{TTFT: c.Objective.TTFT, ITL: c.Objective.ITL, StrictTTFT: c.StrictTTFT, StrictITL: c.StrictITL}
 	}

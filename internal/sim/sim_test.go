@@ -17,7 +17,7 @@ import (
 func fleet(policy string, workers int) Config {
 	return Config{
 		Policy: policy, Workers: workers, BlockSize: 256, Seed: 1,
-		EventLag: DefaultEventLag, PredictedTTL: DefaultPredictedTTL, Objective: report.DefaultObjective,
+		EventLag: DefaultEventLag, PredictedTTL: DefaultPredictedTTL, MaxHold: route.DefaultMaxHold, Objective: report.DefaultObjective,
 	}
 }
 

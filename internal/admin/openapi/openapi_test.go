@@ -198,7 +198,7 @@ func (c *checker) checkGuard(port api) {
 func TestTheRoutersRepliesFitItsFile(t *testing.T) {
 	config := server.DefaultConfig().OnFreePorts()
 	config.Log, config.Proxy.MaxBody = slog.New(slog.DiscardHandler), 1<<10
-	config.AdminAccess.Tokens = must(access.AdminToken(token))
+	config.AdminAccess.Tokens = must(access.AdminToken("--admin-token", token))
 	running := must(server.Start(config))
 	defer running.Close()
 	c := newChecker(t, router, running.AdminURL)
@@ -252,7 +252,7 @@ func TestTheStoresRepliesFitItsFile(t *testing.T) {
 	worker := must(mock.Start(mock.Config{NoDelay: true}))
 	defer worker.Close()
 	controller := &control.Controller{Store: running.Store, Workers: []engine.Spec{must(engine.ParseSpec(worker.URL()))}}
-	port := must(access.Admin{Tokens: must(access.AdminToken(token))}.Listen("127.0.0.1:0", slog.New(slog.DiscardHandler)))
+	port := must(access.Admin{Tokens: must(access.AdminToken("--admin-token", token))}.Listen("127.0.0.1:0", slog.New(slog.DiscardHandler)))
 	go port.Serve(controller.Handler())
 	defer port.Close()
 	c := newChecker(t, store, port.URL)

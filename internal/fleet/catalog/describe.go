@@ -63,7 +63,7 @@ func (o *offer) prompt(ctx context.Context, parsed *prompt.Request, i int) route
 		hash = v.dialect.hasher.BlocksAtOnce
 	}
 	blocks := hash(ctx, parsed, kv.Hasher{BlockSize: v.space.BlockSize, Eagle: v.space.Eagle, Adapter: v.adapter})
-	p := route.Prompt{Space: v.space, Tokens: blocks.Tokens, Counted: blocks.Counted(), Hashes: blocks.Hashes, Exact: blocks.Exact, Owner: blocks.Receipt}
+	p := route.Prompt{Space: v.space, Tokens: blocks.Tokens, Counted: blocks.Counted(), Hashes: blocks.Hashes, Exact: blocks.Exact, Media: blocks.HasMedia(), Owner: blocks.Receipt}
 	for _, unhashed := range blocks.Unhashed {
 		p.Unhashed = append(p.Unhashed, route.Unhashed(unhashed))
 	}

@@ -47,7 +47,9 @@ func (w *Worker) Answered(now time.Time, rank uint32, result gauge.Canary) {
 	if result.Verdict == gauge.Passed {
 		w.passed = *c
 	}
-	if result.Verdict != gauge.Unanswered {
+	// An engine that unstreamed replies have filled looks just like one that hangs with a full queue.
+	full := result.Verdict == gauge.Busy && int(rank) < len(w.silences) && w.silences[rank].Unstreamed
+	if result.Verdict == gauge.Passed || result.Verdict == gauge.Unfit || full {
 		w.route.EndSilence(now, rank)
 	}
 }

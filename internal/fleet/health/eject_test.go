@@ -2,6 +2,7 @@ package health
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"math/rand/v2"
 	"slices"
@@ -221,16 +222,19 @@ func TestWhenTheRequestsOfASilentWorkerMove(t *testing.T) {
 		own, peer    gauge.Verdict
 		least, most  time.Duration // In seconds, of the first five minutes.
 	}{
-		"a short prompt":               {request: stream, promptTokens: 100, least: 5, most: 7},
-		"a prompt of 15 s":             {request: stream, promptTokens: 100_000, least: 45, most: 120},
-		"a prompt at an unknown speed": {request: stream, promptTokens: 8000, unlearned: true, most: never},
-		"every engine hangs":           {request: stream, promptTokens: 100, peer: gauge.Unanswered, most: never},
-		"it serves the canary":         {request: route.Request{MaxTokens: 10}, own: gauge.Passed, most: never},
-		"a short unstreamed reply":     {request: route.Request{MaxTokens: 10}, least: 5, most: 8},
-		"a reply of 40 s may fill it":  {request: route.Request{MaxTokens: 2000}, least: 120, most: 200},
-		"a reply with no limit may":    {loads: []gauge.Load{{Running: 1, Waiting: 1}}, most: never},
-		"it has room, and no limit":    {loads: []gauge.Load{{Running: 1}}, least: 5, most: 7},
-		"its counter has stopped":      {request: route.Request{MaxTokens: 2000}, loads: []gauge.Load{{Computed: 1}, {Computed: 2, Waiting: 1}}, least: 5, most: 7},
+		"a short prompt":                {request: stream, promptTokens: 100, least: 5, most: 7},
+		"a prompt of 15 s":              {request: stream, promptTokens: 100_000, least: 45, most: 120},
+		"a prompt at an unknown speed":  {request: stream, promptTokens: 8000, unlearned: true, most: never},
+		"every engine hangs":            {request: stream, promptTokens: 100, peer: gauge.Unanswered, most: never},
+		"it serves the canary":          {request: route.Request{MaxTokens: 10}, own: gauge.Passed, most: never},
+		"it has no room for the canary": {request: stream, promptTokens: 100, own: gauge.Busy, least: 5, most: 7},
+		"it fails the canary":           {request: stream, promptTokens: 100, own: gauge.Failed, least: 5, most: 7},
+		"unstreamed replies fill it":    {loads: []gauge.Load{{Running: 1}}, own: gauge.Busy, most: never},
+		"a short unstreamed reply":      {request: route.Request{MaxTokens: 10}, least: 5, most: 8},
+		"a reply of 40 s may fill it":   {request: route.Request{MaxTokens: 2000}, least: 120, most: 200},
+		"a reply with no limit may":     {loads: []gauge.Load{{Running: 1, Waiting: 1}}, most: never},
+		"it has room, and no limit":     {loads: []gauge.Load{{Running: 1}}, least: 5, most: 7},
+		"its counter has stopped":       {request: route.Request{MaxTokens: 2000}, loads: []gauge.Load{{Computed: 1}, {Computed: 2, Waiting: 1}}, least: 5, most: 7},
 	} {
 		r := newRig(t, 2)
 		r.verdicts = map[*Worker]gauge.Verdict{r.w: gauge.Unanswered, r.workers[1]: c.peer}
@@ -336,4 +340,57 @@ func TestASleepingWorkerLosesItsRequestsAndIsAskedNothing(t *testing.T) {
 	r.w.Report(r.now, gauge.Health{})
 	r.pass(slowStart * time.Second)
 	r.want(Ready, 50)
+}
+
+func TestWhatDoesNotPutOffAMove(t *testing.T) {
+	for name, meanwhile := range map[string]func(*rig){
+		"answers that need no model": func(r *rig) {
+			r.send(route.Request{Light: true, Clerical: true}, 0).Release(r.now, route.Outcome{Served: true})
+		},
+		"later prompts": func(r *rig) { r.send(route.Request{Stream: true}, 2000) },
+	} {
+		r := newRig(t, 2)
+		r.learn()
+		r.verdicts[r.w] = gauge.Unanswered
+		r.send(route.Request{Stream: true}, 100)
+		for second := 0; r.w.State() == Ready; second++ {
+			if second > 10 {
+				t.Fatalf("%s: it is still ready", name)
+			}
+			meanwhile(r)
+			r.pass(time.Second)
+		}
+	}
+}
+
+func TestAVideoIsGivenTimeThatItsTokensDoNotExplain(t *testing.T) {
+	r := newRig(t, 2)
+	r.learn()
+	r.verdicts[r.w] = gauge.Unanswered
+	if _, err := r.router.Reserve(r.now, &route.Request{Model: "m", Pin: "0", Stream: true, Prompts: []route.Prompt{{Tokens: 300, Media: true}}}); err != nil {
+		t.Fatal(err)
+	}
+	if moves := r.pass(time.Minute)[Move]; len(moves) == 0 || moves[0] < 30*time.Second {
+		t.Errorf("it was moved after %v", moves[:min(len(moves), 1)])
+	}
+}
+
+func TestAWitnessIsFoundBeyondManyHungPeers(t *testing.T) {
+	r := newRig(t, maxPeers+3)
+	hung := r.workers[:maxPeers+1]
+	for i, w := range hung {
+		r.verdicts[w] = gauge.Unanswered
+		if _, err := r.router.Reserve(r.now, &route.Request{Model: "m", Pin: fmt.Sprint(i), Stream: true}); err != nil {
+			t.Fatal(err)
+		}
+	}
+	for range 20 {
+		for _, w := range hung {
+			r.w = w
+			r.pass(time.Second / maxPeers)
+		}
+	}
+	if i := slices.IndexFunc(hung, func(w *Worker) bool { return w.State() != Ejected }); i >= 0 {
+		t.Errorf("worker %d is %s", i, hung[i].State())
+	}
 }

@@ -29,13 +29,18 @@ func (w *Worker) SetModels(models []string) {
 	}
 }
 
-// peers yields ready peers, once for each model that they share.
+// doubted reports whether requests avoid all the worker's ranks.
+func (w *Worker) doubted() bool {
+	return len(w.ranks) >= max(len(w.silences), 1) && !slices.ContainsFunc(w.ranks, func(r *rank) bool { return !r.avoided })
+}
+
+// peers yields the ready peers that are not in doubt, once for each model that they share.
 func (w *Worker) peers() iter.Seq[*Worker] {
 	return func(yield func(*Worker) bool) {
 		left := maxPeers
 		for _, model := range w.models {
 			for _, other := range w.board.byModel[model] {
-				if other == w || other.state != Ready {
+				if other == w || other.state != Ready || other.doubted() {
 					continue
 				}
 				left--

@@ -60,7 +60,7 @@ func (w *Worker) judgeSilence(now time.Time, n uint32, s route.Silence) {
 	if r.doubtedAt.IsZero() {
 		r.silentSince, r.doubtedAt = now.Add(-s.Lasted), now
 	}
-	w.ask(now, w, n) // Any answer ends the silence.
+	w.ask(now, w, n)
 	lasted, unanswered := now.Sub(r.silentSince), now.Sub(r.doubtedAt)
 	if unanswered >= patience/2 && !r.avoided {
 		r.avoided = true

@@ -9,13 +9,15 @@ import (
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
-// catchUp is how long a peer may still have requests waiting from before it was met.
-const catchUp = 5 * time.Minute
+// A peer may have requests waiting from before it was met. They are taken to be gone
+// after catchUp, or once it has placed caughtUp of those that it announced.
+const catchUp, caughtUp = 2 * time.Minute, 16
 
 // A peer is another router.
 type peer struct {
 	sequence       uint64 // Of its latest message.
 	metAt, heardAt time.Time
+	placed         int                // Announced requests that it has placed.
 	mirrors        map[uint64]*mirror // By the peer's id for each.
 }
 
@@ -31,7 +33,7 @@ type mirror struct {
 func (r *Replica) apply(now time.Time, p *peer, n *note) {
 	m := p.mirrors[n.id]
 	unannounced := n.kind == sent || n.kind == started && !n.request.Light && n.request.Pin == ""
-	if m == nil && unannounced && now.Sub(p.metAt) < catchUp && r.router.Queues() {
+	if m == nil && unannounced && p.placed < caughtUp && now.Sub(p.metAt) < catchUp && r.router.Queues() {
 		r.router.Unseen()
 	}
 	switch {
@@ -50,6 +52,7 @@ func (r *Replica) apply(now time.Time, p *peer, n *note) {
 		}
 	case m == nil:
 	case n.kind == sent && m.phase == waiting:
+		p.placed++
 		if r.place(now, p, m, n) {
 			r.stats.Guessed++
 		} else {
