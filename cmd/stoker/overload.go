@@ -28,7 +28,7 @@ type overloadFlags struct {
 type chosenObjective struct{ ttft, itl bool }
 
 // AfterApply is kong's hook for when every flag has its value.
-func (c *cli) AfterApply(command *kong.Context) error {
+func (c *cli) AfterApply(command *kong.Context) error { //nolint:unparam // Kong asks for an error.
 	chosen := func(name string) bool {
 		return c.configured["--"+name] != "" || slices.ContainsFunc(command.Flags(), func(f *kong.Flag) bool { return f.Name == name && given(command, f) })
 	}

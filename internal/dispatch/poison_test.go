@@ -51,15 +51,15 @@ func (r *rig) send(fingerprint uint64, fault Fault, harm func(id string)) (reach
 
 func harmless(string) {}
 
-// serve has a call served, and returns its worker or its error.
-func (r *rig) serve(call *Call) (string, error) {
+// serve has a call served, unless it gets an error.
+func (r *rig) serve(call *Call) error {
 	defer call.End(r.now, 200)
 	attempt, err := call.Reserve(r.now, nil)
 	if err != nil {
-		return "", err
+		return err
 	}
 	attempt.Finish(r.now, true)
-	return attempt.WorkerID(), nil
+	return nil
 }
 
 func distinct(ids []string) int { return len(slices.Compact(slices.Sorted(slices.Values(ids)))) }
@@ -87,11 +87,11 @@ func TestHowManyEnginesPoisonKills(t *testing.T) {
 		if kills != c.kills || !errors.Is(err, ErrPoison) {
 			t.Errorf("%s: it killed %d, and then got %v", name, kills, err)
 		}
-		if _, err := r.serve(r.identified(deadly + 1)); err != nil {
+		if err := r.serve(r.identified(deadly + 1)); err != nil {
 			t.Errorf("%s: another request got %v", name, err)
 		}
 		r.now = r.now.Add(historyLife)
-		if _, err := r.serve(r.identified(deadly)); err != nil {
+		if err := r.serve(r.identified(deadly)); err != nil {
 			t.Errorf("%s: long after, it got %v", name, err)
 		}
 	}
@@ -119,7 +119,7 @@ func TestARequestThatGetsErrorsKeepsToItsEnginesAndIsNotRefused(t *testing.T) {
 				r.kill(id)
 			}
 		}
-		if _, err := r.serve(r.identified(deadly)); dieLater != errors.Is(err, ErrPoison) || !dieLater && err != nil {
+		if err := r.serve(r.identified(deadly)); dieLater != errors.Is(err, ErrPoison) || !dieLater && err != nil {
 			t.Errorf("with deaths in time %v, it got %v", dieLater, err)
 		}
 	}
@@ -155,7 +155,7 @@ func TestCopiesShareOneReach(t *testing.T) {
 			call.End(r.now, 502)
 		}
 	}
-	if _, err := r.serve(r.identified(deadly)); distinct(reached) != 4 || !errors.Is(err, ErrPoison) {
+	if err := r.serve(r.identified(deadly)); distinct(reached) != 4 || !errors.Is(err, ErrPoison) {
 		t.Errorf("they reached %v, and the next got %v", reached, err)
 	}
 }
@@ -163,7 +163,7 @@ func TestCopiesShareOneReach(t *testing.T) {
 func TestWhoIsNotTakenForPoison(t *testing.T) {
 	for name, story := range map[string]func(*rig){
 		"one that was served lately": func(r *rig) {
-			_, _ = r.serve(r.identified(deadly))
+			_ = r.serve(r.identified(deadly))
 			_, _ = r.send(deadly, Broken, r.kill)
 		},
 		"one that met a crash of the whole fleet": func(r *rig) {
@@ -189,11 +189,11 @@ func TestWhoIsNotTakenForPoison(t *testing.T) {
 			reached, _ := r.send(deadly, Errored, harmless)
 			r.kill(reached[0])
 			_, _ = r.send(deadly+1, Broken, r.kill)
-			if _, err := r.serve(r.identified(deadly)); errors.Is(err, ErrPoison) {
+			if err := r.serve(r.identified(deadly)); errors.Is(err, ErrPoison) {
 				r.t.Error("it was refused while the fleet was down")
 			}
 			r.restartAll()
-			_, _ = r.serve(r.identified(deadly + 1))
+			_ = r.serve(r.identified(deadly + 1))
 		},
 		"one whose engines were later taken out of the fleet": func(r *rig) {
 			reached, _ := r.send(deadly, Errored, harmless)
@@ -212,7 +212,7 @@ func TestWhoIsNotTakenForPoison(t *testing.T) {
 			for _, id := range reached {
 				r.kill(id)
 			}
-			if _, err := r.serve(r.identified(deadly)); err != nil {
+			if err := r.serve(r.identified(deadly)); err != nil {
 				r.t.Errorf("with other engines left, it got %v", err)
 			}
 		},
@@ -238,14 +238,14 @@ func TestWhoIsNotTakenForPoison(t *testing.T) {
 				r.kill(id)
 			}
 			r.restartAll()
-			_, _ = r.serve(r.identified(deadly + 1))
+			_ = r.serve(r.identified(deadly + 1))
 		},
 		"one that was served where its client pinned it": func(r *rig) {
 			reached, _ := r.send(deadly, Broken, r.kill)
 			r.restartAll()
 			call := r.identified(deadly)
 			call.Request().Pin = reached[0]
-			_, _ = r.serve(call)
+			_ = r.serve(call)
 		},
 		"a long stream that outlived many engines": func(r *rig) {
 			call := r.identified(deadly)
@@ -262,7 +262,7 @@ func TestWhoIsNotTakenForPoison(t *testing.T) {
 		r := newRig(t, 8, DefaultLimits)
 		story(r)
 		r.restartAll()
-		if _, err := r.serve(r.identified(deadly)); err != nil || len(r.watch.failing) != 0 {
+		if err := r.serve(r.identified(deadly)); err != nil || len(r.watch.failing) != 0 {
 			t.Errorf("%s got %v, and %d are still suspect", name, err, len(r.watch.failing))
 		}
 	}
@@ -314,11 +314,11 @@ func TestRequestsThatSharedTwoDeathsGoSeparateWays(t *testing.T) {
 func TestManyFailuresDoNotPushPoisonOutOfItsTable(t *testing.T) {
 	r := newRig(t, 8, DefaultLimits)
 	_, _ = r.send(deadly, Broken, r.kill)
-	_, _ = r.serve(r.identified(deadly))
+	_ = r.serve(r.identified(deadly))
 	for i := range uint64(2 * maxFailing) {
 		_, _ = r.send(deadly+1+i, Abandoned, harmless)
 	}
-	if _, err := r.serve(r.identified(deadly)); !errors.Is(err, ErrPoison) || len(r.watch.failing) != maxFailing {
+	if err := r.serve(r.identified(deadly)); !errors.Is(err, ErrPoison) || len(r.watch.failing) != maxFailing {
 		t.Errorf("got %v, with %d remembered", err, len(r.watch.failing))
 	}
 }

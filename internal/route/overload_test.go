@@ -24,9 +24,9 @@ type visit struct {
 	came, left time.Time // When it entered and left the queue.
 }
 
-func newCounter(t *testing.T, workers int, service time.Duration, edits ...func(*WorkerConfig)) *counter {
+func newCounter(t *testing.T, workers int, edits ...func(*WorkerConfig)) *counter {
 	config := Config{Objective: Objective{TTFT: 2 * time.Second, ITL: 100 * time.Millisecond, StrictTTFT: true}}
-	return &counter{fleet: newFleetWith(t, config, workers, append(edits, noEvents, func(c *WorkerConfig) { c.Slots = 1 })...), service: service}
+	return &counter{fleet: newFleetWith(t, config, workers, append(edits, noEvents, func(c *WorkerConfig) { c.Slots = 1 })...), service: 100 * time.Millisecond}
 }
 
 func (c *counter) ask(edits ...func(*Request)) {
@@ -114,7 +114,7 @@ func TestWhatIsNoOverloadIsNotRefused(t *testing.T) {
 			c.service = 100 * time.Millisecond
 		},
 	} {
-		c := newCounter(t, 2, 100*time.Millisecond)
+		c := newCounter(t, 2)
 		play(c)
 		c.play(time.Minute, nobody)
 		if n, longest := c.refusals(anyone); n > 0 || longest < 10*time.Second {
@@ -133,7 +133,7 @@ func TestOverloadIsRefusedQuicklyAndThenForgotten(t *testing.T) {
 			}
 		},
 	} {
-		c := newCounter(t, 2, 100*time.Millisecond)
+		c := newCounter(t, 2)
 		c.play(12*time.Second+10*counterStep, func(step int) { arrive(c, step) })
 		settled := c.clock
 		c.play(30*time.Second, func(step int) { arrive(c, step+10) })
@@ -159,7 +159,7 @@ func TestOverloadFallsOnTheLowestPriorityAndTheBusiestTenant(t *testing.T) {
 		"tenant":   func(r *Request) { r.Tenant = "modest" },
 		"resumed":  func(r *Request) { r.Resumed = true },
 	} {
-		c := newCounter(t, 2, 100*time.Millisecond)
+		c := newCounter(t, 2)
 		c.play(time.Minute, func(step int) {
 			c.every(2)(step)
 			c.every(15, favour, func(r *Request) { r.MaxTokens = 2 })(step)
@@ -177,7 +177,7 @@ func TestOverloadIsJudgedOverTheWorkersThatNamesShare(t *testing.T) {
 	named := func(name string) func(*Request) { return func(r *Request) { r.Model = name } }
 	start := func(models func(worker int) []string) *counter {
 		n := 0
-		return newCounter(t, workers, 100*time.Millisecond, func(c *WorkerConfig) { c.Models, n = models(n), n+1 })
+		return newCounter(t, workers, func(c *WorkerConfig) { c.Models, n = models(n), n+1 })
 	}
 	// check returns the share of a name's requests that were refused, once the overload was known.
 	check := func(c *counter, match func(string) bool) float64 {
@@ -238,7 +238,7 @@ func TestOverloadIsJudgedOverTheWorkersThatNamesShare(t *testing.T) {
 }
 
 func TestADefaultKeepsItsBacklogAndLetsOthersPassIt(t *testing.T) {
-	c := newCounter(t, 2, 100*time.Millisecond)
+	c := newCounter(t, 2)
 	c.config.Objective.StrictTTFT = false
 	began := c.clock
 	c.play(40*time.Second, func(step int) {

@@ -49,7 +49,7 @@ func (r *rig) awaitService(worker string) {
 // midStream starts a long stream, and pauses its engine after the first byte.
 func (r *rig) midStream(engines []*mock.Server, body object) (paused *mock.Server, rest func() string) {
 	r.t.Helper()
-	resp, err := r.open(r.t.Context(), http.MethodPost, r.URL+chatPath, with(with(body, "max_tokens", 100), "stream", true)) //nolint:bodyclose // At the test's end.
+	resp, err := r.open(r.t.Context(), http.MethodPost, r.URL+chatPath, with(with(body, "max_tokens", 100), "stream", true))
 	if err != nil {
 		r.t.Fatal(err)
 	}

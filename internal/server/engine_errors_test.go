@@ -53,25 +53,27 @@ func TestAnErrorBeforeOutputIsTriedElsewhere(t *testing.T) {
 		status     int
 		words      string
 	}{
-		"401":                   {chatPath, unstreamed, answer(401), 401, own},
-		"403":                   {chatPath, streamed, answer(403), 403, own},
-		"404":                   {"/v1/messages", unstreamed, answer(404), 404, own},
-		"405":                   {"/v1/rerank", unstreamed, answer(405), 405, own},
-		"408":                   {chatPath, unstreamed, answer(408), 408, own},
-		"429":                   {chatPath, unstreamed, answer(429), 429, own},
-		"501":                   {"/v1/embeddings", unstreamed, answer(501), 501, own},
-		"a redirect":            {chatPath, unstreamed, answer(300), 300, own},
-		"an error body":         {chatPath, unstreamed, page(plain, "{\n \"error\": {\"message\": \"own words\"}}"), 200, own},
-		"one for a stream":      {chatPath, streamed, page(plain, `{"error":{"message":"own words","code":500}}`), 200, own},
-		"one of Messages":       {"/v1/messages", unstreamed, page(plain, `{"type":"error","message":"own words"}`), 200, own},
-		"an empty body":         {chatPath, unstreamed, page(plain, ""), 200, ""},
-		"a web page":            {"/v1/responses", streamed, page("text/html", "<p>own words"), 200, own},
-		"an empty stream":       {chatPath, streamed, say(""), 200, "worker_failed"},
-		"only the end":          {chatPath, streamed, say("data: [DONE]\n\n"), 200, "worker_failed"},
-		"a 429 in a stream":     {chatPath, streamed, say(`data: {"error":{"message":"own words","code":429}}` + "\n\n"), 200, own},
-		"a Messages event":      {"/v1/messages", streamed, say(`data: {"type":"ping"}` + "\n\nevent: error\n" + `data: {"type":"error","error":{"message":"own words"}}` + "\n\n"), 200, own},
-		"a Responses event":     {"/v1/responses", streamed, say(`data: {"response":{"error":{"message":"own words"}},"type":"response.failed"}` + "\n\n"), 200, own},
-		"a long page of errors": {chatPath, unstreamed, func(w http.ResponseWriter, _ *http.Request) { http.Error(w, strings.Repeat("x", 5<<20)+own, 500) }, 500, own},
+		"401":               {chatPath, unstreamed, answer(401), 401, own},
+		"403":               {chatPath, streamed, answer(403), 403, own},
+		"404":               {"/v1/messages", unstreamed, answer(404), 404, own},
+		"405":               {"/v1/rerank", unstreamed, answer(405), 405, own},
+		"408":               {chatPath, unstreamed, answer(408), 408, own},
+		"429":               {chatPath, unstreamed, answer(429), 429, own},
+		"501":               {"/v1/embeddings", unstreamed, answer(501), 501, own},
+		"a redirect":        {chatPath, unstreamed, answer(300), 300, own},
+		"an error body":     {chatPath, unstreamed, page(plain, "{\n \"error\": {\"message\": \"own words\"}}"), 200, own},
+		"one for a stream":  {chatPath, streamed, page(plain, `{"error":{"message":"own words","code":500}}`), 200, own},
+		"one of Messages":   {"/v1/messages", unstreamed, page(plain, `{"type":"error","message":"own words"}`), 200, own},
+		"an empty body":     {chatPath, unstreamed, page(plain, ""), 200, ""},
+		"a web page":        {"/v1/responses", streamed, page("text/html", "<p>own words"), 200, own},
+		"an empty stream":   {chatPath, streamed, say(""), 200, "worker_failed"},
+		"only the end":      {chatPath, streamed, say("data: [DONE]\n\n"), 200, "worker_failed"},
+		"a 429 in a stream": {chatPath, streamed, say(`data: {"error":{"message":"own words","code":429}}` + "\n\n"), 200, own},
+		"a Messages event":  {"/v1/messages", streamed, say(`data: {"type":"ping"}` + "\n\nevent: error\n" + `data: {"type":"error","error":{"message":"own words"}}` + "\n\n"), 200, own},
+		"a Responses event": {"/v1/responses", streamed, say(`data: {"response":{"error":{"message":"own words"}},"type":"response.failed"}` + "\n\n"), 200, own},
+		"a long page of errors": {chatPath, unstreamed, func(w http.ResponseWriter, _ *http.Request) {
+			http.Error(w, strings.Repeat("x", 5<<20)+own, http.StatusInternalServerError)
+		}, 500, own},
 	} {
 		t.Run(name, func(t *testing.T) {
 			var failures atomic.Int32

@@ -59,7 +59,7 @@ func (r *rig) refusesPoison(patience time.Duration) bool {
 	}
 	defer resp.Body.Close()
 	body, _ := io.ReadAll(resp.Body)
-	return resp.StatusCode == 422 && resp.Header.Get("X-Should-Retry") == "false" && strings.Contains(string(body), "request_kills_engines")
+	return resp.StatusCode == http.StatusUnprocessableEntity && resp.Header.Get("X-Should-Retry") == "false" && strings.Contains(string(body), "request_kills_engines")
 }
 
 func TestPoisonReachesFourEngines(t *testing.T) {
