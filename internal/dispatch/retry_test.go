@@ -201,7 +201,7 @@ func TestAFailingClientLeavesOthersTheirRetries(t *testing.T) {
 		}
 		r.budget.balance = -1000
 		for range DefaultLimits.MaxRetries {
-			_, _ = r.serve(r.begin(new(light)))
+			_ = r.serve(r.begin(new(light)))
 			attempt.Reservation.Worker.SetRoutable(false)
 			if !attempt.Fail(r.now, Failure{}) || !good.Retry() {
 				t.Fatal("a retry was not allowed")
