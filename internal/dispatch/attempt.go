@@ -13,6 +13,8 @@ type Attempt struct {
 	Reservation *route.Reservation
 	// Carried is the number of the reply's tokens that this attempt gets as prompt.
 	Carried int
+	// StaysUntil is the time before which the request is not to be moved off a silent worker.
+	StaysUntil time.Time
 
 	leg      *Leg
 	usage    Usage

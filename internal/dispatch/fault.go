@@ -91,8 +91,11 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 	if a.ended {
 		return false
 	}
-	a.release(now, false)
 	l := a.leg
+	if f.Fault == Stalled {
+		l.silence = a.Reservation.OwnSilence(now)
+	}
+	a.release(now, false)
 	l.failed, l.failure = a, f
 	l.leave(now, l.strikeFor(now, f))
 	if f.Fault == Lacking || f.Fault == Refused {

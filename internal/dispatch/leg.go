@@ -128,6 +128,7 @@ func (l *Leg) begin(now time.Time, reservation *route.Reservation) *Attempt {
 		l.attempt.Finish(now, false)
 	}
 	l.attempt = &Attempt{Reservation: reservation, Worker: reservation.Worker.Owner().(Worker), Carried: l.next.Carried, leg: l, usage: NoUsage}
+	l.attempt.StaysUntil = now.Add(stayFactor * l.silence)
 	if l.placed.IsZero() {
 		l.placed = now
 	}

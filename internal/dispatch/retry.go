@@ -14,6 +14,9 @@ const (
 	maxFreeMoves = 16
 	// progressBytes is the new text by which an attempt shows that the request is getting somewhere, and not just killing engines.
 	progressBytes = 256
+	// A request that may have caused the silence for which it was moved stays stayFactor times as
+	// long on its next worker. Work that nobody foresaw is thus not cut over and over.
+	stayFactor = 4
 )
 
 // ErrNoRetry means that no other worker is worth trying, or that the budget is spent.
@@ -53,6 +56,8 @@ type recovery struct {
 	// migrating says that it failed after new text, and budgeted that its retry comes out of the budget.
 	migrating, budgeted bool
 	passedOver          int
+	// silence is how long a worker was silent, if the request stalled there and may have been the cause.
+	silence time.Duration
 
 	textBytes           int // When the last failure came.
 	retries, migrations int

@@ -59,10 +59,11 @@ func (c *Client) Canary(ctx context.Context, info *Info, rank uint32) gauge.Cana
 	return result
 }
 
-// isErrorBody reports whether a reply is anything but a JSON object with no error in it.
+// isErrorBody reports whether a reply is anything but a JSON object with no error in it, and no missing or aborted choice.
 func isErrorBody(body []byte) bool {
 	reply := gjson.ParseBytes(body)
-	return !reply.IsObject() || reply.Get("error").Type != gjson.Null || reply.Get("object").Str == "error"
+	return !reply.IsObject() || reply.Get("error").Type != gjson.Null || reply.Get("object").Str == "error" ||
+		reply.Get("choices").Raw == "[]" || reply.Get("choices.0.finish_reason").Str == "abort"
 }
 
 // notUnderstood reports whether a sound server might answer so, because its API is another.

@@ -25,6 +25,8 @@ func TestWhatACanaryShows(t *testing.T) {
 		"a model that pools":             {LlamaCpp, map[string]int{completions: 500, embeddings: 200}, "", gauge.Passed},
 		"an error":                       {Generic, map[string]int{completions: 500}, "", gauge.Failed},
 		"an error under status 200":      {VLLM, map[string]int{completions: 200}, `{"error":{"code":500}}`, gauge.Failed},
+		"no choice":                      {VLLM, map[string]int{completions: 200}, `{"choices":[]}`, gauge.Failed},
+		"an abort":                       {VLLM, map[string]int{completions: 200}, `{"choices":[{"finish_reason":"abort"}]}`, gauge.Failed},
 		"a page in place of a reply":     {VLLM, map[string]int{completions: 200}, "<html>", gauge.Failed},
 		"a known engine with no routes":  {VLLM, nil, "", gauge.Failed},
 		"an unknown one":                 {Generic, map[string]int{completions: 422}, "", gauge.Unfit},

@@ -4,6 +4,8 @@ import (
 	"encoding/json/jsontext"
 	"slices"
 
+	"github.com/zeebo/xxh3"
+
 	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
@@ -12,6 +14,17 @@ type Field struct{ Name, Value string }
 
 // Get returns a member of the body's top level.
 func (r *Request) Get(name string) jsonscan.Value { return r.body.Get(name) }
+
+// Fingerprint is the same for bodies that differ only in the id which a client may give each try:
+// vLLM's request_id, or SGLang's rid.
+func (r *Request) Fingerprint(seed uint64) uint64 {
+	for name, value := range r.body.Members() {
+		if name != "request_id" && name != "rid" {
+			seed = xxh3.HashStringSeed(value.Raw(), seed+xxh3.HashString(name))
+		}
+	}
+	return seed
+}
 
 // AppendWith appends the body with these fields in place of any of their names.
 // Every other value keeps its bytes and its order.

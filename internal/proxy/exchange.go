@@ -121,7 +121,7 @@ func (x *exchange) describe() (response string, f *failure) {
 	}
 	x.call.Describe(req)
 	// It cannot wait for a failure: by then the body may be gone, and copies may be on other engines.
-	x.call.Identify(xxh3.HashSeed(body.buffer.data, xxh3.HashString(x.r.URL.Path)+xxh3.HashString(x.r.URL.RawQuery)))
+	x.call.Identify(parsed.Fingerprint(xxh3.HashString(x.r.URL.Path) + xxh3.HashString(x.r.URL.RawQuery)))
 	if parsed.Stream && x.endpoint.chunked() {
 		body.sampled = p.UsageSample > 0 && parsed.MayAskForUsage() && p.streams.Add(1)%uint64(p.UsageSample) == 0
 		if p.Dispatcher.Limits().MaxMigrations > 0 && parsed.Choices == 1 {

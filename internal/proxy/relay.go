@@ -7,6 +7,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/tidwall/gjson"
+
 	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/fleet"
@@ -117,7 +119,7 @@ func (r *relay) send(body []byte) (*upstream.Reply, error) {
 			Target: r.r.URL.RequestURI(),
 			Header: r.proxy.appendRequestHeader(header.data, r.r.Header, r.trace, authorization, rank),
 			Body:   body,
-			Rank:   r.attempt.Reservation.Rank, Movable: r.movable(),
+			Rank:   r.attempt.Reservation.Rank, Movable: r.movable(), StaysUntil: r.attempt.StaysUntil,
 		}
 	})
 }
@@ -181,7 +183,7 @@ func (r *relay) failedDocument(h *hold) *attemptError {
 			return &attemptError{cause: errErrorBody, status: status, refusal: h}
 		}
 		r.reader.failure = status
-	case text == "" && r.endpoint.api != prompt.Other, r.endpoint.generates() && !looksLikeAnswer(text):
+	case text == "" && r.endpoint.api != prompt.Other, r.endpoint.generates() && !looksLikeAnswer(text), r.endpoint.chunked() && hasNoChoice(text):
 		return &attemptError{cause: errNoAnswer, status: http.StatusBadGateway, refusal: h}
 	case r.endpoint.chunked() && isAborted(text):
 		return &attemptError{cause: errAborted, status: http.StatusBadGateway, refusal: h}
@@ -192,6 +194,13 @@ func (r *relay) failedDocument(h *hold) *attemptError {
 // looksLikeAnswer does not parse the text, as engines write numbers that JSON lacks, such as -Infinity.
 func looksLikeAnswer(text string) bool {
 	return strings.HasPrefix(text, "{") && strings.HasSuffix(text, "}") || strings.HasPrefix(text, "data:")
+}
+
+func hasNoChoice(text string) bool {
+	if !strings.Contains(text, "[]") || !strings.HasPrefix(text, "{") {
+		return false
+	}
+	return gjson.Get(text, "choices").Raw == "[]"
 }
 
 func (r *relay) writeHead(reply *upstream.Reply) {

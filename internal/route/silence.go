@@ -153,6 +153,19 @@ func (t *target) silentSeconds() float64 {
 	return max(end-t.silenceBegan(), 0)
 }
 
+// OwnSilence returns how long the rank has been silent, if this request may be what it works on:
+// it was there when the silence began, and has had no token. Otherwise it returns 0.
+func (res *Reservation) OwnSilence(now time.Time) time.Duration {
+	const slack = 0.1 // Deliveries are timed only roughly.
+	r := res.Worker.router
+	r.lock(now)
+	defer r.mu.Unlock()
+	if res.streaming || res.sentAt > res.target.silenceBegan()+slack {
+		return 0
+	}
+	return time.Duration((r.now - res.sentAt) * float64(time.Second))
+}
+
 // Silences appends the silence of each rank. It explains those that have lasted at least so long.
 func (w *Worker) Silences(dst []Silence, now time.Time, least time.Duration) []Silence {
 	r := w.router
@@ -231,7 +244,7 @@ func (t *target) explainSilence() (expected, explained float64) {
 
 // unseenDecoding returns how long an unstreamed reply may keep other requests out of the engine.
 func (t *target) unseenDecoding(res *Reservation, factor float64) float64 {
-	config, step := &t.worker.config, t.shortestStep()
+	config, step := &t.worker.config, t.shortestStep()*float64(res.choices)
 	if t.roomy && (config.Slots <= 0 || len(t.open)+t.foreign < config.Slots) {
 		if t.tried {
 			factor = unlikelyFactor

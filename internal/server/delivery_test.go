@@ -234,3 +234,36 @@ func TestLongWorkOnASoundEngineIsNeverCut(t *testing.T) {
 		})
 	}
 }
+
+// Nothing in the request shows that it keeps an engine from all else for half as long again as a stall takes to be found.
+func TestWorkThatNobodyForesawIsCutOnceAtMost(t *testing.T) {
+	t.Parallel()
+	var begun atomic.Int32
+	var firstAt atomic.Pointer[time.Time]
+	var urls []string
+	for range 4 {
+		var turn sync.Mutex
+		urls = append(urls, startStub(t, func(w http.ResponseWriter, r *http.Request) {
+			body, _ := io.ReadAll(r.Body)
+			turn.Lock()
+			defer turn.Unlock()
+			if strings.Contains(string(body), "blocks") {
+				if begun.Add(1) == 1 {
+					firstAt.Store(new(time.Now()))
+					<-r.Context().Done()
+					return
+				}
+				time.Sleep(time.Since(*firstAt.Load()) * 3 / 2)
+			}
+			_, _ = io.WriteString(w, goodReply)
+		}).URL)
+	}
+	r := start(t, urls, impatient)
+	for range 20 {
+		r.ok("/v1/completions", object{"model": "m", "prompt": "hi", "max_tokens": 1})
+	}
+	r.ok("/v1/completions", object{"model": "m", "prompt": "blocks", "max_tokens": 1})
+	if n := begun.Load(); n != 2 {
+		t.Errorf("it was begun %d times", n)
+	}
+}

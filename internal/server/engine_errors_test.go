@@ -65,6 +65,7 @@ func TestAnErrorBeforeOutputIsTriedElsewhere(t *testing.T) {
 		"one for a stream":  {chatPath, streamed, page(plain, `{"error":{"message":"own words","code":500}}`), 200, own},
 		"one of Messages":   {"/v1/messages", unstreamed, page(plain, `{"type":"error","message":"own words"}`), 200, own},
 		"an empty body":     {chatPath, unstreamed, page(plain, ""), 200, ""},
+		"no choice":         {chatPath, unstreamed, page(plain, `{"id":"own words","choices": []}`), 200, own},
 		"a web page":        {"/v1/responses", streamed, page("text/html", "<p>own words"), 200, own},
 		"an empty stream":   {chatPath, streamed, say(""), 200, "worker_failed"},
 		"only the end":      {chatPath, streamed, say("data: [DONE]\n\n"), 200, "worker_failed"},

@@ -2,6 +2,7 @@ package server_test
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -17,6 +18,11 @@ import (
 )
 
 const poison = `{"model":"m","stream":true,"messages":[{"role":"user","content":"poison"}]}`
+
+// tryOf gives a body the ids that a client may make anew for each try.
+func tryOf(body string) string {
+	return fmt.Sprintf(`{"request_id":"%d","rid":"%[1]d",%s`, time.Now().UnixNano(), body[1:])
+}
 
 // A harm is what poison does to an engine. Die closes its port and its connections.
 type harm func(w http.ResponseWriter, r *http.Request, die func())
@@ -53,7 +59,7 @@ func startMortal(t *testing.T, n int, harm harm) (urls []string, reached *atomic
 func (r *rig) refusesPoison(patience time.Duration) bool {
 	ctx, cancel := context.WithTimeout(r.t.Context(), patience)
 	defer cancel()
-	resp, err := r.open(ctx, http.MethodPost, r.URL+chatPath, poison, "X-Stainless-Retry-Count", time.Now().String())
+	resp, err := r.open(ctx, http.MethodPost, r.URL+chatPath, tryOf(poison), "X-Stainless-Retry-Count", time.Now().String())
 	if err != nil {
 		return false
 	}

@@ -110,7 +110,7 @@ func (v *view) do(duty health.Duty) {
 		duty.Worker.Owner().(*view).sendCanary()
 	case health.Move:
 		for _, a := range slices.Clone(v.attempts) {
-			if a.Movable() {
+			if a.Movable() && !s.clock().Before(a.StaysUntil) {
 				w.wronged = w.wronged || !w.everFrozen
 				s.fail(a, dispatch.Failure{Fault: dispatch.Stalled, Cause: errStalled})
 			}

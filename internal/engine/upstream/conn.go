@@ -38,9 +38,10 @@ type conn struct {
 	idleSince time.Time
 
 	// These are of the present request.
-	rank    uint32
-	movable atomic.Bool
-	cutFor  atomic.Pointer[CutError]
+	rank       uint32
+	staysUntil time.Time
+	movable    atomic.Bool
+	cutFor     atomic.Pointer[CutError]
 }
 
 func (p *Pool) dial(ctx context.Context) (*conn, error) {

@@ -79,9 +79,11 @@ func (p *Pool) Move(base *url.URL, secure *tls.Config) {
 type Request struct {
 	Method, Target string
 	Header, Body   []byte
-	// Rank and Movable are for AbortMovable. Movable says that another engine could take the request over.
-	Rank    uint32
-	Movable bool
+	// These are for AbortMovable. Movable says that another engine could take the request over,
+	// which is not done before StaysUntil.
+	Rank       uint32
+	Movable    bool
+	StaysUntil time.Time
 }
 
 // A Reply is an engine's answer. The caller must close it.
@@ -129,7 +131,7 @@ func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, err
 	c.cutFor.Store(nil)
 	c.movable.Store(req.Movable)
 	p.mu.Lock()
-	c.rank = req.Rank
+	c.rank, c.staysUntil = req.Rank, req.StaysUntil
 	p.busy[c] = struct{}{}
 	p.mu.Unlock()
 	detach := context.AfterFunc(ctx, func() { c.Close() })
@@ -189,7 +191,7 @@ func (p *Pool) AbortMovable(rank uint32, reason string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for c := range p.busy {
-		if c.rank == rank && c.movable.Load() {
+		if c.rank == rank && c.movable.Load() && time.Until(c.staysUntil) <= 0 {
 			c.cut(reason)
 		}
 	}

@@ -232,6 +232,7 @@ func TestWhenTheRequestsOfASilentWorkerMove(t *testing.T) {
 		"unstreamed replies fill it":    {loads: []gauge.Load{{Running: 1}}, own: gauge.Busy, most: never},
 		"a short unstreamed reply":      {request: route.Request{MaxTokens: 10}, least: 5, most: 8},
 		"a reply of 40 s may fill it":   {request: route.Request{MaxTokens: 2000}, least: 120, most: 200},
+		"so may eight replies of 5 s":   {request: route.Request{MaxTokens: 250, Choices: 8}, least: 120, most: 200},
 		"a reply with no limit may":     {loads: []gauge.Load{{Running: 1, Waiting: 1}}, most: never},
 		"it has room, and no limit":     {loads: []gauge.Load{{Running: 1}}, least: 5, most: 7},
 		"its counter has stopped":       {request: route.Request{MaxTokens: 2000}, loads: []gauge.Load{{Computed: 1}, {Computed: 2, Waiting: 1}}, least: 5, most: 7},
