@@ -16,7 +16,7 @@ import (
 type overloadFlags struct {
 	TTFT          time.Duration `name:"slo-ttft" default:"${slo_ttft}" help:"Objective for the time to first token. In a lasting overload, requests that would miss it get 429; 0 means that none do. If you set it, that begins within seconds, and otherwise after 20 s at the earliest."`
 	ITL           time.Duration `name:"slo-itl" default:"${slo_itl}" help:"Objective for a reply's mean time between tokens. Requests wait at the router sooner than slow a worker beyond it; 0 means no limit. Unless you set it or --slo-ttft, that holds only in overload."`
-	MaxQueue      int           `placeholder:"N" help:"Most requests that may wait at the router; more get 429. The default is 4096."`
+	MaxQueue      int           `placeholder:"N" help:"Most requests that may wait at the router; more get 429. The default is 256 for each rank of each worker, and at least 4096."`
 	MaxHold       time.Duration `default:"${max_hold}" help:"Longest that a conversation waits for room while caches thrash, so that the others keep theirs; 0 means never."`
 	ShutdownGrace time.Duration `default:"30s" help:"How long running and queued requests may take to finish after SIGTERM."`
 	ShutdownDelay time.Duration `default:"${shutdown_delay}" help:"How long after SIGTERM new requests are still served, while load balancers notice that /health fails. At most half of --shutdown-grace counts."`

@@ -54,7 +54,7 @@ func (r *Router) mayHold(req *Request) bool {
 // mustRelease reports whether a request that came at the given time may be held no longer.
 // Once half of MaxQueue is taken none may, so holding never fills the queue.
 func (r *Router) mustRelease(arrived float64) bool {
-	return r.now >= arrived+r.config.MaxHold.Seconds() || 2*r.queue.all() > r.config.MaxQueue
+	return r.now >= arrived+r.config.MaxHold.Seconds() || 2*r.queue.all() > r.maxQueue()
 }
 
 // hasRoom reports whether the target should take the surveyed request while caches thrash.
@@ -90,7 +90,7 @@ func (q *queue) hold(w *Waiter) {
 // still be held go a few at a time, as the first may take the room, and a rush would look like overload.
 func (r *Router) releaseHeld() {
 	q := &r.queue
-	if len(q.held.waiters) == 0 || r.now < q.lookedAt+holdTickSeconds && 2*q.all() <= r.config.MaxQueue {
+	if len(q.held.waiters) == 0 || r.now < q.lookedAt+holdTickSeconds && 2*q.all() <= r.maxQueue() {
 		return
 	}
 	q.lookedAt = r.now

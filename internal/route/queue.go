@@ -115,7 +115,7 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	}
 	r.serve()
 	r.shed(p, w)
-	if q.length > r.config.MaxQueue {
+	if q.length > r.maxQueue() {
 		if victim := q.overflowVictim(w); !victim.req.Resumed {
 			r.turnAway(victim.lane.pool, victim.req, victim.work)
 			q.finish(victim, nil, &QueueFullError{RetryAfter: victim.lane.pool.drainTime(q)})
@@ -129,6 +129,10 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	w.ready = ready
 	r.unlock()
 	return nil, w, nil
+}
+
+func (r *Router) maxQueue() int {
+	return cmp.Or(r.config.MaxQueue, max(leastMaxQueue, maxQueuePerRank*r.ranks))
 }
 
 // Cancel takes the request out of the queue. It returns false when it is too

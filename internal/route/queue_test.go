@@ -162,6 +162,15 @@ func TestFullQueueRefusesTheLeastDeserving(t *testing.T) {
 	equal(t, "refused", stats.Refused, 4)
 }
 
+func TestTheQueuesDefaultBoundFollowsTheFleet(t *testing.T) {
+	f := newFleet(t, "predictive", 2)
+	equal(t, "the bound for 2 ranks", f.maxQueue(), 4096)
+	large := f.add(func(c *WorkerConfig) { c.Ranks = 62 })
+	equal(t, "the bound for 64", f.maxQueue(), 16384)
+	large.Remove()
+	equal(t, "the bound for 2 again", f.maxQueue(), 4096)
+}
+
 func TestWaitersFailWhenNoWorkerIsLeft(t *testing.T) {
 	for name, lose := range map[string]func(*Worker){"removed": (*Worker).Remove, "unroutable": func(w *Worker) { w.SetRoutable(false) }} {
 		f := newFleet(t, "", 1)

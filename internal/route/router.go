@@ -22,8 +22,9 @@ import (
 	"github.com/stoker-llm/stoker/index"
 )
 
-// defaultMaxQueue bounds the requests, and so the bodies, that wait in the router.
-const defaultMaxQueue = 4096
+// By default so many requests may wait in the router, or so many for each rank if that is more.
+// A fixed number would be only a few seconds of a large fleet's work.
+const leastMaxQueue, maxQueuePerRank = 4096, 256
 
 // defaultMaxIndexBlocks is package index's default, which ReplaceRank has to know.
 const defaultMaxIndexBlocks = 1 << 25
@@ -59,6 +60,7 @@ type Router struct {
 	workers map[string]*Worker
 	slots   []slot // By the low half of the index id.
 	added   uint64
+	ranks   int // Of all workers.
 	spaces  map[Space]*space
 	pools   map[string]*pool // By model name.
 	// poolList has each pool once, the oldest first.
@@ -77,7 +79,6 @@ type Router struct {
 // New returns a Router with no workers.
 func New(config Config) (*Router, error) {
 	config.Policy = cmp.Or(config.Policy, policies[0].name)
-	config.MaxQueue = cmp.Or(config.MaxQueue, defaultMaxQueue)
 	config.MaxIndexBlocks = cmp.Or(config.MaxIndexBlocks, defaultMaxIndexBlocks)
 	i := slices.IndexFunc(policies, func(p policy) bool { return p.name == config.Policy })
 	switch {

@@ -120,6 +120,7 @@ func (w *Worker) Remove() {
 		w.setModels(nil)
 		w.leaveSpace()
 		delete(r.workers, w.id)
+		r.ranks -= len(w.ranks)
 		r.slots[uint32(w.indexID)] = slot{}
 		r.timers.stop(&w.slowStart.end)
 		w.removed, w.standing = true, Standing{}
@@ -176,6 +177,7 @@ func (w *Worker) configure(config WorkerConfig) {
 	}
 	w.prompt = w.space.scratchFor(config.Dialect)
 	ranks := min(max(config.Ranks, 1), gauge.MaxRanks)
+	r.ranks += ranks - len(w.ranks)
 	for len(w.ranks) > ranks {
 		last := len(w.ranks) - 1
 		w.ranks[last].resetPredictions()
