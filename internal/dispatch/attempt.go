@@ -19,6 +19,7 @@ type Attempt struct {
 	leg      *Leg
 	usage    Usage
 	decoding bool
+	failed   bool // By the worker's doing, and not the client's.
 	ended    bool
 }
 
@@ -68,6 +69,7 @@ func (a *Attempt) Progress(now time.Time, usage Usage) {
 // Call it before Finish.
 func (a *Attempt) Rejected(now time.Time) {
 	if !a.ended {
+		a.failed = true
 		a.miss(now)
 	}
 }
@@ -109,5 +111,5 @@ func (a *Attempt) Finish(now time.Time, served bool) {
 
 func (a *Attempt) release(now time.Time, served bool) {
 	a.ended = true
-	a.Reservation.Release(now, route.Outcome{Served: served, CachedTokens: max(a.usage.Cached, 0), HasCached: a.usage.Cached >= 0})
+	a.Reservation.Release(now, route.Outcome{Served: served, Failed: a.failed && !served, CachedTokens: max(a.usage.Cached, 0), HasCached: a.usage.Cached >= 0})
 }

@@ -95,6 +95,7 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 	if f.Fault == Stalled {
 		l.silence = a.Reservation.OwnSilence(now)
 	}
+	a.failed = f.Fault != Abandoned && f.Fault != Hopeless
 	a.release(now, false)
 	l.failed, l.failure = a, f
 	l.leave(now, l.strikeFor(now, f))

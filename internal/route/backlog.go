@@ -135,10 +135,16 @@ func (p *pool) lose(work float64) {
 	}
 }
 
-// noteAbandoned counts a request that ends unserved after a long wait for its first token.
+// noteAbandoned counts a request whose client left with nothing, after a long wait for its reply to begin.
 func (res *Reservation) noteAbandoned(outcome Outcome) {
-	w := res.Worker
-	if g := w.gate; g != nil && !outcome.Served && res.prefilling && w.router.now-res.sentAt+res.queued > g.allowed {
+	if outcome.Served || outcome.Failed || res.stream && !res.prefilling {
+		return
+	}
+	w, waited := res.Worker, res.queued
+	if res.prefilling {
+		waited += w.router.now - res.sentAt
+	}
+	if g := w.gate; g != nil && waited > g.allowed {
 		w.abandoned.add(res.work*res.target.prefillPace.Factor + g.overhead)
 	}
 }

@@ -209,8 +209,9 @@ func (m *Mirror) MissedFirstToken(now time.Time) {
 func (m *Mirror) Release(now time.Time, outcome Outcome) {
 	m.router.lock(now)
 	delete(m.router.unplaced, m)
+	lost := !m.placed && !m.req.Light && !outcome.Served && !outcome.Failed
 	outcome.Served = outcome.Served && m.placed
-	if p := m.router.pools[m.req.Model]; p != nil && !m.placed && !m.req.Light {
+	if p := m.router.pools[m.req.Model]; p != nil && lost {
 		work := p.gates[0].work
 		if m.waiter != nil {
 			work = m.waiter.work

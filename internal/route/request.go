@@ -109,6 +109,8 @@ type Outcome struct {
 	// compute. HasCached says that the reply gave one.
 	CachedTokens int
 	HasCached    bool
+	// Failed says that it ended in an error that was not for load, and not because its client left.
+	Failed bool
 	// Shed says that another router refused the request because of overload.
 	Shed bool
 }

@@ -249,3 +249,58 @@ func TestAnOverloadOfFewLargeRequestsIsNotForgotten(t *testing.T) {
 		t.Fail()
 	}
 }
+
+// Engines take every request and slow down until their clients give up, so that no queue is left to see.
+func TestAnOverloadWhoseClientsTimeOutIsRefused(t *testing.T) {
+	t.Parallel()
+	for _, c := range []struct {
+		streams bool
+		routers int
+		timeout time.Duration
+		itl     time.Duration // As set by the operator, whose clients cannot wait for replies at the default.
+	}{{false, 1, time.Minute, 0}, {false, 3, time.Minute, 0}, {true, 1, time.Minute, 0}, {false, 1, 30 * time.Second, 30 * time.Millisecond}} {
+		t.Run(fmt.Sprint(c), func(t *testing.T) {
+			t.Parallel()
+			config := fleet("predictive", 2)
+			config.Shed, config.BlockSize, config.NoStream, config.Clients.Timeout = true, 1024, !c.streams, c.timeout
+			config.Routers, config.RouterLag, config.RouterJitter = c.routers, time.Millisecond, 50*time.Millisecond
+			if c.itl > 0 {
+				config.Objective.ITL, config.StrictITL = c.itl, true
+			}
+			const calm, length = 30 * time.Second, 5 * time.Minute
+			surge := func(at time.Duration) float64 { return map[bool]float64{true: 0.1, false: 1}[at < calm] }
+			_, ended := outcomes(t, config, openLoad(1, 20, length, surge, func(*rand.Rand) (int, int) { return 2000, 600 }))
+			refused := ended[statusOverloaded]
+			late := slices.DeleteFunc(ended[statusServed], func(o outcome) bool { return o.arrived < length-3*time.Minute || o.arrived > length-time.Minute })
+			if len(refused) == 0 {
+				t.Fatalf("none was refused, and %d were served in two minutes", len(late))
+			}
+			t.Logf("refusals from %v, p90 %v; %d served in two minutes", refused[0].arrived-calm, p90(refused), len(late))
+			if refused[0].arrived > calm+75*time.Second || p90(refused) > 500*time.Millisecond || len(late) < 600 {
+				t.Fail()
+			}
+		})
+	}
+}
+
+// A request that an engine turns down has had its answer, and is no sign that clients give up.
+func TestABatchWithBadRequestsIsNotRefused(t *testing.T) {
+	t.Parallel()
+	for _, routers := range []int{1, 3} {
+		for _, streams := range []bool{true, false} {
+			t.Run(fmt.Sprintf("%d routers/streams %v", routers, streams), func(t *testing.T) {
+				t.Parallel()
+				config := fleet("predictive", 1)
+				config.Shed, config.BlockSize, config.NoStream, config.Clients = true, 1024, !streams, Clients{Batch: 100}
+				config.Routers, config.RouterLag, config.RouterJitter = routers, time.Millisecond, 50*time.Millisecond
+				for at := time.Second; at < 10*time.Minute; at += time.Second {
+					config.Script = append(config.Script, Event{At: at, Action: Reject}, Event{At: at + 10*time.Millisecond, Action: Recover})
+				}
+				_, ended := outcomes(t, config, batchJob(100, 3000, 0, alike))
+				if bad, refused := len(ended[statusBadRequest]), len(ended[statusOverloaded]); bad < 100 || refused > 0 {
+					t.Errorf("%d were refused, with %d bad requests", refused, bad)
+				}
+			})
+		}
+	}
+}

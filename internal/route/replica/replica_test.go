@@ -30,6 +30,8 @@ type world struct {
 	nodes   []*node
 	started uint64
 	mail    []letter
+
+	objective route.Objective // Of the routers that start from now on.
 }
 
 type node struct {
@@ -53,7 +55,7 @@ func newWorld(t testing.TB, routers, workers int) *world {
 
 func (w *world) newNode() *node {
 	w.started++
-	router, err := route.New(route.Config{PredictedTTL: 5 * time.Second, Seed: w.started})
+	router, err := route.New(route.Config{PredictedTTL: 5 * time.Second, Seed: w.started, Objective: w.objective})
 	if err != nil {
 		w.t.Fatal(err)
 	}
@@ -395,6 +397,43 @@ func BenchmarkRequest(b *testing.B) {
 				w.settle()
 			}
 		})
+	}
+}
+
+// One router has a queue that does not grow, and never places the other's requests.
+func TestOnlyAPeersLostRequestsShowAnOverload(t *testing.T) {
+	for _, ending := range []string{"served", "failed", "cancelled"} {
+		w := newWorld(t, 0, 1)
+		w.objective.TTFT = time.Second
+		w.nodes = []*node{w.newNode(), w.newNode()}
+		w.pass(BeatInterval)
+		watcher, peer := w.nodes[0], w.nodes[1]
+		for i := range uint64(8) {
+			w.submit(watcher, request(i))
+		}
+		w.settle()
+		peer.workers[0].Remove()
+		unknown, err := peer.router.Add(route.WorkerConfig{ID: "unknown", Models: []string{"m"}, Space: space})
+		if err != nil {
+			t.Fatal(err)
+		}
+		unknown.SetRoutable(ending != "failed")
+		overloaded := false
+		for i := range uint64(600) {
+			c := w.submit(peer, request(100+i))
+			if ending == "cancelled" {
+				c.cancel()
+			}
+			w.pass(100 * time.Millisecond)
+			if (c.Reservation != nil) != (ending == "served") || (c.err != nil) != (ending == "failed") {
+				t.Fatalf("request %d was to be %s, and is %+v", i, ending, c)
+			}
+			c.Release(w.now, served)
+			overloaded = overloaded || len(watcher.router.Overloads(w.now)) > 0
+		}
+		if overloaded != (ending == "cancelled") {
+			t.Errorf("with the peer's requests %s, overloaded is %v", ending, overloaded)
+		}
 	}
 }
 

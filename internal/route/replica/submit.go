@@ -59,14 +59,10 @@ func (r *Replica) Hold(now time.Time, req *route.Request, ready func(*route.Rese
 
 func (w *Waiter) answer(res *route.Reservation, err error) {
 	if err != nil {
-		full, _ := errors.AsType[*route.QueueFullError](err)
-		w.withdraw(full != nil && full.Overloaded)
+		full, forLoad := errors.AsType[*route.QueueFullError](err)
+		w.replica.out.Released(w.req.ID, route.Outcome{Shed: forLoad && full.Overloaded, Failed: !forLoad})
 	}
 	w.ready(res, err)
-}
-
-func (w *Waiter) withdraw(shed bool) {
-	w.replica.out.Released(w.req.ID, route.Outcome{Shed: shed})
 }
 
 // Cancel is as for the router's Waiter.
@@ -79,7 +75,7 @@ func (w *Waiter) Cancel() bool {
 	} else if w.queued == nil || !w.queued.Cancel() {
 		return false
 	}
-	w.withdraw(false)
+	r.out.Released(w.req.ID, route.Outcome{})
 	return true
 }
 

@@ -94,7 +94,7 @@ func (n *note) append(dst []byte) []byte {
 	case arrived, started:
 		dst = appendRequest(dst, &n.request)
 	case ended:
-		cached := bit(n.outcome.Shed, shedMark)
+		cached := max(bit(n.outcome.Shed, shedMark), bit(n.outcome.Failed, failedMark))
 		if n.outcome.HasCached {
 			cached = max(cached, n.outcome.CachedTokens+1)
 		}
@@ -146,8 +146,8 @@ func withDialects(prompts []route.Prompt) []route.Prompt {
 	return append(slices.Clip(prompts), list)
 }
 
-// shedMark, as the cached tokens of a request that was not served, says that it was refused for overload.
-const shedMark = maxCount
+// These stand for the cached tokens of a request that was not served, and say why. Older routers ignore them.
+const shedMark, failedMark = maxCount, maxCount - 1
 
 // priorityBias makes a priority a count.
 const priorityBias = 100
@@ -246,8 +246,8 @@ func (r *reader) note() note {
 		n.request = r.request(n.worker)
 	case ended:
 		n.outcome = route.Outcome{Served: r.flag(), OutputTokens: r.count(maxCount)}
-		if cached := r.count(maxCount); cached == shedMark && !n.outcome.Served {
-			n.outcome.Shed = true
+		if cached := r.count(maxCount); cached >= failedMark && !n.outcome.Served {
+			n.outcome.Shed, n.outcome.Failed = cached == shedMark, cached == failedMark
 		} else if cached > 0 {
 			n.outcome.CachedTokens, n.outcome.HasCached = cached-1, true
 		}
