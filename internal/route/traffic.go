@@ -1,6 +1,11 @@
 package route
 
-import "math"
+import (
+	"iter"
+	"math"
+
+	"github.com/stoker-llm/stoker/internal/route/speed"
+)
 
 const (
 	// Means cover about the last meanMemory requests.
@@ -90,6 +95,8 @@ func (s *space) admit(c *choice, t *target) {
 				t.decodePace.Age(min(owed, 1))
 			}
 		}
+		s.speed.Centre(s.paces(func(t *target) *speed.Pace { return &t.prefillPace }), speed.PerRequest, speed.PerPair)
+		s.speed.Centre(s.paces(func(t *target) *speed.Pace { return &t.decodePace }), speed.PerStep, speed.PerStepContext)
 	}
 	extra := max(0, t.credit-c.meanCredit)
 	if extra > 0 {
@@ -101,6 +108,19 @@ func (s *space) admit(c *choice, t *target) {
 	churn := min((tokens-t.credit)/t.capacity, 1)
 	t.churn, f.churn, f.churnOwed = t.churn+churn, f.churn+churn, f.churnOwed+churn/targets
 	f.perMeanChurn = targets / (f.churn + 1e-12)
+}
+
+// paces yields one pace of each routable target.
+func (s *space) paces(of func(*target) *speed.Pace) iter.Seq[*speed.Pace] {
+	return func(yield func(*speed.Pace) bool) {
+		for _, w := range s.workers {
+			for _, t := range w.ranks {
+				if w.standing.Routable && !yield(of(t)) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // finish notes a request that was served.

@@ -1,7 +1,10 @@
 // Package speed learns from replies how long engines take to prefill and to decode.
 package speed
 
-import "math"
+import (
+	"iter"
+	"math"
+)
 
 // The terms of the time that an engine takes.
 const (
@@ -36,6 +39,10 @@ const (
 	paceAgeing    = 0.01 // The share of a pace that is forgotten in one period of traffic.
 	SampleNoise   = 0.04
 )
+
+// Only the first scaleSamples also move the terms that they lack. Later ones
+// would drag such a term ever further, with nothing to bring it back.
+const scaleSamples = 16
 
 // A Model learns the seconds that a typical worker of a fleet takes for
 // each term. It is an extended Kalman filter on their logarithms, which keeps
@@ -103,7 +110,9 @@ func (m *Model) Learn(u Usage, seconds float64, p *Pace) {
 	residual, fleetInflation := m.streak.clip(ratio-math.Log(p.Factor), limit)
 	workerResidual, workerInflation := p.streak.clip(ratio-p.log, limit)
 	for i := range terms {
-		m.Seconds[i] *= math.Exp(gain[i] / residualVariance * residual)
+		if u[i] > 0 || m.Samples < scaleSamples {
+			m.Seconds[i] *= math.Exp(gain[i] / residualVariance * residual)
+		}
 		for j := range terms {
 			m.covariance[i][j] += fleetInflation - gain[i]*gain[j]/residualVariance
 		}
@@ -115,6 +124,28 @@ func (m *Model) Learn(u Usage, seconds float64, p *Pace) {
 	p.log += p.variance / residualVariance * workerResidual
 	p.variance += workerInflation + paceDrift - p.variance*p.variance/residualVariance
 	p.settle()
+}
+
+// Centre moves the factor that all paces have in common into the terms from first to last, which they
+// multiply. Samples show only the product, so the two could otherwise drift apart without limit.
+func (m *Model) Centre(paces iter.Seq[*Pace], first, last int) {
+	least, most := math.Inf(1), 0.0
+	for p := range paces {
+		if least, most = min(least, p.Factor), max(most, p.Factor); least <= 1 && most >= 1 {
+			return
+		}
+	}
+	if most == 0 {
+		return
+	}
+	common := min(max(least, 1), most)
+	for i := first; i <= last; i++ {
+		m.Seconds[i] *= common
+	}
+	for p := range paces {
+		p.log -= math.Log(common)
+		p.settle()
+	}
 }
 
 // A streak counts the latest samples that were all far too slow, or all far too
