@@ -21,8 +21,9 @@ const (
 	// round. It allows for those that stay away for returnSeconds, or in every longPauseRounds-th for longAwaySeconds.
 	pauseRounds, longPauseRounds, longAwaySeconds = 4, 64, 6
 	// A pause that fails ends in late refusals, and so does the start of an overload under StrictTTFT.
-	// To keep most refusals prompt, pauses then begin later and are half as frequent. Where
-	// refusals are few, the time between pauses doubles until it holds refusalsPerPause.
+	// To keep most refusals prompt, pauses then begin later and are half as frequent, and a long
+	// one comes only after longPauseRounds. Where refusals are few, the time between pauses doubles
+	// until it holds refusalsPerPause.
 	strictFirstPauseSeconds, refusalsPerPause = 24, 128
 )
 
@@ -99,7 +100,7 @@ func (r *Router) followRounds(g *gate, backlogged bool) {
 			g.fresh.advance(g.last, now)
 		}
 		g.last, g.measuring = now, true
-	case round%longPauseRounds == 0:
+	case round%longPauseRounds == 0 && (!r.config.Objective.StrictTTFT || r.now-g.since > longPauseRounds*roundSeconds):
 		g.pausedIn, g.loose = round, !r.config.Objective.StrictTTFT
 		r.pause(g, g.excess*longAwaySeconds)
 	default:

@@ -86,6 +86,50 @@ func TestGoodputHoldsAtThreeTimesCapacity(t *testing.T) {
 	}
 }
 
+// thrice is three times capacity from one time to another, after a lone request at 0.
+func (l load) thrice(t *testing.T, from, to time.Duration) (config Config, requests workload.Trace) {
+	config, rate := fleet("predictive", 2), 3*l.capacity
+	config.Shed, config.StrictTTFT = true, true
+	requests = workload.Trace{lone(0, 0, l.prompt, l.output)}
+	for i, r := range generate(t, l.workload, int(rate*(to-from).Seconds()), rate) {
+		requests = append(requests, lone(from+r.Arrival, uint64(i+1), l.prompt, l.output))
+	}
+	return config, requests
+}
+
+// Pauses in refusals go by the wall clock, and the longest comes every 256 s.
+func TestGoodputHoldsWheneverAnOverloadBegins(t *testing.T) {
+	t.Parallel()
+	l := quickLoads[1]
+	for _, from := range []time.Duration{13 * time.Second, 156 * time.Second, 221 * time.Second} {
+		config, requests := l.thrice(t, from, from+overloadFor)
+		if goodput := 3 * l.capacity * mustRun(t, config, requests).Goodput; goodput < l.capacity {
+			t.Errorf("from %v on, goodput is %.1f/s", from, goodput)
+		}
+	}
+}
+
+// Prompts wait for room in a full batch in waves, which must not lead the learned speeds astray.
+func TestGoodputHoldsThroughALongOverload(t *testing.T) {
+	t.Parallel()
+	l := slowLoads[0]
+	config, requests := l.thrice(t, 0, 5*time.Minute)
+	config.Script = []Event{{At: 5*time.Minute + 5*time.Second, Action: Join}} // It gets no request, and shows the fleet's speed.
+	s, err := newSimulation(config, requests)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for !s.done() && s.advance() {
+	}
+	if goodput := 3 * l.capacity * s.summary().Goodput; goodput < 0.95*l.capacity {
+		t.Errorf("goodput is %.1f/s", goodput)
+	}
+	views := s.routers[0].views
+	if old, joined := views[0].route.Status().PrefillTokensPerSecond, views[2].route.Status().PrefillTokensPerSecond; joined < old/2 || joined > 2*old {
+		t.Errorf("a worker is taken to compute %.0f tokens a second, and a new one like it %.0f", old, joined)
+	}
+}
+
 func TestAPolicyWithNoQueueShedsToo(t *testing.T) {
 	config, l := fleet("round-robin", 2), quickLoads[0]
 	config.Shed, config.StrictTTFT = true, true
