@@ -135,16 +135,21 @@ func (p *pool) lose(work float64) {
 	}
 }
 
-// noteAbandoned counts a request whose client left with nothing, after a long wait for its reply to begin.
+// noteAbandoned counts a request whose client gave up, which would otherwise pass for work done.
 func (res *Reservation) noteAbandoned(outcome Outcome) {
-	if outcome.Served || outcome.Failed || res.stream && !res.prefilling {
+	w := res.Worker
+	r, g := w.router, w.gate
+	if g == nil || outcome.Served || outcome.Failed {
 		return
 	}
-	w, waited := res.Worker, res.queued
+	age, gaveUp := r.now-res.sentAt+res.queued, res.queued > g.allowed
 	if res.prefilling {
-		waited += w.router.now - res.sentAt
+		gaveUp = age > g.allowed
+	} else if res.stream { // Its client may just have had enough, unless it was long and slow.
+		due := float64(res.tokensPerChoice(outcome)) * r.longestStep(res.target, normalITLShare)
+		gaveUp = res.decoding && r.now-res.decodeFrom > due && age > SureBacklog.Seconds()
 	}
-	if g := w.gate; g != nil && waited > g.allowed {
+	if gaveUp {
 		w.abandoned.add(res.work*res.target.prefillPace.Factor + g.overhead)
 	}
 }

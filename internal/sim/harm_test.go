@@ -258,7 +258,7 @@ func TestAnOverloadWhoseClientsTimeOutIsRefused(t *testing.T) {
 		routers int
 		timeout time.Duration
 		itl     time.Duration // As set by the operator, whose clients cannot wait for replies at the default.
-	}{{false, 1, time.Minute, 0}, {false, 3, time.Minute, 0}, {true, 1, time.Minute, 0}, {false, 1, 30 * time.Second, 30 * time.Millisecond}} {
+	}{{false, 1, time.Minute, 0}, {false, 3, time.Minute, 0}, {true, 1, time.Minute, 0}, {true, 3, time.Minute, 0}, {false, 1, 30 * time.Second, 30 * time.Millisecond}} {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
 			t.Parallel()
 			config := fleet("predictive", 2)
