@@ -33,6 +33,7 @@ func TestFaultTokenizerPathMissing(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			_, urls := startMocks(t, 4, config)
 			r := start(t, urls)
+			r.examined(len(urls)) // An exam changes how prompts are hashed.
 			seed := 0
 			for path, body := range bodies {
 				for _, url := range urls {
