@@ -141,7 +141,9 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 	res.addWork(&t.period, &t.loads.periodLoads)
 	t.periodPrompts++
 	if len(t.prefilling) == 1 || t.periodPrompts == maxPeriodPrompts {
-		if !t.periodInvalid {
+		// What follows a cut may have shared the step before it, and then seems to take no time.
+		sameStep := t.period[speed.PerRequest] == 0 && now-t.periodSince < t.shortestStep()
+		if !t.periodInvalid && !sameStep {
 			t.learnPrefill(t.period, t.loads.periodLoads, now-t.periodSince)
 		}
 		t.busy += now - t.periodSince

@@ -232,7 +232,8 @@ func (t *target) explainSilence() (expected, explained float64) {
 		}
 	}
 	// Even a prefix that events confirm may be evicted before its turn. Events then show each step of the prefill.
-	explained = max(explained+shown, unlikelyFactor*learned.Prefill(0, min(t.context, stepTokens))*t.prefillPace.Factor)
+	// And a step may hold many prompts, those of other clients of the engine too.
+	explained = max(explained+shown, unlikelyFactor*learned.Prefill(0, min(t.context+t.foreignHeld, stepTokens))*t.prefillPace.Factor)
 	if oldestPrompt != nil {
 		expected = oldestPrompt.work * t.prefillPace.Factor
 	}
