@@ -100,6 +100,9 @@ func (w *Worker) pollOrphan(ctx context.Context) {
 		if info.Naps { // It would take the readings for work.
 			return
 		}
+		if info.Started.IsZero() && !known.Started.IsZero() { // The probe may have met a restart.
+			continue
+		}
 		known = info
 		w.readLoads(ctx, info.Started)
 	}

@@ -136,10 +136,13 @@ func TestEnginesServeWithNoAgentsUntilTheyStopAnswering(t *testing.T) {
 		r.store(body, id(url))
 		a.Close()
 	}
+	front.mute.Store(true) // So the router's first probe does not learn when the engine started.
 	r.await("the leases to end", func() bool { return r.Roster.Stats().Expired == 3 })
+	r.await("a probe", func() bool { return front.muted.Load() >= 3 })
 	r.ok(chatPath, body, "X-Stoker-Worker", stops)
 	engines[2].Close()
 	restartWith(t, engines[1], func(*mock.Config) {})
+	front.mute.Store(false)
 	r.awaitState(stops, "")
 	r.await("the restarted engine to lose its credit", func() bool { return r.workers()[restarts].IndexedBlocks == 0 })
 	if got := r.ok(chatPath, body); got.worker() != stays || got.predicted() < 192 {

@@ -28,6 +28,9 @@ type gate struct {
 	keys     atomic.Pointer[[]string]
 	admitted atomic.Value // The key of the last POST that passed.
 	loading  atomic.Bool
+	// While mute is set the metrics page is empty, and muted counts the requests for it.
+	mute  atomic.Bool
+	muted atomic.Int32
 }
 
 func startGate(t *testing.T, engine string, keys ...string) *gate {
@@ -40,6 +43,8 @@ func startGate(t *testing.T, engine string, keys ...string) *gate {
 		switch key, keys := access.Credential(r.Header), *g.keys.Load(); {
 		case g.loading.Load():
 			w.WriteHeader(http.StatusServiceUnavailable)
+		case g.mute.Load() && r.URL.Path == "/metrics":
+			g.muted.Add(1)
 		case len(keys) > 0 && strings.HasPrefix(r.URL.Path, "/v1") && !slices.Contains(keys, key):
 			w.WriteHeader(http.StatusUnauthorized)
 		default:
