@@ -142,11 +142,21 @@ install_models() {
 	mv .cache/models{.part,}
 }
 
+# Tiny models that are trained to give one reply, with reasoning and tool calls.
+install_scripted() {
+	install_models
+	cmp --silent {scripts/engines,.cache/scripted}/make_scripted.py && return
+	rm -rf .cache/scripted{.part,}
+	.cache/vllm/bin/python -B scripts/engines/make_scripted.py .cache .cache/scripted.part
+	cp scripts/engines/make_scripted.py .cache/scripted.part
+	mv .cache/scripted{.part,}
+}
+
 install_nats() {
 	scripts/nats-server.sh
 }
 
-parts=(vllm vllm-mla vllm-async vllm-new nixl sglang llama models nats)
+parts=(vllm vllm-mla vllm-async vllm-new nixl sglang llama models scripted nats)
 for part in "${@:-${parts[@]}}"; do
 	declare -F "install_$part" >/dev/null || { echo "no part is called $part; choose among ${parts[*]}" >&2; exit 2; }
 	"install_$part"
