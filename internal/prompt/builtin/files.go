@@ -4,6 +4,7 @@ import (
 	_ "embed"
 	"encoding/json"
 	"io/fs"
+	"strings"
 	"testing/fstest"
 )
 
@@ -11,7 +12,8 @@ import (
 var chatTemplate []byte
 
 // Files returns Model as a Hugging Face folder: a byte-level BPE tokenizer with
-// a token for each of Words and each chat role, and a ChatML template.
+// a token for each of Words and each chat role, and a ChatML template that
+// with enable_thinking shows reasoning as Qwen3's does.
 func Files() fs.FS {
 	type object = map[string]any
 	vocab := map[string]int{}
@@ -38,9 +40,9 @@ func Files() fs.FS {
 		learn(role[:1], role[1:])
 	}
 	var added []object
-	for i, content := range []string{"<|endoftext|>", "<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>"} {
+	for i, content := range []string{"<|endoftext|>", "<|im_start|>", "<|im_end|>", "<tool_call>", "</tool_call>", "<think>", "</think>"} {
 		added = append(added, object{
-			"id": len(vocab) + i, "content": content, "special": true,
+			"id": len(vocab) + i, "content": content, "special": !strings.Contains(content, "think"),
 			"normalized": false, "single_word": false, "lstrip": false, "rstrip": false,
 		})
 	}

@@ -3,6 +3,7 @@ package mock
 import (
 	"errors"
 	"math/bits"
+	"slices"
 
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/prompt/tokenizer"
@@ -21,13 +22,21 @@ type author struct {
 	words  []string // with a leading space; each is one token
 	ids    []uint32
 	tokens []hashStep // by id
+
+	tokenizer *tokenizer.Tokenizer
+	markers   markers
 }
 
 // A hashStep is what one token's bytes do to a polynomial hash.
 type hashStep struct{ times, plus uint64 }
 
 func newAuthor(t *tokenizer.Tokenizer) (*author, error) {
-	a := &author{tokens: make([]hashStep, t.VocabSize())}
+	a := &author{tokens: make([]hashStep, t.VocabSize()), tokenizer: t}
+	a.markers = markers{
+		thinking: a.encode("<|im_start|>system\nThink before you answer." + turnEnd + "\n"),
+		tools:    a.encode("<|im_start|>system\nYou may call these tools:\n"),
+		turn:     a.encode("<|im_start|>assistant\n"), end: a.encode(turnEnd),
+	}
 	var text []byte
 	for id := range a.tokens {
 		step := hashStep{times: 1}
@@ -67,8 +76,14 @@ func (a *author) write(q *sequence, choice, limit int, mayStop bool) {
 	hash := a.digest(0, q.tokens...)
 	for len(q.words) < limit {
 		hi, lo := bits.Mul64(hash+uint64(choice), 0xd6e8feb86659fd93)
-		if mayStop && len(q.words) > 0 && (hi^lo)>>32%stopOneIn == 0 {
-			return
+		if mayStop && (hi^lo)>>32%stopOneIn == 0 {
+			if len(q.words) > 0 {
+				return
+			}
+			if slices.Contains(a.ids, q.tokens[len(q.tokens)-1]) { // The prompt ends with a whole reply.
+				q.words, q.tokens = []string{""}, append(q.tokens, a.markers.end[0])
+				return
+			}
 		}
 		i := (hi ^ lo) % uint64(len(a.words))
 		q.words, q.tokens = append(q.words, a.words[i]), append(q.tokens, a.ids[i])

@@ -3,6 +3,7 @@ package mock
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strconv"
 
 	"github.com/stoker-llm/stoker/internal/prompt"
@@ -13,7 +14,7 @@ func (s *Server) chat(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.generate(j, newCompletion(j, "chat.completion.chunk"))
+	return s.generate(j, s.newCompletion(j, "chat.completion.chunk"))
 }
 
 func (s *Server) chatJob(c *call) (*job, error) {
@@ -35,7 +36,7 @@ func (s *Server) completions(c *call) error {
 	if err != nil {
 		return err
 	}
-	return s.generate(j, newCompletion(j, "text_completion"))
+	return s.generate(j, s.newCompletion(j, "text_completion"))
 }
 
 func (s *Server) completionsJob(c *call) (*job, error) {
@@ -67,29 +68,44 @@ func (j *job) readOptions() error {
 // A completion speaks OpenAI's chat and text completion APIs.
 type completion struct {
 	*job
-	chat, withIDs bool
-	head          string // what every chunk starts with
+	chat, withIDs, sglang bool
+	runningUsage          bool   // every chunk has the usage so far
+	head                  string // what every chunk starts with
 }
 
-func newCompletion(j *job, chunkType string) *completion {
+func (s *Server) newCompletion(j *job, chunkType string) *completion {
 	return &completion{
-		job: j, chat: j.request.API == prompt.Chat, withIDs: j.fields["return_token_ids"].Bool(),
+		job: j, chat: j.request.API == prompt.Chat, withIDs: j.fields["return_token_ids"].Bool(), sglang: s.config.Engine == SGLang,
+		runningUsage: j.request.IncludeUsage && j.fields["stream_options"].Get("continuous_usage_stats").Bool(),
 		head: fmt.Sprintf(`data: {"id":%s,"object":"%s","created":%d,"model":%s,"choices":[`,
 			appendJSON(nil, j.id), chunkType, j.created, appendJSON(nil, j.model)),
 	}
+}
+
+func finishReason(q *sequence) string { return q.ending("length", "stop", "tool_calls") }
+
+// field names the part of a message that holds text or reasoning.
+func (c *completion) field(kind blockKind) string {
+	switch {
+	case kind == textBlock:
+		return "content"
+	case c.sglang:
+		return "reasoning_content"
+	}
+	return "reasoning"
 }
 
 func (c *completion) whole() any {
 	reply := object{"id": c.id, "object": "text_completion", "created": c.created, "model": c.model, "usage": c.usageObject()}
 	var choices []object
 	for i, q := range c.sequences {
-		choice := object{"index": i, "logprobs": nil, "finish_reason": q.ending("length", "stop"), "stop_reason": nil}
+		choice := object{"index": i, "logprobs": nil, "finish_reason": finishReason(q), "stop_reason": nil}
 		promptHolder := choice
 		if c.chat {
 			reply["object"], promptHolder = "chat.completion", reply
-			choice["message"] = object{"role": "assistant", "content": q.text()}
+			choice["message"] = c.message(q)
 		} else {
-			choice["text"] = q.text()
+			choice["text"] = q.blocks()[0].text
 		}
 		if c.withIDs {
 			promptHolder["prompt_token_ids"], choice["token_ids"] = q.tokens[:q.PromptTokens], q.tokens[q.PromptTokens:]
@@ -100,12 +116,45 @@ func (c *completion) whole() any {
 	return reply
 }
 
+func (c *completion) message(q *sequence) object {
+	message := object{"role": "assistant", "content": nil}
+	var calls []object
+	for _, b := range q.blocks() {
+		if b.kind == callBlock {
+			calls = append(calls, object{"id": b.id, "type": "function", "function": object{"name": b.name, "arguments": b.text}})
+			message["tool_calls"] = calls
+		} else {
+			message[c.field(b.kind)] = b.text
+		}
+	}
+	return message
+}
+
 func (c *completion) usageObject() object {
 	prompt, cached, output := c.usage()
-	return object{
-		"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output,
-		"prompt_tokens_details": object{"cached_tokens": cached},
+	reasoning := 0
+	for _, q := range c.sequences {
+		reasoning += q.reasoningTokens(len(q.words))
 	}
+	usage := c.counts(prompt, output, reasoning)
+	usage["prompt_tokens_details"] = object{"cached_tokens": cached}
+	return usage
+}
+
+func (c *completion) counts(prompt, output, reasoning int) object {
+	usage := object{"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output}
+	if c.sequences[0].parsed != nil {
+		usage["completion_tokens_details"] = object{"reasoning_tokens": reasoning}
+	}
+	return usage
+}
+
+// closeChunk ends a chunk that follows n tokens of a sequence. SGLang gives no usage with the role, or with a finish alone.
+func (c *completion) closeChunk(dst []byte, q *sequence, n int) []byte {
+	if c.runningUsage && (!c.sglang || n > 0 && q.delta(n-1) != delta{}) {
+		dst = appendJSON(append(dst, `,"usage":`...), c.counts(q.PromptTokens, n, q.reasoningTokens(n)))
+	}
+	return append(dst, "}\n\n"...)
 }
 
 func (c *completion) appendToken(dst []byte, sequence, token int) []byte {
@@ -113,22 +162,40 @@ func (c *completion) appendToken(dst []byte, sequence, token int) []byte {
 	if token == 0 && c.withIDs {
 		promptIDs = `,"prompt_token_ids":` + string(appendJSON(nil, q.tokens[:q.PromptTokens]))
 	}
-	if !c.chat {
-		dst = appendText(dst, c.head, `{"index":`, index, `,"text":"`, q.words[token], `"`, promptIDs)
-	} else {
-		if token == 0 {
-			dst = appendText(dst, c.head, `{"index":`, index,
-				`,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}]`, promptIDs, "}\n\n")
-		}
-		dst = appendText(dst, c.head, `{"index":`, index, `,"delta":{"content":"`, q.words[token], `"}`)
+	if token == 0 && c.chat {
+		dst = appendText(dst, c.head, `{"index":`, index, `,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}]`, promptIDs)
+		dst = c.closeChunk(dst, q, 0)
+	}
+	d, last := q.delta(token), token == len(q.words)-1
+	switch {
+	case !c.chat:
+		dst = appendText(dst, c.head, `{"index":`, index, `,"text":"`, d.text, `"`, promptIDs)
+	case d.kind == callBlock:
+		dst = appendCall(appendText(dst, c.head, `{"index":`, index), q.blocks(), d)
+	case d.text == "" && !last && !c.withIDs:
+		return dst
+	default:
+		dst = appendText(dst, c.head, `{"index":`, index, `,"delta":{"`, c.field(d.kind), `":"`, d.text, `"}`)
 	}
 	if c.withIDs {
 		dst = fmt.Appendf(dst, `,"token_ids":[%d]`, q.tokens[q.PromptTokens+token])
 	}
-	if token < len(q.words)-1 {
-		return append(dst, `,"logprobs":null,"finish_reason":null}]}`+"\n\n"...)
+	if last {
+		dst = appendText(dst, `,"logprobs":null,"finish_reason":"`, finishReason(q), `","stop_reason":null}]`)
+	} else {
+		dst = append(dst, `,"logprobs":null,"finish_reason":null}]`...)
 	}
-	return appendText(dst, `,"logprobs":null,"finish_reason":"`, q.ending("length", "stop"), `","stop_reason":null}]}`+"\n\n")
+	return c.closeChunk(dst, q, token+1)
+}
+
+// appendCall appends the delta of a tool call. Calls are the last blocks.
+func appendCall(dst []byte, blocks []block, d delta) []byte {
+	first := slices.IndexFunc(blocks, func(b block) bool { return b.kind == callBlock })
+	dst = appendText(dst, `,"delta":{"tool_calls":[{"index":`, strconv.Itoa(d.block-first))
+	if b := blocks[d.block]; d.opens {
+		return append(appendJSON(appendText(dst, `,"id":"`, b.id, `","type":"function","function":{"name":`), b.name), "}}]}"...)
+	}
+	return appendText(dst, `,"function":{"arguments":"`, d.text, `"}}]}`)
 }
 
 func (c *completion) appendEnd(dst []byte) []byte {

@@ -3,6 +3,7 @@ package mock
 import (
 	"cmp"
 	"crypto/rand"
+	"encoding/json/v2"
 	"math"
 	"slices"
 	"strconv"
@@ -43,6 +44,12 @@ func (s *Server) newJob(c *call, api prompt.API, idPrefix string, required ...st
 		call: c, request: request, id: idPrefix + cmp.Or(c.Header.Get("X-Request-Id"), newID()),
 		model: cmp.Or(request.Model, s.config.Model), created: time.Now().Unix(), choices: 1, wake: make(chan struct{}, 1),
 	}
+	if s.config.IgnoreContinue && c.fields["continue_final_message"].Bool() {
+		j.request, err = prompt.Parse(api, c.bodyWith("continue_final_message", false))
+		if err != nil {
+			return nil, err
+		}
+	}
 	j.adapter, err = s.findModel(s.config.servedName(j.model, request.Adapter))
 	if err != nil {
 		return nil, err
@@ -60,6 +67,9 @@ func (s *Server) tokens(request *prompt.Request, bodyBytes int) ([]uint32, error
 	}
 	if request.API == prompt.Completion {
 		return tokens, s.checkIDs(tokens)
+	}
+	if n := len(tokens); s.config.IgnoreContinue && n > 1 && tokens[n-2] == s.author.markers.end[0] {
+		tokens = tokens[:n-1] // DeepSeek's format has no newline after a message.
 	}
 	for i := 0; i < len(tokens); i++ {
 		if !prompt.IsMedia(tokens[i]) {
@@ -111,15 +121,36 @@ func (s *Server) addChat(j *job, limits ...string) (err error) {
 	if err != nil {
 		return err
 	}
-	tokens, err := s.tokens(j.request, len(j.body))
+	tokens, err := s.exactPrompt(j)
+	if tokens == nil && err == nil {
+		tokens, err = s.tokens(j.request, len(j.body))
+	}
 	if err != nil {
 		return err
 	}
 	return s.add(j, tokens)
 }
 
-// add writes the outputs for these prompts. With a limit an output always
-// reaches it; without one it stops by itself, unless the request ignores that.
+// exactPrompt returns the tokens that a chat gives in place of its messages, or nil. Each engine has a field of its own.
+func (s *Server) exactPrompt(j *job) (tokens []uint32, err error) {
+	var field gjson.Result
+	switch {
+	case j.request.API != prompt.Chat || s.config.IgnorePromptIDs:
+	case s.config.Engine == VLLM:
+		field = j.fields["kv_transfer_params"].Get("prompt_token_ids")
+	case s.config.Engine == SGLang:
+		field = j.fields["input_ids"]
+	}
+	if field.Type == gjson.Null {
+		return nil, nil
+	}
+	if json.Unmarshal([]byte(field.Raw), &tokens) != nil || len(tokens) == 0 {
+		return nil, badRequest("", "The prompt's token ids must be a non-empty list of non-negative integers.")
+	}
+	return tokens, s.checkIDs(tokens)
+}
+
+// add writes the outputs for these prompts.
 func (s *Server) add(j *job, prompts ...[]uint32) error {
 	if len(prompts)*j.choices > maxSequences {
 		return badRequest("n", "A request may have at most %d sequences.", maxSequences)
@@ -141,16 +172,28 @@ func (s *Server) add(j *job, prompts ...[]uint32) error {
 			if choice > 0 {
 				q.tokens = slices.Clone(tokens)
 			}
-			s.author.write(q, choice, cmp.Or(j.limit, room), j.limit == 0 && !j.fields["ignore_eos"].Bool())
+			q.PromptTokens = len(tokens)
+			s.write(j, q, choice, cmp.Or(j.limit, room))
 			if total += len(q.tokens); total > max(maxJobTokens, s.config.MaxContext) {
 				return badRequest("n", "A request may have at most %d tokens in all its sequences.", maxJobTokens)
 			}
-			q.PromptTokens, q.OutputTokens, q.Hashes = len(tokens), len(q.words), hasher.AppendSaltedOnce(nil, q.tokens)
-			q.cut = j.limit > 0 || len(q.words) == room
+			q.OutputTokens, q.Hashes = len(q.words), hasher.AppendSaltedOnce(nil, q.tokens)
 			j.sequences = append(j.sequences, q)
 		}
 	}
 	return nil
+}
+
+// write gives a sequence its output. An agent's turn stops by itself. Plain words always reach
+// the request's limit; without one they stop by themselves, unless the request ignores that.
+func (s *Server) write(j *job, q *sequence, choice, limit int) {
+	if j.request.API == prompt.Completion || !s.author.act(q, choice, limit) {
+		s.author.write(q, choice, limit, j.limit == 0 && !j.fields["ignore_eos"].Bool())
+		q.cut = len(q.words) == limit
+	}
+	if q.turn > 0 {
+		q.parsed = s.newParser(j, q).parse(q.words)
+	}
 }
 
 // usage counts each prompt once, however many choices it has. It may be called

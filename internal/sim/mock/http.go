@@ -123,6 +123,16 @@ func (c *call) parse(api prompt.API) (*prompt.Request, error) {
 	return request, nil
 }
 
+// bodyWith returns the body with one field set.
+func (c *call) bodyWith(name string, value any) []byte {
+	body := object{}
+	for name, value := range c.fields {
+		body[name] = jsontext.Value(value.Raw)
+	}
+	body[name] = value
+	return appendJSON(nil, body)
+}
+
 // require fails unless the body has each of these fields.
 func (c *call) require(names ...string) error {
 	for _, name := range names {

@@ -2,7 +2,6 @@ package mock
 
 import (
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -16,6 +15,8 @@ type sequence struct {
 	model.Request
 	tokens   []uint32 // prompt, then output
 	words    []string // the output's text
+	turn     int      // where an agent's turn starts among the tokens, or 0
+	parsed   *parsed  // nil if the output is plain words
 	cut      bool     // the output ends at a limit, not by itself
 	adapter  adapter
 	salt     string
@@ -26,16 +27,6 @@ type sequence struct {
 	// positive, CachedTokens may be read too.
 	ready atomic.Int64
 	wake  chan<- struct{}
-}
-
-func (q *sequence) text() string { return strings.Join(q.words, "") }
-
-// ending returns one of an API's two words for why the output ended.
-func (q *sequence) ending(cut, stopped string) string {
-	if q.cut {
-		return cut
-	}
-	return stopped
 }
 
 func (q *sequence) notify() {

@@ -1,9 +1,10 @@
 package mock
 
 import (
+	"cmp"
 	"encoding/json/jsontext"
-	"fmt"
 	"slices"
+	"strconv"
 	"sync"
 
 	"github.com/tidwall/gjson"
@@ -40,7 +41,11 @@ func (s *responseStore) put(id string, r storedResponse) {
 	if s.byID == nil {
 		s.byID = map[string]storedResponse{}
 	}
-	s.byID[id], s.order, s.bytes = r, append(s.order, id), s.bytes+r.bytes
+	old, replaces := s.byID[id]
+	if !replaces {
+		s.order = append(s.order, id)
+	}
+	s.byID[id], s.bytes = r, s.bytes+r.bytes-old.bytes
 	for len(s.order) > maxStoredResponses || s.bytes > maxStoredBytes {
 		s.bytes -= s.byID[s.order[0]].bytes
 		delete(s.byID, s.order[0])
@@ -78,8 +83,8 @@ func (s *Server) createResponse(c *call) error {
 	if err != nil {
 		return err
 	}
-	j.id = "resp_" + newID() // It is a key of the store, so the client does not choose it.
-	r := &response{job: j, itemID: "msg_" + newID(), store: &s.responses}
+	j.id = cmp.Or(c.fields["request_id"].Str, "resp_"+newID())
+	r := &response{job: j, store: &s.responses}
 	if input := c.fields["input"]; input.Type == gjson.String {
 		r.history = append(r.history, jsontext.Value(`{"role":"user","content":`+input.Raw+"}"))
 	} else {
@@ -95,13 +100,16 @@ func (s *Server) createResponse(c *call) error {
 	if err := s.addChat(j, "max_output_tokens"); err != nil {
 		return err
 	}
+	for _, b := range j.sequences[0].blocks() {
+		r.itemIDs = append(r.itemIDs, itemKinds[b.kind].idPrefix+newID())
+	}
 	return s.generate(j, r)
 }
 
 // A response speaks OpenAI's responses API.
 type response struct {
 	*job
-	itemID  string
+	itemIDs []string // for each block
 	history []jsontext.Value
 	store   *responseStore
 	events  int
@@ -114,13 +122,7 @@ func (r *response) continuePrevious() error {
 		return err
 	}
 	r.history = slices.Concat(previous.history, r.history)
-	body := object{}
-	for name, value := range r.fields {
-		body[name] = jsontext.Value(value.Raw)
-	}
-	body["input"] = r.history
-	delete(body, "previous_response_id")
-	r.request, err = prompt.Parse(prompt.Responses, appendJSON(nil, body))
+	r.request, err = prompt.Parse(prompt.Responses, r.bodyWith("input", r.history))
 	return err
 }
 
@@ -132,30 +134,60 @@ func (r *response) object(status string, output ...object) object {
 	}
 }
 
-func (r *response) item(status string, content ...object) object {
-	return object{"id": r.itemID, "type": "message", "role": "assistant", "status": status, "content": content}
+// itemKinds gives, for each kind of block, the start of its item's id, the name of its
+// deltas' events, and what follows the item's place and the text in one of those.
+var itemKinds = [...]struct{ idPrefix, event, afterPlace, afterText string }{
+	textBlock:      {"msg_", "output_text", `,"content_index":0`, `,"logprobs":[]`},
+	reasoningBlock: {"rs_", "reasoning_text", `,"content_index":0`, ""},
+	callBlock:      {"fc_", "function_call_arguments", "", ""},
 }
 
-func textPart(text string) object {
+// item describes block i, as it starts or when it is done.
+func (r *response) item(i int, b block, done bool) object {
+	item, text, content := object{"id": r.itemIDs[i], "status": "in_progress"}, "", []object{}
+	if done {
+		item["status"], text, content = "completed", b.text, []object{contentPart(b.kind, b.text)}
+	}
+	switch b.kind {
+	case reasoningBlock:
+		item["type"], item["summary"], item["content"] = "reasoning", []object{}, content
+	case callBlock:
+		item["type"], item["call_id"], item["name"], item["arguments"] = "function_call", b.id, b.name, text
+	default:
+		item["type"], item["role"], item["content"] = "message", "assistant", content
+	}
+	return item
+}
+
+func contentPart(kind blockKind, text string) object {
+	if kind == reasoningBlock {
+		return object{"type": "reasoning_text", "text": text}
+	}
 	return object{"type": "output_text", "text": text, "annotations": []object{}}
 }
 
 // whole also stores the response, unless the request says not to.
 func (r *response) whole() any {
 	q := r.sequences[0]
-	reply := r.object(q.ending("incomplete", "completed"), r.item("completed", textPart(q.text())))
+	var items []object
+	for i, b := range q.blocks() {
+		items = append(items, r.item(i, b, true))
+	}
+	reply := r.object(q.ending("incomplete", "completed", "completed"), items...)
 	if q.cut {
 		reply["incomplete_details"] = object{"reason": "max_output_tokens"}
 	}
 	prompt, cached, output := r.usage()
 	reply["usage"] = object{
 		"input_tokens": prompt, "output_tokens": output, "total_tokens": prompt + output,
-		"input_tokens_details": object{"cached_tokens": cached}, "output_tokens_details": object{"reasoning_tokens": 0},
+		"input_tokens_details": object{"cached_tokens": cached}, "output_tokens_details": object{"reasoning_tokens": q.reasoningTokens(output)},
 	}
 	body := jsontext.Value(appendJSON(nil, reply))
 	if r.fields["store"].Type != gjson.False {
-		answer := appendJSON(nil, object{"role": "assistant", "content": q.text()})
-		r.store.put(r.id, storedResponse{body: body, history: append(r.history, answer)})
+		for _, item := range items {
+			r.history = append(r.history, appendJSON(nil, item))
+		}
+		r.store.put(r.id, storedResponse{body: body, history: r.history})
 	}
 	return body
 }
@@ -166,29 +198,57 @@ func (r *response) appendEvent(dst []byte, name string, data object) []byte {
 	return appendEvent(dst, data)
 }
 
-// inPart adds the fields that locate an event in the reply's one text part.
-func (r *response) inPart(data object) object {
-	data["item_id"], data["output_index"], data["content_index"] = r.itemID, 0, 0
+// inPart adds the fields that locate an event in the one part of item i.
+func (r *response) inPart(i int, data object) object {
+	data["item_id"], data["output_index"], data["content_index"] = r.itemIDs[i], i, 0
 	return data
 }
 
 func (r *response) appendToken(dst []byte, _, token int) []byte {
+	q := r.sequences[0]
 	if token == 0 {
 		dst = r.appendEvent(dst, "created", object{"response": r.object("in_progress")})
 		dst = r.appendEvent(dst, "in_progress", object{"response": r.object("in_progress")})
-		dst = r.appendEvent(dst, "output_item.added", object{"output_index": 0, "item": r.item("in_progress")})
-		dst = r.appendEvent(dst, "content_part.added", r.inPart(object{"part": textPart("")}))
 	}
+	d := q.delta(token)
+	if d.opens {
+		blocks := q.blocks()
+		dst = r.closeItem(dst, blocks[:d.block])
+		dst = r.appendEvent(dst, "output_item.added", object{"output_index": d.block, "item": r.item(d.block, blocks[d.block], false)})
+		if d.kind != callBlock {
+			dst = r.appendEvent(dst, "content_part.added", r.inPart(d.block, object{"part": contentPart(d.kind, "")}))
+		}
+	}
+	if d.text == "" {
+		return dst
+	}
+	kind := &itemKinds[d.kind]
 	r.events++
-	return fmt.Appendf(dst, "event: response.output_text.delta\n"+
-		`data: {"type":"response.output_text.delta","sequence_number":%d,"item_id":"%s","output_index":0,"content_index":0,"delta":"%s","logprobs":[]}`+"\n\n",
-		r.events-1, r.itemID, r.sequences[0].words[token])
+	return appendText(dst, "event: response.", kind.event, ".delta\n", `data: {"type":"response.`, kind.event, `.delta","sequence_number":`, strconv.Itoa(r.events-1),
+		`,"item_id":"`, r.itemIDs[d.block], `","output_index":`, strconv.Itoa(d.block), kind.afterPlace, `,"delta":"`, d.text, `"`, kind.afterText, "}\n\n")
+}
+
+// closeItem ends the item of the last of these blocks, if there is one.
+func (r *response) closeItem(dst []byte, blocks []block) []byte {
+	i := len(blocks) - 1
+	if i < 0 {
+		return dst
+	}
+	b := blocks[i]
+	done := r.inPart(i, object{"text": b.text})
+	switch b.kind {
+	case textBlock:
+		done["logprobs"] = []object{}
+	case callBlock:
+		done = object{"item_id": r.itemIDs[i], "output_index": i, "name": b.name, "arguments": b.text}
+	}
+	dst = r.appendEvent(dst, itemKinds[b.kind].event+".done", done)
+	if b.kind != callBlock {
+		dst = r.appendEvent(dst, "content_part.done", r.inPart(i, object{"part": contentPart(b.kind, b.text)}))
+	}
+	return r.appendEvent(dst, "output_item.done", object{"output_index": i, "item": r.item(i, b, true)})
 }
 
 func (r *response) appendEnd(dst []byte) []byte {
-	text := r.sequences[0].text()
-	dst = r.appendEvent(dst, "output_text.done", r.inPart(object{"text": text, "logprobs": []object{}}))
-	dst = r.appendEvent(dst, "content_part.done", r.inPart(object{"part": textPart(text)}))
-	dst = r.appendEvent(dst, "output_item.done", object{"output_index": 0, "item": r.item("completed", textPart(text))})
-	return r.appendEvent(dst, "completed", object{"response": r.whole()})
+	return r.appendEvent(r.closeItem(dst, r.sequences[0].blocks()), "completed", object{"response": r.whole()})
 }

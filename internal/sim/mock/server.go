@@ -46,6 +46,12 @@ type Config struct {
 	TokenizeCodec *prompt.Codec
 	// NoRender leaves out the render routes, as vLLM does without --enable-scale-out.
 	NoRender bool
+	// IgnoreContinue closes the last message in spite of continue_final_message, as vLLM's encoder for DeepSeek does.
+	IgnoreContinue bool
+	// IgnorePromptIDs renders a chat's messages even if it gives its prompt as tokens, as an old engine does.
+	IgnorePromptIDs bool
+	// TrimReasoning keeps the newlines round reasoning from the client. The engines pass on Qwen3's.
+	TrimReasoning bool
 	// ImageTokens is how many tokens an image makes beyond the usual 256.
 	ImageTokens int
 	// Adapters names the LoRA adapters that are loaded at the start.
@@ -213,6 +219,9 @@ func (c *Config) resolve() (err error) {
 	if c.Codec == nil {
 		c.Tokenizer = cmp.Or(c.Tokenizer, builtin.Model)
 		c.Codec, err = prompt.Load(context.Background(), c.Tokenizer)
+		if err == nil && c.Engine == SGLang {
+			c.Codec = c.Codec.Under(prompt.Rules{Server: prompt.SGLang, Release: c.Version, ReasoningParser: sglangReasoningParser})
+		}
 	}
 	return err
 }

@@ -12,6 +12,8 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
+const sglangReasoningParser = "qwen3"
+
 func (s *Server) addSGLangRoutes(routes map[string]func(*call) error) {
 	routes["POST /v1/tokenize"], routes["GET /server_info"], routes["GET /v1/loads"] = s.tokenize, s.serverInfo, s.sglangLoads
 }
@@ -33,7 +35,7 @@ func (s *Server) serverInfo(c *call) error {
 		memory = object{"token_capacity_swa": config.CacheTokens, "token_capacity_window": object{fmt.Sprint("window_", config.Window-1): config.CacheTokens}}
 	}
 	info := object{
-		"version": config.Version, "tokenizer_path": config.Tokenizer, "chat_template": orNull(config.ChatTemplate),
+		"version": config.Version, "tokenizer_path": config.Tokenizer, "chat_template": orNull(config.ChatTemplate), "reasoning_parser": sglangReasoningParser,
 		"page_size": config.BlockSize, "max_total_num_tokens": config.CacheTokens, "disable_radix_cache": config.NoPrefixCache,
 		"dp_size": config.Ranks, "nnodes": max(len(config.Hosts), 1), "internal_states": []object{{"memory_usage": memory}},
 	}

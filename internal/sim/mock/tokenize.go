@@ -3,6 +3,8 @@ package mock
 import (
 	"encoding/json/v2"
 
+	"github.com/tidwall/gjson"
+
 	"github.com/stoker-llm/stoker/internal/prompt"
 )
 
@@ -13,6 +15,9 @@ func (s *Server) tokenize(c *call) error {
 	}
 	if err != nil {
 		return err
+	}
+	if s.config.Engine == SGLang && c.fields["continue_final_message"].Bool() && c.fields["add_generation_prompt"].Type == gjson.False {
+		return badRequest("", "continue_final_message needs add_generation_prompt to open the assistant turn.")
 	}
 	tokens, err := s.tokens(j.request, len(c.body))
 	if codec := s.config.TokenizeCodec; codec != nil && err == nil {
