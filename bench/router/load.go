@@ -16,19 +16,28 @@ import (
 
 var client = &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: 64, DisableCompression: true}, Timeout: 5 * time.Minute}
 
-func open(r *routers.Router, body []byte) (*http.Response, error) {
-	return client.Post(r.URL+"/v1/chat/completions", "application/json", bytes.NewReader(body))
+// An api is a route, and what only its whole streams hold.
+type api struct{ path, end string }
+
+var (
+	chatAPI      = api{"/v1/chat/completions", "data: [DONE]"}
+	messagesAPI  = api{"/v1/messages", "event: message_stop"}
+	responsesAPI = api{"/v1/responses", "event: response.completed"}
+)
+
+func (a api) open(r *routers.Router, body []byte) (*http.Response, error) {
+	return client.Post(r.URL+a.path, "application/json", bytes.NewReader(body))
 }
 
 // send makes one request, and checks that its stream is whole.
-func send(r *routers.Router, body []byte) error {
-	resp, err := open(r, body)
+func (a api) send(r *routers.Router, body []byte) error {
+	resp, err := a.open(r, body)
 	if err != nil {
 		return err
 	}
 	defer resp.Body.Close()
 	reply, err := io.ReadAll(resp.Body)
-	if err != nil || resp.StatusCode != http.StatusOK || !bytes.HasSuffix(bytes.TrimSpace(reply), []byte("[DONE]")) || bytes.Contains(reply, []byte(`"error":`)) {
+	if err != nil || resp.StatusCode != http.StatusOK || !bytes.Contains(reply, []byte(a.end)) || bytes.Contains(reply, []byte(`"error":`)) {
 		return fmt.Errorf("%s answered %s, %.300q (%v)", r.Name, resp.Status, reply, err) //nolint:errorlint // It may be nil.
 	}
 	return nil
@@ -36,12 +45,12 @@ func send(r *routers.Router, body []byte) error {
 
 // cost returns the router's CPU time for each request, in microseconds. It
 // counts the whole process: events, collection and polling too.
-func cost(r *routers.Router, inFlight int, bodies [][]byte) (float64, error) {
+func (a api) cost(r *routers.Router, inFlight int, bodies [][]byte) (float64, error) {
 	before := r.CPU()
 	var group errgroup.Group
 	group.SetLimit(inFlight)
 	for _, body := range bodies {
-		group.Go(func() error { return send(r, body) })
+		group.Go(func() error { return a.send(r, body) })
 	}
 	err := group.Wait()
 	time.Sleep(50 * time.Millisecond) // For the last events.
@@ -55,7 +64,7 @@ const closeShare, closeRuns = 0.05, 40
 type costs map[string]measure.Samples
 
 // alternate gives each router in turn the same new work: once to warm up, and then for each run.
-func alternate(all []*routers.Router, inFlight int, work func() [][]byte) (costs, error) {
+func (a api) alternate(all []*routers.Router, inFlight int, work func() [][]byte) (costs, error) {
 	result := costs{}
 	runs := measure.Runs
 	if routers.OtherBinary != "" {
@@ -65,7 +74,7 @@ func alternate(all []*routers.Router, inFlight int, work func() [][]byte) (costs
 		bodies := work()
 		slices.Reverse(all) // So that none is always first.
 		for _, r := range all {
-			sample, err := cost(r, inFlight, bodies)
+			sample, err := a.cost(r, inFlight, bodies)
 			if err != nil {
 				return nil, err
 			}

@@ -24,11 +24,12 @@ var proxies = []string{routers.SMG, routers.VLLMRouter, routers.SGLangRouter}
 type bench struct {
 	*corpus
 	config mock.Config
+	api    api
 }
 
 func main() {
 	flag.String("traces", "", "not used by this part")
-	only := flag.String("only", "", "run one case: short, new, turn, chunk, memory, growth or models")
+	only := flag.String("only", "", "run one case: short, new, turn, chunk, streams (with -against), memory, growth or models")
 	flag.StringVar(&routers.OtherBinary, "against", "", "another build of stoker, whose CPU time to compare with in place of the peers'")
 	flag.Parse()
 	routers.Main(func() error { return run(*only) })
@@ -43,7 +44,7 @@ func run(only string) error {
 	if err != nil {
 		return err
 	}
-	b := bench{config: mock.Config{Codec: codec, Tokenizer: dir, BlockSize: 64, CacheTokens: 1 << 20, NoDelay: true}}
+	b := bench{api: chatAPI, config: mock.Config{Codec: codec, Tokenizer: dir, BlockSize: 64, CacheTokens: 1 << 20, NoDelay: true}}
 	b.corpus, err = loadCorpus(codec.Tokenizer())
 	if err != nil {
 		return err
@@ -62,7 +63,7 @@ func run(only string) error {
 	for _, c := range []struct {
 		name string
 		run  func() ([]measure.Row, error)
-	}{{"short", b.short}, {"new", b.newPrompt}, {"turn", b.nextTurn}, {"chunk", b.chunk}, {"memory", b.memory}, {"growth", b.growth}} {
+	}{{"short", b.short}, {"new", b.newPrompt}, {"turn", b.nextTurn}, {"chunk", b.chunk}, {"streams", b.streams}, {"memory", b.memory}, {"growth", b.growth}} {
 		if only == c.name || only == "" && (routers.OtherBinary == "" || c.name != "memory" && c.name != "growth") {
 			fmt.Fprintln(os.Stderr, "measuring:", c.name)
 			more, err := c.run()
@@ -93,7 +94,7 @@ func (b bench) compare(peers []string, inFlight int, work ...func() [][]byte) (r
 		all = append(all, r)
 	}
 	for _, w := range work {
-		result, err := alternate(all, inFlight, w)
+		result, err := b.api.alternate(all, inFlight, w)
 		if err != nil {
 			return nil, err
 		}

@@ -79,7 +79,7 @@ func (b bench) holdStreams(r *routers.Router, n int) (float64, error) {
 	group.SetLimit(16)
 	for i, body := range b.chats(n, 1000, 100) {
 		group.Go(func() error {
-			resp, err := open(r, body) //nolint:bodyclose // Closed below.
+			resp, err := chatAPI.open(r, body) //nolint:bodyclose // Closed below.
 			if err != nil {
 				return err
 			}
@@ -111,7 +111,7 @@ func (b bench) growth() (rows []measure.Row, err error) {
 	defer r.Close()
 	for _, tokens := range []int{10_000, 100_000, 1_000_000} {
 		const total = 2_000_000
-		result, err := alternate([]*routers.Router{r}, 1, func() [][]byte { return b.chats(total/tokens, tokens, 1) })
+		result, err := chatAPI.alternate([]*routers.Router{r}, 1, func() [][]byte { return b.chats(total/tokens, tokens, 1) })
 		if err != nil {
 			return nil, err
 		}
@@ -144,13 +144,13 @@ func (b bench) shortLatency(r *routers.Router, others [][]byte) (time.Duration, 
 	var group errgroup.Group
 	group.Go(func() error {
 		defer done.Store(true)
-		_, err := cost(r, 1, others)
+		_, err := chatAPI.cost(r, 1, others)
 		return err
 	})
 	var times []time.Duration
 	for len(times) < 300 || !done.Load() {
 		body, start := chat(1, b.message("user", 40)), time.Now()
-		if err := send(r, body); err != nil {
+		if err := chatAPI.send(r, body); err != nil {
 			return 0, err
 		}
 		times = append(times, time.Since(start))
