@@ -36,6 +36,7 @@ type mockCommand struct {
 	EventLag      time.Duration `help:"Delay every event by this long."`
 	PrefixCaching bool          `default:"true" negatable:"" help:"Reuse the blocks of earlier prompts."`
 	SilentRank    []int         `placeholder:"RANK" help:"Rank that publishes nothing on its event socket (repeatable)."`
+	Linger        time.Duration `help:"After SIGTERM, close the port but leave streams open and silent for this long, as vLLM does."`
 
 	Host hostFlags `embed:""`
 }
@@ -63,7 +64,7 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 		return fmt.Errorf("--tokenizer: %w", err)
 	}
 
-	var urls []string
+	var engines []*mock.Server
 	for i := range c.Count {
 		config.Listen = net.JoinHostPort(host, strconv.Itoa(nthPort(int(port), i)))
 		config.Events, config.Replay = c.endpoints(c.EventsPort, i), c.endpoints(c.ReplayPort, i)
@@ -72,13 +73,19 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 			return err
 		}
 		defer engine.Close()
-		urls = append(urls, engine.URL())
+		engines = append(engines, engine)
 	}
-	for _, url := range urls {
-		fmt.Println(url)
+	for _, engine := range engines {
+		fmt.Println(engine.URL())
 	}
 	log.Info("serving simulated engines", "count", c.Count, "model", c.Model, "profile", c.Profile)
 	<-ctx.Done()
+	if c.Linger > 0 {
+		for _, engine := range engines {
+			engine.Terminate()
+		}
+		time.Sleep(c.Linger)
+	}
 	return nil
 }
 

@@ -15,7 +15,7 @@ func (s *Server) messages(c *call) error {
 	if err := s.addChat(j, "max_tokens"); err != nil {
 		return err
 	}
-	return s.generate(j, message{j})
+	return s.generate(j, message{j, s.config.Engine == SGLang})
 }
 
 func (s *Server) countTokens(c *call) error {
@@ -31,7 +31,10 @@ func (s *Server) countTokens(c *call) error {
 }
 
 // A message speaks Anthropic's messages API.
-type message struct{ *job }
+type message struct {
+	*job
+	sglang bool // It counts the prompt at the start alone.
+}
 
 func stopReason(q *sequence) string { return q.ending("max_tokens", "end_turn", "tool_use") }
 
@@ -116,8 +119,12 @@ func closeBlock(dst []byte, blocks []block) []byte {
 
 func (m message) appendEnd(dst []byte) []byte {
 	q := m.sequences[0]
+	usage := m.usageObject(len(q.words))
+	if m.sglang {
+		usage = object{"output_tokens": len(q.words)}
+	}
 	dst = appendEvent(closeBlock(dst, q.blocks()), object{
-		"type": "message_delta", "usage": m.usageObject(len(q.words)),
+		"type": "message_delta", "usage": usage,
 		"delta": object{"stop_reason": stopReason(q), "stop_sequence": nil},
 	})
 	return appendEvent(dst, object{"type": "message_stop"})

@@ -258,6 +258,28 @@ func TestHangUpAborts(t *testing.T) {
 	}
 }
 
+func TestTerminate(t *testing.T) {
+	for _, engine := range []Engine{VLLM, SGLang} {
+		s := start(t, Config{Engine: engine})
+		reply, err := send(t.Context(), s, "/v1/completions", completionOf("the", 1, `,"stream":true,"max_tokens":60000`))
+		if err != nil {
+			t.Fatal(err)
+		}
+		s.Terminate()
+		health, err := send(t.Context(), s, "/health", "")
+		if err == nil {
+			health.Body.Close()
+		}
+		if (err != nil) != (engine == VLLM) || err == nil && health.StatusCode != http.StatusServiceUnavailable {
+			t.Errorf("%s: /health gives %v, %v", engine, health, err)
+		}
+		if stats := s.Stats(); stats.Running+stats.Waiting != 1 {
+			t.Errorf("%s dropped its stream: %+v", engine, stats)
+		}
+		reply.Body.Close()
+	}
+}
+
 // In a bubble the clock is exact, so late timers can be staged.
 func TestVirtualTimeDoesNotDrift(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {

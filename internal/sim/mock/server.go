@@ -137,6 +137,7 @@ type Server struct {
 	author    *author
 	responses responseStore
 	http      *http.Server
+	listener  net.Listener
 	stop      context.CancelFunc
 	tasks     sync.WaitGroup
 
@@ -170,7 +171,7 @@ func Start(config Config) (_ *Server, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s.config.Listen = listener.Addr().String()
+	s.listener, s.config.Listen = listener, listener.Addr().String()
 
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
@@ -185,7 +186,7 @@ func Start(config Config) (_ *Server, err error) {
 		Handler: s.routes(), ReadHeaderTimeout: time.Minute,
 		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
 	}
-	s.tasks.Go(func() { _ = s.http.Serve(listener) }) // It ends only by Close.
+	s.tasks.Go(func() { _ = s.http.Serve(listener) }) // It ends only by Close or Terminate.
 	return s, nil
 }
 
@@ -276,6 +277,18 @@ func (s *Server) Close() {
 	s.stop()
 	s.Pause()
 	s.tasks.Wait()
+}
+
+// Terminate does what the engine does between SIGTERM and its exit, for which Close stands. vLLM closes
+// its port, and leaves its streams open and silent. SGLang fails its health checks, and finishes its streams.
+func (s *Server) Terminate() {
+	if s.config.Engine == SGLang {
+		s.Fail("/health", http.StatusServiceUnavailable)
+		return
+	}
+	s.Pause()
+	s.http.SetKeepAlivesEnabled(false)
+	_ = s.listener.Close() // It may be closed already.
 }
 
 // Restart closes the engine and starts another on the same addresses, with an
