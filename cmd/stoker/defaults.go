@@ -33,6 +33,7 @@ func flagVariables() kong.Vars {
 		"max_retries":         fmt.Sprint(d.Recovery.MaxRetries),
 		"retry_budget":        fmt.Sprint(d.Recovery.RetryBudget),
 		"max_migrations":      fmt.Sprint(d.Recovery.MaxMigrations),
+		"hold_tool_calls":     duration(d.Proxy.HoldToolCalls),
 		"max_body":            size(d.Proxy.MaxBody),
 		"max_body_memory":     size(d.Proxy.MaxBodyMemory),
 		"stream_idle_timeout": duration(d.Proxy.StreamIdleTimeout),

@@ -107,7 +107,7 @@ var flagGroups = map[string][]flagGroup{
 		{"Ports", "listen|admin"},
 		{"Workers", "worker|workers-file|tokenizer|chat-template-kwargs"},
 		{"Routing", "policy|predicted-ttl|event-threads|prompt-cache"},
-		{"Failures and shutdown", ".*(retr|migrat|shutdown).*|.*-timeout"},
+		{"Failures and shutdown", ".*(retr|migrat|hold|shutdown).*|.*-timeout"},
 		{"Limits", "max-.*|slo-.*"},
 		{"Logs and traces", "record|access-log|otlp-.*|usage-.*"},
 		busGroup,

@@ -45,6 +45,7 @@ type serveCommand struct {
 	MaxRetries         int           `default:"${max_retries}" help:"Further workers to try for a request that fails with no new text; 0 switches retries off."`
 	RetryBudget        float64       `default:"${retry_budget}" help:"Most retries, as a share of requests, beyond each request's first and those that end in an answer."`
 	MaxMigrations      int           `default:"${max_migrations}" help:"Times that one stream may be continued on another worker; 0 switches migration off."`
+	HoldToolCalls      time.Duration `default:"${hold_tool_calls}" help:"Longest that a reply's tool calls are held back, so that its stream can still move; 0 sends them as they come."`
 	UsageSample        int           `default:"${usage_sample}" help:"Ask for usage on one in N streams that do not, to check the hit rate; 0 means never."`
 
 	Access    accessFlags    `embed:""`
@@ -83,7 +84,7 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 	config.Route.Policy, config.Route.Seed, config.Route.PredictedTTL = c.Policy, rand.Uint64(), c.PredictedTTL
 	config.Route.MaxIndexBlocks, config.Route.MaxPredictedBlocks = c.MaxIndexBlocks, c.MaxPredictedBlocks
 	config.Fleet.EventThreads, config.Fleet.PromptCacheBytes = c.EventThreads, int(c.PromptCache)
-	config.Proxy.StreamIdleTimeout, config.Proxy.UsageSample = c.StreamIdleTimeout, c.UsageSample
+	config.Proxy.StreamIdleTimeout, config.Proxy.HoldToolCalls, config.Proxy.UsageSample = c.StreamIdleTimeout, c.HoldToolCalls, c.UsageSample
 	config.Recovery = dispatch.Limits{MaxRetries: c.MaxRetries, RetryBudget: c.RetryBudget, MaxMigrations: c.MaxMigrations}
 	config.Bus = c.Bus
 	config.Bus.Listen = c.BusListen
@@ -92,8 +93,8 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 	}
 	for flag, value := range map[string]int64{
 		"predicted-ttl": int64(c.PredictedTTL), "stream-idle-timeout": int64(c.StreamIdleTimeout),
-		"event-threads": int64(c.EventThreads),
-		"max-retries":   int64(c.MaxRetries), "max-migrations": int64(c.MaxMigrations), "usage-sample": int64(c.UsageSample),
+		"event-threads": int64(c.EventThreads), "hold-tool-calls": int64(c.HoldToolCalls),
+		"max-retries": int64(c.MaxRetries), "max-migrations": int64(c.MaxMigrations), "usage-sample": int64(c.UsageSample),
 		"max-index-blocks": int64(c.MaxIndexBlocks), "max-predicted-blocks": int64(c.MaxPredictedBlocks),
 	} {
 		if value < 0 {

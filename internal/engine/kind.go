@@ -58,10 +58,14 @@ type Continuation struct {
 	ContinuesUnasked bool
 	// MayRepeat says that some builds send the text that they were given before the new text.
 	MayRepeat bool
-	// DropsReasoning says that it leaves the reasoning out of the message that it extends.
-	DropsReasoning bool
-	// CutsWords says that it holds back a fixed number of characters for stop strings, and so
-	// cuts words in two, and that some of its tool parsers take a leading bracket for a call.
+	// TokensField returns the fields that make a list of tokens a chat's prompt, or is nil if there are none.
+	// Answering says that the tokens hold the end of the reply's reasoning.
+	TokensField func(list string, answering bool) []prompt.Field
+	// CountsMarkers says that its count of reasoning tokens includes those that open and close the reasoning.
+	CountsMarkers bool
+	// AlwaysCompletes says that it ends an incomplete Responses stream with response.completed too.
+	AlwaysCompletes bool
+	// CutsWords says that it holds back a fixed number of characters for stop strings, and so cuts words in two.
 	CutsWords bool
 	// LimitField is a field of its own that overrides max_tokens, or empty.
 	LimitField string
@@ -90,7 +94,7 @@ var kinds = map[Kind]Traits{
 		server: prompt.VLLM, owners: []string{"vllm", rustOwner}, probe: (*Client).probeVLLM, sleepPages: vllmSleepPages,
 		loads:    []loadReader{vllmLoads.from(vllmLoads.filteredPath()), vllmLoads.from("/metrics")},
 		Tokenize: prompt.VLLMRemote, EndsStreams: true, RoleAfterPrefill: true, UsageChunk: true,
-		Continuation: Continuation{Continues: true, CutsWords: true},
+		Continuation: Continuation{Continues: true, CutsWords: true, TokensField: vllmTokens, AlwaysCompletes: true},
 		Advice: Advice{
 			CachedCountFlag: "--enable-prompt-tokens-details", BlockSizeFlag: "--block-size", RenderFlag: "--enable-scale-out",
 			EventsFlag:    `--kv-events-config '{"enable_kv_cache_events":true,%s}'`,
@@ -102,7 +106,7 @@ var kinds = map[Kind]Traits{
 		server: prompt.SGLang, owners: []string{"sglang"}, probe: (*Client).probeSGLang, sleepPages: sglangSleepPages,
 		loads:    []loadReader{{sglangLoadsPage, readSGLangLoads}, sglangLoads.from("/metrics")},
 		Tokenize: prompt.SGLangRemote, EndsStreams: true, RoleAfterPrefill: true, UsageChunk: true, JoinsAdapters: true,
-		Continuation: Continuation{Continues: true, DropsReasoning: true},
+		Continuation: Continuation{Continues: true, TokensField: sglangTokens, CountsMarkers: true},
 		Advice: Advice{
 			CachedCountFlag: "--enable-cache-report", BlockSizeFlag: "--page-size",
 			EventsFlag:    `--kv-events-config '{%s}'`,
@@ -120,6 +124,21 @@ var kinds = map[Kind]Traits{
 			LargerCache:   Cure{Text: "Raise the engine's --cache-ram, which is in MiB, or add workers."},
 		},
 	},
+	Ollama: {EndsStreams: true},
+}
+
+// vllmTokens uses the field by which a decoder gets its prefiller's tokens. vLLM's parsers start in the state that the prompt ends in.
+func vllmTokens(list string, _ bool) []prompt.Field {
+	return []prompt.Field{{Name: "kv_transfer_params", Value: `{"prompt_token_ids":` + list + "}"}}
+}
+
+// sglangTokens switches off a parser that would take the answer for more reasoning.
+func sglangTokens(list string, answering bool) []prompt.Field {
+	fields := []prompt.Field{{Name: "input_ids", Value: list}}
+	if answering {
+		fields = append(fields, prompt.Field{Name: "separate_reasoning", Value: "false"})
+	}
+	return fields
 }
 
 // Traits returns the kind's row of the table.
@@ -135,8 +154,8 @@ func (k Kind) Remote(post prompt.PostFunc, rules prompt.Rules) prompt.Remote {
 
 // Rules returns how this version of the engine makes prompts, when it is started with no options.
 func (k Kind) Rules(version string) prompt.Rules {
-	traits, known := kinds[k]
-	if !known { // Its version must not pass for one of vLLM's.
+	traits := kinds[k]
+	if traits.owners == nil { // Its version must not pass for one of vLLM's.
 		return prompt.Rules{}
 	}
 	return prompt.Rules{Server: traits.server, Release: version}

@@ -87,6 +87,13 @@ func (w *Worker) DrainWithin(grace time.Duration) {
 	w.change(func(now time.Time) { w.health.Drain(now, now.Add(grace)) })
 }
 
+// Leaving reports whether the worker's requests may be broken off at any time, and have another worker to go to.
+func (w *Worker) Leaving() bool {
+	w.fleet.mu.Lock()
+	defer w.fleet.mu.Unlock()
+	return w.health.Leaving()
+}
+
 // Resume undoes Drain, and keeps what is known of the worker's cache. It
 // reports false if the worker has gone.
 func (w *Worker) Resume() (stays bool) {

@@ -13,6 +13,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine/monitor"
 	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/fleet/health"
+	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/util/pause"
 )
@@ -80,6 +81,9 @@ func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
 
 // Kind returns the family of the worker's engine, or "" if it has never answered.
 func (w *Worker) Kind() engine.Kind { return w.described.Load().Info.Kind }
+
+// Rules returns how the worker's engine makes prompts.
+func (w *Worker) Rules() prompt.Rules { return w.described.Load().Info.Rules }
 
 // HeaderRank returns the number by which a request names one of the worker's ranks, or -1 if it names none.
 func (w *Worker) HeaderRank(rank uint32) int {

@@ -11,7 +11,7 @@ import (
 const (
 	// A request waits this long for the engine's tokens, and as long again for each MiB.
 	engineTimeout = 2 * time.Second
-	// checkTimeout replaces engineTimeout where no request is waiting.
+	// checkTimeout replaces engineTimeout where no request is waiting, or where one would fail without the tokens.
 	checkTimeout = 10 * time.Second
 	// The backoff that a failing engine is given doubles from the shortest to the longest.
 	shortestBackoff, longestBackoff = 2 * time.Second, time.Minute
@@ -84,9 +84,12 @@ func (h *Hasher) call(ctx context.Context, r *Request, s shape, timeout time.Dur
 
 var errOtherFormat = fmt.Errorf("%w in the format by which it serves this model", ErrNoRemote)
 
-// answer returns the engine's tokens, unless they are known to be other than those that it serves by.
 func (h *Hasher) answer(ctx context.Context, r *Request, timeout time.Duration) (Answer, error) {
-	answer, err := h.config.Remote.within(ctx, r, timeout)
+	return h.trusted(h.config.Remote.within(ctx, r, timeout))
+}
+
+// trusted returns an engine's tokens, unless they are known to be other than those that it serves by.
+func (h *Hasher) trusted(answer Answer, err error) (Answer, error) {
 	if codec := h.config.Codec; err == nil && answer.Restated != nil && codec != nil && !codec.takesRestated() {
 		return Answer{}, errOtherFormat
 	}

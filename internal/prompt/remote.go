@@ -141,19 +141,38 @@ func (post PostFunc) tokenize(ctx context.Context, path string, r *Request, rule
 
 // tokenizeBody returns what to send to the engine's tokenize route, and the Restated of its Answer.
 func tokenizeBody(r *Request, rules Rules) (body []byte, restated *Request, err error) {
-	if r.API == Chat && (rules.Server == SGLang || rules.Server == LlamaCpp) { // Their routes share the chat route's code.
+	switch {
+	case r.API == Chat && rules.Server == SGLang && r.body.Get("add_generation_prompt").Present(): // Its chat route has no such field.
+		return r.AppendWith(nil, Field{"add_generation_prompt", "null"}), nil, nil
+	case r.API == Chat && (rules.Server == SGLang || rules.Server == LlamaCpp): // Their routes share the chat route's code.
 		return []byte(r.body.Raw()), nil, nil
 	}
-	if body, err = restate(r, rules); err == nil && r.isChat() {
+	if body, _, err = restate(r, rules); err == nil && r.isChat() {
 		restated, err = parse(Chat, string(body))
 	}
 	return body, restated, err
 }
 
-// restate writes a request as a prompt, or as a chat of OpenAI's.
-func restate(r *Request, rules Rules) ([]byte, error) {
+// AsChat returns the chat that an engine makes of a Messages or Responses request, with only the fields
+// that decide its prompt. A chat is returned as it is. Media says that the prompt has, or may have, more than text.
+func (r *Request) AsChat(rules Rules) (chat *Request, media bool, err error) {
+	if r.API == Chat {
+		w := newWorkspace()
+		defer w.release()
+		w.rules = rules
+		return r, w.read(r) != nil || w.hasMedia, nil
+	}
+	body, media, err := restate(r, rules)
+	if err == nil {
+		chat, err = Parse(Chat, body)
+	}
+	return chat, media, err
+}
+
+// restate writes a request as a prompt, or as a chat of OpenAI's, which has only the markers of any media.
+func restate(r *Request, rules Rules) (data []byte, media bool, err error) {
 	if !r.isChat() && r.prompt.Kind() != jsonscan.String {
-		return nil, ErrRefused
+		return nil, false, ErrRefused
 	}
 	w := newWorkspace()
 	defer w.release()
@@ -179,15 +198,14 @@ func restate(r *Request, rules Rules) ([]byte, error) {
 			copyField("tools")
 		}
 	case r.API == Chat:
-		return []byte(r.body.Raw()), nil
+		return []byte(r.body.Raw()), false, nil
 	default:
-		return nil, ErrRefused
+		return nil, false, ErrRefused
 	}
-	data, err := jinja.AppendJSON(nil, body)
-	if err != nil || w.Overflowed() {
-		return nil, ErrRefused
+	if data, err = jinja.AppendJSON(nil, body); err != nil || w.Overflowed() {
+		return nil, false, ErrRefused
 	}
-	return data, nil
+	return data, w.hasMedia, nil
 }
 
 // restateChat sets the fields of body that say what w.chat does.

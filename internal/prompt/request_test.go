@@ -143,7 +143,7 @@ func FuzzRequest(f *testing.F) {
 		}
 		bare.Blocks(t.Context(), r, layout)
 		for _, server := range []Server{VLLM, SGLang} {
-			if restated, err := restate(r, Rules{Server: server}); err == nil {
+			if restated, _, err := restate(r, Rules{Server: server}); err == nil {
 				must(Parse(Chat, restated))
 			}
 		}

@@ -25,6 +25,6 @@ func (h *Hasher) Tokens(ctx context.Context, r *Request, remote Remote) ([]uint3
 	if remote == nil {
 		return nil, err
 	}
-	answer, err := remote.within(ctx, r, r.engineTimeout())
+	answer, err := h.trusted(remote.within(ctx, r, checkTimeout))
 	return answer.Tokens, err
 }

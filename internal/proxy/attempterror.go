@@ -67,6 +67,7 @@ func (e *attemptError) classify(ctx context.Context, worker string, idleTimeout 
 	case ctx.Err() != nil:
 		return dispatch.Hopeless, interrupted(ctx)
 	case errors.Is(e.cause, migrate.ErrAgain):
+		f.message = "a worker failed before it finished the reply"
 		return dispatch.Reworded, f
 	case errors.Is(e.cause, migrate.ErrDiverged):
 		f.message = "a worker failed, and the reply cannot be continued: " + e.cause.Error()
@@ -75,9 +76,14 @@ func (e *attemptError) classify(ctx context.Context, worker string, idleTimeout 
 		return dispatch.Hopeless, fail(http.StatusServiceUnavailable, "router_full", "the router cannot open another connection now")
 	case errors.Is(e.cause, upstream.ErrUnreachable):
 		return dispatch.Unreachable, f
+	case errors.Is(e.cause, errHandedOver):
+		f.message = fmt.Sprintf("worker %q is leaving, and no other took the reply over", worker)
+		return dispatch.Drained, f
 	case errors.Is(e.cause, net.ErrClosed): // Only the router closes its own connections.
+		f.message = fmt.Sprintf("worker %q was drained, and its grace time ended before the reply did", worker)
 		return dispatch.Drained, f
 	case errors.Is(e.cause, errAborted) && e.refusal == nil:
+		f.message = fmt.Sprintf("worker %q aborted the reply, as an engine does when it shuts down", worker)
 		return dispatch.Aborted, f
 	case errors.Is(e.cause, errAborted):
 		return dispatch.Declined, f

@@ -46,6 +46,14 @@ func (b *requestBody) drop() {
 	*b = requestBody{}
 }
 
+// sequence returns the number of a Responses stream's next event, or 0 if that is unknown.
+func (b *requestBody) sequence() int {
+	if b.transcript == nil {
+		return 0
+	}
+	return b.transcript.Sequence()
+}
+
 // stitching reports whether the stream has moved, so that its events are rewritten.
 func (b *requestBody) stitching() bool { return b.transcript != nil && b.transcript.Stitching() }
 

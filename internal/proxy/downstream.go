@@ -11,6 +11,7 @@ type downstream struct {
 	endpoint    *endpoint
 	idleTimeout time.Duration
 
+	movedAt   time.Time // When the deadline was last extended.
 	sent      progress
 	torn      bool // The client has part of an event that was too large to hold.
 	status    int  // What the report records.
@@ -28,16 +29,16 @@ const (
 )
 
 // refuse tells the client of a failure, in the one way that what it already has allows.
-func (d *downstream) refuse(f *failure) {
+func (d *downstream) refuse(f *failure, sequence int) {
 	d.status = f.status
 	switch {
 	case d.sent == nothing:
 		d.extendDeadline(time.Now())
-		f.write(d.w, d.endpoint.dialect)
+		f.write(d.w, d.endpoint.family)
 	case d.sent == someBytes || d.torn:
 		d.truncated = true
 	default:
-		d.writeLast(f.event(d.endpoint.api))
+		d.writeLast(f.event(d.endpoint.api, sequence))
 	}
 }
 
@@ -49,8 +50,16 @@ func (d *downstream) writeLast(data []byte) {
 
 func (d *downstream) flush() error { return http.NewResponseController(d.w).Flush() }
 
+// keepDeadline is extendDeadline for every chunk. Moving a deadline costs a timer, so it has time to spare and moves seldom.
+func (d *downstream) keepDeadline(now time.Time) {
+	if now.Sub(d.movedAt) > d.idleTimeout/8 {
+		d.extendDeadline(now)
+	}
+}
+
 func (d *downstream) extendDeadline(now time.Time) {
 	if idle := d.idleTimeout; idle > 0 {
+		d.movedAt = now
 		_ = http.NewResponseController(d.w).SetWriteDeadline(now.Add(idle + idle/4 + time.Second))
 	}
 }

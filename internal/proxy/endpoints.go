@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/stoker-llm/stoker/internal/prompt"
@@ -11,7 +12,7 @@ import (
 type endpoint struct {
 	pattern string
 	api     prompt.API
-	dialect dialect
+	family  family
 }
 
 var endpoints = []endpoint{
@@ -45,6 +46,11 @@ func (e *endpoint) generates() bool { return e.api != prompt.Embeddings && e.api
 
 // usesCache is false for the routes that only count or convert tokens.
 func (e *endpoint) usesCache() bool { return !strings.Contains(e.pattern, "token") }
+
+// pathOf returns the route of an API that generates text.
+func pathOf(api prompt.API) string {
+	return endpoints[slices.IndexFunc(endpoints, func(e endpoint) bool { return e.api == api })].path()
+}
 
 // path returns the pattern less its method.
 func (e *endpoint) path() string {

@@ -77,15 +77,15 @@ func routingFailure(err error, req *route.Request) *failure {
 	return fail(http.StatusInternalServerError, "internal_error", "the request could not be routed: %v", err)
 }
 
-// A dialect is the API family of a route, which decides the shape of its errors.
-type dialect uint8
+// A family is the maker of a route's API, which decides the shape of its errors.
+type family uint8
 
 const (
-	openAI dialect = iota
+	openAI family = iota
 	anthropic
 )
 
-func (f *failure) write(w http.ResponseWriter, d dialect) {
+func (f *failure) write(w http.ResponseWriter, d family) {
 	w.Header().Set("Content-Type", "application/json")
 	if f.retryAfter > 0 {
 		w.Header().Set("Retry-After", strconv.Itoa(int(math.Ceil(f.retryAfter.Seconds()))))
@@ -97,7 +97,7 @@ func (f *failure) write(w http.ResponseWriter, d dialect) {
 	_, _ = w.Write(f.body(d)) // A client that has left needs no error.
 }
 
-func (f *failure) body(d dialect) []byte {
+func (f *failure) body(d family) []byte {
 	if d == anthropic {
 		return marshal(object{"type": "error", "error": object{"type": f.kind(d), "message": f.message}})
 	}
@@ -108,8 +108,8 @@ func (f *failure) detail() object {
 	return object{"message": f.message, "type": f.kind(openAI), "param": nil, "code": f.code}
 }
 
-// event ends a stream that has already begun.
-func (f *failure) event(api prompt.API) []byte {
+// event ends a stream that has already begun. Sequence is its number in a Responses stream, or 0 if that is unknown.
+func (f *failure) event(api prompt.API, sequence int) []byte {
 	switch {
 	case f.engineEvent == nil:
 	case api == prompt.Messages || api == prompt.Responses:
@@ -123,12 +123,15 @@ func (f *failure) event(api prompt.API) []byte {
 	case prompt.Responses:
 		// The API documents the flat fields; the official clients raise on the nested ones.
 		data := object{"type": "error", "code": f.code, "message": f.message, "param": nil, "error": f.detail()}
+		if sequence > 0 {
+			data["sequence_number"] = sequence
+		}
 		return fmt.Appendf(nil, "event: error\ndata: %s\n\n", marshal(data))
 	}
 	return fmt.Appendf(nil, "data: %s\n\ndata: [DONE]\n\n", f.body(openAI))
 }
 
-func (f *failure) kind(d dialect) string {
+func (f *failure) kind(d family) string {
 	switch {
 	case f.status == http.StatusUnauthorized:
 		return "authentication_error"
@@ -151,6 +154,6 @@ func (f *failure) kind(d dialect) string {
 type object = map[string]any
 
 func marshal(v object) []byte {
-	data, _ := json.Marshal(v) // Callers pass only strings, nil and valid JSON.
+	data, _ := json.Marshal(v) // Callers pass only strings, numbers, nil and valid JSON.
 	return data
 }

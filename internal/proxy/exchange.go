@@ -34,6 +34,8 @@ type exchange struct {
 	held bool
 	// stored says that it names a stored response, whether or not a holder was found.
 	stored bool
+	// background says that it is for a response that its client may cancel.
+	background bool
 }
 
 func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
@@ -53,7 +55,7 @@ func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
 	}
 	if f != nil {
 		x.call.Release(time.Now())
-		x.out.refuse(f)
+		x.out.refuse(f, x.body.sequence())
 	}
 	if x.out.truncated {
 		panic(http.ErrAbortHandler)
@@ -124,10 +126,11 @@ func (x *exchange) describe() (response string, f *failure) {
 	x.call.Identify(parsed.Fingerprint(xxh3.HashString(x.r.URL.Path) + xxh3.HashString(x.r.URL.RawQuery)))
 	if parsed.Stream && x.endpoint.chunked() {
 		body.sampled = p.UsageSample > 0 && parsed.MayAskForUsage() && p.streams.Add(1)%uint64(p.UsageSample) == 0
-		if p.Dispatcher.Limits().MaxMigrations > 0 && parsed.Choices == 1 {
-			body.transcript = migrate.NewStream(parsed)
-		}
 	}
+	if parsed.Stream && x.endpoint.generates() && p.Dispatcher.Limits().MaxMigrations > 0 && parsed.Choices == 1 {
+		body.transcript = migrate.NewStream(parsed)
+	}
+	x.background = parsed.API == prompt.Responses && parsed.Get("background").True()
 	return parsed.PreviousResponseID, nil
 }
 
@@ -138,13 +141,22 @@ func (x *exchange) forward() *failure {
 	if err != nil {
 		return x.placementFailure(err)
 	}
+	if x.call.Request().Pin != "" { // It has nowhere else to go.
+		x.body.transcript = nil
+	}
 	var told setback // What the client is told if no worker does better.
 	defer func() { told.err.drop() }()
-	for body := x.body.buffer.data; ; {
+	for sequel := (*migrate.Sequel)(nil); ; {
 		r := x.newRelay(attempt)
-		e := r.run(body)
+		e := r.run(sequel)
 		if e == nil {
 			return nil
+		}
+		if transcript := x.body.transcript; transcript != nil {
+			if clientsMistake(e.status) && transcript.Refused() {
+				e.cause = migrate.ErrAgain
+			}
+			transcript.Rewind()
 		}
 		fault, f := e.classify(ctx, attempt.WorkerID(), x.proxy.StreamIdleTimeout)
 		if ctx.Err() != nil && time.Since(r.movedAt) >= tiresome {
@@ -164,7 +176,7 @@ func (x *exchange) forward() *failure {
 		case !begun:
 			again = x.call.Retry()
 		default:
-			if body, again, err = x.resume(r); errors.Is(err, migrate.ErrEnded) {
+			if sequel, again, err = x.resume(r); errors.Is(err, migrate.ErrEnded) {
 				return nil
 			} else if err != nil {
 				f.message += "; the reply cannot be continued: " + err.Error()

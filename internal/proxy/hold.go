@@ -25,47 +25,61 @@ const (
 // A reply that finds no room is relayed as it comes, through the memory that it has.
 type hold struct {
 	*upstream.Reply
-	*buffer
-	proxy   *Proxy
-	counted int64
+	counted
 	// whole says that the buffer has all of the body.
 	whole, closed bool
 }
 
 func (p *Proxy) newHold(reply *upstream.Reply) *hold {
-	return &hold{Reply: reply, buffer: newBuffer(0), proxy: p}
+	return &hold{Reply: reply, counted: counted{buffer: newBuffer(0), proxy: p}}
+}
+
+// A counted is a buffer whose memory, beyond smallReply, counts against MaxBodyMemory.
+type counted struct {
+	*buffer
+	proxy *Proxy
+	bytes int64
 }
 
 // grow makes the buffer hold at least size bytes, and reports whether there was room.
-func (h *hold) grow(size int) bool {
-	if size <= cap(h.data) {
+func (c *counted) grow(size int) bool {
+	if size <= cap(c.data) {
 		return true
 	}
 	size = 1 << bits.Len(uint(size-1))
 	if size > smallReply {
-		more := int64(size) - h.counted
-		if h.proxy.bodyBytes.Add(more) > h.proxy.MaxBodyMemory/replyShare {
-			h.proxy.bodyBytes.Add(-more)
+		more := int64(size) - c.bytes
+		if c.proxy.bodyBytes.Add(more) > c.proxy.MaxBodyMemory/replyShare {
+			c.proxy.bodyBytes.Add(-more)
 			return false
 		}
-		h.counted += more
+		c.bytes += more
 	}
-	h.resize(size)
+	c.resize(size)
 	return true
 }
 
 // shrink gives back the memory that a large event needed.
-func (h *hold) shrink() {
-	if cap(h.data) > smallReply && len(h.data) < smallReply {
-		h.resize(smallReply)
-		h.uncount()
+func (c *counted) shrink() {
+	if cap(c.data) > smallReply && len(c.data) < smallReply {
+		c.resize(smallReply)
+		c.uncount()
 	}
 }
 
-func (h *hold) uncount() {
-	if h.counted != 0 {
-		h.proxy.bodyBytes.Add(-h.counted)
-		h.counted = 0
+func (c *counted) uncount() {
+	if c.bytes != 0 {
+		c.proxy.bodyBytes.Add(-c.bytes)
+		c.bytes = 0
+	}
+}
+
+// drop frees the memory, if there is any.
+func (c *counted) drop() {
+	if c.buffer != nil {
+		c.free()
+		c.uncount()
+		c.buffer = nil
 	}
 }
 
@@ -96,6 +110,5 @@ func (h *hold) hangUp() {
 // drop frees the connection and the memory. It is called once.
 func (h *hold) drop() {
 	h.hangUp()
-	h.free()
-	h.uncount()
+	h.counted.drop()
 }

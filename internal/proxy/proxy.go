@@ -32,6 +32,8 @@ type Config struct {
 	// StreamIdleTimeout ends a stream that has begun to give tokens and then
 	// stalls, at the engine or at the client. Zero means never.
 	StreamIdleTimeout time.Duration
+	// HoldToolCalls is the longest that a reply's tool calls are withheld, so that its stream can still move. Zero means not at all.
+	HoldToolCalls time.Duration
 	// UsageSample, unless 0, makes one in this many streams ask its engine for usage that its client did not ask for.
 	UsageSample int
 	Access
@@ -94,7 +96,7 @@ func (p *Proxy) unknownRoute(w http.ResponseWriter, r *http.Request) {
 	for _, e := range endpoints {
 		if e.pattern == "POST "+r.URL.Path {
 			w.Header().Set("Allow", http.MethodPost)
-			fail(http.StatusMethodNotAllowed, "method_not_allowed", "%s takes POST", r.URL.Path).write(w, e.dialect)
+			fail(http.StatusMethodNotAllowed, "method_not_allowed", "%s takes POST", r.URL.Path).write(w, e.family)
 			return
 		}
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/proxy/dialect"
 	"github.com/stoker-llm/stoker/internal/proxy/migrate"
 	"github.com/stoker-llm/stoker/internal/route"
 )
@@ -29,16 +30,20 @@ type relay struct {
 	body     *requestBody
 	out      *downstream
 	// stored says that the request names a stored response, so that a 404 may be about that.
-	stored bool
+	// Background says that the client may cancel it.
+	stored, background bool
 
-	attempt *dispatch.Attempt
-	worker  *fleet.Worker
-	reader  replyReader
+	attempt  *dispatch.Attempt
+	worker   *fleet.Worker
+	reader   replyReader
+	withheld withheld
 	// hidesUsage says that the router asked for usage and the client did not.
 	hidesUsage bool
 	finished   bool
 	// tore says that an event was too large to hold, and so went unread.
 	tore bool
+	// response is the id under which the holders have this worker, or "".
+	response string
 	// movedAt is when the attempt began, or last brought a token.
 	movedAt time.Time
 }
@@ -46,18 +51,20 @@ type relay struct {
 func (x *exchange) newRelay(attempt *dispatch.Attempt) *relay {
 	return &relay{
 		proxy: x.proxy, endpoint: x.endpoint, r: x.r, request: x.call.Request(), owner: x.caller.owner(), trace: &x.trace, body: &x.body, out: &x.out,
-		stored: x.stored, movedAt: time.Now(),
+		stored: x.stored, background: x.background, movedAt: time.Now(),
 		attempt: attempt, worker: attempt.Worker.(*fleet.Worker), reader: newReplyReader(x.endpoint.api),
 	}
 }
 
-// run sends a body to the worker and relays the reply. Unless it returns an error, the attempt is finished.
-func (r *relay) run(body []byte) (e *attemptError) {
+// run sends the request to the worker, or its sequel if that is not nil, and relays the reply.
+// Unless it returns an error, the attempt is finished.
+func (r *relay) run(sequel *migrate.Sequel) (e *attemptError) {
+	defer r.withheld.drop()
 	if transcript := r.body.transcript; transcript != nil {
 		transcript.GoesTo(r.worker.Kind())
 	}
 	r.trace.beginAttempt(r.r, r.worker, r.attempt.Reservation)
-	if reply, err := r.send(body); err != nil {
+	if reply, err := r.send(sequel); err != nil {
 		e = &attemptError{cause: err}
 	} else {
 		h := r.proxy.newHold(reply)
@@ -71,6 +78,9 @@ func (r *relay) run(body []byte) (e *attemptError) {
 	}
 	if e != nil && !r.finished && !errors.Is(e.cause, migrate.ErrEnded) {
 		r.trace.endAttempt(r.r.Context(), r.out.status, e.cause)
+		if r.response != "" && !r.background { // The engine stores only a response that it has finished.
+			r.proxy.holders.forget(r.response)
+		}
 		return e
 	}
 	r.trace.endAttempt(r.r.Context(), r.out.status, nil)
@@ -101,9 +111,14 @@ func (r *relay) finish() {
 	r.attempt.Finish(now, r.out.status == http.StatusOK && r.reader.failure == 0)
 }
 
-func (r *relay) send(body []byte) (*upstream.Reply, error) {
-	rank := r.worker.HeaderRank(r.attempt.Reservation.Rank)
-	r.hidesUsage = r.body.sampled && r.worker.Kind().Traits().UsageChunk
+func (r *relay) send(sequel *migrate.Sequel) (*upstream.Reply, error) {
+	rank, body, target := r.worker.HeaderRank(r.attempt.Reservation.Rank), r.body.buffer.data, r.r.URL.RequestURI()
+	if sequel != nil {
+		if body, r.reader.API = sequel.Body(r.worker.Kind()), sequel.API; sequel.API != r.endpoint.api {
+			target = pathOf(sequel.API)
+		}
+	}
+	r.hidesUsage = sequel == nil && r.body.sampled && r.worker.Kind().Traits().UsageChunk
 	if r.hidesUsage {
 		if parsed, err := prompt.Parse(r.endpoint.api, body); err == nil {
 			asking := edited(parsed, len(body), parsed.AskingForUsage())
@@ -116,7 +131,7 @@ func (r *relay) send(body []byte) (*upstream.Reply, error) {
 	return r.worker.Send(r.r.Context(), func(authorization string) upstream.Request {
 		return upstream.Request{
 			Method: r.r.Method,
-			Target: r.r.URL.RequestURI(),
+			Target: target,
 			Header: r.proxy.appendRequestHeader(header.data, r.r.Header, r.trace, authorization, rank),
 			Body:   body,
 			Rank:   r.attempt.Reservation.Rank, Movable: r.movable(), StaysUntil: r.attempt.StaysUntil,
@@ -169,7 +184,7 @@ func mayBeDocument(kind string, h *hold) bool {
 	if !strings.HasPrefix(kind, "application/json") {
 		return strings.HasPrefix(kind, "text/html")
 	}
-	return h.fill(h.Reply) != nil || isError(view(h.data)) // A read that has failed fails again.
+	return h.fill(h.Reply) != nil || dialect.IsError(view(h.data)) // A read that has failed fails again.
 }
 
 // failedDocument returns an error for an unstreamed reply that has status 200 and is no answer.
@@ -177,15 +192,15 @@ func (r *relay) failedDocument(h *hold) *attemptError {
 	text := strings.TrimSpace(view(h.data))
 	switch {
 	case !h.whole || r.stored && r.endpoint.api == prompt.Other:
-	case len(text) <= smallReply && isError(text):
-		status := errorStatus(text)
+	case len(text) <= smallReply && dialect.IsError(text):
+		status := dialect.ErrorStatus(text)
 		if !r.final(status) {
 			return &attemptError{cause: errErrorBody, status: status, refusal: h}
 		}
 		r.reader.failure = status
 	case text == "" && r.endpoint.api != prompt.Other, r.endpoint.generates() && !looksLikeAnswer(text), r.endpoint.chunked() && hasNoChoice(text):
 		return &attemptError{cause: errNoAnswer, status: http.StatusBadGateway, refusal: h}
-	case r.endpoint.chunked() && isAborted(text):
+	case r.endpoint.chunked() && dialect.IsAborted(text):
 		return &attemptError{cause: errAborted, status: http.StatusBadGateway, refusal: h}
 	}
 	return nil
@@ -235,9 +250,10 @@ func (r *relay) writeDocument(h *hold) {
 	}
 }
 
-// noteResponse records where a response lives, before the client can learn its id.
+// noteResponse records where a response lives, before the client can learn its id. The client never learns a replay's.
 func (r *relay) noteResponse() {
-	if r.reader.response != "" {
+	if r.reader.response != "" && !r.body.stitching() {
+		r.response = r.reader.response
 		r.proxy.holders.put(r.reader.response, holder{r.worker.ID, r.request.Model, new(r.attempt.Reservation.Rank), r.owner})
 		r.reader.response = ""
 	}

@@ -27,7 +27,7 @@ func (t *requestTrace) identify(w http.ResponseWriter, r *http.Request) {
 	}
 	header, value := w.Header(), []string{t.id}
 	header[requestIDHeader] = value
-	if t.endpoint.dialect == anthropic {
+	if t.endpoint.family == anthropic {
 		header[anthropicIDHeader] = value
 	}
 }

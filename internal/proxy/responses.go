@@ -55,6 +55,14 @@ func (h *holders) put(response string, at holder) {
 	h.young[maphash.String(h.seed, response)] = at
 }
 
+func (h *holders) forget(response string) {
+	key := maphash.String(h.seed, response)
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.young, key)
+	delete(h.old, key)
+}
+
 func (h *holders) get(response string) (holder, bool) {
 	key := maphash.String(h.seed, response)
 	h.mu.Lock()

@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/proxy/dialect"
 	"github.com/stoker-llm/stoker/internal/proxy/migrate"
 )
 
@@ -21,9 +22,7 @@ func (r *relay) stream(h *hold, events bool) *attemptError {
 		out.sent = someBytes
 		r.body.drop()
 	}
-	var readMoved, writeMoved time.Time
-	// Moving a deadline costs a timer, so each has an eighth to spare and moves seldom.
-	stale := func(age time.Duration) bool { return idle > 0 && age > idle/8 }
+	var readMoved time.Time
 	var readErr error
 	// The head goes out with the first chunk when they come together.
 	flush := !h.Ready()
@@ -37,13 +36,11 @@ func (r *relay) stream(h *hold, events bool) *attemptError {
 		}
 		if n > 0 {
 			now := time.Now()
-			chunk, e := r.observe(now, h.data[:n], events)
-			moved = r.movedAt.Equal(now)
-			if stale(now.Sub(writeMoved)) {
-				writeMoved = now
-				out.extendDeadline(now)
+			s, e := r.observe(now, h.data[:n], events)
+			if moved = r.movedAt.Equal(now); e != nil {
+				s.events = s.events[:s.due]
 			}
-			if _, err := out.w.Write(chunk); err != nil || e != nil && control.Flush() != nil {
+			if r.deliver(now, s) != nil || e != nil && control.Flush() != nil {
 				return r.hungUp()
 			}
 			if e != nil {
@@ -62,13 +59,12 @@ func (r *relay) stream(h *hold, events bool) *attemptError {
 			return r.hungUp()
 		}
 		flush = false
-		h.SetMovable(r.movable())
-		// Time spent on a slow client does not count against the engine.
-		if moved && stale(time.Since(readMoved)) {
+		// Time spent on a slow client does not count against the engine. Moving a deadline costs a timer, so it has an eighth to spare.
+		if moved && idle > 0 && time.Since(readMoved) > idle/8 {
 			readMoved = time.Now()
 			h.SetDeadline(readMoved.Add(idle + idle/8))
 		}
-		readErr = h.fill(h.Reply)
+		readErr = r.await(h)
 		if errors.Is(readErr, io.EOF) && events && h.Unframed {
 			readErr = io.ErrUnexpectedEOF // Unless the last event has come.
 		}
@@ -78,7 +74,7 @@ func (r *relay) stream(h *hold, events bool) *attemptError {
 // sendable returns how much of an event stream's data may go to the client now.
 func (r *relay) sendable(h *hold, atEnd bool) (int, *attemptError) {
 	data := h.data
-	n := wholeEvents(data)
+	n := dialect.WholeEvents(data)
 	rest := data[n:]
 	switch {
 	case atEnd && (len(rest) == 0 || !r.owesEnd() || string(bytes.TrimSpace(rest)) == "data: [DONE]"):
@@ -100,9 +96,9 @@ func (r *relay) owesEnd() bool {
 }
 
 // observe tells the attempt how far the reply has come, and returns the part of data that the client gets.
-func (r *relay) observe(now time.Time, data []byte, events bool) (chunk []byte, e *attemptError) {
-	chunk = data
-	sent, tokens, prefilled := r.out.sent, r.reader.chunks, r.prefilled()
+func (r *relay) observe(now time.Time, data []byte, events bool) (s sifted, e *attemptError) {
+	s = sifted{events: data, due: len(data), releases: true}
+	tokens, prefilled := r.reader.chunks, r.prefilled()
 	if r.tore || r.finished && !events {
 		r.reader.readTail(data)
 		r.attempt.Amend(r.reader.usage())
@@ -115,16 +111,11 @@ func (r *relay) observe(now time.Time, data []byte, events bool) (chunk []byte, 
 	case r.out.torn:
 		r.out.sent = someEvents
 	default:
-		chunk, e = r.sift(data)
-		r.noteResponse()
+		s, e = r.sift(data)
 	}
 	// Only tokens put off the idle limit, and not comments or pings.
 	if !events || r.out.torn || r.reader.chunks != tokens || r.prefilled() != prefilled {
 		r.movedAt = now
-	}
-	// Bodies that are kept for migration must leave room for new requests.
-	if r.out.sent != sent && (r.body.transcript == nil || r.proxy.bodyBytes.Load() > r.proxy.MaxBodyMemory/2) {
-		r.body.drop()
 	}
 	if r.prefilled() {
 		r.attempt.FirstToken(now)
@@ -133,7 +124,7 @@ func (r *relay) observe(now time.Time, data []byte, events bool) (chunk []byte, 
 	if r.reader.ended && e == nil {
 		r.finish()
 	}
-	return chunk, e
+	return s, e
 }
 
 // prefilled reports whether the engine has made the reply's first token.
@@ -154,12 +145,26 @@ func (r *relay) endStream(err error, events bool) *attemptError {
 	if errors.Is(err, io.EOF) && events && r.owesEnd() {
 		err = io.ErrUnexpectedEOF
 	}
-	if errors.Is(err, io.EOF) && events && r.out.sent != someEvents {
+	if errors.Is(err, io.EOF) && events && !r.reader.heard && !r.tore {
 		return &attemptError{cause: errNoAnswer, status: http.StatusBadGateway}
 	}
+	if errors.Is(err, io.EOF) && !r.reader.ended && r.body.stitching() && r.reader.failure == 0 {
+		err = r.closeStitched()
+	}
 	if errors.Is(err, io.EOF) || r.reader.ended {
+		_ = r.write(time.Now(), true, nil) // A client that has left needs no end.
 		return nil
 	}
 	_ = r.out.flush() // The next attempt may take a while. If this fails, the context ends.
 	return &attemptError{cause: err}
+}
+
+// closeStitched ends a moved stream whose engine sends no last event. It returns io.EOF unless that fails.
+func (r *relay) closeStitched() error {
+	end, err := r.body.transcript.Stitch(nil, nil, &dialect.Event{Last: true})
+	if err != nil {
+		return err
+	}
+	_ = r.write(time.Now(), true, end)
+	return io.EOF
 }

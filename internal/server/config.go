@@ -46,7 +46,7 @@ func DefaultConfig() Config {
 		},
 		Fleet:    fleet.Config{PromptCacheBytes: 64 << 20},
 		Recovery: dispatch.DefaultLimits,
-		Proxy:    proxy.Config{MaxBody: 64 << 20, MaxBodyMemory: 2 << 30, StreamIdleTimeout: dispatch.DefaultIdleTimeout, UsageSample: 16},
+		Proxy:    proxy.Config{MaxBody: 64 << 20, MaxBodyMemory: 2 << 30, StreamIdleTimeout: dispatch.DefaultIdleTimeout, HoldToolCalls: time.Minute, UsageSample: 16},
 		Bus:      bus.Config{Fleet: bus.DefaultFleet},
 		Drain:    Drain{ShutdownDelay: 3 * time.Second},
 		Log:      slog.Default(),

@@ -238,7 +238,7 @@ func TestStreamsThatCannotGoOnEndWithAnError(t *testing.T) {
 	}{
 		"failed before it finished":     {body: with(base(), "n", 2), plan: []fault{{4, die}}},
 		"its output is structured":      {body: with(base(), "response_format", object{"type": "json_object"}), plan: []fault{{4, die}}},
-		"a tool call was under way":     {body: base(), plan: []fault{{4, func(w http.ResponseWriter, r *http.Request) { emit(w, call); die(w, r) }}}},
+		"a tool call was under way":     {body: base(), plan: []fault{{4, func(w http.ResponseWriter, r *http.Request) { emit(w, call); die(w, r) }}}, edit: func(c *server.Config) { c.Proxy.HoldToolCalls = 0 }},
 		"refused to take over":          {body: base(), plan: []fault{{4, die}, {0, answer(400)}}},
 		"worker \"":                     {body: with(base(), "n", 2), plan: []fault{{4, say(aborted)}}},
 		"\" failed":                     {body: base(), plan: slices.Repeat([]fault{{2, die}}, 4)},
@@ -266,7 +266,7 @@ func TestAStreamNeverMerelyStops(t *testing.T) {
 	f := startFaulty(t, 2)
 	r := start(t, f.urls)
 	f.expect(fault{3, stopShort})
-	if got := r.ok("/v1/messages", with(chat("hi"), "stream", true)).body; !strings.Contains(got, "event: error") {
+	if got := r.ok("/v1/messages", with(chat("hi"), "stream", true), "X-Stoker-Worker", id(f.urls[0])).body; !strings.Contains(got, "event: error") {
 		t.Errorf("a Messages stream with no last event gave %q", got)
 	}
 	f.expect(fault{3, func(w http.ResponseWriter, r *http.Request) { emit(w, "data: "+strings.Repeat("x", 3<<20)); die(w, r) }})

@@ -85,6 +85,18 @@ func Audit(report *dispatch.Report) {
 	}
 }
 
+// Workers returns how many workers have a model's weights, whatever their state.
+func (c *Catalog) Workers(model string) int {
+	s := c.current.Load()
+	if offer := s.names[model]; offer != nil {
+		return len(s.members[offer.views[0].base])
+	}
+	return 0
+}
+
+// maxTokenizers bounds the workers that are asked for one request's tokens.
+const maxTokenizers = 3
+
 // Tokens returns the tokens that one of a model's workers makes of a request. It passes over those in avoid if it can.
 func (c *Catalog) Tokens(ctx context.Context, model string, r *prompt.Request, avoid []string) ([]uint32, error) {
 	s := c.current.Load()
@@ -99,6 +111,11 @@ func (c *Catalog) Tokens(ctx context.Context, model string, r *prompt.Request, a
 	// The calls for one stream are compared with each other, so they must all be of one dialect.
 	first := servers[0].dialect
 	servers = slices.DeleteFunc(servers, func(m served) bool { return m.dialect != first })
-	m := servers[rand.IntN(len(servers))]
-	return m.dialect.hasher.Tokens(ctx, r, m.Info.Kind.Remote(m.Post, m.Info.Rules))
+	for at, tries := rand.IntN(len(servers)), 1; ; at, tries = at+1, tries+1 { // In a rollout, the one that is asked may be the next to go.
+		m := servers[at%len(servers)]
+		tokens, err := first.hasher.Tokens(ctx, r, m.Info.Kind.Remote(m.Post, m.Info.Rules))
+		if err == nil || errors.Is(err, prompt.ErrRefused) || tries == min(len(servers), maxTokenizers) {
+			return tokens, err
+		}
+	}
 }

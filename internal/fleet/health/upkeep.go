@@ -103,6 +103,10 @@ func (w *Worker) Tick(now time.Time) (duties []Duty, next time.Time) {
 	return w.duties, w.next
 }
 
+// Leaving reports whether the worker has a peer, and either drains against a deadline
+// or fails its health checks, as an engine does that has been told to stop.
+func (w *Worker) Leaving() bool { return (!w.drainBy.IsZero() || !w.reported.Sound()) && w.hasPeer() }
+
 // Patience returns the board's, or its default.
 func (w *Worker) Patience() time.Duration { return w.board.patience() }
 

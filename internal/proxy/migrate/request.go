@@ -2,11 +2,10 @@ package migrate
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
-	"unicode"
 
 	"github.com/tidwall/gjson"
 	"github.com/tidwall/sjson"
@@ -16,246 +15,193 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
-const (
-	// defaultCompletionTokens is the limit that vLLM and SGLang put on a completion that has none.
-	defaultCompletionTokens = 16
-	// longestWord bounds the bytes that are written again to mend a cut word.
-	longestWord = 24
-)
-
-var (
-	errChoices    = errors.New("it has several choices")
-	errStructured = errors.New("its output is structured")
-	errTokenIDs   = errors.New("it returns token ids")
-	errReasoning  = errors.New("the model was still reasoning")
-	errEngine     = errors.New("the engine is of a kind that is not known to continue a reply")
-	errTemplate   = errors.New("the chat template would change the text so far")
-	errPrompt     = errors.New("its prompt cannot be extended")
-)
-
-// An Origin is the request that a Stream answers.
-type Origin struct {
-	Request *prompt.Request
-	Engine  engine.Kind
-	// Tokens tokenizes as the model does, or fails.
-	Tokens func(*prompt.Request) ([]uint32, error)
-	// PromptTokens is an estimate, for when Tokens fails.
-	PromptTokens int
-}
-
-// A Sequel says how a stream goes on. It has one of Body and Ending.
-type Sequel struct {
-	// Body is the request for another engine, whose events go through Stitch.
-	Body []byte
-	// Ending is the events that close a stream which needs no more text.
-	Ending []byte
-	// Carried is the number of the reply's tokens that Body has in its prompt, or that came before Ending.
-	Carried int
-}
-
-// Obstacle says why no engine could go on with the stream, or returns nil.
-func (s *Stream) Obstacle(r *prompt.Request) error {
-	switch {
-	case r.Choices > 1 || len(r.Split()) > 1:
-		return errChoices
-	case s.obstacle != nil || s.finished:
-		return s.obstacle
-	case s.calls:
-		return errToolCall
-	case has(r, "return_token_ids"):
-		return errTokenIDs
-	case s.Length() == 0:
-		return nil
-	case structured(r):
-		return errStructured
-	}
-	return nil
-}
-
-func structured(r *prompt.Request) bool {
-	format, choice := r.Get("response_format"), r.Get("tool_choice")
-	return format.Present() && format.Get("type").Text() != "text" || choice.Kind() == jsonscan.Object || choice.Text() == "required" ||
-		has(r, "structured_outputs", "structural_tag", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema", "regex", "ebnf", "grammar")
-}
-
-// fixedPrompt reports whether text cannot be added to the request's prompt.
-func fixedPrompt(r *prompt.Request) bool {
-	return has(r, "echo", "suffix", "prompt_embeds", "input_ids", "truncate_prompt_tokens", "use_beam_search") || r.API != prompt.Chat && has(r, "logprobs")
-}
-
-// NewStream returns the Stream for a request's reply. It keeps no part of the request.
-func NewStream(r *prompt.Request) *Stream {
-	return &Stream{Chat: r.API == prompt.Chat, fixed: structured(r) || fixedPrompt(r) || has(r, "return_token_ids")}
-}
-
-// Extends reports whether Continue is expected to extend the text so far. It is cheap enough for every chunk.
-func (s *Stream) Extends() bool {
-	thinking := len(s.reasoning) > 0 && (len(s.text) == 0 || s.engine.DropsReasoning)
-	return !s.fixed && s.obstacle == nil && !s.calls && !thinking && (!s.Chat || len(s.text) == 0 || s.engine.Continues)
-}
+// defaultCompletionTokens is the limit that vLLM and SGLang put on a completion that has none.
+const defaultCompletionTokens = 16
 
 // has reports whether the request sets any of these fields to something other than nothing.
 func has(r *prompt.Request, names ...string) bool {
 	for _, name := range names {
-		if v := r.Get(name); v.Present() && v.Raw() != "false" && v.Raw() != `""` {
+		if v := r.Get(name); v.Present() && v.Raw() != "false" && v.Raw() != `""` && v.Raw() != "[]" {
 			return true
 		}
 	}
 	return false
 }
 
-// Continue works out how the stream goes on after its engine has failed. Its
-// errors complete the sentence "the reply cannot be continued:".
-func (s *Stream) Continue(o Origin) (Sequel, error) {
-	r := o.Request
-	if err := s.Obstacle(r); err != nil {
-		return Sequel{}, err
+// barred says why no other engine could go on with a request's reply, or returns nil.
+func barred(r *prompt.Request) error {
+	switch {
+	case r.Choices > 1 || r.API == prompt.Completion && len(r.Split()) > 1:
+		return errChoices
+	case has(r, "return_token_ids"), r.API == prompt.Responses && strings.Contains(r.Get("include").Raw(), "logprobs"):
+		return errTokenIDs
+	case r.API == prompt.Responses && has(r, "background"):
+		return errBackground
 	}
-	text, reasoning := decoded(s.text), decoded(s.reasoning)
-	exact := s.finished || s.seam != nil && s.seam.exact
-	s.seam = newSeam(o, text)
-	s.seam.exact, s.before = exact, ""
-	next, err := s.extend(o, text, reasoning)
-	switch limit := outputLimit(o); {
-	case s.finished:
-		if err != nil || s.calls {
-			s.seam.carried = s.pieces
-		}
-		return Sequel{Ending: s.appendEnding(nil, ""), Carried: s.seam.carried}, nil
-	case err == nil && limit > 0 && s.seam.carried >= limit:
-		s.seam.carried = limit
-		return Sequel{Ending: s.appendEnding(nil, "length"), Carried: limit}, nil
-	case err == nil:
-		return Sequel{Body: next.AppendWith(nil, budget(o, s.seam.carried)...), Carried: s.seam.carried}, nil
-	case !repeatable(r):
-		return Sequel{}, err
-	}
-	// The same request should give the same text, and Stitch checks that it does.
-	s.seam = newSeam(o, text)
-	s.seam.overlap, s.seam.reasoningOverlap, s.seam.replay = text, reasoning, true
-	return Sequel{Body: r.AppendWith(nil)}, nil
+	return nil
 }
 
+// fixed says why a request's reply cannot be added to its prompt, or returns nil.
+func fixed(r *prompt.Request) error {
+	format, choice := r.Get("response_format"), r.Get("tool_choice")
+	forced := choice.Kind() == jsonscan.Object || choice.Text() == "required"
+	switch r.API {
+	case prompt.Messages:
+		format, forced = r.Get("output_config").Get("format"), slices.Contains([]string{"any", "tool"}, choice.Get("type").Text())
+	case prompt.Responses:
+		format = r.Get("text").Get("format")
+	}
+	switch {
+	case forced, format.Present() && format.Get("type").Text() != "text",
+		has(r, "structured_outputs", "structural_tag", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema", "regex", "ebnf", "grammar"):
+		return errStructured
+	case has(r, "echo", "suffix", "prompt_embeds", "input_ids", "truncate_prompt_tokens", "use_beam_search"),
+		r.API == prompt.Completion && has(r, "logprobs"),
+		r.API == prompt.Responses && has(r, "previous_response_id", "previous_input_messages", "conversation", "prompt"):
+		return errPrompt
+	}
+	return nil
+}
+
+// repeatable reports whether the same request should give the same reply.
 func repeatable(r *prompt.Request) bool {
 	temperature := gjson.Parse(r.Get("temperature").Raw())
 	seed, seeded := r.Get("seed").Int()
 	return temperature.Type == gjson.Number && temperature.Num == 0 || r.Get("top_k").Raw() == "1" || seeded && seed >= 0
 }
 
-// extend returns the request with the reply so far in its prompt, and sets up the seam for it.
-func (s *Stream) extend(o Origin, text, reasoning string) (*prompt.Request, error) {
-	r, m := o.Request, s.seam
-	switch {
-	case text == "" && reasoning == "":
-		return r, nil
-	case reasoning != "" && (strings.TrimSpace(text) == "" || o.Engine.Traits().DropsReasoning):
-		return nil, errReasoning
-	case !o.Engine.Traits().Continues && (s.Chat || r.MaxTokens == 0):
-		return nil, errEngine
-	case fixedPrompt(r):
-		return nil, errPrompt
-	}
-	v := verifier{Origin: o, chat: s.Chat, reasoning: reasoning}
-	before, err := o.Tokens(r)
-	if err != nil { // Engines send about one token to a chunk.
-		if reasoning != "" {
-			return nil, errTemplate
-		}
-		m.given, m.carried = text, s.pieces
-		return v.extended(text)
-	}
-	m.given, m.promptTokens, v.before = text, len(before), before
-	if o.Engine.Traits().CutsWords && has(r, "stop", "tools") && !m.exact {
-		if whole := beforeLastWord(text); whole != "" || reasoning == "" {
-			m.given, m.mending = whole, whole != text
+// These fields mean the same in a chat as in a request of another API.
+var (
+	messagesFields = []string{"temperature", "top_p", "top_k", "cache_salt", "vllm_xargs", "watermarking"}
+	samplingFields = append([]string{
+		"min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed", "stop", "ignore_eos", "logit_bias",
+		"include_stop_str_in_output", "extra_key", "lora_path", "priority", "user", "session_id",
+	}, messagesFields...)
+	responsesFields = append([]string{"stop_token_ids", "skip_special_tokens", "parallel_tool_calls", "tool_choice", "include_reasoning"}, samplingFields...)
+)
+
+func copyFields(r *prompt.Request, names []string) (fields []prompt.Field) {
+	for _, name := range names {
+		if v := r.Get(name); v.Present() {
+			fields = append(fields, prompt.Field{Name: name, Value: v.Raw()})
 		}
 	}
-	m.given, err = v.surviving(m.given)
-	if err != nil {
-		return nil, err
-	}
-	m.overlap = text[len(m.given):]
-	next, err := v.check(m.given)
-	m.carried, m.carriedReasoning = v.growth, v.reasoningTokens
-	return next, err
+	return fields
 }
 
-// beforeLastWord cuts text before its last word that starts with no bracket, if that is near the end.
-func beforeLastWord(text string) string {
-	for rest := strings.TrimRightFunc(text, unicode.IsSpace); rest != ""; {
-		start := strings.LastIndexAny(rest, " \t\n") + 1
-		if len(text)-start > longestWord {
-			break
-		}
-		word := rest[start:]
-		if rest = strings.TrimRightFunc(rest[:start], unicode.IsSpace); word[0] != '{' && word[0] != '[' {
-			return rest
+// asChat returns the chat that an engine would make of a request, and whether its prompt has media.
+func asChat(r *prompt.Request, rules prompt.Rules) (chat *prompt.Request, media bool, err error) {
+	chat, media, err = r.AsChat(rules)
+	if err != nil || r.API == prompt.Chat {
+		return chat, media, err
+	}
+	fields := []prompt.Field{{Name: "stream", Value: "true"}}
+	add := func(name, value string) {
+		if value != "" {
+			fields = append(fields, prompt.Field{Name: name, Value: value})
 		}
 	}
-	return text
+	if r.MaxTokens > 0 {
+		add("max_tokens", strconv.Itoa(r.MaxTokens))
+	}
+	if r.API == prompt.Responses {
+		fields = append(fields, copyFields(r, responsesFields)...)
+	} else {
+		fields = append(fields, copyFields(r, messagesFields)...)
+		add("stop", r.Get("stop_sequences").Raw())
+		add("thinking_token_budget", r.Get("thinking").Get("budget_tokens").Raw())
+		add("tool_choice", r.Get("tool_choice").Get("type").Raw())
+		if r.Get("tool_choice").Get("disable_parallel_tool_use").True() {
+			add("parallel_tool_calls", "false")
+		}
+	}
+	if !has(chat, "tools") { // vLLM's chat route refuses a choice among none.
+		fields = slices.DeleteFunc(fields, func(f prompt.Field) bool { return f.Name == "tool_choice" })
+		add("tools", "null")
+	}
+	chat, err = prompt.Parse(prompt.Chat, chat.AppendWith(nil, fields...))
+	return chat, media, err
 }
 
-// extended returns the request with the reasoning and this text after its prompt.
-func (v *verifier) extended(text string) (*prompt.Request, error) {
-	r := v.Request
-	var fields []prompt.Field
-	switch given := r.Get("prompt"); {
-	case text == "":
-		return r, nil
-	case v.chat:
-		messages, err := v.messages(text)
-		if err != nil {
-			return nil, err
-		}
-		fields = []prompt.Field{{Name: "messages", Value: messages}, {Name: "continue_final_message", Value: "true"}, {Name: "add_generation_prompt", Value: "false"}}
-	default:
-		if first := given.First(); first.Kind() == jsonscan.String || first.Kind() == jsonscan.Array { // A batch of one.
-			given = first
-		}
-		longer := strings.TrimSuffix(given.Raw(), `"`) + prompt.Quote(text)[1:]
-		if given.Kind() != jsonscan.String {
-			ids, err := v.textTokens(text)
-			if err != nil || !given.First().Present() {
-				return nil, errPrompt
-			}
-			list := []byte(strings.TrimSuffix(given.Raw(), "]"))
-			for _, id := range ids {
-				list = strconv.AppendUint(append(list, ','), uint64(id), 10)
-			}
-			longer = string(list) + "]"
-		}
-		fields = []prompt.Field{{Name: "prompt", Value: longer}}
+// asCompletion returns a completion of these tokens that samples as a chat does.
+func asCompletion(chat *prompt.Request, tokens []uint32) (*prompt.Request, error) {
+	limit := "null" // It would be 16 if left out.
+	if chat.MaxTokens > 0 {
+		limit = strconv.Itoa(chat.MaxTokens)
 	}
-	return prompt.Parse(r.API, r.AppendWith(nil, fields...))
+	r, _ := prompt.Parse(prompt.Completion, []byte(`{"stream":true}`))
+	fields := append(copyFields(chat, append([]string{"model"}, samplingFields...)), prompt.Field{Name: "max_tokens", Value: limit}, prompt.Field{Name: "prompt", Value: tokenList(tokens)})
+	return prompt.Parse(prompt.Completion, r.AppendWith(nil, fields...))
+}
+
+func tokenList(tokens []uint32) string {
+	list := []byte{'['}
+	for i, id := range tokens {
+		if i > 0 {
+			list = append(list, ',')
+		}
+		list = strconv.AppendUint(list, uint64(id), 10)
+	}
+	return string(list) + "]"
+}
+
+// longerCompletion returns the completion with text after its prompt.
+func (t *tokenizer) longerCompletion(text string) (*prompt.Request, error) {
+	r := t.Request
+	given := r.Get("prompt")
+	if first := given.First(); first.Kind() == jsonscan.String || first.Kind() == jsonscan.Array { // A batch of one.
+		given = first
+	}
+	longer := strings.TrimSuffix(given.Raw(), `"`) + prompt.Quote(text)[1:]
+	if given.Kind() != jsonscan.String {
+		before, ok := given.AppendUint32s(nil)
+		more, err := t.textTokens(text)
+		if err != nil || !ok || len(before) == 0 {
+			return nil, errPrompt
+		}
+		longer = tokenList(append(before, more...))
+	}
+	return prompt.Parse(r.API, r.AppendWith(nil, prompt.Field{Name: "prompt", Value: longer}))
 }
 
 // prefill returns the last message if the client's own request continues it.
-func (o Origin) prefill() (last jsonscan.Value, ok bool) {
-	for last = range o.Request.Get("messages").Elements() {
+func (t *tokenizer) prefill() (last jsonscan.Value, ok bool) {
+	for last = range t.request.Get("messages").Elements() {
 	}
-	return last, has(o.Request, "continue_final_message") || o.Engine.Traits().ContinuesUnasked && last.Get("role").Text() == "assistant"
+	return last, has(t.request, "continue_final_message") || t.Engine.Traits().ContinuesUnasked && last.Get("role").Text() == "assistant"
 }
 
-func (v *verifier) messages(text string) (string, error) {
-	list := v.Request.Get("messages")
-	last, prefilled := v.prefill()
+// longerChat returns the chat with a reply that is to be continued.
+func (t *tokenizer) longerChat(reasoning, text string) (r *prompt.Request, err error) {
+	list := t.request.Get("messages")
+	last, prefilled := t.prefill()
 	if list.Kind() != jsonscan.Array || !last.Present() || list.Partial() {
-		return "", errPrompt
+		return nil, errPrompt
 	}
-	open := strings.TrimRightFunc(strings.TrimSuffix(list.Raw(), "]"), unicode.IsSpace)
-	if prefilled {
-		content := last.Get("content")
-		if content.Kind() != jsonscan.String || v.reasoning != "" {
-			return "", errPrompt
+	earlier, reply := trimEnd(strings.TrimSuffix(list.Raw(), "]")), ","+assistant(reasoning, text)
+	if content := last.Get("content"); prefilled {
+		earlier = strings.TrimSuffix(earlier, last.Raw())
+		if reply, err = sjson.SetRaw(last.Raw(), "content", strings.TrimSuffix(content.Raw(), `"`)+prompt.Quote(text)[1:]); err != nil || content.Kind() != jsonscan.String {
+			return nil, errPrompt
 		}
-		longer, err := sjson.SetRaw(last.Raw(), "content", strings.TrimSuffix(content.Raw(), `"`)+prompt.Quote(text)[1:])
-		return strings.TrimSuffix(open, last.Raw()) + longer + "]", err
 	}
-	reasoning := ""
-	if v.reasoning != "" {
-		reasoning = fmt.Sprintf(`"reasoning":%s,"reasoning_content":%[1]s,`, prompt.Quote(v.reasoning))
+	return prompt.Parse(prompt.Chat, t.request.AppendWith(nil, continuing(earlier+reply+"]", true)...))
+}
+
+func assistant(reasoning, text string) string {
+	if reasoning != "" {
+		reasoning = fmt.Sprintf(`"reasoning":%s,"reasoning_content":%[1]s,`, prompt.Quote(reasoning))
 	}
-	return fmt.Sprintf(`%s,{"role":"assistant",%s"content":%s}]`, open, reasoning, prompt.Quote(text)), nil
+	return fmt.Sprintf(`{"role":"assistant",%s"content":%s}`, reasoning, prompt.Quote(text))
+}
+
+// continuing returns the fields of a chat that goes on with its last message if open is set, and else begins a reply.
+func continuing(messages string, open bool) []prompt.Field {
+	return []prompt.Field{
+		{Name: "messages", Value: messages},
+		{Name: "continue_final_message", Value: strconv.FormatBool(open)},
+		{Name: "add_generation_prompt", Value: strconv.FormatBool(!open)},
+	}
 }
 
 // outputLimit returns the most tokens that the whole reply may have, or 0.
@@ -271,10 +217,10 @@ func outputLimit(o Origin) int {
 	return r.MaxTokens
 }
 
-// budget returns the request's limits, less the tokens that are already written.
-func budget(o Origin, used int) (fields []prompt.Field) {
+// budget returns the limits of the next request, less the tokens that are already written.
+func budget(o Origin, next *prompt.Request, used int) (fields []prompt.Field) {
 	for _, name := range []string{"max_tokens", "max_completion_tokens", "n_predict", "min_tokens"} {
-		if n, _ := o.Request.Get(name).Int(); n > 0 && used > 0 {
+		if n, _ := next.Get(name).Int(); n > 0 && used > 0 {
 			least := 1
 			if name == "min_tokens" {
 				least = 0
@@ -282,8 +228,35 @@ func budget(o Origin, used int) (fields []prompt.Field) {
 			fields = append(fields, prompt.Field{Name: name, Value: strconv.Itoa(max(n-used, least))})
 		}
 	}
-	if limit := outputLimit(o); limit > 0 && used > 0 && o.Request.MaxTokens == 0 {
+	if limit := outputLimit(o); limit > 0 && used > 0 && next.MaxTokens == 0 {
 		fields = append(fields, prompt.Field{Name: "max_tokens", Value: strconv.Itoa(limit - used)})
 	}
 	return fields
+}
+
+// Suits reports whether an engine of this kind can take the sequel. Any other might begin the reply afresh.
+func (s *Sequel) Suits(kind engine.Kind) bool {
+	switch s.way {
+	case byReplay:
+		return true
+	case byText:
+		return kind == s.first || kind.Traits().Continues
+	}
+	return kind.Traits().TokensField != nil
+}
+
+// Body returns the request for an engine of this kind.
+func (s *Sequel) Body(kind engine.Kind) []byte {
+	traits, fields := kind.Traits(), slices.Clip(s.fields)
+	if s.way == byTokens {
+		fields = append(fields, traits.TokensField(tokenList(s.tokens), s.answering)...)
+	}
+	switch {
+	case s.way == byReplay || s.way == byText && s.API == prompt.Completion:
+	case traits.TokensField != nil: // These count the prompt in every chunk, which shows at once whether they took it.
+		fields = append(fields, prompt.Field{Name: "stream_options", Value: `{"include_usage":true,"continuous_usage_stats":true}`})
+	case s.translated:
+		fields = append(fields, s.request.AskingForUsage())
+	}
+	return s.request.AppendWith(nil, fields...)
 }

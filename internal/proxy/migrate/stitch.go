@@ -3,276 +3,254 @@ package migrate
 import (
 	"cmp"
 	"errors"
-	"fmt"
-	"slices"
-	"strconv"
 	"strings"
-	"unicode"
 
-	"github.com/tidwall/gjson"
-	"github.com/tidwall/sjson"
-
-	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/prompt"
-	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
+	"github.com/stoker-llm/stoker/internal/proxy/dialect"
 )
 
 // After each of these the engine's reply is of no more use, through no fault of its own.
 var (
 	// ErrEnded means that Stitch has closed the stream, at a stop string that lay across the seam.
 	ErrEnded = errors.New("the stream has ended")
-	// ErrAgain means that the engine chose another word than the one that was cut. Continue then keeps the cut.
-	ErrAgain = errors.New("the engine did not finish the cut word")
+	// ErrAgain means that the stream must be continued once more, in the next way.
+	ErrAgain = errors.New("the engine did not go on from the cut")
 	// ErrDiverged means that the engine's reply does not fit what the client has.
 	ErrDiverged = errors.New("the next engine wrote a different reply")
 )
 
 // A seam is where one engine's reply meets the next.
 type seam struct {
-	wantsUsage, keepsStop bool
+	way        way
+	translated bool         // The engine speaks another API than the client.
+	open       dialect.Kind // What it is to go on with.
+	answering  bool         // The reasoning is over.
+	markers    int          // The tokens that it takes to end the reasoning.
+	// counted says that the engine's prompt must have promptTokens and carried, and proven that it has said so.
+	counted, proven bool
+	begun           bool // It has written something.
 	// given is the text in the new prompt. An engine that repeats it does so in its first chunk.
-	given     string
-	mayRepeat bool
-	// The client has these, and the new engine is to write them again.
-	overlap, reasoningOverlap string
-	replay                    bool // They are the whole reply.
-	mending, exact            bool // They are the last word; that has been tried and must not be again.
-	// stops holds what is missing of each stop string that the client's text
-	// ends in the start of. The new engine cannot see these. Text waits in held while it may be one.
-	stops []string
-	held  string
+	given string
+	// overlap is what the client has and the new engine is to write again. Calls is how many calls that has had.
+	overlap []dialect.Delta
+	calls   int
+	stops   stops
+	tools   tools
 
+	runningUsage                            bool // The client wants usage in every chunk.
+	usage                                   *dialect.Usage
 	promptTokens, carried, carriedReasoning int
-	pieces                                  int // Chunks of text from the new engine.
+	pieces                                  int // Events with output from the new engine.
+	deltas                                  []dialect.Delta
 }
 
-func newSeam(o Origin, text string) *seam {
-	r := o.Request
-	m := &seam{wantsUsage: r.IncludeUsage, keepsStop: has(r, "include_stop_str_in_output", "no_stop_trim"), promptTokens: o.PromptTokens}
-	for _, v := range append(slices.Collect(r.Get("stop").Elements()), r.Get("stop")) {
-		if v.Kind() != jsonscan.String {
-			continue
-		}
-		for stop, n := strings.Clone(v.Text()), 1; n < min(len(stop), maxStopBytes) && len(m.stops) < maxStops; n++ {
-			if strings.HasSuffix(text, stop[:n]) {
-				m.stops = append(m.stops, stop[n:])
-			}
-		}
+func newSeam(r *prompt.Request, by way, api prompt.API) *seam {
+	m := &seam{way: by, translated: api != r.API, runningUsage: r.IncludeUsage && r.Get("stream_options").Get("continuous_usage_stats").True()}
+	if m.translated && r.API == prompt.Responses {
+		m.tools.read(r)
 	}
 	return m
 }
 
-// These bound the work that stop strings can ask for at a seam.
-const maxStops, maxStopBytes = 256, 256
+func (m *seam) expect(kind dialect.Kind, name, text string) {
+	m.overlap = append(m.overlap, dialect.Delta{Kind: kind, Name: name, Text: text, Call: m.calls})
+	if kind == dialect.Call {
+		m.calls++
+	}
+}
 
 // Stitching reports whether the engine's events must go through Stitch.
 func (s *Stream) Stitching() bool { return s.seam != nil }
 
-// GoesTo says which kind of engine gets the Sequel. One that repeats the message which it
-// continues sends a token at a time, so only a text of several can be told from a new one.
-func (s *Stream) GoesTo(kind engine.Kind) {
-	s.engine = kind.Traits().Continuation
-	if m := s.seam; m != nil {
-		m.mayRepeat = s.Chat && s.engine.MayRepeat && m.carried > 1 && strings.TrimSpace(m.given) != ""
+// Refused says that the engine took the sequel for a bad request. It reports whether there may be another way.
+func (s *Stream) Refused() bool {
+	if m := s.seam; m == nil || m.way == byReplay || !s.repeatable {
+		return false
 	}
+	s.failed[s.seam.way] = true
+	return s.reply.API != prompt.Completion
 }
 
-// Stitch takes the data of an event of the new engine, and appends and notes the events that the client gets for it.
-func (s *Stream) Stitch(dst []byte, data string) ([]byte, error) {
+// Stitch takes an event of the new engine, whose bytes are raw, and appends those that the client gets for it.
+func (s *Stream) Stitch(dst, raw []byte, e *dialect.Event) ([]byte, error) {
 	m := s.seam
-	c, ok := s.read(data)
-	if data != "[DONE]" && (!ok || c.foreign) {
-		return dst, ErrDiverged
+	if e.Ping || e.Unread {
+		return s.pass(dst, raw, e)
 	}
-	if c.hasChoice {
-		return s.stitchChoice(dst, data, c)
-	}
-	if data != "[DONE]" && !c.usage.IsObject() {
-		return dst, nil
-	}
-	if !s.finished { // Strict clients wait for a reason, which some engines leave out after a tool call.
-		if err := m.unwritten(); err != nil {
-			return dst, err
-		}
-		reason := "stop"
-		if s.calls {
-			reason = "tool_calls"
-		}
-		dst = s.appendFinish(dst, m.held, reason)
-	}
-	if data == "[DONE]" {
-		return appendEvent(dst, data), nil
-	}
-	return s.send(dst, s.relabel(data, c)), nil
-}
-
-func (s *Stream) stitchChoice(dst []byte, data string, c chunk) ([]byte, error) {
-	m := s.seam
-	if c.text.Str != "" || c.reasoning.Str != "" {
-		m.pieces++
-	}
-	reasoning, fits := strike(&m.reasoningOverlap, c.reasoning.Str)
-	if !fits || reasoning != "" && len(s.text) > 0 && (m.given != "" || m.overlap != "") {
-		return dst, ErrDiverged
-	}
-	text, err := m.newText(c.text.Str)
-	last := c.finish != "" || c.calls
-	if err == nil && last {
-		err = m.unwritten()
-	}
-	if err != nil {
+	if err := s.check(e); err != nil {
 		return dst, err
 	}
-	text, stopped := m.beforeStop(text, last)
-	if stopped {
-		m.carried += m.pieces
-		return s.appendEnding(s.appendFinish(dst, text, "stop"), ""), ErrEnded
+	if e.Usage != nil {
+		m.usage = m.whole(*e.Usage)
 	}
-	if text == "" && reasoning == "" && !last {
-		return dst, nil
+	ends := e.Finish != "" || e.Last
+	if err := s.read(e, ends); err != nil {
+		return dst, err
 	}
-	if c.role {
-		data, _ = sjson.Delete(data, "choices.0.delta.role")
+	out := *e
+	if out.Deltas, out.Usage = m.deltas, nil; m.runningUsage && e.Usage != nil {
+		out.Usage = m.usage
 	}
-	if text != c.text.Str {
-		data = set(data, s.textPath(), prompt.Quote(text))
+	if m.translated {
+		out = dialect.Event{Deltas: out.Deltas, Finish: out.Finish, StopString: out.StopString, Usage: out.Usage}
 	}
-	for _, key := range c.reasoningKeys {
-		data = set(data, "choices.0.delta."+key, prompt.Quote(reasoning))
+	if m.stops.met != "" {
+		out.Finish, out.StopString = dialect.Stopped, m.stops.met
 	}
-	return s.send(dst, s.relabel(data, c)), nil
-}
-
-// strike takes from the start of text what overlap says that the client has.
-func strike(overlap *string, text string) (rest string, fits bool) {
-	n := min(len(*overlap), len(text))
-	if text[:n] != (*overlap)[:n] {
-		return text, false
+	// Harmony's reasoning has ended, and the chat route can take the next message.
+	thought := m.way == byCompletion && m.open == dialect.Reasoning && out.Finish == dialect.Stopped && out.StopString == ""
+	if thought {
+		out.Finish = ""
 	}
-	*overlap = (*overlap)[n:]
-	return text[n:], true
-}
-
-// newText returns the part of the engine's text that the client lacks.
-func (m *seam) newText(text string) (string, error) {
-	if text == "" {
-		return "", nil
+	var err error
+	if len(out.Deltas) > 0 || out.Finish != "" {
+		dst, err = s.reply.Write(dst, &out)
 	}
-	if m.reasoningOverlap != "" {
-		return "", ErrDiverged
-	}
-	if m.mayRepeat {
-		text = strings.TrimPrefix(text, m.given)
-	}
-	m.mayRepeat = false
-	rest, fits := strike(&m.overlap, text)
-	if fits {
-		return rest, nil
-	}
-	if err := m.unwritten(); err != nil {
-		return "", err
-	}
-	m.overlap = "" // It was white space that the template trimmed, and stands in for the engine's.
-	return strings.TrimLeftFunc(text, unicode.IsSpace), nil
-}
-
-// unwritten says what follows if the engine will not write the rest of the overlap.
-func (m *seam) unwritten() error {
 	switch {
-	case m.replay && m.overlap+m.reasoningOverlap != "":
+	case err != nil:
+		return dst, ErrDiverged
+	case thought:
+		s.thought = s.reply.Written()
+		return dst, ErrAgain
+	case m.stops.met != "":
+		usage := cmp.Or(m.usage, m.whole(dialect.Counted(m.promptTokens+m.carried, m.pieces)))
+		return s.reply.End(dst, "", usage), ErrEnded
+	case e.Last:
+		return s.reply.End(dst, dialect.Stopped, m.usage), nil
+	}
+	return dst, nil
+}
+
+// pass gives the client an event that says nothing or cannot be read, if it can stand in the client's stream.
+func (s *Stream) pass(dst, raw []byte, e *dialect.Event) ([]byte, error) {
+	m := s.seam
+	chunked := s.reply.API == prompt.Chat || s.reply.API == prompt.Completion
+	switch {
+	case e.Ping && m.translated:
+		return dst, nil
+	case e.Ping:
+	case m.translated || len(m.overlap) > 0 || !e.Alien && (!chunked || !m.begun):
+		return dst, ErrDiverged
+	default:
+		s.reply.Note(e)
+	}
+	return append(dst, raw...), nil
+}
+
+// check looks, up to the engine's first output, for signs that it has not started where it was meant to.
+func (s *Stream) check(e *dialect.Event) error {
+	m := s.seam
+	if m.begun || m.way == byReplay {
+		return nil
+	}
+	wrong := false
+	if u := e.Usage; u != nil && u.Prompt > 0 && m.counted {
+		m.proven = u.Prompt == m.promptTokens+m.carried
+		wrong = !m.proven
+	}
+	if len(e.Deltas) > 0 {
+		first := e.Deltas[0].Kind
+		m.begun, wrong = true, wrong || m.way == byTokens && !m.proven
+		// Its parser must be in the state in which the last one was.
+		wrong = wrong || m.way != byCompletion && m.open == dialect.Text && first == dialect.Reasoning && s.thought != s.Length()
+		wrong = wrong || m.way == byTokens && m.open == dialect.Reasoning && first != dialect.Reasoning && e.Usage != nil && e.Usage.Output <= m.markers
+	}
+	if !wrong {
+		return nil
+	}
+	if s.failed[m.way] {
 		return ErrDiverged
-	case m.mending && m.overlap != "":
-		m.exact = true
-		return ErrAgain
+	}
+	s.failed[m.way] = true
+	return ErrAgain
+}
+
+// read leaves in the seam's deltas what the client lacks of an event's output.
+func (s *Stream) read(e *dialect.Event, ends bool) (err error) {
+	m := s.seam
+	if m.deltas = m.deltas[:0]; e.Shows() {
+		m.pieces++
+	}
+	for _, d := range e.Deltas {
+		if m.way == byCompletion {
+			d.Kind = m.open
+		}
+		// An engine that repeats the message which it continues sends a token at a time, so only a text of several can be told from a new one.
+		if m.way == byText && s.engine.MayRepeat && s.reply.API != prompt.Completion && m.carried > 1 && d.Kind == dialect.Text && trimEnd(m.given) != "" {
+			d.Text, m.given = strings.TrimPrefix(d.Text, m.given), ""
+		}
+		d.Starts = d.Starts && d.Kind == dialect.Call
+		if !m.strike(&d) {
+			return s.mismatch()
+		}
+		if (d.Text != "" || d.Starts) && m.stops.met == "" {
+			if err = m.add(m.stops.filter(&m.deltas, m.open, d)); err != nil {
+				return err
+			}
+		}
+	}
+	if ends && len(m.overlap) > 0 {
+		return s.mismatch()
+	} else if ends {
+		m.deltas = m.tools.flush(m.stops.flush(m.deltas, m.open))
 	}
 	return nil
 }
 
-// beforeStop returns the text that may be sent now, and whether it completes a stop string.
-func (m *seam) beforeStop(text string, last bool) (string, bool) {
-	if len(m.stops) == 0 {
-		return text, false
+func (m *seam) add(d dialect.Delta) (err error) {
+	switch {
+	case d.Text == "" && !d.Starts:
+	case m.translated:
+		m.deltas, err = m.tools.translate(m.deltas, d)
+	default:
+		m.deltas = append(m.deltas, d)
 	}
-	text, m.held = m.held+text, ""
-	for _, rest := range m.stops {
-		if strings.HasPrefix(text, rest) {
-			if m.keepsStop {
-				return rest, true
-			}
-			return "", true
+	return err
+}
+
+// strike takes from a delta what the client has already, and reports whether the two agree.
+func (m *seam) strike(d *dialect.Delta) bool {
+	for len(m.overlap) > 0 && (d.Text != "" || d.Starts) {
+		have := &m.overlap[0]
+		n := min(len(have.Text), len(d.Text))
+		if d.Kind != have.Kind || d.Text[:n] != have.Text[:n] || d.Kind == dialect.Call && (d.Call != have.Call || d.Starts && d.Name != have.Name) {
+			return false
+		}
+		d.Text, d.Starts, d.Name = d.Text[n:], false, ""
+		if have.Text = have.Text[n:]; have.Text == "" {
+			m.overlap = m.overlap[1:]
 		}
 	}
-	m.stops = slices.DeleteFunc(m.stops, func(rest string) bool { return last || !strings.HasPrefix(rest, text) })
-	if len(m.stops) > 0 {
-		text, m.held = "", text
-	}
-	return text, false
+	return true
 }
 
-// relabel gives a chunk the stream's id, and moves the carried tokens from its usage's prompt to its completion.
-func (s *Stream) relabel(data string, c chunk) string {
-	if data = set(data, "id", s.id); s.created != "" {
-		data = set(data, "created", s.created)
+// mismatch says what follows if the engine does not write the overlap.
+func (s *Stream) mismatch() error {
+	if s.seam.way == byReplay {
+		return ErrDiverged
 	}
-	m := s.seam
-	change := func(path string, to func(int) int) {
-		if v := c.usage.Get(path); v.Type == gjson.Number {
-			data = set(data, "usage."+path, strconv.Itoa(max(to(int(v.Num)), 0)))
+	s.unhealed = s.Length()
+	return ErrAgain
+}
+
+// whole turns the engine's usage into that of the whole reply, by moving the carried tokens from its prompt to its output.
+func (m *seam) whole(u dialect.Usage) *dialect.Usage {
+	if u.Prompt >= 0 {
+		u.Prompt = max(u.Prompt-m.carried, 0)
+		u.Cached = min(u.Cached, u.Prompt)
+		u.Written = min(u.Written, u.Prompt-max(u.Cached, 0))
+	}
+	if u.Output >= 0 {
+		switch {
+		case m.answering: // Engines take it that the reply begins with reasoning.
+			u.Reasoning = 0
+		case m.way == byCompletion && m.open == dialect.Reasoning:
+			u.Reasoning = u.Output
 		}
+		u.Output += m.carried
 	}
-	promptTokens := int(c.usage.Get("prompt_tokens").Num) - m.carried
-	change("prompt_tokens", func(int) int { return promptTokens })
-	change("prompt_tokens_details.cached_tokens", func(n int) int { return min(n, promptTokens) })
-	change("completion_tokens", func(n int) int { return n + m.carried })
-	change("completion_tokens_details.reasoning_tokens", func(n int) int { return n + m.carriedReasoning })
-	return data
-}
-
-func (s *Stream) textPath() string {
-	if s.Chat {
-		return "choices.0.delta.content"
+	if u.Reasoning >= 0 || m.carriedReasoning > 0 {
+		u.Reasoning = max(u.Reasoning, 0) + m.carriedReasoning
 	}
-	return "choices.0.text"
-}
-
-// appendEnding closes the stream with what it still lacks: a reason, usage and [DONE].
-func (s *Stream) appendEnding(dst []byte, reason string) []byte {
-	if !s.finished {
-		dst = s.appendFinish(dst, "", reason)
-	}
-	if m := s.seam; m.wantsUsage && !s.usageSent {
-		usage := fmt.Sprintf(`{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}`, m.promptTokens, m.carried, m.promptTokens+m.carried)
-		dst = s.send(dst, set(s.ownChunk(""), "usage", usage))
-	}
-	return appendEvent(dst, "[DONE]")
-}
-
-func (s *Stream) appendFinish(dst []byte, text, reason string) []byte {
-	data := s.ownChunk(`{"index":0,"logprobs":null,"finish_reason":"` + reason + `"}`)
-	return s.send(dst, set(data, s.textPath(), prompt.Quote(text)))
-}
-
-func (s *Stream) ownChunk(choices string) string {
-	object := "text_completion"
-	if s.Chat {
-		object = "chat.completion.chunk"
-	}
-	return fmt.Sprintf(`{"id":%s,"object":"%s","created":%s,"model":%s,"choices":[%s]}`, s.id, object, cmp.Or(s.created, "0"), cmp.Or(s.model, `""`), choices)
-}
-
-func (s *Stream) send(dst []byte, data string) []byte {
-	s.Note(data)
-	return appendEvent(dst, data)
-}
-
-func appendEvent(dst []byte, data string) []byte {
-	return append(append(append(dst, "data: "...), data...), "\n\n"...)
-}
-
-// set changes a value in valid JSON. A path that runs through something other than an object changes nothing.
-func set(data, path, value string) string {
-	if changed, err := sjson.SetRaw(data, path, value); err == nil {
-		return changed
-	}
-	return data
+	return u.Kept()
 }

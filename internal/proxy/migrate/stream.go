@@ -1,193 +1,134 @@
-// Package migrate continues a streamed chat or completion on another engine.
+// Package migrate continues a stream on another engine.
 //
-// A Stream notes what the client has been sent (stream.go). When the engine
-// fails, Continue writes the request that goes on from there (request.go), having
-// checked that it gives the model the same text (verify.go), and Stitch makes
-// the new engine's chunks into more of the old stream (stitch.go).
+// A Stream notes what the client has been sent, and says which events to withhold so
+// that it can always be taken on from there (stream.go). When the engine fails, Continue
+// chooses a way to go on (continue.go). It works out the tokens that the model has seen
+// and written (tokens.go), and writes the request that has them as its prompt (request.go).
+// Stitch checks the new engine's reply, and makes it into more of the old stream (stitch.go).
 package migrate
 
 import (
 	"errors"
-	"strings"
-
-	"github.com/tidwall/gjson"
 
 	"github.com/stoker-llm/stoker/internal/engine"
-	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
+	"github.com/stoker-llm/stoker/internal/prompt"
+	"github.com/stoker-llm/stoker/internal/proxy/dialect"
 )
 
-const (
-	// maxText bounds the bytes that are kept of one reply: about a million tokens.
-	maxText = 4 << 20
-	// maxPattern is the longest chunk that later ones are compared with.
-	maxPattern = 512
-)
-
-// Why a stream cannot be continued. Clients see these words.
+// Why a stream cannot be continued. Each completes the sentence "the reply cannot be continued:".
 var (
-	errToolCall   = errors.New("a tool call was under way")
-	errUnreadable = errors.New("it holds more than text")
-	errTooLong    = errors.New("its text is over 4 MiB")
+	errChoices    = errors.New("it has several choices")
+	errTokenIDs   = errors.New("it returns token ids or log probabilities")
+	errBackground = errors.New("it runs in the background")
+	errStructured = errors.New("its output is structured")
+	errPrompt     = errors.New("its prompt cannot be extended")
+	errToolCall   = errors.New("a tool call was under way, and had been sent in part (--hold-tool-calls)")
+	errBlocks     = errors.New("it has changed between reasoning and text more than once")
+	errEngine     = errors.New("the engine is of a kind that is not known to continue such a reply")
+	errTokenizer  = errors.New("neither the router nor an engine can tokenize it")
+	errTemplate   = errors.New("the chat template does not show how the model wrote the reply so far")
+	errMedia      = errors.New("its prompt has images or other media")
+	errPreamble   = errors.New("its text may be either an answer or the preamble to a tool call")
+	errIgnored    = errors.New("the next engine did not take the reply so far as its prompt")
 )
 
-// A Stream is what a client has been sent of one choice. Set Chat before use.
+// A Stream is the reply to one request, over all the engines that write it.
 type Stream struct {
-	Chat bool
-	// fixed says that the request is one whose reply cannot be extended.
-	fixed  bool
-	engine engine.Continuation // Of the latest attempt.
-
-	// As JSON, from the first chunk.
-	id, created, model string
-	// text and reasoning keep their JSON escapes, so that noting a chunk is one append.
-	text, reasoning []byte
-	pieces          int // Chunks that added to either, or to a tool call.
-	finished        bool
-	usageSent       bool // In or after the chunk that finished it.
-	calls           bool
-	obstacle        error
-	// Most chunks differ from the one before only in their text, which these surround.
-	before, after string
+	reply dialect.Reply
+	// barred says why the reply can never move, and fixed why it can only be replayed.
+	barred, fixed error
+	repeatable    bool
+	engine        engine.Continuation // Of the latest attempt.
 
 	seam *seam // Nil until Continue.
+	// failed has the ways that engines have shown not to work. Healing failed at unhealed bytes of output.
+	failed   [ways]bool
+	unhealed int
+	// thought is the length of the output at which a completion has ended the reasoning.
+	thought int
 }
 
-// Length grows whenever the client is sent more text.
-func (s *Stream) Length() int { return len(s.text) + len(s.reasoning) }
+// NewStream returns the Stream for a request's reply. It keeps no part of the request.
+func NewStream(r *prompt.Request) *Stream {
+	chunked := r.API == prompt.Chat || r.API == prompt.Completion
+	return &Stream{reply: dialect.Reply{API: r.API, WantsUsage: chunked && r.IncludeUsage}, barred: barred(r), fixed: fixed(r), repeatable: repeatable(r)}
+}
 
-// Note takes the data of an event that the client is sent. It keeps no part of it.
-func (s *Stream) Note(data string) {
-	if text, ok := s.plainText(data); ok {
-		s.add(&s.text, text)
-		return
-	}
-	if data == "[DONE]" {
-		return
-	}
-	c, ok := s.read(data)
-	if !ok {
-		s.obstacle = errUnreadable
-		return
-	}
-	if s.id == "" {
-		s.id, s.created, s.model = strings.Clone(c.id.Raw), strings.Clone(c.created.Raw), strings.Clone(c.model.Raw)
-		if s.id == "" {
-			s.id = `""`
-		}
-	}
-	s.add(&s.reasoning, encoded(c.reasoning))
-	s.add(&s.text, encoded(c.text))
-	if c.calls {
-		s.pieces++
-	}
-	s.calls, s.finished = s.calls || c.calls, s.finished || c.finish != ""
-	s.usageSent = s.usageSent || s.finished && c.usage.IsObject()
-	if c.foreign {
-		s.obstacle = errUnreadable
-	}
-	if c.text.Str != "" && c.reasoning.Str == "" && c.text.Index > 0 && !c.role && !c.calls && len(data) <= maxPattern && !c.usage.IsObject() && strings.IndexByte(c.text.Raw, '\\') < 0 {
-		s.before, s.after = strings.Clone(data[:c.text.Index+1]), strings.Clone(data[c.text.Index+len(c.text.Raw)-1:])
+// GoesTo says which kind of engine makes the next attempt.
+func (s *Stream) GoesTo(kind engine.Kind) {
+	s.engine = kind.Traits().Continuation
+	s.reply.AlwaysCompletes = s.engine.AlwaysCompletes
+}
+
+// Note takes an event that is for the client as it is.
+func (s *Stream) Note(e *dialect.Event) { s.reply.Note(e) }
+
+// Sent says that the client has every event so far.
+func (s *Stream) Sent() { s.reply.Sent() }
+
+// Rewind forgets the events that were not sent. It is called when an attempt fails.
+func (s *Stream) Rewind() {
+	if s.reply.Rewind(); s.seam != nil {
+		s.seam = new(seam)
 	}
 }
 
-// plainText returns the text of a chunk that is otherwise the same as an earlier one.
-func (s *Stream) plainText(data string) (string, bool) {
-	if s.before == "" {
-		return "", false
+// Length grows whenever the client is sent more output.
+func (s *Stream) Length() int { return s.reply.Length() }
+
+// Sequence returns the number of a Responses stream's next event.
+func (s *Stream) Sequence() int { return s.reply.Sequence() }
+
+// Calling reports whether the first tool call is among the events that have not been sent.
+func (s *Stream) Calling() bool { return s.reply.Calling() }
+
+// Fluent reports whether the events since Sent end in new output, and have no tool call.
+func (s *Stream) Fluent() bool { return s.reply.Fluent() && !s.reply.Calling() }
+
+// Withholds reports whether sending the events since Sent could keep the stream from moving.
+// Those are the ones that only open or close something, and tool calls if calls is set.
+func (s *Stream) Withholds(calls bool) bool {
+	r := &s.reply
+	if r.Settled() || r.Fluent() && (!calls || !r.Calling()) {
+		return false
 	}
-	rest, starts := strings.CutPrefix(data, s.before)
-	text, ends := strings.CutSuffix(rest, s.after)
-	return text, starts && ends && strings.IndexByte(text, '"') < 0 && strings.IndexByte(text, '\\') < 0
+	return s.Extends() || s.barred == nil && s.repeatable
 }
 
-func (s *Stream) add(to *[]byte, text string) {
+// Extends reports whether Continue is expected to go on from the output so far. It is cheap enough for every chunk.
+func (s *Stream) Extends() bool {
+	return s.barred == nil && s.reply.Obstacle() == nil && (s.Length() == 0 || s.limitation() == nil)
+}
+
+// limitation says why the output so far cannot be put in a prompt, as far as that shows without a tokenizer.
+func (s *Stream) limitation() error {
+	reasoning, text, plain := s.output()
 	switch {
-	case text == "" || s.obstacle != nil:
-	case s.Length()+len(text) > maxText:
-		s.obstacle, s.text, s.reasoning = errTooLong, nil, nil
-	default:
-		*to = append(*to, text...)
-		s.pieces++
+	case s.fixed != nil:
+		return s.fixed
+	case s.reply.CallSent():
+		return errToolCall
+	case !plain:
+		return errBlocks
+	case s.reply.API != prompt.Completion && !s.engine.Continues, len(reasoning) > 0 && len(text) == 0 && s.engine.TokensField == nil:
+		return errEngine
 	}
+	return nil
 }
 
-func encoded(v gjson.Result) string {
-	if v.Type != gjson.String {
-		return ""
-	}
-	return v.Raw[1 : len(v.Raw)-1]
-}
-
-func decoded(text []byte) string { return jsonscan.Decode(string(text)) }
-
-// A chunk is the parts of one event that matter here.
-type chunk struct {
-	id, created, model, usage gjson.Result
-	hasChoice                 bool
-	text, reasoning           gjson.Result
-	reasoningKeys             []string // Engines have two names for it, and some send both.
-	finish                    string
-	role, calls               bool
-	foreign                   bool // It has a second choice, or a kind of content that we do not know.
-}
-
-func (s *Stream) read(data string) (c chunk, ok bool) {
-	if !gjson.Valid(data) {
-		return c, false
-	}
-	for key, value := range gjson.Parse(data).ForEach {
-		switch key.Str {
-		case "id":
-			c.id = value
-		case "created":
-			c.created = value
-		case "model":
-			c.model = value
-		case "usage":
-			c.usage = value
-		case "choices":
-			ok = value.IsArray()
-			for _, choice := range value.ForEach {
-				c.foreign, c.hasChoice = c.hasChoice, true
-				c.readChoice(choice, s.Chat)
-			}
-		}
-	}
-	return c, ok
-}
-
-func (c *chunk) readChoice(choice gjson.Result, chat bool) {
-	for key, value := range choice.ForEach {
-		switch {
-		case key.Str == "index":
-			c.foreign = c.foreign || value.Num != 0
-		case key.Str == "finish_reason":
-			c.finish = value.Str
-		case key.Str == "text" && !chat:
-			c.text = value
-		case key.Str == "delta" && chat:
-			c.readDelta(value)
-		}
-	}
-	c.foreign = c.foreign || c.text.Type != gjson.String && c.text.Type != gjson.Null
-}
-
-func (c *chunk) readDelta(delta gjson.Result) {
-	for key, value := range delta.ForEach {
-		if value.Type == gjson.Null || value.Raw == `""` || value.Raw == "[]" {
-			continue
-		}
-		switch key.Str {
-		case "role":
-			c.role = true
-		case "content":
-			c.text = value
-		case "reasoning", "reasoning_content":
-			c.reasoning, c.reasoningKeys = value, append(c.reasoningKeys, key.Str)
-		case "tool_calls", "function_call":
-			c.calls = true
+// output returns what the client has, if that is reasoning and then text, either of which may be missing.
+func (s *Stream) output() (reasoning, text []byte, plain bool) {
+	blocks := s.reply.Blocks()
+	for i := range blocks {
+		switch b := &blocks[i]; {
+		case len(b.Text) == 0 && b.Kind != dialect.Call:
+		case b.Kind == dialect.Reasoning && reasoning == nil && text == nil:
+			reasoning = b.Text
+		case b.Kind == dialect.Text && text == nil:
+			text = b.Text
 		default:
-			c.foreign = true
+			return nil, nil, false
 		}
 	}
+	return reasoning, text, true
 }

@@ -1,0 +1,46 @@
+package dialect
+
+import (
+	"bytes"
+	"fmt"
+)
+
+// KeepAlive is a comment, which every client skips.
+const KeepAlive = ": keep-alive\n\n"
+
+// FirstEvent returns the first event with its blank line, and its data, which shares its memory.
+func FirstEvent(events []byte) (event []byte, data string) {
+	n := 0
+	for line := range bytes.Lines(events) {
+		n += len(line)
+		if text, ok := bytes.CutPrefix(line, []byte("data:")); ok {
+			if data != "" {
+				data = splitData
+			} else {
+				data = view(bytes.TrimSpace(text))
+			}
+		} else if string(line) == "\n" || string(line) == "\r\n" {
+			break
+		}
+	}
+	return events[:n], data
+}
+
+// splitData stands for data on several lines, which no engine sends. No dialect understands it.
+const splitData = `{"lines":"several"}`
+
+// WholeEvents returns the length of the longest prefix of data that ends in a blank line.
+func WholeEvents(data []byte) int {
+	for end := len(data); end > 0; end = bytes.LastIndexByte(data[:end-1], '\n') + 1 {
+		if bytes.HasSuffix(data[:end], []byte("\n\n")) || bytes.HasSuffix(data[:end], []byte("\n\r\n")) {
+			return end
+		}
+	}
+	return 0
+}
+
+// appendTyped appends an event that has its type both as its name and in its data. The format gives the other members.
+func appendTyped(dst []byte, kind, format string, args ...any) []byte {
+	dst = fmt.Appendf(dst, "event: %s\ndata: {\"type\":\"%[1]s\"", kind)
+	return append(fmt.Appendf(dst, format, args...), "}\n\n"...)
+}
