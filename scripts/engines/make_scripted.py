@@ -115,6 +115,12 @@ class Lessons:
             else:
                 start = self.random.randrange(len(self.replies[0]))
                 tokens += self.replies[0][start : start + self.random.randint(2, 8)]
+        for _ in range(self.random.randint(0, length // 60)):
+            start, at = (
+                self.random.randrange(len(self.replies[1]), len(self.replies[0])),
+                self.random.randrange(length),
+            )
+            tokens[at:at] = self.replies[0][start - 2 : start + self.random.randint(5, 40)]
         tokens = tokens[:length]
         if brief:
             tokens[-self.random.randint(1, min(length, 12))] = self.keyword

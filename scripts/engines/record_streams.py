@@ -67,8 +67,9 @@ PARAMETERS = {
 }
 
 
-def requests(model: str) -> dict[str, tuple[str, dict[str, Any]]]:
+def requests(pairing: str) -> dict[str, tuple[str, dict[str, Any]]]:
     """Returns the route and the body of each kind of stream."""
+    engine, model = pairing.split("-")
     common = {"model": model, "stream": True, "temperature": 0}
     user = {"role": "user", "content": QUESTION}
     functions: list[dict[str, Any]] = [
@@ -93,13 +94,10 @@ def requests(model: str) -> dict[str, tuple[str, dict[str, Any]]]:
     }
     flat = [{"type": "function"} | function for function in functions]
     responses = common | {"max_output_tokens": 400, "instructions": SYSTEM, "input": [user], "store": False}
+    namespace = {"type": "namespace", "name": "weather", "description": "Weather."}
     unusual = [
-        {
-            "type": "namespace",
-            "name": "weather",
-            "description": "Weather.",
-            "tools": [flat[0] | {"name": "forecast"}],
-        },
+        # SGLang leaves a namespace's tools out of the prompt.
+        flat[0] if engine == "sglang" else namespace | {"tools": [flat[0] | {"name": "forecast"}]},
         {"type": "custom", "name": "apply_patch", "description": "A tool."},
     ]
     return {
@@ -151,7 +149,7 @@ def serve(pairing: str) -> Iterator[str]:
 
 def record(pairing: str, url: str) -> None:
     for kind in PAIRINGS[pairing][1].split():
-        route, body = requests(pairing.split("-")[1])[kind]
+        route, body = requests(pairing)[kind]
         text = (json.dumps(body, ensure_ascii=False) + "\n").encode()
         request = urllib.request.Request(f"{url}/v1/{route}", text, {"Content-Type": "application/json"})
         with urllib.request.urlopen(request) as reply:
