@@ -36,7 +36,7 @@ func (r *Reader) Read(data string) *Event {
 		if r.API == prompt.Responses {
 			e.sequence = number
 		} else if e.data != "" {
-			e.data, e.Unread = data, number > 1
+			e.data, e.head, e.Unread = data, data, number > 1
 		}
 		return e
 	}

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"strings"
 
+	"github.com/tidwall/gjson"
+
 	"github.com/stoker-llm/stoker/internal/prompt"
 )
 
@@ -109,6 +111,9 @@ func (r *Reply) Sent() {
 
 // Rewind forgets the events that were not sent.
 func (r *Reply) Rewind() {
+	if head := r.sent.head; head != "" && (head[0] != '{' || !gjson.Valid(head)) { // A long one is not checked until it is needed.
+		r.sent.obstacle = ErrUnread
+	}
 	clear(r.blocks[r.sent.blocks:])
 	r.state, r.blocks = r.sent.state, r.blocks[:r.sent.blocks]
 	if n := len(r.blocks); n > 0 {
