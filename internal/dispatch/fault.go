@@ -42,7 +42,7 @@ const (
 type Failure struct {
 	Fault Fault
 	Cause error
-	// Begun says that the client has some of a stream, and TextBytes is the length of its text over all attempts.
+	// Begun says that the client has some of a stream, and TextBytes is the length of its output at the furthest that any attempt has got.
 	Begun     bool
 	TextBytes int
 }

@@ -57,12 +57,12 @@ func (b *requestBody) sequence() int {
 // stitching reports whether the stream has moved, so that its events are rewritten.
 func (b *requestBody) stitching() bool { return b.transcript != nil && b.transcript.Stitching() }
 
-// textBytes grows whenever the client is sent more text of a stream that may be migrated.
+// textBytes grows whenever an attempt at a stream that may be migrated has got further than any before it.
 func (b *requestBody) textBytes() int {
 	if b.transcript == nil {
 		return 0
 	}
-	return b.transcript.Length()
+	return b.transcript.Reach()
 }
 
 var errBodyMemory = errors.New("too many request bodies are held")

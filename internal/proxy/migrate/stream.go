@@ -40,7 +40,8 @@ type Stream struct {
 	repeatable    bool
 	engine        engine.Continuation // Of the latest attempt.
 
-	seam *seam // Nil until Continue.
+	reach int
+	seam  *seam // Nil until Continue.
 	// failed has the ways that engines have shown not to work. Healing failed at unhealed bytes of output.
 	failed   [ways]bool
 	unhealed int
@@ -68,6 +69,7 @@ func (s *Stream) Sent() { s.reply.Sent() }
 
 // Rewind forgets the events that were not sent. It is called when an attempt fails.
 func (s *Stream) Rewind() {
+	s.reach = max(s.reach, s.reply.Written())
 	if s.reply.Rewind(); s.seam != nil {
 		s.seam = new(seam)
 	}
@@ -75,6 +77,9 @@ func (s *Stream) Rewind() {
 
 // Length grows whenever the client is sent more output.
 func (s *Stream) Length() int { return s.reply.Length() }
+
+// Reach is the greatest length that the output has had at a Rewind, whether or not it was sent.
+func (s *Stream) Reach() int { return s.reach }
 
 // Sequence returns the number of a Responses stream's next event.
 func (s *Stream) Sequence() int { return s.reply.Sequence() }
