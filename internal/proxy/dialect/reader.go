@@ -53,7 +53,8 @@ func (r *Reader) Read(data string) *Event {
 		dialectOf(r.API).read(r, data)
 	}
 	// The event is reused for each that fits the pattern, so it may hold nothing else of this one's data.
-	if r.text.Type == gjson.String && len(e.Deltas) == 1 && e.Token && e.Finish == "" && e.Usage == nil && !e.Deltas[0].Starts && e.Deltas[0].Name == "" {
+	plain := len(e.Deltas) == 1 && e.Token && e.Finish == "" && e.Usage == nil && !e.Deltas[0].Starts && e.Deltas[0].Name == ""
+	if plain && r.text.Type == gjson.String && (!e.Unread || e.data != "") { // The chunks of several choices are unread, and may be many.
 		e.Deltas[0].ID = ""
 		r.pattern.learn(data, r.text, r.number)
 	}

@@ -41,6 +41,7 @@ type seam struct {
 	usage                                   *dialect.Usage
 	promptTokens, carried, carriedReasoning int
 	pieces                                  int // Events with output from the new engine.
+	reasoned                                int // Its tokens up to its latest reasoning.
 	deltas                                  []dialect.Delta
 }
 
@@ -81,6 +82,9 @@ func (s *Stream) Stitch(dst, raw []byte, e *dialect.Event) ([]byte, error) {
 		return dst, err
 	}
 	if e.Usage != nil {
+		if n := len(e.Deltas); n > 0 && e.Deltas[n-1].Kind == dialect.Reasoning || m.way == byCompletion && m.open == dialect.Reasoning {
+			m.reasoned = e.Usage.Output
+		}
 		m.usage = m.whole(*e.Usage)
 	}
 	ends := e.Finish != "" || e.Last
@@ -241,16 +245,14 @@ func (m *seam) whole(u dialect.Usage) *dialect.Usage {
 		u.Written = min(u.Written, u.Prompt-max(u.Cached, 0))
 	}
 	if u.Output >= 0 {
-		switch {
-		case m.answering: // Engines take it that the reply begins with reasoning.
-			u.Reasoning = 0
-		case m.way == byCompletion && m.open == dialect.Reasoning:
-			u.Reasoning = u.Output
-		}
 		u.Output += m.carried
 	}
-	if u.Reasoning >= 0 || m.carriedReasoning > 0 {
-		u.Reasoning = max(u.Reasoning, 0) + m.carriedReasoning
+	// An engine takes it that its reply begins with reasoning, and with some parsers it counts none.
+	if m.answering || m.carriedReasoning > 0 && u.Reasoning <= 0 {
+		u.Reasoning = m.reasoned
+	}
+	if u.Reasoning >= 0 {
+		u.Reasoning += m.carriedReasoning
 	}
 	return u.Kept()
 }
