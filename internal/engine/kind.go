@@ -65,6 +65,8 @@ type Continuation struct {
 	CountsMarkers bool
 	// AlwaysCompletes says that it ends an incomplete Responses stream with response.completed too.
 	AlwaysCompletes bool
+	// NamesPhases says that it gives a response's messages a phase.
+	NamesPhases bool
 	// CutsWords says that it holds back a fixed number of characters for stop strings, and so cuts words in two.
 	CutsWords bool
 	// LimitField is a field of its own that overrides max_tokens, or empty.
@@ -106,7 +108,7 @@ var kinds = map[Kind]Traits{
 		server: prompt.SGLang, owners: []string{"sglang"}, probe: (*Client).probeSGLang, sleepPages: sglangSleepPages,
 		loads:    []loadReader{{sglangLoadsPage, readSGLangLoads}, sglangLoads.from("/metrics")},
 		Tokenize: prompt.SGLangRemote, EndsStreams: true, RoleAfterPrefill: true, UsageChunk: true, JoinsAdapters: true,
-		Continuation: Continuation{Continues: true, TokensField: sglangTokens, CountsMarkers: true},
+		Continuation: Continuation{Continues: true, TokensField: sglangTokens, CountsMarkers: true, NamesPhases: true},
 		Advice: Advice{
 			CachedCountFlag: "--enable-cache-report", BlockSizeFlag: "--page-size",
 			EventsFlag:    `--kv-events-config '{%s}'`,

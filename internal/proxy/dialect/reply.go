@@ -42,7 +42,8 @@ type Reply struct {
 	// WantsUsage says that a stream of chunks ends with its usage.
 	WantsUsage bool
 	// AlwaysCompletes says that a Responses stream ends with response.completed even if it is incomplete.
-	AlwaysCompletes bool
+	// NamesPhases says that its messages tell the preamble of a call from an answer.
+	AlwaysCompletes, NamesPhases bool
 
 	blocks []Block
 	state

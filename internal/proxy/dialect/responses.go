@@ -122,7 +122,7 @@ func callMember(custom bool) string {
 func (p responses) write(dst []byte, r *Reply, e *Event) []byte {
 	for _, d := range e.Deltas {
 		if r.begins(&d) {
-			dst = p.open(p.close(dst, r, "completed"), r, d)
+			dst = p.open(p.close(dst, r, "completed", d.Kind == Call), r, d)
 		}
 		d.Starts, d.spelling = false, ""
 		if r.add(&d); d.Text != "" && r.size <= maxReply {
@@ -180,15 +180,15 @@ func (p responses) open(dst []byte, r *Reply, d Delta) []byte {
 	case Reasoning:
 		d.item = `{"id":"` + newID("rs") + `","type":"reasoning","summary":[],"content":[],"status":"in_progress"}`
 	case Call:
-		prefix, kind, namespace := "fc", "function_call", ""
+		prefix, kind, more := "fc", "function_call", `,"status":"in_progress"`
 		if d.Custom {
-			prefix, kind = "ctc", "custom_tool_call"
+			prefix, kind, more = "ctc", "custom_tool_call", ""
 		}
 		if d.Namespace != "" {
-			namespace = `,"namespace":` + prompt.Quote(d.Namespace)
+			more += `,"namespace":` + prompt.Quote(d.Namespace)
 		}
-		d.item = fmt.Sprintf(`{"id":"%s","type":"%s","call_id":%s,"name":%s%s,"%s":"","status":"in_progress"}`,
-			newID(prefix), kind, prompt.Quote(cmp.Or(d.ID, newID("call"))), prompt.Quote(d.Name), namespace, callMember(d.Custom))
+		d.item = fmt.Sprintf(`{"id":"%s","type":"%s","call_id":%s,"name":%s%s,"%s":""}`,
+			newID(prefix), kind, prompt.Quote(cmp.Or(d.ID, newID("call"))), prompt.Quote(d.Name), more, callMember(d.Custom))
 	}
 	if r.add(&d); r.size > maxReply {
 		return dst
@@ -201,12 +201,20 @@ func (p responses) open(dst []byte, r *Reply, d Delta) []byte {
 	return dst
 }
 
-func (p responses) close(dst []byte, r *Reply, status string) []byte {
+func (p responses) close(dst []byte, r *Reply, status string, callFollows bool) []byte {
 	b := r.last()
 	if b == nil {
 		return dst
 	}
-	text, item := prompt.Quote(view(b.Text)), set(cmp.Or(b.item, "{}"), "status", `"`+status+`"`)
+	text, item := prompt.Quote(view(b.Text)), cmp.Or(b.item, "{}")
+	if !b.Custom {
+		item = set(item, "status", `"`+status+`"`)
+	}
+	if b.Kind == Text && r.NamesPhases && callFollows {
+		item = set(item, "phase", `"commentary"`)
+	} else if b.Kind == Text && r.NamesPhases {
+		item = set(item, "phase", `"final_answer"`)
+	}
 	members := `,"text":` + text
 	switch {
 	case b.Kind == Call:
@@ -241,7 +249,7 @@ func (p responses) end(dst []byte, r *Reply) []byte {
 	if r.AlwaysCompletes {
 		event = "completed"
 	}
-	dst = p.close(dst, r, event)
+	dst = p.close(dst, r, event, false)
 	items := make([]string, len(r.blocks))
 	for i := range r.blocks {
 		items[i] = cmp.Or(r.blocks[i].done, "null")

@@ -136,10 +136,10 @@ func beforeLastWord(text string) string {
 		}
 		word := rest[start:]
 		if rest = trimEnd(rest[:start]); word[0] != '{' && word[0] != '[' {
-			break
+			return text[:max(len(rest), strings.LastIndexByte(text[:start], '\n')+1)] // A line's end may be one token with what it follows.
 		}
 	}
-	return rest
+	return ""
 }
 
 // extend returns the sequel that has the reply so far in its prompt, and sets up the seam for it.
@@ -153,7 +153,10 @@ func (s *Stream) extend(o Origin) (Sequel, error) {
 		choose = func() (Sequel, error) { return p.completion(s.reply.Pieces()) }
 	}
 	sequel, err := choose()
-	if err != nil {
+	if errors.Is(err, errTemplate) && p.healed != "" { // The template may have trimmed what was left.
+		s.unhealed = s.Length()
+		return s.extend(o)
+	} else if err != nil {
 		return Sequel{}, err
 	}
 	if limit := outputLimit(o); limit > 0 && sequel.Carried >= limit {

@@ -150,6 +150,7 @@ func TestSeams(t *testing.T) {
 		"only the end is missing":         {fields: usage, sent: " one| two|!stop|#9+2", want: "[DONE]"},
 		"escapes":                         {sent: "a|b|\"é\\|\n|c|d", body: `"content":"ab\"é\\\ncd"`},
 		"a cut word is mended":            {fields: `,"stop":"zzzz"`, sent: " one| tw", next: " t|wo| three", body: `"content":" one"}`, want: "o three"},
+		"a line's end stays whole":        {fields: tools, sent: " one:\n\n|  two", next: "  two|s", body: `"content":" one:\n\n"`, want: "s"},
 		"another word comes":              {fields: `,"stop":"zzzz"`, sent: " one| tw", next: " four", err: ErrAgain, then: `" one tw"`},
 		"a stop across the seam":          {engine: engine.SGLang, fields: `,"stop":["x","one end"]` + usage, sent: " one", next: " e|nd more", want: "!stop#3[DONE]", err: ErrEnded},
 		"a stop that is kept":             {engine: engine.SGLang, fields: `,"stop":"one end","no_stop_trim":true`, sent: " one", next: " end more", want: " end!stop[DONE]", err: ErrEnded},

@@ -58,7 +58,7 @@ func NewStream(r *prompt.Request) *Stream {
 // GoesTo says which kind of engine makes the next attempt.
 func (s *Stream) GoesTo(kind engine.Kind) {
 	s.engine = kind.Traits().Continuation
-	s.reply.AlwaysCompletes = s.engine.AlwaysCompletes
+	s.reply.AlwaysCompletes, s.reply.NamesPhases = s.engine.AlwaysCompletes, s.engine.NamesPhases
 }
 
 // Note takes an event that is for the client as it is.
