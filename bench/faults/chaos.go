@@ -19,8 +19,8 @@ import (
 const (
 	// Questions are drawn from so many prompts, which share sharedPrefixes openings.
 	prompts, sharedPrefixes = 4096, 16
-	// maxViolations bounds the failures that are described.
-	maxViolations = 10
+	// One client in agentOneIn is a coding agent.
+	agentOneIn = 3
 	// longestReturn is how soon an engine that has recovered must serve again.
 	longestReturn = 30 * time.Second
 )
@@ -37,16 +37,16 @@ type chaos struct {
 	viaAgents bool
 
 	*rig
+	violations
 	oracle   *mock.Server
 	expected sync.Map // A content for each prompt's number.
 
 	servedAt sync.Map // For each engine, when the latest request that it served was sent.
 
-	sent, failed  atomic.Int64
-	done          []atomic.Int64 // For each of faults.
-	mu            sync.Mutex
-	violations    []error
-	slowestReturn time.Duration
+	sent, failed, agentStreams atomic.Int64
+	done                       []atomic.Int64 // For each of faults.
+	mu                         sync.Mutex
+	slowestReturn              time.Duration
 }
 
 // A fault leaves its engine running.
@@ -87,8 +87,13 @@ func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 	load, stop := context.WithCancel(ctx)
 	defer stop()
 	var clients sync.WaitGroup
+	agents := &traffic{oracle: c.oracle}
 	for i := range uint64(c.clients) {
-		clients.Go(func() { c.send(ctx, load, rand.New(rand.NewPCG(c.seed, i))) })
+		if random := rand.New(rand.NewPCG(c.seed, i)); i%agentOneIn == 0 {
+			clients.Go(func() { agents.play(ctx, load, random, c.routers, c.note) })
+		} else {
+			clients.Go(func() { c.send(ctx, load, random) })
+		}
 	}
 	c.report(c.disturb(ctx))
 	stop()
@@ -96,7 +101,7 @@ func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 	after, err := c.awaitRest(ctx, before)
 	c.report(err)
 
-	rows = []measure.Row{figure(name+": requests", "", c.sent.Load()), figure(name+": failed or wrong", "", c.failed.Load())}
+	rows = []measure.Row{figure(name+": requests", "", c.sent.Load()), figure(name+": agents' streams among them", "", c.agentStreams.Load()), figure(name+": failed or wrong", "", c.failed.Load())}
 	for i := range c.done {
 		rows = append(rows, figure(name+": engines "+faults[i].name, "", c.done[i].Load()))
 	}
@@ -109,14 +114,15 @@ func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 	for _, metric := range []string{goroutines, descriptors} {
 		rows = append(rows, figure(name+": "+metric+" before", "", before[metric]), figure(name+": "+metric+" after", "", after[metric]))
 	}
-	return rows, errors.Join(c.violations...)
+	return rows, c.joined()
 }
 
-func (c *chaos) report(err error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if err != nil && len(c.violations) < maxViolations {
-		c.violations = append(c.violations, fmt.Errorf("%s: %w", time.Now().Format("15:04:05.000"), err))
+func (c *chaos) note(_ int, err error) {
+	c.sent.Add(1)
+	c.agentStreams.Add(1)
+	if err != nil {
+		c.failed.Add(1)
+		c.report(err)
 	}
 }
 
@@ -283,18 +289,8 @@ func (c *chaos) drain(ctx context.Context, engine *process, random *rand.Rand) e
 		engine.agent.stop(syscall.SIGTERM)
 		return engine.agent.start()
 	}
-	for _, router := range c.routers {
-		target := fmt.Sprintf("%s/workers/%s?grace=%dms", router.admin, engine.address, random.IntN(100))
-		if code, body := call(ctx, http.MethodDelete, target, ""); code != http.StatusOK && code != http.StatusAccepted {
-			return fmt.Errorf("draining %s: %d %s", engine.name, code, body)
-		}
+	if err := c.remove(ctx, engine, time.Duration(random.IntN(100))*time.Millisecond); err != nil {
+		return err
 	}
-	for _, router := range c.routers {
-		if err := await(ctx, engine.name+" to be added again", func() bool {
-			return status(ctx, http.MethodPost, router.admin+"/workers", fmt.Sprintf(`{"spec":%q}`, engine.address)) == http.StatusCreated
-		}); err != nil {
-			return err
-		}
-	}
-	return nil
+	return c.add(ctx, engine)
 }

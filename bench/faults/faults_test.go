@@ -58,6 +58,19 @@ func TestChaos(t *testing.T) {
 	}
 }
 
+func TestRollout(t *testing.T) {
+	t.Parallel()
+	for name, viaAgents := range map[string]bool{"directly": false, "behind agents": true} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			r := &rollout{site: testSite(t), seed: *seed, streams: 300, clients: 48, viaAgents: viaAgents}
+			if _, err := r.run(t.Context()); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+}
+
 func TestFaultShutdown(t *testing.T) {
 	t.Parallel()
 	ctx := t.Context()

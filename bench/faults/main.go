@@ -1,5 +1,5 @@
-// Faults runs real stoker processes through dying, hung and failing engines, overload and a long
-// soak. It fails if a request is lost or wrong, if goodput collapses, or if anything leaks.
+// Faults runs real stoker processes through dying, hung and failing engines, rolling restarts, overload
+// and a long soak. It fails if a request is lost or wrong, if goodput collapses, or if anything leaks.
 package main
 
 import (
@@ -19,9 +19,10 @@ import (
 
 var (
 	binary   = flag.String("stoker", filepath.Join("bin", "stoker"), "the binary to run")
-	only     = flag.String("only", "chaos,chaos-agents,overload,soak", "the runs to make")
+	only     = flag.String("only", "chaos,chaos-agents,rollout,rollout-agents,overload,soak", "the runs to make")
 	seed     = flag.Uint64("seed", 1, "seed of the requests and the faults")
 	requests = flag.Int("requests", 100_000, "least number of requests in each chaos run")
+	streams  = flag.Int("streams", 10_000, "least number of streams in each rollout")
 	trialFor = flag.Duration("trial", 2*time.Minute, "length of each of the overload run's eight trials")
 	soakFor  = flag.Duration("soak", 20*time.Minute, "length of the soak")
 	_        = flag.String("traces", "", "unused")
@@ -54,12 +55,14 @@ func run() error {
 		switch name {
 		case "chaos", "chaos-agents":
 			rows, err = (&chaos{site: s, seed: *seed, requests: *requests, clients: 64, longestFault: 30 * time.Second, viaAgents: name != "chaos"}).run(ctx)
+		case "rollout", "rollout-agents":
+			rows, err = (&rollout{site: s, seed: *seed, streams: *streams, clients: 192, movedShare: 0.1, viaAgents: name != "rollout"}).run(ctx)
 		case "overload":
 			rows, err = s.overload(ctx, *seed, *trialFor)
 		case "soak":
 			rows, err = s.soak(ctx, *seed, *soakFor)
 		default:
-			return fmt.Errorf("there is no run %q: choose from chaos, chaos-agents, overload and soak", name)
+			return fmt.Errorf("there is no run %q: choose from chaos, chaos-agents, rollout, rollout-agents, overload and soak", name)
 		}
 		all, misses = append(all, rows...), append(misses, err)
 	}

@@ -37,8 +37,10 @@ type process struct {
 	exited chan struct{}
 }
 
+func (p *process) logPath() string { return filepath.Join(p.logs, p.name+".log") }
+
 func (p *process) start() error {
-	log, err := os.OpenFile(filepath.Join(p.logs, p.name+".log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
+	log, err := os.OpenFile(p.logPath(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
 	if err != nil {
 		return err
 	}
@@ -76,10 +78,10 @@ type rig struct {
 
 // A layout gives a rig's size, and further flags.
 type layout struct {
-	name                     string
-	engines, routers         int
-	engineFlags, routerFlags string
-	agents                   bool
+	name                                 string
+	engines, routers                     int
+	engineFlags, routerFlags, agentFlags string
+	agents                               bool
 }
 
 // start returns a rig whose routers have every engine ready.
@@ -101,7 +103,8 @@ func (s site) start(ctx context.Context, l layout) (*rig, error) {
 			workers += " --worker " + p.address
 			continue
 		}
-		p.agent = &process{site: s, name: fmt.Sprintf("%s-agent-%d", l.name, i), args: []string{"agent", "--worker", p.address, "--bus", "nats://" + bus}}
+		p.agent = &process{site: s, name: fmt.Sprintf("%s-agent-%d", l.name, i)}
+		p.agent.args = strings.Fields(fmt.Sprintf("agent --worker %s --bus nats://%s %s", p.address, bus, l.agentFlags))
 		r.agents = append(r.agents, p.agent)
 	}
 	for i := range l.routers {
@@ -151,6 +154,29 @@ func (r *rig) awaitReady(ctx context.Context, engines ...*process) error {
 			}); err != nil {
 				return err
 			}
+		}
+	}
+	return nil
+}
+
+// remove has every router drain an engine.
+func (r *rig) remove(ctx context.Context, engine *process, grace time.Duration) error {
+	for _, router := range r.routers {
+		target := fmt.Sprintf("%s/workers/%s?grace=%dms", router.admin, engine.address, grace.Milliseconds())
+		if code, body := call(ctx, http.MethodDelete, target, ""); code != http.StatusOK && code != http.StatusAccepted {
+			return fmt.Errorf("draining %s: %d %s", engine.name, code, body)
+		}
+	}
+	return nil
+}
+
+// add undoes remove, once the drain has ended.
+func (r *rig) add(ctx context.Context, engine *process) error {
+	for _, router := range r.routers {
+		if err := await(ctx, engine.name+" to be added again", func() bool {
+			return status(ctx, http.MethodPost, router.admin+"/workers", fmt.Sprintf(`{"spec":%q}`, engine.address)) == http.StatusCreated
+		}); err != nil {
+			return err
 		}
 	}
 	return nil
