@@ -77,7 +77,7 @@ func (r *relay) engineFailure(event []byte, e *dialect.Event) *attemptError {
 		return &attemptError{cause: errErrorEvent, status: e.Failure, event: bytes.Clone(event)}
 	case e.Last && e.Failure == 0 && !r.reader.heard && (r.endpoint.chunked() || r.body.stitching()):
 		return &attemptError{cause: errNoAnswer, status: http.StatusBadGateway}
-	case e.Aborted && !r.background:
+	case e.Aborted && !r.background, r.body.transcript != nil && r.body.transcript.Aborts(e):
 		return &attemptError{cause: errAborted}
 	}
 	return nil

@@ -128,7 +128,7 @@ func (x *exchange) describe() (response string, f *failure) {
 		body.sampled = p.UsageSample > 0 && parsed.MayAskForUsage() && p.streams.Add(1)%uint64(p.UsageSample) == 0
 	}
 	if parsed.Stream && x.endpoint.generates() && p.Dispatcher.Limits().MaxMigrations > 0 && parsed.Choices == 1 {
-		body.transcript = migrate.NewStream(parsed)
+		body.transcript = migrate.NewStream(parsed, slices.ContainsFunc(req.Prompts, func(p route.Prompt) bool { return p.Media }))
 	}
 	x.background = parsed.API == prompt.Responses && parsed.Get("background").True()
 	return parsed.PreviousResponseID, nil
@@ -180,6 +180,9 @@ func (x *exchange) forward() *failure {
 				return nil
 			} else if err != nil {
 				f.message += "; the reply cannot be continued: " + err.Error()
+				if x.endpoint.api == prompt.Messages { // When its core dies, vLLM sends an error about its own parsing there.
+					f.engineEvent = nil
+				}
 			}
 		}
 		if again {

@@ -14,17 +14,11 @@ var errModelGone = errors.New("no worker serves the model now")
 // resume returns what goes on with a stream whose relay has failed, and whether the call allows
 // that. If the client already has all the output, resume closes the stream and returns migrate.ErrEnded.
 func (x *exchange) resume(failed *relay) (next *migrate.Sequel, allowed bool, err error) {
-	ctx, catalog := x.r.Context(), x.proxy.Fleet.Catalog
-	parsed, err := prompt.Parse(x.endpoint.api, x.body.buffer.data) // Its index is not kept while a stream runs.
+	origin, err := failed.origin(x.call.Avoided())
 	if err != nil {
 		return nil, false, err
 	}
-	sequel, err := x.body.transcript.Continue(migrate.Origin{
-		Request: parsed, Engine: failed.worker.Kind(), Rules: failed.worker.Rules(), PromptTokens: failed.attempt.Reservation.PromptTokens - failed.attempt.Carried,
-		Tokens: func(r *prompt.Request) ([]uint32, error) {
-			return catalog.Tokens(ctx, x.call.Request().Model, r, x.call.Avoided())
-		},
-	})
+	sequel, err := x.body.transcript.Continue(origin)
 	if err != nil {
 		return nil, false, err
 	}
@@ -33,11 +27,31 @@ func (x *exchange) resume(failed *relay) (next *migrate.Sequel, allowed bool, er
 		x.out.writeLast(sequel.Ending)
 		return nil, false, migrate.ErrEnded
 	}
-	req, err := catalog.Describe(ctx, sequel.Prompt)
+	req, err := x.proxy.Fleet.Catalog.Describe(x.r.Context(), sequel.Prompt)
 	if err != nil {
 		return nil, false, errModelGone
 	}
 	req.Responses = sequel.API == prompt.Responses
 	suits := func(w dispatch.Worker) bool { return sequel.Suits(w.(*fleet.Worker).Kind()) }
 	return &sequel, x.call.Continue(dispatch.Sequel{Request: req, Carried: sequel.Carried, Suits: suits}), nil
+}
+
+// origin describes the request to its transcript. The workers in avoid are not asked for tokens.
+func (r *relay) origin(avoid []string) (migrate.Origin, error) {
+	parsed, err := prompt.Parse(r.endpoint.api, r.body.buffer.data) // Its index is not kept while a stream runs.
+	return migrate.Origin{
+		Request: parsed, Engine: r.worker.Kind(), Rules: r.worker.Rules(), PromptTokens: r.attempt.Reservation.PromptTokens - r.attempt.Carried,
+		Tokens: func(request *prompt.Request) ([]uint32, error) {
+			return r.proxy.Fleet.Catalog.Tokens(r.r.Context(), r.request.Model, request, avoid)
+		},
+	}, err
+}
+
+// shouldHandOver reports whether the worker is leaving, and another is sure to be able to take the stream over.
+func (r *relay) shouldHandOver() bool {
+	if !r.attempt.Movable() || !r.worker.Leaving() {
+		return false
+	}
+	origin, err := r.origin([]string{r.worker.ID})
+	return err == nil && r.body.transcript.CanContinue(origin)
 }

@@ -161,6 +161,9 @@ func (r *relay) endStream(err error, events bool) *attemptError {
 
 // closeStitched ends a moved stream whose engine sends no last event. It returns io.EOF unless that fails.
 func (r *relay) closeStitched() error {
+	if !r.body.transcript.Finished() {
+		return io.ErrUnexpectedEOF
+	}
 	end, err := r.body.transcript.Stitch(nil, nil, &dialect.Event{Last: true})
 	if err != nil {
 		return err

@@ -47,7 +47,7 @@ func (r *relay) withholds(e *dialect.Event, failure *attemptError) bool {
 	case transcript == nil:
 		return false
 	case transcript.Calling() && !w.decided: // With one worker, it would be a delay for nothing.
-		w.decided, w.calls = true, r.proxy.HoldToolCalls > 0 && r.proxy.Fleet.Catalog.Workers(r.request.Model) > 1 || r.worker.Leaving()
+		w.decided, w.calls = true, r.proxy.HoldToolCalls > 0 && r.proxy.Fleet.Catalog.Workers(r.request.Model) > 1
 	}
 	return transcript.Withholds(w.calls)
 }
@@ -62,6 +62,7 @@ func (r *relay) noteSent() {
 	if first && (transcript == nil || r.proxy.bodyBytes.Load() > r.proxy.MaxBodyMemory/2) {
 		r.body.drop()
 	}
+	r.reader.Skims = r.body.transcript == nil || r.body.transcript.Barred()
 }
 
 // deliver writes the events that are due, and withholds the rest if there is room.
@@ -104,7 +105,7 @@ func (r *relay) tend(h *hold, now time.Time) (next time.Time) {
 	}
 	var err error
 	switch {
-	case now.Sub(w.since) >= limit && calling && r.movable() && r.worker.Leaving(): // It is the stream's last chance to move.
+	case now.Sub(w.since) >= limit && calling && r.shouldHandOver(): // It is the stream's last chance to move.
 		w.handsOver = true
 		h.SetDeadline(now)
 		return time.Time{}

@@ -87,7 +87,8 @@ func TestACallWaitsForItsEndWithinBounds(t *testing.T) {
 
 func TestALeavingWorkerHandsOverACallThatCanWaitNoLonger(t *testing.T) {
 	t.Parallel()
-	for _, limit := range []time.Duration{0, 50 * time.Millisecond} {
+	// The stubs have no tokenizer, so a stream with text must stay, and finishes where it is.
+	for text, want := range map[string]string{"": "second", token: "first"} {
 		var attempts atomic.Int32
 		arrived, drained := make(chan string), make(chan struct{})
 		r := start(t, startStubs(t, 2, func(_ int, w http.ResponseWriter, r *http.Request) {
@@ -97,16 +98,56 @@ func TestALeavingWorkerHandsOverACallThatCanWaitNoLonger(t *testing.T) {
 			}
 			arrived <- r.Host
 			<-drained
-			emit(w, fmt.Sprintf(halfCall, "first"))
-			stall(w, r)
-		}), holding(limit))
+			if emit(w, text+fmt.Sprintf(halfCall, "first")); text == "" {
+				stall(w, r)
+			}
+			time.Sleep(300 * time.Millisecond)
+			emit(w, restCall)
+		}), holding(50*time.Millisecond))
 		go func() {
 			defer close(drained)
 			r.Fleet.Worker(<-arrived).DrainWithin(time.Hour)
 		}()
-		if got := r.ok(chatPath, streamed).body; got != fmt.Sprintf(halfCall, "second")+restCall {
-			t.Errorf("with a limit of %v the stream is %q", limit, got)
+		if got := r.ok(chatPath, streamed).body; got != text+fmt.Sprintf(halfCall, want)+restCall {
+			t.Errorf("after %q the stream is %q", text, got)
 		}
+	}
+}
+
+func TestAnEndInsideACallIsNoFinish(t *testing.T) {
+	t.Parallel()
+	const opening = `data: {"type":"message_start","message":{"id":"m"}}` + "\n\n" +
+		`data: {"type":"content_block_start","index":0,"content_block":{"type":"tool_use","id":"a","name":"f","input":{}}}` + "\n\n" +
+		`data: {"type":"content_block_delta","index":0,"delta":{"type":"input_json_delta","partial_json":"{\"cmd\":\"rm /tmp/"}}` + "\n\n"
+	const abort = `data: {"type":"content_block_stop","index":0}` + "\n\n" + `data: {"type":"message_delta","delta":{"stop_reason":"end_turn"}}` + "\n\n" +
+		`data: {"type":"message_stop"}` + "\n\n"
+	for name, c := range map[string]struct {
+		first, later http.HandlerFunc
+	}{
+		"SGLang's abort":          {say(opening + abort), say(opening + abort)},
+		"a replay that only ends": {func(w http.ResponseWriter, r *http.Request) { emit(w, opening); die(w, r) }, say(opening)},
+	} {
+		var attempts atomic.Int32
+		r := start(t, startStubs(t, 2, func(_ int, w http.ResponseWriter, r *http.Request) {
+			if attempts.Add(1) == 1 {
+				c.first(w, r)
+			} else {
+				c.later(w, r)
+			}
+		}), holding(0))
+		got := r.ok("/v1/messages", strings.Replace(streamed, "{", `{"temperature":0,`, 1)).body
+		if strings.Contains(got, "stop_reason") || !strings.Contains(got, "event: error") || attempts.Load() < 2 {
+			t.Errorf("%s gave %q after %d attempts", name, got, attempts.Load())
+		}
+	}
+}
+
+func TestTokensWithNoTextAreNotWithheld(t *testing.T) {
+	t.Parallel()
+	const chunk = `data: {"choices":[{"index":0,"text":"","token_ids":[7]}]}` + "\n"
+	r := start(t, startStubs(t, 2, func(_ int, w http.ResponseWriter, r *http.Request) { emit(w, chunk+"\n"); stall(w, r) }))
+	if got := r.lines("/v1/completions", `{"prompt":"a","stream":true,"return_token_ids":true}`)(); got != chunk {
+		t.Errorf("the first line is %q", got)
 	}
 }
 

@@ -21,16 +21,21 @@ const newReasoning, oldReasoning, bothReasonings = "reasoning", "reasoning_conte
 
 func (c chunks) read(r *Reader, data string) {
 	e := &r.event
+	if r.Skims && onlyToken(data) {
+		e.Token, e.Unread = true, true
+		return
+	}
 	e.data, e.head = data, data
 	var choices gjson.Result
+	prefilling := false
 	for key, value := range gjson.Parse(data).ForEach {
 		switch key.Str {
 		case "choices":
 			choices = value
 		case "usage":
 			r.readUsage(value)
-		case "prompt_progress": // llama.cpp is still prefilling.
-			e.progress = value.IsObject()
+		case "prompt_progress": // llama.cpp's.
+			prefilling = value.IsObject()
 		}
 	}
 	n := 0
@@ -40,13 +45,24 @@ func (c chunks) read(r *Reader, data string) {
 			c.readChoice(r, choice)
 		}
 	}
-	if e.Unread = e.Unread || n > 1 || !choices.IsArray() || !gjson.Valid(data); e.Unread {
+	e.Unread = e.Unread || n > 1 || !choices.IsArray() || !r.Skims && !gjson.Valid(data)
+	if e.Unread {
 		r.text = gjson.Result{}
 	}
 	e.Unread, e.Alien, e.Bare = e.Unread || r.number.Num != 0, !choices.Exists(), n == 0
-	if e.progress {
-		e.Token, e.Role = false, false
+	if prefilling {
+		e.Token, e.Role, e.extras = false, false, true
 	}
+}
+
+// onlyToken reports whether a chunk surely brings a token, and nothing else that routing learns from.
+// Inside generated text the quotes would be escaped, so it finds only keys and whole values.
+func onlyToken(data string) bool {
+	_, delta, chat := strings.Cut(data, `"delta":`)
+	if chat && (strings.HasPrefix(strings.TrimLeft(delta, " {"), "}") || strings.Contains(delta, `"role":"`)) || !chat && !strings.Contains(data, `"text":`) {
+		return false
+	}
+	return !strings.Contains(data, `_tokens"`) && !strings.Contains(data, `"abort"`)
 }
 
 func (c chunks) readChoice(r *Reader, choice gjson.Result) {
@@ -60,9 +76,12 @@ func (c chunks) readChoice(r *Reader, choice gjson.Result) {
 		case "stop_reason", "matched_stop":
 			e.StopString = value.Str
 		case "token_ids":
-			e.Token = e.Token || value.IsArray()
+			e.Token, e.extras = e.Token || value.IsArray(), e.extras || value.IsArray()
+		case "logprobs":
+			e.extras = e.extras || value.IsObject()
 		case "text":
-			if e.Token = true; r.API != prompt.Chat && value.Raw != `""` && value.Type != gjson.Null {
+			e.Token = true
+			if r.API != prompt.Chat && value.Raw != `""` && value.Type != gjson.Null {
 				r.add(Delta{}, value)
 			}
 		case "delta":
@@ -77,10 +96,12 @@ func (c chunks) readDelta(r *Reader, delta gjson.Result) {
 	members, hasRole, filled, spelling := 0, false, false, ""
 	for key, value := range delta.ForEach {
 		members++
-		if hasRole = hasRole || key.Str == "role"; key.Str == "role" || value.Type == gjson.Null || value.Raw == `""` || value.Raw == "[]" {
+		hasRole = hasRole || key.Str == "role"
+		if key.Str == "role" || value.Type == gjson.Null || value.Raw == `""` || value.Raw == "[]" {
 			continue
 		}
-		switch filled = true; key.Str {
+		filled = true
+		switch key.Str {
 		case "content":
 			text = value
 		case newReasoning:
@@ -104,7 +125,8 @@ func (c chunks) readDelta(r *Reader, delta gjson.Result) {
 	if text.Exists() {
 		r.add(Delta{}, text)
 	}
-	if e.Unread = e.Unread || r.API != prompt.Chat || calls.Exists() && !calls.IsArray(); calls.IsArray() {
+	e.Unread = e.Unread || r.API != prompt.Chat || calls.Exists() && !calls.IsArray()
+	if calls.IsArray() {
 		for _, call := range calls.ForEach {
 			c.readCall(r, call)
 		}
@@ -224,20 +246,15 @@ func appendOthers(dst []byte, object gjson.Result, names ...string) []byte {
 // chunkUsage corrects the counts in the engine's own object, if there is one.
 func chunkUsage(u *Usage) string {
 	object := cmp.Or(u.raw, `{"prompt_tokens":0,"completion_tokens":0,"total_tokens":0}`)
-	for _, count := range []struct {
-		paths []string
-		value int
-	}{
-		{promptPaths, u.Prompt}, {cachedPaths, u.Cached}, {writtenPaths, u.Written}, {outputPaths, u.Output}, {reasoningPaths, u.Reasoning},
-		{[]string{"total_tokens"}, u.Prompt + u.Output},
+	for _, path := range []string{
+		"prompt_tokens", "prompt_tokens_details.cached_tokens", "prompt_tokens_details.created_cache_tokens",
+		"completion_tokens", "completion_tokens_details.reasoning_tokens", "reasoning_tokens",
 	} {
-		for _, path := range count.paths {
-			if count.value >= 0 && gjson.Get(object, path).Type == gjson.Number {
-				object = set(object, path, strconv.Itoa(count.value))
-			}
+		if count := *u.named(path[strings.LastIndexByte(path, '.')+1:]); count >= 0 && gjson.Get(object, path).Type == gjson.Number {
+			object = set(object, path, strconv.Itoa(count))
 		}
 	}
-	return object
+	return set(object, "total_tokens", strconv.Itoa(max(u.Prompt, 0)+max(u.Output, 0)))
 }
 
 // set changes a value in valid JSON. A path that runs through something other than an object changes nothing.

@@ -72,7 +72,8 @@ type Event struct {
 	head     string // The object that identifies the reply.
 	sequence int    // One more than its sequence number, or 0.
 	frames   bool   // It opens or closes a block.
-	progress bool   // It tells of a prefill's progress.
+	ready    bool   // It leaves a block open for output.
+	extras   bool   // It has token ids, log probabilities or a prefill's progress.
 	// A Responses item has a part, whose events are named so, and is given whole when it is done.
 	part, done string
 }
@@ -84,7 +85,7 @@ func (e *Event) Shows() bool {
 			return true
 		}
 	}
-	return e.progress
+	return e.extras
 }
 
 // Usage is an engine's count of tokens. What it left out is -1.
@@ -108,30 +109,46 @@ func (u Usage) Kept() *Usage {
 	return &u
 }
 
-// These are where the APIs and engines put each count.
-var (
-	promptPaths    = []string{"prompt_tokens", "input_tokens"}
-	cachedPaths    = []string{"prompt_tokens_details.cached_tokens", "input_tokens_details.cached_tokens", "cache_read_input_tokens"}
-	writtenPaths   = []string{"prompt_tokens_details.created_cache_tokens", "input_tokens_details.cache_write_tokens", "cache_creation_input_tokens"}
-	outputPaths    = []string{"completion_tokens", "output_tokens"}
-	reasoningPaths = []string{"completion_tokens_details.reasoning_tokens", "output_tokens_details.reasoning_tokens", "reasoning_tokens"}
-)
-
 // ReadUsage reads a usage object of an API.
 func ReadUsage(api prompt.API, usage gjson.Result) Usage {
-	count := func(paths []string) int {
-		for _, path := range paths {
-			if v := usage.Get(path); v.Type == gjson.Number && v.Num >= 0 && v.Num < 1<<31 {
-				return int(v.Num)
+	u := Counted(-1, -1)
+	u.raw = usage.Raw
+	for key, value := range usage.ForEach {
+		if !value.IsObject() {
+			u.read(key.Str, value)
+		} else if strings.HasSuffix(key.Str, "_tokens_details") {
+			for key, value := range value.ForEach {
+				u.read(key.Str, value)
 			}
 		}
-		return -1
 	}
-	u := Usage{count(promptPaths), count(cachedPaths), count(writtenPaths), count(outputPaths), count(reasoningPaths), usage.Raw}
 	if api == prompt.Messages && u.Prompt >= 0 { // Anthropic's input_tokens leaves these out.
 		u.Prompt += max(u.Cached, 0) + max(u.Written, 0)
 	}
 	return u
+}
+
+func (u *Usage) read(name string, value gjson.Result) {
+	if count := u.named(name); count != nil && value.Type == gjson.Number && value.Num >= 0 && value.Num < 1<<31 {
+		*count = int(value.Num)
+	}
+}
+
+// named returns the count that has this name in some API or engine, or nil.
+func (u *Usage) named(name string) *int {
+	switch name {
+	case "prompt_tokens", "input_tokens":
+		return &u.Prompt
+	case "cached_tokens", "cache_read_input_tokens":
+		return &u.Cached
+	case "created_cache_tokens", "cache_write_tokens", "cache_creation_input_tokens":
+		return &u.Written
+	case "completion_tokens", "output_tokens":
+		return &u.Output
+	case "reasoning_tokens":
+		return &u.Reasoning
+	}
+	return nil
 }
 
 // A dialect reads and writes one API's events.

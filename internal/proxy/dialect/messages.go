@@ -71,6 +71,7 @@ func (messages) readStart(r *Reader, index, block gjson.Result) {
 	for kind, names := range messageBlocks {
 		if block.Get("type").Str == names.block {
 			r.start(Delta{Kind: Kind(kind), ID: block.Get("id").Str, Name: block.Get("name").Str}, index, block.Get(names.text))
+			r.event.ready = true
 			r.event.Unread = r.event.Unread || len(block.Get("input").Map()) > 0
 			return
 		}

@@ -13,6 +13,8 @@ import (
 // A Reader reads one engine's stream. Set API before use.
 type Reader struct {
 	API prompt.API
+	// Skims says that only tokens, usage, failures and the end matter from now on. Other chunks may then go unread.
+	Skims bool
 
 	event Event
 	usage Usage

@@ -2,6 +2,7 @@ package dialect
 
 import (
 	"errors"
+	"slices"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -96,6 +97,22 @@ func (r *Reply) Obstacle() error {
 	return r.sent.obstacle
 }
 
+// Finished reports whether the reply has a reason for its end.
+func (r *Reply) Finished() bool { return r.finish != "" }
+
+// InCall reports whether the reply so far ends inside a call's arguments.
+func (r *Reply) InCall() bool {
+	b := r.last()
+	return b != nil && r.obstacle == nil && b.Kind == Call && !b.Custom && len(b.Text) > 0 && !gjson.ValidBytes(b.Text)
+}
+
+// Clone returns a Reply that can be rewound and ended apart from this one.
+func (r *Reply) Clone() Reply {
+	clone := *r
+	clone.blocks = slices.Clone(r.blocks)
+	return clone
+}
+
 // Settled reports whether nothing more can be gained by withholding events.
 func (r *Reply) Settled() bool { return r.whole || r.obstacle != nil }
 
@@ -143,7 +160,7 @@ func (r *Reply) Note(e *Event) {
 		last.done = r.keep(e.done)
 	}
 	r.conclude(e)
-	r.framing = e.frames || r.framing
+	r.framing = (e.frames || r.framing) && !e.ready
 	if e.Shows() {
 		r.shown, r.framing = r.shown+1, false
 	}

@@ -71,7 +71,7 @@ func (p responses) read(r *Reader, data string) {
 		e.frames, e.done, r.open = true, body.Raw, false
 	case isPart && step == "added":
 		r.within(index)
-		e.frames, e.part = true, stem
+		e.ready, e.part = true, stem
 		e.Unread = e.Unread || strings.ContainsFunc(stem, func(c rune) bool { return c != '.' && c != '_' && (c < 'a' || c > 'z') })
 	case (isPart || isText) && step == "done":
 		e.frames = true

@@ -90,6 +90,15 @@ func (s *Stream) Continue(o Origin) (Sequel, error) {
 	return Sequel{Prompt: o.Request, API: o.Request.API, way: byReplay, request: o.Request}, nil
 }
 
+// CanContinue reports whether Continue would succeed if the attempt failed now. It changes nothing.
+func (s *Stream) CanContinue(o Origin) bool {
+	trial := *s
+	trial.reply = s.reply.Clone()
+	trial.Rewind()
+	_, err := trial.Continue(o)
+	return err == nil
+}
+
 // A cut is the reply so far, as the next engine is to have it.
 type cut struct {
 	reasoning, text string
@@ -217,6 +226,9 @@ func (p *plan) chat() (sequel Sequel, err error) {
 	}
 	if p.before, err = p.Tokens(p.Request); err != nil {
 		return sequel, errTokenizer
+	}
+	if p.spellsSpecial(p.reasoning + p.text) {
+		return sequel, errSpecial
 	}
 	if p.isHarmony() {
 		return p.harmony()

@@ -40,6 +40,7 @@ func request(t testing.TB, fields string) *prompt.Request {
 // event makes a chunk of a piece: text, "~" and reasoning, "!" and a finish reason, "(name)" and
 // arguments, or "#" and the tokens of the prompt. Others are data already.
 func event(id, piece string) string {
+	piece = strings.ReplaceAll(piece, "\x00", "|")
 	delta, finish := `{"content":`+prompt.Quote(piece)+"}", "null"
 	switch piece[0] {
 	case '~':
@@ -60,7 +61,7 @@ func event(id, piece string) string {
 
 // noted returns a stream whose engine has failed after these pieces, of which it has withheld what it would.
 func noted(o Origin, holdCalls bool, pieces ...string) *Stream {
-	s, reader := NewStream(o.Request), dialect.Reader{API: prompt.Chat}
+	s, reader := NewStream(o.Request, false), dialect.Reader{API: prompt.Chat}
 	s.GoesTo(o.Engine)
 	for _, piece := range pieces {
 		if s.Note(reader.Read(event("first", piece))); !s.Withholds(holdCalls) {
@@ -122,7 +123,7 @@ func TestSeams(t *testing.T) {
 		fields     string
 		blind      bool   // There is no tokenizer.
 		eager      bool   // Calls are sent as they come.
-		sent, next string // Pieces, between bars.
+		sent, next string // Pieces, between bars. A NUL stands for a bar in the text.
 		body, want string
 		then       string // In the body after ErrAgain.
 		err        error
@@ -166,8 +167,10 @@ func TestSeams(t *testing.T) {
 		"llama.cpp takes no tokens":       {engine: engine.LlamaCpp, fields: thinks, sent: "~ one", err: errEngine},
 		"greedy reasoning":                {fields: greedy, sent: "~ one", next: "~ on|~e more| two", want: "~ more two"},
 		"reasoning that is dropped":       {sent: "~ one two three four| five", err: errTemplate},
-		"reasoning that is hidden":        {fields: `,"include_reasoning":false`, sent: " five", err: errTemplate},
+		"reasoning that is hidden":        {fields: `,"include_reasoning":false`, sent: " five", err: errHidden},
 		"reasoning after the text":        {sent: " one", next: "~ hm", err: ErrAgain, then: "prompt_token_ids"},
+		"the parser is in another state":  {fields: thinks, sent: "~\n one|~ two", next: "=| two more", err: ErrAgain, then: errIgnored.Error()},
+		"a special token in pieces":       {sent: " one <\x00im_end\x00>", err: errSpecial},
 		"reasoning twice":                 {fields: thinks, sent: "~ one| two|~ three", err: errBlocks},
 		"a named tool":                    {fields: `,"tool_choice":{"type":"function"}`, sent: " one", err: errStructured},
 		"a grammar":                       {fields: `,"structured_outputs":{"regex":"a+"}`, sent: "a", err: errStructured},

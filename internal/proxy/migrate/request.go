@@ -55,6 +55,8 @@ func fixed(r *prompt.Request) error {
 	case forced, format.Present() && format.Get("type").Text() != "text",
 		has(r, "structured_outputs", "structural_tag", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema", "regex", "ebnf", "grammar"):
 		return errStructured
+	case r.Get("include_reasoning").Raw() == "false":
+		return errHidden
 	case has(r, "echo", "suffix", "prompt_embeds", "input_ids", "truncate_prompt_tokens", "use_beam_search"),
 		r.API == prompt.Completion && has(r, "logprobs"),
 		r.API == prompt.Responses && has(r, "previous_response_id", "previous_input_messages", "conversation", "prompt"):
@@ -77,7 +79,7 @@ var (
 		"min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed", "stop", "ignore_eos", "logit_bias",
 		"include_stop_str_in_output", "extra_key", "lora_path", "priority", "user", "session_id",
 	}, messagesFields...)
-	responsesFields = append([]string{"stop_token_ids", "skip_special_tokens", "parallel_tool_calls", "tool_choice", "include_reasoning"}, samplingFields...)
+	responsesFields = append([]string{"stop_token_ids", "skip_special_tokens", "parallel_tool_calls", "tool_choice"}, samplingFields...)
 )
 
 func copyFields(r *prompt.Request, names []string) (fields []prompt.Field) {

@@ -65,7 +65,7 @@ func (s *Stream) Stitching() bool { return s.seam != nil }
 
 // Refused says that the engine took the sequel for a bad request. It reports whether there may be another way.
 func (s *Stream) Refused() bool {
-	if m := s.seam; m == nil || m.way == byReplay || !s.repeatable {
+	if m := s.seam; m == nil || m.way == byReplay || !s.repeatable && (m.way != byText || !m.translated) {
 		return false
 	}
 	s.failed[s.seam.way] = true
@@ -92,7 +92,8 @@ func (s *Stream) Stitch(dst, raw []byte, e *dialect.Event) ([]byte, error) {
 		return dst, err
 	}
 	out := *e
-	if out.Deltas, out.Usage = m.deltas, nil; m.runningUsage && e.Usage != nil {
+	out.Deltas, out.Usage = m.deltas, nil
+	if m.runningUsage && e.Usage != nil {
 		out.Usage = m.usage
 	}
 	if m.translated {
@@ -111,7 +112,7 @@ func (s *Stream) Stitch(dst, raw []byte, e *dialect.Event) ([]byte, error) {
 		dst, err = s.reply.Write(dst, &out)
 	}
 	switch {
-	case err != nil:
+	case err != nil, e.Last && !s.reply.Finished() && s.reply.InCall():
 		return dst, ErrDiverged
 	case thought:
 		s.thought = s.reply.Written()
@@ -185,6 +186,10 @@ func (s *Stream) read(e *dialect.Event, ends bool) (err error) {
 		}
 		d.Starts = d.Starts && d.Kind == dialect.Call
 		if !m.strike(&d) {
+			// The right word under the wrong kind shows that the engine's parser is in another state.
+			if have := m.overlap[0]; d.Kind != have.Kind && trimEnd(d.Text) != "" && (strings.HasPrefix(d.Text, have.Text) || strings.HasPrefix(have.Text, d.Text)) {
+				s.failed[m.way] = true
+			}
 			return s.mismatch()
 		}
 		if (d.Text != "" || d.Starts) && m.stops.met == "" {

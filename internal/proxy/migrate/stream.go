@@ -22,6 +22,8 @@ var (
 	errBackground = errors.New("it runs in the background")
 	errStructured = errors.New("its output is structured")
 	errPrompt     = errors.New("its prompt cannot be extended")
+	errHidden     = errors.New("its reasoning is hidden")
+	errSpecial    = errors.New("its text spells out one of the model's special tokens")
 	errToolCall   = errors.New("a tool call was under way, and had been sent in part (--hold-tool-calls)")
 	errBlocks     = errors.New("it has changed between reasoning and text more than once")
 	errEngine     = errors.New("the engine is of a kind that is not known to continue such a reply")
@@ -36,9 +38,9 @@ var (
 type Stream struct {
 	reply dialect.Reply
 	// barred says why the reply can never move, and fixed why it can only be replayed.
-	barred, fixed error
-	repeatable    bool
-	engine        engine.Continuation // Of the latest attempt.
+	barred, fixed     error
+	repeatable, media bool
+	engine            engine.Continuation // Of the latest attempt.
 
 	reach int
 	seam  *seam // Nil until Continue.
@@ -50,9 +52,10 @@ type Stream struct {
 }
 
 // NewStream returns the Stream for a request's reply. It keeps no part of the request.
-func NewStream(r *prompt.Request) *Stream {
+// Media says that the prompt is known to have more than text.
+func NewStream(r *prompt.Request, media bool) *Stream {
 	chunked := r.API == prompt.Chat || r.API == prompt.Completion
-	return &Stream{reply: dialect.Reply{API: r.API, WantsUsage: chunked && r.IncludeUsage}, barred: barred(r), fixed: fixed(r), repeatable: repeatable(r)}
+	return &Stream{reply: dialect.Reply{API: r.API, WantsUsage: chunked && r.IncludeUsage}, barred: barred(r), fixed: fixed(r), repeatable: repeatable(r), media: media}
 }
 
 // GoesTo says which kind of engine makes the next attempt.
@@ -63,6 +66,14 @@ func (s *Stream) GoesTo(kind engine.Kind) {
 
 // Note takes an event that is for the client as it is.
 func (s *Stream) Note(e *dialect.Event) { s.reply.Note(e) }
+
+// Aborts reports whether an event ends the turn inside a call, which is how SGLang's Messages route tells of an abort.
+func (s *Stream) Aborts(e *dialect.Event) bool {
+	return e.Finish == dialect.Stopped && e.StopString == "" && s.reply.API == prompt.Messages && (s.seam == nil || !s.seam.translated) && s.reply.InCall()
+}
+
+// Finished reports whether an engine has given the reason for the reply's end.
+func (s *Stream) Finished() bool { return s.reply.Finished() }
 
 // Sent says that the client has every event so far.
 func (s *Stream) Sent() { s.reply.Sent() }
@@ -100,6 +111,9 @@ func (s *Stream) Withholds(calls bool) bool {
 	return s.Extends() || s.barred == nil && s.repeatable
 }
 
+// Barred reports whether the request is one whose reply can never move.
+func (s *Stream) Barred() bool { return s.barred != nil }
+
 // Extends reports whether Continue is expected to go on from the output so far. It is cheap enough for every chunk.
 func (s *Stream) Extends() bool {
 	return s.barred == nil && s.reply.Obstacle() == nil && (s.Length() == 0 || s.limitation() == nil)
@@ -117,6 +131,8 @@ func (s *Stream) limitation() error {
 		return errBlocks
 	case s.reply.API != prompt.Completion && !s.engine.Continues, len(reasoning) > 0 && len(text) == 0 && s.engine.TokensField == nil:
 		return errEngine
+	case s.media && (s.reply.API != prompt.Chat || len(text) == 0):
+		return errMedia
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package migrate
 import (
 	"cmp"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"unicode"
@@ -57,6 +58,21 @@ func (t *tokenizer) textTokens(text string) ([]uint32, error) {
 
 func hasPrefix(tokens, prefix []uint32) bool {
 	return len(tokens) >= len(prefix) && slices.Equal(tokens[:len(prefix)], prefix)
+}
+
+// specialForm matches the names that most models give their special tokens.
+var specialForm = regexp.MustCompile(`<[|｜][^<>\s]{1,40}[|｜]>|</?(s|(start|end)_of_turn)>`)
+
+// spellsSpecial reports whether text has what a tokenizer would take for a special token. The model may have written it in pieces.
+func (t *tokenizer) spellsSpecial(text string) bool {
+	const mostChecked = 8
+	names := specialForm.FindAllString(text, -1)
+	slices.Sort(names)
+	names = slices.Compact(names)
+	return len(names) > mostChecked || slices.ContainsFunc(names, func(name string) bool {
+		tokens, _ := t.textTokens(name)
+		return len(tokens) == 1
+	})
 }
 
 // isHarmony reports whether the prompt ends as one in gpt-oss's format does.
@@ -140,9 +156,6 @@ func spaceBefore(text, space string) string {
 // replyTokens returns the tokens with which the model wrote the reply, up to the cut.
 func (p *plan) replyTokens() ([]uint32, error) {
 	if p.reasoning == "" && p.open == dialect.Text {
-		if p.request.Get("include_reasoning").Raw() == "false" {
-			return nil, errTemplate
-		}
 		return p.textTokens(p.text)
 	}
 	if _, prefilled := p.prefill(); prefilled {
@@ -169,6 +182,9 @@ func (p *plan) replyTokens() ([]uint32, error) {
 	}
 	thinking, err2 := p.textTokens(reasoning)
 	answer, err3 := p.textTokens(text)
+	if p.markers == 1 && slices.Contains(thinking, end.tokens[0]) {
+		return nil, errSpecial
+	}
 	if p.reasoningTokens = len(thinking); p.Engine.Traits().CountsMarkers {
 		p.reasoningTokens += len(opening) + len(closing)
 	}
