@@ -101,7 +101,7 @@ func (a *Attempt) Finish(now time.Time, served bool) {
 	l.served = true
 	l.answered(now, a.WorkerID(), true)
 	for _, s := range l.suspects {
-		s.worker.Failed(now, s.cause)
+		s.worker.Failed(s.at, s.cause)
 	}
 	l.suspects = nil
 	if !l.request.Clerical {

@@ -37,7 +37,7 @@ type Worker interface {
 	// Failed follows a miss that has proved to be the worker's fault.
 	Succeeded(now time.Time)
 	Missed(now time.Time, rank uint32)
-	Failed(now time.Time, cause error)
+	Failed(missedAt time.Time, cause error)
 	// Unreachable says that no connection could be made.
 	Unreachable(now time.Time, cause error)
 }

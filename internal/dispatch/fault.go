@@ -26,7 +26,7 @@ const (
 	Lacking
 	// Aborted means that the engine ended a stream because it was told to, as at a shutdown.
 	Aborted
-	// Drained means that the router broke the attempt off, at the end of a worker's grace.
+	// Drained means that the attempt ended with a worker that was known to be leaving, as at the end of its grace.
 	Drained
 	// Reworded means that the engine did not write a cut word as the last had begun it.
 	// The stream can be continued again from the cut, which happens once at most.
@@ -81,6 +81,7 @@ var RetryReasons = []string{"unreachable", "broken", "stalled", "error"}
 
 type suspect struct {
 	worker Worker
+	at     time.Time
 	cause  error
 }
 
@@ -113,7 +114,7 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 	case f.Fault == Unreachable:
 		a.Worker.Unreachable(now, f.Cause)
 	case rules[f.Fault].blamed:
-		l.suspects = append(l.suspects, suspect{a.Worker, f.Cause})
+		l.suspects = append(l.suspects, suspect{a.Worker, now, f.Cause})
 	}
 	if f.Fault != Unreachable && f.Fault != Drained {
 		a.miss(now)

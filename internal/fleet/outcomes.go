@@ -24,8 +24,8 @@ func (w *Worker) Missed(now time.Time, rank uint32) {
 }
 
 // Failed notes that another worker has served a request which this one missed.
-func (w *Worker) Failed(now time.Time, cause error) {
-	w.health.Failed(now, cause)
+func (w *Worker) Failed(missedAt time.Time, cause error) {
+	w.health.Failed(missedAt, cause)
 	pause.Wake(w.changed)
 }
 

@@ -10,6 +10,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/proxy/migrate"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -161,6 +162,8 @@ func (x *exchange) forward() *failure {
 		fault, f := e.classify(ctx, attempt.WorkerID(), x.proxy.StreamIdleTimeout)
 		if ctx.Err() != nil && time.Since(r.movedAt) >= tiresome {
 			fault = dispatch.Abandoned
+		} else if fault == dispatch.Broken && r.worker.Status().State == health.Draining { // Its end was announced, so the request did not cause it.
+			fault = dispatch.Drained
 		}
 		if fault == dispatch.Lacking && told.err != nil && told.fault != fault {
 			e.drop() // The error of a worker that has the route says more.

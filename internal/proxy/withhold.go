@@ -47,7 +47,7 @@ func (r *relay) withholds(e *dialect.Event, failure *attemptError) bool {
 	case transcript == nil:
 		return false
 	case transcript.Calling() && !w.decided: // With one worker, it would be a delay for nothing.
-		w.decided, w.calls = true, r.proxy.HoldToolCalls > 0 && r.proxy.Fleet.Catalog.Workers(r.request.Model) > 1
+		w.decided, w.calls = true, r.proxy.HoldToolCalls > 0 && r.proxy.Fleet.Catalog.Replicated(r.request.Model)
 	}
 	return transcript.Withholds(w.calls)
 }

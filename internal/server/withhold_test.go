@@ -221,6 +221,24 @@ func TestAMovedResponseDoesNotClaimToBeStored(t *testing.T) {
 	}
 }
 
+func TestABreakOnADrainingWorkerSpendsNoRetry(t *testing.T) {
+	t.Parallel()
+	var attempts atomic.Int32
+	var router atomic.Pointer[rig]
+	r := start(t, startStubs(t, 2, func(_ int, w http.ResponseWriter, r *http.Request) {
+		if attempts.Add(1) == 1 {
+			router.Load().Fleet.Worker(r.Host).Drain()
+			emit(w, ": ping\n\n")
+			die(w, r)
+		}
+		emit(w, token)
+	}), func(c *server.Config) { c.Recovery.MaxRetries = 0 })
+	router.Store(r)
+	if got := r.ok(chatPath, streamed).body; !strings.HasSuffix(got, token) {
+		t.Errorf("got %q", got)
+	}
+}
+
 func TestAnErrorNamesTheEndOfAGraceTime(t *testing.T) {
 	t.Parallel()
 	urls := startStubs(t, 1, func(_ int, w http.ResponseWriter, r *http.Request) { emit(w, token); stall(w, r) })

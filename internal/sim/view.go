@@ -52,8 +52,8 @@ func (v *view) Missed(now time.Time, rank uint32) {
 	}
 }
 
-func (v *view) Failed(now time.Time, cause error) {
-	v.Worker.Failed(now, cause)
+func (v *view) Failed(missedAt time.Time, cause error) {
+	v.Worker.Failed(missedAt, cause)
 	v.upkeepBy(v.simulation.now)
 }
 

@@ -85,9 +85,10 @@ type snapshot struct {
 	// newcomer is the latest of the workers that have never said what they serve, or zero.
 	newcomer Worker
 	// These are by base model.
-	members  map[string][]served
-	dialects map[string][]Dialect
-	counters map[string]*prompt.Counters
+	members    map[string][]served
+	dialects   map[string][]Dialect
+	counters   map[string]*prompt.Counters
+	replicated map[string]bool
 }
 
 // An offer is how one model name is served.
@@ -183,6 +184,10 @@ func (c *Catalog) Publish(workers []Worker) []route.Dialect {
 	}
 	c.members = present
 	c.group(s)
+	s.replicated = map[string]bool{}
+	for base, members := range s.members {
+		s.replicated[base] = len(members) > 1 || c.current.Load().replicated[base]
+	}
 	if s.ready && !starting {
 		reportUnused(c, s, "--tokenizer", c.config.Codecs)
 		reportUnused(c, s, "--chat-template-kwargs", c.config.TemplateDefaults)

@@ -85,13 +85,11 @@ func Audit(report *dispatch.Report) {
 	}
 }
 
-// Workers returns how many workers have a model's weights, whatever their state.
-func (c *Catalog) Workers(model string) int {
+// Replicated reports whether a model's weights are on several workers, or have been since it last had none.
+func (c *Catalog) Replicated(model string) bool {
 	s := c.current.Load()
-	if offer := s.names[model]; offer != nil {
-		return len(s.members[offer.views[0].base])
-	}
-	return 0
+	offer := s.names[model]
+	return offer != nil && s.replicated[offer.views[0].base]
 }
 
 // maxTokenizers bounds the workers that are asked for one request's tokens.

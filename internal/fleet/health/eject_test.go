@@ -57,6 +57,25 @@ func TestWhatEjectsAWorkerThatMisses(t *testing.T) {
 	}
 }
 
+func TestANewEngineIsNotBlamedForTheLastOnesEnd(t *testing.T) {
+	r := newRig(t, 3)
+	r.occupy()
+	r.w.Drain(r.now, time.Time{})
+	died := r.now
+	for range remembered {
+		r.w.Missed(died, 0)
+	}
+	r.pass(time.Second)
+	r.w.Resume(r.now)
+	for range remembered {
+		r.w.Failed(died, errors.New("it broke"))
+	}
+	r.pass(time.Second)
+	if got := r.w.record.get(); r.w.State() != Ready || got.misses()+got.failures() > 0 {
+		t.Errorf("it is %s, with the record %+v", r.w.State(), got)
+	}
+}
+
 func TestAFloodOfBadRequestsHidesNoWorkerThatRejectsAll(t *testing.T) {
 	for verdict, want := range map[gauge.Verdict]State{gauge.Failed: Ejected, gauge.Passed: Ready} {
 		r := newRig(t, 2)

@@ -182,7 +182,7 @@ func (w *Worker) decide(now time.Time) {
 	if w.state == Ready && (was == Down || was == Ejected) {
 		w.log.Info("worker is back, and its share of requests will rise", "was", was)
 		w.backAt = now
-		w.record.clear()
+		w.record.clear(now)
 		for _, r := range w.ranks { // A rank that is still silent gets the time to show otherwise.
 			if !r.doubtedAt.IsZero() {
 				r.doubtedAt, r.stalled = now, false

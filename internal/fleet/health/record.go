@@ -22,6 +22,7 @@ type record struct {
 	missedAt, succeededAt time.Time
 	rank                  uint32 // Of the latest miss.
 	cause                 error  // Of the latest failure.
+	clearedAt             time.Time
 }
 
 func (r record) misses() int   { return bits.OnesCount16(r.missed) }
@@ -39,10 +40,10 @@ func (r *lockedRecord) get() record {
 	return r.record
 }
 
-func (r *lockedRecord) clear() {
+func (r *lockedRecord) clear(now time.Time) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.record = record{}
+	r.record = record{clearedAt: now}
 }
 
 // Succeeded notes that the engine served a request to its end.
@@ -66,10 +67,13 @@ func (w *Worker) Missed(now time.Time, rank uint32) (due bool) {
 	return r.misses() >= tooMany
 }
 
-// Failed notes that another worker has served a request which this one missed.
-func (w *Worker) Failed(_ time.Time, cause error) {
+// Failed notes that another worker has served a request which this one missed at that time.
+// The engine may have been replaced since.
+func (w *Worker) Failed(missedAt time.Time, cause error) {
 	r := &w.record
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.failed, r.cause = r.failed<<1|1, cause
+	if !missedAt.Before(r.clearedAt) {
+		r.failed, r.cause = r.failed<<1|1, cause
+	}
 }

@@ -33,6 +33,9 @@ func (w *Worker) Drain(now, deadline time.Time) {
 
 // Resume undoes Drain. It reports false if the worker has been removed.
 func (w *Worker) Resume(now time.Time) bool {
+	if w.draining { // Its last requests may have broken off with an engine that has now been replaced.
+		w.record.clear(now)
+	}
 	w.draining, w.drainBy = false, time.Time{}
 	w.decide(now)
 	return !w.removed
