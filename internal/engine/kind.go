@@ -120,7 +120,7 @@ var kinds = map[Kind]Traits{
 		server: prompt.LlamaCpp, owners: []string{"llamacpp"}, probe: (*Client).probeLlamaCpp,
 		loads:    []loadReader{llamaLoads.from("/metrics"), {"/slots", readSlots}},
 		Tokenize: prompt.LlamaCppRemote, EndsStreams: true, RoleAfterPrefill: true,
-		Continuation: Continuation{Continues: true, ContinuesUnasked: true, MayRepeat: true, LimitField: "n_predict"},
+		Continuation: Continuation{Continues: true, ContinuesUnasked: true, MayRepeat: true, AlwaysCompletes: true, LimitField: "n_predict"},
 		Advice: Advice{
 			PrefixCacheOn: Cure{`Restart the engine with --cache-prompt, and send no "cache_prompt":false in requests.`, "--cache-prompt"},
 			LargerCache:   Cure{Text: "Raise the engine's --cache-ram, which is in MiB, or add workers."},

@@ -233,6 +233,9 @@ func (w *workspace) readSGLangThinking(body jsonscan.Value) {
 	if variable != "" && variable != "reasoning_effort" {
 		w.options = append(w.options, jinja.Entry{Key: variable, Value: on})
 	}
+	if variable == "thinking" && w.templated == nil { // A template that is not at hand may have the other usual name.
+		w.options = append(w.options, jinja.Entry{Key: "enable_thinking", Value: on})
+	}
 }
 
 // thinkingTags returns what one of SGLang's reasoning parsers takes for the start and the end of thinking.

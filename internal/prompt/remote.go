@@ -142,8 +142,9 @@ func (post PostFunc) tokenize(ctx context.Context, path string, r *Request, rule
 // tokenizeBody returns what to send to the engine's tokenize route, and the Restated of its Answer.
 func tokenizeBody(r *Request, rules Rules) (body []byte, restated *Request, err error) {
 	switch {
-	case r.API == Chat && rules.Server == SGLang && r.body.Get("add_generation_prompt").Present(): // Its chat route has no such field.
-		return r.AppendWith(nil, Field{"add_generation_prompt", "null"}), nil, nil
+	case r.API == Chat && rules.Server == SGLang && (r.Stream || r.body.Get("add_generation_prompt").Present()):
+		// It refuses to stream tokens, and heeds the last field here though its chat route does not.
+		return r.AppendWith(nil, Field{"stream", "false"}, Field{"stream_options", "null"}, Field{"add_generation_prompt", "null"}), nil, nil
 	case r.API == Chat && (rules.Server == SGLang || rules.Server == LlamaCpp): // Their routes share the chat route's code.
 		return []byte(r.body.Raw()), nil, nil
 	}

@@ -14,7 +14,8 @@ var errModelGone = errors.New("no worker serves the model now")
 // resume returns what goes on with a stream whose relay has failed, and whether the call allows
 // that. If the client already has all the output, resume closes the stream and returns migrate.ErrEnded.
 func (x *exchange) resume(failed *relay) (next *migrate.Sequel, allowed bool, err error) {
-	origin, err := failed.origin(x.call.Avoided())
+	avoid := x.call.Avoided()
+	origin, err := failed.origin(avoid[max(len(avoid)-1, 0):]) // Those that failed it earlier may be back.
 	if err != nil {
 		return nil, false, err
 	}

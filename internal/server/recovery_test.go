@@ -55,9 +55,11 @@ type faultyFleet struct {
 	bodies []string
 }
 
-func startFaulty(t *testing.T, n int) *faultyFleet {
+func startFaulty(t *testing.T, n int) *faultyFleet { return startFaultyAs(t, n, mock.Config{}) }
+
+func startFaultyAs(t *testing.T, n int, config mock.Config) *faultyFleet {
 	f := &faultyFleet{}
-	_, urls := startMocks(t, n, mock.Config{})
+	_, urls := startMocks(t, n, config)
 	client := &http.Client{Transport: &http.Transport{}}
 	for _, url := range urls {
 		relay := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { f.relay(w, r, client, url) }))
@@ -82,7 +84,7 @@ func (f *faultyFleet) seen() []string {
 func (f *faultyFleet) relay(w http.ResponseWriter, r *http.Request, client *http.Client, url string) {
 	body, _ := io.ReadAll(r.Body)
 	next := fault{after: -1}
-	if f.mu.Lock(); slices.Contains([]string{chatPath, "/v1/completions", "/v1/messages"}, r.URL.Path) {
+	if f.mu.Lock(); slices.Contains([]string{chatPath, "/v1/completions", "/v1/messages", "/v1/responses"}, r.URL.Path) {
 		f.bodies = append(f.bodies, string(body))
 		if len(f.plan) > 0 {
 			next, f.plan = f.plan[0], f.plan[1:]

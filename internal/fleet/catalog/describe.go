@@ -95,14 +95,18 @@ func (c *Catalog) Replicated(model string) bool {
 // maxTokenizers bounds the workers that are asked for one request's tokens.
 const maxTokenizers = 3
 
-// Tokens returns the tokens that one of a model's workers makes of a request. It passes over those in avoid if it can.
+// Tokens returns the tokens that one of a model's workers makes of a request. It does not ask those in avoid.
 func (c *Catalog) Tokens(ctx context.Context, model string, r *prompt.Request, avoid []string) ([]uint32, error) {
 	s := c.current.Load()
 	offer := s.names[model]
 	if offer == nil {
 		return nil, route.ErrUnknownModel
 	}
-	servers := slices.DeleteFunc(slices.Clone(s.members[offer.views[0].base]), func(m served) bool { return !m.Answers || slices.Contains(avoid, m.Config.ID) })
+	members := s.members[offer.views[0].base]
+	servers := slices.DeleteFunc(slices.Clone(members), func(m served) bool { return !m.Answers || slices.Contains(avoid, m.Config.ID) })
+	if len(servers) == 0 { // An ejected worker is better than none.
+		servers = slices.DeleteFunc(slices.Clone(members), func(m served) bool { return !m.Usable || slices.Contains(avoid, m.Config.ID) })
+	}
 	if len(servers) == 0 {
 		return offer.views[0].dialect.hasher.Tokens(ctx, r, nil)
 	}

@@ -254,6 +254,9 @@ func chunkUsage(u *Usage) string {
 			object = set(object, path, strconv.Itoa(count))
 		}
 	}
+	if u.Reasoning > 0 && !strings.Contains(object, `"reasoning_tokens"`) { // A completion has no such count.
+		object = set(object, "completion_tokens_details", `{"reasoning_tokens":`+strconv.Itoa(u.Reasoning)+"}")
+	}
 	return set(object, "total_tokens", strconv.Itoa(max(u.Prompt, 0)+max(u.Output, 0)))
 }
 

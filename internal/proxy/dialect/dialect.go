@@ -72,7 +72,8 @@ type Event struct {
 	head     string // The object that identifies the reply.
 	sequence int    // One more than its sequence number, or 0.
 	frames   bool   // It opens or closes a block.
-	ready    bool   // It leaves a block open for output.
+	ready    bool   // It leaves a block open for output, or closed.
+	closes   bool   // It is the last event of a block.
 	extras   bool   // It has token ids, log probabilities or a prefill's progress.
 	// A Responses item has a part, whose events are named so, and is given whole when it is done.
 	part, done string

@@ -84,7 +84,7 @@ func TestARecordingIsWrittenOnFromEveryEvent(t *testing.T) {
 				for _, data := range c.events[:cut] {
 					reply.Note(reader.Read(data))
 				}
-				if !reply.Fluent() {
+				if reply.Sent(); cut == 0 || reply.Obstacle() != nil || reply.Whole() {
 					continue
 				}
 				var rest []byte

@@ -54,7 +54,7 @@ func (m messages) read(r *Reader, data string) {
 		m.readDelta(r, index, body)
 	case "content_block_stop":
 		r.within(index)
-		e.frames, r.open = true, false
+		e.ready, e.closes, r.open = true, true, false
 	case "message_delta":
 		reason := body.Get("stop_reason").Str
 		e.Finish, e.StopString = cmp.Or(finishOfReason[reason], reason), body.Get("stop_sequence").Str
@@ -111,7 +111,7 @@ func (m messages) write(dst []byte, r *Reply, e *Event) []byte {
 
 func (messages) close(dst []byte, r *Reply) []byte {
 	last, index := r.last(), len(r.blocks)-1
-	if last == nil {
+	if last == nil || last.closed {
 		return dst
 	}
 	if last.Kind == Reasoning { // Clients send only signed thinking back. No engine checks the signature.

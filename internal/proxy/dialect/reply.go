@@ -21,7 +21,7 @@ const (
 var (
 	ErrUnread  = errors.New("it holds an event that the router cannot read")
 	ErrTooLong = errors.New("its text is over 4 MiB")
-	ErrFraming = errors.New("it broke off between two of its parts")
+	ErrFraming = errors.New("it broke off while one of its parts was being opened or closed")
 )
 
 // A Block is a run of one kind of output, or one call.
@@ -34,12 +34,15 @@ type Block struct {
 
 	call                       int
 	spelling, item, part, done string
+	closed                     bool
 }
 
 // A Reply is a stream as far as it has come. It can be put back to where it was last sent, so the
 // events after that may be withheld from the client. Set the exported fields before use.
 type Reply struct {
 	API prompt.API
+	// Model is the request's, for an engine that names it only at the end.
+	Model string
 	// WantsUsage says that a stream of chunks ends with its usage.
 	WantsUsage bool
 	// AlwaysCompletes says that a Responses stream ends with response.completed even if it is incomplete.
@@ -156,8 +159,8 @@ func (r *Reply) Note(e *Event) {
 	}
 	if last := r.last(); last != nil && e.part != "" {
 		last.part = r.keep(e.part)
-	} else if last != nil && e.done != "" {
-		last.done = r.keep(e.done)
+	} else if last != nil && e.closes {
+		last.done, last.closed = r.keep(e.done), true
 	}
 	r.conclude(e)
 	r.framing = (e.frames || r.framing) && !e.ready
@@ -215,7 +218,7 @@ func (r *Reply) last() *Block {
 // begins reports whether a delta is the first of its block.
 func (r *Reply) begins(d *Delta) bool {
 	last := r.last()
-	return d.Starts || last == nil || last.Kind != d.Kind && d.Kind != Call
+	return d.Starts || last == nil || last.closed || last.Kind != d.Kind && d.Kind != Call
 }
 
 func (r *Reply) add(d *Delta) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/tidwall/gjson"
 
@@ -68,7 +69,7 @@ func (p responses) read(r *Reader, data string) {
 		p.readItem(r, index, body)
 	case isItem && step == "done":
 		r.within(index)
-		e.frames, e.done, r.open = true, body.Raw, false
+		e.ready, e.closes, e.done, r.open = true, true, body.Raw, false
 	case isPart && step == "added":
 		r.within(index)
 		e.ready, e.part = true, stem
@@ -203,7 +204,7 @@ func (p responses) open(dst []byte, r *Reply, d Delta) []byte {
 
 func (p responses) close(dst []byte, r *Reply, status string, callFollows bool) []byte {
 	b := r.last()
-	if b == nil {
+	if b == nil || b.closed {
 		return dst
 	}
 	text, item := prompt.Quote(view(b.Text)), cmp.Or(b.item, "{}")
@@ -258,6 +259,9 @@ func (p responses) end(dst []byte, r *Reply) []byte {
 		response = set(response, "usage", fmt.Sprintf(
 			`{"input_tokens":%d,"input_tokens_details":{"cached_tokens":%d,"cache_write_tokens":%d},"output_tokens":%d,"output_tokens_details":{"reasoning_tokens":%d},"total_tokens":%d}`,
 			u.Prompt, max(u.Cached, 0), max(u.Written, 0), u.Output, max(u.Reasoning, 0), u.Prompt+u.Output))
+	}
+	if !gjson.Get(response, "created_at").Exists() { // llama.cpp's first event has only the id.
+		response = set(set(response, "created_at", strconv.FormatInt(time.Now().Unix(), 10)), "model", prompt.Quote(r.Model))
 	}
 	response = set(set(set(response, "status", `"`+status+`"`), "store", "false"), "output", "["+strings.Join(items, ",")+"]")
 	return p.append(dst, r, "response."+event, `,"response":%s`, response)

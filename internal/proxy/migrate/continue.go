@@ -177,7 +177,8 @@ func (s *Stream) extend(o Origin) (Sequel, error) {
 	sequel.fields = append(sequel.fields, budget(o, sequel.request, sequel.Carried)...)
 
 	m := newSeam(o.Request, sequel.way, sequel.API)
-	m.open, m.given, m.answering, m.markers = p.open, p.text, sequel.answering || p.closed, p.markers
+	m.open, m.given, m.markers = p.open, p.text, p.markers
+	m.answering = sequel.answering || p.closed && s.engine.CountsMarkers // Such an engine counts until it meets one.
 	m.carried, m.carriedReasoning, m.promptTokens = sequel.Carried, p.reasoningTokens, cmp.Or(len(p.before), o.PromptTokens)
 	m.counted = o.Request.API != prompt.Completion && !p.media
 	if m.watchStops(sequel.request, p.sent()); p.healed != "" {

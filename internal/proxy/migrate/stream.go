@@ -55,7 +55,7 @@ type Stream struct {
 // Media says that the prompt is known to have more than text.
 func NewStream(r *prompt.Request, media bool) *Stream {
 	chunked := r.API == prompt.Chat || r.API == prompt.Completion
-	return &Stream{reply: dialect.Reply{API: r.API, WantsUsage: chunked && r.IncludeUsage}, barred: barred(r), fixed: fixed(r), repeatable: repeatable(r), media: media}
+	return &Stream{reply: dialect.Reply{API: r.API, Model: r.Model, WantsUsage: chunked && r.IncludeUsage}, barred: barred(r), fixed: fixed(r), repeatable: repeatable(r), media: media}
 }
 
 // GoesTo says which kind of engine makes the next attempt.

@@ -147,7 +147,7 @@ func (t *tokenizer) marker(tokens []uint32) (m marker) {
 
 // spaceBefore returns the template's white space, unless the parser has left the model's own at the start of text.
 func spaceBefore(text, space string) string {
-	if strings.IndexFunc(text, unicode.IsSpace) == 0 {
+	if space == "" || strings.HasPrefix(text, space[:1]) {
 		return ""
 	}
 	return space
@@ -175,7 +175,7 @@ func (p *plan) replyTokens() ([]uint32, error) {
 	if p.open == dialect.Reasoning {
 		reasoning = spaceBefore(p.sent(), start.after) + reasoning
 	} else {
-		if trimEnd(reasoning) == reasoning {
+		if end.before != "" && !strings.HasSuffix(reasoning, end.before[:1]) {
 			reasoning += end.before
 		}
 		reasoning, text, closing = spaceBefore(reasoning, start.after)+reasoning, spaceBefore(p.sent(), end.after)+p.text, end.tokens

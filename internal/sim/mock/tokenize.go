@@ -2,6 +2,7 @@ package mock
 
 import (
 	"encoding/json/v2"
+	"net/http"
 
 	"github.com/tidwall/gjson"
 
@@ -18,6 +19,9 @@ func (s *Server) tokenize(c *call) error {
 	}
 	if s.config.Engine == SGLang && c.fields["continue_final_message"].Bool() && c.fields["add_generation_prompt"].Type == gjson.False {
 		return badRequest("", "continue_final_message needs add_generation_prompt to open the assistant turn.")
+	}
+	if s.config.Engine == SGLang && c.fields["stream"].Bool() {
+		return &refusal{http.StatusNotImplemented, "NotImplementedError", "", "OpenAIServingTokenize does not support streaming requests"}
 	}
 	tokens, err := s.tokens(j.request, len(c.body))
 	if codec := s.config.TokenizeCodec; codec != nil && err == nil {
