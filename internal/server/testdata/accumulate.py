@@ -140,6 +140,9 @@ def responses(said, faults):
     output = [item.model_dump() for item in final.output]
     check_ids([item["call_id"] for item in output if "call_id" in item], faults)
     check_ids(added, faults)
+    for item in output:
+        if item["type"] == "reasoning":  # For gpt-oss, vLLM gives it no status.
+            item["status"] = item["status"] or "completed"
     return {
         "output": without(output, "id", "call_id"),
         # For gpt-oss, vLLM puts two of the event's fields in the item too.
@@ -231,6 +234,8 @@ def differences(got, want):
         pairs = [(kind, text, whole[: len(text)]) for kind, text, whole in pairs]
     pairs += [(field, value, want["Final"][field]) for field, value in got["Final"].items()]
     for name, ours, theirs in pairs:
+        if name == "usage" and want["Said"]["reasoning"] and '"reasoning_tokens": 0' in theirs:
+            ours = re.sub(r'(?<="reasoning_tokens": )\d+', "0", ours)  # The engine's parser counts none.
         if ours != theirs:
             start = max(len(os.path.commonprefix([ours, theirs])) - 50, 0)
             yield f"{name}: got {ours[start : start + 130]!r}, want {theirs[start : start + 130]!r}"
