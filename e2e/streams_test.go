@@ -42,11 +42,12 @@ const shortLimit = 80
 
 // TestStreams breaks replies that reason and call tools, and wants the official SDKs to see no difference.
 func TestStreams(t *testing.T) {
-	vllmWith := func(args ...string) func(*testing.T, string) server {
+	starting := func(v vllm, args ...string) func(*testing.T, string) server {
 		return func(t *testing.T, weights string) server {
-			return vllm{install: "vllm"}.start(t, weights, append(args, "--enable-auto-tool-choice", "--kv-cache-memory-bytes=200000000")...)
+			return v.start(t, weights, append(args, "--enable-auto-tool-choice", "--kv-cache-memory-bytes=200000000")...)
 		}
 	}
+	vllmWith := func(args ...string) func(*testing.T, string) server { return starting(vllm{install: "vllm"}, args...) }
 	for _, s := range []scripted{
 		{
 			engine: "vllm", model: "qwen3", terminate: func(pid int) int { return pid },
@@ -59,20 +60,25 @@ func TestStreams(t *testing.T) {
 				return startSGLang(t, weights, "--reasoning-parser=qwen3", "--tool-call-parser=qwen", "--max-running-requests=32")
 			},
 		},
+		// These two take no tokens on their chat routes.
+		{engine: "vllm", release: "-0.36", model: "qwen3", start: starting(vllm{install: "vllm-new"}, "--reasoning-parser=qwen3", "--tool-call-parser=hermes")},
+		{engine: "vllm", release: "-rust", model: "qwen3", start: starting(
+			vllm{install: "vllm-new", env: []string{"VLLM_USE_RUST_FRONTEND=1"}}, "--reasoning-parser=qwen3", "--tool-call-parser=hermes",
+		)},
 		{engine: "vllm", model: "gptoss", start: vllmWith("--reasoning-parser=openai_gptoss", "--tool-call-parser=openai", "--dtype=bfloat16")},
 		{engine: "vllm", model: "deepseek", start: vllmWith(
 			"--reasoning-parser=deepseek_v3", "--tool-call-parser=deepseek_v32", "--tokenizer-mode=deepseek_v32",
 			`--default-chat-template-kwargs={"thinking":true}`,
 		)},
 	} {
-		t.Run(s.engine+"-"+s.model, s.check)
+		t.Run(s.engine+s.release+"-"+s.model, s.check)
 	}
 }
 
 // A scripted is an engine with one of the models of scripts/engines/make_scripted.py.
 type scripted struct {
-	engine, model string
-	start         func(t *testing.T, weights string) server
+	engine, release, model string
+	start                  func(t *testing.T, weights string) server
 	// terminate says whom SIGTERM goes to. With none, the engine gets no signals.
 	terminate func(pid int) int
 }

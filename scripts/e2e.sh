@@ -10,7 +10,7 @@ vllm-rust  ^TestMatrix$/^vllm-rust$                    vllm-new models
 sglang     ^TestMatrix$/^sglang$|SGLang                sglang models
 llama.cpp  ^TestMatrix$/^llama.cpp$|LlamaCpp           llama
 matrix     ^TestMatrix$                                vllm-mla vllm-new sglang llama models
-streams    ^TestStreams                                vllm sglang scripted
+streams    ^TestStreams                                vllm vllm-new sglang scripted
 store      ^TestStore                                  vllm
 connector  ^TestConnector                              vllm-mla vllm-async vllm-new nixl models
 nats       ^TestCluster                                nats

@@ -63,8 +63,8 @@ type Continuation struct {
 	TokensField func(list string, answering bool) []prompt.Field
 	// CountsMarkers says that its count of reasoning tokens includes those that open and close the reasoning.
 	CountsMarkers bool
-	// AlwaysCompletes says that it ends an incomplete Responses stream with response.completed too.
-	AlwaysCompletes bool
+	// AlwaysCompletes, unless nil, says whether a release ends an incomplete Responses stream with response.completed too.
+	AlwaysCompletes func(prompt.Rules) bool
 	// NamesPhases says that it gives a response's messages a phase.
 	NamesPhases bool
 	// CutsWords says that it holds back a fixed number of characters for stop strings, and so cuts words in two.
@@ -96,7 +96,7 @@ var kinds = map[Kind]Traits{
 		server: prompt.VLLM, owners: []string{"vllm", rustOwner}, probe: (*Client).probeVLLM, sleepPages: vllmSleepPages,
 		loads:    []loadReader{vllmLoads.from(vllmLoads.filteredPath()), vllmLoads.from("/metrics")},
 		Tokenize: prompt.VLLMRemote, EndsStreams: true, RoleAfterPrefill: true, UsageChunk: true,
-		Continuation: Continuation{Continues: true, CutsWords: true, TokensField: vllmTokens, AlwaysCompletes: true},
+		Continuation: Continuation{Continues: true, CutsWords: true, TokensField: vllmTokens, AlwaysCompletes: func(r prompt.Rules) bool { return r.Before(36) }},
 		Advice: Advice{
 			CachedCountFlag: "--enable-prompt-tokens-details", BlockSizeFlag: "--block-size", RenderFlag: "--enable-scale-out",
 			EventsFlag:    `--kv-events-config '{"enable_kv_cache_events":true,%s}'`,
@@ -120,7 +120,7 @@ var kinds = map[Kind]Traits{
 		server: prompt.LlamaCpp, owners: []string{"llamacpp"}, probe: (*Client).probeLlamaCpp,
 		loads:    []loadReader{llamaLoads.from("/metrics"), {"/slots", readSlots}},
 		Tokenize: prompt.LlamaCppRemote, EndsStreams: true, RoleAfterPrefill: true,
-		Continuation: Continuation{Continues: true, ContinuesUnasked: true, MayRepeat: true, AlwaysCompletes: true, LimitField: "n_predict"},
+		Continuation: Continuation{Continues: true, ContinuesUnasked: true, MayRepeat: true, LimitField: "n_predict", AlwaysCompletes: func(prompt.Rules) bool { return true }},
 		Advice: Advice{
 			PrefixCacheOn: Cure{`Restart the engine with --cache-prompt, and send no "cache_prompt":false in requests.`, "--cache-prompt"},
 			LargerCache:   Cure{Text: "Raise the engine's --cache-ram, which is in MiB, or add workers."},

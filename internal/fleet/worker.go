@@ -85,6 +85,13 @@ func (w *Worker) Kind() engine.Kind { return w.described.Load().Info.Kind }
 // Rules returns how the worker's engine makes prompts.
 func (w *Worker) Rules() prompt.Rules { return w.described.Load().Info.Rules }
 
+// MaxContext returns the most tokens that a request may have on the worker, or 0 if that is unknown.
+func (w *Worker) MaxContext() int {
+	w.fleet.mu.Lock()
+	defer w.fleet.mu.Unlock()
+	return w.config.MaxContext
+}
+
 // HeaderRank returns the number by which a request names one of the worker's ranks, or -1 if it names none.
 func (w *Worker) HeaderRank(rank uint32) int {
 	if info := &w.described.Load().Info; info.Ranks > 1 {

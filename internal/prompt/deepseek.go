@@ -85,7 +85,7 @@ func deepSeekFor(c *Codec) encoder {
 	case c.rules.Server == SGLang:
 		d.write, d.recipeV4, seals = (*deepSeekWriter).writeRecipe, d.version == deepSeekV4, true
 	default:
-		d.write, seals = (*deepSeekWriter).writeV4, d.version == deepSeekV41 && !c.rules.before(35)
+		d.write, seals = (*deepSeekWriter).writeV4, d.version == deepSeekV41 && !c.rules.Before(35)
 	}
 	specials := strings.NewReplacer()
 	if seals {
@@ -144,13 +144,13 @@ func (p *deepSeekWriter) readVLLM(r *Request) error {
 	if err := p.readPlain(r); err != nil {
 		return err
 	}
-	if p.rust && p.rules.before(36) {
+	if p.rust && p.rules.Before(36) {
 		return errUnknownRules
 	}
 	if p.rust && (p.oddArguments || p.noArguments) {
 		return errUnknownField
 	}
-	if !p.rust && (p.version != deepSeekV41 || p.rules.before(34)) {
+	if !p.rust && (p.version != deepSeekV41 || p.rules.Before(34)) {
 		p.gatherInline()
 	}
 	for i := range p.messages {

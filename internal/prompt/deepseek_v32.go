@@ -9,7 +9,7 @@ func (p *deepSeekWriter) writeV32(r *Request) error {
 		return err
 	}
 	p.putTools(functionsOf(p.tools)) // vLLM puts them before the system prompt.
-	return p.putTurnsV32(p.messages, !p.rules.before(35))
+	return p.putTurnsV32(p.messages, !p.rules.Before(35))
 }
 
 func (p *deepSeekWriter) writeSGLangV32(r *Request) error {

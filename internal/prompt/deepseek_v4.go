@@ -99,7 +99,7 @@ func (p *deepSeekWriter) turnsV4() (turns []deepSeekTurn, hasTools bool) {
 // toolsV4 returns the functions that the system prompt lists. Where the encoder
 // knows tool search, it leaves out deferred ones, and byName has them all.
 func (p *deepSeekWriter) toolsV4() (listed []*jinja.Dict, byName map[string]*jinja.Dict) {
-	if p.version != deepSeekV41 || p.rules.before(35) {
+	if p.version != deepSeekV41 || p.rules.Before(35) {
 		return functionsOf(p.tools), nil
 	}
 	byName = map[string]*jinja.Dict{}
@@ -126,7 +126,7 @@ func appendReferenced(found []*jinja.Dict, messages []message, byName map[string
 
 // lastUserV4 returns the index of the turn that the assistant is now answering, or -1.
 func (p *deepSeekWriter) lastUserV4(turns []deepSeekTurn) int {
-	skipsResults := p.version == deepSeekV41 && !p.rules.before(33)
+	skipsResults := p.version == deepSeekV41 && !p.rules.Before(33)
 	for i, t := range slices.Backward(turns) {
 		switch {
 		case t.role == roleUser && skipsResults && !slices.ContainsFunc(t.messages, func(m message) bool { return m.role == roleUser }):
@@ -138,7 +138,7 @@ func (p *deepSeekWriter) lastUserV4(turns []deepSeekTurn) int {
 }
 
 func (p *deepSeekWriter) putTurnsV4(turns []deepSeekTurn, drops bool) error {
-	heedsEnding := p.rust || p.version == deepSeekV41 && !p.rules.before(34)
+	heedsEnding := p.rust || p.version == deepSeekV41 && !p.rules.Before(34)
 	resume := heedsEnding && p.resume
 	generate := !heedsEnding || p.generate && !resume
 	lastUser := p.lastUserV4(turns)

@@ -78,7 +78,7 @@ func (h *harmony) render(w *workspace, r *Request) (err error) {
 	if r.body.Partial() {
 		return errTooMany
 	}
-	if h.rust && w.rules.before(36) {
+	if h.rust && w.rules.Before(36) {
 		return errUnknownRules
 	}
 	if r.tokenLimit() > 0 { // Only some releases and routes heed it.

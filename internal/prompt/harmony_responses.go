@@ -41,7 +41,7 @@ func (w *harmonyWriter) functions(body jsonscan.Value) (tools []harmonyTool, err
 	addAll(body.Get("tools"), false)
 	for item := range body.Get("input").Elements() {
 		if itemType(item) == "additional_tools" {
-			if addAll(item.Get("tools"), true); w.rules.Server != SGLang && w.rules.before(36) {
+			if addAll(item.Get("tools"), true); w.rules.Server != SGLang && w.rules.Before(36) {
 				err = errUnknownField
 			}
 		}
@@ -100,7 +100,7 @@ func (w *harmonyWriter) responses(body jsonscan.Value) error {
 		case kind == "reasoning" && content.First().Present():
 			w.think(w.flat(content, newline))
 		case kind == "reasoning":
-			if !w.rules.before(34) {
+			if !w.rules.Before(34) {
 				w.say(w.plain, nil)
 			}
 		case kind == "function_call":

@@ -152,7 +152,7 @@ func (w *workspace) readToolResult(block jsonscan.Value) {
 			references = append(references, part{referencePart, w.Text(cmp.Or(item.Get("tool_name").Text(), item.Get("name").Text()))})
 		}
 	}
-	if references != nil && !w.rules.before(36) { // They lead the result's text, in its own message.
+	if references != nil && !w.rules.Before(36) { // They lead the result's text, in its own message.
 		if !isBlank(text) {
 			references = append(references, part{textPart, text})
 		}

@@ -111,7 +111,7 @@ func payloadSchema(description string) jsonscan.Value {
 
 func (w *workspace) addCustomTool(tool jsonscan.Value) {
 	name, format := w.JSONText(tool.Get("name")), tool.Get("format")
-	if w.rules.before(36) {
+	if w.rules.Before(36) {
 		w.addTool(name, tool, w.FromJSON(customToolSchema))
 		return
 	}

@@ -32,8 +32,8 @@ type Rules struct {
 	ToolParser, ReasoningParser string
 }
 
-// before reports whether the release is older than 0.minor. One that cannot be read is the newest.
-func (r Rules) before(minor int) bool {
+// Before reports whether the release is older than 0.minor. One that cannot be read is the newest.
+func (r Rules) Before(minor int) bool {
 	first, rest, _ := strings.Cut(r.Release, ".")
 	second, _, _ := strings.Cut(rest, ".")
 	a, errA := strconv.Atoi(first)

@@ -61,7 +61,7 @@ func (x *exchange) newRelay(attempt *dispatch.Attempt) *relay {
 func (r *relay) run(sequel *migrate.Sequel) (e *attemptError) {
 	defer r.withheld.drop()
 	if transcript := r.body.transcript; transcript != nil {
-		transcript.GoesTo(r.worker.Kind())
+		transcript.GoesTo(r.worker.Kind(), r.worker.Rules())
 	}
 	r.trace.beginAttempt(r.r, r.worker, r.attempt.Reservation)
 	if reply, err := r.send(sequel); err != nil {

@@ -41,7 +41,8 @@ func (x *exchange) resume(failed *relay) (next *migrate.Sequel, allowed bool, er
 func (r *relay) origin(avoid []string) (migrate.Origin, error) {
 	parsed, err := prompt.Parse(r.endpoint.api, r.body.buffer.data) // Its index is not kept while a stream runs.
 	return migrate.Origin{
-		Request: parsed, Engine: r.worker.Kind(), Rules: r.worker.Rules(), PromptTokens: r.attempt.Reservation.PromptTokens - r.attempt.Carried,
+		Request: parsed, Engine: r.worker.Kind(), Rules: r.worker.Rules(), MaxContext: r.worker.MaxContext(),
+		PromptTokens: r.attempt.Reservation.PromptTokens - r.attempt.Carried,
 		Tokens: func(request *prompt.Request) ([]uint32, error) {
 			return r.proxy.Fleet.Catalog.Tokens(r.r.Context(), r.request.Model, request, avoid)
 		},

@@ -261,6 +261,10 @@ func (s *standIn) answer(w http.ResponseWriter, r *http.Request, c *streamCut) {
 		}
 	case routeOf("completions"):
 		tokens, reply = s.tokens(prompt.Completion, body), s.completion
+		if c.api != "completions" {
+			_, _ = w.Write(s.thinkOn(request, c.prompt, tokens))
+			return
+		}
 	default:
 		if r.URL.Path != routeOf(c.api) || !slices.Equal(s.tokens(recordedAPIs[c.api], body), c.prompt) {
 			s.t.Errorf("%s was sent again to %s as %s", c.name, r.URL.Path, body)
@@ -387,6 +391,25 @@ func (s *standIn) goOn(w *writtenReply, request gjson.Result, first, tokens []ui
 	}
 	out.WriteString("data: [DONE]\n\n")
 	return out.Bytes()
+}
+
+// thinkOn streams a completion that goes on with the chat's reply, up to one of the request's stop tokens.
+func (s *standIn) thinkOn(request gjson.Result, first, tokens []uint32) (out []byte) {
+	given := min(max(len(tokens)-len(first), 0), len(s.chat.tokens))
+	right := slices.Equal(tokens, slices.Concat(first, s.chat.tokens[:given]))
+	for n, token := range s.chat.tokens[given:] {
+		text, end := string(s.codec.Tokenizer().AppendText(nil, []uint32{token})), ""
+		if request.Get(fmt.Sprintf("stop_token_ids.#(==%d)", token)).Exists() {
+			text, end = "", fmt.Sprintf(`,"finish_reason":"stop","stop_reason":%d`, token)
+		} else if !right {
+			text = " wrong"
+		}
+		out = fmt.Appendf(out, `data: {"choices":[{"index":0,"text":%s%s}],"usage":%s}`+"\n\n", prompt.Quote(text), end, s.usage(s.completion, len(tokens), 0, n+1))
+		if end != "" {
+			break
+		}
+	}
+	return append(out, "data: [DONE]\n\n"...)
 }
 
 // usage counts as the real engine does. Both take text for reasoning if the prompt has the end of that.

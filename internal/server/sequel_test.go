@@ -47,11 +47,12 @@ func TestASampledTurnGoesOnWhateverItsEngineCanDo(t *testing.T) {
 		config mock.Config
 		stuck  bool
 	}{
-		"its parser trims":              {config: mock.Config{TrimReasoning: true}},
-		"it closes an open message":     {config: mock.Config{IgnoreContinue: true}},
-		"it takes no tokens either":     {config: mock.Config{IgnoreContinue: true, IgnorePromptIDs: true}, stuck: true},
-		"only vLLM has the tokenizer":   {config: mock.Config{Tokenizer: "/no/such/folder", Codec: codec}},
-		"only SGLang has the tokenizer": {config: mock.Config{Engine: mock.SGLang, Tokenizer: "/no/such/folder", Codec: codec.Under(prompt.Rules{Server: prompt.SGLang, ReasoningParser: "qwen3"})}},
+		"its parser trims":                 {config: mock.Config{TrimReasoning: true}},
+		"it closes an open message":        {config: mock.Config{IgnoreContinue: true}},
+		"it takes no tokens, as vLLM 0.36": {config: mock.Config{IgnorePromptIDs: true}},
+		"it does neither":                  {config: mock.Config{IgnoreContinue: true, IgnorePromptIDs: true}, stuck: true},
+		"only vLLM has the tokenizer":      {config: mock.Config{Tokenizer: "/no/such/folder", Codec: codec}},
+		"only SGLang has the tokenizer":    {config: mock.Config{Engine: mock.SGLang, Tokenizer: "/no/such/folder", Codec: codec.Under(prompt.Rules{Server: prompt.SGLang, ReasoningParser: "qwen3"})}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -110,8 +110,13 @@ func (c *Catalog) Tokens(ctx context.Context, model string, r *prompt.Request, a
 	if len(servers) == 0 {
 		return offer.views[0].dialect.hasher.Tokens(ctx, r, nil)
 	}
-	// The calls for one stream are compared with each other, so they must all be of one dialect.
+	// The calls for one stream are compared with each other, so they must all be of one dialect: that of the worker it left, if possible.
 	first := servers[0].dialect
+	for _, m := range members {
+		if slices.Contains(avoid, m.Config.ID) && slices.ContainsFunc(servers, func(other served) bool { return other.dialect == m.dialect }) {
+			first = m.dialect
+		}
+	}
 	servers = slices.DeleteFunc(servers, func(m served) bool { return m.dialect != first })
 	for at, tries := rand.IntN(len(servers)), 1; ; at, tries = at+1, tries+1 { // In a rollout, the one that is asked may be the next to go.
 		m := servers[at%len(servers)]

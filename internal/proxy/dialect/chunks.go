@@ -74,7 +74,7 @@ func (c chunks) readChoice(r *Reader, choice gjson.Result) {
 		case "finish_reason":
 			e.Finish, e.Aborted = value.Str, e.Aborted || value.Str == "abort" && aborted(choice)
 		case "stop_reason", "matched_stop":
-			e.StopString = value.Str
+			e.StopString, e.StopToken = value.Str, uint32(value.Num)
 		case "token_ids":
 			e.Token, e.extras = e.Token || value.IsArray(), e.extras || value.IsArray()
 		case "logprobs":

@@ -52,6 +52,8 @@ type Event struct {
 	Deltas []Delta
 	// Finish is the reason for which the reply has finished, and StopString the one that stopped it, if any.
 	Finish, StopString string
+	// StopToken is the token that stopped it, where a chunk names one.
+	StopToken uint32
 	// Usage is nil unless the event counts tokens.
 	Usage *Usage
 	// Response is the id of a Responses reply that has just been made.

@@ -20,7 +20,8 @@ const (
 	byText way = iota
 	// byTokens gives the chat route the tokens of the prompt and the reply.
 	byTokens
-	// byCompletion gives them to the completions route, to finish one of Harmony's messages. Its parsers cannot start inside one.
+	// byCompletion gives them to the completions route. That has no parsers, so it writes only
+	// the rest of the reasoning, or of a text that no call can follow.
 	byCompletion
 	// byReplay sends the request again, and checks that the reply repeats what the client has.
 	byReplay
@@ -35,6 +36,8 @@ type Origin struct {
 	Request *prompt.Request
 	Engine  engine.Kind
 	Rules   prompt.Rules
+	// MaxContext is the most tokens that the model takes, or 0 if that is unknown.
+	MaxContext int
 	// Tokens tokenizes as the model does, or fails.
 	Tokens func(*prompt.Request) ([]uint32, error)
 	// PromptTokens is an estimate, for when Tokens fails.
@@ -121,7 +124,7 @@ func (s *Stream) cut(r *prompt.Request) cut {
 	reasoning, text, _ := s.output()
 	c := cut{reasoning: string(reasoning), text: string(text)}
 	open := &c.text
-	if c.text == "" {
+	if c.text == "" && s.thought != s.Length() {
 		c.open, open = dialect.Reasoning, &c.reasoning
 	}
 	doubtful := c.reasoning != "" || has(r, "tools") || s.engine.CutsWords && has(r, "stop", "stop_sequences") || trimEnd(*open) != *open
@@ -177,7 +180,7 @@ func (s *Stream) extend(o Origin) (Sequel, error) {
 	sequel.fields = append(sequel.fields, budget(o, sequel.request, sequel.Carried)...)
 
 	m := newSeam(o.Request, sequel.way, sequel.API)
-	m.open, m.given, m.markers = p.open, p.text, p.markers
+	m.open, m.given, m.closing, m.lead = p.open, p.text, p.closing, p.lead
 	m.answering = sequel.answering || p.closed && s.engine.CountsMarkers // Such an engine counts until it meets one.
 	m.carried, m.carriedReasoning, m.promptTokens = sequel.Carried, p.reasoningTokens, cmp.Or(len(p.before), o.PromptTokens)
 	m.counted = o.Request.API != prompt.Completion && !p.media
@@ -196,8 +199,11 @@ type plan struct {
 	closed bool // The reasoning has ended, though no text has come.
 
 	media bool
-	// reasoningTokens is how many of the reply's tokens count as reasoning, and markers how many it takes to end that.
-	reasoningTokens, markers int
+	// reasoningTokens is how many of the reply's tokens count as reasoning, and closing is those that end it.
+	reasoningTokens int
+	closing         []uint32
+	// lead is white space that ends the prompt, and that the client would have had at the start of its text.
+	lead string
 }
 
 // completion needs no check, since the text follows the prompt directly. With no tokenizer, each of its pieces counts as a token.
@@ -249,23 +255,37 @@ func (p *plan) chat() (sequel Sequel, err error) {
 	if !reasons && !p.textComesFirst(reply) {
 		return sequel, errTemplate
 	}
-	return p.exactly(sequel, byTokens, reply)
+	// vLLM takes tokens on its chat route only if it is told to, from some release on.
+	if sequel, err = p.exactly(sequel, byTokens, reply); !errors.Is(err, errIgnored) {
+		return sequel, err
+	}
+	if p.open == dialect.Text && has(p.request, "tools") || p.open == dialect.Reasoning && len(p.closing) != 1 {
+		return sequel, err
+	}
+	return p.exactly(sequel, byCompletion, reply)
 }
 
 // exactly completes a sequel that gives the engine its prompt as tokens.
 func (p *plan) exactly(sequel Sequel, by way, reply []uint32) (Sequel, error) {
+	limit := cmp.Or(p.request.MaxTokens, max(p.MaxContext-len(p.before), 0)) // A chat needs none, but a completion would get 16.
 	switch {
 	case p.failed[by]:
 		return sequel, errIgnored
+	case by == byCompletion && limit <= len(reply) && p.request.MaxTokens == 0:
+		return sequel, errPrompt
 	case p.media:
 		return sequel, errMedia
 	case p.Engine.Traits().TokensField == nil || has(p.Request, "kv_transfer_params"):
 		return sequel, errTemplate
 	}
 	sequel.way, sequel.tokens, sequel.Carried = by, slices.Concat(p.before, reply), len(reply)
-	r, err := asCompletion(p.request, sequel.tokens)
-	if sequel.Prompt, sequel.request = r, p.request; by == byCompletion {
-		sequel.request = r
+	r, err := asCompletion(p.request, sequel.tokens, limit)
+	sequel.Prompt, sequel.request = r, p.request
+	if by == byCompletion {
+		sequel.API, sequel.request = prompt.Completion, r
+		if p.open == dialect.Reasoning {
+			sequel.fields = []prompt.Field{{Name: "stop_token_ids", Value: tokenList(p.closing)}}
+		}
 	}
 	return sequel, err
 }
@@ -278,9 +298,9 @@ func (p *plan) harmony() (Sequel, error) {
 		written = analysis + p.reasoning
 	}
 	switch {
-	case p.closed:
-		written += next
 	case p.open == dialect.Reasoning:
+	case p.closed && (!p.failed[byTokens] || has(p.request, "tools")):
+		written += next
 	case has(p.request, "tools"):
 		return Sequel{}, errPreamble
 	case written == "":
@@ -290,14 +310,13 @@ func (p *plan) harmony() (Sequel, error) {
 	}
 	reply, err := p.textTokens(written)
 	thinking, err2 := p.textTokens(p.reasoning)
-	ends, err3 := p.textTokens("<|end|><|return|><|call|>")
+	end, err3 := p.textTokens("<|end|>")
 	if cmp.Or(err, err2, err3) != nil {
 		return Sequel{}, errTokenizer
 	}
-	if p.reasoningTokens = len(thinking); p.closed {
-		p.open = dialect.Text
+	p.reasoningTokens, p.closing = len(thinking), end
+	if strings.HasSuffix(written, next) { // The engine's parsers can start only between two messages.
 		return p.exactly(Sequel{API: prompt.Chat}, byTokens, reply)
 	}
-	stops := prompt.Field{Name: "stop_token_ids", Value: tokenList(ends)}
-	return p.exactly(Sequel{API: prompt.Completion, fields: []prompt.Field{stops}}, byCompletion, reply)
+	return p.exactly(Sequel{}, byCompletion, reply)
 }

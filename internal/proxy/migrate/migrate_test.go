@@ -62,7 +62,7 @@ func event(id, piece string) string {
 // noted returns a stream whose engine has failed after these pieces, of which it has withheld what it would.
 func noted(o Origin, holdCalls bool, pieces ...string) *Stream {
 	s, reader := NewStream(o.Request, false), dialect.Reader{API: prompt.Chat}
-	s.GoesTo(o.Engine)
+	s.GoesTo(o.Engine, o.Rules)
 	for _, piece := range pieces {
 		if s.Note(reader.Read(event("first", piece))); !s.Withholds(holdCalls) {
 			s.Sent()
@@ -163,13 +163,13 @@ func TestSeams(t *testing.T) {
 		"and no less":                     {engine: engine.Generic, fields: greedy, sent: " one| two", next: " one|!stop", err: ErrDiverged},
 		"reasoning goes on from tokens":   {fields: thinks, sent: "~\n one|~ two", next: "=|~ two|~ more| three", body: "prompt_token_ids", want: "~ more three"},
 		"on SGLang too":                   {engine: engine.SGLang, fields: thinks, sent: "~\n one|~ two", next: "=|~ two|~ more", body: "input_ids", want: "~ more"},
-		"tokens need a count":             {fields: thinks, sent: "~\n one|~ two", next: "~ two", err: ErrAgain, then: errIgnored.Error()},
+		"tokens need a count":             {fields: thinks, sent: "~\n one|~ two", next: "~ two", err: ErrAgain, then: "stop_token_ids"},
 		"llama.cpp takes no tokens":       {engine: engine.LlamaCpp, fields: thinks, sent: "~ one", err: errEngine},
 		"greedy reasoning":                {fields: greedy, sent: "~ one", next: "~ on|~e more| two", want: "~ more two"},
 		"reasoning that is dropped":       {sent: "~ one two three four| five", err: errTemplate},
 		"reasoning that is hidden":        {fields: `,"include_reasoning":false`, sent: " five", err: errHidden},
 		"reasoning after the text":        {sent: " one", next: "~ hm", err: ErrAgain, then: "prompt_token_ids"},
-		"the parser is in another state":  {fields: thinks, sent: "~\n one|~ two", next: "=| two more", err: ErrAgain, then: errIgnored.Error()},
+		"the parser is in another state":  {fields: thinks, sent: "~\n one|~ two", next: "=| two more", err: ErrAgain, then: "stop_token_ids"},
 		"a special token in pieces":       {sent: " one <\x00im_end\x00>", err: errSpecial},
 		"reasoning twice":                 {fields: thinks, sent: "~ one| two|~ three", err: errBlocks},
 		"a named tool":                    {fields: `,"tool_choice":{"type":"function"}`, sent: " one", err: errStructured},
@@ -178,7 +178,7 @@ func TestSeams(t *testing.T) {
 		"audio":                           {sent: `{"id":"first","choices":[{"delta":{"audio":{}}}]}`, err: dialect.ErrUnread},
 		"too much text":                   {sent: strings.Repeat(strings.Repeat("a", 1<<20)+"|", 4) + "a", err: dialect.ErrTooLong},
 	} {
-		o := Origin{Request: request(t, c.fields), Engine: cmp.Or(c.engine, engine.VLLM), Tokens: tokens}
+		o := Origin{Request: request(t, c.fields), Engine: cmp.Or(c.engine, engine.VLLM), MaxContext: 1000, Tokens: tokens}
 		if c.blind {
 			o.Tokens = noTokens
 		}

@@ -33,7 +33,8 @@ func barred(r *prompt.Request) error {
 	switch {
 	case r.Choices > 1 || r.API == prompt.Completion && len(r.Split()) > 1:
 		return errChoices
-	case has(r, "return_token_ids"), r.API == prompt.Responses && strings.Contains(r.Get("include").Raw(), "logprobs"):
+	// A call's log probabilities come before it shows, and so could not be held back with it.
+	case has(r, "return_token_ids"), has(r, "logprobs") && has(r, "tools"), r.API == prompt.Responses && strings.Contains(r.Get("include").Raw(), "logprobs"):
 		return errTokenIDs
 	case r.API == prompt.Responses && has(r, "background"):
 		return errBackground
@@ -77,9 +78,9 @@ var (
 	messagesFields = []string{"temperature", "top_p", "top_k", "cache_salt", "vllm_xargs", "watermarking"}
 	samplingFields = append([]string{
 		"min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "seed", "stop", "ignore_eos", "logit_bias",
-		"include_stop_str_in_output", "extra_key", "lora_path", "priority", "user", "session_id",
+		"extra_key", "lora_path", "priority", "user", "session_id",
 	}, messagesFields...)
-	responsesFields = append([]string{"stop_token_ids", "skip_special_tokens", "parallel_tool_calls", "tool_choice"}, samplingFields...)
+	responsesFields = append([]string{"include_stop_str_in_output", "stop_token_ids", "skip_special_tokens", "parallel_tool_calls", "tool_choice"}, samplingFields...)
 )
 
 func copyFields(r *prompt.Request, names []string) (fields []prompt.Field) {
@@ -125,14 +126,10 @@ func asChat(r *prompt.Request, rules prompt.Rules) (chat *prompt.Request, media 
 	return chat, media, err
 }
 
-// asCompletion returns a completion of these tokens that samples as a chat does.
-func asCompletion(chat *prompt.Request, tokens []uint32) (*prompt.Request, error) {
-	limit := "null" // It would be 16 if left out.
-	if chat.MaxTokens > 0 {
-		limit = strconv.Itoa(chat.MaxTokens)
-	}
+// asCompletion returns a completion of these tokens that samples as a chat does. Limit is that of the whole reply.
+func asCompletion(chat *prompt.Request, tokens []uint32, limit int) (*prompt.Request, error) {
 	r, _ := prompt.Parse(prompt.Completion, []byte(`{"stream":true}`))
-	fields := append(copyFields(chat, append([]string{"model"}, samplingFields...)), prompt.Field{Name: "max_tokens", Value: limit}, prompt.Field{Name: "prompt", Value: tokenList(tokens)})
+	fields := append(copyFields(chat, append([]string{"model"}, samplingFields...)), prompt.Field{Name: "max_tokens", Value: strconv.Itoa(limit)}, prompt.Field{Name: "prompt", Value: tokenList(tokens)})
 	return prompt.Parse(prompt.Completion, r.AppendWith(nil, fields...))
 }
 

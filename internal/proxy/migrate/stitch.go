@@ -25,7 +25,8 @@ type seam struct {
 	translated bool         // The engine speaks another API than the client.
 	open       dialect.Kind // What it is to go on with.
 	answering  bool         // The reasoning is over.
-	markers    int          // The tokens that it takes to end the reasoning.
+	closing    []uint32     // The tokens that end it.
+	lead       string       // What goes before the first text.
 	// counted says that the engine's prompt must have promptTokens and carried, and proven that it has said so.
 	counted, proven bool
 	begun           bool // It has written something.
@@ -65,7 +66,7 @@ func (s *Stream) Stitching() bool { return s.seam != nil }
 
 // Refused says that the engine took the sequel for a bad request. It reports whether there may be another way.
 func (s *Stream) Refused() bool {
-	if m := s.seam; m == nil || m.way == byReplay || !s.repeatable && (m.way != byText || !m.translated) {
+	if m := s.seam; m == nil || m.way == byReplay || !s.repeatable && (m.way == byCompletion || m.way == byText && !m.translated) {
 		return false
 	}
 	s.failed[s.seam.way] = true
@@ -102,13 +103,15 @@ func (s *Stream) Stitch(dst, raw []byte, e *dialect.Event) ([]byte, error) {
 	if m.stops.met != "" {
 		out.Finish, out.StopString = dialect.Stopped, m.stops.met
 	}
-	// Harmony's reasoning has ended, and the chat route can take the next message.
+	// A completion has ended the reasoning, and the chat route can go on. If it has ended otherwise, it may have run into a call.
 	thought := m.way == byCompletion && m.open == dialect.Reasoning && out.Finish == dialect.Stopped && out.StopString == ""
-	if thought {
+	if thought && e.StopToken != m.closing[0] {
+		return dst, ErrDiverged
+	} else if thought {
 		out.Finish = ""
 	}
 	var err error
-	if len(out.Deltas) > 0 || out.Finish != "" {
+	if len(out.Deltas) > 0 || out.Finish != "" || len(e.Deltas) == 0 && len(m.overlap) == 0 && out.Shows() {
 		dst, err = s.reply.Write(dst, &out)
 	}
 	switch {
@@ -158,7 +161,7 @@ func (s *Stream) check(e *dialect.Event) error {
 		m.begun, wrong = true, wrong || m.way == byTokens && !m.proven
 		// Its parser must be in the state in which the last one was.
 		wrong = wrong || m.way != byCompletion && m.open == dialect.Text && first == dialect.Reasoning && s.thought != s.Length()
-		wrong = wrong || m.way == byTokens && m.open == dialect.Reasoning && first != dialect.Reasoning && e.Usage != nil && e.Usage.Output <= m.markers
+		wrong = wrong || m.way == byTokens && m.open == dialect.Reasoning && first != dialect.Reasoning && e.Usage != nil && e.Usage.Output <= len(m.closing)
 	}
 	if !wrong {
 		return nil
@@ -184,7 +187,10 @@ func (s *Stream) read(e *dialect.Event, ends bool) (err error) {
 		if m.way == byText && s.engine.MayRepeat && s.reply.API != prompt.Completion && m.carried > 1 && d.Kind == dialect.Text && trimEnd(m.given) != "" {
 			d.Text, m.given = strings.TrimPrefix(d.Text, m.given), ""
 		}
-		d.Starts = d.Starts && d.Kind == dialect.Call
+		if d.Kind == dialect.Text {
+			d.Text = m.lead + d.Text
+		}
+		d.Starts, m.lead = d.Starts && d.Kind == dialect.Call, ""
 		if !m.strike(&d) {
 			// The right word under the wrong kind shows that the engine's parser is in another state.
 			if have := m.overlap[0]; d.Kind != have.Kind && trimEnd(d.Text) != "" && (strings.HasPrefix(d.Text, have.Text) || strings.HasPrefix(have.Text, d.Text)) {

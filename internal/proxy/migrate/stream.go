@@ -31,7 +31,7 @@ var (
 	errTemplate   = errors.New("the chat template does not show how the model wrote the reply so far")
 	errMedia      = errors.New("its prompt has images or other media")
 	errPreamble   = errors.New("its text may be either an answer or the preamble to a tool call")
-	errIgnored    = errors.New("the next engine did not take the reply so far as its prompt")
+	errIgnored    = errors.New("the next engine did not take the reply so far as its prompt; recent vLLM needs --enable-prompt-token-ids")
 )
 
 // A Stream is the reply to one request, over all the engines that write it.
@@ -59,9 +59,9 @@ func NewStream(r *prompt.Request, media bool) *Stream {
 }
 
 // GoesTo says which kind of engine makes the next attempt.
-func (s *Stream) GoesTo(kind engine.Kind) {
+func (s *Stream) GoesTo(kind engine.Kind, rules prompt.Rules) {
 	s.engine = kind.Traits().Continuation
-	s.reply.AlwaysCompletes, s.reply.NamesPhases = s.engine.AlwaysCompletes, s.engine.NamesPhases
+	s.reply.AlwaysCompletes, s.reply.NamesPhases = s.engine.AlwaysCompletes != nil && s.engine.AlwaysCompletes(rules), s.engine.NamesPhases
 }
 
 // Note takes an event that is for the client as it is.

@@ -65,7 +65,7 @@ func TestTemplates(t *testing.T) {
 		}
 		for release, kind := range map[string]engine.Kind{"0.32.0": engine.VLLM, "0.36.0": engine.VLLM, "1.0.1": engine.SGLang} {
 			codec := codecs[c.family].Under(kind.Rules(release))
-			o := Origin{Request: request(t, c.fields), Engine: kind, Rules: kind.Rules(release), Tokens: tokensOf(codec)}
+			o := Origin{Request: request(t, c.fields), Engine: kind, Rules: kind.Rules(release), MaxContext: 4096, Tokens: tokensOf(codec)}
 			render := func(r *prompt.Request) string {
 				tokens, err := o.Tokens(r)
 				if err != nil {

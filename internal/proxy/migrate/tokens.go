@@ -166,7 +166,7 @@ func (p *plan) replyTokens() ([]uint32, error) {
 		return nil, err
 	}
 	start, end := p.marker(leads[0]), p.marker(leads[1])
-	if p.markers = len(end.tokens); p.markers == 0 {
+	if p.closing = end.tokens; len(p.closing) == 0 {
 		return nil, errTemplate
 	}
 	opening, err := p.textTokens(start.before)
@@ -179,10 +179,13 @@ func (p *plan) replyTokens() ([]uint32, error) {
 			reasoning += end.before
 		}
 		reasoning, text, closing = spaceBefore(reasoning, start.after)+reasoning, spaceBefore(p.sent(), end.after)+p.text, end.tokens
+		if p.closed && start.after != "" && strings.HasPrefix(p.reasoning, start.after) { // The parser passes white space on.
+			p.lead = end.after
+		}
 	}
 	thinking, err2 := p.textTokens(reasoning)
 	answer, err3 := p.textTokens(text)
-	if p.markers == 1 && slices.Contains(thinking, end.tokens[0]) {
+	if len(p.closing) == 1 && slices.Contains(thinking, end.tokens[0]) {
 		return nil, errSpecial
 	}
 	if p.reasoningTokens = len(thinking); p.Engine.Traits().CountsMarkers {

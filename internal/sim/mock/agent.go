@@ -74,7 +74,8 @@ func (a *author) turnStart(prompt []uint32) int {
 // act adds at most limit tokens of an agent's turn to q, if its prompt asks for reasoning or offers a
 // tool to call. The turn depends on every token before it. A prompt that ends in the first tokens of
 // that turn gets the rest, and one that ends in any others is declined, so that it gets other words.
-func (a *author) act(q *sequence, choice, limit int) bool {
+// The turn ends early at any token of stops, which then has no text.
+func (a *author) act(q *sequence, choice, limit int, stops []gjson.Result) bool {
 	thinks, tools := a.instructions(q.tokens)
 	if !thinks && tools == nil {
 		return false
@@ -92,9 +93,13 @@ func (a *author) act(q *sequence, choice, limit int) bool {
 	rest := turn[written:]
 	q.cut, rest = len(rest) > limit, rest[:min(len(rest), limit)]
 	for i := range rest {
+		q.tokens = append(q.tokens, rest[i])
+		if slices.ContainsFunc(stops, func(id gjson.Result) bool { return id.Uint() == uint64(rest[i]) }) {
+			q.words, q.cut, q.stopToken = append(q.words, ""), false, rest[i]
+			break
+		}
 		q.words = append(q.words, string(a.tokenizer.AppendText(nil, rest[i:i+1])))
 	}
-	q.tokens = append(q.tokens, rest...)
 	return true
 }
 

@@ -181,7 +181,11 @@ func (c *completion) appendToken(dst []byte, sequence, token int) []byte {
 		dst = fmt.Appendf(dst, `,"token_ids":[%d]`, q.tokens[q.PromptTokens+token])
 	}
 	if last {
-		dst = appendText(dst, `,"logprobs":null,"finish_reason":"`, finishReason(q), `","stop_reason":null}]`)
+		stop := "null"
+		if q.stopToken != 0 {
+			stop = strconv.Itoa(int(q.stopToken))
+		}
+		dst = appendText(dst, `,"logprobs":null,"finish_reason":"`, finishReason(q), `","stop_reason":`, stop, "}]")
 	} else {
 		dst = append(dst, `,"logprobs":null,"finish_reason":null}]`...)
 	}

@@ -187,7 +187,7 @@ func (s *Server) add(j *job, prompts ...[]uint32) error {
 // write gives a sequence its output. An agent's turn stops by itself. Plain words always reach
 // the request's limit; without one they stop by themselves, unless the request ignores that.
 func (s *Server) write(j *job, q *sequence, choice, limit int) {
-	if j.request.API == prompt.Completion || !s.author.act(q, choice, limit) {
+	if !s.author.act(q, choice, limit, j.fields["stop_token_ids"].Array()) {
 		s.author.write(q, choice, limit, j.limit == 0 && !j.fields["ignore_eos"].Bool())
 		q.cut = len(q.words) == limit
 	}

@@ -63,10 +63,10 @@ type parser struct {
 
 // newParser starts where the engine's would. vLLM looks at the prompt, and SGLang at the request.
 func (s *Server) newParser(j *job, q *sequence) *parser {
-	p := &parser{findsReasoning: true, trims: s.config.TrimReasoning}
+	p := &parser{findsReasoning: j.request.API != prompt.Completion, trims: s.config.TrimReasoning}
 	p.findsCalls = j.fields["tools"].Get("0").Exists() && j.fields["tool_choice"].Str != "none" && j.fields["tool_choice"].Get("type").Str != "none"
 	written := string(s.author.tokenizer.AppendText(nil, q.tokens[q.turn:q.PromptTokens]))
-	reasons := strings.Contains(written, thinkStart) && !strings.Contains(written, thinkEnd)
+	reasons := p.findsReasoning && strings.Contains(written, thinkStart) && !strings.Contains(written, thinkEnd)
 	if s.config.Engine == SGLang && j.request.API == prompt.Chat {
 		effort := j.fields["reasoning_effort"].Str
 		p.findsReasoning = j.fields["separate_reasoning"].Type != gjson.False

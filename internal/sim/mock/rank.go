@@ -27,6 +27,8 @@ type sequence struct {
 	// positive, CachedTokens may be read too.
 	ready atomic.Int64
 	wake  chan<- struct{}
+	// stopToken is the one of the request's stop_token_ids that ended the output, or 0.
+	stopToken uint32
 }
 
 func (q *sequence) notify() {
