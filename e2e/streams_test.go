@@ -130,14 +130,17 @@ func (s scripted) asks(t *testing.T, weights string, e server) (asks []*ask) {
 	same := func(body string) string { return body }
 	brief := func(body string) string {
 		body, _ = sjson.Delete(strings.Replace(body, "Save the answer.", "Answer briefly.", 1), "tools")
+		body, _ = sjson.Delete(body, "max_tokens")
 		return body
 	}
 	add("chat", "chat-usage", same)
 	add("messages", "messages", same)
 	add("responses", "responses", same)
-	add("chat with no tools", "chat-usage", brief)
+	add("chat with no tools or limit", "chat-usage", brief)
 	if s.model == "qwen3" {
-		add("responses with a custom tool", "responses-custom", same)
+		if s.release != "-rust" { // It has no such tools.
+			add("responses with a custom tool", "responses-custom", same)
+		}
 		add("messages at their limit", "messages", func(body string) string {
 			body, _ = sjson.Set(body, "max_tokens", shortLimit)
 			return body

@@ -141,16 +141,17 @@ func (messages) usage(r *Reply) string {
 	if u.Prompt < 0 {
 		return members
 	}
-	rest, first := u.Prompt, ReadUsage(prompt.Messages, gjson.Get(r.head, "usage"))
+	first := ReadUsage(prompt.Messages, gjson.Get(r.head, "usage"))
+	rest := cmp.Or(max(first.Prompt, 0), u.Prompt) // An engine of another kind writes another prompt.
+	cached := min(max(u.Cached, 0), rest)
+	written := min(max(u.Written, 0), rest-cached)
 	if u.Cached >= 0 || first.Cached >= 0 {
-		members += fmt.Sprintf(`,"cache_read_input_tokens":%d`, max(u.Cached, 0))
-		rest -= max(u.Cached, 0)
+		members += fmt.Sprintf(`,"cache_read_input_tokens":%d`, cached)
 	}
 	if u.Written >= 0 || first.Written >= 0 {
-		members += fmt.Sprintf(`,"cache_creation_input_tokens":%d`, max(u.Written, 0))
-		rest -= max(u.Written, 0)
+		members += fmt.Sprintf(`,"cache_creation_input_tokens":%d`, written)
 	}
-	return fmt.Sprintf(`"input_tokens":%d,%s`, max(rest, 0), members)
+	return fmt.Sprintf(`"input_tokens":%d,%s`, rest-cached-written, members)
 }
 
 func newID(prefix string) string { return prefix + "_" + strings.ToLower(rand.Text()) }

@@ -109,6 +109,9 @@ func (r *Reply) InCall() bool {
 	return b != nil && r.obstacle == nil && b.Kind == Call && !b.Custom && len(b.Text) > 0 && !gjson.ValidBytes(b.Text)
 }
 
+// AfterCall reports whether the reply has a call, and does not end inside one.
+func (r *Reply) AfterCall() bool { return r.calls > 0 && !r.InCall() }
+
 // Clone returns a Reply that can be rewound and ended apart from this one.
 func (r *Reply) Clone() Reply {
 	clone := *r
@@ -187,9 +190,6 @@ func (r *Reply) Write(dst []byte, e *Event) ([]byte, error) {
 
 // End appends the events that close the stream. The reply finishes for this reason unless it has for another. Usage may be nil.
 func (r *Reply) End(dst []byte, finish string, usage *Usage) []byte {
-	if finish == Stopped && r.calls > 0 && r.finish == "" { // Some engines give no reason after a call.
-		finish = Called
-	}
 	if r.finish == "" {
 		dst, _ = r.Write(dst, &Event{Finish: finish})
 	}

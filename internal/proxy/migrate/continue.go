@@ -165,7 +165,7 @@ func (s *Stream) extend(o Origin) (Sequel, error) {
 		choose = func() (Sequel, error) { return p.completion(s.reply.Pieces()) }
 	}
 	sequel, err := choose()
-	if errors.Is(err, errTemplate) && p.healed != "" { // The template may have trimmed what was left.
+	if (errors.Is(err, errTemplate) || errors.Is(err, errIgnored)) && p.healed != "" { // The template may not show what was left as it is.
 		s.unhealed = s.Length()
 		return s.extend(o)
 	} else if err != nil {
@@ -180,7 +180,7 @@ func (s *Stream) extend(o Origin) (Sequel, error) {
 	sequel.fields = append(sequel.fields, budget(o, sequel.request, sequel.Carried)...)
 
 	m := newSeam(o.Request, sequel.way, sequel.API)
-	m.open, m.given, m.closing, m.lead = p.open, p.text, p.closing, p.lead
+	m.open, m.given, m.closing, m.lead, m.trims = p.open, p.text, p.closing, p.lead, p.trims
 	m.answering = sequel.answering || p.closed && s.engine.CountsMarkers // Such an engine counts until it meets one.
 	m.carried, m.carriedReasoning, m.promptTokens = sequel.Carried, p.reasoningTokens, cmp.Or(len(p.before), o.PromptTokens)
 	m.counted = o.Request.API != prompt.Completion && !p.media
@@ -204,6 +204,8 @@ type plan struct {
 	closing         []uint32
 	// lead is white space that ends the prompt, and that the client would have had at the start of its text.
 	lead string
+	// trims says that the engine's parser takes the white space off the reasoning.
+	trims bool
 }
 
 // completion needs no check, since the text follows the prompt directly. With no tokenizer, each of its pieces counts as a token.

@@ -141,6 +141,7 @@ func TestSeams(t *testing.T) {
 		"it is replayed if greedy":        {eager: true, fields: greedy, sent: ` one|(f){"a`, next: ` one|(f){"a":1}`, want: `)":1}`},
 		"to the same tool":                {eager: true, fields: greedy, sent: `(f){"a`, next: `(g){"a":1}`, err: ErrDiverged},
 		"with the same arguments":         {eager: true, fields: greedy, sent: `(f){"a`, next: `(f){"b":1}`, err: ErrDiverged},
+		"an end with no reason":           {sent: " one", next: " two|[DONE]", want: " two", err: ErrDiverged},
 		"vLLM never does":                 {sent: " one", next: " one two", want: " one two"},
 		"llama.cpp's own limit":           {engine: engine.LlamaCpp, fields: `,"n_predict":5`, sent: " one| two", body: `"n_predict":3`},
 		"the least length":                {fields: `,"min_tokens":5,"max_tokens":9`, sent: " one| two", body: `"max_tokens":7,"min_tokens":3`},

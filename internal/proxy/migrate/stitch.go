@@ -27,6 +27,9 @@ type seam struct {
 	answering  bool         // The reasoning is over.
 	closing    []uint32     // The tokens that end it.
 	lead       string       // What goes before the first text.
+	// trims says that the reasoning must not end in white space, so a completion's waits in space.
+	trims bool
+	space string
 	// counted says that the engine's prompt must have promptTokens and carried, and proven that it has said so.
 	counted, proven bool
 	begun           bool // It has written something.
@@ -115,7 +118,7 @@ func (s *Stream) Stitch(dst, raw []byte, e *dialect.Event) ([]byte, error) {
 		dst, err = s.reply.Write(dst, &out)
 	}
 	switch {
-	case err != nil, e.Last && !s.reply.Finished() && s.reply.InCall():
+	case err != nil, e.Last && !s.reply.Finished() && !s.reply.AfterCall():
 		return dst, ErrDiverged
 	case thought:
 		s.thought = s.reply.Written()
@@ -124,7 +127,7 @@ func (s *Stream) Stitch(dst, raw []byte, e *dialect.Event) ([]byte, error) {
 		usage := cmp.Or(m.usage, m.whole(dialect.Counted(m.promptTokens+m.carried, m.pieces)))
 		return s.reply.End(dst, "", usage), ErrEnded
 	case e.Last:
-		return s.reply.End(dst, dialect.Stopped, m.usage), nil
+		return s.reply.End(dst, dialect.Called, m.usage), nil // Some engines give no reason after a call.
 	}
 	return dst, nil
 }
@@ -182,6 +185,11 @@ func (s *Stream) read(e *dialect.Event, ends bool) (err error) {
 	for _, d := range e.Deltas {
 		if m.way == byCompletion {
 			d.Kind = m.open
+		}
+		if m.way == byCompletion && m.open == dialect.Reasoning && m.trims {
+			text := m.space + d.Text
+			d.Text = trimEnd(text)
+			m.space = strings.Clone(text[len(d.Text):])
 		}
 		// An engine that repeats the message which it continues sends a token at a time, so only a text of several can be told from a new one.
 		if m.way == byText && s.engine.MayRepeat && s.reply.API != prompt.Completion && m.carried > 1 && d.Kind == dialect.Text && trimEnd(m.given) != "" {

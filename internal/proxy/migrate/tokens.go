@@ -171,6 +171,7 @@ func (p *plan) replyTokens() ([]uint32, error) {
 	}
 	opening, err := p.textTokens(start.before)
 	opening = append(opening, start.tokens...)
+	p.trims = spaceBefore(p.reasoning+p.healed, start.after) != ""
 	reasoning, text, closing := p.reasoning, "", []uint32(nil)
 	if p.open == dialect.Reasoning {
 		reasoning = spaceBefore(p.sent(), start.after) + reasoning
@@ -179,7 +180,7 @@ func (p *plan) replyTokens() ([]uint32, error) {
 			reasoning += end.before
 		}
 		reasoning, text, closing = spaceBefore(reasoning, start.after)+reasoning, spaceBefore(p.sent(), end.after)+p.text, end.tokens
-		if p.closed && start.after != "" && strings.HasPrefix(p.reasoning, start.after) { // The parser passes white space on.
+		if p.closed && start.after != "" && !p.trims {
 			p.lead = end.after
 		}
 	}
@@ -190,6 +191,8 @@ func (p *plan) replyTokens() ([]uint32, error) {
 	}
 	if p.reasoningTokens = len(thinking); p.Engine.Traits().CountsMarkers {
 		p.reasoningTokens += len(opening) + len(closing)
+	} else if space, _ := p.textTokens(start.after); p.trims {
+		p.reasoningTokens -= len(space)
 	}
 	return slices.Concat(opening, thinking, closing, answer), cmp.Or(err, err2, err3)
 }
