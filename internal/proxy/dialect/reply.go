@@ -135,7 +135,9 @@ func (r *Reply) Sent() {
 
 // Rewind forgets the events that were not sent.
 func (r *Reply) Rewind() {
-	if head := r.sent.head; head != "" && (head[0] != '{' || !gjson.Valid(head)) { // A long one is not checked until it is needed.
+	// Objects that repeat the request or the output are long, and so are not checked until they are needed.
+	broken := func(object string) bool { return object != "" && (object[0] != '{' || !gjson.Valid(object)) }
+	if broken(r.sent.head) || slices.ContainsFunc(r.Blocks(), func(b Block) bool { return broken(b.done) }) {
 		r.sent.obstacle = ErrUnread
 	}
 	clear(r.blocks[r.sent.blocks:])

@@ -60,7 +60,7 @@ func (p responses) read(r *Reader, data string) {
 		p.readResponse(r, step, body)
 		return
 	}
-	e.Token, e.Unread = strings.HasSuffix(kind.Str, "delta"), e.Unread || !gjson.Valid(data)
+	e.Token, e.Unread = strings.HasSuffix(kind.Str, "delta"), e.Unread || step != "done" && !gjson.Valid(data)
 	delta, isText := responseDeltas[stem]
 	switch isItem, isPart := stem == "response.output_item", strings.HasSuffix(stem, "_part"); {
 	case isText && step == "delta":

@@ -3,6 +3,7 @@ package dialect
 import (
 	"bytes"
 	"fmt"
+	"strings"
 )
 
 // KeepAlive is a comment, which every client skips.
@@ -10,20 +11,19 @@ const KeepAlive = ": keep-alive\n\n"
 
 // FirstEvent returns the first event with its blank line, and its data, which shares its memory.
 func FirstEvent(events []byte) (event []byte, data string) {
-	n := 0
-	for line := range bytes.Lines(events) {
-		n += len(line)
-		if text, ok := bytes.CutPrefix(line, []byte("data:")); ok {
-			if data != "" {
-				data = splitData
-			} else {
-				data = view(bytes.TrimSpace(text))
-			}
-		} else if string(line) == "\n" || string(line) == "\r\n" {
+	rest := view(events)
+	for rest != "" {
+		var line string
+		if line, rest, _ = strings.Cut(rest, "\n"); line == "" || line == "\r" {
 			break
 		}
+		if text, ok := strings.CutPrefix(line, "data:"); ok && data == "" {
+			data = strings.TrimSpace(text)
+		} else if ok {
+			data = splitData
+		}
 	}
-	return events[:n], data
+	return events[:len(events)-len(rest)], data
 }
 
 // splitData stands for data on several lines, which no engine sends. No dialect understands it.

@@ -2,9 +2,9 @@
 //
 // A Stream notes what the client has been sent, and says which events to withhold so
 // that it can always be taken on from there (stream.go). When the engine fails, Continue
-// chooses a way to go on (continue.go). It works out the tokens that the model has seen
-// and written (tokens.go), and writes the request that has them as its prompt (request.go).
-// Stitch checks the new engine's reply, and makes it into more of the old stream (stitch.go).
+// (continue.go) works out the tokens that the model has seen and written (tokens.go), chooses
+// a way to make them the next prompt (plan.go), and writes that request (request.go). Stitch
+// checks the new engine's reply, and makes it into more of the old stream (stitch.go).
 package migrate
 
 import (
