@@ -35,7 +35,8 @@ func (r *relay) sift(events []byte) (s sifted, failure *attemptError) {
 		e := r.reader.Read(data)
 		if e.Ping && (data == "" || !stitching) { // It keeps its place among the others.
 			waits := s.due < len(s.events) || !s.releases && r.withheld.any()
-			if s.events = append(s.events, event...); !waits {
+			s.events = append(s.events, event...)
+			if !waits {
 				s.due = len(s.events)
 			}
 			continue
@@ -50,7 +51,8 @@ func (r *relay) sift(events []byte) (s sifted, failure *attemptError) {
 			continue
 		case stitching && r.reader.failure == 0:
 			var err error
-			if s.events, err = transcript.Stitch(s.events, event, e); err != nil {
+			s.events, err = transcript.Stitch(s.events, event, e)
+			if err != nil {
 				failure = &attemptError{cause: err}
 			}
 		case transcript != nil:

@@ -114,7 +114,8 @@ func (r *relay) finish() {
 func (r *relay) send(sequel *migrate.Sequel) (*upstream.Reply, error) {
 	rank, body, target := r.worker.HeaderRank(r.attempt.Reservation.Rank), r.body.buffer.data, r.r.URL.RequestURI()
 	if sequel != nil {
-		if body, r.reader.API = sequel.Body(r.worker.Kind()), sequel.API; sequel.API != r.endpoint.api {
+		body, r.reader.API = sequel.Body(r.worker.Kind()), sequel.API
+		if sequel.API != r.endpoint.api {
 			target = pathOf(sequel.API)
 		}
 	}

@@ -55,7 +55,8 @@ func (r *relay) withholds(e *dialect.Event, failure *attemptError) bool {
 // noteSent says that every event so far goes to the client.
 func (r *relay) noteSent() {
 	first, transcript := r.out.sent != someEvents, r.body.transcript
-	if r.out.sent = someEvents; transcript != nil {
+	r.out.sent = someEvents
+	if transcript != nil {
 		transcript.Sent()
 	}
 	// Bodies that are kept for migration must leave room for new requests.

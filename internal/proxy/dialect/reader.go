@@ -91,7 +91,8 @@ func (r *Reader) add(d Delta, text gjson.Result) {
 func (r *Reader) start(d Delta, index, text gjson.Result) {
 	e := &r.event
 	e.frames, e.Unread = true, e.Unread || r.open
-	if d.Starts, d.Call = true, r.calls; d.Kind == Call {
+	d.Starts, d.Call = true, r.calls
+	if d.Kind == Call {
 		r.calls++
 	}
 	r.blocks, r.open, r.kind = r.blocks+1, true, d.Kind
@@ -134,10 +135,12 @@ func (p *pattern) learn(data string, text, number gjson.Result) {
 	data = view(p.data)
 	first := [2]int{text.Index + 1, text.Index + len(text.Raw) - 1}
 	second := [2]int{len(data), len(data)}
-	if p.numbered = number.Exists(); p.numbered {
+	p.numbered = number.Exists()
+	if p.numbered {
 		second = [2]int{number.Index, number.Index + len(number.Raw)}
 	}
-	if p.numberFirst = second[0] < first[0]; p.numberFirst {
+	p.numberFirst = second[0] < first[0]
+	if p.numberFirst {
 		first, second = second, first
 	}
 	p.known, p.before, p.between, p.after = true, data[:first[0]], data[first[1]:second[0]], data[second[1]:]

@@ -231,7 +231,8 @@ func (r *Reply) add(d *Delta) {
 		r.blocks = append(r.blocks, Block{
 			Kind: d.Kind, ID: r.keep(d.ID), Name: r.keep(d.Name), Namespace: r.keep(d.Namespace), Custom: d.Custom, call: d.Call, item: r.keep(d.item),
 		})
-		if r.length += len(d.Name); d.Kind == Call {
+		r.length += len(d.Name)
+		if d.Kind == Call {
 			r.calls++
 		}
 	}
@@ -256,7 +257,8 @@ func (r *Reply) add(d *Delta) {
 }
 
 func (r *Reply) fits(size int) bool {
-	if r.size += size; r.size > maxReply {
+	r.size += size
+	if r.size > maxReply {
 		r.obstacle = ErrTooLong
 	}
 	return r.size <= maxReply

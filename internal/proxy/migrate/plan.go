@@ -32,7 +32,8 @@ func (p *plan) completion(pieces int) (sequel Sequel, err error) {
 	if !p.Engine.Traits().Continues && p.Request.MaxTokens == 0 { // Its default limit is unknown.
 		return sequel, errEngine
 	}
-	if p.before, err = p.Tokens(p.Request); err != nil {
+	p.before, err = p.Tokens(p.Request)
+	if err != nil {
 		p.before, p.text, p.healed = nil, p.sent(), ""
 	}
 	r, err := p.longerCompletion(p.text)
@@ -46,13 +47,15 @@ func (p *plan) completion(pieces int) (sequel Sequel, err error) {
 }
 
 func (p *plan) chat() (sequel Sequel, err error) {
-	if p.request, p.media, err = asChat(p.Request, p.Rules); err != nil {
+	p.request, p.media, err = asChat(p.Request, p.Rules)
+	if err != nil {
 		return sequel, errPrompt
 	}
 	if p.media && p.Request.API != prompt.Chat { // The chat has only their markers.
 		return sequel, errMedia
 	}
-	if p.before, err = p.Tokens(p.Request); err != nil {
+	p.before, err = p.Tokens(p.Request)
+	if err != nil {
 		return sequel, errTokenizer
 	}
 	if p.spellsSpecial(p.reasoning + p.text) {

@@ -179,7 +179,8 @@ func (s *Stream) check(e *dialect.Event) error {
 // read leaves in the seam's deltas what the client lacks of an event's output.
 func (s *Stream) read(e *dialect.Event, ends bool) (err error) {
 	m := s.seam
-	if m.deltas = m.deltas[:0]; e.Shows() {
+	m.deltas = m.deltas[:0]
+	if e.Shows() {
 		m.pieces++
 	}
 	for _, d := range e.Deltas {
@@ -240,7 +241,8 @@ func (m *seam) strike(d *dialect.Delta) bool {
 			return false
 		}
 		d.Text, d.Starts, d.Name = d.Text[n:], false, ""
-		if have.Text = have.Text[n:]; have.Text == "" {
+		have.Text = have.Text[n:]
+		if have.Text == "" {
 			m.overlap = m.overlap[1:]
 		}
 	}

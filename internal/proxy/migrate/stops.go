@@ -50,13 +50,15 @@ func (s *stops) filter(before *[]dialect.Delta, open dialect.Kind, d dialect.Del
 	d.Text, s.held = "", ""
 	for _, stop := range s.begun {
 		if strings.HasPrefix(text, stop.rest) {
-			if s.met = stop.whole; s.keeps {
+			s.met = stop.whole
+			if s.keeps {
 				d.Text = stop.rest
 			}
 			return d
 		}
 	}
-	if s.begun = slices.DeleteFunc(s.begun, func(stop stop) bool { return !strings.HasPrefix(stop.rest, text) }); len(s.begun) > 0 {
+	s.begun = slices.DeleteFunc(s.begun, func(stop stop) bool { return !strings.HasPrefix(stop.rest, text) })
+	if len(s.begun) > 0 {
 		s.held = strings.Clone(text)
 	} else {
 		d.Text = text

@@ -166,7 +166,8 @@ func (p *plan) replyTokens() ([]uint32, error) {
 		return nil, err
 	}
 	start, end := p.marker(leads[0]), p.marker(leads[1])
-	if p.closing = end.tokens; len(p.closing) == 0 {
+	p.closing = end.tokens
+	if len(p.closing) == 0 {
 		return nil, errTemplate
 	}
 	opening, err := p.textTokens(start.before)
@@ -189,7 +190,8 @@ func (p *plan) replyTokens() ([]uint32, error) {
 	if len(p.closing) == 1 && slices.Contains(thinking, end.tokens[0]) {
 		return nil, errSpecial
 	}
-	if p.reasoningTokens = len(thinking); p.Engine.Traits().CountsMarkers {
+	p.reasoningTokens = len(thinking)
+	if p.Engine.Traits().CountsMarkers {
 		p.reasoningTokens += len(opening) + len(closing)
 	} else if space, _ := p.textTokens(start.after); p.trims {
 		p.reasoningTokens -= len(space)

@@ -67,7 +67,8 @@ func (t *tools) translate(dst []dialect.Delta, d dialect.Delta) ([]dialect.Delta
 		d.Name = ""
 	}
 	if t.call.Custom {
-		if t.arguments, d.Text = append(t.arguments, d.Text...), ""; !d.Starts {
+		t.arguments, d.Text = append(t.arguments, d.Text...), ""
+		if !d.Starts {
 			return dst, nil
 		}
 	}
