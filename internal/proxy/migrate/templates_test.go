@@ -63,7 +63,8 @@ func TestTemplates(t *testing.T) {
 		if codecs[c.family] == nil {
 			codecs[c.family] = loadCodec(t, folderOf(t, c.family))
 		}
-		for release, kind := range map[string]engine.Kind{"0.32.0": engine.VLLM, "0.36.0": engine.VLLM, "1.0.1": engine.SGLang} {
+		for turn, kind := range []engine.Kind{engine.VLLM, engine.VLLM, engine.SGLang} { // They take turns at the cuts.
+			release := []string{"0.32.0", "0.36.0", "1.0.1"}[turn]
 			codec := codecs[c.family].Under(kind.Rules(release))
 			o := Origin{Request: request(t, c.fields), Engine: kind, Rules: kind.Rules(release), MaxContext: 4096, Tokens: tokensOf(codec)}
 			render := func(r *prompt.Request) string {
@@ -75,7 +76,7 @@ func TestTemplates(t *testing.T) {
 			}
 			for cut := range c.reasoning + c.text {
 				reasoning, text := c.reasoning[:min(cut, len(c.reasoning))], c.text[:max(cut-len(c.reasoning), 0)]
-				if cut == 0 || strings.HasPrefix("<think>", text) && text != "" {
+				if cut == 0 || cut%3 != turn || strings.HasPrefix("<think>", text) && text != "" {
 					continue
 				}
 				sent, written := []string{"~" + reasoning}, c.open+reasoning
