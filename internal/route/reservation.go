@@ -24,6 +24,9 @@ type Reservation struct {
 	ConfirmedTokens, PredictedTokens int
 	// HeldTokens is the prefix that events place on any of the rank's tiers.
 	HeldTokens int
+	// FetchedTokens is how many more the rank's store was asked to fetch, from that of the worker FetchedFrom.
+	FetchedTokens int
+	FetchedFrom   string
 	// ElsewhereTokens is the longest such prefix on another rank, or the
 	// predicted one on a rank whose events are of no use.
 	ElsewhereTokens int

@@ -138,6 +138,9 @@ type Candidate struct {
 	// the further tokens in those tiers. Predicted is the prefix that routing
 	// decisions imply.
 	Device, Host, Disk, Predicted int
+	// Fetched is the further tokens that its store would fetch, from that of the worker FetchedFrom.
+	Fetched     int
+	FetchedFrom string
 }
 
 // Peek explains what Reserve would do. It changes no later choice.

@@ -4,6 +4,7 @@ import (
 	"math"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/route/speed"
 )
 
@@ -39,13 +40,12 @@ type loadSpeeds struct {
 	periodLoads tierTokens
 }
 
-// ReportLoadSpeeds tells the router how many tokens a second a worker's store
-// moves from host to device, and from disk to host. A speed is 0 if it is not known.
-func (w *Worker) ReportLoadSpeeds(now time.Time, host, disk float64) {
+// ReportStore tells the router what a worker's store has measured. The zero value says that the store has gone.
+func (w *Worker) ReportStore(now time.Time, store gauge.Store) {
 	w.router.lock(now)
 	for _, t := range w.ranks {
 		t.loads.reported, t.loads.reportedAt = [lowerTiers]float64{}, w.router.now
-		for tier, rate := range [...]float64{fromHost: host, fromDisk: disk} {
+		for tier, rate := range [...]float64{fromHost: store.Host, fromDisk: store.Disk} {
 			if rate > 0 {
 				t.loads.reported[tier] = 1 / rate
 			}

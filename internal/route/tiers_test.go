@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -46,7 +47,7 @@ func within(t *testing.T, what string, got, want, margin float64) {
 
 func TestFaultCPUCopyEarnsLess(t *testing.T) {
 	f := tierFleet(t)
-	f.w[0].ReportLoadSpeeds(f.clock, 100_000, 25_000)
+	f.w[0].ReportStore(f.clock, gauge.Store{Host: 100_000, Disk: 25_000})
 	within(t, "device", f.savedShare(f.w[0], kv.Device), 1, 0.01)
 	within(t, "host", f.savedShare(f.w[0], kv.Host), 0.9, 0.02)
 	within(t, "disk", f.savedShare(f.w[0], kv.Disk), 0.5, 0.05)
@@ -61,9 +62,9 @@ func TestFaultTierCostAsReported(t *testing.T) {
 	f := tierFleet(t)
 	f.publish(f.w[0], 0, kv.Stored, kv.Disk, text(1, tierPrompt))
 	f.store(f.w[1], text(1, 1600))
-	f.w[0].ReportLoadSpeeds(f.clock, 200_000, 50_000)
+	f.w[0].ReportStore(f.clock, gauge.Store{Host: 200_000, Disk: 50_000})
 	equal(t, "with a fast disk", f.chosen(ask(text(1, tierPrompt))), "w0")
-	f.w[0].ReportLoadSpeeds(f.clock, 200_000, tierPrompt/40)
+	f.w[0].ReportStore(f.clock, gauge.Store{Host: 200_000, Disk: tierPrompt / 40})
 	equal(t, "with a slow disk", f.chosen(ask(text(1, tierPrompt))), "w1")
 	within(t, "a slow disk", f.savedShare(f.w[0], kv.Disk), 0, 0)
 	within(t, "the host above it", f.savedShare(f.w[0], kv.Host), 0.95, 0.02)

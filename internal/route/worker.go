@@ -30,6 +30,8 @@ type WorkerConfig struct {
 	RecallTokens int
 	// ResponsesAnyRank says that the engine serves a Responses request on a rank of its own choice.
 	ResponsesAnyRank bool
+	// Prefetch, if set, takes a hint for the worker's store. It is called with the router's lock held, and must not block.
+	Prefetch func(gauge.Prefetch)
 	// Owner is the caller's own value, which Worker.Owner returns.
 	Owner any
 }

@@ -25,13 +25,13 @@ func TestWatcherFindsItsEngine(t *testing.T) {
 		e.Rank, e.BlockBytes, e.Namespace = uint32(rank), 1, engineOf(e.Model, 1).Namespace
 		must(s.Hello(e))
 	}
-	for watched, want := range map[wire.Engine]string{
+	for watched, want := range map[*wire.Engine]string{
 		{Worker: "a", URL: "http://10.0.0.5:8001"}:             "[0 1]",
 		{Worker: "x", URL: "http://10.0.0.5:8001"}:             "[2]",
 		{Worker: "x", URL: "http://10.0.0.5:8002", Model: "n"}: "[3]",
 		{Worker: "x", URL: "http://10.0.0.5:8002", Model: "m"}: "[]",
 	} {
-		view, _, err := s.watch(watched).next(t.Context())
+		view, _, err := s.watch(*watched).next(t.Context())
 		ok(t, err)
 		equal(t, fmt.Sprint("ranks of ", watched), fmt.Sprint(view.Ranks), want)
 	}

@@ -46,7 +46,7 @@ func (p *Pool[K, V]) Evict(now time.Duration, tier kv.Tier) bool {
 	victim := None
 	for victim == None && len(t.leaves) > 0 {
 		victim = t.leaves[0]
-		if p.learner != nil {
+		if p.learner != nil && !p.blocks[victim].spare {
 			victim = p.leastUseful(now, t)
 		}
 		if p.blocks[victim].stored == 1<<tier && p.leadsToActive(victim) {

@@ -1,12 +1,17 @@
 package pool
 
-import "github.com/stoker-llm/stoker/kv"
+import (
+	"math"
+	"time"
+
+	"github.com/stoker-llm/stoker/kv"
+)
 
 // A tier evicts only its leaves: the inactive copies with no child in the tier.
 // So a prompt goes from its end, and using one moves a single entry of the heap.
 type tier struct {
 	places       []place // by ID
-	leaves       []ID    // a heap, least recently used first
+	leaves       []ID    // a heap, by turn
 	used         int64
 	copies, held int
 	// heir is the leaf that took the place of the last to go, having been used with it.
@@ -69,22 +74,31 @@ func (p *Pool[K, V]) leave(tier kv.Tier, id ID) {
 	}
 }
 
+// turn orders the leaves: spare ones first, and then the least recently used.
+func (p *Pool[K, V]) turn(id ID) time.Duration {
+	b := &p.blocks[id]
+	if b.spare {
+		return b.used + math.MinInt64/2
+	}
+	return b.used
+}
+
 // sift puts id in the heap, whose entry i is vacant.
 func (p *Pool[K, V]) sift(t *tier, i int, id ID) {
-	used := p.blocks[id].used
+	turn := p.turn(id)
 	fill := func(from int) {
 		t.leaves[i] = t.leaves[from]
 		t.places[t.leaves[i]].leaf = uint32(i + 1)
 		i = from
 	}
-	for i > 0 && used < p.blocks[t.leaves[(i-1)/2]].used {
+	for i > 0 && turn < p.turn(t.leaves[(i-1)/2]) {
 		fill((i - 1) / 2)
 	}
 	for child := 2*i + 1; child < len(t.leaves); child = 2*i + 1 {
-		if child+1 < len(t.leaves) && p.blocks[t.leaves[child+1]].used < p.blocks[t.leaves[child]].used {
+		if child+1 < len(t.leaves) && p.turn(t.leaves[child+1]) < p.turn(t.leaves[child]) {
 			child++
 		}
-		if used <= p.blocks[t.leaves[child]].used {
+		if turn <= p.turn(t.leaves[child]) {
 			break
 		}
 		fill(child)

@@ -70,6 +70,7 @@ type block[K comparable, V any] struct {
 	present, stored, writing tierSet
 	gone                     bool // out of the table and the tree
 	listed                   bool // in the table
+	spare                    bool // another machine has taken it over since its last use
 	trait                    trait
 }
 
@@ -223,7 +224,7 @@ func (p *Pool[K, V]) Touch(now time.Duration, ids ...ID) {
 		if p.blocks[id].holds == 0 {
 			panic("pool: Touch of a block that is not held")
 		}
-		p.blocks[id].used = now
+		p.blocks[id].used, p.blocks[id].spare = now, false
 	}
 }
 

@@ -9,6 +9,7 @@ import (
 	"io"
 	"slices"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -38,6 +39,8 @@ const (
 	Watch
 	Changes
 	Speeds
+	Await
+	Prefetch
 )
 
 // ErrTooLong means that a frame's body is over its bound.
@@ -86,6 +89,10 @@ type Engine struct {
 	// AlsoNamespace and AlsoBlockBytes name another kind of block that the engine can load.
 	AlsoNamespace  string `json:"also_namespace,omitempty"`
 	AlsoBlockBytes int    `json:"also_block_bytes,omitempty"`
+	// Awaits says that the connector sends Await where the Welcome offers it.
+	Awaits bool `json:"awaits,omitempty"`
+	// Traits names what went into the Namespace.
+	Traits []gauge.Trait `json:"traits,omitempty"`
 }
 
 // A Greeting is the body of Hello, Join or Watch. Watch gives Worker, URL and Model alone.
@@ -102,6 +109,8 @@ type Welcome struct {
 	MemoryBytes int    `json:"memory_bytes"`
 	// Also says that the store has met the engine's other kind of block, so that a lookup may find some.
 	Also bool `json:"also,omitempty"`
+	// Await says that the store fetches blocks from elsewhere, and takes Await in place of Lookup.
+	Await bool `json:"await,omitempty"`
 }
 
 // A View answers Watch, and again whenever the watcher must start over. The
