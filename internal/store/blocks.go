@@ -44,7 +44,7 @@ func (s *Store) spaceID(sp space) (spaceID, error) {
 			return 0, errors.New("the store has seen 65,536 namespaces, and takes no more until it restarts")
 		}
 		id = spaceID(len(s.spaces))
-		s.spaces, s.spaceIDs[sp] = append(s.spaces, sp), id
+		s.spaces, s.copies, s.spaceIDs[sp] = append(s.spaces, sp), append(s.copies, 0), id
 	}
 	return id, nil
 }
@@ -140,6 +140,7 @@ func (s *Store) commit(t *tier, id pool.ID) bool {
 		return false
 	}
 	t.stored++
+	s.copies[s.pool.Value(id).space]++
 	s.announce(t.level, id, false)
 	return true
 }
@@ -155,6 +156,7 @@ func (s *Store) freed(level kv.Tier, id pool.ID, committed bool) {
 	}
 	if committed {
 		t.evicted++
+		s.copies[s.pool.Value(id).space]--
 		s.announce(level, id, true)
 	}
 }

@@ -77,6 +77,7 @@ func (s *Store) enter(r *disk.Record, parent pool.ID) bool {
 	*b = block{local: r.Local, sequence: r.Sequence, sum: r.Sum, slot: r.Slot, space: space}
 	*b.page(kv.Disk) = r.Page
 	s.pool.Commit(kv.Disk, id)
+	s.copies[space]++
 	s.pool.Release(id)
 	return true
 }

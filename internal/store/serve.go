@@ -134,9 +134,9 @@ func (c *conn) welcome(request *wire.Frame, greeting wire.Greeting) (err error) 
 	if err != nil {
 		return err
 	}
-	memory := c.store.memory
+	memory, earlier := c.store.memory, c.session.Earlier()
 	body, err := json.Marshal(wire.Welcome{
-		Version: wire.Version, Session: c.session.id, MemoryBytes: len(memory.bytes), Also: c.session.also != c.session.space,
+		Version: wire.Version, Session: c.session.id, MemoryBytes: len(memory.bytes), Also: len(earlier) > 0 && earlier[0], Earlier: earlier,
 	})
 	if err != nil {
 		return err
@@ -170,6 +170,8 @@ func (c *conn) answer(request wire.Frame) (err error) {
 	case request.Type == wire.Release && len(body) == 24:
 		err = c.session.Release(LeaseID(le.Uint64(body)))
 		c.session.Copied(le.Uint64(body[8:]), time.Duration(le.Uint64(body[16:])))
+	case request.Type == wire.Earlier && len(body) == 0:
+		reply.Body, err = json.Marshal(c.session.Earlier())
 	default:
 		err = fmt.Errorf("a request of type %d and %d bytes is unknown, has a wrong length, or names over %d blocks", request.Type, len(body), maxRequestBlocks)
 	}

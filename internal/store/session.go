@@ -8,8 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/zeebo/xxh3"
-
 	"github.com/stoker-llm/stoker/internal/store/disk"
 	"github.com/stoker-llm/stoker/internal/store/pool"
 	"github.com/stoker-llm/stoker/internal/store/wire"
@@ -38,14 +36,6 @@ type Session struct {
 	hostSpeed speed
 }
 
-// kinds are the spaces whose blocks an engine loads. It stores only in the first.
-type kinds struct {
-	space spaceID
-	also  spaceID // Equal to space if there is no other.
-}
-
-func (k kinds) include(id spaceID) bool { return id == k.space || id == k.also }
-
 type lease struct {
 	// held lists the blocks that a Lookup found or a Reserve began, parents first.
 	held    []pool.ID
@@ -56,17 +46,10 @@ type lease struct {
 
 // Hello opens a session.
 func (s *Store) Hello(engine wire.Engine) (*Session, error) {
-	namespace, err := hex.DecodeString(engine.Namespace)
-	also, alsoErr := hex.DecodeString(engine.AlsoNamespace)
+	spaces, err := spacesOf(engine)
 	switch {
-	case err != nil || len(namespace) != 16:
-		return nil, errors.New("namespace must be 32 hexadecimal digits")
-	case alsoErr != nil || len(also) != 0 && len(also) != 16:
-		return nil, errors.New("also_namespace must be empty or 32 hexadecimal digits")
-	case engine.AlsoBlockBytes < 0 || engine.AlsoBlockBytes > maxBlockBytes:
-		return nil, fmt.Errorf("also_block_bytes must be from 0 to %d", maxBlockBytes)
-	case engine.BlockBytes < 1 || engine.BlockBytes > maxBlockBytes:
-		return nil, fmt.Errorf("block_bytes must be from 1 to %d", maxBlockBytes)
+	case err != nil:
+		return nil, err
 	case engine.BlockBytes > len(s.memory.bytes):
 		return nil, fmt.Errorf("a block of %d bytes does not fit in the host tier of %d: raise --host-size", engine.BlockBytes, len(s.memory.bytes))
 	}
@@ -76,13 +59,9 @@ func (s *Store) Hello(engine wire.Engine) (*Session, error) {
 	s.log.Info("engine connected", "worker", engine.Worker, "rank", engine.Rank, "model", engine.Model, "block_bytes", engine.BlockBytes)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	session.space, err = s.spaceID(space{xxh3.Hash(namespace), uint32(engine.BlockBytes)})
+	session.kinds, err = s.kindsOf(spaces)
 	if err != nil {
 		return nil, err
-	}
-	session.also = session.space
-	if id, met := s.spaceIDs[space{xxh3.Hash(also), uint32(engine.AlsoBlockBytes)}]; met {
-		session.also = id
 	}
 	s.sessions = append(s.sessions, session)
 	s.reviewWatchers()

@@ -75,6 +75,7 @@ type Store struct {
 	pool       *pool.Pool[Key, block]
 	spaces     []space
 	spaceIDs   map[space]spaceID
+	copies     []int // How many each space has stored, in all tiers.
 	onboarding map[pool.ID]*onboarding
 	offload    offloader
 	diskSpeed  speed

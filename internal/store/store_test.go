@@ -301,7 +301,7 @@ func TestAnEngineLoadsItsOtherKindOfBlock(t *testing.T) {
 	engine, old := engineOf("new", pageSize), engineOf("old", 2*pageSize)
 	engine.AlsoNamespace, engine.AlsoBlockBytes = old.Namespace, old.BlockBytes
 	early := must(s.Hello(engine))
-	equal(t, "the other kind, before the store has met it", early.also, early.space)
+	equal(t, "the other kind, before the store has met it", early.Earlier()[0], false)
 	connect(t, s, "old", old.BlockBytes).put("ab")
 	connect(t, s, "third", old.BlockBytes).put("xyz")
 	ok(t, s.Close())

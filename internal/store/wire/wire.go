@@ -41,6 +41,7 @@ const (
 	Speeds
 	Await
 	Prefetch
+	Earlier
 )
 
 // ErrTooLong means that a frame's body is over its bound.
@@ -89,10 +90,18 @@ type Engine struct {
 	// AlsoNamespace and AlsoBlockBytes name another kind of block that the engine can load.
 	AlsoNamespace  string `json:"also_namespace,omitempty"`
 	AlsoBlockBytes int    `json:"also_block_bytes,omitempty"`
+	// Earlier names several such kinds, and a store that knows the field then ignores those two.
+	Earlier []Kind `json:"earlier,omitempty"`
 	// Awaits says that the connector sends Await where the Welcome offers it.
 	Awaits bool `json:"awaits,omitempty"`
 	// Traits names what went into the Namespace.
 	Traits []gauge.Trait `json:"traits,omitempty"`
+}
+
+// A Kind is the blocks of one namespace and size.
+type Kind struct {
+	Namespace  string `json:"namespace"`
+	BlockBytes int    `json:"block_bytes"`
 }
 
 // A Greeting is the body of Hello, Join or Watch. Watch gives Worker, URL and Model alone.
@@ -107,8 +116,9 @@ type Welcome struct {
 	Version     int    `json:"version"`
 	Session     string `json:"session"`
 	MemoryBytes int    `json:"memory_bytes"`
-	// Also says that the store has met the engine's other kind of block, so that a lookup may find some.
-	Also bool `json:"also,omitempty"`
+	// Earlier says, for each of the engine's earlier kinds of block, whether a lookup may find some. Also repeats its first.
+	Earlier []bool `json:"earlier,omitempty"`
+	Also    bool   `json:"also,omitempty"`
 	// Await says that the store fetches blocks from elsewhere, and takes Await in place of Lookup.
 	Await bool `json:"await,omitempty"`
 }
