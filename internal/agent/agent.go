@@ -95,6 +95,11 @@ func Start(cfg Config) (_ *Agent, err error) {
 		Client: engine.NewClient(cfg.Worker, a.client), Sink: sink{a},
 		Interval: cfg.PollInterval, Threads: engine.NewThreads(0), Log: cfg.Log.With("worker", cfg.Worker.ID),
 	})
+	if cfg.Worker.Store != "" {
+		if _, err := a.bus.Subscribe(a.bus.Subject(wire.PrefetchSubject, a.Instance().String()), a.prefetch); err != nil {
+			return nil, err
+		}
+	}
 	if cfg.Listen != "" {
 		cfg.Access.Open = true
 		port, err := cfg.Access.Listen(cfg.Listen, cfg.Log)
@@ -106,6 +111,15 @@ func Start(cfg Config) (_ *Agent, err error) {
 	}
 	a.tasks.Go(func() { a.monitor.Run(ctx) })
 	return a, nil
+}
+
+// prefetch passes a router's hint to the engine's store.
+func (a *Agent) prefetch(m bus.Message) error {
+	hint, err := gauge.ParsePrefetch(m.Payload)
+	if err == nil {
+		a.monitor.Prefetch(hint)
+	}
+	return err
 }
 
 // checkAdvertised warns of a URL that routers on other machines would take for their own.

@@ -101,7 +101,7 @@ func (p *Publisher) answer(m bus.Message) (err error) {
 		return errors.New("a query has no subject for its reply")
 	}
 	var parts [][]byte
-	p.Read(func(r *Reporter) { parts, err = r.Answer(m.Payload) })
+	p.Update(func(r *Reporter) { parts, err = r.Answer(m.Payload) })
 	for _, part := range parts {
 		if p.bus.Publish(m.Reply, part) != nil {
 			break // The router asks again.

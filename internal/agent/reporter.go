@@ -38,6 +38,7 @@ type Reporter struct {
 	began        time.Time // The first call of Due.
 	nextBeat     time.Time
 	ranks        []*rank
+	store        storeNews
 	stats        Stats
 }
 
@@ -211,6 +212,9 @@ func (r *Reporter) Due(now time.Time) (reports [][]byte, next time.Time) {
 	case len(loads) > 0:
 		add(wire.Report{Kind: wire.LoadReport, Loads: loads})
 	}
+	if store, ok := r.store.due(now); ok {
+		add(wire.Report{Kind: wire.StoreReport, Serial: r.store.serial, Store: store})
+	}
 	return reports, next
 }
 
@@ -283,7 +287,7 @@ func (r *Reporter) answer(query wire.Query, reply *wire.Reply) (bodies batches) 
 		if err != nil {
 			return refuse("%v", err)
 		}
-		reply.Answer = wire.WorkerAnswer
+		reply.Answer, r.store.next = wire.WorkerAnswer, time.Time{} // The router may be new, and have none.
 		for _, part := range wire.Describe(new(r.beat()), encoded) {
 			bodies = append(bodies, batch{encoded: part})
 		}

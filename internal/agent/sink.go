@@ -24,8 +24,7 @@ func (a sink) Apply(events []kv.Event) {
 
 func (a sink) Reset(rank uint32) { a.publisher.Update(func(r *Reporter) { r.Reset(rank) }) }
 
-// LoadSpeeds drops them: the protocol has no place for them, so routers learn a store's speeds from replies.
-func (sink) LoadSpeeds(_, _ float64) {}
+func (a sink) Store(store gauge.Store) { a.publisher.Update(func(r *Reporter) { r.SetStore(store) }) }
 
 func (a sink) Describe(d monitor.Description) {
 	a.publisher.Update(func(r *Reporter) {

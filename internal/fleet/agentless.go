@@ -12,7 +12,7 @@ import (
 // An engine can outlive its agent. One that the agent has withdrawn gets no requests, but is parked,
 // so that the next agent finds its index. One whose agent has fallen silent is an orphan, and serves on.
 const (
-	// parkPolls is for how many poll intervals a withdrawn worker is parked, if its engine goes on answering.
+	// parkPolls is for how many poll intervals a withdrawn worker is parked, if its engine goes on answering or its store serves peers.
 	parkPolls = 300
 	// orphanPatience is for how many an orphan may fail its health checks, unless it refuses connections.
 	orphanPatience = 30
@@ -31,7 +31,8 @@ func (w *Worker) Withdraw() {
 // park reports whether a withdrawn worker has drained and is still to be held. It is
 // then as good as removed, except that it has its index. The caller holds the fleet's lock.
 func (w *Worker) park(now time.Time) bool {
-	if !now.Before(w.parkUntil) || w.health.Reported().Fault != gauge.NoFault || w.route.Status().InFlight > 0 {
+	useful := w.health.Reported().Fault == gauge.NoFault || w.Store().Serves
+	if !now.Before(w.parkUntil) || !useful || w.route.Status().InFlight > 0 {
 		return false
 	}
 	if !w.parked {

@@ -24,11 +24,9 @@ type sink struct{ w *Worker }
 func (s sink) Describe(d monitor.Description) { s.w.describe(d) }
 func (s sink) Load(load gauge.Load)           { s.w.route.ReportLoad(time.Now(), load) }
 func (s sink) WantsLoad() bool                { return s.w.route.Status().InFlight > 0 }
-func (s sink) LoadSpeeds(host, disk float64) {
-	s.w.route.ReportStore(time.Now(), gauge.Store{Host: host, Disk: disk})
-}
-func (s sink) Apply(events []kv.Event) { s.w.route.Apply(time.Now(), events) }
-func (s sink) Reset(rank uint32)       { s.w.route.ResetRank(rank) }
+func (s sink) Store(store gauge.Store)        { s.w.ReportStore(store) }
+func (s sink) Apply(events []kv.Event)        { s.w.route.Apply(time.Now(), events) }
+func (s sink) Reset(rank uint32)              { s.w.route.ResetRank(rank) }
 
 func (s sink) Health(found gauge.Health) {
 	s.w.Report(found)

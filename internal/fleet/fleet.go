@@ -140,6 +140,7 @@ func (f *Fleet) add(spec engine.Spec, watch func(*Worker) *monitor.Monitor) (*Wo
 	f.workers[spec.ID] = w
 	if watch != nil {
 		w.monitor = watch(w)
+		w.SetHintPath(w.monitor.Prefetch)
 	} else { // Its engine may not have the latest key yet.
 		w.client.SetSpec(spec.WithKey(f.formerEngineKey))
 		w.client.SetSpec(spec.WithKey(f.engineKey))

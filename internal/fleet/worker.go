@@ -39,6 +39,7 @@ type Worker struct {
 	stop      context.CancelFunc
 	gone      chan struct{}
 	added     time.Time
+	store     storeState
 
 	// Guarded by the fleet's lock.
 	health         *health.Worker
@@ -160,7 +161,7 @@ func (w *Worker) update() {
 	config := route.WorkerConfig{
 		ID: w.ID, Owner: w, Events: d.Events, Ranks: d.Info.Ranks, CapacityTokens: d.Info.CapacityTokens, Slots: d.Info.Slots,
 		Space: route.Space{Model: d.Info.BaseModel(), BlockSize: d.BlockSize, Eagle: d.Eagle}, Hybrid: d.Hybrid,
-		RecallTokens: d.Info.RecallTokens, ResponsesAnyRank: d.Info.ResponsesAnyRank(),
+		RecallTokens: d.Info.RecallTokens, ResponsesAnyRank: d.Info.ResponsesAnyRank(), Prefetch: w.prefetch,
 	}
 	for _, model := range d.Info.Models {
 		config.Models = append(append(config.Models, model.ID), model.Aliases...)
@@ -210,12 +211,13 @@ type Status struct {
 	// Models lists every name that it answers to.
 	Models  []string
 	Streams []engine.StreamStats
+	Store   gauge.Store
 }
 
 // Status returns the worker as it is now.
 func (w *Worker) Status() Status {
 	w.fleet.mu.Lock()
-	status := Status{Status: w.health.Status(time.Now()), Description: *w.described.Load(), Models: w.config.Models}
+	status := Status{Status: w.health.Status(time.Now()), Description: *w.described.Load(), Models: w.config.Models, Store: w.Store()}
 	w.fleet.mu.Unlock()
 	status.WorkerStatus = w.route.Status()
 	if w.monitor != nil {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/store/follow"
 	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
@@ -21,9 +22,13 @@ func TestLoadSpeedsReachAFollower(t *testing.T) {
 	described.BlockTokens = 16
 	session, listener := must(s.Hello(described)), must(Listen(socket))
 
-	reports := make(chan [2]float64, 1)
+	reports := make(chan [2]float64, 8)
 	follower := follow.New(engine.Spec{ID: "m", Store: socket}, 1, func([]kv.Event) {}, nil)
-	follower.OnSpeeds(func(host, disk float64) { reports <- [2]float64{host, disk} })
+	follower.OnReport(func(s gauge.Store) {
+		if s.Host > 0 {
+			reports <- [2]float64{s.Host, s.Disk}
+		}
+	})
 	ctx, stop := context.WithCancel(t.Context())
 	var running sync.WaitGroup
 	defer running.Wait()

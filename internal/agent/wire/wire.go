@@ -4,6 +4,7 @@ package wire
 
 import (
 	"encoding/binary"
+	"encoding/json/v2"
 	"fmt"
 	"math"
 	"strconv"
@@ -16,9 +17,12 @@ import (
 // Subjects, under the fleet's prefix.
 const (
 	ReportSubject = "report" // Agents to every router.
-	HealthSubject = "health" // The same, for the one kind of report that older routers do not know.
+	HealthSubject = "health" // The same, for a kind of report that older routers do not know.
+	SpeedsSubject = "speeds" // The same, for another.
 	HelloSubject  = "hello"  // A router to every agent: send a heartbeat now.
 	QuerySubject  = "query"  // A router to one agent, whose Instance is a further token.
+	// PrefetchSubject is from a router to one agent too, for its store. The payload is the JSON of a gauge.Prefetch.
+	PrefetchSubject = "prefetch"
 )
 
 // Heartbeat is the time between an agent's beats.
@@ -41,14 +45,19 @@ const (
 	// A HealthReport is a beat with the engine's health, which a plain beat says is sound. Older routers
 	// need a beat or a leave in its place, so one follows with the same serial, which newer routers take for stale.
 	HealthReport Kind = 5
+	StoreReport  Kind = 6
 )
 
 // SubjectOf returns where an encoded report is published.
 func SubjectOf(report []byte) string {
-	if Kind(report[0]) == HealthReport {
+	switch Kind(report[0]) {
+	case HealthReport:
 		return HealthSubject
+	case StoreReport:
+		return SpeedsSubject
+	default:
+		return ReportSubject
 	}
-	return ReportSubject
 }
 
 // A Report is what an agent tells every router.
@@ -56,7 +65,7 @@ type Report struct {
 	Kind     Kind
 	Instance Instance
 
-	// Serial orders an instance's beats and leaves.
+	// Serial orders an instance's beats and leaves. Its store reports have a series of their own.
 	Serial uint64
 	// A beat has the Revision of the worker's registration, and each rank's Position.
 	Revision  uint64
@@ -65,6 +74,8 @@ type Report struct {
 	Health gauge.Health
 	// Loads is in a beat and in a load report.
 	Loads []gauge.Load
+	// Store is in a store report.
+	Store gauge.Store
 
 	// Events holds a rank's encoded events, of which the first has the id First.
 	Rank   uint32
@@ -83,6 +94,9 @@ func (m *Report) Append(dst []byte) []byte {
 		return append(appendNumbers(dst, uint64(m.Rank), m.First), m.Events...)
 	case LeaveReport:
 		return appendNumbers(dst, m.Serial)
+	case StoreReport:
+		text, _ := json.Marshal(&m.Store) // What ParseStore has passed cannot fail.
+		return append(appendNumbers(dst, m.Serial), text...)
 	case BeatReport, HealthReport:
 		dst = appendNumbers(dst, m.Serial, m.Revision, uint64(len(m.Positions)))
 		for _, p := range m.Positions {
@@ -130,6 +144,12 @@ func (m *Report) Decode(data []byte) error {
 		m.Rank, m.First, m.Events = r.rank(), r.id(), r.rest()
 	case LeaveReport:
 		m.Serial = r.id()
+	case StoreReport:
+		var err error
+		m.Serial = r.id()
+		if m.Store, err = gauge.ParseStore(r.rest()); err != nil {
+			return err
+		}
 	case BeatReport, HealthReport:
 		m.Serial, m.Revision = r.id(), r.id()
 		for range r.count(gauge.MaxRanks) {

@@ -33,8 +33,8 @@ type Sink interface {
 	Load(gauge.Load)
 	// WantsLoad reports whether the load matters now, even to an engine that would rather sleep.
 	WantsLoad() bool
-	// LoadSpeeds gives the tokens a second that the engine's store has measured for its two tiers.
-	LoadSpeeds(host, disk float64)
+	// Store gives what the engine's store has measured, and the zero value when that has gone.
+	Store(gauge.Store)
 	// Apply and Reset are as in engine.Sink.
 	Apply(events []kv.Event)
 	Reset(rank uint32)
@@ -121,6 +121,11 @@ func (m *Monitor) Run(ctx context.Context) {
 
 // Recheck has the engine probed afresh, as after a failure to connect to it. It does not wait.
 func (m *Monitor) Recheck() { pause.Wake(m.checker.recheck) }
+
+// Prefetch passes a hint to the engine's store, as follow.Follower.Prefetch does.
+func (m *Monitor) Prefetch(hint gauge.Prefetch) (gone <-chan struct{}) {
+	return m.store.Load().Prefetch(hint)
+}
 
 // Streams describes each of the engine's event sockets.
 func (m *Monitor) Streams() (stats []engine.StreamStats) {

@@ -30,7 +30,7 @@ func (m *Monitor) Reconfigured(old engine.Spec) {
 func (m *Monitor) followStore(ctx context.Context) {
 	for ctx.Err() == nil {
 		store := follow.New(m.config.Client.Spec(), m.config.Worker, m.config.Sink.Apply, m.config.Log)
-		store.OnSpeeds(m.config.Sink.LoadSpeeds)
+		store.OnReport(m.config.Sink.Store)
 		m.mu.Lock()
 		store.Describe(m.layout.model, m.layout.ranks)
 		m.store.Store(store)

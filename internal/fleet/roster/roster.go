@@ -36,8 +36,8 @@ type Host interface {
 	// Ask sends a query, whose replies must be given to Roster.Reply with this id.
 	Ask(to wire.Instance, id uint64, query wire.Query) error
 	// Join adds a worker, or brings up to date or replaces the one that an
-	// earlier Join with its id returned.
-	Join(*wire.Registration) (Worker, error)
+	// earlier Join with its id returned. Hints for its store go to that instance from then on.
+	Join(wire.Instance, *wire.Registration) (Worker, error)
 }
 
 // A Worker is a worker that has joined.
@@ -48,6 +48,8 @@ type Worker interface {
 	Admit()
 	// Report gives it the health that its agent has found.
 	Report(gauge.Health)
+	// ReportStore gives it what its store has measured.
+	ReportStore(gauge.Store)
 	// StandIn has the router check its health itself, until the next Report.
 	StandIn()
 	// Withdraw removes it, once its requests have ended.
@@ -84,8 +86,9 @@ type Roster struct {
 	ticked time.Time
 
 	members    map[wire.Instance]*member
-	order      []*member          // Oldest first, so that no outcome depends on a map's order.
-	owners     map[string]*member // By worker id.
+	order      []*member                 // Oldest first, so that no outcome depends on a map's order.
+	owners     map[string]*member        // By worker id.
+	withdrawn  map[wire.Instance]*member // Those that have left, and whose stores are still followed.
 	tombstones map[wire.Instance]tombstone
 	queries    queries
 	stats      Stats
@@ -114,6 +117,8 @@ type member struct {
 	revision     uint64
 	health       gauge.Health
 	standIn      bool // The router checks the worker's health itself.
+	store        gauge.Store
+	storeSerial  uint64
 	worker       Worker
 	admitted     bool
 	ranks        []*mirror
@@ -132,6 +137,7 @@ func New(host Host, log *slog.Logger) *Roster {
 	return &Roster{
 		host: host, log: log, queries: queries{open: map[uint64]*query{}},
 		members: map[wire.Instance]*member{}, owners: map[string]*member{}, tombstones: map[wire.Instance]tombstone{},
+		withdrawn: map[wire.Instance]*member{},
 	}
 }
 
@@ -143,7 +149,15 @@ func (r *Roster) Report(now time.Time, message []byte) error {
 	if err := report.Decode(message); err != nil {
 		return err
 	}
-	m := r.members[report.Instance]
+	m, withdrawn := r.members[report.Instance], r.withdrawn[report.Instance]
+	if withdrawn != nil {
+		withdrawn.heard = now
+	}
+	if report.Kind == wire.StoreReport {
+		m.takeStore(report)
+		withdrawn.takeStore(report)
+		return nil
+	}
 	if tombstone, buried := r.tombstones[report.Instance]; buried && report.Serial <= tombstone.serial {
 		r.stats.Late++
 		return nil
@@ -272,7 +286,7 @@ func (r *Roster) join(m *member, d *wire.Description) error {
 	worker := m.worker
 	if worker == nil || m.revision == 0 || !old.Same(*next) || slices.Equal(old.Partial, next.Partial) { // An end of Partial is no cause to bring a worker back.
 		var err error
-		if worker, err = r.host.Join(next); err != nil {
+		if worker, err = r.host.Join(m.instance, next); err != nil {
 			return err
 		}
 	}
@@ -312,6 +326,8 @@ func (r *Roster) join(m *member, d *wire.Description) error {
 	}
 	m.worker, m.registration, m.revision, m.problem, r.owners[next.ID] = worker, *next, d.Beat.Revision, "", m
 	delete(r.tombstones, m.instance)
+	maps.DeleteFunc(r.withdrawn, func(_ wire.Instance, left *member) bool { return left.registration.ID == next.ID })
+	m.reportStore()
 	return nil
 }
 
@@ -337,6 +353,9 @@ func (r *Roster) leave(m *member) {
 		delete(r.owners, m.registration.ID)
 		r.log.Info("an agent's worker is leaving", "worker", m.registration.ID, "instance", m.instance)
 		m.worker.Withdraw()
+		if m.storeSerial > 0 {
+			r.withdrawn[m.instance] = m
+		}
 	}
 }
 
@@ -387,6 +406,7 @@ func (r *Roster) Tick(now time.Time, connected bool) {
 		}
 	}
 	r.order = slices.DeleteFunc(r.order, func(m *member) bool { return m.gone })
+	r.tickWithdrawn(cutOff)
 	r.retry()
 	r.dispatch()
 }
@@ -406,6 +426,7 @@ func (r *Roster) expire(m *member) {
 		r.stats.Expired++
 		r.log.Warn("an agent is silent; its worker serves on for as long as the engine answers", "worker", m.registration.ID, "instance", m.instance)
 		m.worker.Orphan()
+		m.reportStore()
 	case !m.stale && r.now.Sub(m.heard) > staleAfter:
 		m.stale = true
 		for _, k := range m.ranks {

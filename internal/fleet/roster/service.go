@@ -2,6 +2,7 @@ package roster
 
 import (
 	"context"
+	"encoding/json/v2"
 	"log/slog"
 	"math/rand/v2"
 	"strconv"
@@ -13,16 +14,21 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/internal/bus"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/store/follow"
 )
 
 // rollCall is how long after a router's start the agents that are up may take to be heard. They may first have to find its bus.
 const rollCall = 2 * wire.Heartbeat
 
+// maxHints bounds the hints that wait for a bus which does not read.
+const maxHints = 4096
+
 // A Service runs a Roster between a bus and a fleet. It is safe for concurrent use.
 type Service struct {
 	stop          context.CancelFunc
-	ticking       sync.WaitGroup
+	tasks         sync.WaitGroup
 	subscriptions []*nats.Subscription
 
 	mu     sync.Mutex
@@ -32,7 +38,7 @@ type Service struct {
 
 // Start adds the workers that agents register to the fleet, until Close.
 func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
-	h := host{bus: b, fleet: f, inbox: b.Subject("reply", strconv.FormatUint(rand.Uint64(), 36)) + "."}
+	h := host{bus: b, fleet: f, inbox: b.Subject("reply", strconv.FormatUint(rand.Uint64(), 36)) + ".", hints: follow.NewHints(maxHints)}
 	s := &Service{roster: New(h, log)}
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
@@ -46,7 +52,7 @@ func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
 		}
 		return s.roster.Reply(time.Now(), id, m.Payload)
 	})
-	for _, subject := range []string{wire.HealthSubject, wire.ReportSubject} {
+	for _, subject := range []string{wire.SpeedsSubject, wire.HealthSubject, wire.ReportSubject} {
 		if err == nil {
 			err = s.subscribe(b, b.Subject(subject), func(m bus.Message) error { return s.roster.Report(time.Now(), m.Payload) })
 		}
@@ -56,7 +62,8 @@ func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
 		return nil, err
 	}
 	b.OnConnect(func() { _ = b.Publish(b.Subject(wire.HelloSubject), nil) }) // If it is lost, the next beats do as well.
-	s.ticking.Go(func() {
+	s.tasks.Go(func() { h.hints.Run(ctx) })
+	s.tasks.Go(func() {
 		ticker := time.NewTicker(TickInterval)
 		defer ticker.Stop()
 		for {
@@ -98,7 +105,7 @@ func (s *Service) Close() {
 		_ = subscription.Unsubscribe() // It fails only if the bus has closed.
 	}
 	s.stop()
-	s.ticking.Wait()
+	s.tasks.Wait()
 }
 
 func (s *Service) awaits(after time.Time) string {
@@ -121,13 +128,14 @@ type host struct {
 	bus   *bus.Bus
 	fleet *fleet.Fleet
 	inbox string
+	hints follow.Hints
 }
 
 func (h host) Ask(to wire.Instance, id uint64, query wire.Query) error {
 	return h.bus.Ask(h.bus.Subject(wire.QuerySubject, to.String()), h.inbox+strconv.FormatUint(id, 10), query.Append(nil))
 }
 
-func (h host) Join(r *wire.Registration) (Worker, error) {
+func (h host) Join(from wire.Instance, r *wire.Registration) (Worker, error) {
 	spec, err := r.Spec()
 	if err != nil {
 		return nil, err
@@ -136,5 +144,12 @@ func (h host) Join(r *wire.Registration) (Worker, error) {
 	if err != nil {
 		return nil, err
 	}
+	subject := h.bus.Subject(wire.PrefetchSubject, from.String())
+	send := func(hint gauge.Prefetch) {
+		if payload, err := json.Marshal(hint); err == nil {
+			_ = h.bus.Publish(subject, payload) // The bus counts a failure, which costs a prefill.
+		}
+	}
+	w.SetHintPath(func(hint gauge.Prefetch) <-chan struct{} { return h.hints.Put(hint, send) })
 	return w, nil
 }

@@ -44,11 +44,12 @@ type joined struct {
 	*route.Worker
 	table  *table
 	health gauge.Health
+	store  gauge.Store
 	joins  int
 	orphan bool
 }
 
-func (t *table) Join(r *wire.Registration) (roster.Worker, error) {
+func (t *table) Join(_ wire.Instance, r *wire.Registration) (roster.Worker, error) {
 	config := route.WorkerConfig{ID: r.ID, Models: []string{model}, Space: route.Space{Model: model, BlockSize: r.BlockSize}, Ranks: r.Ranks, Events: true}
 	if w := t.workers[r.ID]; w != nil {
 		w.Update(config)
@@ -60,12 +61,13 @@ func (t *table) Join(r *wire.Registration) (roster.Worker, error) {
 	return t.workers[r.ID], err
 }
 
-func (w *joined) Route() *route.Worker       { return w.Worker }
-func (w *joined) Admit()                     { w.SetRoutable(true) }
-func (w *joined) Report(health gauge.Health) { w.health, w.orphan = health, false }
-func (w *joined) StandIn()                   {}
-func (w *joined) Orphan()                    { w.orphan = true }
-func (w *joined) Gone() bool                 { return w.table.workers[w.ID()] != w }
+func (w *joined) Route() *route.Worker          { return w.Worker }
+func (w *joined) Admit()                        { w.SetRoutable(true) }
+func (w *joined) Report(health gauge.Health)    { w.health, w.orphan = health, false }
+func (w *joined) ReportStore(store gauge.Store) { w.store = store }
+func (w *joined) StandIn()                      {}
+func (w *joined) Orphan()                       { w.orphan = true }
+func (w *joined) Gone() bool                    { return w.table.workers[w.ID()] != w }
 func (w *joined) Withdraw() {
 	delete(w.table.workers, w.ID())
 	w.Remove()

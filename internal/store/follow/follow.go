@@ -1,4 +1,5 @@
-// Package follow brings a store's host and disk blocks to a router's or an agent's index.
+// Package follow brings a store's host and disk blocks to a router's or an agent's index, and its
+// reports with them. It takes hints to prefetch the other way.
 package follow
 
 import (
@@ -10,15 +11,20 @@ import (
 	"log/slog"
 	"net"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/store/wire"
 	"github.com/stoker-llm/stoker/kv"
 )
 
 const firstRetry, lastRetry = 20 * time.Millisecond, time.Second
+
+// maxHints bounds the hints that wait for a store which does not read.
+const maxHints = 256
 
 // A Follower tells an index which of a store's blocks one engine can load.
 // Every connection begins with all that the store holds, so nothing is ever
@@ -29,15 +35,18 @@ type Follower struct {
 	worker kv.WorkerID
 	apply  func([]kv.Event)
 	log    *slog.Logger
-	speeds func(host, disk float64)
+	report func(gauge.Store)
+	hints  Hints
 
 	served  atomic.Pointer[served]
 	restart atomic.Pointer[context.CancelFunc]
+	conn    atomic.Pointer[net.Conn] // Nil while the store is away.
 
-	ranks  []uint32 // Those that the index has been told about.
-	events []kv.Event
-	blocks []kv.EngineHash
-	hashes []kv.LocalHash
+	reported bool     // The store has made a report since it was last away.
+	ranks    []uint32 // Those that the index has been told about.
+	events   []kv.Event
+	blocks   []kv.EngineHash
+	hashes   []kv.LocalHash
 }
 
 // served is what is known of the worker.
@@ -54,16 +63,32 @@ func New(spec engine.Spec, worker kv.WorkerID, apply func([]kv.Event), log *slog
 		return nil
 	}
 	log = cmp.Or(log, slog.New(slog.DiscardHandler)).With("store", spec.Store)
-	f := &Follower{spec: spec, worker: worker, apply: apply, log: log}
+	f := &Follower{spec: spec, worker: worker, apply: apply, log: log, report: func(gauge.Store) {}, hints: NewHints(maxHints)}
 	f.Describe("", 1)
 	return f
 }
 
-// OnSpeeds has report called whenever the store measures new load speeds, as in
-// wire.LoadSpeeds. Call it before Run.
-func (f *Follower) OnSpeeds(report func(host, disk float64)) {
+// OnReport has report called with each of the store's reports, whose slices it may
+// keep, and with the zero value when the store has gone. Call it before Run.
+func (f *Follower) OnReport(report func(gauge.Store)) {
 	if f != nil {
-		f.speeds = report
+		f.report = report
+	}
+}
+
+// Prefetch passes a hint to the store, as Hints.Put does. It is lost if the store is away.
+func (f *Follower) Prefetch(hint gauge.Prefetch) (gone <-chan struct{}) {
+	if f == nil {
+		return nil
+	}
+	return f.hints.Put(hint, f.send)
+}
+
+// send blocks for as long as the store neither reads nor closes the connection.
+func (f *Follower) send(hint gauge.Prefetch) {
+	body, err := json.Marshal(hint)
+	if conn := f.conn.Load(); conn != nil && err == nil {
+		_, _ = (*conn).Write(wire.Frame{Type: wire.Prefetch, Body: body}.Encode()) // The reader finds any failure too.
 	}
 }
 
@@ -91,11 +116,18 @@ func (f *Follower) Run(ctx context.Context) {
 	if f == nil {
 		return
 	}
+	var sending sync.WaitGroup
+	sending.Go(func() { f.hints.Run(ctx) })
+	defer sending.Wait()
+	defer f.retract()
 	for delay, warned := firstRetry, false; ctx.Err() == nil; delay = min(2*delay, lastRetry) {
 		attempt, stop := context.WithCancel(ctx)
 		f.restart.Store(&stop)
 		answered, err := f.follow(attempt)
 		f.forget()
+		if attempt.Err() == nil { // A Resync leaves the report standing.
+			f.retract()
+		}
 		if answered {
 			delay, warned = firstRetry, false
 		}
@@ -128,6 +160,8 @@ func (f *Follower) follow(ctx context.Context) (answered bool, err error) {
 	if _, err := conn.Write(frame.Encode()); err != nil {
 		return false, err
 	}
+	f.conn.Store(&conn)
+	defer f.conn.Store(nil)
 	for reader := bufio.NewReader(conn); ; answered = true {
 		if err := frame.Read(reader, wire.MaxBody); err != nil {
 			return answered, err
@@ -154,11 +188,12 @@ func (f *Follower) handle(frame wire.Frame) error {
 		}
 		f.ranks = slices.Compact(slices.Sorted(slices.Values(f.ranks)))
 	case wire.Speeds:
-		var speeds wire.LoadSpeeds
-		if err := json.Unmarshal(frame.Body, &speeds); err != nil || f.speeds == nil {
+		store, err := gauge.ParseStore(frame.Body)
+		if err != nil {
 			return err
 		}
-		f.speeds(speeds.Host, speeds.Disk)
+		f.reported = true
+		f.report(store)
 	case wire.Changes:
 		if err := f.decode(frame.Body); err != nil {
 			return err
@@ -207,6 +242,14 @@ func (f *Follower) publish(events []kv.Event) {
 			events[i].Source = kv.Source{Worker: f.worker, Rank: rank}
 		}
 		f.apply(events)
+	}
+}
+
+// retract says that the store has gone, if anything was said of it.
+func (f *Follower) retract() {
+	if f.reported {
+		f.reported = false
+		f.report(gauge.Store{})
 	}
 }
 
