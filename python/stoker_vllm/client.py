@@ -44,6 +44,11 @@ class Type(IntEnum):
     RESERVE = 5
     COMMIT = 6
     RELEASE = 7
+    AWAIT = 11
+    EARLIER = 13
+
+
+_MAY_BE_LATE = Type.LOAD, Type.AWAIT
 
 
 class Tier(IntEnum):
@@ -59,6 +64,22 @@ class Stop(IntEnum):
 
 
 @dataclass(frozen=True)
+class Kind:
+    """The blocks of one namespace and size."""
+
+    namespace: str
+    block_bytes: int
+
+
+@dataclass(frozen=True)
+class Trait:
+    """One thing that went into a namespace. Routers show it, so it holds no path or secret."""
+
+    name: str
+    value: str
+
+
+@dataclass(frozen=True)
 class Hello:
     worker: str
     url: str
@@ -67,9 +88,16 @@ class Hello:
     block_tokens: int
     block_bytes: int
     namespace: str
-    # Another kind of block that the session may look up and load.
-    also_namespace: str = ""
-    also_block_bytes: int = 0
+    # What earlier connectors stored, newest first. The session may look these up and load them.
+    earlier: tuple[Kind, ...] = ()
+    traits: tuple[Trait, ...] = ()
+
+    def encode(self) -> bytes:
+        fields = {"version": VERSION, **asdict(self), "awaits": True}
+        if self.earlier:  # An older store takes only one.
+            newest = self.earlier[0]
+            fields |= {"also_namespace": newest.namespace, "also_block_bytes": newest.block_bytes}
+        return json.dumps(fields).encode()
 
 
 class Name(NamedTuple):
@@ -126,20 +154,25 @@ class Session:
         self._output = bytearray()
         self._unanswered: dict[int, Reply] = {}
         self._last_id = 0
-        body = json.dumps({"version": VERSION, **asdict(hello)}).encode()
-        # Whether the store has met blocks of `also_namespace`, and lets this session load them.
-        self.also = False
-        self.welcome = self._send(Type.HELLO, body, self._welcomed)
+        self._named = hello.earlier
+        # The earlier kinds of which the store may have blocks, and whether it takes `survey`.
+        self.earlier: list[Kind] = []
+        self.surveys = False
+        # Whether the store takes `await_blocks`.
+        self.awaits = False
+        self.welcome = self._send(Type.HELLO, hello.encode(), self._welcomed)
 
     def lookup(self, keys: Sequence[bytes]) -> Reply[Found]:
-        def parse(body: bytes) -> Found:
-            lease, host_speed, disk_speed = struct.unpack_from("<QQQ", body)
-            if len(body) - 24 > count:
-                raise ValueError("more blocks than were asked for")
-            return Found(lease, host_speed, disk_speed, body[24:])
+        return self._send(Type.LOOKUP, b"".join(keys), functools.partial(_found, limit=len(keys)))
 
-        count = len(keys)
-        return self._send(Type.LOOKUP, b"".join(keys), parse)
+    def await_blocks(self, keys: Sequence[bytes], on_device: int, block_seconds: float) -> Reply[Found]:
+        """Is `lookup`, but waits for blocks that are on their way faster than one in `block_seconds`."""
+        body = struct.pack("<QI", int(min(block_seconds * 1e9, 2**62)), on_device) + b"".join(keys)
+        return self._send(Type.AWAIT, body, functools.partial(_found, limit=len(keys)))
+
+    def survey(self) -> Reply[list[Kind]]:
+        """Brings `earlier` up to date. The store answers at once, so this also shows that it is alive."""
+        return self._send(Type.EARLIER, b"", lambda body: self._note_earlier(json.loads(body)))
 
     def load(self, lease: int, first: int, count: int) -> Reply[tuple[int, ...]]:
         return self._send(Type.LOAD, struct.pack("<QII", lease, first, count), lambda b: _offsets(b, count))
@@ -201,9 +234,9 @@ class Session:
                 self.close(f"malformed reply: {error!r}")
 
     def delay(self) -> float:
-        """Returns how many seconds the oldest request that needs no disk has waited."""
+        """Returns how many seconds the oldest request that needs no disk or peer has waited."""
         with self._lock:
-            waiting = (reply for reply in self._unanswered.values() if reply.kind != Type.LOAD)
+            waiting = (reply for reply in self._unanswered.values() if reply.kind not in _MAY_BE_LATE)
             oldest = next(waiting, None)
             return time.monotonic() - oldest.sent if oldest else 0
 
@@ -217,8 +250,13 @@ class Session:
     def _welcomed(self, body: bytes) -> str:
         welcome = json.loads(body)
         session = str(welcome["session"])
-        self.also = welcome.get("also") is True
+        self.awaits, self.surveys = welcome.get("await") is True, "earlier" in welcome
+        self._note_earlier(welcome.get("earlier", [welcome.get("also")]))
         return session
+
+    def _note_earlier(self, held: list[object]) -> list[Kind]:
+        self.earlier = [kind for kind, some in zip(self._named, held, strict=False) if some is True]
+        return self.earlier
 
     def _send(self, kind: Type, body: bytes, parse: Callable[[bytes], T]) -> Reply[T]:
         with self._lock:
@@ -340,6 +378,13 @@ def _header(data: bytes | bytearray) -> tuple[int, int, int]:
 def _check(kind: int, body: bytes) -> None:
     if kind == Type.ERROR:
         raise StoreError(f"the store refused: {body[:500].decode(errors='replace')}")
+
+
+def _found(body: bytes, limit: int) -> Found:
+    lease, host_speed, disk_speed = struct.unpack_from("<QQQ", body)
+    if len(body) - 24 > limit:
+        raise ValueError("more blocks than were asked for")
+    return Found(lease, host_speed, disk_speed, body[24:])
 
 
 def _offsets(body: bytes, limit: int) -> tuple[int, ...]:

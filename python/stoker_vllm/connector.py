@@ -10,7 +10,7 @@ releases.require(vllm.__version__)  # First, since another release may lack what
 import secrets
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import psutil
@@ -26,7 +26,7 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from . import groups, layout
-from .client import Hello
+from .client import Hello, Kind
 from .hybrid import Hybrid
 from .messages import Copied, Part, Place, Plan, Position
 from .rank import Rank
@@ -195,6 +195,7 @@ class StokerConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             block_bytes=sum(part.size for part in ordered),
             namespace=layout.namespace(config, ordered, self._weights, self._started),
         )
+        hello = replace(hello, earlier=(Kind(hello.namespace, hello.block_bytes),))
         hello, self._places = arrange(hello, parts)
         plain = len(found) == 1 and not found[0].window
         self._hybrid = None if plain else Hybrid(found, self._kv_cache_manager.block_pool)

@@ -16,11 +16,15 @@ class Cost:
         self._fixed = prefill_speed is not None
         self._tokens = prefill_speed or 0.0
         self._seconds = 1.0 if self._fixed else 0.0
+        self._steps = 0
 
     def observe(self, prefill_tokens: int, seconds: float) -> None:
         if prefill_tokens >= MIN_PREFILL_TOKENS and not self._fixed:
-            self._tokens = self._tokens * DECAY + prefill_tokens
-            self._seconds = self._seconds * DECAY + seconds
+            # The first prefill may compile kernels, and so counts only until the second.
+            kept = DECAY if self._steps > 1 else 0
+            self._tokens = self._tokens * kept + prefill_tokens
+            self._seconds = self._seconds * kept + seconds
+            self._steps += 1
 
     def recompute(self, blocks: int) -> float | None:
         """Returns the seconds that prefill of so many blocks takes, or None before the first prefill."""

@@ -55,7 +55,9 @@ class Link:
 
     def _keep(self) -> None:
         while not self._closed.wait(RETRY_SECONDS):
-            self.poll()
+            session = self.poll()
+            if session and session.surveys and session.earlier:
+                session.survey()
 
     def _report(self, trouble: str | None) -> None:
         if trouble == self._trouble:

@@ -1,8 +1,9 @@
 """Finds a waiting request's blocks in the store, without holding the scheduler up."""
 
 import time
+from collections.abc import Sequence
 
-from .client import Found, Reply, Session, Tier
+from .client import Found, Kind, Reply, Session, Tier, Type
 from .cost import Cost
 from .keys import Chain
 
@@ -10,6 +11,8 @@ from .keys import Chain
 LOOKUP_SHARE = 0.1
 LOOKUP_SECONDS = (0.02, 1.0)
 LOAD_SECONDS = (0.05, 5.0)
+# Blocks on their way to the store may delay it by its prefill, or by this if that is unknown.
+AWAIT_SECONDS = 1.0
 
 
 class Search:
@@ -23,28 +26,45 @@ class Search:
         first: int,
         end: int,
         dropped: int = 0,
-        unshared: Chain | None = None,
+        earlier: Sequence[tuple[Kind, Chain]] = (),
     ) -> None:
         """Starts to look for the blocks from `first` up to `end`. It leaves out the last `dropped` it finds.
 
-        `unshared` names the same blocks as stored with a part for every rank. The longer match is loaded.
+        `earlier` names the same blocks as earlier connectors did. The longest match is loaded.
         """
         self.session = session
         self.first = first
         # How many of the request's blocks the store is known to hold.
         self.stored = 0
-        self.unshared = False
+        # The kind that is loaded, if it is an earlier one.
+        self.kind: Kind | None = None
         self._cost = cost
         self._dropped = dropped
-        # It is asked first, so its answer is in when the other's is.
-        self._rival = session.lookup(unshared.keys(end)) if unshared else None
-        self._lookup: Reply[Found] = session.lookup(chain.keys(end))
+        self._keys = chain.keys(end)
+        # They are asked first, so their answers are in when the other's is.
+        self._rivals = [(kind, session.lookup(names.keys(end))) for kind, names in earlier]
+        if session.awaits:
+            self._lookup = session.await_blocks(self._keys, first, cost.recompute(1) or 0)
+        else:
+            self._lookup = session.lookup(self._keys)
+        # It follows an Await that has no answer, and tells a store that waits for blocks from one that hangs.
+        self._probe: Reply[list[Kind]] | None = None
         self._load: Reply[tuple[int, ...]] | None = None
         self._count = 0
         least, most = LOOKUP_SECONDS
-        recompute = cost.recompute(end - first)
-        patience = most if recompute is None else min(max(LOOKUP_SHARE * recompute, least), most)
-        self._deadline = time.monotonic() + patience
+        recompute, now = cost.recompute(end - first), time.monotonic()
+        self._patience = most if recompute is None else min(max(LOOKUP_SHARE * recompute, least), most)
+        self._deadline = now + self._patience
+        self._awaited_until = now + (AWAIT_SECONDS if recompute is None else recompute - self._patience)
+
+    @property
+    def waiting(self) -> bool:
+        """Whether the store keeps its answer until blocks have come from elsewhere."""
+        return self._lookup.value is None and self._alive
+
+    @property
+    def _alive(self) -> bool:
+        return self._probe is not None and self._probe.value is not None
 
     @property
     def lease(self) -> int:
@@ -54,12 +74,12 @@ class Search:
         """Returns the offsets of the readable blocks from `first` on, or None if it is too soon to say."""
         if self.session.error:
             return ()
-        found = self.session.wait(self._lookup, block_until - time.monotonic())
+        found = self._found(block_until)
         if found is None:
-            return self._overdue()
+            return None if self._alive else self._overdue()
         if self._load is None:
             self.stored = len(found.tiers)
-            found = self._longer(found)
+            found = self._longest(found)
             usable = found.tiers[: max(len(found.tiers) - self._dropped, 0)]
             self._count = self._cost.choose(found._replace(tiers=usable), self.first)
             if not self._count:
@@ -87,14 +107,30 @@ class Search:
 
     def cancel(self) -> None:
         self.session.abandon(self._lookup)
-        if self._rival:
-            self.session.abandon(self._rival)
+        for _, rival in self._rivals:
+            self.session.abandon(rival)
 
-    def _longer(self, found: Found) -> Found:
-        rival, self._rival = self._rival, None
-        if rival and rival.value and len(rival.value.tiers) > len(found.tiers):
-            self.unshared, found, self._lookup, rival = True, rival.value, rival, self._lookup
-        if rival:
+    def _found(self, block_until: float) -> Found | None:
+        session = self.session
+        if self.waiting and time.monotonic() >= self._awaited_until:  # It takes what has arrived.
+            session.abandon(self._lookup)
+            self._lookup, self._probe = session.lookup(self._keys), None
+            self._deadline = time.monotonic() + self._patience
+        if self._lookup.kind != Type.AWAIT or self._lookup.value is not None:
+            return session.wait(self._lookup, block_until - time.monotonic())
+        if not self._probe:
+            # The other half is for the requests behind this one.
+            if found := session.wait(self._lookup, (block_until - time.monotonic()) / 2):
+                return found
+            self._probe = session.survey()
+        session.wait(self._probe, block_until - time.monotonic())
+        return self._lookup.value
+
+    def _longest(self, found: Found) -> Found:
+        rivals, self._rivals = self._rivals, []
+        for kind, rival in rivals:
+            if rival.value and len(rival.value.tiers) > len(found.tiers):
+                self.kind, found, self._lookup, rival = kind, rival.value, rival, self._lookup
             self.session.abandon(rival)
         return found
 

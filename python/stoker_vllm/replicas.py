@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from .client import Hello
+from .client import Hello, Kind
 from .keys import digest
 from .messages import Part, Place, Position
 
@@ -10,7 +10,7 @@ from .messages import Part, Place, Position
 def arrange(hello: Hello, parts: dict[Position, Part]) -> tuple[Hello, dict[Position, Place]]:
     """Given the Hello of blocks with a part for every rank, returns the one to use and the ranks' places.
 
-    Version 0.1 of the connector stored replicas apart. Such blocks can still be loaded.
+    Version 0.1 of the connector stored replicas apart. So each earlier kind can be loaded in both forms.
     """
     places, size, unshared = {}, 0, 0
     for (stage, rank), part in sorted(parts.items()):
@@ -21,13 +21,11 @@ def arrange(hello: Hello, parts: dict[Position, Part]) -> tuple[Hello, dict[Posi
             size += part.size
         places[stage, rank] = Place(size - part.size, unshared, replica, replicas)
         unshared += part.size
-    if size < unshared:
-        shared = digest(hello.namespace, sorted(places.items()))[:16].hex()
-        hello = replace(
-            hello,
-            namespace=shared,
-            block_bytes=size,
-            also_namespace=hello.namespace,
-            also_block_bytes=unshared,
-        )
-    return hello, places
+    if size == unshared:
+        return hello, places
+
+    def shared(namespace: str) -> str:
+        return digest(namespace, sorted(places.items()))[:16].hex()
+
+    earlier = (*(Kind(shared(kind.namespace), size) for kind in hello.earlier), *hello.earlier)
+    return replace(hello, namespace=shared(hello.namespace), block_bytes=size, earlier=earlier), places

@@ -21,6 +21,8 @@ from .weights import Adapters, Read
 BLOCK_SECONDS_A_STEP = 0.002
 # Further requests wait their turn, so that a long queue does not pin the whole host tier.
 MAX_SEARCHES = 64
+# So many more may wait for blocks from elsewhere.
+MAX_AWAITS = 1024
 MAX_SAVE_LEASES = 64
 # Further requests are not saved.
 MAX_WAITING_SAVES = 4096
@@ -72,6 +74,8 @@ class Scheduler:
         self._flights = Flights(ranks)
         self._requests: dict[str, _Tracked | None] = {}
         self._searches: dict[str, Search] = {}
+        # The searches that were `waiting` when they were last asked.
+        self._awaits: set[str] = set()
         self._saves: dict[Save, _Tracked] = {}
         # The requests whose saves are `following`, and whether they run in this step.
         self._following: dict[_Tracked, bool] = {}
@@ -113,7 +117,7 @@ class Scheduler:
         if _may_load(request) and (tracked.searched_from is None or first < tracked.searched_from):
             self._cancel(request.request_id)
             ready = self._flights.ready(session)
-            if ready is None or len(self._searches) >= MAX_SEARCHES:
+            if ready is None or len(self._searches) - len(self._awaits) >= MAX_SEARCHES:
                 return None
             if session and ready:
                 self._search(session, tracked)
@@ -123,6 +127,9 @@ class Scheduler:
         start = time.monotonic()
         offsets = search.offsets(start + self._blocking_left)
         self._blocking_left -= time.monotonic() - start
+        self._awaits.discard(request.request_id)
+        if search.waiting and len(self._awaits) < MAX_AWAITS:
+            self._awaits.add(request.request_id)
         if offsets is None:
             return None
         tracked.save.stored = search.stored
@@ -150,7 +157,8 @@ class Scheduler:
         session, lease, size = search.session, search.lease, count * self._hello.block_bytes
         rows = self._hybrid.rows(blocks, first, first + count) if self._hybrid else blocks[first:][:count]
         ids, offsets = [row.block_id for row in rows], search.granted(first, count)
-        copy = Copy(session.welcome.value or "", lease, list(ids), offsets, request_id, search.unshared)
+        unshared = search.kind is not None and search.kind.block_bytes != self._hello.block_bytes
+        copy = Copy(session.welcome.value or "", lease, list(ids), offsets, request_id, unshared)
         self._plan.loads.append(copy)
         self._flights.launch(copy, lambda ok, seconds: session.release(lease, size if ok else 0, seconds))
 
@@ -276,14 +284,15 @@ class Scheduler:
         # The engine always computes the last token.
         end = min((request.num_tokens - 1) // self._hello.block_tokens, MAX_BLOCKS)
         if first < end - self._dropped:
-            also = session.also and self._space == self._hello.namespace
-            unshared = self._chain(self._hello.also_namespace, tracked.adapter, request) if also else None
-            search = Search(session, self.cost, chain, first, end, self._dropped, unshared)
+            kinds = session.earlier if self._space == self._hello.namespace else []
+            earlier = [(kind, self._chain(kind.namespace, tracked.adapter, request)) for kind in kinds]
+            search = Search(session, self.cost, chain, first, end, self._dropped, earlier)
             self._searches[request.request_id] = search
         elif end:  # Nothing to load, but the store's eviction learns from every use.
             session.abandon(session.lookup(chain.keys(end)))
 
     def _cancel(self, request_id: str) -> None:
+        self._awaits.discard(request_id)
         if search := self._searches.pop(request_id, None):
             search.cancel()
 

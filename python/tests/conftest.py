@@ -83,7 +83,7 @@ def start(store: Store, monkeypatch: pytest.MonkeyPatch) -> Iterator[Start]:
     engines: list[Engine] = []
 
     def start(**options: Any) -> Engine:
-        engines.append(Engine(store.path, **options))
+        engines.append(Engine(**{"path": store.path, **options}))
         return engines[-1]
 
     yield start

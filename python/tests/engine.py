@@ -10,14 +10,14 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from stoker_vllm.client import Hello
+from stoker_vllm.client import Hello, Kind
 from stoker_vllm.groups import Group
 from stoker_vllm.hybrid import Hybrid
 from stoker_vllm.messages import Part
@@ -103,12 +103,16 @@ class Engine:
         replicas: int = 1,
         share_replicas: bool = True,
         lookahead_tokens: int = 0,
+        released: bool = False,
     ) -> None:
         """With a `window`, in blocks, half of the layers have one. Their blocks come from the same pool."""
         self.window, self.replicas = window, replicas
         groups = [Group({}, SIZE, False), Group({}, SIZE, True)][: 2 if window else 1]
         part = Part(len(groups) * LAYERS * PAGE, "", "", replicas if share_replicas else 1)
-        hello = Hello(f"e{next(ids)}", "", "model", 0, SIZE, ranks * part.size, f"{ranks:032x}")
+        first = Kind(f"{ranks:032x}", ranks * part.size)
+        hello = Hello(f"e{next(ids)}", "", "model", 0, SIZE, first.block_bytes, first.namespace)
+        if not released:
+            hello = replace(hello, namespace=f"3{ranks:031x}", earlier=(first,))
         hello, places = arrange(hello, {(0, rank): part for rank in range(ranks)})
         self.scheduler = Scheduler(
             path,

@@ -40,6 +40,9 @@ def test_prefill_speed_is_learned_from_long_steps() -> None:
     cost.observe(3, 9)
     assert cost.recompute(1) is None
     cost.observe(1000, 30)
+    assert cost.recompute(10) == 30
+    cost.observe(1000, 3)
+    assert cost.recompute(10) == 3, "the first may have compiled kernels"
     for _ in range(100):
         cost.observe(1000, 1)
     assert cost.recompute(20) == pytest.approx(2, rel=0.01)

@@ -4,7 +4,7 @@ import pytest
 from conftest import Store, eventually
 from engine import LAYERS, PAGE, Start, prompt
 
-from stoker_vllm.client import Hello
+from stoker_vllm.client import Hello, Kind
 from stoker_vllm.messages import Part
 from stoker_vllm.replicas import arrange
 
@@ -19,7 +19,7 @@ def test_replicas_share_one_part(store: Store, start: Start, ranks: int, replica
 
 def test_blocks_with_a_part_for_every_replica_still_hit(store: Store, start: Start) -> None:
     store.start()
-    released = start(ranks=4, replicas=2, share_replicas=False)
+    released = start(ranks=4, replicas=2, share_replicas=False, released=True)
     released.run(prompt())
     engine = start(ranks=4, replicas=2)
     assert [engine.run(prompt(10)) for _ in range(2)] == [8, 10]
@@ -29,9 +29,15 @@ def test_blocks_with_a_part_for_every_replica_still_hit(store: Store, start: Sta
 
 
 def test_only_equal_parts_of_one_stage_are_shared() -> None:
-    hello, same, other = Hello("", "", "", 0, 16, 60, "0" * 32), Part(10, "a", "", 2), Part(20, "b", "", 2)
+    old = Kind("1" * 32, 60)
+    hello, same, other = (
+        Hello("", "", "", 0, 16, 60, "0" * 32, (old,)),
+        Part(10, "a", "", 2),
+        Part(20, "b", "", 2),
+    )
     shared, places = arrange(hello, {(0, 0): same, (0, 1): same, (1, 0): other, (1, 1): other})
     assert [place.offset for place in places.values()] == [0, 0, 10, 10]
-    assert (shared.block_bytes, shared.also_block_bytes) == (30, 60)
-    assert shared.namespace != shared.also_namespace == hello.namespace
+    assert [kind.block_bytes for kind in (shared, *shared.earlier)] == [30, 30, 60]
+    assert len({hello.namespace, shared.namespace, *(kind.namespace for kind in shared.earlier)}) == 4
+    assert shared.earlier[1] == old
     assert arrange(hello, {(0, 0): same, (0, 1): other})[0] == hello
