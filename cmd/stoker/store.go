@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"time"
 
 	"github.com/dustin/go-humanize"
 
@@ -28,6 +29,8 @@ type storeCommand struct {
 	DiskSize     byteSize      `placeholder:"SIZE" help:"Cap on the files in --disk-dir. The default is 16GiB."`
 	DiskTurnover float64       `default:"3" help:"Times a day that blocks not yet reused may fill the disk; 0 admits only reused blocks."`
 	Eviction     pool.Eviction `default:"learned" help:"Which block makes room: learned or lru."`
+
+	DrainGrace time.Duration `default:"15s" help:"How long a store that is told to stop may go on giving its blocks to peers and S3."`
 
 	Access adminFlags `embed:""`
 
@@ -88,7 +91,15 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 	go port.Serve(controller.Handler(files))
 	go files.Run(ctx, log)
 	log.Info("storing", "socket", c.Socket, "admin", port.URL, "host", humanize.IBytes(uint64(c.HostSize)), "disk", humanize.IBytes(uint64(c.DiskSize)))
-	controller.Store.Serve(ctx, socket)
+	serving, stop := context.WithCancel(context.WithoutCancel(ctx))
+	defer stop()
+	defer context.AfterFunc(ctx, func() {
+		defer stop()
+		grace, cancel := context.WithTimeout(serving, c.DrainGrace)
+		defer cancel()
+		controller.Store.Drain(grace)
+	})()
+	controller.Store.Serve(serving, socket)
 	log.Info("shutting down")
 	return nil
 }
@@ -110,6 +121,8 @@ func (c *storeCommand) check() (_ *control.Controller, err error) {
 		return nil, errors.New("--disk-size needs --disk-dir")
 	case !(c.DiskTurnover >= 0):
 		return nil, errors.New("--disk-turnover must not be negative")
+	case c.DrainGrace < 0:
+		return nil, errors.New("--drain-grace must not be negative")
 	case c.DiskDir != "" && c.DiskSize == 0:
 		c.DiskSize = defaultDiskSize
 	}

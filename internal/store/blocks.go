@@ -31,11 +31,14 @@ func (b *block) page(level kv.Tier) *uint32 { return &b.pages[level-kv.Host] }
 // A spaceID is an index into Store.spaces.
 type spaceID uint16
 
-// A space is a kind of block: those of one namespace and size.
-type space struct {
-	namespace uint64
-	size      uint32
+// A Space is a kind of block: those of one namespace and size.
+type Space struct {
+	// Namespace is the XXH3 of the engine's 16 bytes.
+	Namespace  uint64
+	BlockBytes uint32
 }
+
+type space = Space
 
 func (s *Store) spaceID(sp space) (spaceID, error) {
 	id, ok := s.spaceIDs[sp]
@@ -96,8 +99,8 @@ func (s *Store) record(id pool.ID) disk.Record {
 	b := s.pool.Value(id)
 	sp := s.spaces[b.space]
 	r := disk.Record{
-		Key: s.pool.Key(id), Space: sp.namespace, Local: b.local, Sequence: b.sequence,
-		Place: disk.Place{Sum: b.sum, Page: *b.page(kv.Disk), Size: sp.size, Slot: b.slot},
+		Key: s.pool.Key(id), Space: sp.Namespace, Local: b.local, Sequence: b.sequence,
+		Place: disk.Place{Sum: b.sum, Page: *b.page(kv.Disk), Size: sp.BlockBytes, Slot: b.slot},
 	}
 	if parent := s.pool.Parent(id); parent != pool.None {
 		r.ParentKey, r.Parent = s.pool.Key(parent), s.pool.Value(parent).sequence
@@ -109,7 +112,15 @@ func (s *Store) record(id pool.ID) disk.Record {
 func (s *Store) begin(t *tier, key Key, parent pool.ID, pages uint32) (pool.ID, error) {
 	id, err := s.tryBegin(t, key, parent, pages)
 	if errors.Is(err, pool.ErrFull) && t == s.host && s.letGoOfQueue() {
-		return s.tryBegin(t, key, parent, pages)
+		id, err = s.tryBegin(t, key, parent, pages)
+	}
+	if errors.Is(err, pool.ErrFull) && t == s.host && len(s.inbound.kept) > 0 {
+		if parent != pool.None { // It may be held by them alone.
+			s.pool.Hold(parent)
+			defer s.pool.Release(parent)
+		}
+		s.letGoOfKept(nil)
+		id, err = s.tryBegin(t, key, parent, pages)
 	}
 	return id, err
 }

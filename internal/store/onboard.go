@@ -138,9 +138,7 @@ func (s *Store) onboard(load *Load) bool {
 	for _, t := range o.reads {
 		delete(s.onboarding, t.id)
 		if t.err != nil {
-			s.stats.Damaged++
-			s.warn("a block cannot be read from disk, and is dropped with those after it", "error", t.err)
-			s.pool.Remove(kv.Disk, t.id)
+			s.dropDamaged(t)
 		}
 		if t.err != nil || !t.finished {
 			s.pool.Abort(kv.Host, t.id)
@@ -153,6 +151,12 @@ func (s *Store) onboard(load *Load) bool {
 	s.diskSpeed.add(float64(bytes), took)
 	close(o.done)
 	return bytes > 0
+}
+
+func (s *Store) dropDamaged(t transfer) {
+	s.stats.Damaged++
+	s.warn("a block cannot be read from disk, and is dropped with those after it", "error", t.err)
+	s.pool.Remove(kv.Disk, t.id)
 }
 
 // planReads gives host memory to the leading blocks that are on disk alone.

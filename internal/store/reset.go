@@ -48,7 +48,7 @@ func (s *Store) Status(level kv.Tier) (Status, bool) {
 // begun, but fails with ErrInUse for blocks that a client holds.
 func (s *Store) Reset(ctx context.Context, level kv.Tier) error {
 	t := s.tier(level)
-	return s.whileWriting(ctx, func() error {
+	return s.withoutArrivals(ctx, func() error {
 		if err := s.empty(t); err != nil || t != s.disk {
 			return err
 		}
@@ -91,7 +91,7 @@ func (s *Store) ResetBlocks(ctx context.Context, level kv.Tier, hashes []kv.Sequ
 	for _, hash := range hashes {
 		outcomes[hash] = NotFound
 	}
-	return outcomes, s.whileWriting(ctx, func() error {
+	return outcomes, s.withoutArrivals(ctx, func() error {
 		s.removeBlocks(level, outcomes)
 		if level != kv.Disk {
 			return nil

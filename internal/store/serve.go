@@ -69,6 +69,7 @@ type conn struct {
 	reader  *bufio.Reader
 	session *Session
 	loads   sync.WaitGroup
+	awaits  sync.WaitGroup
 
 	writing sync.Mutex
 	mute    bool // No more replies are sent.
@@ -78,13 +79,16 @@ func (c *conn) serve(ctx context.Context) {
 	defer c.socket.Close()
 	defer context.AfterFunc(ctx, func() { c.socket.Close() })()
 	var request wire.Frame
-	err := c.converse(ctx, &request)
+	talk, hangUp := context.WithCancel(ctx)
+	err := c.converse(talk, &request)
+	hangUp()
 	if _, broken := errors.AsType[*net.OpError](err); err != nil && !broken && !errors.Is(err, io.EOF) && !errors.Is(err, io.ErrUnexpectedEOF) {
 		c.refuse(request.ID, err)
 	}
 	if c.session != nil {
 		// The client may still be writing to the memory until it closes its end.
 		_, _ = io.Copy(io.Discard, c.reader)
+		c.awaits.Wait()
 		c.session.Close()
 	}
 	c.loads.Wait()
@@ -119,7 +123,7 @@ func (c *conn) converse(ctx context.Context, request *wire.Frame) error {
 		if err := request.Read(c.reader, wire.MaxBody); err != nil {
 			return err
 		}
-		if err := c.answer(*request); err != nil {
+		if err := c.answer(ctx, *request); err != nil {
 			return err
 		}
 	}
@@ -137,6 +141,7 @@ func (c *conn) welcome(request *wire.Frame, greeting wire.Greeting) (err error) 
 	memory, earlier := c.store.memory, c.session.Earlier()
 	body, err := json.Marshal(wire.Welcome{
 		Version: wire.Version, Session: c.session.id, MemoryBytes: len(memory.bytes), Also: len(earlier) > 0 && earlier[0], Earlier: earlier,
+		Await: len(c.store.sources) > 0,
 	})
 	if err != nil {
 		return err
@@ -151,16 +156,20 @@ const (
 	keySize    = len(Key{})
 	parentSize = keySize + 8
 	blockSize  = keySize + 16
+	awaitSize  = 12
 )
 
-func (c *conn) answer(request wire.Frame) (err error) {
+func (c *conn) answer(ctx context.Context, request wire.Frame) (err error) {
 	body, reply := request.Body, wire.Frame{ID: request.ID, Type: request.Type}
 	lists := func(start, each int) bool {
 		return len(body) >= start && (len(body)-start)%each == 0 && (len(body)-start)/each <= maxRequestBlocks
 	}
 	switch {
 	case request.Type == wire.Lookup && lists(0, keySize):
-		reply.Body = c.lookup(body)
+		reply.Body = c.lookup(parseKeys(body))
+	case request.Type == wire.Await && lists(awaitSize, keySize):
+		c.await(ctx, reply, body)
+		return nil
 	case request.Type == wire.Load && len(body) == 16:
 		return c.load(reply, LeaseID(le.Uint64(body)), int(le.Uint32(body[8:])), int(le.Uint32(body[12:])))
 	case request.Type == wire.Reserve && lists(parentSize, blockSize):
@@ -181,11 +190,32 @@ func (c *conn) answer(request wire.Frame) (err error) {
 	return err
 }
 
-func (c *conn) lookup(body []byte) []byte {
+func parseKeys(body []byte) []Key {
 	keys := make([]Key, 0, len(body)/keySize)
 	for key := range slices.Chunk(body, keySize) {
 		keys = append(keys, Key(key))
 	}
+	return keys
+}
+
+func (c *conn) await(ctx context.Context, reply wire.Frame, body []byte) {
+	keys := parseKeys(body[awaitSize:])
+	finish := func() {
+		reply.Body = c.lookup(keys)
+		c.send(reply)
+	}
+	wait := c.session.Await(keys, int(le.Uint32(body[8:])), time.Duration(min(le.Uint64(body), uint64(maxPerBlock))))
+	if wait == nil {
+		finish()
+		return
+	}
+	c.awaits.Go(func() {
+		wait.Wait(ctx)
+		finish()
+	})
+}
+
+func (c *conn) lookup(keys []Key) []byte {
 	lease, tiers := c.session.Lookup(keys)
 	host, disk := c.session.Speeds()
 	reply := le.AppendUint64(le.AppendUint64(le.AppendUint64(nil, uint64(lease)), uint64(host)), uint64(disk))

@@ -125,6 +125,8 @@ func (c *Session) add(l *lease) LeaseID {
 // Lookup pins the longest stored prefix of a prompt, and returns the fastest tier of each of its blocks.
 func (c *Session) Lookup(keys []Key) (id LeaseID, tiers []kv.Tier) {
 	s := c.store
+	var hit Space
+	defer func() { s.tellReused(hit, keys[:len(tiers)]) }()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if len(c.leases) >= maxLeases {
@@ -149,6 +151,8 @@ func (c *Session) Lookup(keys []Key) (id LeaseID, tiers []kv.Tier) {
 	if len(tiers) == 0 {
 		return 0, nil
 	}
+	hit = s.spaces[s.pool.Value(held[0]).space]
+	s.letGoOfKept(func(a *Arrival) bool { return len(a.held) <= len(tiers) && a.tip() == held[len(a.held)-1] })
 	return c.add(&lease{held: held[:len(tiers)]}), tiers
 }
 
@@ -259,6 +263,7 @@ func (c *Session) Release(id LeaseID) error {
 func (c *Session) release(id LeaseID) {
 	l := c.leases[id]
 	delete(c.leases, id)
+	c.store.inbound.broadcast()
 	if l.writing {
 		for _, id := range slices.Backward(l.held) {
 			c.store.pool.Abort(kv.Host, id)

@@ -68,6 +68,7 @@ type Store struct {
 	writing chan struct{}
 	stop    context.CancelFunc
 	tasks   sync.WaitGroup
+	sources []Source
 
 	// mu guards the rest, and every session. No I/O happens under it.
 	mu         sync.Mutex
@@ -78,6 +79,7 @@ type Store struct {
 	copies     []int // How many each space has stored, in all tiers.
 	onboarding map[pool.ID]*onboarding
 	offload    offloader
+	inbound    inbound
 	diskSpeed  speed
 	sessions   []*Session // Oldest first.
 	watchers   []*watcher
@@ -141,6 +143,9 @@ func (s *Store) Close() (err error) {
 	defer cancel()
 	s.stop()
 	s.tasks.Wait()
+	s.mu.Lock()
+	s.letGoOfKept(nil)
+	s.mu.Unlock()
 	if s.volume != nil {
 		if err = s.Flush(grace); grace.Err() != nil {
 			err = s.volume.Sync()

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/store"
 	"github.com/stoker-llm/stoker/internal/store/disk"
@@ -109,6 +110,19 @@ func (e Engine) Put(prompt ...kv.LocalHash) {
 	e.server.check(err)
 	e.server.check(e.Commit(lease))
 	e.server.check(e.server.Flush(context.Background()))
+}
+
+// Await looks a prompt up as a connector that awaits does, and returns how many of its blocks the store then has.
+func (e Engine) Await(perBlock time.Duration, prompt ...kv.LocalHash) int {
+	_, keys := e.run(prompt)
+	if wait := e.Session.Await(keys, 0, perBlock); wait != nil {
+		wait.Wait(context.Background())
+	}
+	lease, tiers := e.Lookup(keys)
+	if lease != 0 {
+		e.server.check(e.Release(lease))
+	}
+	return len(tiers)
 }
 
 // Pin makes a stored prompt active until release is called.
