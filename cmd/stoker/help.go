@@ -126,7 +126,7 @@ var flagGroups = map[string][]flagGroup{
 		resultsGroup,
 	},
 	"bench": {workloadGroup, resultsGroup},
-	"store": {{"Tiers", "host-.*|disk-.*|eviction"}, busGroup, accessGroup},
+	"store": {{"Tiers", "host-.*|disk-.*|eviction"}, {"Sharing", "peer|peer-.*|drain-grace"}, busGroup, accessGroup},
 	"agent": {busGroup, accessGroup},
 	"demo":  {accessGroup},
 	"ctl":   {busGroup, accessGroup},
