@@ -8,6 +8,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/dustin/go-humanize"
 
 	"github.com/stoker-llm/stoker/internal/access"
@@ -24,9 +25,9 @@ type storeCommand struct {
 	Admin  string   `default:"127.0.0.1:8082" help:"Address of /pools and /metrics."`
 	Worker []string `sep:"none" placeholder:"SPEC" help:"An engine whose device pool the controller should reach, if it has no connector or needs api-key= (repeatable)."`
 
-	HostSize     byteSize      `default:"4GiB" help:"Shared memory for blocks."`
+	HostSize     byteSize      `placeholder:"SIZE" help:"Shared memory for blocks. The default is 4GiB, or half of the container's memory limit if that is less."`
 	DiskDir      string        `placeholder:"DIR" help:"Folder of the disk tier. Without it there is none."`
-	DiskSize     byteSize      `placeholder:"SIZE" help:"Cap on the files in --disk-dir. The default is 16GiB."`
+	DiskSize     byteSize      `placeholder:"SIZE" help:"Cap on the files in --disk-dir. The default is 16GiB, or the size that they already have if that is more."`
 	DiskTurnover float64       `default:"3" help:"Times a day that blocks not yet reused may fill the disk; 0 admits only reused blocks."`
 	Eviction     pool.Eviction `default:"learned" help:"Which block makes room: learned or lru."`
 
@@ -37,8 +38,6 @@ type storeCommand struct {
 	Bus  bus.Config `embed:""`
 	Name string     `help:"The store's name on the bus. The default is the machine's."`
 }
-
-const defaultDiskSize = 16 << 30
 
 func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 	controller, err := c.check()
@@ -56,6 +55,12 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return fmt.Errorf("--socket: %w", err)
 	}
 	defer socket.Close()
+	limit, _ := memlimit.FromCgroup() // It is 0 if there is none, or none can be read.
+	c.HostSize = hostSize(c.HostSize, limit, log)
+	c.DiskSize, err = diskSize(c.DiskSize, c.DiskDir, log)
+	if err != nil {
+		return err
+	}
 	config := store.Config{HostBytes: int64(c.HostSize), DiskBytes: int64(c.DiskSize), DiskTurnover: c.DiskTurnover, Eviction: c.Eviction, Log: log}
 	if c.DiskDir != "" {
 		config.Disk, err = disk.LockFolder(c.DiskDir)
@@ -123,8 +128,6 @@ func (c *storeCommand) check() (_ *control.Controller, err error) {
 		return nil, errors.New("--disk-turnover must not be negative")
 	case c.DrainGrace < 0:
 		return nil, errors.New("--drain-grace must not be negative")
-	case c.DiskDir != "" && c.DiskSize == 0:
-		c.DiskSize = defaultDiskSize
 	}
 	controller := new(control.Controller)
 	for _, text := range words(c.Worker) {

@@ -10,6 +10,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 
@@ -38,6 +40,25 @@ type Volume struct {
 // together. It allows a record for every page, and a page for rounding.
 func PagesWithin(size int64) uint32 {
 	return uint32(min(max(size-PageSize-recordSize, 0)/(PageSize+recordSize), MaxPages))
+}
+
+// CapToKeep returns the least cap under which Open cuts nothing off the files in a folder, which need not exist.
+func CapToKeep(dir string) (int64, error) {
+	var pages int64
+	for name, unit := range map[string]int64{DataName: PageSize, CatalogName: recordSize} {
+		info, err := os.Lstat(filepath.Join(dir, name))
+		if errors.Is(err, os.ErrNotExist) {
+			continue
+		} else if err != nil {
+			return 0, err
+		}
+		units := info.Size() / unit
+		if name == CatalogName {
+			units-- // The header.
+		}
+		pages = max(pages, min(units, MaxPages))
+	}
+	return (pages + 1) * (PageSize + recordSize), nil
 }
 
 // Open opens or creates a volume of so many pages and slots, and returns its
