@@ -119,6 +119,7 @@ func simulate(seed uint64) (*world, error) {
 	}
 	for range 30 {
 		w.soon(span, w.routers[w.IntN(len(w.routers))].serve)
+		w.soon(span, w.engines[w.IntN(len(w.engines))].measure)
 	}
 	// The last of the faults hit the last of the events, unless the engines work on.
 	deadline, busy := w.calm.Add(2*wire.Heartbeat), span
@@ -146,6 +147,14 @@ func simulate(seed uint64) (*world, error) {
 	w.run(w.now.Add(2 * wire.Heartbeat))
 	if after := w.routers[0].roster.Stats(); after.Divergences != before.Divergences || after.Gaps != before.Gaps && skipped() == skippedBefore {
 		return w, fmt.Errorf("a calm fleet was repaired: %+v, then %+v", before, after)
+	}
+	w.run(w.calm.Add(7 * wire.Heartbeat)) // A store's report is repeated less often than a beat.
+	for i, r := range w.routers {
+		for _, e := range w.engines {
+			if got := r.workers[e.id].store; got.ID != e.store.ID || got.Link != e.store.Link {
+				return w, fmt.Errorf("router %d has %+v for the store of %s, which reports %+v", i, got, e.id, e.store)
+			}
+		}
 	}
 	return w, w.verify()
 }

@@ -354,6 +354,7 @@ func FuzzMessages(f *testing.F) {
 	description, _ := a.Answer(wire.Query{Topic: wire.AboutWorker}.Append(nil))
 	messages := slices.Concat(parts, description, b.store(a, 1), b.beat(a))
 	a.Register(withHealth(gauge.Health{Fault: gauge.Unhealthy, Problem: "503", Silent: true, Restarts: 2}))
+	a.SetStore(sharing(1000))
 	for _, message := range append(messages, b.beat(a)...) {
 		f.Add(message)
 	}

@@ -47,6 +47,7 @@ type joined struct {
 	store  gauge.Store
 	joins  int
 	orphan bool
+	parks  bool // It stays when it is withdrawn.
 }
 
 func (t *table) Join(_ wire.Instance, r *wire.Registration) (roster.Worker, error) {
@@ -69,6 +70,9 @@ func (w *joined) StandIn()                      {}
 func (w *joined) Orphan()                       { w.orphan = true }
 func (w *joined) Gone() bool                    { return w.table.workers[w.ID()] != w }
 func (w *joined) Withdraw() {
+	if w.parks {
+		return
+	}
 	delete(w.table.workers, w.ID())
 	w.Remove()
 }
@@ -149,6 +153,7 @@ type simEngine struct {
 	down      bool
 	caches    []map[kv.EngineHash][3]int
 	history   []kv.Event
+	store     gauge.Store
 
 	agent    *agent.Reporter
 	instance wire.Instance
@@ -208,6 +213,12 @@ func (e *simEngine) work() {
 		r.Apply([]kv.Event{event})
 		r.SetLoad(gauge.Load{Rank: event.Rank, Running: e.IntN(3)})
 	})
+}
+
+// measure changes what the engine's store reports: by a little, by much, or because it has gone.
+func (e *simEngine) measure() {
+	e.store = []gauge.Store{{}, sharing(1000 + e.Float64()), sharing(1 + 1000*e.Float64())}[e.IntN(3)]
+	e.tell(func(r *agent.Reporter) { r.SetStore(e.store) })
 }
 
 // overlap is the truth about a prompt, in tokens on each tier.
@@ -270,6 +281,9 @@ func (e *simEngine) startAgent() {
 	e.agent = agent.NewReporter(e.instance, 1<<e.IntN(10))
 	e.tell(e.register)
 	e.tell(func(r *agent.Reporter) { r.Apply(e.history) })
+	if e.store.Serves {
+		e.tell(func(r *agent.Reporter) { r.SetStore(e.store) })
+	}
 }
 
 // boot starts the engine with an empty cache, perhaps of another shape.
