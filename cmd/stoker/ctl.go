@@ -63,17 +63,27 @@ func (c *ctlExplain) Run(ctx context.Context, ctl *ctlCommand) (err error) {
 		return err
 	}
 	rows := [][]any{{"WORKER", "RANK", "IN FLIGHT", "COST MS", "PROMPT", "DEVICE", "HOST", "DISK", "PREDICTED", ""}}
+	notes := [][]any{
+		{"COST MS is the request's wait and prefill there, plus the delay that it brings on others."},
+		{"DEVICE is the prefix that events confirm, in tokens; HOST and DISK add to it. PREDICTED is what recent routing implies."},
+	}
+	fetches := slices.ContainsFunc(e.Workers, func(w admin.Candidate) bool { return w.CachedTokens.Fetched > 0 })
+	if fetches {
+		rows[0] = slices.Insert(rows[0], len(rows[0])-1, "FETCHED", "FROM")
+		notes = append(notes, []any{"FETCHED is what the worker's store would add, from that of the worker under FROM."})
+	}
 	for _, w := range slices.SortedStableFunc(slices.Values(e.Workers), func(a, b admin.Candidate) int { return cmp.Compare(a.CostMS, b.CostMS) }) {
 		mark, cached := "", w.CachedTokens
 		if w.ID == e.Chosen && w.Rank == e.ChosenRank {
 			mark = "chosen"
 		}
-		rows = append(rows, []any{w.ID, w.Rank, w.InFlight, fmt.Sprintf("%.1f", w.CostMS), e.PromptTokens, cached.Device, cached.Host, cached.Disk, cached.Predicted, mark})
+		row := []any{w.ID, w.Rank, w.InFlight, fmt.Sprintf("%.1f", w.CostMS), e.PromptTokens, cached.Device, cached.Host, cached.Disk, cached.Predicted}
+		if fetches {
+			row = append(row, cached.Fetched, cmp.Or(w.FetchedFrom, "-"))
+		}
+		rows = append(rows, append(row, mark))
 	}
-	return ctl.print(e, rows, [][]any{
-		{"COST MS is the request's wait and prefill there, plus the delay that it brings on others."},
-		{"DEVICE is the prefix that events confirm, in tokens; HOST and DISK add to it. PREDICTED is what recent routing implies."},
-	})
+	return ctl.print(e, rows, notes)
 }
 
 type ctlDrain struct {

@@ -102,7 +102,8 @@ func (s *routerStatus) missRows() [][]any {
 		return nil
 	}
 	head := []any{"MODEL", "PROMPT TOKENS"}
-	for _, part := range s.Misses.Parts() {
+	fetches := s.Misses.HasFetches()
+	for _, part := range s.Misses.Columns(fetches) {
 		head = append(head, strings.ToUpper(part.Label()))
 	}
 	for _, e := range s.Misses.LargerCache {
@@ -114,7 +115,7 @@ func (s *routerStatus) missRows() [][]any {
 	}
 	for _, m := range models {
 		row := []any{m.Model, humanize.Comma(m.PromptTokens)}
-		for _, part := range m.Parts() {
+		for _, part := range m.Columns(fetches) {
 			row = append(row, percent(m.Share(part.Tokens)))
 		}
 		for _, e := range m.LargerCache {

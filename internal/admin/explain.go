@@ -27,6 +27,7 @@ type Candidate struct {
 	InFlight     int          `json:"in_flight"`
 	CostMS       float64      `json:"cost_ms"`
 	CachedTokens CachedTokens `json:"cached_tokens"`
+	FetchedFrom  string       `json:"fetched_from,omitempty"`
 }
 
 // CachedTokens says how much of the prompt a rank holds, and where.
@@ -35,6 +36,7 @@ type CachedTokens struct {
 	Host      int `json:"host"`
 	Disk      int `json:"disk"`
 	Predicted int `json:"predicted"`
+	Fetched   int `json:"fetched,omitempty"`
 }
 
 func (a admin) explain(r *http.Request) (int, any) {
@@ -62,7 +64,7 @@ func (a admin) explain(r *http.Request) (int, any) {
 	}
 	reply := Explanation{PromptTokens: peeked.PromptTokens, Chosen: peeked.Chosen, ChosenRank: peeked.ChosenRank}
 	for _, c := range peeked.Workers {
-		reply.Workers = append(reply.Workers, Candidate{c.ID, c.Rank, c.InFlight, c.CostMS, CachedTokens{c.Device, c.Host, c.Disk, c.Predicted}})
+		reply.Workers = append(reply.Workers, Candidate{c.ID, c.Rank, c.InFlight, c.CostMS, CachedTokens{c.Device, c.Host, c.Disk, c.Predicted, c.Fetched}, c.FetchedFrom})
 	}
 	return http.StatusOK, reply
 }

@@ -31,6 +31,8 @@ type Worker struct {
 	CacheTokens     int         `json:"cache_tokens,omitempty"`
 	HostBlocks      int         `json:"host_blocks,omitempty"`
 	DiskBlocks      int         `json:"disk_blocks,omitempty"`
+	ServesPeers     bool        `json:"serves_peers,omitempty"`
+	FetchSpeed      float64     `json:"fetch_tokens_per_second,omitempty"`
 	Silent          bool        `json:"silent,omitempty"`
 	Recovering      bool        `json:"recovering,omitempty"`
 	Ejections       int         `json:"ejections,omitempty"`
@@ -56,6 +58,7 @@ func describe(w *fleet.Worker) Worker {
 		Engine: s.Info.Kind, Ranks: s.Info.Ranks, CacheTokens: s.Info.CapacityTokens,
 		HostBlocks: s.HostBlocks, DiskBlocks: s.DiskBlocks, Silent: s.Silent, Recovering: s.Recovering, Ejections: s.Ejections,
 		Problem: s.Problem, Warnings: s.Info.Warnings, SilentRanks: s.SilentRanks, MismatchedRanks: s.MismatchedRanks,
+		ServesPeers: s.Store.Serves, FetchSpeed: s.Store.Link.Speed,
 	}
 	if s.Info.Kind != "" {
 		worker.BlockSize = s.BlockSize

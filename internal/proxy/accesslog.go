@@ -45,9 +45,10 @@ type count struct {
 	value           int
 }
 
-func counts(r *dispatch.Report) [6]count {
-	prompt, predicted := r.PromptTokens, -1
+func counts(r *dispatch.Report) [7]count {
+	prompt, predicted, fetched := r.PromptTokens, -1, 0
 	if r.Reservation != nil && r.Reservation.PromptTokens > 0 {
+		fetched = r.Reservation.FetchedTokens
 		if predicted = r.Reservation.ExpectedTokens(); prompt < 0 {
 			prompt = r.Reservation.PromptTokens
 		}
@@ -61,6 +62,7 @@ func counts(r *dispatch.Report) [6]count {
 	return [...]count{
 		{"prompt_tokens", "gen_ai.usage.input_tokens", prompt},
 		{"predicted_tokens", predictedKey, predicted},
+		{"fetched_tokens", fetchedKey, positive(fetched)},
 		{"cached_tokens", "gen_ai.usage.cache_read.input_tokens", r.CachedTokens},
 		{"output_tokens", "gen_ai.usage.output_tokens", positive(r.OutputTokens)},
 		{"retries", "stoker.retries", positive(r.Retries)},

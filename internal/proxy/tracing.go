@@ -28,6 +28,7 @@ const (
 
 	workerKey    = "stoker.worker"
 	predictedKey = "stoker.predicted_tokens"
+	fetchedKey   = "stoker.fetched_tokens"
 )
 
 // Tracing says what is recorded of each request.
@@ -136,6 +137,9 @@ func (t *requestTrace) beginAttempt(request *http.Request, worker *fleet.Worker,
 		if port, err := strconv.Atoi(engine.Port()); err == nil {
 			attrs = append(attrs, attribute.Int("server.port", port))
 		}
+	}
+	if reservation.FetchedTokens > 0 {
+		attrs = append(attrs, attribute.Int(fetchedKey, reservation.FetchedTokens), attribute.String("stoker.fetched_from", reservation.FetchedFrom))
 	}
 	if t.attemptsTraced > 0 {
 		attrs = append(attrs, attribute.Int("http.request.resend_count", t.attemptsTraced))

@@ -153,19 +153,27 @@ func TestTroubleOutlastsLaterSuccesses(t *testing.T) {
 }
 
 func TestWhy(t *testing.T) {
+	fetching := func(cached int) func(*decision) {
+		return func(d *decision) {
+			d.held, d.elsewhere, d.expected, d.fetched, d.fetchedFrom, d.cached = 100, 800, 800, 700, "b", cached
+		}
+	}
 	for want, edit := range map[string]func(*decision){
-		"No worker held any of the prompt, so load decided: this one was idle.": func(*decision) {},
-		"It held 90% of the prompt; the next best held none.":                   func(d *decision) { d.confirmed, d.predicted, d.held = 900, 900, 900 },
-		"It held 90% of the prompt, 50% in host memory or on disk":              func(d *decision) { d.confirmed, d.predicted, d.held = 400, 400, 900 },
-		"A request just before had sent 50% of the prompt here":                 func(d *decision) { d.predicted = 500 },
-		"Earlier requests had sent under 1% of the prompt here":                 func(d *decision) { d.predicted, d.blind = 5, true },
-		"Another worker held more of the prompt (80% against 10%)":              func(d *decision) { d.held, d.elsewhere = 100, 800 },
-		"the same 10% of the prompt, so load decided: this one had 2 in flight": func(d *decision) { d.held, d.elsewhere, d.occupancy = 100, 100, 3 },
-		"Pinned here":                 func(d *decision) { d.pinned, d.candidates = true, 1 },
-		"The only worker":             func(d *decision) { d.candidates = 1 },
-		"It generates no text":        func(d *decision) { d.light = true },
-		"An earlier attempt failed":   func(d *decision) { d.migrations = 1 },
-		"Finding a worker took 1.5 s": func(d *decision) { d.wait = 1500 * time.Millisecond },
+		"No worker held any of the prompt, so load decided: this one was idle.":     func(*decision) {},
+		"It held 90% of the prompt; the next best held none.":                       func(d *decision) { d.confirmed, d.predicted, d.held = 900, 900, 900 },
+		"It held 90% of the prompt, 50% in host memory or on disk":                  func(d *decision) { d.confirmed, d.predicted, d.held = 400, 400, 900 },
+		"A request just before had sent 50% of the prompt here":                     func(d *decision) { d.predicted = 500 },
+		"Earlier requests had sent under 1% of the prompt here":                     func(d *decision) { d.predicted, d.blind = 5, true },
+		"Another worker held more of the prompt (80% against 10%)":                  func(d *decision) { d.held, d.elsewhere = 100, 800 },
+		"the same 10% of the prompt, so load decided: this one had 2 in flight":     func(d *decision) { d.held, d.elsewhere, d.occupancy = 100, 100, 3 },
+		"the better choice. Its store was asked to fetch 70% of the prompt from b.": fetching(784),
+		"from b, but the engine computed some of that.":                             fetching(400),
+		"from b, but the engine computed that.":                                     fetching(100),
+		"Pinned here":                                                               func(d *decision) { d.pinned, d.candidates = true, 1 },
+		"The only worker":                                                           func(d *decision) { d.candidates = 1 },
+		"It generates no text":                                                      func(d *decision) { d.light = true },
+		"An earlier attempt failed":                                                 func(d *decision) { d.migrations = 1 },
+		"Finding a worker took 1.5 s":                                               func(d *decision) { d.wait = 1500 * time.Millisecond },
 	} {
 		d := newDecision(report(200, 0))
 		if edit(&d); !strings.Contains(d.why("predictive"), want) {

@@ -41,7 +41,8 @@ type placement struct {
 	candidates, occupancy int
 	pinned, light, blind  bool
 	// Lengths in tokens, as in route.Reservation.
-	prompt, confirmed, predicted, held, elsewhere int
+	prompt, confirmed, predicted, held, elsewhere, fetched, expected int
+	fetchedFrom                                                      string
 }
 
 func newDecision(r *dispatch.Report) decision {
@@ -69,6 +70,7 @@ func newDecision(r *dispatch.Report) decision {
 			rank: res.Rank, candidates: res.Candidates, occupancy: res.Occupancy,
 			pinned: r.Request.Pin != "", light: r.Request.Light, blind: res.Blind,
 			prompt: res.PromptTokens, confirmed: res.ConfirmedTokens, predicted: res.PredictedTokens, held: res.HeldTokens, elsewhere: res.ElsewhereTokens,
+			fetched: res.FetchedTokens, fetchedFrom: res.FetchedFrom, expected: res.ExpectedTokens(),
 		}
 	}
 	return d
@@ -78,8 +80,13 @@ func (d *decision) troubled() bool {
 	return d.outcome == refused || d.outcome == failed || d.retries > 0 || d.migrations > 0
 }
 
-// expected returns the prompt tokens that the chosen worker was thought to hold, on any tier.
-func (p *placement) expected() int { return max(p.predicted, p.held) }
+// own returns the prompt tokens that the chosen worker was thought to hold, on any tier, apart from a fetch.
+func (p *placement) own() int {
+	if p.fetched > 0 {
+		return max(p.expected-p.fetched, 0)
+	}
+	return max(p.predicted, p.held)
+}
 
 // Decisions is the reply of GET /decisions. Each list has the newest first.
 type Decisions struct {
@@ -103,6 +110,9 @@ type Decision struct {
 
 	PromptTokens    int `json:"prompt_tokens"`
 	PredictedTokens int `json:"predicted_tokens"`
+	// FetchedTokens is how many of those its store was asked to fetch, from that of the worker FetchedFrom.
+	FetchedTokens int    `json:"fetched_tokens,omitempty"`
+	FetchedFrom   string `json:"fetched_from,omitempty"`
 	// CachedTokens is the engine's count, if it gave one.
 	CachedTokens *int `json:"cached_tokens,omitempty"`
 
@@ -127,7 +137,7 @@ func (l *Log) describe(from *ring[decision]) []Decision {
 		shown := Decision{
 			ID: d.id, AtMS: d.ended.UnixMilli(), Route: d.route, Model: d.model, Worker: d.worker, Rank: d.rank,
 			Why: d.why(l.config.Policy), Status: d.status, Outcome: outcomeNames[d.outcome],
-			PromptTokens: d.prompt, PredictedTokens: d.expected(),
+			PromptTokens: d.prompt, PredictedTokens: d.expected, FetchedTokens: d.fetched, FetchedFrom: d.fetchedFrom,
 			WaitMS: milliseconds(d.wait), TTFTMS: milliseconds(d.ttft), Retries: d.retries, Migrations: d.migrations,
 		}
 		if d.cached >= 0 {

@@ -40,6 +40,8 @@ func addTokens(sum *misses.Account, a misses.Account, times int64) {
 	sum.Evicted += times * a.Evicted
 	sum.Elsewhere += times * a.Elsewhere
 	sum.Mispredicted += times * a.Mispredicted
+	sum.Fetched += times * a.Fetched
+	sum.Unfetched += times * a.Unfetched
 }
 
 // A history covers a window of time with periods that are each a grain long.

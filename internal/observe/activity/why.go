@@ -17,6 +17,9 @@ func (d *decision) why(policy string) string {
 		return d.whyUnplaced()
 	}
 	text := d.whyPlaced(policy)
+	if d.fetched > 0 {
+		text += " " + d.fetching()
+	}
 	if d.retries+d.migrations > 0 {
 		text = "An earlier attempt failed. " + text
 	}
@@ -24,6 +27,20 @@ func (d *decision) why(policy string) string {
 		text += fmt.Sprintf(" Finding a worker took %.1f s.", d.wait.Seconds())
 	}
 	return text
+}
+
+// fetching says what the worker's store was asked to fetch, and how much of that the engine went without.
+func (d *decision) fetching() string {
+	text := fmt.Sprintf("Its store was asked to fetch %s of the prompt from %s", d.share(d.fetched), d.fetchedFrom)
+	switch {
+	case d.cached < 0:
+		return text + "."
+	case d.cached <= d.own():
+		return text + ", but the engine computed that."
+	case d.cached < d.expected-d.fetched/10: // A sound engine may compute its last block again.
+		return text + ", but the engine computed some of that."
+	}
+	return text + "."
 }
 
 func (d *decision) whyUnplaced() string {
@@ -43,7 +60,7 @@ func (d *decision) whyUnplaced() string {
 }
 
 func (p *placement) whyPlaced(policy string) string {
-	here := p.expected()
+	here := p.own()
 	switch {
 	case p.pinned:
 		return "Pinned here, by a header or a stored response."
@@ -65,7 +82,7 @@ func (p *placement) whyPlaced(policy string) string {
 
 // holding says how much of the prompt the worker had, and how that was known.
 func (p *placement) holding() string {
-	share := p.share(p.expected())
+	share := p.share(p.own())
 	switch {
 	case p.blind:
 		return "Earlier requests had sent " + share + " of the prompt here"

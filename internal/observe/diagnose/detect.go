@@ -36,6 +36,8 @@ type workerRecord struct {
 	noPrefixCache                  bool
 	anyRankUntil                   int // The poll until which it counts that the engine chose a request's rank.
 	noReuse, noCounts, mispredicts indicator
+	unfetched                      indicator
+	slowLink                       bool
 }
 
 // A modelRecord is what is remembered of a base model.
@@ -44,6 +46,7 @@ type modelRecord struct {
 	drift    drift
 	requests float64 // In the ledger's recent account.
 	tooSmall bool
+	sharing  sharingRecord
 
 	blockSize       int // The one that every worker last had for long, or 0.
 	same, sameSince int // The one that they all have, or 0, and since which poll.
@@ -192,6 +195,7 @@ func (m *modelCheck) run(spaces []route.SpaceStats) {
 			mispredicting = append(mispredicting, c)
 		}
 	}
+	m.checkSharing()
 	m.checkCacheSize()
 	if !m.any(CacheTooSmall, TokenizerDiffers, TemplateDiffers, TokensUnconfirmed) {
 		for _, c := range mispredicting {

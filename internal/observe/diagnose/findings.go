@@ -45,6 +45,7 @@ const (
 	PageBroken        = "page_broken"
 	RouteMissing      = "route_missing"
 	RankIgnored       = "rank_ignored"
+	CannotShare       = "cannot_share"
 	CacheTooSmall     = "cache_too_small"
 	Mispredicted      = "mispredicted"
 	NoCachedCounts    = "no_cached_counts"
@@ -53,7 +54,7 @@ const (
 // kinds lists them, gravest first.
 var kinds = []string{
 	Overloaded, OtherFleet, PrefixCacheOff, PromptsDiffer, PageBroken, RouteMissing, RankIgnored, EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
-	TokenizerDiffers, TemplateDiffers, NoTokenizer, TemplateFails, TokensUnconfirmed, BlockSizeChanged, IndexFull, CacheTooSmall, Mispredicted, NoCachedCounts,
+	TokenizerDiffers, TemplateDiffers, NoTokenizer, TemplateFails, TokensUnconfirmed, BlockSizeChanged, IndexFull, CannotShare, CacheTooSmall, Mispredicted, NoCachedCounts,
 }
 
 // eventsFlag returns the flag that makes an engine publish events, with any further settings.

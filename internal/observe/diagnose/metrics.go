@@ -12,6 +12,8 @@ import (
 var (
 	missDesc = prometheus.NewDesc("stoker_miss_tokens_total",
 		"Prompt tokens by the miss account: hit, first_seen, evicted, elsewhere or mispredicted.", []string{"model", "cause"}, nil)
+	fetchDesc = prometheus.NewDesc("stoker_fetch_tokens_total",
+		"Prompt tokens that a store was asked to fetch from another: fetched, which are also hits, or unfetched, which also count as elsewhere.", []string{"model", "result"}, nil)
 	largerDesc = prometheus.NewDesc("stoker_larger_cache_hit_ratio",
 		"Estimated hit rate since the start, had the caches been this many times as large.", []string{"model", "factor"}, nil)
 	findingsDesc = prometheus.NewDesc("stoker_findings", "Findings of the diagnosis that stand now.", []string{"kind"}, nil)
@@ -21,6 +23,7 @@ type collector struct{ *Doctor }
 
 func (collector) Describe(out chan<- *prometheus.Desc) {
 	out <- missDesc
+	out <- fetchDesc
 	out <- largerDesc
 	out <- findingsDesc
 }
@@ -33,6 +36,9 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		model := strings.ToValidUTF8(m.Model, "\uFFFD")
 		for _, part := range m.Parts() {
 			out <- prometheus.MustNewConstMetric(missDesc, prometheus.CounterValue, float64(part.Tokens), model, part.Name)
+		}
+		for _, part := range m.Fetches() {
+			out <- prometheus.MustNewConstMetric(fetchDesc, prometheus.CounterValue, float64(part.Tokens), model, part.Name)
 		}
 		for _, e := range m.LargerCache {
 			out <- prometheus.MustNewConstMetric(largerDesc, prometheus.GaugeValue, e.HitRate, model, strconv.Itoa(e.Factor))

@@ -20,13 +20,14 @@ type threshold struct {
 	clean int
 }
 
-// These raise prefix_cache_off, no_cached_counts, mispredicted, prompts_differ and the findings about tokens,
-// in that order. The shares of mispredicts and promptsDrift are of tokens, and the rest of requests.
+// These raise prefix_cache_off, no_cached_counts, mispredicted, prompts_differ, cannot_share and the findings
+// about tokens, in that order. The shares of mispredicts, promptsDrift and unfetched are of tokens, and the rest of requests.
 var (
 	noReuse      = threshold{bad: 8, share: 0.95, clean: 1}
 	noCounts     = threshold{bad: 4, share: 0.95, clean: 1}
 	mispredicts  = threshold{bad: 10, share: 0.2, clean: 32}
 	promptsDrift = threshold{bad: 10, share: 0.03, clean: 100}
+	unfetched    = threshold{bad: 10, share: 0.5, clean: 32}
 	inexact      = threshold{bad: 3, share: 0.02, clean: 10}
 )
 
@@ -106,7 +107,7 @@ func (d *Doctor) Observe(report *dispatch.Report) {
 	if res.AnyRank {
 		p.anyRankUntil = d.polls + trafficPolls
 	}
-	w.drift.observe(&r, max(res.PredictedTokens, r.Held, r.Elsewhere))
+	w.drift.observe(&r, max(res.ExpectedTokens(), r.Elsewhere))
 	switch counted := r.CachedTokens >= 0; {
 	case counted && res.ConfirmedTokens > 0:
 		// A sound engine may compute its last block again, and may pass over a lower tier.
@@ -116,6 +117,9 @@ func (d *Doctor) Observe(report *dispatch.Report) {
 		if res.Blind && r.Assumed >= minPrefix {
 			p.mispredicts.observe(mispredicts, float64(max(account.Mispredicted-int64(r.BlockSize), 0)), float64(account.Hit+account.Mispredicted))
 		}
+	}
+	if r.CachedTokens >= 0 && account.HasFetches() {
+		p.unfetched.observe(unfetched, float64(account.Unfetched), float64(account.Fetched+account.Unfetched))
 	}
 	// Some engines leave out a count of 0, so only a request that should have hit tells.
 	if r.CachedTokens >= 0 || r.PromptTokens >= 0 && max(r.Held, r.Assumed) >= minPrefix {

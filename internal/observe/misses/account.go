@@ -11,7 +11,7 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
-// An Account divides prompt tokens by their fate. The last five add up to the first.
+// An Account divides prompt tokens by their fate. The five after the first add up to it.
 type Account struct {
 	PromptTokens int64 `json:"prompt_tokens"`
 	Hit          int64 `json:"hit"`
@@ -19,6 +19,10 @@ type Account struct {
 	Evicted      int64 `json:"evicted"`
 	Elsewhere    int64 `json:"elsewhere"`
 	Mispredicted int64 `json:"mispredicted"`
+
+	// Of the tokens that a store was asked to fetch from another, Fetched is those in Hit, and Unfetched those in Elsewhere.
+	Fetched   int64 `json:"fetched,omitempty"`
+	Unfetched int64 `json:"unfetched,omitempty"`
 }
 
 // A Part is one fate's tokens, under its name in JSON.
@@ -35,6 +39,23 @@ func (a Account) Parts() [5]Part {
 	return [...]Part{{"hit", a.Hit}, {"first_seen", a.FirstSeen}, {"evicted", a.Evicted}, {"elsewhere", a.Elsewhere}, {"mispredicted", a.Mispredicted}}
 }
 
+// Fetches returns what became of the tokens that stores were asked to fetch. They are within Parts.
+func (a Account) Fetches() [2]Part {
+	return [...]Part{{"fetched", a.Fetched}, {"unfetched", a.Unfetched}}
+}
+
+// HasFetches reports whether any store was asked to fetch from another.
+func (a Account) HasFetches() bool { return a.Fetched+a.Unfetched > 0 }
+
+// Columns returns what a table shows of the account: Parts, and then Fetches if they are wanted.
+func (a Account) Columns(withFetches bool) []Part {
+	parts, fetches := a.Parts(), a.Fetches()
+	if withFetches {
+		return append(parts[:], fetches[:]...)
+	}
+	return parts[:]
+}
+
 // Share returns tokens as a share of all prompt tokens, or 0 if there are none.
 func (a Account) Share(tokens int64) float64 {
 	return float64(tokens) / float64(max(a.PromptTokens, 1))
@@ -47,6 +68,8 @@ func (a *Account) add(b Account) {
 	a.Evicted += b.Evicted
 	a.Elsewhere += b.Elsewhere
 	a.Mispredicted += b.Mispredicted
+	a.Fetched += b.Fetched
+	a.Unfetched += b.Unfetched
 }
 
 // A Request is one that a worker has served. Lengths are in tokens.
@@ -61,6 +84,8 @@ type Request struct {
 	Hashes            []kv.LocalHash
 	// Held is the prefix that events placed on the worker, and Elsewhere the longest on another.
 	Held, Elsewhere int
+	// FetchStart and FetchEnd bound the part that the worker's store was asked to fetch from another.
+	FetchStart, FetchEnd int
 	// Assumed is the prefix that a worker without events is taken to hold.
 	Assumed int
 	// Stateless is the longest prefix that a hybrid model's worker had blocks for, with a state or without.
@@ -86,12 +111,14 @@ func (r *Request) settle() (a Account, reusable int64, blockTokens float64) {
 	}
 	prefix := func(n int) int64 { return int64(min(float64(min(n, whole))*scale, float64(tokens))) }
 	held := prefix(max(r.Held, r.Assumed))
-	a.PromptTokens, a.Hit = int64(tokens), held
+	fetchStart, fetchEnd := prefix(max(r.FetchStart, 0)), prefix(r.FetchEnd)
+	a.PromptTokens, a.Hit = int64(tokens), max(held, fetchEnd)
 	if r.CachedTokens >= 0 {
 		a.Hit = int64(min(r.CachedTokens, tokens))
 	}
 	a.Mispredicted = max(held-a.Hit, 0)
-	a.Elsewhere = max(prefix(r.Elsewhere)-a.Hit-a.Mispredicted, 0)
+	a.Elsewhere = max(max(prefix(r.Elsewhere), fetchEnd)-a.Hit-a.Mispredicted, 0)
+	a.Fetched, a.Unfetched = max(min(a.Hit, fetchEnd)-fetchStart, 0), max(fetchEnd-max(fetchStart, a.Hit+a.Mispredicted), 0)
 	a.FirstSeen = a.PromptTokens - a.Hit - a.Mispredicted - a.Elsewhere
 	return a, prefix(whole), float64(r.BlockSize) * scale
 }

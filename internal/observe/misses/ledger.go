@@ -33,6 +33,9 @@ func NewRequest(model string, res *route.Reservation) Request {
 	if r.Model == "" { // The worker runs several models.
 		r.Model = model
 	}
+	if res.FetchedTokens > 0 {
+		r.FetchStart, r.FetchEnd = res.ExpectedTokens()-res.FetchedTokens, res.ExpectedTokens()
+	}
 	if res.Blind || prompt.Exact < len(prompt.Hashes) && res.HeldTokens >= prompt.Exact*r.BlockSize {
 		r.Assumed = res.PredictedTokens
 	}

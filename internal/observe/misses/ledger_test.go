@@ -33,24 +33,32 @@ func request(second int, hashes []kv.LocalHash) *Request {
 }
 
 func TestMissesGoToTheFirstCauseThatFits(t *testing.T) {
+	fetching := func(cached int) func(*Request) {
+		return func(r *Request) { r.CachedTokens, r.Held, r.FetchStart, r.FetchEnd = cached, 32, 32, 128 }
+	}
 	for name, c := range map[string]struct {
 		edit func(*Request)
 		want Account
 	}{
-		"nothing is held":  {func(*Request) {}, Account{161, 0, 33, 128, 0, 0}},
-		"every cause":      {func(r *Request) { r.CachedTokens, r.Held, r.Elsewhere = 16, 48, 96 }, Account{161, 16, 33, 32, 48, 32}},
-		"no count":         {func(r *Request) { r.Held, r.Elsewhere = 48, 32 }, Account{161, 48, 33, 80, 0, 0}},
-		"more than events": {func(r *Request) { r.CachedTokens, r.Held, r.Elsewhere = 144, 48, 96 }, Account{161, 144, 17, 0, 0, 0}},
-		"no events":        {func(r *Request) { r.Assumed = 64 }, Account{161, 64, 33, 64, 0, 0}},
-		"a wrong guess":    {func(r *Request) { r.CachedTokens, r.Assumed = 0, 64 }, Account{161, 0, 33, 64, 0, 64}},
-		"no state":         {func(r *Request) { r.Held, r.Stateless = 32, 96 }, Account{161, 32, 97, 32, 0, 0}},
-		"the last block":   {func(r *Request) { r.Tokens, r.CachedTokens, r.Held = 160, 144, 160 }, Account{160, 144, 16, 0, 0, 0}},
-		"an absurd count":  {func(r *Request) { r.CachedTokens = 1 << 30 }, Account{161, 161, 0, 0, 0, 0}},
-		"our count is low": {func(r *Request) { r.PromptTokens, r.CachedTokens = 322, 64 }, Account{322, 64, 66, 192, 0, 0}},
-		"another model":    {func(r *Request) { r.Model = "n" }, Account{161, 0, 161, 0, 0, 0}},
-		"another start":    {func(r *Request) { r.Hashes[0]++ }, Account{161, 0, 161, 0, 0, 0}},
-		"at the same time": {func(r *Request) { r.Placed = time.Unix(0, 0) }, Account{161, 0, 161, 0, 0, 0}},
-		"no blocks":        {func(r *Request) { r.Hashes, r.BlockSize = nil, 0 }, Account{161, 0, 161, 0, 0, 0}},
+		"nothing is held":   {func(*Request) {}, Account{161, 0, 33, 128, 0, 0, 0, 0}},
+		"every cause":       {func(r *Request) { r.CachedTokens, r.Held, r.Elsewhere = 16, 48, 96 }, Account{161, 16, 33, 32, 48, 32, 0, 0}},
+		"no count":          {func(r *Request) { r.Held, r.Elsewhere = 48, 32 }, Account{161, 48, 33, 80, 0, 0, 0, 0}},
+		"more than events":  {func(r *Request) { r.CachedTokens, r.Held, r.Elsewhere = 144, 48, 96 }, Account{161, 144, 17, 0, 0, 0, 0, 0}},
+		"no events":         {func(r *Request) { r.Assumed = 64 }, Account{161, 64, 33, 64, 0, 0, 0, 0}},
+		"a wrong guess":     {func(r *Request) { r.CachedTokens, r.Assumed = 0, 64 }, Account{161, 0, 33, 64, 0, 64, 0, 0}},
+		"no state":          {func(r *Request) { r.Held, r.Stateless = 32, 96 }, Account{161, 32, 97, 32, 0, 0, 0, 0}},
+		"a fetch":           {fetching(128), Account{161, 128, 33, 0, 0, 0, 96, 0}},
+		"half a fetch":      {fetching(80), Account{161, 80, 33, 0, 48, 0, 48, 48}},
+		"a failed fetch":    {fetching(16), Account{161, 16, 33, 0, 96, 16, 0, 96}},
+		"more than a fetch": {fetching(144), Account{161, 144, 17, 0, 0, 0, 96, 0}},
+		"a fetch, no count": {fetching(-1), Account{161, 128, 33, 0, 0, 0, 96, 0}},
+		"the last block":    {func(r *Request) { r.Tokens, r.CachedTokens, r.Held = 160, 144, 160 }, Account{160, 144, 16, 0, 0, 0, 0, 0}},
+		"an absurd count":   {func(r *Request) { r.CachedTokens = 1 << 30 }, Account{161, 161, 0, 0, 0, 0, 0, 0}},
+		"our count is low":  {func(r *Request) { r.PromptTokens, r.CachedTokens = 322, 64 }, Account{322, 64, 66, 192, 0, 0, 0, 0}},
+		"another model":     {func(r *Request) { r.Model = "n" }, Account{161, 0, 161, 0, 0, 0, 0, 0}},
+		"another start":     {func(r *Request) { r.Hashes[0]++ }, Account{161, 0, 161, 0, 0, 0, 0, 0}},
+		"at the same time":  {func(r *Request) { r.Placed = time.Unix(0, 0) }, Account{161, 0, 161, 0, 0, 0, 0, 0}},
+		"no blocks":         {func(r *Request) { r.Hashes, r.BlockSize = nil, 0 }, Account{161, 0, 161, 0, 0, 0, 0, 0}},
 	} {
 		l, r := New(Live), request(2, text(1, 10))
 		l.Add(request(0, text(1, 8)))
@@ -69,6 +77,9 @@ func TestTheFiveAlwaysAddUp(t *testing.T) {
 				t.Fatalf("%s is negative: %+v", part.Name, a)
 			}
 		}
+		if a.Fetched < 0 || a.Fetched > a.Hit || a.Unfetched < 0 || a.Unfetched > a.Elsewhere {
+			t.Fatalf("the fetches are not within their parts: %+v", a)
+		}
 		if sum != a.PromptTokens {
 			t.Fatalf("the parts add up to %d: %+v", sum, a)
 		}
@@ -76,7 +87,7 @@ func TestTheFiveAlwaysAddUp(t *testing.T) {
 	for i := range 5000 {
 		r := request(i, text(random.Uint64N(200), random.IntN(50)))
 		r.Model, r.Worker = fmt.Sprint(random.IntN(2)*random.IntN(4*maxModels)), fmt.Sprint(random.IntN(4))
-		for _, n := range []*int{&r.Tokens, &r.Held, &r.Elsewhere, &r.Assumed, &r.Stateless, &r.PromptTokens, &r.CachedTokens} {
+		for _, n := range []*int{&r.Tokens, &r.Held, &r.Elsewhere, &r.Assumed, &r.Stateless, &r.FetchStart, &r.FetchEnd, &r.PromptTokens, &r.CachedTokens} {
 			if random.IntN(4) == 0 {
 				*n = random.IntN(1000) - 1
 			}

@@ -2,6 +2,7 @@ package report
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/dustin/go-humanize"
 
@@ -18,30 +19,34 @@ type missRow struct {
 	Workers []missRow
 }
 
-func newMissRow(name string, a misses.Account) missRow {
+func newMissRow(name string, a misses.Account, fetches bool) missRow {
 	row := missRow{Name: printable(name), Cells: []string{humanize.Comma(a.PromptTokens)}}
 	for _, part := range a.Parts() {
-		row.Cells, row.Shares = append(row.Cells, percent(a.Share(part.Tokens))), append(row.Shares, 100*a.Share(part.Tokens))
+		row.Shares = append(row.Shares, 100*a.Share(part.Tokens))
+	}
+	for _, part := range a.Columns(fetches) {
+		row.Cells = append(row.Cells, percent(a.Share(part.Tokens)))
 	}
 	return row
 }
 
 // missTable returns the columns, and a row for each run that has a miss account.
 func (r *Report) missTable() (head []string, rows []missRow) {
+	fetches := slices.ContainsFunc(r.Runs, func(run Run) bool { return run.Misses != nil && run.Misses.HasFetches() })
 	for i, run := range r.Runs {
 		if run.Misses == nil {
 			continue
 		}
-		row := newMissRow(run.Policy, run.Misses.Account)
+		row := newMissRow(run.Policy, run.Misses.Account, fetches)
 		row.Style, head = i%styles, []string{"miss account", "prompt tokens"}
-		for _, part := range run.Misses.Parts() {
+		for _, part := range run.Misses.Columns(fetches) {
 			head = append(head, part.Label())
 		}
 		for _, e := range run.Misses.LargerCache {
 			head, row.Cells = append(head, fmt.Sprintf("hit at %dx cache", e.Factor)), append(row.Cells, percent(e.HitRate))
 		}
 		for _, w := range run.Misses.Workers {
-			row.Workers = append(row.Workers, newMissRow("worker "+w.ID, w.Account))
+			row.Workers = append(row.Workers, newMissRow("worker "+w.ID, w.Account, fetches))
 		}
 		rows = append(rows, row)
 	}

@@ -88,6 +88,25 @@ test('many findings fold away', async () => {
   await page.unroute('**/diagnosis');
 });
 
+test('fetched tokens are shown where there are some', async () => {
+  assert.doesNotMatch(await text(page, 'main'), /fetch/);
+  // The router's own replies gain fetches on their way to the page.
+  const activity = await (await admin('activity')).json();
+  activity.total.tokens = { prompt_tokens: 1000, hit: 600, first_seen: 300, evicted: 0, elsewhere: 100, mispredicted: 0, fetched: 250, unfetched: 40 };
+  const [real] = (await (await admin('decisions')).json()).decisions.filter(({ worker }) => worker);
+  const fetching = { ...real, prompt_tokens: 4000, predicted_tokens: 3000, fetched_tokens: 2000, why: `Its store was asked to fetch from ${hostileID}.` };
+  const decisions = [undefined, 2500, 500].map((cached) => ({ ...fetching, cached_tokens: cached }));
+  await page.route('**/activity?*', (route) => route.fulfill({ json: activity }));
+  await page.route('**/decisions', (route) => route.fulfill({ json: { decisions, troubled: [] } }));
+  await shows(page, '[data-cause=hit] [data-part=fetched]', 'Includes 25.0% from other stores');
+  await shows(page, '[data-cause=elsewhere] [data-part=unfetched]', 'Includes 4.0% that fetches missed');
+  await shows(page, '#decisions', '1,500 fetched');
+  assert.deepEqual(await texts(page, '#decisions td:nth-child(4) small:last-child'), ['2,000 fetched', '1,500 fetched', '0 fetched']);
+  await checkEveryForm(page, 'fetching');
+  await page.unroute('**/activity?*');
+  await page.unroute('**/decisions');
+});
+
 test('a failed request is listed apart', async () => {
   await hostile.stop();
   const status = await complete(hostileModel, 'Hello');

@@ -12,10 +12,15 @@ const emptyMessages = { decisions: 'No request has ended yet.', troubled: 'No re
 let lists;
 let chosen = 'decisions';
 
-function cached({ prompt_tokens: prompt, predicted_tokens: predicted, cached_tokens: reported }) {
+function cached({ prompt_tokens: prompt, predicted_tokens: predicted, cached_tokens: reported, fetched_tokens: asked = 0 }) {
   if (!prompt) return '–';
   const tokens = reported ?? predicted;
-  return [bar(['hit', Math.min(tokens / prompt, 1)]), html('small', {}, reported === undefined && 'Expected ', `${whole(tokens)} of ${whole(prompt)}`)];
+  const fetched = Math.max(Math.min(tokens, predicted) - (predicted - asked), 0);
+  return [
+    bar(['hit', Math.min(tokens / prompt, 1)]),
+    html('small', {}, reported === undefined && 'Expected ', `${whole(tokens)} of ${whole(prompt)}`),
+    asked > 0 && html('small', {}, `${whole(fetched)} fetched`),
+  ];
 }
 
 function outcome({ outcome, status }) {

@@ -1,0 +1,252 @@
+package diagnose
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+)
+
+// A rollout passes through every state in which stores cannot share, and each of its steps ends with a store that leaves or changes.
+const (
+	// sharingPolls is how long an obstacle must last: a new store must meet its peers, and a rollout's first old worker must leave.
+	sharingPolls = 10
+	// stepPolls is how long after a step a new obstacle is put down to a rollout, and how long one that has gone is remembered.
+	stepPolls = 600
+	// rolloutPolls ends that patience, in a fleet that never stops changing.
+	rolloutPolls = 3600
+)
+
+// slowLink is the share of an engine's prefill speed below which a link is named. One a little slower than prefill still pays while requests wait.
+const slowLink = 0.5
+
+// An obstacle is one reason why a store does not share.
+type obstacle int
+
+// They are in the order in which they are looked for, causes first.
+const (
+	notServing obstacle = iota
+	oldConnector
+	otherNamespace
+	failingLink
+	tooSlow
+	undelivered
+	obstacles
+)
+
+// A sharingRecord is what is remembered of a model's stores.
+type sharingRecord struct {
+	stores   map[string]storeIdentity // By worker, as of the last poll.
+	stepEnds int                      // The poll until which a rollout is taken to be under way.
+	spells   [obstacles]spell
+}
+
+type storeIdentity struct{ id, namespace string }
+
+// A spell is a time in which some store of a model has had an obstacle.
+type spell struct {
+	began, seen int // Polls.
+	run         int // Polls in a row.
+	named       bool
+}
+
+// A hindered is a worker whose store has an obstacle.
+type hindered struct {
+	*workerView
+	obstacle
+	Finding
+}
+
+// checkSharing names the stores that do not share with the model's others, if any of them was told to.
+func (m *modelCheck) checkSharing() {
+	stores := slices.DeleteFunc(slices.Clone(m.ready), func(c *workerView) bool {
+		return c.Store.Namespace == "" && c.Store.Host == 0 && c.Store.Disk == 0 // An older store tells only its speeds.
+	})
+	m.sharing.noteSteps(m.polls, stores)
+	if len(stores) < 2 || !slices.ContainsFunc(stores, func(c *workerView) bool { return c.Store.Serves || len(c.Store.Links) > 0 }) {
+		return
+	}
+	for _, h := range m.findHindered(stores) {
+		if m.sharing.lasts(m.polls, h.obstacle) {
+			m.name(h.workerView, h.Finding)
+		}
+	}
+}
+
+func (r *sharingRecord) noteSteps(poll int, stores []*workerView) {
+	before := r.stores
+	r.stores = make(map[string]storeIdentity, len(stores))
+	for _, c := range stores {
+		r.stores[c.worker.ID] = storeIdentity{c.Store.ID, c.Store.Namespace}
+	}
+	for worker, was := range before {
+		if is, stays := r.stores[worker]; !stays || is != was {
+			r.stepEnds = poll + stepPolls
+		}
+	}
+}
+
+// lasts notes that a store has an obstacle at this poll, and reports whether that is more than a passing state.
+// One that was named is named again after a restart that has not cured it.
+func (r *sharingRecord) lasts(poll int, o obstacle) bool {
+	s := &r.spells[o]
+	switch {
+	case s.run == 0 || poll-s.seen > stepPolls:
+		*s = spell{began: poll, run: 1}
+	case poll-s.seen > 1:
+		s.run = 1
+	case poll > s.seen:
+		s.run++
+	}
+	s.seen = poll
+	s.named = s.named || s.run >= sharingPolls && (poll >= r.stepEnds || poll-s.began >= rolloutPolls)
+	return s.named && s.run >= sharingPolls
+}
+
+// findHindered returns the first obstacle of each store.
+func (m *modelCheck) findHindered(stores []*workerView) (found []hindered) {
+	usual, workers := commonestNamespace(stores), map[string]*workerView{}
+	for _, c := range stores {
+		workers[c.Store.ID] = c
+	}
+	for _, c := range stores {
+		id, store, record := c.worker.ID, &c.Store, m.workerRecord(c.worker.ID)
+		hinder := func(o obstacle, f Finding) { found = append(found, hindered{c, o, f}) }
+		link, peer, fails := failingPeer(store, workers)
+		limit, unfetched := slowLink*c.PrefillTokensPerSecond, record.unfetched.shows(unfetched)
+		if record.slowLink { // Both speeds are estimates.
+			limit *= 1.5
+		}
+		record.slowLink = store.Link.Speed > 0 && store.Link.Speed < limit
+		switch {
+		case !store.Serves:
+			hinder(notServing, storeNotServing(id))
+		case hasOldConnector(store):
+			hinder(oldConnector, connectorTooOld(id))
+		case usual != nil && store.Namespace != usual.Store.Namespace:
+			if !m.any(BlockSizeChanged) {
+				hinder(otherNamespace, namespacesDiffer(c, usual))
+			}
+		case fails:
+			hinder(failingLink, linkFails(id, peer, link.Problem))
+		case record.slowLink:
+			hinder(tooSlow, linkTooSlow(id, store.Link.Speed, c.PrefillTokensPerSecond))
+		case unfetched:
+			hinder(undelivered, fetchesUndelivered(id, record.unfetched.share()))
+		}
+	}
+	return found
+}
+
+// hasOldConnector reports whether the engine's connector is from before sharing, when none gave traits.
+func hasOldConnector(store *gauge.Store) bool {
+	return len(store.Traits) == 0 && strings.Contains(store.Link.Problem, "connector")
+}
+
+// commonestNamespace returns the first worker that has it, of those whose stores could share, or nil if there are none.
+func commonestNamespace(stores []*workerView) (usual *workerView) {
+	counts, first := map[string]int{}, map[string]*workerView{}
+	for _, c := range stores {
+		name := c.Store.Namespace
+		if !c.Store.Serves || hasOldConnector(&c.Store) {
+			continue
+		}
+		if counts[name]++; first[name] == nil {
+			first[name] = c
+		}
+		if usual == nil || counts[name] > counts[usual.Store.Namespace] {
+			usual = first[name]
+		}
+	}
+	return usual
+}
+
+// failingPeer returns a link of the store that fails, and a name for its far end. It passes over
+// a peer that has left, or serves another model, unless the store knows it only by its address.
+func failingPeer(store *gauge.Store, workers map[string]*workerView) (_ gauge.Link, peer string, fails bool) {
+	for _, link := range store.Links {
+		switch far := workers[link.Peer]; {
+		case link.Problem == "":
+		case far != nil && far.Store.Serves:
+			return link, "that of " + far.worker.ID, true
+		case strings.Contains(link.Peer, ":"):
+			return link, link.Peer, true
+		}
+	}
+	return store.Link, "its peers", store.Link.Problem != "" && !slices.ContainsFunc(store.Links, func(l gauge.Link) bool { return l.Speed > 0 })
+}
+
+func storeNotServing(worker string) Finding {
+	return Finding{
+		Kind:    CannotShare,
+		Problem: fmt.Sprintf("The store of %s does not serve peers, though others of the model share their caches, so what it holds is of use on its own machine alone.", worker),
+		Cure:    "Restart the store with --peer-listen and the others' secret, and upgrade it first if it lacks that flag.",
+	}
+}
+
+func connectorTooOld(worker string) Finding {
+	return Finding{
+		Kind:    CannotShare,
+		Problem: fmt.Sprintf("The connector of %s is too old to wait for blocks from other stores, so its store fetches none.", worker),
+		Cure:    "Upgrade the stoker-vllm package in the engine's environment, and restart the engine.",
+	}
+}
+
+func namespacesDiffer(odd, usual *workerView) Finding {
+	const mostNamed = 4
+	values := map[string][2]string{}
+	for side, c := range [...]*workerView{odd, usual} {
+		for _, trait := range c.Store.Traits {
+			both := values[trait.Name]
+			both[side] = trait.Value
+			values[trait.Name] = both
+		}
+	}
+	maps.DeleteFunc(values, func(_ string, both [2]string) bool { return both[0] == both[1] })
+	f := Finding{
+		Kind:    CannotShare,
+		Problem: fmt.Sprintf("The blocks of %s are of another kind than those of %s, so their stores cannot share them.", odd.worker.ID, usual.worker.ID),
+		Cure:    "Give the engines the same weights, version, dtypes, parallelism and connector settings.",
+	}
+	if len(values) == 0 || len(odd.Store.Traits) == 0 || len(usual.Store.Traits) == 0 {
+		return f
+	}
+	names := slices.Sorted(maps.Keys(values))
+	names = names[:min(len(names), mostNamed)]
+	var differences []string
+	for _, name := range names {
+		differences = append(differences, fmt.Sprintf("%s (%.40q against %.40q)", name, values[name][0], values[name][1]))
+	}
+	if more := len(values) - len(names); more > 0 {
+		differences = append(differences, fmt.Sprintf("%d more", more))
+	}
+	f.Problem = fmt.Sprintf("The engine of %s differs from that of %s in %s, so their stores cannot share blocks.", odd.worker.ID, usual.worker.ID, strings.Join(differences, " and "))
+	f.Cure = fmt.Sprintf("Restart the engine with the same %s as %s.", strings.Join(names, " and "), usual.worker.ID)
+	return f
+}
+
+func linkFails(worker, peer, cause string) Finding {
+	return Finding{
+		Kind:    CannotShare,
+		Problem: fmt.Sprintf("The store of %s cannot fetch from %s (%s).", worker, peer, cause),
+		Cure:    "Give every store the same secret and TLS settings, open its --peer-listen port to the others, and name it to them with --peer or put them all on one --bus.",
+	}
+}
+
+func linkTooSlow(worker string, link, prefill float64) Finding {
+	return Finding{
+		Kind:    CannotShare,
+		Problem: fmt.Sprintf("The store of %s fetches %.0f tokens a second and its engine computes %.0f, so a fetch pays only for a request that waits long anyway.", worker, link, prefill),
+		Cure:    "Put --peer-listen on a faster network, or halve the bytes of a token with an fp8 KV cache.",
+	}
+}
+
+func fetchesUndelivered(worker string, share float64) Finding {
+	return Finding{
+		Kind:    CannotShare,
+		Problem: fmt.Sprintf("Fetches often bring nothing: %s computed %s of the tokens that its store was asked to fetch.", worker, percent(share)),
+		Cure:    "Look for the cause in the store's log and metrics, and behind agents see that the bus allows the subjects under prefetch.",
+	}
+}
