@@ -3,10 +3,12 @@
 package e2e
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/json"
 	"io"
 	"net/http"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -37,6 +39,7 @@ func eachRelease(t *testing.T, test func(*testing.T, vllmRelease)) {
 type connectorSetup struct {
 	install   string
 	model     string // A folder of .cache/models, or empty for the dense model.
+	folder    string // Of the model, if it is not in .cache.
 	checkout  string // Of the connector, if not this one.
 	transfer  fields // The --kv-transfer-config, if not the connector alone.
 	env, args []string
@@ -65,6 +68,7 @@ func (c connectorSetup) launch(t *testing.T, s *blockStore) storeEngine {
 	if c.model != "" {
 		weights = testenv.Installed(t, "models", c.model)
 	}
+	weights = cmp.Or(c.folder, weights)
 	return storeEngine{vllm{install: c.install, env: append([]string{path}, c.env...)}.start(t, weights, append([]string{
 		"--kv-transfer-config=" + string(config), "--max-model-len=2080", "--max-num-batched-tokens=500", "--max-num-seqs=8",
 		"--kv-cache-memory-bytes=150000000", "--skip-tokenizer-init", "--return-tokens-as-token-ids",
@@ -262,7 +266,7 @@ func TestConnectorLoadsReleasedBlocks(t *testing.T) {
 	}
 
 	for name, setup := range map[string]connectorSetup{
-		"dense":   {install: "vllm", model: "qwen3", args: []string{"--num-gpu-blocks-override=66"}},
+		"dense":   {install: "vllm", model: "qwen3", args: withAdapter(t, 1)},
 		"windows": {install: "vllm", model: "gemma3", args: []string{"--num-gpu-blocks-override=88"}},
 		"MLA":     mla(vllmReleases[0]),
 	} {
@@ -273,6 +277,11 @@ func TestConnectorLoadsReleasedBlocks(t *testing.T) {
 			downgrade(t, s)
 			old.checkout = released
 			e := old.start(t, s)
+			adapted, wantAdapted := fields{"model": "X"}, completion{}
+			if name == "dense" {
+				e.awaitSaved(t, first, tokens, adapted)
+				wantAdapted = e.complete(t, first, adapted)
+			}
 			want := stow(t, e, s, first)
 			s.kill()
 			s.start(t)
@@ -282,12 +291,84 @@ func TestConnectorLoadsReleasedBlocks(t *testing.T) {
 
 			e = setup.start(t, s)
 			e.reload(t, first, "disk", tokens, want)
+			if name == "dense" {
+				e.complete(t, first, adapted).check(t, "with an adapter", wantAdapted, tokens)
+			}
 			want = stow(t, e, s, second)
 			downgrade(t, s)
 			rejoin(t, e, s)
 			e.reload(t, second, "disk", tokens, want)
 		})
 	}
+}
+
+// withAdapter returns the flags that give the qwen3 model an adapter X, in a new folder.
+func withAdapter(t *testing.T, seed uint64) []string {
+	folder := t.TempDir()
+	writeAdapterOfShape(t, folder, seed, 128, 64)
+	return []string{"--enable-lora", "--max-lora-rank=8", "--lora-modules=X=" + folder, "--num-gpu-blocks-override=66"}
+}
+
+// Each engine has its own copies of the model and the adapter, and its own cache of digests.
+func TestConnectorKnowsWeightsByTheirContents(t *testing.T) {
+	eachRelease(t, func(t *testing.T, release vllmRelease) {
+		const tokens = 640
+		s, prompt, adapted := newStore(t), randomPrompt(1, tokens+1), fields{"model": "X"}
+		start := func(change func(folder string) error) storeEngine {
+			folder := filepath.Join(t.TempDir(), "model")
+			if err := cmp.Or(os.CopyFS(folder, os.DirFS(testenv.Installed(t, "models", "qwen3"))), change(folder)); err != nil {
+				t.Fatal(err)
+			}
+			env := []string{"VLLM_CACHE_ROOT=" + t.TempDir(), "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"}
+			return connectorSetup{install: release.install, folder: folder, env: env, args: withAdapter(t, 1)}.start(t, s)
+		}
+		// addAdapter loads one whose files are newer than the engine.
+		addAdapter := func(e storeEngine, name string, seed uint64) fields {
+			folder := t.TempDir()
+			writeAdapterOfShape(t, folder, seed, 128, 64)
+			resp, err := e.post(t.Context(), "/v1/load_lora_adapter", fields{"lora_name": name, "lora_path": folder})
+			if err != nil {
+				t.Fatal(err)
+			}
+			resp.Body.Close()
+			return fields{"model": name}
+		}
+
+		e := start(func(string) error { return nil })
+		var want []completion
+		for _, extra := range []fields{nil, adapted, addAdapter(e, "Y", 2), addAdapter(e, "Z", 3)} {
+			e.awaitSaved(t, prompt, tokens, extra)
+			want = append(want, e.complete(t, prompt, extra))
+		}
+		s.flush(t, 4*tokens/vllmBlockSize)
+		e.kill()
+
+		e = start(func(folder string) error {
+			return os.WriteFile(filepath.Join(folder, "README.md"), []byte("A copy"), 0o600)
+		})
+		e.reload(t, prompt, "disk", tokens, want[0])
+		e.complete(t, prompt, adapted).check(t, "a copy of an adapter", want[1], tokens)
+		e.complete(t, prompt, addAdapter(e, "Y", 2)).check(t, "a copy of a new adapter", want[2], tokens)
+		for _, extra := range []fields{addAdapter(e, "Z", 4), {"cache_salt": "apart"}} {
+			if got := e.complete(t, prompt, extra); got.cached != 0 {
+				t.Errorf("%v hit %d tokens of another's", extra, got.cached)
+			}
+		}
+		e.kill()
+
+		e = start(func(folder string) error {
+			file := filepath.Join(folder, "model.safetensors")
+			weights, err := os.ReadFile(file)
+			if err != nil {
+				return err
+			}
+			weights[len(weights)/4*2] ^= 1
+			return os.WriteFile(file, weights, 0o600)
+		})
+		if got := e.complete(t, prompt, nil); got.cached != 0 {
+			t.Errorf("weights that differ in one bit hit %d tokens", got.cached)
+		}
+	})
 }
 
 func TestConnectorRunsBesideNIXL(t *testing.T) {

@@ -236,8 +236,10 @@ func randomPrompt(seed uint64, tokens int) []int {
 }
 
 // writeAdapter writes a LoRA adapter of random weights for the values of the model's second layer.
-func writeAdapter(t *testing.T, dir string, seed uint64) {
-	const rank, in, out, name = 8, 576, 192, "base_model.model.model.layers.1.self_attn.v_proj.lora_"
+func writeAdapter(t *testing.T, dir string, seed uint64) { writeAdapterOfShape(t, dir, seed, 576, 192) }
+
+func writeAdapterOfShape(t *testing.T, dir string, seed uint64, in, out int) {
+	const rank, name = 8, "base_model.model.model.layers.1.self_attn.v_proj.lora_"
 	header, _ := json.Marshal(fields{
 		name + "A.weight": fields{"dtype": "F32", "shape": []int{rank, in}, "data_offsets": []int{0, 4 * rank * in}},
 		name + "B.weight": fields{"dtype": "F32", "shape": []int{out, rank}, "data_offsets": []int{4 * rank * in, 4 * rank * (in + out)}},

@@ -154,7 +154,7 @@ class Session:
         self._output = bytearray()
         self._unanswered: dict[int, Reply] = {}
         self._last_id = 0
-        self._named = hello.earlier
+        self.hello = hello
         # The earlier kinds of which the store may have blocks, and whether it takes `survey`.
         self.earlier: list[Kind] = []
         self.surveys = False
@@ -255,7 +255,7 @@ class Session:
         return session
 
     def _note_earlier(self, held: list[object]) -> list[Kind]:
-        self.earlier = [kind for kind, some in zip(self._named, held, strict=False) if some is True]
+        self.earlier = [kind for kind, some in zip(self.hello.earlier, held, strict=False) if some is True]
         return self.earlier
 
     def _send(self, kind: Type, body: bytes, parse: Callable[[bytes], T]) -> Reply[T]:

@@ -10,6 +10,7 @@ releases.require(vllm.__version__)  # First, since another release may lack what
 import secrets
 import time
 from collections import deque
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -25,8 +26,9 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
-from . import groups, layout
-from .client import Hello, Kind
+from . import groups, layout, traits
+from .client import Hello, Kind, Trait, log
+from .contents import in_background
 from .hybrid import Hybrid
 from .messages import Copied, Part, Place, Plan, Position
 from .rank import Rank
@@ -37,6 +39,8 @@ from .weights import Adapters, Read, watch_reads
 
 # More than any pipeline has in flight.
 MAX_STEPS = 64
+# The engine's start waits so long for its weights to be hashed, and then the hashing goes on beside it.
+START_SECONDS = 10
 
 
 @dataclass
@@ -80,7 +84,10 @@ class StokerConnector(base.KVConnectorBase_V1, base.SupportsHMA):
         if role == base.KVConnectorRole.SCHEDULER:
             self._started = psutil.Process().create_time()
             self._weights = self._settings.weights or layout.identify_weights(vllm_config, self._started)
-            self._adapters = Adapters(self._started)
+            self._adapters = Adapters(self._started, traits.digest_cache())
+            self._contents = in_background(self._identify)
+            if wait([self._contents], START_SECONDS).not_done:
+                log.info("Stoker: until the weights are hashed, no blocks are shared with other machines")
         else:
             layout.check_policy(vllm_config)
             if vllm_config.lora_config:
@@ -179,7 +186,19 @@ class StokerConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             self._scheduler.weights_changed()
         else:
             self._weights = secrets.token_hex(16)
+            self._contents = Future()
+            self._contents.set_result(None)
         return True
+
+    def _identify(self) -> list[Trait] | None:
+        began = time.monotonic()
+        try:
+            found = traits.identify(self._vllm_config, self._settings.weights, self._started)
+        except Exception as error:  # The engine can do without.
+            log.warning("Stoker: this engine shares no blocks with other machines: %s", error)
+            return None
+        log.info("Stoker: identified the weights in %.1f s: %s", time.monotonic() - began, found[0].value)
+        return found
 
     def _open(self, parts: dict[Position, Part]) -> Scheduler:
         config, settings, found = self._vllm_config, self._settings, groups.read(self._kv_cache_config)
@@ -195,19 +214,35 @@ class StokerConnector(base.KVConnectorBase_V1, base.SupportsHMA):
             block_bytes=sum(part.size for part in ordered),
             namespace=layout.namespace(config, ordered, self._weights, self._started),
         )
+        described = traits.describe(config, ordered, hello.block_tokens)
         hello = replace(hello, earlier=(Kind(hello.namespace, hello.block_bytes),))
-        hello, self._places = arrange(hello, parts)
+
+        def shared(weights: list[Trait]) -> Hello:
+            named = (*weights, *described)
+            return arrange(replace(hello, namespace=traits.namespace(named), traits=named), parts)[0]
+
+        def hashed(contents: Future[list[Trait] | None]) -> None:
+            if weights := contents.result():
+                scheduler.share(shared(weights))
+
+        unhashed = Trait("weights", f"not hashed, and known only on its machine as {hello.namespace[:8]}")
+        local, self._places = arrange(replace(hello, traits=(unhashed, *described)), parts)
+        weights = self._contents.result() if self._contents.done() else None
         plain = len(found) == 1 and not found[0].window
         self._hybrid = None if plain else Hybrid(found, self._kv_cache_manager.block_pool)
-        return Scheduler(
+        scheduler = Scheduler(
             settings.socket,
-            hello,
+            shared(weights) if weights else local,
             len(parts),
             self._adapters,
             settings.prefill_tokens_per_second,
             hybrid=self._hybrid,
             lookahead_tokens=layout.lookahead_tokens(config),
+            shared=bool(weights),
         )
+        if not weights:
+            self._contents.add_done_callback(hashed)
+        return scheduler
 
     def _blocks(self, request_id: str) -> Any:
         return self._tables(self._kv_cache_manager.get_blocks(request_id))

@@ -1,5 +1,6 @@
 """Reads from vLLM what its blocks are and where they lie, and refuses what the connector cannot copy."""
 
+import platform
 import secrets
 import socket
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 import torch
 import vllm
 from huggingface_hub import try_to_load_from_cache
-from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.config import ModelConfig, VllmConfig, get_current_vllm_config_or_none
 from vllm.config import utils as config_utils
 from vllm.distributed.kv_transfer.kv_connector.utils import get_current_attn_backends
 from vllm.v1.kv_cache_interface import KVCacheConfig
@@ -91,7 +92,17 @@ def find_pages(
     # A CPU kernel orders a page to suit the instruction set.
     chip = torch.backends.cpu.get_cpu_capability() if device == "cpu" else torch.cuda.get_device_capability()
     form = digest(device, chip, backends, forms).hex()
-    return pages, Part(pages.part_bytes, form, socket.gethostname(), cache.kv_tp_replicas)
+    words = _name_chip(device), "+".join(backends)
+    return pages, Part(pages.part_bytes, form, socket.gethostname(), cache.kv_tp_replicas, *words)
+
+
+def _name_chip(device: str) -> str:
+    if device == "cuda":
+        major, minor = torch.cuda.get_device_capability()
+        return f"{'ROCm' if torch.version.hip else 'CUDA'} {major}.{minor}"
+    # torch's capability leaves out AMX, whose kernel has an order of its own.
+    amx = " AMX" if torch.cpu._is_amx_tile_supported() else ""
+    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}{amx}"
 
 
 def _layers(config: VllmConfig, cache: KVCacheConfig) -> list[tuple[str, int, range]]:
@@ -125,14 +136,13 @@ def locate(name: str, tensor: torch.Tensor, blocks: int, page: int) -> Layers:
 
 
 def namespace(config: VllmConfig, parts: Sequence[Part], weights: str, engine_started: float) -> str:
-    """Returns a digest of everything but the request that decides a block's bytes."""
+    """Returns the namespace of versions 0.1 and 0.2, which holds paths and so is one machine's own."""
     _require(len({part.machine for part in parts}) == 1, "all the ranks of an engine must be on one machine")
     model, draft, lora = config.model_config, config.speculative_config, config.lora_config
     return digest(
         vllm.__version__,
         weights or identify_weights(config, engine_started),
-        # The architecture, dtype, quantization, positions and context length.
-        model.compute_hash() if hasattr(model, "compute_hash") else config_utils.hash_config(model),
+        hash_model(model),
         repr(model.multimodal_config),
         str(config.load_config.load_format),
         config.cache_config.cache_dtype,
@@ -141,6 +151,11 @@ def namespace(config: VllmConfig, parts: Sequence[Part], weights: str, engine_st
         config.parallel_config.tensor_parallel_size,
         [part.layout for part in parts],
     )[:16].hex()
+
+
+def hash_model(model: ModelConfig) -> str:
+    """Returns vLLM's hash of the path, architecture, dtype, quantization, positions and context length."""
+    return model.compute_hash() if hasattr(model, "compute_hash") else config_utils.hash_config(model)
 
 
 def identify_weights(config: VllmConfig, engine_started: float) -> str:

@@ -32,7 +32,7 @@ class Link:
                 if self._session.error:
                     self._report(self._session.error)
                     self._session = None
-            if not self._session and time.monotonic() >= self._retry_at:
+            if not self._session and time.monotonic() >= self._retry_at and not self._closed.is_set():
                 self._retry_at = time.monotonic() + RETRY_SECONDS
                 try:
                     self._session = Session(self._path, self._hello)
@@ -47,11 +47,20 @@ class Link:
                 self._report(None)
             return self._session
 
+    def rename(self, hello: Hello) -> None:
+        """Ends the session, as a restart of the store would, and opens another. Any thread may call it."""
+        with self._lock:
+            if self._session:
+                self._session.close()
+            self._hello, self._session, self._retry_at = hello, None, 0.0
+        self.poll()
+
     def close(self) -> None:
         self._closed.set()
         self._keeper.join()
-        if self._session:
-            self._session.close()
+        with self._lock:
+            if self._session:
+                self._session.close()
 
     def _keep(self) -> None:
         while not self._closed.wait(RETRY_SECONDS):

@@ -52,6 +52,9 @@ class Part(NamedTuple):
     machine: str
     # How many consecutive tensor ranks hold the same bytes, as they do with latent attention.
     replicas: int = 1
+    # Two things in `layout`, in words.
+    chip: str = ""
+    backend: str = ""
 
 
 class Place(NamedTuple):

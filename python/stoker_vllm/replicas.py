@@ -28,4 +28,6 @@ def arrange(hello: Hello, parts: dict[Position, Part]) -> tuple[Hello, dict[Posi
         return digest(namespace, sorted(places.items()))[:16].hex()
 
     earlier = (*(Kind(shared(kind.namespace), size) for kind in hello.earlier), *hello.earlier)
-    return replace(hello, namespace=shared(hello.namespace), block_bytes=size, earlier=earlier), places
+    own = Kind(shared(hello.namespace), size)
+    earlier = tuple(kind for kind in earlier if kind != own)
+    return replace(hello, namespace=own.namespace, block_bytes=size, earlier=earlier), places

@@ -39,6 +39,7 @@ class _Tracked:
 
     request: Request
     chain: Chain
+    # By the state of its files, as in the keys of earlier connectors.
     adapter: bytes
     save: Save
     saving: bool = True
@@ -62,8 +63,13 @@ class Scheduler:
         *,
         hybrid: Hybrid | None = None,
         lookahead_tokens: int = 0,
+        shared: bool = True,
     ) -> None:
-        """`lookahead_tokens` is how many tokens after a block a drafter's part of it depends on."""
+        """`lookahead_tokens` is how many tokens after a block a drafter's part of it depends on.
+
+        Unless `shared`, the namespace is that of an earlier connector, and so are the adapters' identities.
+        """
+        self._shared = shared
         self.cost = Cost(hello.block_tokens, hello.block_bytes, prefill_speed)
         self._hello = hello
         self._adapters = adapters
@@ -99,10 +105,12 @@ class Scheduler:
         """Notes a new request's adapter, which may have replaced that of the requests ahead of it."""
         if request.lora_request:
             self._adapters.identify(request.lora_request)
+            self._adapters.share(request.lora_request)  # It starts the hashing.
             self._adapters.expire()  # A paused engine may take no step before the files change.
 
     def match(self, request: Request, device_tokens: int) -> int | None:
         """Returns how many tokens after `device_tokens` are ready to load, or None to be asked again."""
+        session = self._poll()
         if self._awaits_adapter(request):
             return None
         tracked = self._track(request)
@@ -112,7 +120,6 @@ class Scheduler:
         tracked.on_device = first = device_tokens // self._hello.block_tokens
         if first and request.lora_request and self._adapters.replaced(request.lora_request):
             tracked.saving = False
-        session = self._link.poll()
         # The device may evict some of the prefix while the request waits.
         if _may_load(request) and (tracked.searched_from is None or first < tracked.searched_from):
             self._cancel(request.request_id)
@@ -182,7 +189,7 @@ class Scheduler:
 
     def plan(self) -> Plan:
         """Returns the ranks' work for this step."""
-        session, now = self._link.poll(), time.monotonic()
+        session, now = self._poll(), time.monotonic()
         ready = self._flights.ready(session)
         for tracked, runs in list(self._following.items()):
             if not runs:  # It may never run again, as in a paused engine.
@@ -231,21 +238,41 @@ class Scheduler:
 
     def weights_changed(self) -> None:
         """Moves to a key space that nobody else has. Requests under way stop using the store."""
+        self._move(secrets.token_hex(16))
+
+    def share(self, hello: Hello) -> None:
+        """Moves to the namespace that other machines have too. Any thread may call it."""
+        self._link.rename(hello)
+
+    def close(self) -> None:
+        self._link.close()
+        self._adapters.close()
+
+    def _poll(self) -> Session | None:
+        session = self._link.poll()
+        if session and session.hello is not self._hello:
+            private = self._space != self._hello.namespace
+            self._hello, self._shared = session.hello, True
+            self._move(self._space if private else session.hello.namespace)
+        return session
+
+    def _move(self, space: str) -> None:
         self.distrust()
-        self._space = secrets.token_hex(16)
+        self._space = space
         for request_id in self._requests:
             self._cancel(request_id)
             self._requests[request_id] = None
 
-    def close(self) -> None:
-        self._link.close()
-
     def _awaits_adapter(self, request: Request) -> bool:
-        """The ranks may have read the request's adapter since their last report, and the next will say."""
         lora = request.lora_request
-        if not lora or request.request_id in self._requests or self._adapters.confirmed(lora):
+        if not lora or request.request_id in self._requests:
             return False
-        return self._reported <= self._awaited.setdefault(request.request_id, self._planned)
+        # The ranks may have read the adapter since their last report, and the next will say.
+        unsure = not self._adapters.confirmed(lora)
+        if unsure and self._reported <= self._awaited.setdefault(request.request_id, self._planned):
+            return True
+        self._adapters.identify(lora)
+        return self._shared and self._adapters.hashing(lora)
 
     def _adapter_holds(self, tracked: _Tracked) -> bool:
         lora = tracked.request.lora_request
@@ -262,7 +289,8 @@ class Scheduler:
             and request.prompt_embeds is None
             and not request.resumable
         ):
-            chain = self._chain(self._space, adapter, request)
+            shared = self._adapters.share(lora) if lora and self._shared else None
+            chain = self._chain(self._space, shared or adapter, request)
             save = HybridSave(chain, size, self._hybrid) if self._hybrid else Save(chain, size)
             tracked = _Tracked(request, chain, adapter, save)
         self._requests[request.request_id] = tracked

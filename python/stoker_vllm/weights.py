@@ -2,13 +2,23 @@
 
 import os
 import secrets
+import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from . import contents
+from .client import log
 from .keys import digest
 
 MAX_ADAPTERS = 65536
+# So many adapters are hashed at once. A request waits so long for one, and then does not share.
+MAX_HASHING = 4
+HASH_SECONDS = 1.0
+# File times move in ticks no longer than this, unless they are whole seconds.
+TICK_SECONDS = 0.02
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -24,19 +34,71 @@ class Files(NamedTuple):
 def survey(path: str) -> Files | None:
     """Describes the file or the folder's files, or returns None if they are not on this machine.
 
-    Reading weights takes too long. A file's change time stands for its contents: every write moves
+    It reads none of them. On one machine a file's change time stands for its contents: every write moves
     it, and unlike the modification time no copying tool can set it.
     """
-    root = Path(os.path.expanduser(path)).absolute()
     try:
-        files = sorted(file for file in root.iterdir() if file.is_file()) if root.is_dir() else [root]
-        stats = {file.name: file.stat() for file in files}
-        links = [link for link in (*files, *root.parents) if link.is_symlink()]
-        moves = [step.lstat().st_ctime for step in (root, root.resolve(), *links)]
+        return _list(_absolute(path))[0]
     except (OSError, ValueError):
         return None
+
+
+def read_model(path: str, engine_started: float, cache: Path | None, code: bool = False) -> bytes:
+    """Returns a digest of a model's contents, or raises OSError unless they are what the engine loaded."""
+    root = _absolute(path)
+    files, stats = _list(root)
+    changed = max(files.changed, _last_move(root))
+    if root.is_dir():
+        stats = contents.select(stats, code)
+        for folder in contents.subfolders(root):
+            files, inner = _list(folder)
+            if inner := contents.select(inner, code):
+                stats |= {f"{folder.name}/{name}": stat for name, stat in inner.items()}
+                changed = max(changed, files.changed)
+    elif "-of-" in root.name or any(root.parent.glob("*mmproj*")):
+        raise OSError(f"{root} may be only a part of the model")
+    else:
+        stats = {"": stats[root.name]}
+    if not stats:
+        raise OSError(f"{root} has no file of weights in a known format")
+    if changed >= engine_started:
+        raise OSError(f"{root} changed after the engine started")
+    return contents.read(root, stats, cache)
+
+
+def _read_adapter(path: str, state: bytes, cache: Path | None) -> bytes | None:
+    """Returns a digest of an adapter's contents, or None unless its files still have this state."""
+    root = _absolute(path)
+    try:
+        files, stats = _list(root)
+        if files.digest == state and root.is_dir() and (stats := contents.select(stats)):
+            return contents.read(root, stats, cache)
+    except (OSError, ValueError, RuntimeError) as error:  # Such as a loop of links.
+        log.warning("Stoker: an adapter shares no blocks with other machines: %s", error)
+    return None
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.expanduser(path)).absolute()
+
+
+def _list(root: Path) -> tuple[Files, dict[str, os.stat_result]]:
+    files = sorted(file for file in root.iterdir() if file.is_file()) if root.is_dir() else [root]
+    stats = {file.name: file.stat() for file in files}
+    links = [link for link in (*files, *root.parents) if link.is_symlink()]
+    moves = [step.lstat().st_ctime for step in (root, root.resolve(), *links)]
     state = {name: (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats.items()}
-    return Files(digest(state), max(moves + [stat.st_ctime for stat in stats.values()]))
+    return Files(digest(state), max(moves + [stat.st_ctime for stat in stats.values()])), stats
+
+
+def _last_move(root: Path) -> float:
+    """Returns when a folder above `root` may last have been renamed.
+
+    A new entry moves both of a folder's times. A rename moves only its change time, and modifies its parent.
+    """
+    pairs = pairwise(folder.stat() for folder in root.resolve().parents)
+    moves = (min(own.st_ctime, above.st_mtime) for own, above in pairs if own.st_ctime_ns != own.st_mtime_ns)
+    return max(moves, default=0)
 
 
 class Adapter(Protocol):
@@ -63,9 +125,12 @@ def watch_reads(manager: type, report: Callable[[Read], None]) -> None:
 
     def watched(self: object, adapter: Adapter) -> Any:
         before = survey(adapter.lora_path)
+        if before and abs(time.time() - before.changed) < TICK_SECONDS:
+            time.sleep(TICK_SECONDS)  # A write in the same tick would not show.
         weights = load(self, adapter)
         files = before.digest if before else None
-        if survey(adapter.lora_path) != before or (adapter.load_inplace and not before):
+        elsewhere = getattr(adapter, "_lora_tensors", None) if before else adapter.load_inplace
+        if survey(adapter.lora_path) != before or elsewhere:
             files = secrets.token_bytes(32)  # Nobody can tell what it got.
         report(Read(adapter.lora_int_id, adapter.lora_path, files))
         return weights
@@ -76,21 +141,27 @@ def watch_reads(manager: type, report: Callable[[Read], None]) -> None:
 class Adapters:
     """Gives each version of an adapter its own key space.
 
-    Engines share the blocks of files that are older than they are. The key space of newer files is private
-    to this run of the engine and to this load of the adapter.
+    `identify` goes by the state of its files. A machine's engines share that key space if the files are older
+    than they are. For newer files it is private to this run of the engine and to this load of the adapter.
+    `share` goes by their contents, where it is certain that the ranks run with those.
 
     vLLM holds one set of weights for each adapter id, whatever path a request names. So an id that has
     stood for two sets of files is private too, and a request whose files are not those that the ranks
     last read must keep away from the store.
     """
 
-    def __init__(self, engine_started: float) -> None:
+    def __init__(self, engine_started: float, cache: Path | None = None) -> None:
+        """`cache` is a folder for the digests of files."""
+        self._cache = cache
         self._started = engine_started
         self._run = secrets.token_hex(16)
         self._first: dict[tuple[str, str], bytes | None] = {}
         self._sources: dict[int, tuple[str, bytes | None] | None] = {}
         self._surveys: dict[str, Files | None] = {}
         self._held: dict[int, Read] = {}
+        # The digest of each state of files, and until when requests wait for it.
+        self._contents: dict[tuple[str, bytes], tuple[Future[bytes | None], float]] = {}
+        self._hashers = ThreadPoolExecutor(MAX_HASHING, "stoker-adapter")
 
     def expire(self) -> None:
         """Makes `identify` look at the files again. Call it whenever the engine may have run."""
@@ -107,8 +178,21 @@ class Adapters:
         _unchanged(self._first, (adapter.lora_name, adapter.lora_path), identity)
         return identity
 
+    def share(self, adapter: Adapter) -> bytes | None:
+        """Returns an identity that holds on any machine, if there is one yet. Call it after `identify`."""
+        hashed = self._hash_if_certain(adapter)
+        found = hashed[0].result() if hashed and hashed[0].done() else None
+        return found and digest(found.hex(), getattr(adapter, "is_3d_lora_weight", False))
+
+    def hashing(self, adapter: Adapter) -> bool:
+        """Reports whether `share` is worth waiting for."""
+        hashed = self._hash_if_certain(adapter)
+        return hashed is not None and not hashed[0].done() and time.monotonic() < hashed[1]
+
     def read(self, read: Read) -> None:
         """Notes what a rank has read."""
+        if read.files:
+            self._hash(read.path, read.files)
         _unchanged(self._sources, read.adapter_id, (read.path, read.files))
         if read.adapter_id in self._held or len(self._held) < MAX_ADAPTERS:
             self._held[read.adapter_id] = read
@@ -131,6 +215,23 @@ class Adapters:
     def replaced(self, adapter: Adapter) -> bool:
         """Reports whether vLLM's own cache, keyed by name and path, may hold another version's blocks."""
         return self._first.get((adapter.lora_name, adapter.lora_path)) is None
+
+    def close(self) -> None:
+        self._hashers.shutdown(wait=False, cancel_futures=True)
+
+    def _hash_if_certain(self, adapter: Adapter) -> tuple[Future[bytes | None], float] | None:
+        files = self._survey(adapter.lora_path)
+        if not files or self._sources.get(adapter.lora_int_id) != (adapter.lora_path, files.digest):
+            return None
+        # With times in whole seconds, the files may have been written again after the ranks read them.
+        certain = files.changed < self._started or (self.confirmed(adapter) and files.changed % 1)
+        return self._hash(adapter.lora_path, files.digest) if certain else None
+
+    def _hash(self, path: str, state: bytes) -> tuple[Future[bytes | None], float] | None:
+        if (path, state) not in self._contents and len(self._contents) < MAX_ADAPTERS:
+            future = self._hashers.submit(_read_adapter, path, state, self._cache)
+            self._contents[path, state] = future, time.monotonic() + HASH_SECONDS
+        return self._contents.get((path, state))
 
     def _survey(self, path: str) -> Files | None:
         if path not in self._surveys:

@@ -14,7 +14,7 @@ from typing import Any
 import pytest
 from engine import Engine, Start
 
-from stoker_vllm import link, loads
+from stoker_vllm import link, loads, weights
 
 STOKER = Path(__file__).parents[2] / "bin" / "stoker"
 
@@ -53,6 +53,9 @@ class Store:
         with urllib.request.urlopen(f"http://{self._admin}/pools/{tier}") as reply:
             return json.load(reply)
 
+    def reset(self) -> None:
+        urllib.request.urlopen(f"http://{self._admin}/pools/host/reset", b"").close()
+
     def blocks(self, state: str, tier: str = "host") -> int:
         return self.pool(tier)[f"{state}_blocks"]
 
@@ -80,6 +83,7 @@ def start(store: Store, monkeypatch: pytest.MonkeyPatch) -> Iterator[Start]:
     monkeypatch.setattr(link, "STALLED_SECONDS", 60)
     monkeypatch.setattr(loads, "LOOKUP_SECONDS", (60, 60))
     monkeypatch.setattr(loads, "LOAD_SECONDS", (60, 60))
+    monkeypatch.setattr(weights, "HASH_SECONDS", 60)
     engines: list[Engine] = []
 
     def start(**options: Any) -> Engine:

@@ -50,7 +50,7 @@ class Lora:
     load_inplace: bool = False
 
     def __post_init__(self) -> None:
-        self.weights = (Path(self.lora_path) / "weights").read_text()
+        self.weights = (Path(self.lora_path) / "adapter_model.bin").read_text()
 
 
 def image(identifier: str, offset: int, length: int) -> SimpleNamespace:
@@ -84,10 +84,10 @@ class Request:
     def num_tokens(self) -> int:
         return len(self.all_token_ids)
 
-    def name(self, block: int, window: bool = False) -> bytes:
+    def name(self, block: int, window: bool = False, by_path: bool = True) -> bytes:
         """The engine's own hash, which like vLLM's knows an adapter by name and path."""
         end = (block + 1) * SIZE
-        lora = self.lora_request and (self.lora_request.lora_name, self.lora_request.lora_path)
+        lora = self.lora_request and (self.lora_request.lora_name, by_path and self.lora_request.lora_path)
         images = [item for item in self.mm_features if item.mm_position.offset < end]
         return repr((self.all_token_ids[:end], self.cache_salt, lora, images, window)).encode()
 
@@ -111,17 +111,18 @@ class Engine:
         part = Part(len(groups) * LAYERS * PAGE, "", "", replicas if share_replicas else 1)
         first = Kind(f"{ranks:032x}", ranks * part.size)
         hello = Hello(f"e{next(ids)}", "", "model", 0, SIZE, first.block_bytes, first.namespace)
-        if not released:
-            hello = replace(hello, namespace=f"3{ranks:031x}", earlier=(first,))
-        hello, places = arrange(hello, {(0, rank): part for rank in range(ranks)})
+        parts = {(0, rank): part for rank in range(ranks)}
+        self.hello, _ = arrange(replace(hello, namespace=f"3{ranks:031x}", earlier=(first,)), parts)
+        hello, places = arrange(hello, parts)
         self.scheduler = Scheduler(
             path,
-            hello,
+            hello if released else self.hello,
             ranks,
             Adapters(time.time()),
             prefill_speed,
             hybrid=Hybrid(groups, self) if window else None,
             lookahead_tokens=lookahead_tokens,
+            shared=not released,
         )
         self.caches = [np.zeros((LAYERS, blocks, PAGE), np.uint8).swapaxes(0, 1) for _ in range(ranks)]
         self.pages = [HostPages([cache] * len(groups), range(len(groups))) for cache in self.caches]
@@ -293,7 +294,7 @@ class Engine:
         for i, block, window in (entry for entry in read if entry[0] < end // SIZE):
             for rank, cache in enumerate(self.caches):
                 weights = request.lora_request and request.lora_request.weights
-                causes = request.name(i, window), weights, rank // self.replicas
+                causes = request.name(i, window, by_path=False), weights, rank // self.replicas
                 right = hashlib.shake_128(repr(causes).encode()).digest(LAYERS * PAGE)
                 if i >= first:
                     cache[block.block_id] = np.frombuffer(right, np.uint8).reshape(LAYERS, PAGE)

@@ -24,7 +24,7 @@ class Fetcher:
         self.slow, self.offer = 1 << 20, offer
         self.hello: dict[str, object] = {}
         self.seen: list[int] = []
-        self.asked: list[tuple[int, int, int]] = []
+        self.asked: list[tuple[int, ...]] = []
         self.held: list[tuple[socket.socket, bytes]] = []
         self._awaits: set[int] = set()
         self._sending = threading.Lock()

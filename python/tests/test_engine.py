@@ -97,7 +97,7 @@ def test_fault_multimodal_key(store: Store, start: Start) -> None:
 def write_adapter(folder: Path, weights: str) -> str:
     time.sleep(0.02)  # File times move in ticks.
     folder.mkdir(exist_ok=True)
-    (folder / "weights").write_text(weights)
+    (folder / "adapter_model.bin").write_text(weights)
     time.sleep(0.02)
     return str(folder)
 

@@ -37,7 +37,7 @@ def test_only_equal_parts_of_one_stage_are_shared() -> None:
     )
     shared, places = arrange(hello, {(0, 0): same, (0, 1): same, (1, 0): other, (1, 1): other})
     assert [place.offset for place in places.values()] == [0, 0, 10, 10]
-    assert [kind.block_bytes for kind in (shared, *shared.earlier)] == [30, 30, 60]
+    assert [shared.block_bytes, *(kind.block_bytes for kind in shared.earlier)] == [30, 30, 60]
     assert len({hello.namespace, shared.namespace, *(kind.namespace for kind in shared.earlier)}) == 4
     assert shared.earlier[1] == old
     assert arrange(hello, {(0, 0): same, (0, 1): other})[0] == hello

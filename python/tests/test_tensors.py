@@ -1,5 +1,9 @@
 """What needs vLLM but no engine. `make e2e` runs it with each release."""
 
+import os
+import shutil
+import time
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +15,9 @@ import torch
 from vllm.v1 import kv_cache_interface as interface
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-from stoker_vllm import connector, groups, layout
-from stoker_vllm.messages import Copy, Plan
+from stoker_vllm import connector, groups, layout, traits
+from stoker_vllm.client import Trait
+from stoker_vllm.messages import Copy, Part, Plan
 
 SHAPE = {"block_size": 16, "num_kv_heads": 2, "head_size": 8, "dtype": torch.float16}
 
@@ -132,3 +137,79 @@ def test_a_copy_waits_only_for_what_was_launched_before_its_step() -> None:
     launched.append("this step")
     worker.start_load_kv(None)
     assert submitted == ["earlier"]
+
+
+def test_the_released_namespace(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Version 0.1 gave this value."""
+    monkeypatch.setattr(layout.vllm, "__version__", "0.32.0")
+    engine = SimpleNamespace(
+        model_config=SimpleNamespace(compute_hash=lambda: "model", multimodal_config=None),
+        speculative_config=SimpleNamespace(method="eagle", model="/drafter"),
+        lora_config=SimpleNamespace(lora_dtype="auto"),
+        load_config=SimpleNamespace(load_format="auto"),
+        cache_config=SimpleNamespace(cache_dtype="fp8"),
+        parallel_config=SimpleNamespace(tensor_parallel_size=2),
+    )
+    parts = [Part(8, "layout", "host")] * 2
+    assert layout.namespace(engine, parts, "weights", 0) == "49d6cfab361fa5a09e3eb6f3c6415a88"
+
+
+def test_traits_differ_only_where_blocks_may(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    from vllm.config import LoadConfig, LoRAConfig, ModelConfig, MultiModalConfig
+
+    monkeypatch.setattr(traits, "digest_cache", lambda: tmp_path / "cache")
+    for name in "one", "two", "other":
+        shutil.copytree(Path(__file__).parents[2] / ".cache" / "models" / "qwen3", tmp_path / name)
+    with (tmp_path / "other" / "model.safetensors").open("r+b") as file:
+        file.seek(-1000, os.SEEK_END)
+        file.write(b"other")
+    part = Part(8, "layout", "host", 1, "CUDA 9.0", "FLASH_ATTN")
+
+    def describe(
+        folder: str = "two",
+        part: Part = part,
+        media: dict[str, Any] | None = None,
+        lora: dict[str, Any] | None = None,
+        load: dict[str, Any] | None = None,
+        drafter: str = "two",
+        **settings: Any,
+    ) -> set[Trait]:
+        settings = {"dtype": "float32", "max_model_len": 512, "skip_tokenizer_init": True} | settings
+        model = ModelConfig(model=str(tmp_path / folder), **settings)
+        model.multimodal_config = MultiModalConfig(**media or {})
+        draft = SimpleNamespace(model=f"{tmp_path / drafter}/", model_weights="", trust_remote_code=False)
+        engine = SimpleNamespace(
+            model_config=model,
+            speculative_config=SimpleNamespace(method="eagle", draft_model_config=draft),
+            lora_config=LoRAConfig(**lora or {}),
+            load_config=LoadConfig(**load or {}),
+            cache_config=SimpleNamespace(cache_dtype="auto"),
+            parallel_config=SimpleNamespace(tensor_parallel_size=1),
+        )
+        found = traits.identify(engine, "", time.time() + 1) + traits.describe(engine, [part], 16)
+        assert len(found) <= 32 and all(len(t.value) <= 128 and "/" not in t.value for t in found)
+        return set(found)
+
+    first = describe("one", drafter="one")
+    assert first == describe(
+        part=part._replace(machine="elsewhere"),
+        media={"mm_processor_cache_gb": 1},
+        lora={"max_loras": 3},
+        load={"download_dir": "/downloads"},
+        served_model_name="another name",
+        generation_config=str(tmp_path / "two"),
+        seed=7,
+        max_logprobs=3,
+    )
+    changes: list[tuple[dict[str, Any], set[str]]] = [
+        ({"folder": "other"}, {"weights"}),
+        ({"drafter": "other"}, {"drafter"}),
+        ({"dtype": "bfloat16"}, {"dtype", "model configuration"}),
+        ({"hf_overrides": {"rms_norm_eps": 0.5}}, {"model configuration"}),
+        ({"media": {"mm_processor_kwargs": {"max_pixels": 9}}}, {"media settings"}),
+        ({"lora": {"target_modules": ["o_proj"]}}, {"LoRA settings"}),
+        ({"load": {"model_loader_extra_config": {"uri": "s3://weights"}}}, {"loader settings"}),
+        ({"part": part._replace(chip="CUDA 8.0")}, {"chip", "cache layout"}),
+    ]
+    for change, names in changes:
+        assert {trait.name for trait in describe(**change) - first} == names
