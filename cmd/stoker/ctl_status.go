@@ -15,6 +15,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/store/control"
+	"github.com/stoker-llm/stoker/internal/store/peer"
 )
 
 type ctlStatus struct {
@@ -42,7 +43,7 @@ func (c *ctlStatus) Run(ctx context.Context, ctl *ctlCommand) error {
 	} else if err != nil {
 		return err
 	}
-	return ctl.print(list, poolRows(list.Pools...))
+	return ctl.print(list, poolRows(list.Pools...), peerRows(list.Peers))
 }
 
 func isNotFound(err error) bool {
@@ -173,6 +174,25 @@ func poolRows(pools ...control.Pool) [][]any {
 			used = humanize.IBytes(uint64(p.UsedBytes)) + " of " + humanize.IBytes(uint64(p.CapacityBytes))
 		}
 		rows = append(rows, []any{strings.TrimSpace(p.Tier + " " + p.Worker), count(p.ActiveBlocks), count(p.InactiveBlocks), count(p.EmptyBlocks), used, p.NotDone})
+	}
+	return rows
+}
+
+// peerRows returns none for a store that does not share.
+func peerRows(peers []peer.Peer) [][]any {
+	if peers == nil {
+		return nil
+	}
+	if len(peers) == 0 {
+		return [][]any{{"The store knows no peer yet."}}
+	}
+	rows := [][]any{{"PEER", "STATE", "FOUND", "SPEED", "LATENCY", "NOTE"}}
+	for _, p := range peers {
+		speed, latency := "-", "-"
+		if p.BytesPerSecond > 0 {
+			speed, latency = humanize.Bytes(uint64(p.BytesPerSecond))+"/s", fmt.Sprintf("%.2f ms", 1e3*p.LatencySeconds)
+		}
+		rows = append(rows, []any{p.Address, p.State, p.Origin, speed, latency, p.Problem})
 	}
 	return rows
 }

@@ -65,6 +65,7 @@ func deploy(t *testing.T) *deployment {
 	d.agent.adminURL = gjson.Get(d.agent.log(), `..#(msg="agent started").listen`).Str
 	d.store = d.program.start(t, 1024, slices.Concat([]string{"store"}, admin, []string{
 		bus, "--socket=" + filepath.Join(dir, "socket"), "--host-size=16MiB", "--disk-dir=" + filepath.Join(dir, "disk"), "--disk-size=64MiB",
+		"--peer-listen=127.0.0.1:0",
 	})...)
 
 	d.awaitReady(t, "direct")

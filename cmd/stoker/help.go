@@ -44,6 +44,7 @@ var examples = map[string][]example{
 	"store": {
 		{"Keep blocks in host memory", "stoker store --socket /tmp/stoker.sock --host-size 32GiB"},
 		{"Add a disk tier", "stoker store --socket /tmp/stoker.sock --disk-dir /var/cache/stoker --disk-size 500GiB"},
+		{"Share blocks with the stores behind one name", "stoker store --socket /tmp/stoker.sock --peer-listen :8083 --peer stores:8083 --peer-secret-file peer.secret"},
 	},
 	"ctl": {
 		{"Look at the router on this machine", "stoker ctl status"},

@@ -17,6 +17,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/store"
 	"github.com/stoker-llm/stoker/internal/store/control"
 	"github.com/stoker-llm/stoker/internal/store/disk"
+	"github.com/stoker-llm/stoker/internal/store/peer"
 	"github.com/stoker-llm/stoker/internal/store/pool"
 )
 
@@ -31,6 +32,7 @@ type storeCommand struct {
 	DiskTurnover float64       `default:"3" help:"Times a day that blocks not yet reused may fill the disk; 0 admits only reused blocks."`
 	Eviction     pool.Eviction `default:"learned" help:"Which block makes room: learned or lru."`
 
+	Peers      peerFlags     `embed:""`
 	DrainGrace time.Duration `default:"15s" help:"How long a store that is told to stop may go on giving its blocks to peers and S3."`
 
 	Access adminFlags `embed:""`
@@ -55,6 +57,13 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return fmt.Errorf("--socket: %w", err)
 	}
 	defer socket.Close()
+	peers, err := c.Peers.open(files, log)
+	if err != nil {
+		return err
+	}
+	if peers != nil && peers.Listener != nil {
+		defer peers.Listener.Close()
+	}
 	limit, _ := memlimit.FromCgroup() // It is 0 if there is none, or none can be read.
 	c.HostSize = hostSize(c.HostSize, limit, log)
 	c.DiskSize, err = diskSize(c.DiskSize, c.DiskDir, log)
@@ -81,6 +90,13 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, controller.Store.Close()) }()
+	if peers != nil {
+		controller.Peers, err = peer.Start(controller.Store, *peers)
+		if err != nil {
+			return err
+		}
+		defer controller.Peers.Close()
+	}
 
 	if c.Bus.Enabled() {
 		b, err := bus.Open(c.Bus, "stoker store "+c.Name, log)
@@ -90,6 +106,11 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		defer b.Close()
 		if err := controller.Serve(ctx, b, c.Name); err != nil {
 			return err
+		}
+		if peers != nil {
+			if err := controller.Peers.Join(b); err != nil {
+				return err
+			}
 		}
 	}
 	defer port.Close() // Before the store.

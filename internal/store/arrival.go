@@ -104,6 +104,7 @@ type Arrival struct {
 	arrived int
 	waiters int
 	ended   bool
+	claimed bool // A lookup has hit the whole prefix.
 	expiry  *time.Timer
 }
 
@@ -111,6 +112,10 @@ type Arrival struct {
 func (s *Store) Expect(ctx context.Context, want Want) (*Arrival, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	return s.expect(ctx, want)
+}
+
+func (s *Store) expect(ctx context.Context, want Want) (*Arrival, error) {
 	in := &s.inbound
 	switch {
 	case in.resets > 0 || in.draining && !want.Live:
@@ -318,7 +323,7 @@ func (a *Arrival) finish() {
 		a.held = a.held[:len(a.held)-1]
 	}
 	keep := time.Until(a.want.Keep)
-	if keep <= 0 || len(a.held) == 0 || in.resets > 0 || errors.Is(context.Cause(a.ctx), ErrUnwanted) {
+	if keep <= 0 || a.claimed || len(a.held) == 0 || in.resets > 0 || errors.Is(context.Cause(a.ctx), ErrUnwanted) {
 		s.pool.Release(a.held...)
 		return
 	}
@@ -332,6 +337,17 @@ func (a *Arrival) finish() {
 		defer s.mu.Unlock()
 		s.letGoOfKept(func(other *Arrival) bool { return other == a })
 	})
+}
+
+// claim ends the keeping of the prefixes that a lookup has hit.
+func (s *Store) claim(hit []Key) {
+	within := func(keys []Key) bool {
+		return len(keys) > 0 && len(keys) <= len(hit) && keys[len(keys)-1] == hit[len(keys)-1]
+	}
+	s.letGoOfKept(func(a *Arrival) bool { return within(a.keys[:len(a.held)]) })
+	for _, a := range s.inbound.running {
+		a.claimed = a.claimed || within(a.keys)
+	}
 }
 
 // letGoOfKept releases the blocks of ended arrivals: all, or those that which accepts. It reports whether there were any.

@@ -180,6 +180,3 @@ func (w *Wait) follow(now time.Time, end, gained int) time.Duration {
 	w.limit = now.Add(left)
 	return left
 }
-
-// expectsHints reports whether a router may be about to name a peer that has blocks of a space.
-func (s *Store) expectsHints(spaceID) bool { return false }

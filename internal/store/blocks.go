@@ -151,6 +151,7 @@ func (s *Store) commit(t *tier, id pool.ID) bool {
 		return false
 	}
 	t.stored++
+	s.listHash(id)
 	s.copies[s.pool.Value(id).space]++
 	s.announce(t.level, id, false)
 	return true
@@ -159,6 +160,9 @@ func (s *Store) commit(t *tier, id pool.ID) bool {
 // freed is called by the pool when a copy gives up its space.
 func (s *Store) freed(level kv.Tier, id pool.ID, committed bool) {
 	t, e := s.tier(level), s.extent(level, id)
+	if !s.stored(id) {
+		s.unlistHash(id)
+	}
 	if e.page == noPage {
 		return
 	}

@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/store/wire"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -262,12 +263,25 @@ func appendOffsets(b []byte, offsets []int64) []byte {
 func (c *conn) watch(ctx context.Context, id uint32, engine wire.Engine) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	go func() { // It ends when the socket is closed.
-		_, _ = io.Copy(io.Discard, c.reader)
-		cancel()
-	}()
 	w := c.store.watch(engine)
 	defer w.close()
+	var hints sync.WaitGroup
+	defer hints.Wait()
+	defer c.socket.Close()
+	hints.Go(func() {
+		defer cancel()
+		var frame wire.Frame
+		for frame.Read(c.reader, wire.MaxGreeting) == nil {
+			if frame.Type != wire.Prefetch {
+				continue
+			}
+			if hint, err := gauge.ParsePrefetch(frame.Body); err != nil {
+				c.store.warn("a watcher sent a bad hint", "error", err)
+			} else {
+				w.hint(hint)
+			}
+		}
+	})
 	for ok := true; ok; {
 		view, changes, err := w.next(ctx)
 		if err != nil {
@@ -283,11 +297,9 @@ func (c *conn) watch(ctx context.Context, id uint32, engine wire.Engine) error {
 		for body := range slices.Chunk(changes, changesInFrame*wire.ChangeSize) {
 			ok = c.send(wire.Frame{ID: id, Type: wire.Changes, Body: body})
 		}
-		if speeds, changed := w.newSpeeds(); changed {
-			body, err := json.Marshal(speeds)
-			if err != nil {
-				return err
-			}
+		if body, err := w.newReport(); err != nil {
+			return err
+		} else if body != nil {
 			ok = c.send(wire.Frame{ID: id, Type: wire.Speeds, Body: body})
 		}
 	}

@@ -34,6 +34,10 @@ type Session struct {
 	leases    map[LeaseID]*lease
 	lastLease LeaseID
 	hostSpeed speed
+	// coldUntil is zero if the store had blocks of the engine's when it connected.
+	coldUntil time.Time
+	// forget ends the store's memory of a session that has departed.
+	forget *time.Timer
 }
 
 type lease struct {
@@ -57,11 +61,17 @@ func (s *Store) Hello(engine wire.Engine) (*Session, error) {
 	rand.Read(id[:])
 	session := &Session{store: s, id: hex.EncodeToString(id[:]), engine: engine, members: 1, leases: map[LeaseID]*lease{}}
 	s.log.Info("engine connected", "worker", engine.Worker, "rank", engine.Rank, "model", engine.Model, "block_bytes", engine.BlockBytes)
+	if s.sharing.peers != nil {
+		defer s.sharing.peers.Met()
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	session.kinds, err = s.kindsOf(spaces)
 	if err != nil {
 		return nil, err
+	}
+	if s.copies[session.space] == 0 {
+		session.coldUntil = time.Now().Add(coldLife)
 	}
 	s.sessions = append(s.sessions, session)
 	s.reviewWatchers()
@@ -104,6 +114,7 @@ func (c *Session) Close() {
 		c.release(id)
 	}
 	s.sessions = slices.DeleteFunc(s.sessions, func(other *Session) bool { return other == c })
+	s.depart(c)
 	s.reviewWatchers()
 }
 
@@ -152,7 +163,7 @@ func (c *Session) Lookup(keys []Key) (id LeaseID, tiers []kv.Tier) {
 		return 0, nil
 	}
 	hit = s.spaces[s.pool.Value(held[0]).space]
-	s.letGoOfKept(func(a *Arrival) bool { return len(a.held) <= len(tiers) && a.tip() == held[len(a.held)-1] })
+	s.claim(keys[:len(tiers)])
 	return c.add(&lease{held: held[:len(tiers)]}), tiers
 }
 
@@ -281,7 +292,9 @@ func (c *Session) Copied(bytes uint64, took time.Duration) {
 	c.store.mu.Lock()
 	defer c.store.mu.Unlock()
 	c.hostSpeed.add(float64(bytes), took)
-	c.announceSpeeds()
+	if bytes > 0 {
+		c.announceSpeeds()
+	}
 }
 
 // Speeds returns the bytes a second from host to device and from disk to host, or 0 if not known.

@@ -8,6 +8,7 @@ package store
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -45,13 +46,15 @@ type Config struct {
 	Log *slog.Logger
 }
 
-// Stats holds what is not about one tier. The last six fields only grow.
+// Stats holds what is not about one tier. All but the first three fields only grow.
 type Stats struct {
 	Sessions, Leases, Queued int
 	// Misses counts the blocks that lookups did not find, Onboarded those read
 	// from disk, and Damaged the reads that failed.
 	Misses, Onboarded, Damaged int64
-	WrittenBytes               int64
+	// Prefetches counts the hints that began to read from disk.
+	Prefetches   int64
+	WrittenBytes int64
 	// These count the blocks that were not written to disk, by cause.
 	OverBudget, QueueFull, WriteErrors int64
 }
@@ -59,6 +62,7 @@ type Stats struct {
 // A Store is safe for concurrent use.
 type Store struct {
 	log     *slog.Logger
+	id      string
 	started time.Time
 	warned  sync.Map // When each message was last logged.
 	memory  sharedMemory
@@ -66,6 +70,7 @@ type Store struct {
 	readers chan struct{} // One token for each read in progress.
 	// writing is held, before mu, by whoever changes the volume.
 	writing chan struct{}
+	life    context.Context // It ends when Close begins.
 	stop    context.CancelFunc
 	tasks   sync.WaitGroup
 	sources []Source
@@ -80,6 +85,8 @@ type Store struct {
 	onboarding map[pool.ID]*onboarding
 	offload    offloader
 	inbound    inbound
+	hashes     hashTable
+	sharing    sharing
 	diskSpeed  speed
 	sessions   []*Session // Oldest first.
 	watchers   []*watcher
@@ -99,9 +106,8 @@ func Open(config Config) (*Store, error) {
 		if err := s.openDisk(config); err != nil {
 			return nil, errors.Join(fmt.Errorf("the disk tier: %w", err), s.memory.close())
 		}
-		var ctx context.Context
-		ctx, s.stop = context.WithCancel(context.Background())
-		s.tasks.Go(func() { s.runOffloads(ctx) })
+		s.indexHashes(0)
+		s.tasks.Go(func() { s.runOffloads(s.life) })
 	}
 	return s, nil
 }
@@ -111,11 +117,12 @@ func newStore(config Config) (_ *Store, err error) {
 		return nil, fmt.Errorf("the host tier needs at least %d bytes", pageSize)
 	}
 	s := &Store{
-		log: cmp.Or(config.Log, slog.New(slog.DiscardHandler)), started: time.Now(), stop: func() {},
+		log: cmp.Or(config.Log, slog.New(slog.DiscardHandler)), started: time.Now(), id: rand.Text()[:16],
 		readers: make(chan struct{}, parallelIO), writing: make(chan struct{}, 1),
 		host:     newTier(kv.Host, uint32(min(config.HostBytes/pageSize, disk.MaxPages))),
 		spaceIDs: map[space]spaceID{}, onboarding: map[pool.ID]*onboarding{},
 	}
+	s.life, s.stop = context.WithCancel(context.Background())
 	blocks := pool.Config[Key]{Eviction: config.Eviction, Hash: hashKey, Freed: s.freed}
 	blocks.Capacity[kv.Host] = int64(s.host.pages)
 	if config.Disk != nil {
@@ -145,6 +152,9 @@ func (s *Store) Close() (err error) {
 	s.tasks.Wait()
 	s.mu.Lock()
 	s.letGoOfKept(nil)
+	for _, c := range s.sharing.departed {
+		c.forget.Stop()
+	}
 	s.mu.Unlock()
 	if s.volume != nil {
 		if err = s.Flush(grace); grace.Err() != nil {

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"cmp"
 	"context"
 	"net/url"
 	"slices"
@@ -24,14 +25,15 @@ type watcher struct {
 	// pageBlocks is listingPage, except in tests.
 	pageBlocks int
 
+	// session is the engine's newest, which may have ended. It is nil if there is none.
+	session *Session
 	kinds
 	ranks   []uint32 // Empty while the engine has no session.
 	pending []byte
 	listing
 	// stale means that the watcher is owed a new view, and no changes until then.
 	stale bool
-	// speeds are the latest measured, and sentSpeeds the latest that the watcher has.
-	speeds, sentSpeeds wire.LoadSpeeds
+	reporting
 }
 
 func (s *Store) watch(engine wire.Engine) *watcher {
@@ -49,6 +51,9 @@ func (w *watcher) close() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	w.end()
+	if w.reminder != nil {
+		w.reminder.Stop()
+	}
 	s.watchers = slices.DeleteFunc(s.watchers, func(other *watcher) bool { return other == w })
 }
 
@@ -70,6 +75,7 @@ func (w *watcher) next(ctx context.Context) (view *wire.View, changes []byte, er
 	defer w.store.mu.Unlock()
 	if w.stale {
 		w.stale, view = false, &wire.View{Ranks: append([]uint32{}, w.ranks...)}
+		w.owed, w.urgent, w.lastReport = true, true, nil
 		if len(w.ranks) > 0 {
 			w.cursor = w.store.pool.OpenCursor()
 		}
@@ -120,30 +126,21 @@ func (s *Store) change(level kv.Tier, id pool.ID, removed bool) wire.Change {
 	return c
 }
 
-// announceSpeeds tells the watchers of a session's namespace how fast its loads are.
-func (c *Session) announceSpeeds() {
-	perByte := float64(c.engine.BlockTokens) / float64(c.engine.BlockBytes)
-	speeds := wire.LoadSpeeds{Host: c.hostSpeed.value() * perByte, Disk: c.store.diskSpeed.value() * perByte}
-	for _, w := range c.store.watchers {
-		if w.space == c.space && len(w.ranks) > 0 && w.speeds != speeds {
-			w.speeds = speeds
-			signal(w.wake)
-		}
-	}
-}
-
-// newSpeeds returns the speeds, and whether they have changed since the last call.
-func (w *watcher) newSpeeds() (speeds wire.LoadSpeeds, changed bool) {
-	w.store.mu.Lock()
-	defer w.store.mu.Unlock()
-	changed, w.sentSpeeds = w.speeds != w.sentSpeeds, w.speeds
-	return w.speeds, changed
-}
-
 // reviewWatchers finds each watcher's engine among the sessions.
 func (s *Store) reviewWatchers() {
 	for _, w := range s.watchers {
-		loaded, ranks := s.viewOf(w.engine)
+		newest, ranks := viewOf(s.sessions, w.engine)
+		if newest == nil {
+			newest, ranks = viewOf(s.sharing.departed, w.engine)
+		}
+		var loaded kinds
+		if newest != nil {
+			loaded = newest.kinds
+		}
+		if newest != w.session || newest != nil && newest.members == 0 {
+			w.session = newest
+			w.owe(true)
+		}
 		if loaded != w.kinds || !slices.Equal(ranks, w.ranks) {
 			w.kinds, w.ranks = loaded, ranks
 			w.startOver()
@@ -151,20 +148,20 @@ func (s *Store) reviewWatchers() {
 	}
 }
 
-// viewOf returns the spaces of an engine's newest session, and its ranks
-// that have them. An engine and a router seldom spell a host alike, so failing
+// viewOf returns an engine's newest session, and its ranks that have
+// that one's space. An engine and a router seldom spell a host alike, so failing
 // the same id, the same port will do: a store serves one machine. An engine
 // that gives no URL is known by its model.
-func (s *Store) viewOf(engine wire.Engine) (loaded kinds, ranks []uint32) {
+func viewOf(sessions []*Session, engine wire.Engine) (newest *Session, ranks []uint32) {
 	port := portOf(engine.URL)
 	for _, same := range []func(wire.Engine) bool{
 		func(e wire.Engine) bool { return e.Worker == engine.Worker },
 		func(e wire.Engine) bool { return port != "" && portOf(e.URL) == port },
 		func(e wire.Engine) bool { return e.URL == "" && e.Model != "" && e.Model == engine.Model },
 	} {
-		for _, session := range slices.Backward(s.sessions) {
-			if same(session.engine) && (ranks == nil || session.space == loaded.space) {
-				loaded, ranks = session.kinds, append(ranks, session.engine.Rank)
+		for _, session := range slices.Backward(sessions) {
+			if same(session.engine) && (newest == nil || session.space == newest.space) {
+				newest, ranks = cmp.Or(newest, session), append(ranks, session.engine.Rank)
 			}
 		}
 		if ranks != nil {
@@ -172,7 +169,7 @@ func (s *Store) viewOf(engine wire.Engine) (loaded kinds, ranks []uint32) {
 		}
 	}
 	slices.Sort(ranks)
-	return loaded, slices.Compact(ranks)
+	return newest, slices.Compact(ranks)
 }
 
 func portOf(address string) string {

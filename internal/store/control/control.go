@@ -15,12 +15,15 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/store"
+	"github.com/stoker-llm/stoker/internal/store/peer"
 	"github.com/stoker-llm/stoker/kv"
 )
 
 // A Controller is safe for concurrent use.
 type Controller struct {
 	Store *store.Store
+	// Peers is nil for a store that has none.
+	Peers *peer.Node
 	// Workers have a device pool, as has every engine with a session.
 	Workers []engine.Spec
 }

@@ -27,6 +27,9 @@ func (c *Controller) Handler(more ...prometheus.Collector) http.Handler {
 	metrics := prometheus.NewRegistry()
 	metrics.MustRegister(collector{c.Store}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	metrics.MustRegister(more...)
+	if c.Peers != nil {
+		metrics.MustRegister(c.Peers)
+	}
 	mux := http.NewServeMux()
 	for pattern, handler := range c.routes(metrics) {
 		mux.Handle(pattern, handler)

@@ -39,6 +39,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 	emit(gauge, "offload_queue_blocks", "Blocks that wait to be written to disk.", int64(s.Queued), nil)
 	emit(counter, "missed_blocks_total", "Blocks that lookups did not find.", s.Misses, nil)
 	emit(counter, "onboarded_blocks_total", "Blocks read from disk.", s.Onboarded, nil)
+	emit(counter, "disk_prefetches_total", "Hints from routers on which the store began to read a prefix from its disk.", s.Prefetches, nil)
 	emit(counter, "damaged_blocks_total", "Reads from disk that failed or had a wrong checksum.", s.Damaged, nil)
 	emit(counter, "disk_written_bytes_total", "Bytes of blocks written to disk.", s.WrittenBytes, nil)
 	for reason, n := range map[string]int64{"budget": s.OverBudget, "queue_full": s.QueueFull, "write_error": s.WriteErrors} {

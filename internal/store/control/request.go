@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/url"
 
+	"github.com/stoker-llm/stoker/internal/store/peer"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -46,6 +47,8 @@ func (r Request) HTTP() (method, path string, body []byte) {
 // A PoolList is the status of every pool.
 type PoolList struct {
 	Pools []Pool `json:"pools"`
+	// Peers is nil unless the store shares its blocks.
+	Peers []peer.Peer `json:"peers,omitzero"`
 }
 
 // Do returns a PoolList, a Pool, a PoolsReset or a BlocksReset.
@@ -56,7 +59,11 @@ func (c *Controller) Do(ctx context.Context, r Request) (any, error) {
 	case r.Tier == "" && (r.SequenceHashes != nil || r.Worker != ""):
 		return nil, refuse(http.StatusBadRequest, "sequence hashes and a worker need a tier")
 	case r.Tier == "" && r.Operation == OpStatus:
-		return PoolList{c.Pools(ctx)}, nil
+		list := PoolList{Pools: c.Pools(ctx)}
+		if c.Peers != nil {
+			list.Peers = c.Peers.Status()
+		}
+		return list, nil
 	case r.Tier == "":
 		return c.ResetAll(ctx)
 	}

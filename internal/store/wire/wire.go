@@ -129,13 +129,6 @@ type View struct {
 	Ranks []uint32 `json:"ranks"`
 }
 
-// LoadSpeeds is the body of Speeds: the tokens a second from host to device, and
-// from disk to host. Either is 0 if it is not known.
-type LoadSpeeds struct {
-	Host float64 `json:"host_tokens_per_second"`
-	Disk float64 `json:"disk_tokens_per_second"`
-}
-
 // ChangeSize is the length of an encoded Change.
 const ChangeSize = 27
 
