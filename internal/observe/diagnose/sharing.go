@@ -2,7 +2,6 @@ package diagnose
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
@@ -13,6 +12,8 @@ import (
 const (
 	// sharingPolls is how long an obstacle must last: a new store must meet its peers, and a rollout's first old worker must leave.
 	sharingPolls = 10
+	// hashingPolls is how long a connector may take to hash large weights.
+	hashingPolls = 600
 	// stepPolls is how long after a step a new obstacle is put down to a rollout, and how long one that has gone is remembered.
 	stepPolls = 600
 	// rolloutPolls ends that patience, in a fleet that never stops changing.
@@ -29,6 +30,7 @@ type obstacle int
 const (
 	notServing obstacle = iota
 	oldConnector
+	unhashed
 	otherNamespace
 	failingLink
 	tooSlow
@@ -101,20 +103,22 @@ func (r *sharingRecord) lasts(poll int, o obstacle) bool {
 		s.run++
 	}
 	s.seen = poll
-	s.named = s.named || s.run >= sharingPolls && (poll >= r.stepEnds || poll-s.began >= rolloutPolls)
-	return s.named && s.run >= sharingPolls
+	steady := s.run >= sharingPolls && (o != unhashed || s.run >= hashingPolls)
+	s.named = s.named || steady && (poll >= r.stepEnds || poll-s.began >= rolloutPolls)
+	return s.named && steady
 }
 
 // findHindered returns the first obstacle of each store.
 func (m *modelCheck) findHindered(stores []*workerView) (found []hindered) {
 	usual, workers := commonestNamespace(stores), map[string]*workerView{}
+	allServe := true
 	for _, c := range stores {
-		workers[c.Store.ID] = c
+		workers[c.Store.ID], allServe = c, allServe && c.Store.Serves
 	}
 	for _, c := range stores {
 		id, store, record := c.worker.ID, &c.Store, m.workerRecord(c.worker.ID)
 		hinder := func(o obstacle, f Finding) { found = append(found, hindered{c, o, f}) }
-		link, peer, fails := failingPeer(store, workers)
+		link, peer, fails := failingPeer(store, workers, allServe)
 		limit, unfetched := slowLink*c.PrefillTokensPerSecond, record.unfetched.shows(unfetched)
 		if record.slowLink { // Both speeds are estimates.
 			limit *= 1.5
@@ -125,6 +129,8 @@ func (m *modelCheck) findHindered(stores []*workerView) (found []hindered) {
 			hinder(notServing, storeNotServing(id))
 		case hasOldConnector(store):
 			hinder(oldConnector, connectorTooOld(id))
+		case isUnhashed(store):
+			hinder(unhashed, weightsUnhashed(id))
 		case usual != nil && store.Namespace != usual.Store.Namespace:
 			if !m.any(BlockSizeChanged) {
 				hinder(otherNamespace, namespacesDiffer(c, usual))
@@ -145,12 +151,26 @@ func hasOldConnector(store *gauge.Store) bool {
 	return len(store.Traits) == 0 && strings.Contains(store.Link.Problem, "connector")
 }
 
+// isUnhashed reports whether the engine's connector still knows its weights by a name that holds on one machine alone.
+func isUnhashed(store *gauge.Store) bool {
+	weights, _ := traitOf(store, "weights")
+	return strings.HasPrefix(weights, "not hashed")
+}
+
+func traitOf(store *gauge.Store, name string) (value string, has bool) {
+	i := slices.IndexFunc(store.Traits, func(t gauge.Trait) bool { return t.Name == name })
+	if i < 0 {
+		return "", false
+	}
+	return store.Traits[i].Value, true
+}
+
 // commonestNamespace returns the first worker that has it, of those whose stores could share, or nil if there are none.
 func commonestNamespace(stores []*workerView) (usual *workerView) {
 	counts, first := map[string]int{}, map[string]*workerView{}
 	for _, c := range stores {
 		name := c.Store.Namespace
-		if !c.Store.Serves || hasOldConnector(&c.Store) {
+		if !c.Store.Serves || hasOldConnector(&c.Store) || isUnhashed(&c.Store) {
 			continue
 		}
 		if counts[name]++; first[name] == nil {
@@ -163,19 +183,20 @@ func commonestNamespace(stores []*workerView) (usual *workerView) {
 	return usual
 }
 
-// failingPeer returns a link of the store that fails, and a name for its far end. It passes over
-// a peer that has left, or serves another model, unless the store knows it only by its address.
-func failingPeer(store *gauge.Store, workers map[string]*workerView) (_ gauge.Link, peer string, fails bool) {
+// failingPeer returns a link of the store that fails, and a name for its far end. It passes over a peer that has
+// left or serves another model, unless the store knows it only by its address. That may be a store which does not serve, and is named for it.
+func failingPeer(store *gauge.Store, workers map[string]*workerView, allServe bool) (_ gauge.Link, peer string, fails bool) {
 	for _, link := range store.Links {
 		switch far := workers[link.Peer]; {
 		case link.Problem == "":
 		case far != nil && far.Store.Serves:
 			return link, "that of " + far.worker.ID, true
-		case strings.Contains(link.Peer, ":"):
+		case strings.Contains(link.Peer, ":") && allServe:
+			link.Problem = strings.TrimPrefix(link.Problem, link.Peer+": ")
 			return link, link.Peer, true
 		}
 	}
-	return store.Link, "its peers", store.Link.Problem != "" && !slices.ContainsFunc(store.Links, func(l gauge.Link) bool { return l.Speed > 0 })
+	return store.Link, "its peers", store.Link.Problem != "" && allServe
 }
 
 func storeNotServing(worker string) Finding {
@@ -194,37 +215,35 @@ func connectorTooOld(worker string) Finding {
 	}
 }
 
+func weightsUnhashed(worker string) Finding {
+	return Finding{
+		Kind:    CannotShare,
+		Problem: fmt.Sprintf("The connector of %s has not hashed the model's weights, so no other machine can tell that it runs the same.", worker),
+		Cure:    "Look for the cause in the engine's log, or give the connector's setting weights the same value on every machine.",
+	}
+}
+
+// namespacesDiffer names traits in the connector's order, in which the digests that follow from others come last.
 func namespacesDiffer(odd, usual *workerView) Finding {
-	const mostNamed = 4
-	values := map[string][2]string{}
-	for side, c := range [...]*workerView{odd, usual} {
-		for _, trait := range c.Store.Traits {
-			both := values[trait.Name]
-			both[side] = trait.Value
-			values[trait.Name] = both
+	const mostNamed = 3
+	var names, differences []string
+	for _, trait := range odd.Store.Traits {
+		if value, has := traitOf(&usual.Store, trait.Name); has && value != trait.Value && len(names) < mostNamed {
+			names, differences = append(names, trait.Name), append(differences, fmt.Sprintf("%s (%.48q against %.48q)", trait.Name, trait.Value, value))
 		}
 	}
-	maps.DeleteFunc(values, func(_ string, both [2]string) bool { return both[0] == both[1] })
-	f := Finding{
+	if len(names) == 0 {
+		return Finding{
+			Kind:    CannotShare,
+			Problem: fmt.Sprintf("The blocks of %s are of another kind than those of %s, so their stores cannot share them.", odd.worker.ID, usual.worker.ID),
+			Cure:    "Give the engines the same weights, version, dtypes, parallelism and connector.",
+		}
+	}
+	return Finding{
 		Kind:    CannotShare,
-		Problem: fmt.Sprintf("The blocks of %s are of another kind than those of %s, so their stores cannot share them.", odd.worker.ID, usual.worker.ID),
-		Cure:    "Give the engines the same weights, version, dtypes, parallelism and connector settings.",
+		Problem: fmt.Sprintf("The engine of %s differs from that of %s in %s, so their stores cannot share blocks.", odd.worker.ID, usual.worker.ID, strings.Join(differences, " and ")),
+		Cure:    fmt.Sprintf("Restart the engine with the same %s as %s.", names[0], usual.worker.ID),
 	}
-	if len(values) == 0 || len(odd.Store.Traits) == 0 || len(usual.Store.Traits) == 0 {
-		return f
-	}
-	names := slices.Sorted(maps.Keys(values))
-	names = names[:min(len(names), mostNamed)]
-	var differences []string
-	for _, name := range names {
-		differences = append(differences, fmt.Sprintf("%s (%.40q against %.40q)", name, values[name][0], values[name][1]))
-	}
-	if more := len(values) - len(names); more > 0 {
-		differences = append(differences, fmt.Sprintf("%d more", more))
-	}
-	f.Problem = fmt.Sprintf("The engine of %s differs from that of %s in %s, so their stores cannot share blocks.", odd.worker.ID, usual.worker.ID, strings.Join(differences, " and "))
-	f.Cure = fmt.Sprintf("Restart the engine with the same %s as %s.", strings.Join(names, " and "), usual.worker.ID)
-	return f
 }
 
 func linkFails(worker, peer, cause string) Finding {

@@ -91,6 +91,14 @@ func TestWhyAStoreCannotShare(t *testing.T) {
 	}
 }
 
+func TestWeightsMayTakeLongToHash(t *testing.T) {
+	f := newSharingFleet()
+	f.ready[0].Store.Namespace, f.ready[0].Store.Traits[0].Value = "local", "not hashed, and known only on its machine"
+	if early, late := f.poll(hashingPolls-1), f.poll(1); early != "" || !strings.HasPrefix(late, "a: The connector of a has not hashed") {
+		t.Errorf("got %q, and then %q", early, late)
+	}
+}
+
 func TestARolloutIsNoFindingUntilItStalls(t *testing.T) {
 	f := newSharingFleet()
 	quiet := func(polls int) {

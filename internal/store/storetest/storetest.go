@@ -13,6 +13,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/store"
 	"github.com/stoker-llm/stoker/internal/store/disk"
+	"github.com/stoker-llm/stoker/internal/store/peer"
 	"github.com/stoker-llm/stoker/internal/store/wire"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -27,6 +28,7 @@ type Server struct {
 	Socket string
 	t      testing.TB
 	dir    string
+	peers  *peer.Config
 	stop   func()
 }
 
@@ -38,8 +40,13 @@ func (s *Server) check(err error) {
 }
 
 // Start starts an empty store, which writes every block to its disk if it has one.
-func Start(t testing.TB, withDisk bool) *Server {
-	s := &Server{t: t}
+func Start(t testing.TB, withDisk bool) *Server { return start(t, withDisk, nil) }
+
+// StartWithPeers starts an empty store that has peers and no disk. Stop closes its port for good.
+func StartWithPeers(t testing.TB, peers peer.Config) *Server { return start(t, false, &peers) }
+
+func start(t testing.TB, withDisk bool, peers *peer.Config) *Server {
+	s := &Server{t: t, peers: peers}
 	dir, err := os.MkdirTemp("", "store") // One under t.TempDir can be too long for a socket.
 	s.check(err)
 	t.Cleanup(func() { os.RemoveAll(dir) })
@@ -63,12 +70,20 @@ func (s *Server) Start() {
 	}
 	opened, err := store.Open(config)
 	s.check(err)
+	var node *peer.Node
+	if s.peers != nil {
+		node, err = peer.Start(opened, *s.peers)
+		s.check(err)
+	}
 	ctx, cancel := context.WithCancel(context.Background())
 	var serving sync.WaitGroup
 	serving.Go(func() { opened.Serve(ctx, listener) })
 	s.Store, s.stop = opened, sync.OnceFunc(func() {
 		cancel()
 		serving.Wait()
+		if node != nil {
+			node.Close()
+		}
 		s.check(opened.Close())
 	})
 	s.t.Cleanup(s.stop)
