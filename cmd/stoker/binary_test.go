@@ -20,6 +20,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/store/object/s3test"
 	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
@@ -99,6 +100,7 @@ func (b binary) start(t *testing.T, mebibytes int, args ...string) *process {
 	caps := fmt.Sprintf(`ulimit -d %d; ulimit -t 60; exec "$0" "$@"`, mebibytes<<10)
 	command := exec.Command("sh", append([]string{"-c", caps, string(b), "--log-level=debug", "--log-format=json"}, args...)...)
 	command.Env = append(os.Environ(), "GOMAXPROCS=2", "HF_HUB_OFFLINE=1") // Each thread's stack counts against the cap.
+	command.Env = append(command.Env, s3test.Env...)
 	command.Stdout, command.Stderr = p, p
 	if err := command.Start(); err != nil {
 		t.Fatal(err)

@@ -43,7 +43,11 @@ func (c *ctlStatus) Run(ctx context.Context, ctl *ctlCommand) error {
 	} else if err != nil {
 		return err
 	}
-	return ctl.print(list, poolRows(list.Pools...), peerRows(list.Peers))
+	rows := poolRows(list.Pools...)
+	if s3 := list.S3; s3 != nil {
+		rows = append(rows, []any{"s3", "", "", "", fmt.Sprint(s3.Objects, " objects"), cmp.Or(s3.Problem, s3.State)})
+	}
+	return ctl.print(list, rows, peerRows(list.Peers))
 }
 
 func isNotFound(err error) bool {

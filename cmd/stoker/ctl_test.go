@@ -120,6 +120,7 @@ func TestStoreRefusesBadFlags(t *testing.T) {
 		"--disk-size 1G":                     "needs --disk-dir",
 		"--host-size 100":                    "host tier needs",
 		"--host-size 1000TB":                 "machine's memory",
+		"--s3 bucket/prefix":                 "--s3: want s3://BUCKET/PREFIX",
 		"--eviction fifo":                    "lru or learned",
 		"--disk-turnover=-1":                 "negative",
 		"--worker ftp://x":                   "--worker",

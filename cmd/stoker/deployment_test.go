@@ -66,6 +66,7 @@ func deploy(t *testing.T) *deployment {
 	d.store = d.program.start(t, 1024, slices.Concat([]string{"store"}, admin, []string{
 		bus, "--socket=" + filepath.Join(dir, "socket"), "--host-size=16MiB", "--disk-dir=" + filepath.Join(dir, "disk"), "--disk-size=64MiB",
 		"--peer-listen=127.0.0.1:0",
+		"--s3=http://127.0.0.1:" + testenv.Port(t) + "/absent",
 	})...)
 
 	d.awaitReady(t, "direct")

@@ -45,6 +45,7 @@ var examples = map[string][]example{
 		{"Keep blocks in host memory", "stoker store --socket /tmp/stoker.sock --host-size 32GiB"},
 		{"Add a disk tier", "stoker store --socket /tmp/stoker.sock --disk-dir /var/cache/stoker --disk-size 500GiB"},
 		{"Share blocks with the stores behind one name", "stoker store --socket /tmp/stoker.sock --peer-listen :8083 --peer stores:8083 --peer-secret-file peer.secret"},
+		{"Keep reused blocks in a bucket too", "stoker store --socket /tmp/stoker.sock --s3 s3://my-bucket/stoker"},
 	},
 	"ctl": {
 		{"Look at the router on this machine", "stoker ctl status"},
@@ -127,7 +128,7 @@ var flagGroups = map[string][]flagGroup{
 		resultsGroup,
 	},
 	"bench": {workloadGroup, resultsGroup},
-	"store": {{"Tiers", "host-.*|disk-.*|eviction"}, {"Sharing", "peer|peer-.*|drain-grace"}, busGroup, accessGroup},
+	"store": {{"Tiers", "host-.*|disk-.*|eviction"}, {"Sharing", "peer|peer-.*|s3|drain-grace"}, busGroup, accessGroup},
 	"agent": {busGroup, accessGroup},
 	"demo":  {accessGroup},
 	"ctl":   {busGroup, accessGroup},

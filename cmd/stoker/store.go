@@ -33,6 +33,7 @@ type storeCommand struct {
 	Eviction     pool.Eviction `default:"learned" help:"Which block makes room: learned or lru."`
 
 	Peers      peerFlags     `embed:""`
+	S3         string        `name:"s3" placeholder:"URL" help:"Bucket for reused and drained prefixes: s3://BUCKET/PREFIX, or http(s)://HOST:PORT/BUCKET/PREFIX. Keys and region come from the AWS variables, credentials file or role."`
 	DrainGrace time.Duration `default:"15s" help:"How long a store that is told to stop may go on giving its blocks to peers and S3."`
 
 	Access adminFlags `embed:""`
@@ -43,6 +44,10 @@ type storeCommand struct {
 
 func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 	controller, err := c.check()
+	if err != nil {
+		return err
+	}
+	controller.S3, err = c.s3Tier(log)
 	if err != nil {
 		return err
 	}
@@ -90,6 +95,10 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, controller.Store.Close()) }()
+	if controller.S3 != nil {
+		controller.S3.Start(controller.Store)
+		defer controller.S3.Close()
+	}
 	if peers != nil {
 		controller.Peers, err = peer.Start(controller.Store, *peers)
 		if err != nil {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/store"
+	"github.com/stoker-llm/stoker/internal/store/object"
 	"github.com/stoker-llm/stoker/internal/store/peer"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -24,6 +25,8 @@ type Controller struct {
 	Store *store.Store
 	// Peers is nil for a store that has none.
 	Peers *peer.Node
+	// S3 is nil for a store with no such tier.
+	S3 *object.Tier
 	// Workers have a device pool, as has every engine with a session.
 	Workers []engine.Spec
 }

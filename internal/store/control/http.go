@@ -25,7 +25,7 @@ const maxBody = 4 << 20
 // those of the collectors. It checks no caller: serve it on an access.Admin's port.
 func (c *Controller) Handler(more ...prometheus.Collector) http.Handler {
 	metrics := prometheus.NewRegistry()
-	metrics.MustRegister(collector{c.Store}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	metrics.MustRegister(collector{c.Store}, s3Collector{c.S3}, collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	metrics.MustRegister(more...)
 	if c.Peers != nil {
 		metrics.MustRegister(c.Peers)

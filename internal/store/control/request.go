@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/url"
 
+	"github.com/stoker-llm/stoker/internal/store/object"
 	"github.com/stoker-llm/stoker/internal/store/peer"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -48,7 +49,8 @@ func (r Request) HTTP() (method, path string, body []byte) {
 type PoolList struct {
 	Pools []Pool `json:"pools"`
 	// Peers is nil unless the store shares its blocks.
-	Peers []peer.Peer `json:"peers,omitzero"`
+	Peers []peer.Peer      `json:"peers,omitzero"`
+	S3    *object.S3Status `json:"s3,omitzero"`
 }
 
 // Do returns a PoolList, a Pool, a PoolsReset or a BlocksReset.
@@ -59,7 +61,7 @@ func (c *Controller) Do(ctx context.Context, r Request) (any, error) {
 	case r.Tier == "" && (r.SequenceHashes != nil || r.Worker != ""):
 		return nil, refuse(http.StatusBadRequest, "sequence hashes and a worker need a tier")
 	case r.Tier == "" && r.Operation == OpStatus:
-		list := PoolList{Pools: c.Pools(ctx)}
+		list := PoolList{Pools: c.Pools(ctx), S3: c.s3Status()}
 		if c.Peers != nil {
 			list.Peers = c.Peers.Status()
 		}

@@ -72,6 +72,7 @@ func StartOn(tb testing.TB, ip string) *Server {
 	var log bytes.Buffer
 	process := exec.Command(weed, args...)
 	process.Dir, process.Stdout, process.Stderr = dir, &log, &log
+	process.Env = append(os.Environ(), "WEED_MASTER_VOLUME_GROWTH_COPY_1=1") // Not seven volumes for each bucket.
 	check(tb, process.Start())
 	transport, ready := new(http.Transport), false
 	tb.Cleanup(func() {
@@ -92,12 +93,16 @@ func StartOn(tb testing.TB, ip string) *Server {
 	var err error
 	s.client, err = minio.New(s.Address, &minio.Options{Creds: credentials.NewStaticV4(AccessKey, SecretKey, ""), Region: Region, Transport: transport, MaxRetries: 1})
 	check(tb, err)
-	testenv.AwaitWithin(tb, 2*time.Minute, "SeaweedFS to take an object", func() bool {
-		ctx, cancel := context.WithTimeout(tb.Context(), 10*time.Second)
+	written := 0 // A new master takes one write, and then holds the others up until it has led for 10 s.
+	testenv.AwaitWithin(tb, 2*time.Minute, "SeaweedFS to take objects", func() bool {
+		ctx, cancel := context.WithTimeout(tb.Context(), time.Second)
 		defer cancel()
 		_ = s.client.MakeBucket(ctx, Bucket, minio.MakeBucketOptions{}) // An earlier try may have made it.
 		_, err := s.client.PutObject(ctx, Bucket, "ready", bytes.NewReader(make([]byte, 1<<16)), 1<<16, minio.PutObjectOptions{})
-		return err == nil
+		if err == nil {
+			written++
+		}
+		return written == 3
 	})
 	s.Remove(tb, "ready")
 	ready = true
