@@ -155,6 +155,9 @@ func (s *Store) Close() (err error) {
 	for _, c := range s.sharing.departed {
 		c.forget.Stop()
 	}
+	for space := range s.sharing.futile {
+		s.forgive(space)
+	}
 	s.mu.Unlock()
 	if s.volume != nil {
 		if err = s.Flush(grace); grace.Err() != nil {

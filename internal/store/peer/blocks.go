@@ -104,7 +104,7 @@ func (c *conn) receiveBlocks(space store.Space, keys []store.Key, buffers [][]by
 		n, err := c.fill(s.layOut(group))
 		bytes += n
 		for i, p := range group {
-			if n -= len(p.bytes) + sumSize*int(flag(p.last)); n < 0 {
+			if n -= len(p.bytes) + sumSize*int(bit(p.last)); n < 0 {
 				return good, bytes, err
 			}
 			if s.add(p); !p.last {

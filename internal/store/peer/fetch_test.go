@@ -18,7 +18,7 @@ import (
 func TestHintBringsAPrefix(t *testing.T) {
 	for _, blockBytes := range []int{100, 4096, pieceBytes, 2*pieceBytes + 1} {
 		t.Run(fmt.Sprint(blockBytes), func(t *testing.T) {
-			with := setup{blockBytes: blockBytes, hostBlocks: 16}
+			with := setup{Config: Config{ProbeBytes: min(2*blockBytes, maxProbe)}, blockBytes: blockBytes, hostBlocks: 16}
 			source := start(t, with)
 			sink := start(t, with, source.address)
 			source.put("abcdefgh", "abx")
