@@ -49,7 +49,7 @@ func (s *Store) Share(peers Peers, serves bool) {
 	defer s.mu.Unlock()
 	s.sharing = sharing{peers: peers, serves: serves, futile: map[spaceID]*futility{}}
 	if s.hashes.buckets == nil {
-		s.indexHashes(0)
+		s.indexHashes()
 	}
 }
 
