@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"os"
+	"path/filepath"
 	"strconv"
 	"time"
 
@@ -52,6 +54,9 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 	case min(c.BlockSize, c.Ranks) < 1:
 		return fmt.Errorf("--block-size and --ranks must be at least 1, not %d and %d", c.BlockSize, c.Ranks)
 	}
+	if err := c.Host.check(); err != nil {
+		return err
+	}
 	config := mock.Config{
 		Model: c.Model, Tokenizer: cmp.Or(c.Tokenizer, builtin.Model), Adapters: c.Adapter, APIKey: c.APIKey,
 		Profile: c.Profile, BlockSize: c.BlockSize, CacheTokens: int(c.CacheTokens), MaxContext: c.MaxContext, Ranks: c.Ranks,
@@ -64,10 +69,20 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 		return fmt.Errorf("--tokenizer: %w", err)
 	}
 
+	var sockets string
+	if c.Host.ShareCache || c.Host.DiskTokens > 0 {
+		config.Network = mock.NewNetwork(c.Host.sharedSpeed(), cmp.Or(c.Speedup, 1))
+		config.DiskTokens, config.DiskSpeed = int(c.Host.DiskTokens), float64(c.Host.DiskSpeed)
+		if sockets, err = os.MkdirTemp("", "stoker-mock-"); err != nil {
+			return err
+		}
+		defer os.RemoveAll(sockets)
+	}
 	var engines []*mock.Server
 	for i := range c.Count {
 		config.Listen = net.JoinHostPort(host, strconv.Itoa(nthPort(int(port), i)))
 		config.Events, config.Replay = c.endpoints(c.EventsPort, i), c.endpoints(c.ReplayPort, i)
+		config.StoreSocket = filepath.Join(sockets, strconv.Itoa(i)+".sock")
 		engine, err := mock.Start(config)
 		if err != nil {
 			return err
@@ -76,7 +91,7 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 		engines = append(engines, engine)
 	}
 	for _, engine := range engines {
-		fmt.Println(engine.URL())
+		fmt.Println(engine.Spec())
 	}
 	log.Info("serving simulated engines", "count", c.Count, "model", c.Model, "profile", c.Profile)
 	<-ctx.Done()

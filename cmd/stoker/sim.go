@@ -127,10 +127,14 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 	if c.Routers < 1 {
 		return nil, errors.New("--routers must be at least 1")
 	}
+	if err := c.Host.check(); err != nil {
+		return nil, err
+	}
 	config := sim.Config{
 		Workers: c.Workers, Speeds: c.WorkerSpeed, BlockSize: c.BlockSize, Profile: c.Profile,
 		EventLag: c.EventLag, PredictedTTL: c.PredictedTTL, NoEvents: !c.Events, NoStream: !c.Stream,
 		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
+		DiskTokens: int(c.Host.DiskTokens), DiskSpeed: float64(c.Host.DiskSpeed), LinkSpeed: c.Host.sharedSpeed(),
 		Routers: c.Routers, RouterLag: c.RouterLag, NoSharing: !c.Sharing,
 		ClosedLoop: c.ClosedLoop, Startup: c.Startup, Roll: c.Roll,
 		Seed: c.Load.Seed, Objective: c.Output.Objective, History: misses.Live,

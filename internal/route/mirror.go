@@ -164,8 +164,12 @@ func (m *Mirror) Place(now time.Time, worker string, rank uint32) (placed, guess
 		return true, true
 	}
 	m.withdraw()
+	var promised promise
+	if m.waiter != nil {
+		promised = m.waiter.promised
+	}
 	w := r.workers[worker]
-	c, err := r.survey(&m.req)
+	c, err := r.surveyAfter(&m.req, promised)
 	if err != nil || w == nil || !slices.Contains(c.able, w.rank(rank)) {
 		return false, false
 	}
@@ -173,7 +177,7 @@ func (m *Mirror) Place(now time.Time, worker string, rank uint32) (placed, guess
 		c.arrive()
 	}
 	t := w.rank(rank)
-	t.credit = t.saving() // It may be one that this router would have avoided.
+	c.weigh(t) // It may be one that this router would have avoided.
 	r.send(c, t)
 	m.placed = true
 	return true, false

@@ -111,7 +111,7 @@ func (r *Router) plan(w *Waiter) {
 		q.book(w)
 		return
 	}
-	c, err := r.survey(w.req)
+	c, err := r.surveyAfter(w.req, w.promised)
 	if errors.Is(err, ErrUnknownModel) {
 		err = ErrNoWorker // It was known when the request came.
 	}
@@ -138,6 +138,7 @@ func (r *Router) plan(w *Waiter) {
 		q.finish(w, res, nil)
 		return
 	}
+	w.promised = c.prefetch(t)
 	l.pool.budget--
 	q.book(w)
 }

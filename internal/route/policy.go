@@ -16,6 +16,8 @@ type policy struct {
 	// guessSeconds, when set, ends such a prediction that long after the
 	// decision, and not a TTL after the prefill.
 	guessSeconds float64
+	// pullTokens, when set, fetches from any peer that is so far ahead of the chosen worker, whatever that costs.
+	pullTokens float64
 }
 
 // policies lists the default first.
@@ -26,7 +28,7 @@ var policies = []policy{
 	{name: "power-of-two", pick: pickPowerOfTwo},
 	{name: "least-loaded", pick: pickLeastLoaded},
 	{name: "dynamo", pick: pickDynamo, trustsEvents: true},
-	{name: "llm-d", pick: pickLLMD, guessSeconds: 2},
+	{name: "llm-d", pick: pickLLMD, guessSeconds: 2, pullTokens: 2048},
 	{name: "sglang", pick: pickSGLang, trustsEvents: true},
 	{name: "lmetric", pick: pickLMetric, trustsEvents: true},
 }

@@ -63,7 +63,7 @@ type outlook struct {
 	output  float64 // Steps of the reply to price.
 }
 
-// assess works out each candidate's credit, and the outlook.
+// assess works out each candidate's credit, and the outlook, which goes by their own caches alone.
 func (c *choice) assess() {
 	holder := c.targets[0]
 	blocked := true
@@ -83,9 +83,26 @@ func (c *choice) assess() {
 	if c.req.MaxTokens > 0 {
 		c.output = min(c.output, float64(c.req.MaxTokens))
 	}
+	c.assessFork(most)
+	if len(c.router.stores) > 0 {
+		for _, t := range c.targets {
+			c.weighFetch(t)
+		}
+	}
+}
+
+// weigh works out the credit of a target that assess may have left out.
+func (c *choice) weigh(t *target) {
+	t.credit = t.saving()
+	c.weighFetch(t)
+}
+
+// assessFork works out what the outlook says of the holder's prefix, which saves it so many tokens.
+func (c *choice) assessFork(most float64) {
 	if most == 0 {
 		return
 	}
+	holder, holders, s := c.holder, c.holders, c.holder.space
 	hashes, blocks := holder.prompt.Hashes, int(max(holder.device+holder.host+holder.disk, holder.predicted))
 	c.fork = (uint64(hashes[0])*31 + uint64(hashes[blocks-1]) + uint64(blocks)) * 0x9e3779b97f4a7c15
 	c.hot = most
@@ -113,7 +130,7 @@ func pickPredictive(c *choice) *target {
 	best := c.cheapest(math.Inf(1), false)
 	// A request waits only for a target that will prefill it faster than any free one.
 	if !c.sends(best) {
-		if free := c.cheapest(1.01*best.prefillSeconds(), true); free != nil {
+		if free := c.cheapest(1.01*(best.prefillSeconds()+best.delay), true); free != nil {
 			return free
 		}
 	}
@@ -132,7 +149,7 @@ func (c *choice) cheapest(limit float64, onlyFree bool) (best *target) {
 	}
 	for _, part := range [...][]*target{first[:], c.targets[start:], c.targets[:start]} {
 		for _, t := range part {
-			if onlyFree && (len(t.prefilling) > 0 || t.prefillSeconds() > limit) || c.floor(t) >= lowest {
+			if onlyFree && (len(t.prefilling) > 0 || t.prefillSeconds()+t.delay > limit) || c.floor(t) >= lowest {
 				continue
 			}
 			if cost, wait := c.cost(t); cost < lowest && (wait == 0 || !onlyFree) {
@@ -160,7 +177,7 @@ func (c *choice) floor(t *target) float64 {
 // request has to answer for on t.
 func (c *choice) charged(t *target) float64 {
 	learned := &t.space.speed
-	seconds := learned.Prefill(t.credit, float64(t.prompt.Tokens)) - c.rebate*learned.Prefill(t.credit, c.hot)
+	seconds := learned.Prefill(t.credit, float64(t.prompt.Tokens)) - c.rebate*learned.Prefill(t.credit, max(t.credit, c.hot))
 	if t.blocks > 0 {
 		seconds -= forkRebate * (1 - c.rebate) * learned.Prefill(t.credit, max(t.credit, float64(t.prompt.upTo(int(t.blocks)))))
 	}
@@ -175,20 +192,11 @@ func (t *target) prefillSeconds() float64 {
 // cost returns the seconds that sending the surveyed request to t would cost it
 // and others. Of those, wait would pass before its prefill.
 func (c *choice) cost(t *target) (cost, wait float64) {
-	s, now := t.space, c.router.now
+	s := t.space
 	f, seconds := &s.traffic, &s.speed.Seconds
 	tokens, requests := float64(t.prompt.Tokens), float64(t.requests())
 
-	wait, slowness := t.backlog(now)
-	wait += t.planned + float64(t.foreignWaiting)*f.work*slowness
-	if t.slots > 0 && t.requests() >= t.slots {
-		// The longer no slot has come free, the longer the next is likely to take.
-		wait += (requests - float64(t.slots) + 1) * max(f.seconds/float64(t.slots), (now-t.changedAt)/2)
-	}
-	if over := t.held + t.foreignHeld + tokens - t.credit - t.capacity; over > 0 && requests > 0 {
-		wait += over / t.capacity * f.seconds
-	}
-
+	wait, slowness := c.wait(t)
 	charged := c.charged(t) * slowness
 	spread := t.churn * f.perMeanChurn
 	if spread > 2 {
@@ -207,7 +215,23 @@ func (c *choice) cost(t *target) (cost, wait float64) {
 	if requests > 0 {
 		decode += seconds[speed.PerStep] / 2 // The rest of the step in progress.
 	}
-	return wait + charged*price + decode*t.decodePace.Factor, wait
+	return wait + (1-c.rebate)*t.delay + charged*price + decode*t.decodePace.Factor, wait
+}
+
+// wait returns the seconds before t could start on the surveyed request, and how much longer than a typical worker it seems to take.
+func (c *choice) wait(t *target) (wait, slowness float64) {
+	f, now := &t.space.traffic, c.router.now
+	tokens, requests := float64(t.prompt.Tokens), float64(t.requests())
+	wait, slowness = t.backlog(now)
+	wait += t.planned + float64(t.foreignWaiting)*f.work*slowness
+	if t.slots > 0 && t.requests() >= t.slots {
+		// The longer no slot has come free, the longer the next is likely to take.
+		wait += (requests - float64(t.slots) + 1) * max(f.seconds/float64(t.slots), (now-t.changedAt)/2)
+	}
+	if over := t.held + t.foreignHeld + tokens - t.credit - t.capacity; over > 0 && requests > 0 {
+		wait += over / t.capacity * f.seconds
+	}
+	return wait, slowness
 }
 
 // sends reports whether the surveyed request should go to t now.

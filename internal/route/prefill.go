@@ -13,8 +13,9 @@ type prefill struct {
 	prefix     cachedPrefix
 	computed   float64 // The same, with those that events show to be done since.
 	work       float64 // Seconds that the rest takes a typical worker.
+	fetchedAt  float64 // When the blocks that its store fetches for it should be there.
 
-	// contended says that it may wait for a slot, for memory or behind foreign requests,
+	// contended says that it may wait for a slot, for memory, for a fetch or behind foreign requests,
 	// so that its time teaches nothing.
 	contended  bool
 	sentBefore speed.Usage // The target's sent, up to and with this prompt.
@@ -56,6 +57,9 @@ const (
 func (t *target) beginPrefill(res *Reservation) {
 	now, tokens := t.worker.router.now, float64(res.PromptTokens)
 	res.prefilling, res.credit, res.computed, res.prefix = true, t.credit, t.credit, t.prefix()
+	if t.reach > 0 {
+		res.prefix, res.fetchedAt = t.prefixWith(t.reach), now+t.fetch.end
+	}
 	res.work = t.space.speed.Prefill(res.credit, tokens)
 	t.prefilling = append(t.prefilling, res)
 	t.prefillTokens += res.PromptTokens - res.PredictedTokens
@@ -67,7 +71,7 @@ func (t *target) beginPrefill(res *Reservation) {
 		t.loads.periodLoads = tierTokens{}
 		t.restartHead()
 	}
-	res.contended = t.foreignWaiting > 0 || t.slots > 0 && t.requests() > t.slots || t.held > t.capacity
+	res.contended = t.reach > 0 || t.foreignWaiting > 0 || t.slots > 0 && t.requests() > t.slots || t.held > t.capacity
 	t.periodInvalid = t.periodInvalid || res.contended
 }
 
@@ -81,7 +85,7 @@ func (t *target) restartHead() {
 		return
 	}
 	head, learned := t.prefilling[0], &t.space.speed
-	t.headWork = learned.Prefill(head.computed, float64(head.PromptTokens))
+	t.headWork = learned.Prefill(head.computed, float64(head.PromptTokens)) + max(head.fetchedAt-r.now, 0)/t.prefillPace.Factor
 	t.work, head.work = t.work+t.headWork-head.work, t.headWork
 	// With a signal to wait for, err late. With none, err early while the speed
 	// is unsure, or the engine might stand idle.

@@ -29,6 +29,7 @@ type Waiter struct {
 	wants       *target
 	restriction restriction
 	wasHeld     bool
+	promised    promise
 
 	res *Reservation
 	err error
@@ -112,6 +113,8 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	q.push(w, key)
 	if held {
 		q.hold(w)
+	} else if p.waiting <= len(p.targets) {
+		w.promised = c.prefetch(t)
 	}
 	r.serve()
 	r.shed(p, w)

@@ -86,6 +86,7 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 	if !res.light {
 		res.running = s.running.Record(t.source, res.prompt.Hashes)
 		t.addContext(res.PromptTokens)
+		res.beginFetch(c)
 		res.beginTurn(c)
 		s.admit(c, t)
 		res.predict()
@@ -98,7 +99,9 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 }
 
 // ExpectedTokens returns the prefix that the rank should not have to compute, on whichever tier it is.
-func (res *Reservation) ExpectedTokens() int { return max(res.PredictedTokens, res.HeldTokens) }
+func (res *Reservation) ExpectedTokens() int {
+	return max(res.PredictedTokens, res.HeldTokens) + res.FetchedTokens
+}
 
 // Prompt returns the prompt as the reserved worker sees it.
 func (res *Reservation) Prompt() Prompt { return res.prompt }

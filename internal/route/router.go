@@ -62,6 +62,7 @@ type Router struct {
 	added   uint64
 	ranks   int // Of all workers.
 	spaces  map[Space]*space
+	stores  map[string]*store
 	pools   map[string]*pool // By model name.
 	// poolList has each pool once, the oldest first.
 	poolList []*pool
@@ -97,6 +98,7 @@ func New(config Config) (*Router, error) {
 		policy:   policies[i],
 		random:   *rand.NewPCG(config.Seed, 0x53746f6b6572),
 		workers:  map[string]*Worker{},
+		stores:   map[string]*store{},
 		spaces:   map[Space]*space{},
 		unplaced: map[*Mirror]struct{}{},
 		pools:    map[string]*pool{},
@@ -162,13 +164,16 @@ func (r *Router) Peek(now time.Time, req *Request) (Explanation, error) {
 		Workers:      make([]Candidate, len(c.able)),
 	}
 	for i, t := range c.able {
-		t.credit = t.saving()
+		c.weigh(t)
 		upTo := func(blocks int32) int { return t.prompt.upTo(int(blocks)) }
 		device, host := upTo(t.device), upTo(t.device+t.host)
 		cost, _ := c.cost(t)
 		e.Workers[i] = Candidate{
 			ID: t.worker.id, Rank: t.source.Rank, InFlight: t.inFlight, CostMS: 1000 * cost,
 			Device: device, Host: host - device, Disk: upTo(t.device+t.host+t.disk) - host, Predicted: upTo(t.predicted),
+		}
+		if held := upTo(t.ownBlocks()); upTo(t.reach) > held {
+			e.Workers[i].Fetched, e.Workers[i].FetchedFrom = upTo(t.reach)-held, t.fetch.from.id
 		}
 	}
 	return e, nil

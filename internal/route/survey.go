@@ -19,6 +19,8 @@ type choice struct {
 	outlook
 	waited  float64 // Seconds that the request has been in the router.
 	longest prefixes
+	// promised is the fetch that has been asked for while the request waited, if any.
+	promised promise
 	// stateless is the most tokens whose blocks a hybrid target holds, whether or not it can resume after them.
 	stateless int
 
@@ -28,6 +30,7 @@ type choice struct {
 	predicted               []index.Prediction
 	hybrids                 []*target
 	confirmed, expected     []index.Resume // One of each for each of hybrids.
+	stores                  []*target
 }
 
 // An overlap counts the blocks of a prompt that a target can reuse.
@@ -35,13 +38,19 @@ type overlap struct {
 	device, host, disk, predicted int32
 	// blocks is how many a hybrid target holds or will hold on its device, with a state or without.
 	blocks int32
-	// credit is the tokens of prefill that they save.
-	credit float64
+	// stored is how many its store has, and reach how many it would have after its fetch, or 0 if it has none.
+	stored, reach int32
+	// credit is the tokens of prefill that they save, and delay the seconds that the request would wait for the fetch alone.
+	credit, delay float64
 }
 
 // survey finds a request's candidates and what each holds of its prompt.
-func (r *Router) survey(req *Request) (*choice, error) {
+func (r *Router) survey(req *Request) (*choice, error) { return r.surveyAfter(req, promise{}) }
+
+// surveyAfter is survey for a request that may have had a fetch asked for.
+func (r *Router) surveyAfter(req *Request, promised promise) (*choice, error) {
 	c := &r.choice
+	c.promised = promised
 	p := r.pools[req.Model]
 	if p == nil {
 		return nil, ErrUnknownModel
@@ -135,7 +144,7 @@ func (req *Request) promptFor(key Space, dialect Dialect) Prompt {
 
 func (c *choice) match(prompt *surveyed) {
 	s, hashes, r := prompt.space, prompt.Hashes, c.router
-	if len(hashes) == 0 {
+	if prompt.sources = prompt.sources[:0]; len(hashes) == 0 {
 		return
 	}
 	dense := len(c.pool.hybrids) == 0
@@ -149,6 +158,9 @@ func (c *choice) match(prompt *surveyed) {
 				c.longest.note(t, prompt.upTo(m.Device+m.Host+m.Disk))
 			}
 		}
+	}
+	if len(r.stores) > 0 {
+		c.findSources(prompt)
 	}
 	c.predicted = s.predictions.Match(c.predicted[:0], r.clock(r.now), hashes)
 	for i := range c.predicted {

@@ -56,6 +56,7 @@ type target struct {
 	wanted int // Waiters whose latest plan is this target.
 	shared int // Scratch: blocks of the prompt that running requests hold.
 	loads  loadSpeeds
+	fetch  fetch // Scratch.
 	worker *Worker
 	source kv.Source // Names it in the predictions.
 }

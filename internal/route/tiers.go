@@ -43,6 +43,10 @@ type loadSpeeds struct {
 // ReportStore tells the router what a worker's store has measured. The zero value says that the store has gone.
 func (w *Worker) ReportStore(now time.Time, store gauge.Store) {
 	w.router.lock(now)
+	if !w.removed {
+		w.report = store
+		w.joinStore(store.ID)
+	}
 	for _, t := range w.ranks {
 		t.loads.reported, t.loads.reportedAt = [lowerTiers]float64{}, w.router.now
 		for tier, rate := range [...]float64{fromHost: store.Host, fromDisk: store.Disk} {
@@ -87,7 +91,11 @@ func (t *target) saving() float64 {
 	if t.host == 0 && t.disk == 0 {
 		return float64(t.cached())
 	}
-	ends, learned := t.prefix(), &t.space.speed
+	return t.savingOf(t.prefix())
+}
+
+func (t *target) savingOf(ends cachedPrefix) float64 {
+	learned := &t.space.speed
 	best, saved := ends[0], ends[0]
 	for tier := range lowerTiers {
 		from, to := ends[tier], ends[tier+1]

@@ -57,6 +57,8 @@ type Worker struct {
 	pools     []*pool
 	gate      *gate // The one that its pools share.
 	retention retention
+	report    gauge.Store // Its store's latest.
+	store     *store      // Nil unless that takes hints.
 	standing  Standing
 	slowStart slowStart
 	inFlight  int
@@ -121,6 +123,7 @@ func (w *Worker) Remove() {
 		r.mu.Lock()
 		w.setModels(nil)
 		w.leaveSpace()
+		w.joinStore("")
 		delete(r.workers, w.id)
 		r.ranks -= len(w.ranks)
 		r.slots[uint32(w.indexID)] = slot{}

@@ -28,10 +28,12 @@ type simulation struct {
 	workers  []*worker // All that have ever joined, by number.
 	agenda   agenda    // Those whose engines have started, and that have not left.
 	replaced int       // Workers that a roll has seen leave.
+	network  model.Network
 
 	now, tick, poll time.Duration
 	requests        line[*attempt]
 	replies         line[reply]
+	hints           line[hint]
 	batches         line[*batch]
 	spare           []*batch
 	timers          timers
@@ -43,6 +45,7 @@ func newSimulation(config Config, trace workload.Trace) (*simulation, error) {
 	}
 	s := &simulation{Config: config, space: route.Space{Model: modelName, BlockSize: config.BlockSize}, tick: model.Never}
 	s.clients, s.models = newClients(trace, config), []string{modelName}
+	s.network = model.Network{LinkSpeed: config.LinkSpeed, Clock: func() time.Duration { return s.now }}
 	for i := range config.Adapters {
 		s.models = append(s.models, "adapter-"+strconv.Itoa(i))
 	}
@@ -75,8 +78,8 @@ func (s *simulation) clock() time.Time { return epoch.Add(s.now) }
 
 // advance does the next thing that is due, and reports false if there is none.
 func (s *simulation) advance() bool {
-	step, arrival := s.agenda.due(), s.nextArrival()
-	next := min(step, s.requests.due(), s.batches.due(), s.replies.due(), s.news.due(), s.messages.due(), s.tick, s.timers.due(), arrival)
+	step, transfer, arrival := s.agenda.due(), s.network.Next(), s.nextArrival()
+	next := min(step, transfer, s.hints.due(), s.requests.due(), s.batches.due(), s.replies.due(), s.news.due(), s.messages.due(), s.tick, s.timers.due(), arrival)
 	if next == model.Never {
 		return false
 	}
@@ -89,6 +92,10 @@ func (s *simulation) advance() bool {
 	switch next {
 	case step:
 		s.step(s.agenda[0])
+	case transfer:
+		s.network.Step()
+	case s.hints.due():
+		s.hints.pop().deliver()
 	case s.requests.due():
 		s.start(s.requests.pop())
 	case s.batches.due():

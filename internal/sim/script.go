@@ -76,6 +76,7 @@ func (s *simulation) perform(e Event) {
 		s.kill(w)
 		w.engine, _ = model.New(w.settings) // These settings have made one before.
 		w.closed = false
+		s.openStore(w)
 		w.restarts++
 		s.batches.push(s.now+s.EventLag, &batch{from: w})
 	case Freeze, ClosePort:
@@ -118,10 +119,15 @@ func (s *simulation) drain(w *worker, grace time.Duration) {
 		v.Drain(s.clock(), deadline)
 		v.upkeepBy(s.now)
 	}
+	s.drainStore(w)
 }
 
-// retire is called when the last router has removed a worker.
+// retire has a worker leave, once the last router has removed it and its store has drained.
 func (s *simulation) retire(w *worker) {
+	if w.givingAway || slices.ContainsFunc(w.views, func(v *view) bool { return !v.left }) {
+		return
+	}
+	s.closeStore(w)
 	heap.Remove(&s.agenda, w.place)
 	w.engine, w.closed, w.leftAt = nil, false, s.now
 	if w.onLeave != nil {
@@ -149,6 +155,7 @@ func (s *simulation) roll(place int) {
 }
 
 func (s *simulation) kill(w *worker) {
+	s.closeStore(w)
 	w.engine, w.closed, w.refusal, w.suspended, w.frozenAt, w.lost = nil, true, nil, "", model.Never, 0
 	for _, v := range w.views {
 		for _, a := range v.attempts {

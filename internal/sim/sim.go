@@ -49,6 +49,11 @@ type Config struct {
 	HostTokens int
 	Eviction   pool.Eviction
 	HostSpeed  float64
+	// DiskTokens and DiskSpeed describe a disk tier below it.
+	DiskTokens int
+	DiskSpeed  float64
+	// LinkSpeed, unless 0, has the host tiers fetch from each other, as in model.Network.
+	LinkSpeed float64
 	// EventLag is how long cache events take to reach the router.
 	EventLag, PredictedTTL time.Duration
 	// NoEvents makes the engines publish nothing, and NoStream makes each reply
@@ -163,7 +168,7 @@ func (c Config) idleTimeout() time.Duration {
 // FleetTokens returns the size of all the caches together.
 func (c Config) FleetTokens() (tokens int) {
 	for i := range c.Workers {
-		tokens += dealt(c.CacheTokens, i, model.DefaultCacheTokens) + c.HostTokens
+		tokens += dealt(c.CacheTokens, i, model.DefaultCacheTokens) + max(c.HostTokens, c.DiskTokens)
 	}
 	return tokens
 }

@@ -35,6 +35,7 @@ func (s *simulation) enlist(w *worker) {
 		var err error
 		v.route, err = r.Add(route.WorkerConfig{
 			ID: w.id, Models: models, Space: s.space, CapacityTokens: capacity, MaxContext: capacity, Events: !s.NoEvents, Owner: v,
+			Prefetch: func(p gauge.Prefetch) { s.hints.push(s.now+hop, hint{w, p}) },
 		})
 		if err != nil {
 			panic("sim: " + err.Error()) // No number is used twice.
@@ -44,6 +45,7 @@ func (s *simulation) enlist(w *worker) {
 		v.Admit(s.clock())
 		w.views, r.views = append(w.views, v), append(r.views, v)
 	}
+	s.openStore(w)
 }
 
 func (v *view) Missed(now time.Time, rank uint32) {
@@ -129,9 +131,7 @@ func (v *view) do(duty health.Duty) {
 		}
 	case health.Leave:
 		v.left = true
-		if !slices.ContainsFunc(w.views, func(other *view) bool { return !other.left }) {
-			s.retire(w)
-		}
+		s.retire(w)
 	}
 }
 

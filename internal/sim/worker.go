@@ -18,10 +18,12 @@ type worker struct {
 	id       string
 	settings model.Config
 	engine   *model.Engine // Nil while it is dead, and once it has left.
+	store    *model.Store  // Nil unless its host tier is on the network.
 	views    []*view       // One for each router, once its engine has started.
 	// joinedAt and leftAt bound the time for which it is paid for.
 	joinedAt, leftAt time.Duration
 	onLeave          func()
+	givingAway       bool // Its store is draining.
 
 	next  time.Duration // When its step ends.
 	place int           // In the agenda.
@@ -58,6 +60,9 @@ func (s *simulation) newWorker(place int) (w *worker, err error) {
 	w.settings = model.Config{
 		Profile: s.Profile, BlockSize: s.BlockSize, CacheTokens: dealt(s.CacheTokens, place, model.DefaultCacheTokens), Speed: dealt(s.Speeds, place, 1),
 		HostTokens: s.HostTokens, Eviction: s.Eviction, HostSpeed: s.HostSpeed, Seed: uint64(number),
+	}
+	if s.HostTokens > 0 {
+		w.settings.Network, w.settings.StoreID, w.settings.DiskTokens, w.settings.DiskSpeed = &s.network, w.id, s.DiskTokens, s.DiskSpeed
 	}
 	w.engine, err = model.New(w.settings)
 	s.workers = append(s.workers, w)
@@ -108,6 +113,7 @@ func (s *simulation) step(w *worker) {
 	if len(step.Events) > 0 && !s.NoEvents {
 		s.batches.push(s.now+s.EventLag, s.copyEvents(w, step.Events))
 	}
+	s.publishStore(w)
 	for _, r := range step.First {
 		w.computed++
 		if a, ok := r.Owner.(*attempt); ok {
@@ -176,6 +182,7 @@ func (s *simulation) pollLoads(next time.Duration) {
 	const interval = monitor.DefaultInterval
 	s.now, s.poll = s.poll, max(s.poll+interval, next.Truncate(interval))
 	for _, w := range s.agenda {
+		s.reportStore(w)
 		if w.closed || !w.answersChecks() {
 			continue
 		}

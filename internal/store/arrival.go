@@ -104,10 +104,8 @@ type Arrival struct {
 	arrived int
 	waiters int
 	ended   bool
-	// claimed means that a lookup has hit the whole prefix, and used that one has hit mark.
-	claimed, used bool
-	mark          mark
-	expiry        *time.Timer
+	claimed bool // A lookup has hit the whole prefix.
+	expiry  *time.Timer
 }
 
 // Expect starts an arrival, which ctx bounds. The caller must End it.
@@ -295,9 +293,6 @@ func (a *Arrival) settle(b *Batch) {
 			s.pool.Inherit(s.now(), id, past)
 		}
 		s.enqueue(id)
-		if a.arrived == 0 {
-			a.mark = mark{b.First + i, a.keys[b.First+i]}
-		}
 		a.arrived++
 	}
 }
@@ -340,9 +335,7 @@ func (a *Arrival) finish() {
 	a.expiry = time.AfterFunc(keep, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.letGoOfKept(func(other *Arrival) bool { return other == a }) && a.arrived > 0 && !a.used && s.sharing.peers != nil {
-			s.noteFutile(a)
-		}
+		s.letGoOfKept(func(other *Arrival) bool { return other == a })
 	})
 }
 
@@ -351,17 +344,10 @@ func (s *Store) claim(hit []Key) {
 	within := func(keys []Key) bool {
 		return len(keys) > 0 && len(keys) <= len(hit) && keys[len(keys)-1] == hit[len(keys)-1]
 	}
-	for _, arrivals := range [...][]*Arrival{s.inbound.running, s.inbound.kept} {
-		for _, a := range arrivals {
-			a.claimed = a.claimed || within(a.keys)
-			if a.want.Live && a.arrived > 0 && !a.used && a.mark.in(hit) {
-				a.used = true
-				s.forgive(a.space)
-			}
-		}
-	}
 	s.letGoOfKept(func(a *Arrival) bool { return within(a.keys[:len(a.held)]) })
-	s.noteHit(hit)
+	for _, a := range s.inbound.running {
+		a.claimed = a.claimed || within(a.keys)
+	}
 }
 
 // letGoOfKept releases the blocks of ended arrivals: all, or those that which accepts. It reports whether there were any.

@@ -81,8 +81,7 @@ func (w *Wait) join(a *Arrival) {
 	if w.joined != nil {
 		w.joined.waiters--
 	}
-	w.joined = a
-	if a != nil {
+	if w.joined = a; a != nil {
 		a.waiters++
 	}
 }

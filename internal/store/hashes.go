@@ -11,28 +11,23 @@ import (
 const maxBucket = 16
 
 // A hashTable finds stored blocks by their sequence hashes, which are all that a
-// router knows. It takes 8 to 16 bytes a block. The zero value is off, and takes none.
+// router knows. It takes about 10 bytes a block. The zero value is off, and takes none.
 type hashTable struct {
 	buckets []pool.ID
 	next    []pool.ID // By ID.
 }
 
-// indexHashes switches the table on.
-func (s *Store) indexHashes() {
-	s.hashes = hashTable{make([]pool.ID, 1), make([]pool.ID, 1)}
+// indexHashes switches the table on, or builds it anew with room for so many IDs.
+func (s *Store) indexHashes(ids int) {
 	for _, level := range []kv.Tier{kv.Host, kv.Disk} {
 		for id := range s.pool.All(level) {
-			s.listHash(id)
+			ids = max(ids, int(id)+1)
 		}
 	}
-}
-
-// growHashes makes room for an ID.
-func (s *Store) growHashes(id pool.ID) {
-	old, size := s.hashes, 1<<bits.Len32(uint32(id))
+	size := 1 << bits.Len(uint(ids))
 	s.hashes = hashTable{make([]pool.ID, size), make([]pool.ID, size)}
-	for _, first := range old.buckets {
-		for id := first; id != pool.None; id = old.next[id] {
+	for _, level := range []kv.Tier{kv.Host, kv.Disk} {
+		for id := range s.pool.All(level) {
 			s.listHash(id)
 		}
 	}
@@ -50,7 +45,8 @@ func (s *Store) listHash(id pool.ID) {
 		return
 	}
 	if int(id) >= len(t.next) {
-		s.growHashes(id)
+		s.indexHashes(int(id))
+		return
 	}
 	head, length := t.bucket(s.pool.Value(id).sequence), 0
 	for other := *head; other != pool.None; other = t.next[other] {

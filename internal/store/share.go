@@ -36,7 +36,6 @@ type sharing struct {
 	// linked says that some peer can be fetched from.
 	linked   bool
 	departed []*Session // Oldest first.
-	futile   map[spaceID]*futility
 }
 
 // ID names this run of the store.
@@ -47,9 +46,9 @@ func (s *Store) Share(peers Peers, serves bool) {
 	s.AddSource(peers)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.sharing = sharing{peers: peers, serves: serves, futile: map[spaceID]*futility{}}
+	s.sharing.peers, s.sharing.serves = peers, serves
 	if s.hashes.buckets == nil {
-		s.indexHashes()
+		s.indexHashes(0)
 	}
 }
 
@@ -59,7 +58,9 @@ func (s *Store) LinksChanged(flipped, linked bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.sharing.linked = linked
-	s.oweReports(flipped)
+	for _, w := range s.watchers {
+		w.owe(flipped)
+	}
 }
 
 // expectsHints reports whether a router may be about to name a peer that has blocks of a space.

@@ -145,12 +145,11 @@ func (m *Report) Decode(data []byte) error {
 	case LeaveReport:
 		m.Serial = r.id()
 	case StoreReport:
+		var err error
 		m.Serial = r.id()
-		store, err := gauge.ParseStore(r.rest())
-		if err != nil {
+		if m.Store, err = gauge.ParseStore(r.rest()); err != nil {
 			return err
 		}
-		m.Store = store
 	case BeatReport, HealthReport:
 		m.Serial, m.Revision = r.id(), r.id()
 		for range r.count(gauge.MaxRanks) {

@@ -53,3 +53,6 @@ type Prefetch struct {
 	Wait  float64 `json:"wait_seconds"`
 	Worth float64 `json:"worth_seconds"`
 }
+
+// Allows reports whether a fetch that takes so many seconds is worth making.
+func (p Prefetch) Allows(seconds float64) bool { return seconds <= p.Wait+p.Worth }

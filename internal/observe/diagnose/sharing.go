@@ -173,8 +173,7 @@ func commonestNamespace(stores []*workerView) (usual *workerView) {
 		if !c.Store.Serves || hasOldConnector(&c.Store) || isUnhashed(&c.Store) {
 			continue
 		}
-		counts[name]++
-		if first[name] == nil {
+		if counts[name]++; first[name] == nil {
 			first[name] = c
 		}
 		if usual == nil || counts[name] > counts[usual.Store.Namespace] {

@@ -49,8 +49,9 @@ type rank struct {
 	log     *eventLog // nil without events
 	metrics *histograms
 
-	mu              sync.Mutex
+	mu              *sync.Mutex // its Network's, if it has one
 	engine          *model.Engine
+	store           *store    // nil without a Network
 	epoch           time.Time // the wall time of virtual time 0
 	now             time.Duration
 	paused          bool
@@ -62,6 +63,10 @@ type rank struct {
 
 func newRank(config *Config, index int, engine *model.Engine) *rank {
 	r := &rank{config: config, index: index, engine: engine, epoch: time.Now(), metrics: newHistograms(config.Model, config.FirstRank+index)}
+	r.mu = new(sync.Mutex)
+	if config.Network != nil {
+		r.mu, r.epoch = &config.Network.mu, config.Network.epoch
+	}
 	r.timer = time.AfterFunc(model.Never, func() { r.do(func() {}) })
 	r.timer.Stop()
 	return r
@@ -71,10 +76,21 @@ func newRank(config *Config, index int, engine *model.Engine) *rank {
 func (r *rank) do(change func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	r.update(change)
+	if r.store != nil {
+		r.config.Network.plan()
+	}
+}
+
+// update is do for a caller that has the lock.
+func (r *rank) update(change func()) {
 	r.advance()
 	change()
 	if r.config.NoDelay {
 		r.advance()
+	}
+	if r.store != nil {
+		r.store.publish()
 	}
 	if r.paused || r.engine.Next() == model.Never {
 		r.timer.Stop()

@@ -66,6 +66,12 @@ type Config struct {
 	HostTokens int
 	Eviction   pool.Eviction
 	HostSpeed  float64
+	// Network makes the host tier of an engine with one rank a store, which routers reach at
+	// StoreSocket. It then has no part in the engine's events, and may have a disk tier, as in model.
+	Network     *Network
+	StoreSocket string
+	DiskTokens  int
+	DiskSpeed   float64
 	// Window, in tokens, gives the model sliding-window layers, and Linear gives it linear ones.
 	// States is as in model.
 	Window, States int
@@ -203,6 +209,8 @@ func (c *Config) resolve() (err error) {
 	switch {
 	case c.Ranks < 1 || c.Ranks > maxRanks:
 		return fmt.Errorf("an engine has 1 to %d ranks, not %d", maxRanks, c.Ranks)
+	case c.Network != nil && c.Ranks > 1:
+		return errors.New("an engine with a shared cache or a disk tier has one rank")
 	case slices.ContainsFunc(c.SilentRanks, func(rank int) bool { return rank < 0 || rank >= c.Ranks }):
 		return fmt.Errorf("a silent rank is from 0 to %d", c.Ranks-1)
 	case !(c.Speedup >= 1e-3 && c.Speedup <= maxSpeedup):
@@ -237,20 +245,29 @@ func (c *Config) stateWindow() int {
 
 func (s *Server) startRank(ctx context.Context, i int) error {
 	c := &s.config
-	engine, err := model.New(model.Config{
+	settings := model.Config{
 		Profile: c.Profile, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens,
 		HostTokens: c.HostTokens, Eviction: c.Eviction, HostSpeed: c.HostSpeed, StateWindow: c.stateWindow(), States: c.States,
 		Source: kv.Source{Rank: uint32(i)}, Seed: cmp.Or(c.Seed, rand.Uint64()),
-	})
+	}
+	if c.Network != nil {
+		settings.Network, settings.StoreID, settings.DiskTokens, settings.DiskSpeed = &c.Network.model, fmt.Sprintf("%016x", rand.Uint64()), c.DiskTokens, c.DiskSpeed
+	}
+	engine, err := model.New(settings)
 	if err != nil {
 		return err
 	}
 	r := newRank(c, i, engine)
 	s.ranks = append(s.ranks, r)
-	if c.NoEvents {
-		return nil
+	if !c.NoEvents {
+		r.log = newEventLog(c.EventLag, c.ReplayBatches)
 	}
-	r.log = newEventLog(c.EventLag, c.ReplayBatches)
+	if c.Network != nil {
+		err = s.startStore(ctx, r)
+	}
+	if err != nil || c.NoEvents {
+		return err
+	}
 	host, _, _ := net.SplitHostPort(c.Listen) // It came from a listener.
 	if len(c.Hosts) > 0 {
 		host = c.Hosts[i*len(c.Hosts)/c.Ranks]
@@ -266,6 +283,14 @@ func (s *Server) startRank(ctx context.Context, i int) error {
 
 // URL returns the engine's base URL, such as http://127.0.0.1:8000.
 func (s *Server) URL() string { return "http://" + s.config.Listen }
+
+// Spec returns what to give a router as --worker.
+func (s *Server) Spec() string {
+	if s.config.Network != nil {
+		return s.URL() + ",store=" + s.config.StoreSocket
+	}
+	return s.URL()
+}
 
 // Config returns the settings in force, with defaults and chosen ports filled in.
 func (s *Server) Config() Config { return s.config }

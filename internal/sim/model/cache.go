@@ -28,11 +28,7 @@ func (e *Engine) newCache(tier kv.Tier, tokens int, eviction pool.Eviction) (c *
 // extend holds the block with these contents after a held parent, and reports
 // whether the cache lacked it. It returns None if there is no room.
 func (e *Engine) extend(c *cache, tier kv.Tier, parent pool.ID, contents kv.LocalHash) (id pool.ID, added bool) {
-	hash := e.root
-	if parent != pool.None {
-		hash = c.Key(parent)
-	}
-	id, err := c.Begin(e.now, tier, child(hash, contents), parent, 1)
+	id, err := c.Begin(e.now, tier, e.key(tier, parent == pool.None, c.Key(parent), contents), parent, 1)
 	if err == nil {
 		*c.Value(id) = contents
 		c.Commit(tier, id)
@@ -40,6 +36,19 @@ func (e *Engine) extend(c *cache, tier kv.Tier, parent pool.ID, contents kv.Loca
 		c.Hold(id)
 	}
 	return id, err == nil
+}
+
+// key returns a tier's name for a block: the engine's own hash, or in a Store the sequence hash.
+func (e *Engine) key(tier kv.Tier, first bool, parent kv.EngineHash, contents kv.LocalHash) kv.EngineHash {
+	switch own := tier == kv.Device || e.store == nil; {
+	case own && first:
+		return child(e.root, contents)
+	case own:
+		return child(parent, contents)
+	case first:
+		return kv.EngineHash(contents)
+	}
+	return kv.EngineHash(kv.SequenceHash(parent).Next(contents))
 }
 
 // announce adds the event for blocks that a cache gained, which start at one of r's.

@@ -59,6 +59,12 @@ type Config struct {
 	HostTokens int
 	Eviction   pool.Eviction
 	HostSpeed  float64
+	// Network, if set, makes the host tier a Store with this ID. It may then have a
+	// disk tier of DiskTokens, which reads DiskSpeed tokens a second.
+	Network    *Network
+	StoreID    string
+	DiskTokens int
+	DiskSpeed  float64
 	// StateWindow makes the model a hybrid, whose prompts can be resumed only after so many
 	// blocks with a state. States is how many the engine keeps: one for each block by default.
 	StateWindow, States int
@@ -97,6 +103,8 @@ type Request struct {
 	computed  int           // tokens whose KV is on the device
 	scheduled int           // tokens that the step in progress computes
 	preempted bool
+	// read says that it has asked its store's disk for blocks, and looked that it waits for none.
+	read, looked bool
 }
 
 func (r *Request) tokens() int { return r.PromptTokens + r.Generated }
@@ -139,6 +147,7 @@ type Engine struct {
 	config  Config
 	device  *cache
 	host    *cache        // nil if absent
+	store   *Store        // nil if the host tier is on no Network
 	states  *states       // nil unless the model is a hybrid
 	blank   int           // the device's blocks that are held and not yet full, and so not in its cache
 	root    kv.EngineHash // stands for the parent of first blocks
@@ -163,6 +172,7 @@ func New(config Config) (*Engine, error) {
 	config.CacheTokens = cmp.Or(config.CacheTokens, DefaultCacheTokens)
 	config.Speed = cmp.Or(config.Speed, 1)
 	config.HostSpeed = cmp.Or(config.HostSpeed, DefaultHostSpeed)
+	config.DiskSpeed = cmp.Or(config.DiskSpeed, DefaultDiskSpeed)
 	blocks := config.CacheTokens / config.BlockSize
 	switch {
 	case config.BlockSize < 0:
@@ -173,6 +183,11 @@ func New(config Config) (*Engine, error) {
 	case config.HostTokens != 0 && (config.HostTokens < config.BlockSize || config.HostTokens/config.BlockSize > maxBlocks):
 		return nil, fmt.Errorf("a host tier of %d tokens has %d blocks of %d: it needs 1 to %d",
 			config.HostTokens, config.HostTokens/config.BlockSize, config.BlockSize, maxBlocks)
+	case config.Network != nil && config.HostTokens == 0:
+		return nil, errors.New("a shared cache and a disk tier need a host tier")
+	case config.DiskTokens != 0 && (config.DiskTokens < config.BlockSize || config.DiskTokens/config.BlockSize > maxBlocks):
+		return nil, fmt.Errorf("a disk tier of %d tokens has %d blocks of %d: it needs 1 to %d",
+			config.DiskTokens, config.DiskTokens/config.BlockSize, config.BlockSize, maxBlocks)
 	case !(config.HostSpeed >= 1):
 		return nil, fmt.Errorf("a host tier's speed is at least 1 token a second, not %v", config.HostSpeed)
 	case !(config.Speed >= 1e-3):
@@ -182,7 +197,10 @@ func New(config Config) (*Engine, error) {
 	e := &Engine{config: config, root: kv.EngineHash(mix(config.Seed + 1)), open: new(Step), done: new(Step)}
 	e.device = e.newCache(kv.Device, config.CacheTokens, pool.LRU)
 	e.clearStates()
-	if config.HostTokens > 0 {
+	if config.Network != nil {
+		e.store = e.newStore()
+		e.host = e.store.blocks
+	} else if config.HostTokens > 0 {
 		e.host = e.newCache(kv.Host, config.HostTokens, config.Eviction)
 	}
 	return e, nil
@@ -203,12 +221,19 @@ func (e *Engine) Add(now time.Duration, r *Request) error {
 		return ErrTooLong
 	}
 	e.waiting = append(e.waiting, r)
-	if len(e.ends) == 0 {
+	e.Wake(now)
+	return nil
+}
+
+// Wake has the engine look again at the requests that wait, as for blocks that its Store fetches. The time is as for Add.
+func (e *Engine) Wake(now time.Duration) {
+	switch {
+	case len(e.waiting) == 0:
+	case len(e.ends) == 0:
 		e.schedule(now)
-	} else {
+	default:
 		e.Interrupt(now)
 	}
-	return nil
 }
 
 // Abort drops a request and frees its blocks, which stay cached. The pass in
@@ -249,6 +274,9 @@ func (e *Engine) Step() *Step {
 	step.End = e.ends[passes-1]
 	e.running = slices.DeleteFunc(e.running, func(r *Request) bool {
 		r.computed += r.scheduled * passes
+		if e.store != nil && r.saved < len(r.blocks) {
+			e.save(r) // Only now, since a peer could fetch the blocks at once.
+		}
 		if r.computed < r.tokens() {
 			return false
 		}

@@ -17,8 +17,16 @@ func (e *Engine) schedule(now time.Duration) {
 		e.plan(e.running[i], &b)
 	}
 	squeezed := e.totals.Preemptions > preemptions
-	for !squeezed && len(e.waiting) > 0 && len(e.running) < maxRunning && b.room() > 0 && e.admit(e.waiting[0], &b) {
-		r := e.waiting[0]
+	for skipped := 0; !squeezed && skipped < len(e.waiting) && len(e.running) < maxRunning && b.room() > 0; {
+		r := e.waiting[skipped]
+		if e.match(r); e.store != nil && e.store.awaits(r, len(e.ids)) {
+			skipped++
+			continue
+		}
+		if !e.admit(r, &b) {
+			break
+		}
+		copy(e.waiting[1:], e.waiting[:skipped])
 		e.waiting[0], e.waiting = nil, e.waiting[1:]
 		e.running = append(e.running, r)
 		e.plan(r, &b)
@@ -70,7 +78,7 @@ func (e *Engine) plan(r *Request, b *batch) {
 		e.grow(r, need)
 	}
 	if end >= (len(r.blocks)+1)*e.config.BlockSize {
-		e.store(r, end/e.config.BlockSize)
+		e.fill(r, end/e.config.BlockSize)
 	}
 
 	b.samples = b.samples || r.scheduled == left
@@ -83,10 +91,9 @@ func (e *Engine) plan(r *Request, b *batch) {
 	}
 }
 
-// admit makes a waiting request hold its cached prefix, unless the rest of it
-// would not fit beside the running requests.
-func (e *Engine) admit(r *Request, b *batch) bool {
-	hash, id, need := e.root, pool.None, e.blocksFor(r.tokens())
+// match puts the blocks of a waiting request's cached prefix in e.ids.
+func (e *Engine) match(r *Request) {
+	hash, id := e.root, pool.None
 	e.ids = e.ids[:0]
 	for _, contents := range r.Hashes[:min(len(r.Hashes), (r.tokens()-1)/e.config.BlockSize)] {
 		hash = child(hash, contents)
@@ -98,6 +105,12 @@ func (e *Engine) admit(r *Request, b *batch) bool {
 	if e.states != nil {
 		e.ids = e.ids[:e.resumable(r, e.ids)]
 	}
+}
+
+// admit makes the request that was last matched hold its cached prefix, unless
+// the rest of it would not fit beside the running requests.
+func (e *Engine) admit(r *Request, b *batch) bool {
+	need := e.blocksFor(r.tokens())
 	for _, id := range e.ids {
 		if e.device.Active(id) {
 			need--
@@ -150,10 +163,10 @@ func (e *Engine) grow(r *Request, blocks int) {
 	}
 }
 
-// store makes r's first blocks findable. As in vLLM, that happens when the pass
+// fill makes r's first blocks findable. As in vLLM, that happens when the pass
 // that fills them starts, so a request later in the same batch can share them.
 // A block that the cache already has is shared, where vLLM would keep a second copy.
-func (e *Engine) store(r *Request, blocks int) {
+func (e *Engine) fill(r *Request, blocks int) {
 	if len(r.Hashes) < blocks {
 		e.invent(r)
 	}
@@ -174,7 +187,7 @@ func (e *Engine) store(r *Request, blocks int) {
 		e.keepStates(r, first)
 	}
 	e.announce(e.device, kv.Device, r, blocks-fresh, r.blocks[blocks-fresh:])
-	if e.host != nil {
+	if e.host != nil && e.store == nil {
 		e.save(r)
 	}
 }

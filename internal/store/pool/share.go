@@ -8,15 +8,27 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
-// Spare notes that another machine has taken over the prefix that ends at a block.
-// Its blocks are evicted before any others, unless they are used here again.
+// Spare notes that another machine has taken over the prefix that ends at a block. Its blocks are
+// evicted before any others, unless they are used here again. So are the replies that
+// branch off it and that no prompt has used, since a block goes only after its children.
 func (p *Pool[K, V]) Spare(tip ID) {
 	for id := tip; id != None; id = p.blocks[id].parent {
-		p.Hold(id)
-		p.blocks[id].spare = true
-		p.Release(id)
+		p.spare(id)
+		for child := p.blocks[id].child; child != None; child = p.blocks[child].next {
+			for reply := child; p.unasked(reply) && !p.blocks[reply].spare; reply = p.blocks[reply].child {
+				p.spare(reply)
+			}
+		}
 	}
 }
+
+func (p *Pool[K, V]) spare(id ID) {
+	p.Hold(id)
+	p.blocks[id].spare = true
+	p.Release(id)
+}
+
+func (p *Pool[K, V]) unasked(id ID) bool { return id != None && p.blocks[id].trait.class() == unasked }
 
 // Prefix appends the blocks of the prefix that ends at a block to ids, from its first.
 func (p *Pool[K, V]) Prefix(tip ID, ids []ID) []ID {
@@ -57,17 +69,37 @@ func (p *Pool[K, V]) Inherit(now time.Duration, id ID, past Past) {
 	}
 }
 
-// Sole returns the last blocks of the prefixes that no other machine is known to hold, the most valuable first.
-// It visits every block.
+// Sole returns the last blocks of the prefixes that no other machine is known to hold: first those that
+// eviction would keep longest. It leaves out replies that their conversations went on without. It visits every block.
 func (p *Pool[K, V]) Sole() (tips []ID) {
+	worth := map[ID]float32{}
 	for id := p.after(None, None); id != None; id = p.after(id, None) {
-		if b := &p.blocks[id]; b.child == None && b.stored != 0 && !b.spare {
-			tips = append(tips, id)
+		b := &p.blocks[id]
+		if b.child != None || b.stored == 0 || b.spare {
+			continue
 		}
+		if p.learner != nil {
+			// A reply is worth what its prompt is.
+			prompt := id
+			for p.unasked(prompt) && p.blocks[prompt].parent != None {
+				prompt = p.blocks[prompt].parent
+			}
+			above := &p.blocks[prompt]
+			if c := above.trait.class(); c < shared && above.used > b.used && p.blocks[above.child].next != None {
+				continue
+			}
+			worth[id] = p.learner.model.worth[above.trait.class()][ageOf(ticksOf(p.clock)-ticksOf(b.used))]
+		}
+		tips = append(tips, id)
 	}
-	slices.SortFunc(tips, func(a, b ID) int { return cmp.Compare(p.blocks[b].used, p.blocks[a].used) })
+	slices.SortFunc(tips, func(a, b ID) int {
+		return cmp.Or(cmp.Compare(worth[b], worth[a]), cmp.Compare(p.blocks[b].used, p.blocks[a].used))
+	})
 	return tips
 }
+
+// IsSpare reports whether another machine has taken a block over since its last use.
+func (p *Pool[K, V]) IsSpare(id ID) bool { return p.blocks[id].spare }
 
 // Hottest returns the last blocks of the prefixes from which several prompts go on, those with the most first.
 // It visits every block.

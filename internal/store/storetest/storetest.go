@@ -26,12 +26,10 @@ type Server struct {
 	*store.Store
 	// Socket stays the same across Stop and Start.
 	Socket string
-	// Node is nil unless the store has peers.
-	Node  *peer.Node
-	t     testing.TB
-	dir   string
-	peers *peer.Config
-	stop  func()
+	t      testing.TB
+	dir    string
+	peers  *peer.Config
+	stop   func()
 }
 
 func (s *Server) check(err error) {
@@ -72,8 +70,9 @@ func (s *Server) Start() {
 	}
 	opened, err := store.Open(config)
 	s.check(err)
+	var node *peer.Node
 	if s.peers != nil {
-		s.Node, err = peer.Start(opened, *s.peers)
+		node, err = peer.Start(opened, *s.peers)
 		s.check(err)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
@@ -82,8 +81,8 @@ func (s *Server) Start() {
 	s.Store, s.stop = opened, sync.OnceFunc(func() {
 		cancel()
 		serving.Wait()
-		if s.Node != nil {
-			s.Node.Close()
+		if node != nil {
+			node.Close()
 		}
 		s.check(opened.Close())
 	})

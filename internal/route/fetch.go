@@ -1,0 +1,242 @@
+package route
+
+import (
+	"slices"
+
+	"github.com/stoker-llm/stoker/index"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/route/speed"
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// A worker's store can fetch a prefix from another's, or from its own disk, while the request waits
+// for the worker. So each candidate is weighed together with its best source.
+
+const (
+	// maxSources is how many of the stores that hold the most of a prompt are weighed.
+	maxSources = 4
+	// linkPrice is the least that a fetch must save for each second that it has the link.
+	// Slower ones save little even while the request waits, and fill the link for others.
+	linkPrice = 0.25
+	// pullSeconds is the time that a policy with a rule of its own gives a fetch.
+	pullSeconds = 30
+)
+
+// A store is what the workers of one machine share: its link and its disk.
+type store struct {
+	id      string
+	workers int
+	// Each is when the bytes that have been promised to it will have passed.
+	in, out, disk float64
+}
+
+// A source is a rank whose store holds the start of the surveyed prompt.
+type source struct {
+	*target
+	host, blocks int32 // How many in its host tier, and how many in all.
+}
+
+// A fetch is a candidate's best way to a longer prefix. It is valid while its overlap's reach is not 0.
+type fetch struct {
+	from        *Worker // The candidate's own, for its disk.
+	wait, worth float64 // As in gauge.Prefetch.
+	// It has the link from start until end, in seconds from now.
+	start, end float64
+}
+
+// A promise is a fetch that has been asked for.
+type promise struct {
+	to          *store
+	from        *Worker
+	held, reach int32   // The blocks that its target has without it, and with it.
+	end, expiry float64 // When it should be over, and when the store gives up on it.
+}
+
+// joinStore makes the worker one of those of the store with this id, or of none.
+func (w *Worker) joinStore(id string) {
+	r := w.router
+	if s := w.store; s != nil {
+		if s.id == id {
+			return
+		}
+		if s.workers--; s.workers == 0 {
+			delete(r.stores, s.id)
+		}
+	}
+	if w.store = r.stores[id]; w.store == nil && id != "" {
+		w.store = &store{id: id}
+		r.stores[id] = w.store
+	}
+	if w.store != nil {
+		w.store.workers++
+	}
+}
+
+// linkFrom returns the link by which the worker's store fetches from another's. Its Speed is 0 if it cannot.
+func (w *Worker) linkFrom(other *Worker) gauge.Link {
+	if other.store == w.store || other.report.Namespace != w.report.Namespace {
+		return gauge.Link{}
+	}
+	if i := slices.IndexFunc(w.report.Links, func(l gauge.Link) bool { return l.Peer == other.store.id }); i >= 0 {
+		return w.report.Links[i]
+	}
+	return w.report.Link
+}
+
+// findSources notes how much of a prompt each store holds, which its match does not say where the device has it too.
+// A worker that is no candidate, as one that drains, is still a source.
+func (c *choice) findSources(prompt *surveyed) {
+	r := c.router
+	c.stores, c.confirmed = c.stores[:0], c.confirmed[:0]
+	for i := range c.matches {
+		m := &c.matches[i]
+		if t := r.target(m.Source); t != nil && t.indexID == m.Worker && t.worker.store != nil {
+			c.stores, c.confirmed = append(c.stores, t), append(c.confirmed, index.Resume{Source: m.Source, Blocks: m.Device + m.Host + m.Disk})
+		}
+	}
+	prompt.space.index.Resume(c.confirmed, prompt.Hashes[:prompt.Exact])
+	better := func(a, b source) bool {
+		return a.blocks > b.blocks || a.blocks == b.blocks && a.worker.store.out < b.worker.store.out
+	}
+	sources := prompt.sources[:0]
+	for i, t := range c.stores {
+		s := source{t, int32(c.confirmed[i].Host), int32(c.confirmed[i].Host + c.confirmed[i].Disk)}
+		if t.prompt == prompt {
+			t.stored = s.blocks
+		}
+		if s.blocks == 0 || !t.worker.report.Serves || len(sources) == maxSources && !better(s, sources[maxSources-1]) ||
+			slices.ContainsFunc(sources, func(other source) bool { return other.worker.store == t.worker.store && other.blocks >= s.blocks }) {
+			continue
+		}
+		at := 0
+		for at < len(sources) && !better(s, sources[at]) {
+			at++
+		}
+		sources = slices.Insert(sources[:min(len(sources), maxSources-1)], at, s)
+	}
+	prompt.sources = sources
+}
+
+// weighFetch gives a target, whose credit is that of its own caches, the fetch that saves the most time, if any does.
+func (c *choice) weighFetch(t *target) {
+	w, prompt, now := t.worker, t.prompt, c.router.now
+	t.reach, t.delay = 0, 0
+	held := t.ownBlocks()
+	if w.store == nil || w.config.Prefetch == nil || c.req.Light || t.disk == 0 && (len(prompt.sources) == 0 || prompt.sources[0].blocks <= held) {
+		return
+	}
+	wait, _ := c.wait(t)
+	best := offer{credit: t.credit}
+	for _, s := range prompt.sources {
+		link := w.linkFrom(s.worker)
+		if s.blocks <= held || link.Speed <= 0 {
+			continue
+		}
+		// A store takes no block without those before it, even if the device has them.
+		o := offer{first: t.stored, reach: s.blocks, perToken: 1 / link.Speed}
+		o.fetch = fetch{from: s.worker, wait: wait, start: max(w.store.in, s.worker.store.out, now) - now + link.Latency}
+		if disk := s.worker.report.Disk; disk > 0 {
+			o.perToken = max(o.perToken, float64(s.blocks-max(s.host, t.stored))/float64(s.blocks-t.stored)/disk)
+		}
+		if c.appraise(t, &o); o.saved > best.saved {
+			best = o
+		}
+	}
+	if best.reach == 0 && t.disk > 0 {
+		host, _ := t.loadCost(fromHost)
+		disk, _ := t.loadCost(fromDisk)
+		o := offer{first: t.device + t.host, reach: held, perToken: max(disk-host, 0) * t.space.speed.Seconds[speed.PerToken] * t.prefillPace.Factor}
+		o.fetch = fetch{from: w, wait: wait, start: max(w.store.disk-now, 0)}
+		if c.appraise(t, &o); o.saved > 0 {
+			best = o
+		}
+	}
+	t.credit, t.reach, t.delay, t.fetch = best.credit, best.reach, max(best.end-wait, 0), best.fetch
+}
+
+// An offer is a fetch that is being weighed: of the blocks from first up to reach, at perToken seconds.
+type offer struct {
+	fetch
+	first, reach  int32
+	perToken      float64
+	credit, saved float64 // The target's credit with it, and the seconds that the request would gain.
+}
+
+// appraise works out when an offer would end, and what it would save.
+func (c *choice) appraise(t *target, o *offer) {
+	own, with, learned := t.prefix(), t.prefixWith(o.reach), &t.space.speed
+	seconds := o.perToken * float64(t.prompt.upTo(int(o.reach))-t.prompt.upTo(int(o.first)))
+	if p, now := &c.promised, c.router.now; p.to == t.worker.store && p.end > now {
+		o.start = min(o.start, p.end-now-seconds) // Its own bytes do not stand in its way.
+	}
+	o.credit, o.end = t.savingOf(with), o.start+seconds
+	o.worth = learned.Prefill(own[1+fromHost], with[1+fromHost]) * t.prefillPace.Factor
+	gain, delay := learned.Prefill(t.credit, o.credit)*t.prefillPace.Factor, max(o.end-o.wait, 0)
+	switch least, lead := c.router.policy.pullTokens, with[lowerTiers]-own[lowerTiers]; {
+	case o.from == t.worker:
+		o.saved = gain - delay
+	case least > 0:
+		if lead >= least {
+			o.saved, o.worth = lead, pullSeconds
+		}
+	case delay == 0 || seconds < gain: // An engine does not wait for blocks that come slower than it computes them.
+		o.saved = gain - delay - linkPrice*seconds
+	}
+}
+
+// ownBlocks returns the blocks of the surveyed prompt that the target has, or will have, with no peer's help.
+func (t *target) ownBlocks() int32 { return max(t.device+t.host+t.disk, t.predicted) }
+
+// prefixWith returns a target's prefix once the blocks up to reach have come into its host tier.
+// A fetch from a peer comes with one from its own disk.
+func (t *target) prefixWith(reach int32) cachedPrefix {
+	end := float64(t.prompt.upTo(int(reach)))
+	return cachedPrefix{float64(t.cached()), end, end}
+}
+
+// prefetch asks the target's store for its fetch, unless that has been done, and books the time that it takes.
+func (c *choice) prefetch(t *target) promise {
+	w, now, p, f := t.worker, c.router.now, c.promised, &t.fetch
+	if t.reach == 0 || p.to == w.store && p.reach >= t.reach && now < p.expiry {
+		return p
+	}
+	end := now + f.end
+	if f.from == w {
+		w.store.disk = max(w.store.disk, end)
+	} else {
+		w.store.in, f.from.store.out = max(w.store.in, end), max(f.from.store.out, end)
+	}
+	if c.req.mirror == nil && t.disk > 0 {
+		w.config.Prefetch(gauge.Prefetch{Tip: sequenceOf(t.prompt.Hashes[:t.device+t.host+t.disk]), Wait: f.wait, Worth: f.worth})
+	}
+	if c.req.mirror == nil && f.from != w {
+		w.config.Prefetch(gauge.Prefetch{From: f.from.store.id, Tip: sequenceOf(t.prompt.Hashes[:t.reach]), Wait: f.wait, Worth: f.worth})
+	}
+	held := t.ownBlocks()
+	if p.to == w.store {
+		held = min(held, p.held)
+	}
+	return promise{to: w.store, from: f.from, held: held, reach: t.reach, end: end, expiry: now + f.wait + f.worth}
+}
+
+func sequenceOf(hashes []kv.LocalHash) kv.SequenceHash {
+	sequence := kv.SequenceHash(hashes[0])
+	for _, hash := range hashes[1:] {
+		sequence = sequence.Next(hash)
+	}
+	return sequence
+}
+
+// beginFetch has the target's store fetch what it should for the request. What
+// has already come for it while it waited counts as fetched, and not as held.
+func (res *Reservation) beginFetch(c *choice) {
+	t := res.target
+	p := c.prefetch(t)
+	if p.to == nil || p.to != t.worker.store || p.from == t.worker {
+		return
+	}
+	held := max(min(res.prompt.upTo(int(p.held)), res.HeldTokens), res.ConfirmedTokens)
+	if fetched := max(res.HeldTokens, res.prompt.upTo(int(t.reach))) - max(held, res.PredictedTokens); fetched > 0 {
+		res.HeldTokens, res.FetchedTokens, res.FetchedFrom = held, fetched, p.from.id
+	}
+}
