@@ -104,8 +104,10 @@ type Arrival struct {
 	arrived int
 	waiters int
 	ended   bool
-	claimed bool // A lookup has hit the whole prefix.
-	expiry  *time.Timer
+	// claimed means that a lookup has hit the whole prefix, and used that one has hit mark.
+	claimed, used bool
+	mark          mark
+	expiry        *time.Timer
 }
 
 // Expect starts an arrival, which ctx bounds. The caller must End it.
@@ -293,6 +295,9 @@ func (a *Arrival) settle(b *Batch) {
 			s.pool.Inherit(s.now(), id, past)
 		}
 		s.enqueue(id)
+		if a.arrived == 0 {
+			a.mark = mark{b.First + i, a.keys[b.First+i]}
+		}
 		a.arrived++
 	}
 }
@@ -335,7 +340,9 @@ func (a *Arrival) finish() {
 	a.expiry = time.AfterFunc(keep, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		s.letGoOfKept(func(other *Arrival) bool { return other == a })
+		if s.letGoOfKept(func(other *Arrival) bool { return other == a }) && a.arrived > 0 && !a.used && s.sharing.peers != nil {
+			s.noteFutile(a)
+		}
 	})
 }
 
@@ -344,10 +351,17 @@ func (s *Store) claim(hit []Key) {
 	within := func(keys []Key) bool {
 		return len(keys) > 0 && len(keys) <= len(hit) && keys[len(keys)-1] == hit[len(keys)-1]
 	}
-	s.letGoOfKept(func(a *Arrival) bool { return within(a.keys[:len(a.held)]) })
-	for _, a := range s.inbound.running {
-		a.claimed = a.claimed || within(a.keys)
+	for _, arrivals := range [...][]*Arrival{s.inbound.running, s.inbound.kept} {
+		for _, a := range arrivals {
+			a.claimed = a.claimed || within(a.keys)
+			if a.want.Live && a.arrived > 0 && !a.used && a.mark.in(hit) {
+				a.used = true
+				s.forgive(a.space)
+			}
+		}
 	}
+	s.letGoOfKept(func(a *Arrival) bool { return within(a.keys[:len(a.held)]) })
+	s.noteHit(hit)
 }
 
 // letGoOfKept releases the blocks of ended arrivals: all, or those that which accepts. It reports whether there were any.

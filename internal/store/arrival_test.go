@@ -33,6 +33,9 @@ func (c client) deliver(b *Batch, prompt string, good int) {
 	var entries []Entry
 	for i, block := range c.chain(prompt)[b.First:][:len(b.Buffers)] {
 		copy(b.Buffers[i], contents(block.Key, c.engine.BlockBytes))
+		if i >= good {
+			clear(b.Buffers[i])
+		}
 		entries = append(entries, Entry{Block: block})
 	}
 	b.Done(entries[:good])

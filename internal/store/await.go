@@ -81,7 +81,8 @@ func (w *Wait) join(a *Arrival) {
 	if w.joined != nil {
 		w.joined.waiters--
 	}
-	if w.joined = a; a != nil {
+	w.joined = a
+	if a != nil {
 		a.waiters++
 	}
 }

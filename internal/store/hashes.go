@@ -11,23 +11,28 @@ import (
 const maxBucket = 16
 
 // A hashTable finds stored blocks by their sequence hashes, which are all that a
-// router knows. It takes about 10 bytes a block. The zero value is off, and takes none.
+// router knows. It takes 8 to 16 bytes a block. The zero value is off, and takes none.
 type hashTable struct {
 	buckets []pool.ID
 	next    []pool.ID // By ID.
 }
 
-// indexHashes switches the table on, or builds it anew with room for so many IDs.
-func (s *Store) indexHashes(ids int) {
+// indexHashes switches the table on.
+func (s *Store) indexHashes() {
+	s.hashes = hashTable{make([]pool.ID, 1), make([]pool.ID, 1)}
 	for _, level := range []kv.Tier{kv.Host, kv.Disk} {
 		for id := range s.pool.All(level) {
-			ids = max(ids, int(id)+1)
+			s.listHash(id)
 		}
 	}
-	size := 1 << bits.Len(uint(ids))
+}
+
+// growHashes makes room for an ID.
+func (s *Store) growHashes(id pool.ID) {
+	old, size := s.hashes, 1<<bits.Len32(uint32(id))
 	s.hashes = hashTable{make([]pool.ID, size), make([]pool.ID, size)}
-	for _, level := range []kv.Tier{kv.Host, kv.Disk} {
-		for id := range s.pool.All(level) {
+	for _, first := range old.buckets {
+		for id := first; id != pool.None; id = old.next[id] {
 			s.listHash(id)
 		}
 	}
@@ -45,8 +50,7 @@ func (s *Store) listHash(id pool.ID) {
 		return
 	}
 	if int(id) >= len(t.next) {
-		s.indexHashes(int(id))
-		return
+		s.growHashes(id)
 	}
 	head, length := t.bucket(s.pool.Value(id).sequence), 0
 	for other := *head; other != pool.None; other = t.next[other] {

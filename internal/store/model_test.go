@@ -1,6 +1,7 @@
 package store
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/store/disk"
 	"github.com/stoker-llm/stoker/internal/store/pool"
@@ -52,8 +54,9 @@ func forSeeds(t *testing.T, run func(t *testing.T, rng *rand.Rand) Stats) {
 	}
 }
 
-// TestConcurrentModel runs engines that abort, cancel and die, beside resets and
-// a failing disk. The model is that a key has one value, and that a leased block keeps it.
+// TestConcurrentModel runs engines that abort, cancel and die, beside resets, arrivals, loans
+// and a failing disk. The model is that a key has one value, and that a leased block
+// keeps it. TestFleetModel in the peer package does the same for several stores.
 func TestConcurrentModel(t *testing.T) {
 	forSeeds(t, func(t *testing.T, rng *rand.Rand) Stats {
 		folder := newMemFolder()
@@ -108,6 +111,23 @@ func (c client) work(rng *rand.Rand) {
 				end := []func(LeaseID) error{c.Commit, c.Commit, c.Commit, c.Commit, c.Release}[rng.IntN(5)]
 				open = append(open, func() error { return end(id) })
 			}
+		case n < 45:
+			open = append(open, c.bring(rng, prompt)...)
+		case n < 50:
+			loan := s.Lend(c.itsSpace(), keysOf(blocks))
+			giveBack := sync.OnceFunc(loan.Return)
+			defer giveBack()
+			open = append(open, func() error {
+				defer giveBack()
+				for i, lent := range loan.Blocks {
+					if !bytes.Equal(lent, contents(blocks[i].Key, len(lent))) {
+						return fmt.Errorf("block %d of a loan has wrong bytes", i)
+					}
+				}
+				return nil
+			})
+		case n < 54:
+			s.Prefetch(c.itsSpace(), blocks[len(blocks)-1].Sequence, time.Now().Add(time.Duration(rng.IntN(2000))*time.Microsecond))
 		case n < 80:
 			id, tiers := c.Lookup(keysOf(blocks))
 			if id == 0 {
@@ -142,6 +162,30 @@ func (c client) work(rng *rand.Rand) {
 			}
 			open = slices.Delete(open, i, i+1)
 		}
+	}
+}
+
+// bring starts an arrival whose batches are late, in any order, and often cut short. Each function waits for one of them.
+func (c client) bring(rng *rand.Rand, prompt string) (waits []func() error) {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Millisecond) // It may be waiting for this engine's own lease.
+	defer cancel()
+	a, err := c.store.Expect(ctx, Want{Space: c.itsSpace(), Live: rng.IntN(4) > 0, Keep: time.Now().Add(time.Duration(rng.IntN(2000)) * time.Microsecond)})
+	if err != nil {
+		return nil
+	}
+	defer a.End()
+	a.Name(keysOf(c.chain(prompt)), pool.Past(rng.IntN(1<<17)))
+	for {
+		b, _ := a.Reserve(1 + rng.IntN(3))
+		if b == nil {
+			return waits
+		}
+		good, done := min(len(b.Buffers), rng.IntN(8)), make(chan struct{})
+		time.AfterFunc(time.Duration(rng.IntN(500))*time.Microsecond, func() {
+			defer close(done)
+			c.deliver(b, prompt, good)
+		})
+		waits = append(waits, func() error { <-done; return nil })
 	}
 }
 

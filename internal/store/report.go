@@ -27,6 +27,12 @@ func (w *watcher) owe(urgent bool) {
 	w.owed, w.urgent = true, w.urgent || urgent
 }
 
+func (s *Store) oweReports(urgent bool) {
+	for _, w := range s.watchers {
+		w.owe(urgent)
+	}
+}
+
 // newReport returns the body of a Speeds frame, or nil if none is due.
 func (w *watcher) newReport() ([]byte, error) {
 	report, perByte, due := w.dueReport()
@@ -50,7 +56,7 @@ func (w *watcher) newReport() ([]byte, error) {
 
 // dueReport returns a report but for its links. PerByte is the engine's tokens in a byte if it should have them, and otherwise 0.
 func (w *watcher) dueReport() (report gauge.Store, perByte float64, due bool) {
-	s, c := w.store, (*Session)(nil)
+	s := w.store
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if !w.owed {
@@ -60,7 +66,8 @@ func (w *watcher) dueReport() (report gauge.Store, perByte float64, due bool) {
 		w.remind(early)
 		return report, 0, false
 	}
-	w.owed, w.urgent, c = false, false, w.session
+	w.owed, w.urgent = false, false
+	c := w.session
 	if c == nil {
 		return report, 0, true
 	}
@@ -78,10 +85,12 @@ func (w *watcher) dueReport() (report gauge.Store, perByte float64, due bool) {
 	}
 	perByte = float64(c.engine.BlockTokens) / float64(c.engine.BlockBytes)
 	report.Host, report.Disk = host.value()*perByte, s.diskSpeed.value()*perByte
-	switch {
+	switch futile := s.sharing.futile[c.space]; {
 	case s.sharing.peers == nil || c.members == 0:
 	case !c.engine.Awaits:
 		report.Link.Problem = "the engine's connector cannot wait for blocks from other stores: upgrade it"
+	case futile != nil && futile.pause != nil:
+		report.Link.Problem = "the engine does not ask for the blocks that are fetched for it: its keys differ, as when two adapters have one name"
 	default:
 		return report, perByte, true
 	}

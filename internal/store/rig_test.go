@@ -211,6 +211,9 @@ func check(t testing.TB, s *Store) {
 				}
 				slots[slot] = true
 			}
+			if b := s.pool.Value(id); s.hashes.buckets != nil && s.findHash(s.spaces[b.space], b.sequence) != id {
+				t.Errorf("a %s block cannot be found by its hash", tier.level)
+			}
 			if parent := s.pool.Parent(id); parent != pool.None && !s.stored(parent) {
 				t.Errorf("a %s block has lost its prefix", tier.level)
 			}

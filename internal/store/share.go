@@ -36,6 +36,7 @@ type sharing struct {
 	// linked says that some peer can be fetched from.
 	linked   bool
 	departed []*Session // Oldest first.
+	futile   map[spaceID]*futility
 }
 
 // ID names this run of the store.
@@ -46,9 +47,9 @@ func (s *Store) Share(peers Peers, serves bool) {
 	s.AddSource(peers)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.sharing.peers, s.sharing.serves = peers, serves
+	s.sharing = sharing{peers: peers, serves: serves, futile: map[spaceID]*futility{}}
 	if s.hashes.buckets == nil {
-		s.indexHashes(0)
+		s.indexHashes()
 	}
 }
 
@@ -58,9 +59,7 @@ func (s *Store) LinksChanged(flipped, linked bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.sharing.linked = linked
-	for _, w := range s.watchers {
-		w.owe(flipped)
-	}
+	s.oweReports(flipped)
 }
 
 // expectsHints reports whether a router may be about to name a peer that has blocks of a space.

@@ -106,7 +106,7 @@ func Open(config Config) (*Store, error) {
 		if err := s.openDisk(config); err != nil {
 			return nil, errors.Join(fmt.Errorf("the disk tier: %w", err), s.memory.close())
 		}
-		s.indexHashes(0)
+		s.indexHashes()
 		s.tasks.Go(func() { s.runOffloads(s.life) })
 	}
 	return s, nil
@@ -154,6 +154,9 @@ func (s *Store) Close() (err error) {
 	s.letGoOfKept(nil)
 	for _, c := range s.sharing.departed {
 		c.forget.Stop()
+	}
+	for space := range s.sharing.futile {
+		s.forgive(space)
 	}
 	s.mu.Unlock()
 	if s.volume != nil {

@@ -47,8 +47,8 @@ def digest_cache() -> Path:
 def identify(config: VllmConfig, named: str, engine_started: float) -> list[Trait]:
     """Names the weights of the model and its drafter. It may read them all, and may raise OSError."""
     model, draft = config.model_config, config.speculative_config
-    if named:
-        weights = f"named {_brief(named)}"
+    if named:  # Two models may each have a "v1".
+        weights = f"named {_brief(named, model.model, model.model_weights, str(model.revision))}"
     else:
         weights = _read(model, engine_started) or f"commit {layout.identify_weights(config, engine_started)}"
     drafter, own = draft.method if draft else "none", draft and draft.draft_model_config

@@ -1,5 +1,6 @@
 """The client against the real store, and against a socket whose replies the test writes."""
 
+import json
 import os
 import random
 import resource
@@ -14,7 +15,7 @@ import pytest
 from conftest import Store, eventually
 
 from stoker_vllm import client
-from stoker_vllm.client import HEADER, PRESENT, Hello, Memory, Session, Stop, StoreError, Type
+from stoker_vllm.client import HEADER, PRESENT, Hello, Kind, Memory, Session, Stop, StoreError, Type
 from stoker_vllm.cost import Cost
 from stoker_vllm.keys import Chain
 from stoker_vllm.loads import Search
@@ -122,6 +123,18 @@ def test_fault_tier_cost_a_load_that_hangs_is_given_up(store: Store, listener: s
         search.cancel()
         load, release = struct.pack("<QII", 7, 0, 2), struct.pack("<QQQ", 7, 0, 0)
         assert peer.recv(4096).endswith(frame(3, Type.LOAD, load) + frame(4, Type.RELEASE, release))
+
+
+def test_a_store_that_takes_one_earlier_kind_is_given_the_newest(
+    store: Store, listener: socket.socket
+) -> None:
+    kinds = Kind("2" * 32, 4096), Kind("3" * 32, 8192)
+    with closing(Session(store.path, replace(HELLO, earlier=kinds))) as session, listener.accept()[0] as peer:
+        hello = json.loads(peer.recv(4096)[HEADER.size :])
+        assert Kind(hello["also_namespace"], hello["also_block_bytes"]) == kinds[0]
+        peer.sendall(frame(1, Type.HELLO, b'{"session":"s","also":true}'))
+        assert session.wait(session.welcome, 60)
+        assert (session.earlier, session.surveys, session.awaits) == ([kinds[0]], False, False)
 
 
 def test_unanswered_requests_are_bounded(store: Store, listener: socket.socket) -> None:

@@ -172,6 +172,7 @@ def test_traits_differ_only_where_blocks_may(tmp_path: Path, monkeypatch: pytest
         lora: dict[str, Any] | None = None,
         load: dict[str, Any] | None = None,
         drafter: str = "two",
+        named: str = "",
         **settings: Any,
     ) -> set[Trait]:
         settings = {"dtype": "float32", "max_model_len": 512, "skip_tokenizer_init": True} | settings
@@ -186,7 +187,7 @@ def test_traits_differ_only_where_blocks_may(tmp_path: Path, monkeypatch: pytest
             cache_config=SimpleNamespace(cache_dtype="auto"),
             parallel_config=SimpleNamespace(tensor_parallel_size=1),
         )
-        found = traits.identify(engine, "", time.time() + 1) + traits.describe(engine, [part], 16)
+        found = traits.identify(engine, named, time.time() + 1) + traits.describe(engine, [part], 16)
         assert len(found) <= 32 and all(len(t.value) <= 128 and "/" not in t.value for t in found)
         return set(found)
 
@@ -213,3 +214,4 @@ def test_traits_differ_only_where_blocks_may(tmp_path: Path, monkeypatch: pytest
     ]
     for change, names in changes:
         assert {trait.name for trait in describe(**change) - first} == names
+    assert describe(named="v1") == describe(named="v1") != describe("other", named="v1")

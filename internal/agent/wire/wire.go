@@ -145,11 +145,12 @@ func (m *Report) Decode(data []byte) error {
 	case LeaveReport:
 		m.Serial = r.id()
 	case StoreReport:
-		var err error
 		m.Serial = r.id()
-		if m.Store, err = gauge.ParseStore(r.rest()); err != nil {
+		store, err := gauge.ParseStore(r.rest())
+		if err != nil {
 			return err
 		}
+		m.Store = store
 	case BeatReport, HealthReport:
 		m.Serial, m.Revision = r.id(), r.id()
 		for range r.count(gauge.MaxRanks) {

@@ -173,7 +173,8 @@ func commonestNamespace(stores []*workerView) (usual *workerView) {
 		if !c.Store.Serves || hasOldConnector(&c.Store) || isUnhashed(&c.Store) {
 			continue
 		}
-		if counts[name]++; first[name] == nil {
+		counts[name]++
+		if first[name] == nil {
 			first[name] = c
 		}
 		if usual == nil || counts[name] > counts[usual.Store.Namespace] {

@@ -13,8 +13,8 @@ const (
 	// pieceBytes is part of the protocol: a block is hashed in pieces of this size, so
 	// that each end can hash a piece while the processor's cache still has it.
 	pieceBytes = 256 << 10
-	// maxPieces keeps the spans of one system call within IOV_MAX.
-	maxPieces = 256
+	// One system call moves about groupBytes, which fit that cache, or maxPieces, whose spans are within IOV_MAX.
+	groupBytes, maxPieces = 512 << 10, 256
 )
 
 // A piece is part of a block, or all of a small one.
@@ -33,7 +33,7 @@ func groups(blocks [][]byte) iter.Seq[[]piece] {
 			for start := 0; start < len(block); start += pieceBytes {
 				end := min(start+pieceBytes, len(block))
 				group, size = append(group, piece{i, block[start:end], start == 0, end == len(block)}), size+end-start
-				if size < pieceBytes && len(group) < maxPieces {
+				if size < groupBytes && len(group) < maxPieces {
 					continue
 				}
 				if !yield(group) {
@@ -104,7 +104,7 @@ func (c *conn) receiveBlocks(space store.Space, keys []store.Key, buffers [][]by
 		n, err := c.fill(s.layOut(group))
 		bytes += n
 		for i, p := range group {
-			if n -= len(p.bytes) + sumSize*int(flag(p.last)); n < 0 {
+			if n -= len(p.bytes) + sumSize*int(bit(p.last)); n < 0 {
 				return good, bytes, err
 			}
 			if s.add(p); !p.last {

@@ -124,6 +124,7 @@ func (d *drain) give(ctx context.Context, prefix store.Prefix) {
 		}
 		v, err := t.link.offer(ctx, prefix)
 		if d.note(t, prefix.Space, v, err); err == nil && v.code == offerTaken {
+			t.link.node.store.Spare(prefix)
 			return
 		}
 		tried = append(tried, t)
@@ -141,7 +142,7 @@ func (d *drain) choose(space store.Space, tried []*taker) (best *taker) {
 		if t.out[space] || t.failures >= maxFailures || !serves && len(t.standing.Spaces) > 0 || slices.Contains(tried, t) {
 			continue
 		}
-		if rank := []int64{int64(flag(serves)), int64(flag(t.offers < offersAtOnce/2)), t.room - int64(t.offers)}; slices.Compare(rank, bestRank) > 0 {
+		if rank := []int64{int64(bit(serves)), int64(bit(t.offers < offersAtOnce/2)), t.room - int64(t.offers)}; slices.Compare(rank, bestRank) > 0 {
 			best, bestRank = t, rank
 		}
 	}

@@ -220,7 +220,7 @@ func (f *fetch) lane(batchBlocks int) error {
 					return
 				}
 				f.account(func(m *meter) { m.asked() })
-				request := append(appendSpace(nil, f.space), flag(f.purpose == forRequest))
+				request := append(appendSpace(nil, f.space), bit(f.purpose == forRequest))
 				if c.send(kindRead, appendKeys(request, f.keys[b.First:][:len(b.Buffers)])) != nil {
 					c.Close() // The read then fails too, and says why.
 				}

@@ -3,6 +3,7 @@ package peer
 import (
 	"bytes"
 	"fmt"
+	"runtime"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -11,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/testutil"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/store"
 	"github.com/stoker-llm/stoker/internal/util/testenv"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -18,7 +20,7 @@ import (
 func TestHintBringsAPrefix(t *testing.T) {
 	for _, blockBytes := range []int{100, 4096, pieceBytes, 2*pieceBytes + 1} {
 		t.Run(fmt.Sprint(blockBytes), func(t *testing.T) {
-			with := setup{blockBytes: blockBytes, hostBlocks: 16}
+			with := setup{Config: Config{ProbeBytes: min(2*blockBytes, maxProbe)}, blockBytes: blockBytes, hostBlocks: 16}
 			source := start(t, with)
 			sink := start(t, with, source.address)
 			source.put("abcdefgh", "abx")
@@ -54,6 +56,34 @@ func TestManyBlocksAndOverlappingFetches(t *testing.T) {
 	testenv.Await(t, "both prefixes", func() bool { return sink.holds(shared+"abc") == 1503 && sink.holds(shared+"xy") == 1502 })
 	equal(t, "blocks", len(sink.get(shared+"abc", time.Minute)), 1503)
 	equal(t, "bytes received", testutil.ToFloat64(sink.metrics.received), 1505*500)
+}
+
+func TestLanesKeepPrefixOrder(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(maxLanes * coresPerLane))
+	source, sink, network := pair(t, setup{Config: Config{Heartbeat: time.Hour}, blockBytes: 64 << 10, hostBlocks: 1200})
+	prompt := strings.Repeat("a", 280)
+	source.put(prompt)
+	network.set(atBlock(prompt[:101], func(chunk []byte, at int) int { chunk[at]++; return len(chunk) }))
+	for _, want := range []struct {
+		outcome outcome
+		blocks  int
+	}{{damaged, 100}, {done, 280}} {
+		sink.mu.Lock()
+		l := sink.linkTo(source.store.ID())
+		l.bytes, l.seconds = laneSpeed+1, 1
+		sink.mu.Unlock()
+		f := &fetch{link: l, purpose: forRequest, space: sink.space(), arrival: must(sink.store.Expect(t.Context(), store.Want{Space: sink.space(), Live: true}))}
+		_, keys := blocksOf(prompt)
+		ok(t, f.list(kindList, encodePrefix(store.Prefix{Space: f.space, Tip: keys[len(keys)-1]})))
+		f.arrival.Name(f.keys, 0)
+		_, result := f.end(f.transfer(maxLanes * laneBytes))
+		equal(t, "outcome", result, want.outcome)
+		equal(t, "blocks", len(sink.get(prompt, 1)), want.blocks)
+		network.set(nil)
+	}
+	sink.mu.Lock()
+	defer sink.mu.Unlock()
+	equal(t, "several connections were used", len(sink.linkTo(source.store.ID()).idle) > 1, true)
 }
 
 func TestTakenPrefixIsEvictedFirst(t *testing.T) {

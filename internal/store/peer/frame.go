@@ -162,7 +162,7 @@ func parseChain(b []byte) ([]store.Entry, error) {
 	return chain, nil
 }
 
-func flag(set bool) byte {
+func bit(set bool) byte {
 	if set {
 		return 1
 	}
@@ -170,7 +170,7 @@ func flag(set bool) byte {
 }
 
 func encodeStanding(s store.Standing) []byte {
-	b := append(le.AppendUint64(le.AppendUint64(nil, uint64(s.FreeBytes)), uint64(s.HostBytes)), flag(s.Draining))
+	b := append(le.AppendUint64(le.AppendUint64(nil, uint64(s.FreeBytes)), uint64(s.HostBytes)), bit(s.Draining))
 	for _, space := range s.Spaces[:min(len(s.Spaces), maxSpaces)] {
 		b = appendSpace(b, space)
 	}

@@ -119,7 +119,7 @@ func (n *Node) shake(socket net.Conn, role string) (*conn, hello, error) {
 
 // open exchanges openings and starts TLS. It returns what the proofs must cover.
 func (n *Node) open(c *conn, role string) (transcript []byte, err error) {
-	ours, theirs := append(le.AppendUint16([]byte(magic), Version), flag(n.tls != nil)), make([]byte, openingSize)
+	ours, theirs := append(le.AppendUint16([]byte(magic), Version), bit(n.tls != nil)), make([]byte, openingSize)
 	ours = append(ours, make([]byte, nonceSize)...)
 	rand.Read(ours[versionEnd+1:])
 	if _, err := c.Write(ours); err != nil {

@@ -92,7 +92,7 @@ func (l *link) up() bool { return l.problem == "" && l.speed() > 0 }
 
 // outranks chooses between two links to one store.
 func (l *link) outranks(other *link) bool {
-	return cmp.Or(cmp.Compare(l.origin, other.origin), cmp.Compare(flag(l.up()), flag(other.up())), cmp.Compare(other.address, l.address)) > 0
+	return cmp.Or(cmp.Compare(l.origin, other.origin), cmp.Compare(bit(l.up()), bit(other.up())), cmp.Compare(other.address, l.address)) > 0
 }
 
 func (l *link) report() gauge.Link {

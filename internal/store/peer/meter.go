@@ -1,6 +1,7 @@
 package peer
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -8,9 +9,9 @@ import (
 )
 
 const (
-	// A probe grows from minProbe bytes to maxProbe, or until two rounds in a row have taken probeTime.
+	// A probe grows from minProbe bytes to maxProbe, or until a round takes probeTime, which a busy machine alone seldom causes.
 	minProbe  = 16 << 10
-	probeTime = 25 * time.Millisecond
+	probeTime = 100 * time.Millisecond
 	// A measurement is stale after staleBeats, or longer with over stalePeers peers, so that probes cost no more in a
 	// large fleet. If it is under half of the link's best, or has cost a fetch, it is stale after doubtBeats.
 	staleBeats, doubtBeats, stalePeers = 30, 5, 8
@@ -106,28 +107,31 @@ func (l *link) probe() error {
 			}
 			latency = min(latency, took)
 		}
-		size, quickest := minProbe, time.Duration(math.MaxInt64)
-		for again := true; ; {
-			took, err := c.probe(size)
-			if err != nil {
-				return err
-			}
-			quickest = min(quickest, max(took-latency, took/4))
-			if quickest < probeTime && size < maxProbe {
-				size, quickest, again = 4*size, math.MaxInt64, true
-			} else if quickest >= probeTime && again {
-				again = false // The machine may only have been busy.
-			} else {
-				break
-			}
+		size, took, err := c.grow(cmp.Or(n.config.ProbeBytes, maxProbe))
+		if err != nil {
+			return err
 		}
 		n.mu.Lock()
 		defer n.mu.Unlock()
 		l.problem, l.doubted, l.latency = "", false, latency
-		l.bytes, l.seconds, l.measuredAt = float64(size), quickest.Seconds(), time.Now()
+		l.bytes, l.seconds, l.measuredAt = float64(size), max(took-latency, took/4).Seconds(), time.Now()
 		l.best = max(0.9*l.best, l.speed())
 		return nil
 	})
+}
+
+// grow returns the size of a probe's last round, and the shorter time of two tries at it.
+func (c *conn) grow(limit int) (size int, took time.Duration, err error) {
+	for size = minProbe; ; size *= 4 {
+		if took, err = c.probe(size); err == nil && (took >= probeTime || size >= limit) {
+			var again time.Duration
+			again, err = c.probe(size)
+			took = min(took, again)
+		}
+		if err != nil || took >= probeTime || size >= limit {
+			return size, took, err
+		}
+	}
 }
 
 func (c *conn) probe(size int) (time.Duration, error) {

@@ -43,8 +43,10 @@ type Config struct {
 	Log *slog.Logger
 
 	// Patience is how long a peer may be silent before it counts as failed. Heartbeat is the time between
-	// checks of one, and the unit of all slower timers. LookUp resolves names. Only tests set them.
+	// checks of one, and the unit of all slower timers. ProbeBytes lowers
+	// the largest probe, and LookUp resolves names. Only tests set them.
 	Patience, Heartbeat time.Duration
+	ProbeBytes          int
 	LookUp              func(ctx context.Context, network, host string) ([]netip.Addr, error)
 }
 

@@ -87,6 +87,9 @@ func start(t testing.TB, with setup, peers ...string) *machine {
 	if with.Heartbeat == 0 {
 		with.Heartbeat = 50 * time.Millisecond
 	}
+	if with.ProbeBytes == 0 {
+		with.ProbeBytes = 4 * minProbe
+	}
 	if with.Patience == 0 {
 		with.Patience = 20 * time.Second
 	}

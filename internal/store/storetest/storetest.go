@@ -26,10 +26,12 @@ type Server struct {
 	*store.Store
 	// Socket stays the same across Stop and Start.
 	Socket string
-	t      testing.TB
-	dir    string
-	peers  *peer.Config
-	stop   func()
+	// Node is nil unless the store has peers.
+	Node  *peer.Node
+	t     testing.TB
+	dir   string
+	peers *peer.Config
+	stop  func()
 }
 
 func (s *Server) check(err error) {
@@ -70,9 +72,8 @@ func (s *Server) Start() {
 	}
 	opened, err := store.Open(config)
 	s.check(err)
-	var node *peer.Node
 	if s.peers != nil {
-		node, err = peer.Start(opened, *s.peers)
+		s.Node, err = peer.Start(opened, *s.peers)
 		s.check(err)
 	}
 	ctx, cancel := context.WithCancel(context.Background())
@@ -81,8 +82,8 @@ func (s *Server) Start() {
 	s.Store, s.stop = opened, sync.OnceFunc(func() {
 		cancel()
 		serving.Wait()
-		if node != nil {
-			node.Close()
+		if s.Node != nil {
+			s.Node.Close()
 		}
 		s.check(opened.Close())
 	})
