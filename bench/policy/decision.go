@@ -8,8 +8,10 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim"
+	"github.com/stoker-llm/stoker/internal/sim/model"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -30,6 +32,7 @@ var space = route.Space{Model: "model", BlockSize: 64}
 // A busyFleet plays the engines behind a router.
 type busyFleet struct {
 	router    *route.Router
+	sharing   bool // Each worker has a store, and those are peers.
 	random    *rand.Rand
 	now       time.Time
 	histories [][]kv.LocalHash
@@ -43,7 +46,16 @@ type flight struct {
 
 // decision times select-and-reserve, with its index queries, on a large busy fleet.
 func decision(map[string]workload.Trace) ([]measure.Row, error) {
-	f, err := newBusyFleet()
+	apart, err := decide(false)
+	if err != nil {
+		return nil, err
+	}
+	shared, err := decide(true)
+	return append(apart, shared...), err
+}
+
+func decide(sharing bool) ([]measure.Row, error) {
+	f, err := newBusyFleet(sharing)
 	if err != nil {
 		return nil, err
 	}
@@ -67,25 +79,33 @@ func decision(map[string]workload.Trace) ([]measure.Row, error) {
 	}
 	var rows []measure.Row
 	for kind, what := range []string{"a later turn", "a new conversation"} {
+		if sharing {
+			what += ", with a shared cache,"
+		}
 		name := fmt.Sprintf("median decision for %s at %d busy workers v a limit", what, fleetSize)
 		rows = append(rows, measure.Cost(name, "µs", medians[kind][1:], measure.Samples{50}, 1)) // The first run fills the fleet.
 	}
 	return rows, nil
 }
 
-func newBusyFleet() (*busyFleet, error) {
+func newBusyFleet(sharing bool) (*busyFleet, error) {
 	router, err := route.New(route.Config{PredictedTTL: sim.DefaultPredictedTTL})
 	if err != nil {
 		return nil, err
 	}
-	f := &busyFleet{router: router, random: rand.New(rand.NewPCG(1, 1)), now: time.Unix(0, 0)}
+	f := &busyFleet{router: router, sharing: sharing, random: rand.New(rand.NewPCG(1, 1)), now: time.Unix(0, 0)}
 	system := f.extend(nil, systemBlocks)
 	for i := range fleetSize {
-		w, err := router.Add(route.WorkerConfig{ID: strconv.Itoa(i), Models: []string{space.Model}, Space: space, CapacityTokens: 1 << 20, Events: true})
+		w, err := router.Add(route.WorkerConfig{
+			ID: strconv.Itoa(i), Models: []string{space.Model}, Space: space, CapacityTokens: 1 << 20, Events: true, Prefetch: func(gauge.Prefetch) {},
+		})
 		if err != nil {
 			return nil, err
 		}
 		w.SetRoutable(true)
+		if sharing {
+			w.ReportStore(f.now, gauge.Store{Host: model.DefaultHostSpeed, ID: w.ID(), Serves: true, Link: gauge.Link{Speed: model.DefaultLinkSpeed}})
+		}
 		for range conversations / fleetSize {
 			history := f.extend(system, historyBlocks)
 			f.histories = append(f.histories, history)
@@ -109,6 +129,13 @@ func (f *busyFleet) store(w *route.Worker, hashes []kv.LocalHash) {
 		event.Blocks = append(event.Blocks, kv.EngineHash(name))
 	}
 	w.Apply(f.now, []kv.Event{event})
+	if f.sharing {
+		for i := range event.Blocks {
+			event.Blocks[i]++ // A store has its own names for them.
+		}
+		event.Tier = kv.Host
+		w.Apply(f.now, []kv.Event{event})
+	}
 }
 
 // request places one request and moves older ones on. It returns the time that placing took.

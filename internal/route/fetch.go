@@ -59,11 +59,13 @@ func (w *Worker) joinStore(id string) {
 		if s.id == id {
 			return
 		}
-		if s.workers--; s.workers == 0 {
+		s.workers--
+		if s.workers == 0 {
 			delete(r.stores, s.id)
 		}
 	}
-	if w.store = r.stores[id]; w.store == nil && id != "" {
+	w.store = r.stores[id]
+	if w.store == nil && id != "" {
 		w.store = &store{id: id}
 		r.stores[id] = w.store
 	}

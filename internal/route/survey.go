@@ -144,7 +144,8 @@ func (req *Request) promptFor(key Space, dialect Dialect) Prompt {
 
 func (c *choice) match(prompt *surveyed) {
 	s, hashes, r := prompt.space, prompt.Hashes, c.router
-	if prompt.sources = prompt.sources[:0]; len(hashes) == 0 {
+	prompt.sources = prompt.sources[:0]
+	if len(hashes) == 0 {
 		return
 	}
 	dense := len(c.pool.hybrids) == 0

@@ -28,7 +28,8 @@ const (
 	maxWorkers = 4096
 	maxBlocks  = 1 << 26
 
-	// DefaultEventLag and DefaultPredictedTTL are the defaults of the command's flags.
+	// DefaultEventLag, DefaultPredictedTTL and DefaultStartup are the defaults of the command's flags.
+	DefaultStartup      = 2 * time.Minute
 	DefaultEventLag     = 5 * time.Millisecond
 	DefaultPredictedTTL = 5 * time.Second
 

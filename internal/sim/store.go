@@ -23,7 +23,8 @@ func (h hint) deliver() {
 
 // openStore puts the store of an engine that has started on the network, if it has one.
 func (s *simulation) openStore(w *worker) {
-	if w.store = w.engine.Store(); w.store == nil {
+	w.store = w.engine.Store()
+	if w.store == nil {
 		return
 	}
 	w.store.Changed = func() {

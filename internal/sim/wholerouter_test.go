@@ -15,6 +15,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim/model"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
+	"github.com/stoker-llm/stoker/internal/store/pool"
 )
 
 var (
@@ -77,6 +78,10 @@ func drawScenario(t *testing.T, seed int) scenario {
 	if err != nil {
 		t.Fatal(err)
 	}
+	if oneIn(2) {
+		c.HostTokens, c.Eviction, c.DiskTokens = 4096<<random.IntN(3), pool.Eviction(random.IntN(2)), 32768*random.IntN(2)
+		c.LinkSpeed, c.DiskSpeed = []float64{0, 100, 1000, 80_000}[random.IntN(4)], []float64{500, 40_000}[random.IntN(2)]
+	}
 	s.config = c
 	return s
 }
@@ -94,6 +99,9 @@ func (sc scenario) play(seen map[string]int) (story string, err error) {
 		fmt.Fprintln(&log, r.ID, r.Status, r.Worker, r.Placed.UnixNano(), r.FirstToken.UnixNano(), r.Ended.UnixNano(), r.Retries, r.Migrations)
 		seen[fmt.Sprint("status ", r.Status)]++
 		seen["retries"], seen["migrations"] = seen["retries"]+r.Retries, seen["migrations"]+r.Migrations
+		if r.FetchedTokens > 0 {
+			seen["fetches"]++
+		}
 		if r.Status == statusHungUp && r.Worker == "" {
 			seen["hang-ups in the queue"]++
 		}
@@ -206,7 +214,7 @@ func TestWholeRouter(t *testing.T) {
 	if last-first < 100 {
 		return
 	}
-	for _, what := range []string{"retries", "migrations", "down", "ejected", "draining", "status 400", "status 429", "status 499", "hang-ups in the queue", "status 502", "status 503"} {
+	for _, what := range []string{"fetches", "retries", "migrations", "down", "ejected", "draining", "status 400", "status 429", "status 499", "hang-ups in the queue", "status 502", "status 503"} {
 		if seen[what] == 0 {
 			t.Errorf("no scenario led to %s, so the faults test less than they should", what)
 		}

@@ -233,7 +233,8 @@ func (t *transfer) deliver(now time.Duration) bool {
 		if id == pool.None {
 			return false
 		}
-		if t.held = append(t.held, id); !known {
+		t.held = append(t.held, id)
+		if !known {
 			s.blocks.Inherit(now, id, p.past)
 		}
 		if added {

@@ -1,0 +1,176 @@
+package route
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/kv"
+)
+
+// A sharingFleet has workers that compute 10,000 tokens a second, each with a store of its own.
+type sharingFleet struct {
+	*fleet
+	hints map[string][]gauge.Prefetch
+}
+
+func newSharingFleet(t *testing.T, policy string, workers int, linkSpeed float64) *sharingFleet {
+	f := &sharingFleet{hints: map[string][]gauge.Prefetch{}}
+	f.fleet = newFleet(t, policy, workers, func(c *WorkerConfig) {
+		id := c.ID
+		c.Prefetch = func(hint gauge.Prefetch) { f.hints[id] = append(f.hints[id], hint) }
+	})
+	for i := range 60 {
+		f.run(pinned(f.w[i%workers].id, ask(text(1000+i, 1000*(1+i%9)))))
+	}
+	for _, w := range f.w {
+		f.report(w, func(s *gauge.Store) { s.Link.Speed = linkSpeed })
+	}
+	return f
+}
+
+func (f *sharingFleet) report(w *Worker, edit func(*gauge.Store)) {
+	s := gauge.Store{Host: 1e6, ID: "store of " + w.id, Namespace: "n", Serves: true, Link: gauge.Link{Speed: 100_000}}
+	edit(&s)
+	w.ReportStore(f.clock, s)
+}
+
+// keep puts a prompt in a worker's store, under other names than its device has for it.
+func (f *sharingFleet) keep(w *Worker, tier kv.Tier, hashes []kv.LocalHash) {
+	e := kv.Event{Source: kv.Source{Worker: w.IndexID()}, Kind: kv.Stored, Tier: tier, Hashes: hashes}
+	for _, h := range kv.AppendSequence(nil, hashes) {
+		e.Blocks = append(e.Blocks, ^kv.EngineHash(h))
+	}
+	w.Apply(f.clock, []kv.Event{e})
+}
+
+// busy gives a worker a prefill of about so many seconds.
+func (f *sharingFleet) busy(w *Worker, seconds float64) *Reservation {
+	return f.mustReserve(pinned(w.id, ask(text(int(2000+w.indexID>>32), int(seconds*10_000)))))
+}
+
+func (f *sharingFleet) hinted() (n int) {
+	for _, hints := range f.hints {
+		n += len(hints)
+	}
+	return n
+}
+
+var history = text(1, 16_000)
+
+func TestATurnLeavesItsBusyHolderAndFetchesItsHistory(t *testing.T) {
+	f := newSharingFleet(t, "", 2, 100_000)
+	f.store(f.w[0], history)
+	f.keep(f.w[0], kv.Host, history)
+	turn := ask(history, text(2, 160))
+	equal(t, "while the holder is free", f.chosen(turn), "w0")
+
+	f.busy(f.w[0], 1)
+	c := f.candidate("w1", turn)
+	equal(t, "explained", [...]any{c.Fetched, c.FetchedFrom, f.hinted()}, [...]any{16_000, "w0", 0})
+	res := f.submit(turn).res
+	equal(t, "placed", [...]any{res.Worker.id, res.FetchedTokens, res.FetchedFrom, res.ExpectedTokens(), f.hinted()}, [...]any{"w1", 16_000, "w0", 16_000, 1})
+	hint := f.hints["w1"][0]
+	equal(t, "the hint", [...]any{hint.From, hint.Tip}, [...]any{"store of w0", kv.AppendSequence(nil, history)[len(history)-1]})
+	within(t, "its worth", hint.Worth, 1.6, 0.25)
+}
+
+func TestNoFetchIsPlannedThatCannotBeMadeOrWouldNotPay(t *testing.T) {
+	for name, spoil := range map[string]func(*sharingFleet){
+		"a slow link": func(f *sharingFleet) { f.report(f.w[1], func(s *gauge.Store) { s.Link.Speed = 9000 }) },
+		"a far peer":  func(f *sharingFleet) { f.report(f.w[1], func(s *gauge.Store) { s.Link.Latency = 2 }) },
+		"a slow load": func(f *sharingFleet) { f.report(f.w[1], func(s *gauge.Store) { s.Host = 9000 }) },
+		"a failing peer": func(f *sharingFleet) {
+			f.report(f.w[1], func(s *gauge.Store) { s.Links = []gauge.Link{{Peer: "store of w0", Problem: "refused"}} })
+		},
+		"other weights":          func(f *sharingFleet) { f.report(f.w[1], func(s *gauge.Store) { s.Namespace = "other" }) },
+		"one store":              func(f *sharingFleet) { f.report(f.w[1], func(s *gauge.Store) { s.ID = "store of w0" }) },
+		"a source that is deaf":  func(f *sharingFleet) { f.report(f.w[0], func(s *gauge.Store) { s.Serves = false }) },
+		"a source that has gone": func(f *sharingFleet) { f.w[0].ReportStore(f.clock, gauge.Store{}) },
+		"a store that has gone":  func(f *sharingFleet) { f.w[1].ReportStore(f.clock, gauge.Store{}) },
+		"a copy on the device alone": func(f *sharingFleet) {
+			f.publish(f.w[0], 0, kv.Cleared, kv.Host, nil)
+		},
+		"a copy on a slow disk": func(f *sharingFleet) {
+			f.publish(f.w[0], 0, kv.Cleared, kv.Host, nil)
+			f.keep(f.w[0], kv.Disk, history)
+			f.report(f.w[0], func(s *gauge.Store) { s.Disk = 5000 })
+		},
+	} {
+		f := newSharingFleet(t, "", 2, 100_000)
+		f.store(f.w[0], history)
+		f.keep(f.w[0], kv.Host, history)
+		equal(t, "before "+name, f.candidate("w1", ask(history)).Fetched, 16_000)
+		spoil(f)
+		res := f.mustReserve(pinned("w1", ask(history)))
+		equal(t, name, [...]int{res.FetchedTokens, res.ExpectedTokens(), f.hinted()}, [...]int{})
+	}
+}
+
+func TestASlowFetchIsMadeOnlyWhileTheRequestWaitsAnyway(t *testing.T) {
+	f := newSharingFleet(t, "", 2, 8000)
+	f.keep(f.w[0], kv.Host, history)
+	equal(t, "on a free worker", f.candidate("w1", ask(history)).Fetched, 0)
+	f.busy(f.w[1], 3)
+	equal(t, "on a busy one", f.candidate("w1", ask(history)).Fetched, 16_000)
+}
+
+func TestPromisedBytesCountAgainstALink(t *testing.T) {
+	f := newSharingFleet(t, "", 4, 16_000)
+	other := text(2, 16_000)
+	f.keep(f.w[0], kv.Host, history)
+	f.keep(f.w[0], kv.Host, other)
+	equal(t, "the first", f.mustReserve(pinned("w1", ask(history))).FetchedTokens, 16_000)
+	equal(t, "behind it", f.candidate("w2", ask(other)).Fetched, 0)
+	f.keep(f.w[3], kv.Host, other)
+	equal(t, "with a second source", f.candidate("w2", ask(other)).FetchedFrom, "w3")
+	f.w[3].Remove()
+	f.pass(time.Second)
+	equal(t, "once the first has passed", f.candidate("w2", ask(other)).FetchedFrom, "w0")
+}
+
+func TestAFetchBeginsOnceWhenTheRequestIsPlanned(t *testing.T) {
+	for _, tier := range []kv.Tier{kv.Host, kv.Disk} {
+		f := newSharingFleet(t, "", 2, 100_000)
+		f.w[0].SetRoutable(false) // It drains.
+		from, fetched := "store of w0", 16_000
+		if tier == kv.Host {
+			f.keep(f.w[0], kv.Host, history)
+		} else {
+			f.keep(f.w[1], kv.Disk, history)
+			from, fetched = "", 0
+		}
+		ahead := f.busy(f.w[1], 1)
+		s := f.submit(ask(history, text(2, 3200)))
+		equal(t, "while it waits", [...]any{s.res == nil, f.hinted(), f.hints["w1"][0].From}, [...]any{true, 1, from})
+		within(t, "the wait", f.hints["w1"][0].Wait, 1, 0.2)
+		f.keep(f.w[1], kv.Host, history)
+		f.prefill(ahead, 10_000)
+		equal(t, "once it is sent", [...]int{s.res.FetchedTokens, s.res.ExpectedTokens(), f.hinted()}, [...]int{fetched, 16_000, 1})
+	}
+}
+
+func TestAnotherRoutersFetchIsBookedAndNotAskedFor(t *testing.T) {
+	f := newSharingFleet(t, "", 3, 16_000)
+	f.keep(f.w[0], kv.Host, history)
+	f.Mirror(*ask(history)).Place(f.clock, "w1", 0)
+	equal(t, "hints, and a fetch behind it", [...]int{f.hinted(), f.candidate("w2", ask(history)).Fetched}, [...]int{})
+}
+
+func TestLLMDPullsByItsThreshold(t *testing.T) {
+	f := newSharingFleet(t, "llm-d", 2, 100)
+	f.keep(f.w[0], kv.Host, history)
+	equal(t, "just under it", f.candidate("w1", ask(history[:2032/testBlock])).Fetched, 0)
+	equal(t, "at it, however slow", f.candidate("w1", ask(history[:2048/testBlock])).Fetched, 2048)
+}
+
+func TestStoresAreForgottenWithTheirWorkers(t *testing.T) {
+	f := newSharingFleet(t, "", 3, 100_000)
+	f.report(f.w[1], func(s *gauge.Store) { s.ID = "store of w0" })
+	f.w[0].Remove()
+	f.report(f.w[0], func(*gauge.Store) {})
+	equal(t, "stores", len(f.stores), 2)
+	f.w[1].Remove()
+	f.w[2].ReportStore(f.clock, gauge.Store{})
+	equal(t, "stores", len(f.stores), 0)
+}
