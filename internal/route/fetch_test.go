@@ -56,13 +56,13 @@ func (f *sharingFleet) hinted() (n int) {
 	return n
 }
 
-var history = text(1, 16_000)
+var earlier = text(1, 16_000)
 
 func TestATurnLeavesItsBusyHolderAndFetchesItsHistory(t *testing.T) {
 	f := newSharingFleet(t, "", 2, 100_000)
-	f.store(f.w[0], history)
-	f.keep(f.w[0], kv.Host, history)
-	turn := ask(history, text(2, 160))
+	f.store(f.w[0], earlier)
+	f.keep(f.w[0], kv.Host, earlier)
+	turn := ask(earlier, text(2, 160))
 	equal(t, "while the holder is free", f.chosen(turn), "w0")
 
 	f.busy(f.w[0], 1)
@@ -71,7 +71,7 @@ func TestATurnLeavesItsBusyHolderAndFetchesItsHistory(t *testing.T) {
 	res := f.submit(turn).res
 	equal(t, "placed", [...]any{res.Worker.id, res.FetchedTokens, res.FetchedFrom, res.ExpectedTokens(), f.hinted()}, [...]any{"w1", 16_000, "w0", 16_000, 1})
 	hint := f.hints["w1"][0]
-	equal(t, "the hint", [...]any{hint.From, hint.Tip}, [...]any{"store of w0", kv.AppendSequence(nil, history)[len(history)-1]})
+	equal(t, "the hint", [...]any{hint.From, hint.Tip}, [...]any{"store of w0", kv.AppendSequence(nil, earlier)[len(earlier)-1]})
 	within(t, "its worth", hint.Worth, 1.6, 0.25)
 }
 
@@ -93,34 +93,34 @@ func TestNoFetchIsPlannedThatCannotBeMadeOrWouldNotPay(t *testing.T) {
 		},
 		"a copy on a slow disk": func(f *sharingFleet) {
 			f.publish(f.w[0], 0, kv.Cleared, kv.Host, nil)
-			f.keep(f.w[0], kv.Disk, history)
+			f.keep(f.w[0], kv.Disk, earlier)
 			f.report(f.w[0], func(s *gauge.Store) { s.Disk = 5000 })
 		},
 	} {
 		f := newSharingFleet(t, "", 2, 100_000)
-		f.store(f.w[0], history)
-		f.keep(f.w[0], kv.Host, history)
-		equal(t, "before "+name, f.candidate("w1", ask(history)).Fetched, 16_000)
+		f.store(f.w[0], earlier)
+		f.keep(f.w[0], kv.Host, earlier)
+		equal(t, "before "+name, f.candidate("w1", ask(earlier)).Fetched, 16_000)
 		spoil(f)
-		res := f.mustReserve(pinned("w1", ask(history)))
-		equal(t, name, [...]int{res.FetchedTokens, res.ExpectedTokens(), f.hinted()}, [...]int{})
+		res := f.mustReserve(pinned("w1", ask(earlier)))
+		equal(t, name, [...]int{res.FetchedTokens, res.ExpectedTokens(), f.hinted()}, [3]int{})
 	}
 }
 
 func TestASlowFetchIsMadeOnlyWhileTheRequestWaitsAnyway(t *testing.T) {
 	f := newSharingFleet(t, "", 2, 8000)
-	f.keep(f.w[0], kv.Host, history)
-	equal(t, "on a free worker", f.candidate("w1", ask(history)).Fetched, 0)
+	f.keep(f.w[0], kv.Host, earlier)
+	equal(t, "on a free worker", f.candidate("w1", ask(earlier)).Fetched, 0)
 	f.busy(f.w[1], 3)
-	equal(t, "on a busy one", f.candidate("w1", ask(history)).Fetched, 16_000)
+	equal(t, "on a busy one", f.candidate("w1", ask(earlier)).Fetched, 16_000)
 }
 
 func TestPromisedBytesCountAgainstALink(t *testing.T) {
 	f := newSharingFleet(t, "", 4, 16_000)
 	other := text(2, 16_000)
-	f.keep(f.w[0], kv.Host, history)
+	f.keep(f.w[0], kv.Host, earlier)
 	f.keep(f.w[0], kv.Host, other)
-	equal(t, "the first", f.mustReserve(pinned("w1", ask(history))).FetchedTokens, 16_000)
+	equal(t, "the first", f.mustReserve(pinned("w1", ask(earlier))).FetchedTokens, 16_000)
 	equal(t, "behind it", f.candidate("w2", ask(other)).Fetched, 0)
 	f.keep(f.w[3], kv.Host, other)
 	equal(t, "with a second source", f.candidate("w2", ask(other)).FetchedFrom, "w3")
@@ -135,16 +135,16 @@ func TestAFetchBeginsOnceWhenTheRequestIsPlanned(t *testing.T) {
 		f.w[0].SetRoutable(false) // It drains.
 		from, fetched := "store of w0", 16_000
 		if tier == kv.Host {
-			f.keep(f.w[0], kv.Host, history)
+			f.keep(f.w[0], kv.Host, earlier)
 		} else {
-			f.keep(f.w[1], kv.Disk, history)
+			f.keep(f.w[1], kv.Disk, earlier)
 			from, fetched = "", 0
 		}
 		ahead := f.busy(f.w[1], 1)
-		s := f.submit(ask(history, text(2, 3200)))
+		s := f.submit(ask(earlier, text(2, 3200)))
 		equal(t, "while it waits", [...]any{s.res == nil, f.hinted(), f.hints["w1"][0].From}, [...]any{true, 1, from})
 		within(t, "the wait", f.hints["w1"][0].Wait, 1, 0.2)
-		f.keep(f.w[1], kv.Host, history)
+		f.keep(f.w[1], kv.Host, earlier)
 		f.prefill(ahead, 10_000)
 		equal(t, "once it is sent", [...]int{s.res.FetchedTokens, s.res.ExpectedTokens(), f.hinted()}, [...]int{fetched, 16_000, 1})
 	}
@@ -152,16 +152,16 @@ func TestAFetchBeginsOnceWhenTheRequestIsPlanned(t *testing.T) {
 
 func TestAnotherRoutersFetchIsBookedAndNotAskedFor(t *testing.T) {
 	f := newSharingFleet(t, "", 3, 16_000)
-	f.keep(f.w[0], kv.Host, history)
-	f.Mirror(*ask(history)).Place(f.clock, "w1", 0)
-	equal(t, "hints, and a fetch behind it", [...]int{f.hinted(), f.candidate("w2", ask(history)).Fetched}, [...]int{})
+	f.keep(f.w[0], kv.Host, earlier)
+	f.Mirror(*ask(earlier)).Place(f.clock, "w1", 0)
+	equal(t, "hints, and a fetch behind it", [...]int{f.hinted(), f.candidate("w2", ask(earlier)).Fetched}, [2]int{})
 }
 
 func TestLLMDPullsByItsThreshold(t *testing.T) {
 	f := newSharingFleet(t, "llm-d", 2, 100)
-	f.keep(f.w[0], kv.Host, history)
-	equal(t, "just under it", f.candidate("w1", ask(history[:2032/testBlock])).Fetched, 0)
-	equal(t, "at it, however slow", f.candidate("w1", ask(history[:2048/testBlock])).Fetched, 2048)
+	f.keep(f.w[0], kv.Host, earlier)
+	equal(t, "just under it", f.candidate("w1", ask(earlier[:2032/testBlock])).Fetched, 0)
+	equal(t, "at it, however slow", f.candidate("w1", ask(earlier[:2048/testBlock])).Fetched, 2048)
 }
 
 func TestStoresAreForgottenWithTheirWorkers(t *testing.T) {

@@ -99,7 +99,7 @@ func (sc scenario) play(seen map[string]int) (story string, err error) {
 		fmt.Fprintln(&log, r.ID, r.Status, r.Worker, r.Placed.UnixNano(), r.FirstToken.UnixNano(), r.Ended.UnixNano(), r.Retries, r.Migrations)
 		seen[fmt.Sprint("status ", r.Status)]++
 		seen["retries"], seen["migrations"] = seen["retries"]+r.Retries, seen["migrations"]+r.Migrations
-		if r.FetchedTokens > 0 {
+		if r.Reservation != nil && r.Reservation.FetchedTokens > 0 {
 			seen["fetches"]++
 		}
 		if r.Status == statusHungUp && r.Worker == "" {
