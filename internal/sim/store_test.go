@@ -68,7 +68,7 @@ func TestANewStorePullsTheHottestPrefix(t *testing.T) {
 	var trace workload.Trace
 	for i := range 4 {
 		r := lone(time.Duration(i)*time.Second, 1, 4096+512, 1)
-		r.IDs[len(r.IDs)-1] = uint64(i) << 40
+		r.IDs, r.TokensPerID = []uint64{1, uint64(10 + i)}, 4096
 		trace = append(trace, r)
 	}
 	config := sharing(1, model.DefaultLinkSpeed)
