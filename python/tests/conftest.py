@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,12 +32,12 @@ class Store:
         self.disk = folder / "disk"
         self._process: subprocess.Popen | None = None
 
-    def start(self, host: str = "16MiB", disk: bool = False) -> None:
+    def start(self, host: str = "16MiB", disk: bool = False, more: Sequence[str] = ()) -> None:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._admin = f"127.0.0.1:{probe.getsockname()[1]}"
         flags = ["--socket", self.path, "--admin", self._admin, "--host-size", host]
         flags += ["--disk-dir", str(self.disk), "--disk-size", "64MiB"] if disk else []
-        self._process = subprocess.Popen([STOKER, "store", *flags])
+        self._process = subprocess.Popen([STOKER, "store", *flags, *more])
         eventually(self._ready)
 
     def send(self, number: int) -> None:

@@ -4,10 +4,13 @@ import json
 import signal
 import socket
 import struct
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
 
 import pytest
 from conftest import Store, eventually
@@ -15,6 +18,10 @@ from engine import SIZE, Engine, Start, prompt
 
 from stoker_vllm import loads, scheduler
 from stoker_vllm.client import HEADER, Type
+from stoker_vllm.keys import Chain
+
+# The frames of a watcher, which the connector never is.
+WATCH, SPEEDS, PREFETCH = 8, 10, 12
 
 
 class Fetcher:
@@ -168,3 +175,45 @@ def test_fault_a_store_that_hangs_is_not_awaited(
     store.send(signal.SIGSTOP)
     engine.waiting.append(request := prompt())
     engine.until(lambda: request.ended)
+
+
+def test_a_request_gets_the_blocks_that_a_router_has_its_store_fetch(store: Store, start: Start) -> None:
+    def send(watcher: socket.socket, kind: int, fields: dict[str, Any]) -> None:
+        body = json.dumps(fields).encode()
+        watcher.sendall(HEADER.pack(len(body), 1, kind) + body)
+
+    def watch(daemon: Store, engine: Engine) -> tuple[socket.socket, dict[str, Any]]:
+        """Returns a router's connection and the store's report, once it can fetch."""
+        watcher = stack.enter_context(socket.socket(socket.AF_UNIX))
+        watcher.settimeout(60)
+        watcher.connect(daemon.path)
+        send(watcher, WATCH, {"version": 1, "worker": engine.hello.worker})
+        reports = (json.loads(body) for _, kind, body, _ in frames(watcher) if kind == SPEEDS)
+        return watcher, next(report for report in reports if "tokens_per_second" in report.get("link", {}))
+
+    with ExitStack() as stack:
+        peer = Store(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        stack.callback(peer.stop)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        peer.start(more=["--peer-listen", address])
+        store.start(more=["--peer-listen", "127.0.0.1:0", "--peer", address])
+        engine = start(prefill_speed=1e-2)
+        engine.drain()
+        source = start(path=peer.path)
+        for first in 0, 200:
+            source.run(prompt(start=first))
+        (_, report), (watcher, _) = watch(peer, source), watch(store, engine)
+
+        tip = Chain(b"", SIZE, prompt().all_token_ids).run(7, 8)[1][0].sequence_hash
+        send(watcher, PREFETCH, {"from": report["id"], "tip": str(tip), "worth_seconds": 60})
+        request = prompt()
+
+        def offer() -> int | None:
+            tokens = engine.scheduler.match(request, 0)
+            if tokens == 0:  # On a busy machine the hint may come too late, so it asks anew.
+                engine.scheduler.finished(request.request_id)
+            return tokens
+
+        engine.until(offer)
+        assert [engine.run(request), engine.run(prompt(start=200))] == [8, 0]
