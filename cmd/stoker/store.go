@@ -95,16 +95,18 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, controller.Store.Close()) }()
-	if controller.S3 != nil {
-		controller.S3.Start(controller.Store)
-		defer controller.S3.Close()
-	}
+	var lulls []func(context.Context)
 	if peers != nil {
 		controller.Peers, err = peer.Start(controller.Store, *peers)
 		if err != nil {
 			return err
 		}
 		defer controller.Peers.Close()
+		lulls = append(lulls, controller.Peers.AwaitLull)
+	}
+	if controller.S3 != nil {
+		controller.S3.Start(controller.Store, lulls...)
+		defer controller.S3.Close()
 	}
 
 	if c.Bus.Enabled() {

@@ -25,6 +25,8 @@ const (
 	requestTimeout = 15 * time.Second
 	// slowestUpload is the bytes a second that a write is allowed beyond that.
 	slowestUpload = 256 << 10
+	// maxPageBytes bounds one reply of a listing.
+	maxPageBytes = 8 << 20
 )
 
 var (
@@ -43,8 +45,8 @@ type bucket struct {
 	search    *search
 }
 
-func openBucket(l Location) (_ *bucket, err error) {
-	b := &bucket{Location: l, search: &search{Chain: credentials.Chain{Providers: providers(os.Getenv)}}}
+func openBucket(ctx context.Context, l Location) (_ *bucket, err error) {
+	b := &bucket{Location: l, search: &search{ctx: ctx, Chain: credentials.Chain{Providers: providers(os.Getenv)}}}
 	b.transport, err = minio.DefaultTransport(l.secure)
 	if err != nil {
 		return nil, err
@@ -60,8 +62,19 @@ func openBucket(l Location) (_ *bucket, err error) {
 			return nil, errors.New("AWS_CA_BUNDLE: the file holds no certificate")
 		}
 	}
-	b.client, err = minio.NewCore(l.host, &minio.Options{Creds: credentials.New(b.search), Secure: l.secure, Region: l.region, Transport: b.transport, MaxRetries: 1})
+	b.client, err = minio.NewCore(l.host, &minio.Options{Creds: credentials.New(b.search), Secure: l.secure, Region: l.region, Transport: boundedPages{b.transport}, MaxRetries: 1})
 	return b, err
+}
+
+// boundedPages bounds the replies to queries, which minio-go would parse at any length. Requests for objects have no query.
+type boundedPages struct{ http.RoundTripper }
+
+func (t boundedPages) RoundTrip(request *http.Request) (*http.Response, error) {
+	reply, err := t.RoundTripper.RoundTrip(request)
+	if err == nil && request.URL.RawQuery != "" {
+		reply.Body = http.MaxBytesReader(nil, reply.Body, maxPageBytes)
+	}
+	return reply, err
 }
 
 // A download is an object that is being read.
@@ -165,6 +178,7 @@ func (b *bucket) explainReply(reply minio.ErrorResponse) error {
 	case reply.StatusCode != http.StatusForbidden && reply.StatusCode != http.StatusUnauthorized:
 		return fmt.Errorf("the server answers %s", status)
 	case b.search.unsigned.Load():
+		b.search.refused.Store(true)
 		return fmt.Errorf("the server refuses access (%s), and no credentials were found: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY", status)
 	}
 	return fmt.Errorf("the server refuses access (%s): check the credentials, and that they may list, get and put objects", status)

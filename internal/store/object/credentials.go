@@ -13,7 +13,7 @@ import (
 const (
 	// searchTimeout bounds a search for credentials, which minio-go lets outlive the request that began it.
 	searchTimeout = 10 * time.Second
-	// searchPause is how long requests go unsigned after a search has found nothing.
+	// After a search has found nothing, requests go unsigned until searchPause has passed and the server has refused one.
 	searchPause = 30 * time.Second
 )
 
@@ -31,24 +31,26 @@ func providers(getenv func(string) string) []credentials.Provider {
 // one would ask the metadata service before each request to a server that needs no keys.
 type search struct {
 	credentials.Chain
-	searched time.Time
-	unsigned atomic.Bool
+	ctx               context.Context
+	searched          time.Time
+	unsigned, refused atomic.Bool
 }
 
 func (s *search) RetrieveWithCredContext(given *credentials.CredContext) (credentials.Value, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), searchTimeout)
+	ctx, cancel := context.WithTimeout(s.ctx, searchTimeout)
 	defer cancel()
 	bounded := *given
 	bounded.Context = ctx
 	value, err := s.Chain.RetrieveWithCredContext(&bounded)
 	s.searched = time.Now()
 	s.unsigned.Store(value.SignerType.IsAnonymous())
+	s.refused.Store(false)
 	return value, err
 }
 
 func (s *search) IsExpired() bool {
 	if s.unsigned.Load() {
-		return time.Since(s.searched) > searchPause
+		return s.refused.Load() && time.Since(s.searched) > searchPause
 	}
 	return s.Chain.IsExpired()
 }

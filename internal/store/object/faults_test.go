@@ -234,3 +234,18 @@ func anObjectThatNeverComes(t *testing.T, s site) {
 	m.settle()
 	equal(t, "objects written in its place", m.count().WrittenObjects, 1)
 }
+
+func TestAPageOfAListingIsBounded(t *testing.T) {
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = w.Write(make([]byte, maxPageBytes+1))
+	}))
+	defer server.Close()
+	client := http.Client{Transport: boundedPages{server.Client().Transport}}
+	for path, whole := range map[string]bool{"/bucket/?list-type=2": false, "/bucket/object": true} {
+		reply, err := client.Get(server.URL + path)
+		equal(t, "the error", err, nil)
+		_, err = io.Copy(io.Discard, reply.Body)
+		reply.Body.Close()
+		equal(t, path+" is read whole", err == nil, whole)
+	}
+}

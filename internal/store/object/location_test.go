@@ -103,7 +103,7 @@ func (p *countedProvider) RetrieveWithCredContext(*credentials.CredContext) (cre
 
 func TestAFruitlessSearchIsNotRepeatedAtOnce(t *testing.T) {
 	provider := new(countedProvider)
-	s := &search{Chain: credentials.Chain{Providers: []credentials.Provider{provider}}}
+	s := &search{ctx: t.Context(), Chain: credentials.Chain{Providers: []credentials.Provider{provider}}}
 	found := credentials.New(s)
 	for range 3 {
 		equal(t, "unsigned", must(found.GetWithContext(nil)).SignerType.IsAnonymous(), true)
@@ -111,7 +111,10 @@ func TestAFruitlessSearchIsNotRepeatedAtOnce(t *testing.T) {
 	equal(t, "searches", provider.asked, 1)
 	s.searched = s.searched.Add(-2 * searchPause)
 	must(found.GetWithContext(nil))
-	equal(t, "searches after the pause", provider.asked, 2)
+	equal(t, "searches for a server that needs no keys", provider.asked, 1)
+	s.refused.Store(true)
+	must(found.GetWithContext(nil))
+	equal(t, "searches after a refusal", provider.asked, 2)
 }
 
 func TestCredentialsFileAndCertificateBundle(t *testing.T) {

@@ -19,6 +19,7 @@ type Tier struct {
 	store  *store.Store
 	bucket *bucket
 	log    *slog.Logger
+	lulls  []func(context.Context)
 	// These two are the constants, except in tests.
 	pollPause, listingShare time.Duration
 
@@ -46,23 +47,25 @@ type Tier struct {
 
 // New returns a tier that makes no request until Start.
 func New(location Location, log *slog.Logger) (*Tier, error) {
-	b, err := openBucket(location)
+	ctx, stop := context.WithCancel(context.Background())
+	b, err := openBucket(ctx, location)
 	if err != nil {
+		stop()
 		return nil, err
 	}
 	t := &Tier{
-		bucket: b, log: log.With("s3", location.String()), pollPause: pollPause, listingShare: listingShare,
+		ctx: ctx, stop: stop, bucket: b, log: log.With("s3", location.String()), pollPause: pollPause, listingShare: listingShare,
 		readers: make(chan struct{}, parallelReads), buffers: semaphore.NewWeighted(bufferBytes), queue: make(chan store.Prefix, maxQueued),
 		folders: map[store.Space]*folder{}, queued: map[store.Prefix]bool{},
 	}
-	t.ctx, t.stop = context.WithCancel(context.Background())
 	t.copying, t.stopCopying = context.WithCancel(t.ctx)
 	return t, nil
 }
 
 // Start makes the tier a source of a store that does not serve yet. It does not wait for the bucket.
-func (t *Tier) Start(s *store.Store) {
-	t.store = s
+// Writes yield to the store's live arrivals, and to other live work: each of lulls returns when it has none, or its context ends.
+func (t *Tier) Start(s *store.Store, lulls ...func(context.Context)) {
+	t.store, t.lulls = s, append(lulls, s.AwaitLull)
 	s.AddSource(t)
 	t.tasks.Go(t.check)
 	t.tasks.Go(t.copyReused)

@@ -198,7 +198,9 @@ func (w *writer) yield(ctx context.Context) {
 		ctx, cancel = context.WithTimeout(ctx, drainYield)
 		defer cancel()
 	}
-	w.store.AwaitLull(ctx)
+	for _, await := range w.lulls {
+		await(ctx)
+	}
 }
 
 // send returns the bytes that it wrote, which are none if a block has gone.

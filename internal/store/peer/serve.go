@@ -142,6 +142,13 @@ func (n *Node) lend(c *conn, space store.Space, live bool, keys []store.Key) err
 	return err
 }
 
+// AwaitLull returns when no peer's request waits for this store's blocks, when ctx ends, or after a while.
+func (n *Node) AwaitLull(ctx context.Context) {
+	if quiet := n.countLiveRead(0); quiet != nil {
+		pause.OrWake(ctx, n.config.Patience, quiet)
+	}
+}
+
 // countLiveRead returns a channel that is closed when no live Read is left, or nil if there is none.
 func (n *Node) countLiveRead(change int) <-chan struct{} {
 	n.mu.Lock()
