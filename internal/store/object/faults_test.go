@@ -194,7 +194,9 @@ func aSlowBucket(t *testing.T, s site) {
 	testenv.Await(t, "a read to be given up", func() bool {
 		equal(t, "blocks found", m.get(chain, 0, perBlock), 0)
 		m.settle()
-		return m.count().Incomplete > 0
+		m.mu.Lock()
+		defer m.mu.Unlock()
+		return m.link.measured()
 	})
 	s.Fail(nil)
 	if m.session.Await(keysOf(chain), 0, perBlock) != nil {

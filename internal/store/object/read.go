@@ -196,7 +196,6 @@ func (f *fetch) read(ctx context.Context, s span, batches <-chan *store.Batch) {
 		}
 		if object == nil {
 			if failure = body.open(ctx, f.bucket, f.name(s)); failure == nil {
-				defer body.Close()
 				object, failure = decode(&body, body.size, f.miss.Space, s, f.miss.Keys)
 			}
 		}
@@ -213,6 +212,9 @@ func (f *fetch) read(ctx context.Context, s span, batches <-chan *store.Batch) {
 		overdue = ctx.Err() != nil && !errors.Is(context.Cause(ctx), store.ErrIncomplete)
 		f.judge(ctx, s, failure)
 		batch.Done(nil)
+	}
+	if body.ReadCloser != nil {
+		body.Close()
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()

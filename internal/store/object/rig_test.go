@@ -261,6 +261,8 @@ func (s site) objectRequests(method string) (n int) {
 // TestWithAServer runs the tests that need one, which takes seconds to start.
 func TestWithAServer(t *testing.T) {
 	server := s3test.Start(t)
+	var tests sync.WaitGroup // They mostly wait, so more run at once than t.Parallel would allow.
+	defer tests.Wait()
 	for name, test := range map[string]func(*testing.T, site){
 		"AFleetRestartsWarm":           aFleetRestartsWarm,
 		"BlocksOfEverySize":            blocksOfEverySize,
@@ -280,10 +282,7 @@ func TestWithAServer(t *testing.T) {
 		"AFullBucket":                  aFullBucket,
 		"AnObjectThatNeverComes":       anObjectThatNeverComes,
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			test(t, newSite(t, server))
-		})
+		tests.Go(func() { t.Run(name, func(t *testing.T) { test(t, newSite(t, server)) }) })
 	}
 }
 
