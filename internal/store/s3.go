@@ -11,10 +11,12 @@ type Greeter interface {
 	Connected(Space)
 }
 
-func (s *Store) tellConnected(space Space) {
+func (s *Store) tellConnected(space Space, awaits bool) {
 	for _, source := range s.sources {
 		if greeter, ok := source.(Greeter); ok {
-			greeter.Connected(space)
+			if greeter.Connected(space); !awaits {
+				s.warn("an engine's connector cannot wait for blocks, so none are read from S3 for it: upgrade the connector")
+			}
 		}
 	}
 }

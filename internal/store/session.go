@@ -64,7 +64,7 @@ func (s *Store) Hello(engine wire.Engine) (*Session, error) {
 	if s.sharing.peers != nil {
 		defer s.sharing.peers.Met()
 	}
-	defer s.tellConnected(spaces[0])
+	defer s.tellConnected(spaces[0], engine.Awaits)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	session.kinds, err = s.kindsOf(spaces)

@@ -50,7 +50,7 @@ type Server struct {
 	client  *minio.Client
 }
 
-// Start starts a server on loopback, with an empty Bucket.
+// Start starts a server on loopback, whose Bucket has one object, "ready".
 func Start(tb testing.TB) *Server { return StartOn(tb, "127.0.0.1") }
 
 // StartOn is Start on another of the machine's addresses, such as that of a test's bridge.
@@ -104,7 +104,6 @@ func StartOn(tb testing.TB, ip string) *Server {
 		}
 		return written == 3
 	})
-	s.Remove(tb, "ready")
 	ready = true
 	return s
 }
