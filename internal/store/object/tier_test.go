@@ -117,9 +117,9 @@ func aDrainStartsWithTheBest(t *testing.T, s site) {
 	begun := strings.Join(s.Requests(), "\n")
 	cancel()
 	draining.Wait()
-	for i := prompts - parallelWrites; i < prompts; i++ {
-		if !strings.Contains(begun, s.object(m, prompt(fmt.Sprint(i), 0, 1), 1)) {
-			t.Errorf("prompt %d of %d is not among the first", i, prompts)
+	for i, prefix := range m.store.Sole()[:parallelWrites] {
+		if !strings.Contains(begun, nameOf(m.space, prefix.Tip)) {
+			t.Errorf("the prefix of rank %d is not among the first", i)
 		}
 	}
 }
