@@ -144,6 +144,14 @@ func (s *Store) Holds(space Space, keys []Key) (count int) {
 	return count
 }
 
+// IsSpare reports whether another machine has taken a prefix over since its last use.
+func (s *Store) IsSpare(prefix Prefix) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	id := s.find(prefix.Space, prefix.Tip)
+	return id != pool.None && s.pool.IsSpare(id)
+}
+
 // Spare notes that another machine has taken a prefix over, so that it is evicted first.
 func (s *Store) Spare(prefix Prefix) {
 	s.mu.Lock()

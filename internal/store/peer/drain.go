@@ -26,7 +26,7 @@ type verdict struct {
 
 const (
 	offerTaken = iota
-	// offerRefused means that the peer wants nothing that is worth as little.
+	// offerRefused means that the peer has no use or no room for it.
 	offerRefused
 	offerFailed
 )
@@ -59,14 +59,15 @@ type taker struct {
 	standing store.Standing
 	// room is its free memory less what it has been given, and so may be negative.
 	room int64
-	// out has the spaces of which it takes no more.
-	out      map[store.Space]bool
+	// refusals counts those in a row, for each space.
+	refusals map[store.Space]int
 	offers   int // Those under way.
 	failures int
 }
 
-// maxFailures is how many offers in a row a peer may fail to take before it gets no more.
-const maxFailures = 3
+// A peer gets no more offers after so many failures in a row, or refusals. One
+// refusal says little, since the peer goes by age and the offers come by worth.
+const maxFailures, maxRefusals = 3, 16
 
 // A drain is the state of one Drain.
 type drain struct {
@@ -81,7 +82,7 @@ func (n *Node) Drain(ctx context.Context) {
 	n.mu.Lock()
 	for _, l := range n.peers() {
 		if l.problem == "" && l.standing.HostBytes > 0 && !l.standing.Draining {
-			d.takers = append(d.takers, &taker{link: l, standing: l.standing, room: l.standing.FreeBytes, out: map[store.Space]bool{}})
+			d.takers = append(d.takers, &taker{link: l, standing: l.standing, room: l.standing.FreeBytes, refusals: map[store.Space]int{}})
 		}
 	}
 	n.mu.Unlock()
@@ -97,7 +98,9 @@ func (n *Node) Drain(ctx context.Context) {
 		for range offersAtOnce {
 			offers.Go(func() {
 				for prefix := range prefixes {
-					d.give(ctx, prefix)
+					if !n.store.IsSpare(prefix) { // A request may have taken it meanwhile.
+						d.give(ctx, prefix)
+					}
 				}
 			})
 		}
@@ -139,7 +142,7 @@ func (d *drain) choose(space store.Space, tried []*taker) (best *taker) {
 	var bestRank []int64
 	for _, t := range d.takers {
 		serves := slices.Contains(t.standing.Spaces, space)
-		if t.out[space] || t.failures >= maxFailures || !serves && len(t.standing.Spaces) > 0 || slices.Contains(tried, t) {
+		if t.refusals[space] >= maxRefusals || t.failures >= maxFailures || !serves && len(t.standing.Spaces) > 0 || slices.Contains(tried, t) {
 			continue
 		}
 		if rank := []int64{int64(bit(serves)), int64(bit(t.offers < offersAtOnce/2)), t.room - int64(t.offers)}; slices.Compare(rank, bestRank) > 0 {
@@ -161,10 +164,10 @@ func (d *drain) note(t *taker, space store.Space, v verdict, err error) {
 	case err != nil:
 		t.failures = maxFailures
 	case v.code == offerTaken:
-		t.failures = 0
+		t.failures, t.refusals[space] = 0, 0
 		d.given++
 	case v.code == offerRefused:
-		t.out[space] = true
+		t.refusals[space]++
 	default:
 		t.failures++
 	}
