@@ -13,8 +13,8 @@ import (
 // for the worker. So each candidate is weighed together with its best source.
 
 const (
-	// maxSources is how many of the stores that hold the most of a prompt are weighed.
-	maxSources = 4
+	// A decision weighs fetches from maxSources stores to maxFetchers candidates, so that its time does not grow with the fleet.
+	maxSources, maxFetchers = 4, 32
 	// linkPrice is the least that a fetch must save for each second that it has the link.
 	// Slower ones save little even while the request waits, and fill the link for others.
 	linkPrice = 0.25
@@ -85,60 +85,88 @@ func (w *Worker) linkFrom(other *Worker) gauge.Link {
 	return w.report.Link
 }
 
-// findSources notes how much of a prompt each store holds, which its match does not say where the device has it too.
+// findSources lists the stores that hold the most of a prompt, and of equal ones those whose links are free first.
 // A worker that is no candidate, as one that drains, is still a source.
 func (c *choice) findSources(prompt *surveyed) {
-	r := c.router
-	c.stores, c.confirmed = c.stores[:0], c.confirmed[:0]
+	sources := prompt.sources
+	place := func(s source) int {
+		at := len(sources)
+		for ; at > 0; at-- {
+			if other := sources[at-1]; other.blocks > s.blocks || other.blocks == s.blocks && other.worker.store.out <= max(s.worker.store.out, c.router.now) {
+				break
+			}
+		}
+		return at
+	}
 	for i := range c.matches {
 		m := &c.matches[i]
-		if t := r.target(m.Source); t != nil && t.indexID == m.Worker && t.worker.store != nil {
-			c.stores, c.confirmed = append(c.stores, t), append(c.confirmed, index.Resume{Source: m.Source, Blocks: m.Device + m.Host + m.Disk})
+		s := source{blocks: int32(m.Device + m.Host + m.Disk)} // At most.
+		if len(sources) == maxSources {
+			if last := &sources[maxSources-1]; last.blocks > s.blocks || last.blocks == s.blocks && last.worker.store.out <= c.router.now {
+				continue
+			}
 		}
-	}
-	prompt.space.index.Resume(c.confirmed, prompt.Hashes[:prompt.Exact])
-	better := func(a, b source) bool {
-		return a.blocks > b.blocks || a.blocks == b.blocks && a.worker.store.out < b.worker.store.out
-	}
-	sources := prompt.sources[:0]
-	for i, t := range c.stores {
-		s := source{t, int32(c.confirmed[i].Host), int32(c.confirmed[i].Host + c.confirmed[i].Disk)}
-		if t.prompt == prompt {
-			t.stored = s.blocks
-		}
-		if s.blocks == 0 || !t.worker.report.Serves || len(sources) == maxSources && !better(s, sources[maxSources-1]) ||
-			slices.ContainsFunc(sources, func(other source) bool { return other.worker.store == t.worker.store && other.blocks >= s.blocks }) {
+		s.target = c.router.target(m.Source)
+		if s.target == nil || s.indexID != m.Worker || s.worker.store == nil || !s.worker.report.Serves || place(s) == maxSources {
 			continue
 		}
-		at := 0
-		for at < len(sources) && !better(s, sources[at]) {
-			at++
+		s.host, s.blocks = s.stored(prompt)
+		// The ranks and workers of one machine would crowd out the rest.
+		if at := place(s); s.blocks > 0 && at < maxSources && !slices.ContainsFunc(sources[:at], func(other source) bool {
+			return other.worker.store == s.worker.store && other.worker.report.Namespace == s.worker.report.Namespace
+		}) {
+			sources = slices.Insert(sources[:min(len(sources), maxSources-1)], at, s)
 		}
-		sources = slices.Insert(sources[:min(len(sources), maxSources-1)], at, s)
 	}
 	prompt.sources = sources
 }
 
-// weighFetch gives a target, whose credit is that of its own caches, the fetch that saves the most time, if any does.
+// stored returns how many of a prompt's blocks the target's store has in its host tier,
+// and how many in all. A match does not tell, where the device has them too.
+func (t *target) stored(prompt *surveyed) (host, blocks int32) {
+	query := [1]index.Resume{{Source: t.indexed(), Blocks: prompt.Exact}}
+	prompt.space.index.Resume(query[:], prompt.Hashes[:prompt.Exact])
+	return int32(query[0].Host), int32(query[0].Host + query[0].Disk)
+}
+
+// weighFetches is weighFetch for the candidates. In a large fleet it takes those that hold the
+// most of the prompt, and some others that the prompt decides, so that every look finds the same.
+func (c *choice) weighFetches() {
+	n, start := len(c.targets), 0
+	if hashes := c.holder.prompt.Hashes; n > maxFetchers && len(hashes) > 0 {
+		start = int(uint64(hashes[len(hashes)-1]) % uint64(n))
+		for _, s := range c.holder.prompt.sources {
+			if slices.Contains(c.targets, s.target) {
+				c.weighFetch(s.target)
+			}
+		}
+	}
+	for i := range min(n, maxFetchers) {
+		c.weighFetch(c.targets[(start+i)%n])
+	}
+}
+
+// weighFetch gives a target that has no fetch yet the one that saves the most time, if any does.
 func (c *choice) weighFetch(t *target) {
 	w, prompt, now := t.worker, t.prompt, c.router.now
-	t.reach, t.delay = 0, 0
 	held := t.ownBlocks()
-	if w.store == nil || w.config.Prefetch == nil || c.req.Light || t.disk == 0 && (len(prompt.sources) == 0 || prompt.sources[0].blocks <= held) {
+	if w.store == nil || t.reach > 0 || w.config.Prefetch == nil || c.req.Light ||
+		t.disk == 0 && !slices.ContainsFunc(prompt.sources, func(s source) bool { return s.blocks > held }) {
 		return
 	}
 	wait, _ := c.wait(t)
+	_, stored := t.stored(prompt)
 	best := offer{credit: t.credit}
 	for _, s := range prompt.sources {
 		link := w.linkFrom(s.worker)
-		if s.blocks <= held || link.Speed <= 0 {
+		if s.blocks <= max(held, stored) || link.Speed <= 0 {
 			continue
 		}
 		// A store takes no block without those before it, even if the device has them.
-		o := offer{first: t.stored, reach: s.blocks, perToken: 1 / link.Speed}
+		o := offer{first: stored, reach: s.blocks, perToken: 1 / link.Speed}
 		o.fetch = fetch{from: s.worker, wait: wait, start: max(w.store.in, s.worker.store.out, now) - now + link.Latency}
 		if disk := s.worker.report.Disk; disk > 0 {
-			o.perToken = max(o.perToken, float64(s.blocks-max(s.host, t.stored))/float64(s.blocks-t.stored)/disk)
+			o.perToken = max(o.perToken, float64(s.blocks-max(s.host, stored))/float64(s.blocks-stored)/disk)
 		}
 		if c.appraise(t, &o); o.saved > best.saved {
 			best = o

@@ -174,3 +174,17 @@ func TestStoresAreForgottenWithTheirWorkers(t *testing.T) {
 	f.w[2].ReportStore(f.clock, gauge.Store{})
 	equal(t, "stores", len(f.stores), 0)
 }
+
+func TestALargeFleetFetchesToo(t *testing.T) {
+	for _, policy := range []string{"predictive", "round-robin"} {
+		f := newSharingFleet(t, policy, 4*maxFetchers, 100_000)
+		f.keep(f.w[7], kv.Host, earlier)
+		f.w[7].SetRoutable(false)
+		for i := range len(f.w) {
+			res := f.run(ask(earlier, text(2+i, 160)))
+			if res.ExpectedTokens() < 16_000 {
+				t.Fatalf("%s expects %d tokens on %s", policy, res.ExpectedTokens(), res.Worker.id)
+			}
+		}
+	}
+}

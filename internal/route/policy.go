@@ -51,7 +51,9 @@ func (r *Router) pick(c *choice) *target {
 	if c.req.ID != 0 {
 		r.random.Seed(c.req.ID, c.req.ID)
 	}
-	return r.policy.pick(c)
+	t := r.policy.pick(c)
+	c.weighFetch(t) // In a large fleet it may not have been.
+	return t
 }
 
 func pickRoundRobin(c *choice) *target {

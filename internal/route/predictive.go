@@ -69,7 +69,7 @@ func (c *choice) assess() {
 	blocked := true
 	var most, holders, sum float64
 	for _, t := range c.targets {
-		t.credit = t.saving()
+		t.credit, t.reach, t.delay = t.saving(), 0, 0
 		sum += t.credit
 		if t.credit > most {
 			holder, most, holders = t, t.credit, 1
@@ -85,15 +85,13 @@ func (c *choice) assess() {
 	}
 	c.assessFork(most)
 	if len(c.router.stores) > 0 {
-		for _, t := range c.targets {
-			c.weighFetch(t)
-		}
+		c.weighFetches()
 	}
 }
 
 // weigh works out the credit of a target that assess may have left out.
 func (c *choice) weigh(t *target) {
-	t.credit = t.saving()
+	t.credit, t.reach, t.delay = t.saving(), 0, 0
 	c.weighFetch(t)
 }
 

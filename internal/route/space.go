@@ -28,7 +28,7 @@ type surveyed struct {
 	Prompt
 	space   *space
 	dialect Dialect
-	sources []source // The best first.
+	sources []source
 }
 
 // scratchFor returns what a worker of the space shares with the others of its Dialect.

@@ -30,7 +30,6 @@ type choice struct {
 	predicted               []index.Prediction
 	hybrids                 []*target
 	confirmed, expected     []index.Resume // One of each for each of hybrids.
-	stores                  []*target
 }
 
 // An overlap counts the blocks of a prompt that a target can reuse.
@@ -38,8 +37,8 @@ type overlap struct {
 	device, host, disk, predicted int32
 	// blocks is how many a hybrid target holds or will hold on its device, with a state or without.
 	blocks int32
-	// stored is how many its store has, and reach how many it would have after its fetch, or 0 if it has none.
-	stored, reach int32
+	// reach is how many its store would have after its fetch, or 0 if it has none.
+	reach int32
 	// credit is the tokens of prefill that they save, and delay the seconds that the request would wait for the fetch alone.
 	credit, delay float64
 }
