@@ -41,21 +41,26 @@ type vllm struct {
 	install string // A folder of .cache.
 	dir     string // The working directory.
 	env     []string
+	on      *machine // Where it runs, if not on loopback.
 }
 
 // start does not wait for the engine. Later arguments override earlier ones.
 func (v vllm) start(t *testing.T, weights string, args ...string) server {
-	port := testenv.Port(t)
+	host, port := "127.0.0.1", testenv.Port(t)
+	command := []string{testenv.Installed(t, v.install, "bin", "vllm")}
+	if v.on != nil {
+		host, command = v.on.ip, v.on.enter(command...)
+	}
 	env := slices.Concat(engineEnv(t), []string{
 		"VLLM_NO_USAGE_STATS=1", "VLLM_HOST_IP=127.0.0.1", "VLLM_SERVER_DEV_MODE=1", "VLLM_CPU_OMP_THREADS_BIND=nobind",
 		"VLLM_ENABLE_V1_MULTIPROCESSING=0",
 	}, v.env)
-	args = append([]string{
-		"serve", weights, "--host=127.0.0.1", "--port=" + port, "--dtype=float32", "--max-model-len=4096", "--enforce-eager",
+	args = slices.Concat(command[1:], []string{
+		"serve", weights, "--host=" + host, "--port=" + port, "--dtype=float32", "--max-model-len=4096", "--enforce-eager",
 		"--block-size=" + strconv.Itoa(vllmBlockSize), "--kv-cache-memory-bytes=600000000", "--gpu-memory-utilization=0.1",
 		"--enable-prefix-caching", "--enable-prompt-tokens-details",
-	}, args...)
-	return server{spawnIn(t, v.dir, env, testenv.Installed(t, v.install, "bin", "vllm"), args...), "http://127.0.0.1:" + port}
+	}, args)
+	return server{spawnIn(t, v.dir, env, command[0], args...), "http://" + host + ":" + port}
 }
 
 // startVLLM starts the oldest supported release with the dense model.

@@ -70,6 +70,13 @@ func (p *process) kill() {
 	}
 }
 
+func (p *process) signal(t *testing.T, signal syscall.Signal) {
+	t.Helper()
+	if err := p.cmd.Process.Signal(signal); err != nil {
+		t.Fatal(err)
+	}
+}
+
 func (p *process) output() string {
 	text, _ := os.ReadFile(p.log)
 	return string(text)

@@ -104,14 +104,20 @@ func (s *blockStore) damage(t *testing.T) {
 // A storeEngine is vLLM with the connector. Its cache holds 2,080 tokens, and it prefills 500 a step.
 type storeEngine struct{ server }
 
-func (s *blockStore) startEngine(t *testing.T, env []string, args ...string) storeEngine {
+// connectorTo returns the variable and the flag that make vLLM use the store at a socket.
+func connectorTo(t *testing.T, socket string) (variable, flag string) {
 	config, _ := json.Marshal(map[string]any{
 		"kv_connector": "StokerConnector", "kv_connector_module_path": "stoker_vllm.connector", "kv_role": "kv_both",
-		"kv_load_failure_policy": "recompute", "kv_connector_extra_config": map[string]any{"socket": s.socket},
+		"kv_load_failure_policy": "recompute", "kv_connector_extra_config": map[string]any{"socket": socket},
 	})
-	env = append(env, "PYTHONPATH="+filepath.Join(testenv.Root(t), "python"), "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
+	return "PYTHONPATH=" + filepath.Join(testenv.Root(t), "python"), "--kv-transfer-config=" + string(config)
+}
+
+func (s *blockStore) startEngine(t *testing.T, env []string, args ...string) storeEngine {
+	path, connector := connectorTo(t, s.socket)
+	env = append(env, path, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1")
 	return storeEngine{startVLLM(t, env, append([]string{
-		"--kv-transfer-config=" + string(config), "--max-model-len=2080", "--num-gpu-blocks-override=66",
+		connector, "--max-model-len=2080", "--num-gpu-blocks-override=66",
 		"--max-num-batched-tokens=500", "--max-num-seqs=8",
 	}, args...)...)}
 }
@@ -123,9 +129,14 @@ func (e storeEngine) ready(t *testing.T) {
 }
 
 // counter sums the series of a metric that have a label.
-func (e storeEngine) counter(t *testing.T, name, label string) (sum int) {
-	series := regexp.MustCompile(`(?m)^vllm:` + name + `\{.*` + label + `.*\} (\S+)$`)
-	for _, match := range series.FindAllStringSubmatch(page(t, e.url+"/metrics"), -1) {
+func (e storeEngine) counter(t *testing.T, name, label string) int {
+	return e.sum(t, `vllm:`+name+`\{.*`+label+`.*\}`)
+}
+
+// sum adds up the series whose names and labels match a pattern.
+func (s server) sum(t *testing.T, pattern string) (sum int) {
+	series := regexp.MustCompile(`(?m)^` + pattern + ` (\S+)$`)
+	for _, match := range series.FindAllStringSubmatch(page(t, s.url+"/metrics"), -1) {
 		value, _ := strconv.ParseFloat(match[1], 64)
 		sum += int(value)
 	}
@@ -141,10 +152,15 @@ func (e storeEngine) emptyDevice(t *testing.T) {
 
 type fields = map[string]any
 
-func (s server) post(ctx context.Context, path string, body fields) (*http.Response, error) {
+// post takes each further header as "Name: value".
+func (s server) post(ctx context.Context, path string, body fields, headers ...string) (*http.Response, error) {
 	text, _ := json.Marshal(body)
 	req, _ := http.NewRequestWithContext(ctx, http.MethodPost, s.url+path, bytes.NewReader(text))
 	req.Header.Set("Content-Type", "application/json")
+	for _, header := range headers {
+		name, value, _ := strings.Cut(header, ": ")
+		req.Header.Set(name, value)
+	}
 	resp, err := http.DefaultClient.Do(req)
 	if err == nil && resp.StatusCode != http.StatusOK {
 		resp.Body.Close()
@@ -159,20 +175,22 @@ type completion struct {
 	logprobs []float64
 	cached   int
 	ttft     time.Duration
+	worker   string // If a router chose it.
 }
 
-func (e storeEngine) stream(ctx context.Context, prompt []int, extra fields) (c completion, err error) {
+func (s server) stream(ctx context.Context, prompt []int, extra fields, headers ...string) (c completion, err error) {
 	body := fields{
 		"prompt": prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": true, "logprobs": 0,
 		"return_token_ids": true, "stream": true, "stream_options": fields{"include_usage": true},
 	}
 	maps.Copy(body, extra)
 	start := time.Now()
-	resp, err := e.post(ctx, "/v1/completions", body)
+	resp, err := s.post(ctx, "/v1/completions", body, headers...)
 	if err != nil {
 		return c, err
 	}
 	defer resp.Body.Close()
+	c.worker = resp.Header.Get("X-Stoker-Worker")
 	lines := bufio.NewScanner(resp.Body)
 	for lines.Scan() {
 		var chunk struct {
@@ -205,9 +223,9 @@ func (e storeEngine) stream(ctx context.Context, prompt []int, extra fields) (c 
 	return c, lines.Err()
 }
 
-func (e storeEngine) complete(t *testing.T, prompt []int, extra fields) completion {
+func (s server) complete(t *testing.T, prompt []int, extra fields, headers ...string) completion {
 	t.Helper()
-	c, err := e.stream(t.Context(), prompt, extra)
+	c, err := s.stream(t.Context(), prompt, extra, headers...)
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -152,11 +152,21 @@ install_scripted() {
 	mv .cache/scripted{.part,}
 }
 
+# The dense model as a folder, of which each machine of a test takes a copy.
+install_weights() {
+	[ -d .cache/smollm2 ] && return
+	install_vllm
+	.cache/vllm/bin/python -c 'import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2], allow_patterns=sys.argv[3:])' \
+		HuggingFaceTB/SmolLM2-135M-Instruct .cache/smollm2.part {config,generation_config,tokenizer,tokenizer_config}.json model.safetensors
+	rm -rf .cache/smollm2.part/.cache
+	mv .cache/smollm2{.part,}
+}
+
 install_nats() {
 	scripts/nats-server.sh
 }
 
-parts=(vllm vllm-mla vllm-async vllm-new nixl sglang llama models scripted nats)
+parts=(vllm vllm-mla vllm-async vllm-new nixl sglang llama models scripted weights nats)
 for part in "${@:-${parts[@]}}"; do
 	declare -F "install_$part" >/dev/null || { echo "no part is called $part; choose among ${parts[*]}" >&2; exit 2; }
 	"install_$part"

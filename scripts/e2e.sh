@@ -12,6 +12,7 @@ llama.cpp  ^TestMatrix$/^llama.cpp$|LlamaCpp           llama
 matrix     ^TestMatrix$                                vllm-mla vllm-new sglang llama models
 streams    ^TestStreams                                vllm vllm-new sglang scripted
 store      ^TestStore                                  vllm
+sharing    ^TestSharing                                vllm weights nats
 connector  ^TestConnector                              vllm-mla vllm-async vllm-new nixl models
 nats       ^TestCluster                                nats
 prompts    Engine                                      vllm-new sglang models
