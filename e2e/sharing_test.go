@@ -68,7 +68,9 @@ func (n *node) startStore(t *testing.T, args ...string) {
 }
 
 // count sums the store's series that match a pattern.
-func (n *node) count(t *testing.T, pattern string) int { return n.store.sum(t, "stoker_store_"+pattern) }
+func (n *node) count(t *testing.T, pattern string) int {
+	return n.store.sum(t, "stoker_store_"+pattern)
+}
 
 // fetches counts the store's fetches for requests whose outcome matches a pattern.
 func (n *node) fetches(t *testing.T, outcome string) int {
