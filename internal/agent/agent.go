@@ -25,6 +25,9 @@ import (
 	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
+// stalledStore is how long a hint may take to reach the store before the next is taken up.
+const stalledStore = 50 * time.Millisecond
+
 // Config describes an agent.
 type Config struct {
 	Worker engine.Spec
@@ -113,13 +116,19 @@ func Start(cfg Config) (_ *Agent, err error) {
 	return a, nil
 }
 
-// prefetch passes a router's hint to the engine's store.
+// prefetch passes a router's hint to the engine's store, and then gives the receipt for which the router holds the request.
 func (a *Agent) prefetch(m bus.Message) error {
 	hint, err := gauge.ParsePrefetch(m.Payload)
-	if err == nil {
-		a.monitor.Prefetch(hint)
+	if err != nil {
+		return err
 	}
-	return err
+	if gone := a.monitor.Prefetch(hint); gone != nil {
+		pause.OrWake(context.Background(), stalledStore, gone)
+	}
+	if m.Reply != "" {
+		_ = a.bus.Publish(m.Reply, nil) // The router does not wait long.
+	}
+	return nil
 }
 
 // checkAdvertised warns of a URL that routers on other machines would take for their own.

@@ -6,20 +6,28 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
-// hintPatience is the longest that a request waits for its hint to leave. That takes microseconds, unless the store or the bus has stalled.
-const hintPatience = 5 * time.Millisecond
+// A hint takes microseconds to reach a store, or a round trip of the bus. If it is lost or held
+// up, requests wait for it for this share of what it would save, and at most for maxHintWait.
+const hintShare, maxHintWait = 0.05, 250 * time.Millisecond
 
-// A HintPath takes a hint towards a worker's store, as follow.Hints.Put does.
-type HintPath func(gauge.Prefetch) (gone <-chan struct{})
+// A HintPath takes a hint towards a worker's store, and never blocks. It returns a
+// channel that is closed when the hint has arrived, or nil if it has dropped the hint.
+type HintPath func(gauge.Prefetch) (arrived <-chan struct{})
+
+// A sentHint is one that requests wait for.
+type sentHint struct {
+	arrived  <-chan struct{}
+	deadline time.Time
+}
 
 // storeState is what a worker knows of its store. Each field is nil until it is first set.
 type storeState struct {
 	report atomic.Pointer[gauge.Store]
 	path   atomic.Pointer[HintPath]
-	// leaving is closed when the latest hint has left.
-	leaving atomic.Pointer[<-chan struct{}]
+	latest atomic.Pointer[sentHint]
 }
 
 // ReportStore takes what the worker's store has measured, and keeps its slices. The zero value says that the store has gone.
@@ -42,23 +50,16 @@ func (w *Worker) SetHintPath(path HintPath) { w.store.path.Store(&path) }
 // prefetch is called with the router's lock held.
 func (w *Worker) prefetch(hint gauge.Prefetch) {
 	if path := w.store.path.Load(); path != nil {
-		if gone := (*path)(hint); gone != nil {
-			w.store.leaving.Store(&gone)
+		if arrived := (*path)(hint); arrived != nil {
+			patience := min(hintShare*hint.Worth, maxHintWait.Seconds())
+			w.store.latest.Store(&sentHint{arrived, time.Now().Add(time.Duration(patience * float64(time.Second)))})
 		}
 	}
 }
 
 // awaitHints lets the hints so far go ahead of a request, so that the engine's lookup finds their fetches begun.
 func (w *Worker) awaitHints(ctx context.Context) {
-	gone := w.store.leaving.Load()
-	if gone == nil {
-		return
+	if hint := w.store.latest.Load(); hint != nil && pause.OrWake(ctx, time.Until(hint.deadline), hint.arrived) {
+		w.store.latest.CompareAndSwap(hint, nil)
 	}
-	select {
-	case <-*gone:
-	case <-ctx.Done():
-		return
-	case <-time.After(hintPatience):
-	}
-	w.store.leaving.CompareAndSwap(gone, nil)
 }

@@ -2,7 +2,6 @@ package roster
 
 import (
 	"context"
-	"encoding/json/v2"
 	"log/slog"
 	"math/rand/v2"
 	"strconv"
@@ -14,16 +13,11 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/agent/wire"
 	"github.com/stoker-llm/stoker/internal/bus"
-	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/store/follow"
 )
 
 // rollCall is how long after a router's start the agents that are up may take to be heard. They may first have to find its bus.
 const rollCall = 2 * wire.Heartbeat
-
-// maxHints bounds the hints that wait for a bus which does not read.
-const maxHints = 4096
 
 // A Service runs a Roster between a bus and a fleet. It is safe for concurrent use.
 type Service struct {
@@ -38,7 +32,8 @@ type Service struct {
 
 // Start adds the workers that agents register to the fleet, until Close.
 func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
-	h := host{bus: b, fleet: f, inbox: b.Subject("reply", strconv.FormatUint(rand.Uint64(), 36)) + ".", hints: follow.NewHints(maxHints)}
+	h := host{bus: b, fleet: f, inbox: b.Subject("reply", strconv.FormatUint(rand.Uint64(), 36)) + "."}
+	h.courier = newCourier(b, h.inbox+"hint.")
 	s := &Service{roster: New(h, log)}
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
@@ -61,8 +56,14 @@ func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
 		s.Close()
 		return nil, err
 	}
+	receipts, err := b.Subscribe(h.courier.inbox+"*", h.courier.receive) // They must not wait for the roster's lock.
+	if err != nil {
+		s.Close()
+		return nil, err
+	}
+	s.subscriptions = append(s.subscriptions, receipts)
 	b.OnConnect(func() { _ = b.Publish(b.Subject(wire.HelloSubject), nil) }) // If it is lost, the next beats do as well.
-	s.tasks.Go(func() { h.hints.Run(ctx) })
+	s.tasks.Go(func() { h.courier.queue.Run(ctx) })
 	s.tasks.Go(func() {
 		ticker := time.NewTicker(TickInterval)
 		defer ticker.Stop()
@@ -125,10 +126,10 @@ func (s *Service) Stats() Stats {
 }
 
 type host struct {
-	bus   *bus.Bus
-	fleet *fleet.Fleet
-	inbox string
-	hints follow.Hints
+	bus     *bus.Bus
+	fleet   *fleet.Fleet
+	inbox   string
+	courier *courier
 }
 
 func (h host) Ask(to wire.Instance, id uint64, query wire.Query) error {
@@ -144,12 +145,6 @@ func (h host) Join(from wire.Instance, r *wire.Registration) (Worker, error) {
 	if err != nil {
 		return nil, err
 	}
-	subject := h.bus.Subject(wire.PrefetchSubject, from.String())
-	send := func(hint gauge.Prefetch) {
-		if payload, err := json.Marshal(hint); err == nil {
-			_ = h.bus.Publish(subject, payload) // The bus counts a failure, which costs a prefill.
-		}
-	}
-	w.SetHintPath(func(hint gauge.Prefetch) <-chan struct{} { return h.hints.Put(hint, send) })
+	w.SetHintPath(h.courier.pathTo(from))
 	return w, nil
 }

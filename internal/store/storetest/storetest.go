@@ -134,6 +134,12 @@ func (e Engine) Await(perBlock time.Duration, prompt ...kv.LocalHash) int {
 	if wait := e.Session.Await(keys, 0, perBlock); wait != nil {
 		wait.Wait(context.Background())
 	}
+	return e.Holds(prompt...)
+}
+
+// Holds is Await with no wait.
+func (e Engine) Holds(prompt ...kv.LocalHash) int {
+	_, keys := e.run(prompt)
 	lease, tiers := e.Lookup(keys)
 	if lease != 0 {
 		e.server.check(e.Release(lease))
