@@ -71,7 +71,7 @@ func startSharing(t *testing.T, agents bool, edit func(i int, peers *peer.Config
 		m.front = httptest.NewServer(r.front(m, urls[i]))
 		t.Cleanup(m.front.Close)
 		m.id = id(m.front.URL)
-		peers := peer.Config{Listener: listeners[i], Peers: addresses, Patience: time.Minute, Secret: func() string { return "the secret of the fleet" }}
+		peers := peer.Config{Listener: listeners[i], Peers: addresses, Patience: time.Minute, ProbeBytes: 1 << 20, Secret: func() string { return "the secret of the fleet" }}
 		engine := wire.Engine{Worker: m.id, Model: "m", BlockTokens: historyBlock, Awaits: true, Traits: []gauge.Trait{{Name: "weights", Value: "m"}}}
 		if edit != nil {
 			edit(i, &peers, &engine)
