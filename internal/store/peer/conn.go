@@ -91,12 +91,34 @@ func (c *conn) readv(spans [][]byte) (n int, err error) {
 	if c.raw == nil {
 		return c.Read(spans[0])
 	}
-	waited := c.raw.Read(func(fd uintptr) bool {
+	read := func(fd uintptr) bool {
 		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
 			n, err = unix.Readv(int(fd), spans)
 		}
 		return !errors.Is(err, unix.EAGAIN)
+	}
+	// To be woken once for all of the spans, and not for each packet, saves about a tenth of a fetch's CPU time.
+	raised := false
+	waited := c.raw.Read(func(fd uintptr) bool {
+		if read(fd) {
+			return true
+		}
+		size := 0
+		for _, span := range spans {
+			size += len(span)
+		}
+		raised = true
+		wakeAt(fd, min(size, groupBytes))
+		return false
 	})
+	if raised {
+		_ = c.raw.Control(func(fd uintptr) { // It fails only on a closed socket.
+			wakeAt(fd, 1)
+			if errors.Is(waited, os.ErrDeadlineExceeded) && read(fd) {
+				waited = nil // The peer is slow, but not silent.
+			}
+		})
+	}
 	switch {
 	case waited != nil:
 		return 0, waited
@@ -106,6 +128,11 @@ func (c *conn) readv(spans [][]byte) (n int, err error) {
 		return 0, io.ErrUnexpectedEOF
 	}
 	return n, nil
+}
+
+// wakeAt keeps a socket from being readable until it has so many bytes. If that fails, its reader only wakes more often.
+func wakeAt(fd uintptr, bytes int) {
+	_ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVLOWAT, bytes)
 }
 
 // explain words a connection's failure for an operator, with no port that changes at each try.
