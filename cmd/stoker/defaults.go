@@ -10,9 +10,10 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/server"
+	"github.com/stoker-llm/stoker/internal/store/wire"
 )
 
-// flagVariables gives the flags' tags the router's defaults, as a person would type them.
+// flagVariables gives the flags' tags the product's defaults, as a person would type them.
 func flagVariables() kong.Vars {
 	d := server.DefaultConfig()
 	duration := func(d time.Duration) string { return strings.Replace(d.String(), "m0s", "m", 1) }
@@ -39,6 +40,7 @@ func flagVariables() kong.Vars {
 		"stream_idle_timeout": duration(d.Proxy.StreamIdleTimeout),
 		"usage_sample":        fmt.Sprint(d.Proxy.UsageSample),
 		"bus_fleet":           d.Bus.Fleet,
+		"drain_grace":         duration(wire.DefaultDrainGrace),
 		"shutdown_delay":      duration(d.ShutdownDelay),
 	}
 }

@@ -33,8 +33,8 @@ type storeCommand struct {
 	Eviction     pool.Eviction `default:"learned" help:"Which block makes room: learned or lru."`
 
 	Peers      peerFlags     `embed:""`
-	S3         string        `name:"s3" placeholder:"URL" help:"Bucket for reused and drained prefixes: s3://BUCKET/PREFIX, or http(s)://HOST:PORT/BUCKET/PREFIX. Keys and region come from the AWS variables, credentials file or role."`
-	DrainGrace time.Duration `default:"15s" help:"How long a store that is told to stop may go on giving its blocks to peers and S3."`
+	S3         string        `name:"s3" env:"STOKER_S3" placeholder:"URL" help:"Bucket for reused and drained prefixes: s3://BUCKET/PREFIX, or http(s)://HOST:PORT/BUCKET/PREFIX. Keys and region come from the AWS variables, credentials file or role."`
+	DrainGrace time.Duration `default:"${drain_grace}" help:"How long a store that is told to stop may go on giving its blocks to peers and S3."`
 
 	Access adminFlags `embed:""`
 
@@ -135,6 +135,9 @@ func (c *storeCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		grace, cancel := context.WithTimeout(serving, c.DrainGrace)
 		defer cancel()
 		controller.Store.Drain(grace)
+		for _, lull := range lulls { // A peer may be reading for a request.
+			lull(grace)
+		}
 	})()
 	controller.Store.Serve(serving, socket)
 	log.Info("shutting down")

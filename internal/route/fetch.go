@@ -89,6 +89,9 @@ func (w *Worker) linkFrom(other *Worker) gauge.Link {
 // A worker that is no candidate, as one that drains, is still a source.
 func (c *choice) findSources(prompt *surveyed) {
 	sources := prompt.sources
+	if c.router.now < c.router.trust[c.req.Model].distrustUntil {
+		return
+	}
 	place := func(s source) int {
 		at := len(sources)
 		for ; at > 0; at-- {
@@ -237,7 +240,7 @@ func (c *choice) prefetch(t *target) promise {
 		w.store.in, f.from.store.out = max(w.store.in, end), max(f.from.store.out, end)
 	}
 	if c.req.mirror == nil && t.disk > 0 {
-		w.config.Prefetch(gauge.Prefetch{Tip: sequenceOf(t.prompt.Hashes[:t.device+t.host+t.disk]), Wait: f.wait, Worth: f.worth})
+		w.config.Prefetch(gauge.Prefetch{Tip: sequenceOf(t.prompt.Hashes[:t.device+t.host+t.disk]), OnDevice: uint32(t.device), Wait: f.wait, Worth: f.worth})
 	}
 	if c.req.mirror == nil && f.from != w {
 		w.config.Prefetch(gauge.Prefetch{From: f.from.store.id, Tip: sequenceOf(t.prompt.Hashes[:t.reach]), Wait: f.wait, Worth: f.worth})
@@ -268,5 +271,6 @@ func (res *Reservation) beginFetch(c *choice) {
 	held := max(min(res.prompt.upTo(int(p.held)), res.HeldTokens), res.ConfirmedTokens)
 	if fetched := max(res.HeldTokens, res.prompt.upTo(int(t.reach))) - max(held, res.PredictedTokens); fetched > 0 {
 		res.HeldTokens, res.FetchedTokens, res.FetchedFrom = held, fetched, p.from.id
+		res.expectFetch(c)
 	}
 }

@@ -188,3 +188,26 @@ func TestALargeFleetFetchesToo(t *testing.T) {
 		}
 	}
 }
+
+func TestFetchesThatSaveNothingArePaused(t *testing.T) {
+	for _, counted := range []bool{true, false} {
+		f := newSharingFleet(t, "", 2, 100_000)
+		fetch := func(id int, delivered bool) int {
+			f.keep(f.w[0], kv.Host, text(id, 16_000))
+			res, outcome, speed := f.mustReserve(pinned("w1", ask(text(id, 16_000)))), Outcome{Served: true, HasCached: counted}, 10_000.0
+			if delivered {
+				outcome.CachedTokens, speed = 16_000, 80_000
+			}
+			f.prefill(res, speed)
+			res.Release(f.clock, outcome)
+			return res.FetchedTokens
+		}
+		for i, delivered := range []bool{false, false, true, false, false, false} {
+			equal(t, "before the pause", fetch(10+i, delivered), 16_000)
+		}
+		equal(t, "in it", fetch(20, false), 0)
+		f.pass(distrustSeconds * time.Second)
+		equal(t, "after it", fetch(21, false), 16_000)
+		equal(t, "after one more", fetch(22, false), 0)
+	}
+}

@@ -59,6 +59,7 @@ type Reservation struct {
 	turn          *turn // Nil if the prompt is too small to follow.
 	prefill
 	prediction
+	fetching
 	sharing
 }
 
@@ -183,6 +184,7 @@ func (res *Reservation) release(outcome Outcome) {
 	if !res.light {
 		if outcome.Served {
 			res.learnFromReply(outcome)
+			res.judgeFetch(outcome)
 		}
 		t.endPrefill(res)
 		res.settlePrediction(outcome.Served)

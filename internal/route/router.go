@@ -63,6 +63,7 @@ type Router struct {
 	ranks   int // Of all workers.
 	spaces  map[Space]*space
 	stores  map[string]*store
+	trust   map[string]trust // By model name.
 	pools   map[string]*pool // By model name.
 	// poolList has each pool once, the oldest first.
 	poolList []*pool
@@ -98,6 +99,7 @@ func New(config Config) (*Router, error) {
 		policy:   policies[i],
 		random:   *rand.NewPCG(config.Seed, 0x53746f6b6572),
 		workers:  map[string]*Worker{},
+		trust:    map[string]trust{},
 		stores:   map[string]*store{},
 		spaces:   map[Space]*space{},
 		unplaced: map[*Mirror]struct{}{},

@@ -1,13 +1,9 @@
 package sim
 
 import (
-	"time"
-
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/store/wire"
 )
-
-// storeGrace is the default of a store's --drain-grace.
-const storeGrace = 20 * time.Second
 
 // A hint is on its way from a router to a worker's store.
 type hint struct {
@@ -53,7 +49,7 @@ func (s *simulation) closeStore(w *worker) {
 func (s *simulation) drainStore(w *worker) {
 	if w.store != nil && !w.givingAway {
 		w.givingAway = true
-		w.store.Drain(storeGrace, func() {
+		w.store.Drain(wire.DefaultDrainGrace, func() {
 			s.after(0, func() {
 				w.givingAway = false
 				s.retire(w)

@@ -150,7 +150,9 @@ func (a *Arrival) Name(keys []Key, past pool.Past) (stored int) {
 	if a.keys == nil {
 		a.keys = []Key{}
 	}
-	a.skipStored()
+	if a.skipStored(); !a.want.Live {
+		s.pool.Keep(a.tip()) // The copy for which it was a spare may be the one that is going.
+	}
 	s.inbound.broadcast()
 	return len(a.held)
 }

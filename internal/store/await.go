@@ -8,8 +8,8 @@ import (
 const (
 	// maxAwaiting bounds the lookups that wait. Beyond it they are answered at once.
 	maxAwaiting = 1024
-	// blindWait bounds the wait of an engine that does not know how fast it computes.
-	blindWait = time.Second
+	// An engine that does not know how fast it computes waits for blindWait, or up to maxBlindWait if a router allows a fetch that long.
+	blindWait, maxBlindWait = time.Second, 10 * time.Second
 	// maxPerBlock keeps a wild figure from overflowing.
 	maxPerBlock = time.Minute
 	// A source may fall behind the engine's own speed by this share of what the blocks
@@ -18,10 +18,6 @@ const (
 	minPatience   = 20 * time.Millisecond
 	// namingWait is how long an arrival whose keys are not yet known holds up lookups that may be for it.
 	namingWait = 250 * time.Millisecond
-	// A lookup may overtake its hint. One that misses waits for a hint for this share of what its
-	// blocks are worth, at most for maxHintWait, and not at all if that is under minHintWait.
-	hintShare                = 100
-	minHintWait, maxHintWait = time.Millisecond, 5 * time.Millisecond
 )
 
 // A Wait is a lookup's wait for blocks that are on their way.
@@ -139,6 +135,9 @@ func (w *Wait) review() time.Duration {
 	w.join(best)
 	switch {
 	case best != nil:
+		if m.PerBlock == 0 {
+			m.PerBlock = min(max(best.want.Keep.Sub(now), blindWait), maxBlindWait) / time.Duration(end-max(m.Stored, m.OnDevice))
+		}
 		return w.follow(now, end, m.Stored-before)
 	case !w.limit.IsZero():
 		return 0
@@ -153,8 +152,6 @@ func (w *Wait) review() time.Duration {
 		}
 		s.mu.Lock()
 		return w.review()
-	case worth/hintShare >= minHintWait && s.expectsHints(w.session.space):
-		return min(worth/hintShare, maxHintWait) - now.Sub(w.started)
 	}
 	return 0
 }

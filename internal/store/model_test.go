@@ -127,7 +127,7 @@ func (c client) work(rng *rand.Rand) {
 				return nil
 			})
 		case n < 54:
-			s.Prefetch(c.itsSpace(), blocks[len(blocks)-1].Sequence, time.Now().Add(time.Duration(rng.IntN(2000))*time.Microsecond))
+			s.prefetch(c.itsSpace(), blocks[len(blocks)-1].Sequence, rng.IntN(3), time.Now().Add(time.Duration(rng.IntN(2000))*time.Microsecond))
 		case n < 80:
 			id, tiers := c.Lookup(keysOf(blocks))
 			if id == 0 {

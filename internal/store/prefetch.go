@@ -25,18 +25,19 @@ func (w *watcher) hint(hint gauge.Prefetch) {
 	space := s.spaces[c.space]
 	s.mu.Unlock()
 	deadline := time.Now().Add(min(time.Duration((hint.Wait+hint.Worth)*float64(time.Second)), maxHintLife))
-	if !s.Prefetch(space, hint.Tip, deadline) && hint.From != "" && s.sharing.peers != nil && c.engine.Awaits {
+	if !s.prefetch(space, hint.Tip, int(hint.OnDevice), deadline) && hint.From != "" && s.sharing.peers != nil && c.engine.Awaits {
 		s.sharing.peers.Fetch(space, hint, deadline)
 	}
 }
 
-// Prefetch reports whether the store has the prefix that ends at a sequence hash. If so, it starts to
-// read the blocks that are on disk alone, and holds them until a lookup hits them or the deadline passes.
-func (s *Store) Prefetch(space Space, tip kv.SequenceHash, deadline time.Time) (stored bool) {
+// prefetch reports whether the store has the prefix that ends at a sequence hash. If so, it starts to read the
+// blocks from first on that are on disk alone, and holds them until a lookup hits them or the deadline passes.
+func (s *Store) prefetch(space Space, tip kv.SequenceHash, first int, deadline time.Time) (stored bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	ids := s.pool.Prefix(s.findHash(space, tip), nil)
-	if !slices.ContainsFunc(ids, func(id pool.ID) bool { return !s.pool.Stored(kv.Host, id) && s.onboarding[id] == nil }) {
+	first = min(first, len(ids))
+	if !slices.ContainsFunc(ids[first:], func(id pool.ID) bool { return !s.pool.Stored(kv.Host, id) && s.onboarding[id] == nil }) {
 		return len(ids) > 0
 	}
 	ctx, cancel := context.WithDeadline(s.life, deadline)
@@ -50,7 +51,7 @@ func (s *Store) Prefetch(space Space, tip kv.SequenceHash, deadline time.Time) (
 	}
 	a.skipStored()
 	// An engine's Load joins these reads, as it would another Load's.
-	load := &Load{lease: new(lease), wanted: slices.Clone(a.held), done: make(chan struct{})}
+	load := &Load{lease: new(lease), wanted: slices.Clone(a.held[min(first, len(a.held)):]), done: make(chan struct{})}
 	context.AfterFunc(a.ctx, func() { load.cancelled.Store(true) })
 	s.stats.Prefetches++
 	s.tasks.Go(func() {

@@ -31,10 +31,8 @@ type Peers interface {
 
 // sharing holds what the store knows of its peers.
 type sharing struct {
-	peers  Peers // Set before Serve, as is serves.
-	serves bool
-	// linked says that some peer can be fetched from.
-	linked   bool
+	peers    Peers // Set before Serve, as is serves.
+	serves   bool
 	departed []*Session // Oldest first.
 	futile   map[spaceID]*futility
 }
@@ -54,17 +52,11 @@ func (s *Store) Share(peers Peers, serves bool) {
 }
 
 // LinksChanged has watchers told of Peers.Links: at once if a link has come up or
-// failed, and otherwise within a second. Linked says whether any link works.
-func (s *Store) LinksChanged(flipped, linked bool) {
+// failed, and otherwise within a second.
+func (s *Store) LinksChanged(flipped bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.sharing.linked = linked
 	s.oweReports(flipped)
-}
-
-// expectsHints reports whether a router may be about to name a peer that has blocks of a space.
-func (s *Store) expectsHints(space spaceID) bool {
-	return s.sharing.linked && slices.ContainsFunc(s.watchers, func(w *watcher) bool { return len(w.ranks) > 0 && w.space == space })
 }
 
 // depart remembers a session that has ended.
@@ -91,7 +83,7 @@ type Standing struct {
 	// FreeBytes and HostBytes are of the host tier.
 	FreeBytes, HostBytes int64
 	Draining             bool
-	// Spaces are those of its engines, and of those that have lately gone.
+	// Spaces are those of its engines, and of those that have lately gone. An engine that has yet to hash its weights has none.
 	Spaces []Space
 }
 
@@ -101,26 +93,26 @@ func (s *Store) Standing() Standing {
 	defer s.mu.Unlock()
 	standing := Standing{FreeBytes: int64(s.host.free.pages) * pageSize, HostBytes: int64(len(s.memory.bytes)), Draining: s.inbound.draining}
 	for _, c := range slices.Concat(s.sessions, s.sharing.departed) {
-		if space := s.spaces[c.space]; !slices.Contains(standing.Spaces, space) {
+		if space := s.spaces[c.space]; !gauge.Unhashed(c.engine.Traits) && !slices.Contains(standing.Spaces, space) {
 			standing.Spaces = append(standing.Spaces, space)
 		}
 	}
 	return standing
 }
 
-// Cold lists the spaces of engines that have just connected, and found no blocks of theirs. After a reset it lists none.
+// Cold lists the spaces of engines that have just connected, and found no blocks of theirs.
 func (s *Store) Cold() (spaces []Space) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, c := range s.sessions {
-		if space := s.spaces[c.space]; time.Now().Before(c.coldUntil) && s.inbound.resetAt.IsZero() && !slices.Contains(spaces, space) {
+		if space := s.spaces[c.space]; time.Now().Before(c.coldUntil) && !slices.Contains(spaces, space) {
 			spaces = append(spaces, space)
 		}
 	}
 	return spaces
 }
 
-// Hottest lists the prefixes of a space from which several prompts go on, those with the most first. It visits every block.
+// Hottest lists the prefixes of a space from which several prompts go on, those with the most first.
 func (s *Store) Hottest(space Space) []Prefix {
 	s.mu.Lock()
 	defer s.mu.Unlock()

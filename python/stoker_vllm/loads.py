@@ -11,8 +11,8 @@ from .keys import Chain
 LOOKUP_SHARE = 0.1
 LOOKUP_SECONDS = (0.02, 1.0)
 LOAD_SECONDS = (0.05, 5.0)
-# Blocks on their way to the store may delay it by its prefill, or by this if that is unknown.
-AWAIT_SECONDS = 1.0
+# Blocks on their way to the store may delay it by its prefill, or by this if that is unknown to the engine.
+AWAIT_SECONDS = 10.0
 
 
 class Search:

@@ -1,6 +1,11 @@
 package gauge
 
-import "github.com/stoker-llm/stoker/kv"
+import (
+	"slices"
+	"strings"
+
+	"github.com/stoker-llm/stoker/kv"
+)
 
 // A Store is what a store has measured for one engine. A speed is in that engine's tokens a second, and 0 if it is not known.
 type Store struct {
@@ -31,6 +36,11 @@ type Trait struct {
 	Value string `json:"value"`
 }
 
+// Unhashed reports whether traits are those of an engine whose namespace will change, once its connector has hashed the weights.
+func Unhashed(traits []Trait) bool {
+	return slices.ContainsFunc(traits, func(t Trait) bool { return t.Name == "weights" && strings.HasPrefix(t.Value, "not hashed") })
+}
+
 // A Link is the way from a peer to a store.
 type Link struct {
 	// Peer is the peer's ID, or its address if it has never given one.
@@ -48,11 +58,10 @@ type Prefetch struct {
 	From string `json:"from,omitzero"`
 	// Tip is the sequence hash of the prefix's last block.
 	Tip kv.SequenceHash `json:"tip,string"`
+	// OnDevice is how many of its first blocks the engine has, which need not be read from the store's own disk.
+	OnDevice uint32 `json:"on_device,omitzero"`
 	// Wait is the seconds until the engine is expected to start on the request, and Worth those
 	// that it would take to compute what the store adds. After both, the fetch is of no more use.
 	Wait  float64 `json:"wait_seconds"`
 	Worth float64 `json:"worth_seconds"`
 }
-
-// Allows reports whether a fetch that takes so many seconds is worth making.
-func (p Prefetch) Allows(seconds float64) bool { return seconds <= p.Wait+p.Worth }

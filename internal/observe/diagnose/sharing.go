@@ -129,7 +129,7 @@ func (m *modelCheck) findHindered(stores []*workerView) (found []hindered) {
 			hinder(notServing, storeNotServing(id))
 		case hasOldConnector(store):
 			hinder(oldConnector, connectorTooOld(id))
-		case isUnhashed(store):
+		case gauge.Unhashed(store.Traits):
 			hinder(unhashed, weightsUnhashed(id))
 		case usual != nil && store.Namespace != usual.Store.Namespace:
 			if !m.any(BlockSizeChanged) {
@@ -151,12 +151,6 @@ func hasOldConnector(store *gauge.Store) bool {
 	return len(store.Traits) == 0 && strings.Contains(store.Link.Problem, "connector")
 }
 
-// isUnhashed reports whether the engine's connector still knows its weights by a name that holds on one machine alone.
-func isUnhashed(store *gauge.Store) bool {
-	weights, _ := traitOf(store, "weights")
-	return strings.HasPrefix(weights, "not hashed")
-}
-
 func traitOf(store *gauge.Store, name string) (value string, has bool) {
 	i := slices.IndexFunc(store.Traits, func(t gauge.Trait) bool { return t.Name == name })
 	if i < 0 {
@@ -170,7 +164,7 @@ func commonestNamespace(stores []*workerView) (usual *workerView) {
 	counts, first := map[string]int{}, map[string]*workerView{}
 	for _, c := range stores {
 		name := c.Store.Namespace
-		if !c.Store.Serves || hasOldConnector(&c.Store) || isUnhashed(&c.Store) {
+		if !c.Store.Serves || hasOldConnector(&c.Store) || gauge.Unhashed(c.Store.Traits) {
 			continue
 		}
 		counts[name]++

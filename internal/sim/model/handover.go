@@ -40,7 +40,8 @@ func (s *Store) giveNext(bool) {
 			if !peer.blocks.Welcomes(n.time(), kv.Host, 1, s.blocks.Past(n.time(), tip)) {
 				continue
 			}
-			if t := n.plan(s, peer, tip); t != nil {
+			peer.blocks.Keep(peer.blocks.Find(s.blocks.Key(tip)))
+			if t := n.plan(s, peer, tip, 0); t != nil {
 				t.deadline, t.done = d.deadline, s.giveNext
 				n.start(t)
 				return
@@ -82,7 +83,7 @@ func (s *Store) Warm() {
 	var pullNext func(whole bool)
 	pullNext = func(whole bool) {
 		for ; whole && len(tips) > 0; tips = tips[1:] {
-			if t := n.plan(from, s, from.blocks.Find(tips[0])); t != nil && len(t.chain)-t.next <= room {
+			if t := n.plan(from, s, from.blocks.Find(tips[0]), 0); t != nil && len(t.chain)-t.next <= room {
 				room -= len(t.chain) - t.next
 				t.deadline, t.done, t.leaves = deadline, pullNext, true
 				n.start(t)

@@ -96,10 +96,13 @@ func (n *Network) time() time.Duration {
 }
 
 // plan returns a transfer of the prefix that ends at one of the source's blocks, or nil if there is nothing to bring.
-func (n *Network) plan(from, to *Store, tip pool.ID) *transfer {
+func (n *Network) plan(from, to *Store, tip pool.ID, onDevice int) *transfer {
 	t := &transfer{from: from, to: to}
 	for _, id := range from.blocks.Prefix(tip, nil) {
 		t.chain = append(t.chain, parcel{from.blocks.Key(id), *from.blocks.Value(id), from.blocks.Past(n.time(), id), !from.blocks.Stored(kv.Host, id)})
+	}
+	if from == to {
+		t.next = min(onDevice, len(t.chain))
 	}
 	for t.next < len(t.chain) && t.has(to.blocks.Find(t.chain[t.next].key)) {
 		t.next++

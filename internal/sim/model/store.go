@@ -114,18 +114,13 @@ func (s *Store) Prefetch(hint gauge.Prefetch) {
 	if from == nil || s.gone {
 		return
 	}
-	t := s.network.plan(from, s, from.blocks.Find(kv.EngineHash(hint.Tip)))
+	t := s.network.plan(from, s, from.blocks.Find(kv.EngineHash(hint.Tip)), int(hint.OnDevice))
 	if t == nil {
 		return
 	}
 	t.deadline = s.network.time() + seconds(hint.Wait+hint.Worth)
-	for _, other := range s.fetched {
-		if other.tip() == t.tip() && other.moving {
-			other.deadline = max(other.deadline, t.deadline)
-			return
-		}
-	}
-	if hint.Allows(t.estimate(len(t.chain)).Seconds()) {
+	repeated := slices.ContainsFunc(s.fetched, func(other *transfer) bool { return other.moving && other.tip() == t.tip() })
+	if !repeated && s.network.time()+t.estimate(len(t.chain)) <= t.deadline {
 		s.network.start(t)
 	}
 }
@@ -156,7 +151,7 @@ func (s *Store) awaits(r *Request, onDevice int) bool {
 			}
 			tip = id
 		}
-		if t := s.network.plan(s, s, tip); t != nil && pays(t) {
+		if t := s.network.plan(s, s, tip, onDevice); t != nil && pays(t) {
 			t.deadline = s.network.time() + seconds(s.engine.gain(onDevice, len(t.chain))/1e3)
 			s.network.start(t)
 			return true

@@ -3,6 +3,8 @@ package peer
 import (
 	"cmp"
 	"context"
+	"crypto/hmac"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"net"
@@ -72,12 +74,14 @@ func advertised(bound, advertise string) (string, error) {
 	if advertise == "" {
 		return joinAddress(host, port), nil
 	}
-	bare := strings.Trim(advertise, "[]")
+	typed, bare := advertise, strings.Trim(advertise, "[]")
 	if _, err := netip.ParseAddr(bare); err == nil || !strings.Contains(bare, ":") {
 		advertise = joinAddress(bare, port)
 	}
-	_, err = CheckPeer(advertise)
-	return advertise, err
+	if _, err := CheckPeer(advertise); err != nil {
+		return "", fmt.Errorf("%.80q is not the HOST or HOST:PORT of a machine", typed)
+	}
+	return advertise, nil
 }
 
 // resolve keeps a link to each address of an entry of Config.Peers. One that
@@ -106,7 +110,7 @@ func (n *Node) resolve(name string) {
 		changed := before != n.unresolved[name]
 		n.mu.Unlock()
 		if changed {
-			n.announce(false)
+			n.store.LinksChanged(false)
 		}
 		if err != nil && n.life.Err() == nil {
 			n.warn("cannot resolve the name of a peer; still trying", "peer", name, "error", err)
@@ -157,12 +161,22 @@ func (n *Node) meet(h hello, from origin, seenAt string) {
 	}
 }
 
+// sign puts a proof before a hello, so that the right to publish on the bus is not enough to have stores dial an address.
+func (n *Node) sign(text []byte) []byte {
+	return append(prove(n.config.Secret(), "stoker bus", text), text...)
+}
+
 // Join finds peers on a bus, and announces this store there, until the node or the bus is closed.
 // A message with no address asks the others to announce themselves.
 func (n *Node) Join(b *bus.Bus) error {
 	subject, asked := b.Subject("peers"), make(chan struct{}, 1)
 	_, err := b.Subscribe(subject, func(m bus.Message) error {
-		h, err := parseHello(m.Payload)
+		text := m.Payload[min(sha256.Size, len(m.Payload)):]
+		if !hmac.Equal(m.Payload, n.sign(text)) {
+			n.warn("a store on the bus has another secret, and is no peer")
+			return nil
+		}
+		h, err := parseHello(text)
 		if err == nil && h.Address == "" && h.ID != n.hello.ID {
 			pause.Wake(asked)
 		}
@@ -182,13 +196,13 @@ func (n *Node) Join(b *bus.Bus) error {
 		for pause.OrWake(n.life, n.beats(announceBeats), asked); n.life.Err() == nil; pause.OrWake(n.life, n.beats(announceBeats), asked) {
 			select {
 			case <-connected:
-				_ = b.Publish(subject, hello{ID: n.hello.ID}.encode())
+				_ = b.Publish(subject, n.sign(hello{ID: n.hello.ID}.encode()))
 			default:
 			}
 			host, port, err := splitAddress(n.hello.Address)
 			local, _, _ := net.SplitHostPort(b.Conn().LocalAddr())
 			if host = cmp.Or(host, local); err == nil && host != "" {
-				_ = b.Publish(subject, hello{n.hello.ID, joinAddress(host, port)}.encode())
+				_ = b.Publish(subject, n.sign(hello{n.hello.ID, joinAddress(host, port)}.encode()))
 			}
 			pause.For(n.life, n.config.Heartbeat/4)
 		}

@@ -93,7 +93,7 @@ func (n *Node) Fetch(space store.Space, hint gauge.Prefetch, deadline time.Time)
 		if arrived, result := f.end(err); arrived > 0 && result == done {
 			f.tellTaken()
 		}
-		n.announce(false)
+		n.store.LinksChanged(false)
 	}()
 }
 
@@ -102,7 +102,7 @@ func (n *Node) beginFetch(what wanted, from string) *link {
 	news := false
 	defer func() {
 		if news {
-			n.announce(true)
+			n.store.LinksChanged(true)
 		}
 	}()
 	n.mu.Lock()
@@ -131,9 +131,6 @@ func (f *fetch) runLive(tip kv.SequenceHash, deadline time.Time) error {
 		return fmt.Errorf("%w: it lists another prefix than was asked for", errMalformed)
 	}
 	stored := f.arrival.Name(f.keys, 0)
-	if stored > 0 {
-		n.store.Prefetch(f.space, f.chain[stored-1].Sequence, deadline)
-	}
 	bytes := int64(len(f.keys)-stored) * int64(f.space.BlockBytes)
 	if bytes == 0 {
 		return nil

@@ -84,14 +84,9 @@ func (n *Node) shake(socket net.Conn, role string) (*conn, hello, error) {
 		return nil, hello{}, err
 	}
 	secret := n.config.Secret()
-	prove := func(role string, text []byte) []byte {
-		mac := hmac.New(sha256.New, []byte(secret))
-		mac.Write(slices.Concat([]byte(role), transcript, text))
-		return mac.Sum(nil)
-	}
 	introduce := func() error {
 		text := n.hello.encode()
-		return c.send(kindHello, append(prove(role, text), text...))
+		return c.send(kindHello, append(prove(secret, role, transcript, text), text...))
 	}
 	// The dialler goes first, so that a stranger who connects gets nothing to guess the secret from.
 	other := dialler
@@ -105,16 +100,25 @@ func (n *Node) shake(socket net.Conn, role string) (*conn, hello, error) {
 	if err != nil {
 		return nil, hello{}, err
 	}
-	if k != kindHello || len(body) < sha256.Size || !hmac.Equal(body[:sha256.Size], prove(other, body[sha256.Size:])) {
+	if k != kindHello || len(body) < sha256.Size || !hmac.Equal(body[:sha256.Size], prove(secret, other, transcript, body[sha256.Size:])) {
 		_ = c.send(kindRefusal, []byte(errSecret.Error())) // It is only a courtesy.
 		return nil, hello{}, errSecret
 	}
 	theirs, err := parseHello(body[sha256.Size:])
 	if err == nil && role == listener {
 		err = introduce()
+		if err == nil && theirs.ID == n.hello.ID { // The dialler has learned as much, and must get nothing more.
+			err = io.EOF
+		}
 	}
 	c.id = theirs.ID
 	return c, theirs, err
+}
+
+func prove(secret, role string, parts ...[]byte) []byte {
+	mac := hmac.New(sha256.New, []byte(secret))
+	mac.Write(append([]byte(role), slices.Concat(parts...)...))
+	return mac.Sum(nil)
 }
 
 // open exchanges openings and starts TLS. It returns what the proofs must cover.

@@ -116,7 +116,7 @@ func (l *link) run() {
 	l.retired = true
 	l.closeIdle()
 	n.mu.Unlock()
-	n.announce(false)
+	n.store.LinksChanged(false)
 }
 
 // forgotten takes out a link that nothing lists, if it has long been silent or a better one leads to its store.
@@ -170,7 +170,7 @@ func (l *link) check() {
 			l.fail(err)
 			return
 		}
-		n.announce(!wasUp)
+		n.store.LinksChanged(!wasUp)
 	}
 	if due && !wasUp {
 		n.log.Info("a peer is up", "peer", l.address)
@@ -198,7 +198,7 @@ func (l *link) fail(cause error) {
 	if first {
 		n.log.Warn("cannot fetch from a peer; still trying", "peer", l.address, "problem", problem)
 	}
-	n.announce(first)
+	n.store.LinksChanged(first)
 }
 
 // health returns a context that ends at the link's next failure.

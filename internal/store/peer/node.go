@@ -64,9 +64,7 @@ type Node struct {
 	probing, lending, met chan struct{}
 	metrics               *metrics
 	warned                sync.Map // When each message was last logged.
-	// announcing orders the store's news of its links.
-	announcing sync.Mutex
-	hottest    hottestCache
+	hottest               hottestCache
 
 	// mu guards the rest, and every link. The store is not called under it.
 	mu    sync.Mutex
@@ -176,19 +174,6 @@ func (n *Node) noteStranger(id string) bool {
 	}
 	n.strangers[id] = time.Now()
 	return !known
-}
-
-// announce tells the store that its links have changed.
-func (n *Node) announce(flipped bool) {
-	n.announcing.Lock()
-	defer n.announcing.Unlock()
-	n.mu.Lock()
-	linked := false
-	for _, l := range n.links {
-		linked = linked || l.up()
-	}
-	n.mu.Unlock()
-	n.store.LinksChanged(flipped, linked)
 }
 
 // Links is part of store.Peers. The usual link is the median of those that work.

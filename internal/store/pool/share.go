@@ -13,18 +13,28 @@ import (
 // branch off it and that no prompt has used, since a block goes only after its children.
 func (p *Pool[K, V]) Spare(tip ID) {
 	for id := tip; id != None; id = p.blocks[id].parent {
-		p.spare(id)
+		p.setSpare(id, true)
+		if p.learner == nil || p.blocks[id].trait.class() >= shared { // Other conversations may branch off here.
+			continue
+		}
 		for child := p.blocks[id].child; child != None; child = p.blocks[child].next {
 			for reply := child; p.unasked(reply) && !p.blocks[reply].spare; reply = p.blocks[reply].child {
-				p.spare(reply)
+				p.setSpare(reply, true)
 			}
 		}
 	}
 }
 
-func (p *Pool[K, V]) spare(id ID) {
+// Keep undoes Spare, for a prefix that the other machine gives up.
+func (p *Pool[K, V]) Keep(tip ID) {
+	for id := tip; id != None; id = p.blocks[id].parent {
+		p.setSpare(id, false)
+	}
+}
+
+func (p *Pool[K, V]) setSpare(id ID, spare bool) {
 	p.Hold(id)
-	p.blocks[id].spare = true
+	p.blocks[id].spare = spare
 	p.Release(id)
 }
 
@@ -69,53 +79,79 @@ func (p *Pool[K, V]) Inherit(now time.Duration, id ID, past Past) {
 	}
 }
 
+// A ranked block sorts by its two numbers, the highest first.
+type ranked struct {
+	id    ID
+	worth float32
+	used  time.Duration
+}
+
+func best(list []ranked) (ids []ID) {
+	slices.SortFunc(list, func(a, b ranked) int {
+		return cmp.Or(cmp.Compare(b.worth, a.worth), cmp.Compare(b.used, a.used), cmp.Compare(a.id, b.id))
+	})
+	for _, r := range list {
+		ids = append(ids, r.id)
+	}
+	return ids
+}
+
 // Sole returns the last blocks of the prefixes that no other machine is known to hold: first those that
 // eviction would keep longest. It leaves out replies that their conversations went on without. It visits every block.
-func (p *Pool[K, V]) Sole() (tips []ID) {
-	worth := map[ID]float32{}
-	for id := p.after(None, None); id != None; id = p.after(id, None) {
+func (p *Pool[K, V]) Sole() []ID {
+	// A reply is worth what its prompt is. No reply is longer than this, but a prefix that was found on disk may be.
+	const replyBlocks = 1024
+	var tips []ranked
+	for id := range ID(len(p.blocks)) {
 		b := &p.blocks[id]
 		if b.child != None || b.stored == 0 || b.spare {
 			continue
 		}
+		tip := ranked{id: id, used: b.used}
 		if p.learner != nil {
-			// A reply is worth what its prompt is.
 			prompt := id
-			for p.unasked(prompt) && p.blocks[prompt].parent != None {
+			for n := 0; n < replyBlocks && p.unasked(prompt) && p.blocks[prompt].parent != None; n++ {
 				prompt = p.blocks[prompt].parent
 			}
 			above := &p.blocks[prompt]
-			if c := above.trait.class(); c < shared && above.used > b.used && p.blocks[above.child].next != None {
+			if above.trait.class() < shared && above.used > b.used && p.blocks[above.child].next != None {
 				continue
 			}
-			worth[id] = p.learner.model.worth[above.trait.class()][ageOf(ticksOf(p.clock)-ticksOf(b.used))]
+			tip.worth = p.learner.model.worth[above.trait.class()][ageOf(ticksOf(p.clock)-ticksOf(b.used))]
 		}
-		tips = append(tips, id)
+		tips = append(tips, tip)
 	}
-	slices.SortFunc(tips, func(a, b ID) int {
-		return cmp.Or(cmp.Compare(worth[b], worth[a]), cmp.Compare(p.blocks[b].used, p.blocks[a].used))
-	})
-	return tips
+	return best(tips)
 }
 
 // IsSpare reports whether another machine has taken a block over since its last use.
 func (p *Pool[K, V]) IsSpare(id ID) bool { return p.blocks[id].spare }
 
+// maxVisits bounds the time that Hottest takes, to a few milliseconds.
+const maxVisits = 1 << 16
+
 // Hottest returns the last blocks of the prefixes from which several prompts go on, those with the most first.
-// It visits every block.
-func (p *Pool[K, V]) Hottest() (tips []ID) {
-	forks := map[ID]int{}
-	for id := p.after(None, None); id != None; id = p.after(id, None) {
-		n := 0
-		for child := p.blocks[id].child; child != None; child = p.blocks[child].next {
-			n++
+// It looks at the prefixes that were used last first, and at maxVisits blocks in all.
+func (p *Pool[K, V]) Hottest() []ID {
+	var tips []ranked
+	for stack, visits := []ID{None}, 0; len(stack) > 0 && visits < maxVisits; {
+		id, below := stack[len(stack)-1], len(stack)-1
+		stack = stack[:below]
+		for child := p.blocks[id].child; child != None && visits < maxVisits; child = p.blocks[child].next {
+			stack, visits = append(stack, child), visits+1
 		}
-		if n >= sharedForks && p.blocks[id].stored != 0 {
-			tips, forks[id] = append(tips, id), n
+		children := stack[below:]
+		if len(children) >= sharedForks && p.blocks[id].stored != 0 {
+			tips = append(tips, ranked{id: id, worth: float32(len(children))})
 		}
+		// Learned eviction knows where a conversation's own blocks begin.
+		if p.learner != nil && p.blocks[id].trait.class() == shared {
+			children = slices.DeleteFunc(children, func(child ID) bool { return p.blocks[child].trait.class() < shared })
+		}
+		slices.SortFunc(children, func(a, b ID) int { return cmp.Compare(p.blocks[a].used, p.blocks[b].used) })
+		stack = stack[:below+len(children)]
 	}
-	slices.SortStableFunc(tips, func(a, b ID) int { return cmp.Compare(forks[b], forks[a]) })
-	return tips
+	return best(tips)
 }
 
 // Welcomes reports whether a tier should take a block that no request waits for: it

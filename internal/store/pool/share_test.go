@@ -90,3 +90,14 @@ func TestAFullTierWelcomesOnlyWhatIsYounger(t *testing.T) {
 		}
 	}
 }
+
+func TestSpareLeavesOtherConversationsThatWereFoundOnDisk(t *testing.T) {
+	s := newShelf(Learned, 10, 0)
+	s.reply(0, 1)
+	s.reply(1, 2)
+	s.reply(1, 3)
+	s.Spare(s.Find(2))
+	s.wantKeys(t, "sole", s.Sole(), 3)
+	s.Keep(s.Find(2))
+	s.wantKeys(t, "once it is given back", s.Sole(), 3, 2)
+}

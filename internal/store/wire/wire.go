@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/kv"
@@ -19,6 +20,9 @@ const (
 	// MaxBody bounds a frame's body, and MaxGreeting that of a connection's first.
 	MaxBody     = 4 << 20
 	MaxGreeting = 64 << 10
+
+	// DefaultDrainGrace leaves a store time to sync its disk within the 30 s that Kubernetes gives a pod.
+	DefaultDrainGrace = 15 * time.Second
 
 	headerSize = 9
 )
