@@ -31,7 +31,7 @@ func (w *Worker) Withdraw() {
 // park reports whether a withdrawn worker has drained and is still to be held. It is
 // then as good as removed, except that it has its index. The caller holds the fleet's lock.
 func (w *Worker) park(now time.Time) bool {
-	useful := w.health.Reported().Fault == gauge.NoFault || w.Store().Serves
+	useful := w.health.Reported().Fault == gauge.NoFault && !w.sourceOnly.Load() || w.Store().Serves
 	if !now.Before(w.parkUntil) || !useful || w.route.Status().InFlight > 0 {
 		return false
 	}
@@ -39,7 +39,7 @@ func (w *Worker) park(now time.Time) bool {
 		w.fleet.Catalog.ExpectBack(now, w.config.Models)
 		w.parked, w.found = true, nil
 		w.update()
-		w.log.Info("worker removed; its index is kept for a while, in case an agent comes back")
+		w.log.Info("worker removed; its index is kept for a while, for its store's peers or an agent that comes back")
 	}
 	return true
 }

@@ -147,7 +147,7 @@ func (f *Fleet) add(spec engine.Spec, watch func(*Worker) *monitor.Monitor) (*Wo
 	}
 	f.publish()
 	f.tasks.Go(func() {
-		defer close(w.gone)
+		defer w.markGone()
 		var watching sync.WaitGroup
 		defer watching.Wait()
 		if !w.remote() {

@@ -33,7 +33,7 @@ func (f *Fleet) AddRemote(spec engine.Spec, d monitor.Description) (*Worker, err
 // rejoin reports false if the worker has gone.
 func (w *Worker) rejoin(spec engine.Spec, d monitor.Description) (stays bool) {
 	w.change(func(now time.Time) {
-		if stays = w.fleet.workers[w.ID] == w; !stays {
+		if stays = w.fleet.workers[w.ID] == w && !w.Gone(); !stays {
 			return
 		}
 		old := w.reported
@@ -65,7 +65,7 @@ func (w *Worker) remote() bool { return w.monitor == nil }
 func (w *Worker) Admit() { w.change(w.health.Admit) }
 
 // Gone reports whether the worker has been removed.
-func (w *Worker) Gone() bool { return w.ctx.Err() != nil }
+func (w *Worker) Gone() bool { return w.ctx.Err() != nil || w.sourceOnly.Load() }
 
 // StandIn has the router check the engine's health in its agent's place, until the next Report.
 func (w *Worker) StandIn() { w.apply(func(time.Time) { w.standIn() }) }

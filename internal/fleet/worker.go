@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"net/url"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -38,8 +39,11 @@ type Worker struct {
 	ctx       context.Context
 	stop      context.CancelFunc
 	gone      chan struct{}
-	added     time.Time
-	store     storeState
+	markGone  func() // Closes gone, once.
+	// sourceOnly says that it has been removed, in all but that peers may fetch from its store.
+	sourceOnly atomic.Bool
+	added      time.Time
+	store      storeState
 
 	// Guarded by the fleet's lock.
 	health         *health.Worker
@@ -49,7 +53,7 @@ type Worker struct {
 	foundUntil     time.Time
 	listed         engine.Spec        // The spec that it was last given, which may wait to take effect.
 	stopMove       context.CancelFunc // Ends that wait.
-	parkUntil      time.Time          // Zero unless its agent has withdrawn it.
+	parkUntil      time.Time          // Zero unless its agent has withdrawn it, or it is sourceOnly.
 	parked, orphan bool
 	downAt         time.Time // When it was last down, unless its models have changed since.
 	outage         outage
@@ -69,6 +73,7 @@ func newWorker(f *Fleet, spec engine.Spec) (*Worker, error) {
 		fleet: f, client: engine.NewClient(spec, f.client), log: f.log.With("worker", spec.ID),
 		changed: make(chan struct{}, 1), gone: make(chan struct{}), stopStandIn: func() {}, stopMove: func() {},
 	}
+	w.markGone = sync.OnceFunc(func() { close(w.gone) })
 	w.config = route.WorkerConfig{ID: spec.ID, Owner: w}
 	w.route, err = f.Router.Add(w.config)
 	if err != nil {

@@ -181,7 +181,9 @@ func TestALargeFleetFetchesToo(t *testing.T) {
 		f.keep(f.w[7], kv.Host, earlier)
 		f.w[7].SetRoutable(false)
 		for i := range len(f.w) {
-			res := f.run(ask(earlier, text(2+i, 160)))
+			res := f.mustReserve(ask(earlier, text(2+i, 160)))
+			f.prefill(res, 100_000)
+			res.Release(f.clock, served)
 			if res.ExpectedTokens() < 16_000 {
 				t.Fatalf("%s expects %d tokens on %s", policy, res.ExpectedTokens(), res.Worker.id)
 			}
@@ -210,4 +212,19 @@ func TestFetchesThatSaveNothingArePaused(t *testing.T) {
 		equal(t, "after it", fetch(21, false), 16_000)
 		equal(t, "after one more", fetch(22, false), 0)
 	}
+}
+
+func TestAFailedFetchTeachesNoSpeed(t *testing.T) {
+	f := newSharingFleet(t, "", 2, 100_000)
+	f.report(f.w[1], func(s *gauge.Store) { s.Host = 0 })
+	before := f.w[1].Status().PrefillTokensPerSecond
+	for i := range 10 {
+		f.keep(f.w[0], kv.Host, text(10+i, 16_000))
+		res := f.mustReserve(unstreamed(pinned("w1", ask(text(10+i, 16_000)))))
+		equal(t, "tokens to fetch", res.FetchedTokens, 16_000)
+		f.prefill(res, 3000)
+		res.Release(f.clock, served)
+		f.pass(distrustSeconds * time.Second)
+	}
+	within(t, "the engine's speed", f.w[1].Status().PrefillTokensPerSecond/before, 1, 0.01)
 }

@@ -131,7 +131,7 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 	res.decoding, res.decodeFrom, res.busyBefore = true, now, t.busySeconds()
 	if !res.prefilling {
 		// The estimate ended it too soon. Its time still tells if it had the engine to itself.
-		if res.Occupancy == 1 {
+		if res.Occupancy == 1 && res.FetchedTokens == 0 {
 			u, loads := speed.Usage{speed.PerRequest: 1}, tierTokens{}
 			res.addWork(&u, &loads)
 			t.learnPrefill(u, loads, now-res.sentAt)

@@ -63,6 +63,9 @@ func (w *Worker) ReportStore(now time.Time, store gauge.Store) {
 func (t *target) loadCost(tier int) (cost float64, reported bool) {
 	l := &t.loads
 	if l.reported[tier] == 0 || t.worker.router.now > l.reportedAt+loadReportSeconds {
+		if t.worker.store != nil { // It will report its next load. A high guess would bring it none, and so never be corrected.
+			return firstLoadGuess[tier], false
+		}
 		return firstLoadGuess[tier] * math.Exp(l.log[tier]), false
 	}
 	cost = l.reported[tier] / (t.space.speed.Seconds[speed.PerToken] * t.prefillPace.Factor)

@@ -6,6 +6,8 @@ import (
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
+	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
@@ -81,17 +83,21 @@ func startSharing(t *testing.T, agents bool, edit func(i int, peers *peer.Config
 		m.connector.Put(kv.LocalHash(i)) // An empty store would pull the history unasked.
 		r.machines[i], specs = m, append(specs, m.spec)
 	}
+	r.rig = startSpecs(t, agents, specs, []string{r.machines[0].id, r.machines[1].id, r.machines[2].id})
+	return r
+}
+
+func startSpecs(t *testing.T, agents bool, specs, ids []string) *rig {
 	if !agents {
-		r.rig = start(t, specs)
-		return r
+		return start(t, specs)
 	}
 	busURL := bustest.Start(t).URL
-	for _, m := range r.machines {
-		startAgent(t, busURL, m.spec)
+	for _, spec := range specs {
+		startAgent(t, busURL, spec)
 	}
-	r.rig = startCold(t, nil, joining(busURL))
-	for _, m := range r.machines {
-		r.awaitState(m.id, health.Ready)
+	r := startCold(t, nil, joining(busURL))
+	for _, id := range ids {
+		r.awaitState(id, health.Ready)
 	}
 	return r
 }
@@ -276,4 +282,40 @@ func TestAWorkerThatWasHeldForItsStoreComesBack(t *testing.T) {
 	if r.ok(chatPath, chat("Hi")); held.Gone() {
 		t.Error("the worker was removed while its store served")
 	}
+}
+
+func TestADrainedWorkersConversationGoesOnFromItsStore(t *testing.T) {
+	tokens := make([]uint32, 20*historyBlock+1)
+	for i := range tokens {
+		tokens[i] = uint32(100 + i%199)
+	}
+	body := object{"model": builtin.Model, "prompt": tokens, "max_tokens": 1}
+	bothWays(t, func(t *testing.T, agents bool) {
+		dir, err := os.MkdirTemp("", "store") // One under t.TempDir can be too long for a socket.
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(func() { os.RemoveAll(dir) })
+		network := mock.NewNetwork(1e6, 1)
+		var specs, ids []string
+		for range 2 {
+			socket := filepath.Join(dir, strconv.Itoa(len(specs)))
+			engines, urls := startMocks(t, 1, mock.Config{BlockSize: historyBlock, HostTokens: 1 << 16, Network: network, StoreSocket: socket})
+			specs, ids = append(specs, engines[0].Spec()), append(ids, id(urls[0]))
+		}
+		r := startSpecs(t, agents, specs, ids)
+		r.ok("/v1/completions", body, "X-Stoker-Worker", ids[0])
+		r.await("a fetch in /explain", func() bool {
+			return r.do(http.MethodPost, r.AdminURL+"/explain", body).get(`workers.#(id=="`+ids[1]+`").fetched_from`).Str == ids[0]
+		})
+		<-r.Fleet.Worker(ids[0]).Drain()
+		if _, listed := r.workers()[ids[0]]; listed {
+			t.Error("the drained worker is still listed")
+		}
+		r.ok("/v1/completions", body)
+		r.await("the decision", func() bool { return r.do(http.MethodGet, r.AdminURL+"/decisions", nil).get("decisions.#").Int() == 2 })
+		if n := r.do(http.MethodGet, r.AdminURL+"/decisions", nil).get(`decisions.#(worker=="` + ids[1] + `").fetched_tokens`).Int(); n != 20*historyBlock {
+			t.Errorf("%d tokens were fetched", n)
+		}
+	})
 }

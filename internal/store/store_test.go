@@ -167,7 +167,7 @@ func TestSlowDiskDoesNotStallTheHostTier(t *testing.T) {
 	gate := closeGate(folder, "write")
 	defer gate.open(nil)
 	for i := range maxQueued + 10 {
-		id, _, _, err := c.Reserve(Run{Blocks: []Block{{Key: Key{1, byte(i), byte(i >> 8), byte(i >> 16)}}}})
+		id, _, _, err := c.Reserve(Run{Blocks: []Block{{Key: Key{1, byte(i), byte(i >> 8), byte(i >> 16)}, Sequence: kv.SequenceHash(i)}}})
 		ok(t, err)
 		ok(t, c.Commit(id))
 		if i == 0 {

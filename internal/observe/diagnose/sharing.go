@@ -12,6 +12,8 @@ import (
 const (
 	// sharingPolls is how long an obstacle must last: a new store must meet its peers, and a rollout's first old worker must leave.
 	sharingPolls = 10
+	// linkPolls is how long a link may fail during a rollout, in which no store's start or end should outlast it.
+	linkPolls = 30
 	// hashingPolls is how long a connector may take to hash large weights.
 	hashingPolls = 600
 	// stepPolls is how long after a step a new obstacle is put down to a rollout, and how long one that has gone is remembered.
@@ -104,7 +106,7 @@ func (r *sharingRecord) lasts(poll int, o obstacle) bool {
 	}
 	s.seen = poll
 	steady := s.run >= sharingPolls && (o != unhashed || s.run >= hashingPolls)
-	s.named = s.named || steady && (poll >= r.stepEnds || poll-s.began >= rolloutPolls)
+	s.named = s.named || steady && (poll >= r.stepEnds || poll-s.began >= rolloutPolls || o == failingLink && s.run >= linkPolls)
 	return s.named && steady
 }
 

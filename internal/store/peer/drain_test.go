@@ -101,7 +101,7 @@ func TestResetPoolIsNotRefilled(t *testing.T) {
 	m := start(t, setup{noEngine: true}, source.address)
 	ok(t, m.store.Reset(t.Context(), kv.Host))
 	m.connect()
-	equal(t, "spaces to warm", len(m.store.Cold()), 0)
+	testenv.Await(t, "a pull that is refused", func() bool { return m.count(forWarming, abandoned) > 0 })
 	source.awaitUp(m)
 	source.store.Drain(t.Context())
 	equal(t, "blocks", m.holds("sys"), 0)

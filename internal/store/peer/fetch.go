@@ -302,6 +302,8 @@ func (f *fetch) end(cause error) (arrived int, result outcome) {
 	}
 	if result == damaged || result == failed {
 		l.penalize(cause)
+	} else if result != done && f.purpose == forRequest {
+		n.warn("a fetch for a request did not bring all of its blocks", "peer", l.address, "outcome", result, "blocks", arrived, "cause", cause)
 	}
 	n.mu.Lock()
 	l.promised -= f.owed
