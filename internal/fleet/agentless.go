@@ -6,6 +6,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/engine/monitor"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
@@ -28,9 +29,14 @@ func (w *Worker) Withdraw() {
 	})
 }
 
-// park reports whether a withdrawn worker has drained and is still to be held. It is
-// then as good as removed, except that it has its index. The caller holds the fleet's lock.
+// park reports whether a worker has drained and is still to be held: it was withdrawn, or its store serves
+// peers. It is then as good as removed, except that it has its index. The caller holds the fleet's lock.
 func (w *Worker) park(now time.Time) bool {
+	if w.parkUntil.IsZero() && w.Store().Serves && w.health.State() == health.Draining && w.route.Status().InFlight == 0 {
+		w.parkUntil = now.Add(parkPolls * w.fleet.PollInterval)
+		w.sourceOnly.Store(true)
+		defer w.markGone()
+	}
 	useful := w.health.Reported().Fault == gauge.NoFault && !w.sourceOnly.Load() || w.Store().Serves
 	if !now.Before(w.parkUntil) || !useful || w.route.Status().InFlight > 0 {
 		return false

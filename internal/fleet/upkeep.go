@@ -27,7 +27,7 @@ func (w *Worker) upkeep() {
 			for _, duty := range duties {
 				switch duty.Task {
 				case health.Leave:
-					w.leave(now)
+					w.remove()
 				case health.Ask:
 					w.fleet.spawn(func() { duty.Worker.Owner().(*Worker).sendCanary(duty.Rank) })
 				}
@@ -56,20 +56,6 @@ func (w *Worker) sendCanary(rank uint32) {
 	defer cancel()
 	result := w.client.Canary(ctx, &w.described.Load().Info, rank)
 	w.change(func(now time.Time) { w.health.Answered(now, rank, result) })
-}
-
-// leave removes a worker that has drained. If its store serves peers, it is first parked, so
-// that its conversations can be fetched from there. The caller holds the fleet's lock.
-func (w *Worker) leave(now time.Time) {
-	if !w.parked {
-		w.parkUntil = now.Add(parkPolls * w.fleet.PollInterval)
-		w.sourceOnly.Store(true)
-	}
-	if w.park(now) {
-		w.markGone()
-	} else {
-		w.remove()
-	}
 }
 
 // remove frees the worker's id, and stops its background work. Its requests run

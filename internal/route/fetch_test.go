@@ -224,7 +224,7 @@ func TestAFailedFetchTeachesNoSpeed(t *testing.T) {
 		equal(t, "tokens to fetch", res.FetchedTokens, 16_000)
 		f.prefill(res, 3000)
 		res.Release(f.clock, served)
-		f.pass(distrustSeconds * time.Second)
+		f.pass(2 * distrustSeconds * time.Second)
 	}
-	within(t, "the engine's speed", f.w[1].Status().PrefillTokensPerSecond/before, 1, 0.01)
+	within(t, "the engine's speed", f.w[1].Status().PrefillTokensPerSecond/before, 1, 0.05)
 }

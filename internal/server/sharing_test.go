@@ -300,7 +300,7 @@ func TestADrainedWorkersConversationGoesOnFromItsStore(t *testing.T) {
 		var specs, ids []string
 		for range 2 {
 			socket := filepath.Join(dir, strconv.Itoa(len(specs)))
-			engines, urls := startMocks(t, 1, mock.Config{BlockSize: historyBlock, HostTokens: 1 << 16, Network: network, StoreSocket: socket})
+			engines, urls := startMocks(t, 1, mock.Config{BlockSize: historyBlock, Speedup: 1, HostTokens: 1 << 16, Network: network, StoreSocket: socket})
 			specs, ids = append(specs, engines[0].Spec()), append(ids, id(urls[0]))
 		}
 		r := startSpecs(t, agents, specs, ids)

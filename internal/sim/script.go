@@ -122,11 +122,8 @@ func (s *simulation) drain(w *worker, grace time.Duration) {
 	s.drainStore(w)
 }
 
-// retire has a worker leave, once the last router has removed it and its store has drained.
+// retire is called when the last router has removed a worker.
 func (s *simulation) retire(w *worker) {
-	if w.givingAway || slices.ContainsFunc(w.views, func(v *view) bool { return !v.left }) {
-		return
-	}
 	s.closeStore(w)
 	heap.Remove(&s.agenda, w.place)
 	w.engine, w.closed, w.leftAt = nil, false, s.now

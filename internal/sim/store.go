@@ -50,10 +50,10 @@ func (s *simulation) drainStore(w *worker) {
 	if w.store != nil && !w.givingAway {
 		w.givingAway = true
 		w.store.Drain(wire.DefaultDrainGrace, func() {
-			s.after(0, func() {
-				w.givingAway = false
-				s.retire(w)
-			})
+			w.givingAway = false
+			for _, v := range w.views {
+				v.upkeepBy(s.now)
+			}
 		})
 	}
 }

@@ -96,6 +96,9 @@ func (v *view) upkeepBy(due time.Duration) {
 }
 
 func (v *view) upkeep() {
+	if v.worker.givingAway && v.State() == health.Draining && v.route.Status().InFlight == 0 {
+		return // It stays a source.
+	}
 	duties, next := v.Tick(v.simulation.clock())
 	if !next.IsZero() {
 		v.upkeepBy(max(next.Sub(epoch), v.simulation.now+time.Millisecond))
@@ -131,7 +134,9 @@ func (v *view) do(duty health.Duty) {
 		}
 	case health.Leave:
 		v.left = true
-		s.retire(w)
+		if !slices.ContainsFunc(w.views, func(other *view) bool { return !other.left }) {
+			s.retire(w)
+		}
 	}
 }
 
