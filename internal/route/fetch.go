@@ -5,7 +5,6 @@ import (
 
 	"github.com/stoker-llm/stoker/index"
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
-	"github.com/stoker-llm/stoker/internal/route/speed"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -79,10 +78,8 @@ func (w *Worker) linkFrom(other *Worker) gauge.Link {
 	if other.store == w.store || other.report.Namespace != w.report.Namespace {
 		return gauge.Link{}
 	}
-	if i := slices.IndexFunc(w.report.Links, func(l gauge.Link) bool { return l.Peer == other.store.id }); i >= 0 {
-		return w.report.Links[i]
-	}
-	return w.report.Link
+	link, _ := w.report.LinkFrom(other.store.id)
+	return link
 }
 
 // findSources lists the stores that hold the most of a prompt, and of equal ones those whose links are free first.
@@ -168,17 +165,15 @@ func (c *choice) weighFetch(t *target) {
 		// A store takes no block without those before it, even if the device has them.
 		o := offer{first: stored, reach: s.blocks, perToken: 1 / link.Speed}
 		o.fetch = fetch{from: s.worker, wait: wait, start: max(w.store.in, s.worker.store.out, now) - now + link.Latency}
-		if disk := s.worker.report.Disk; disk > 0 {
-			o.perToken = max(o.perToken, float64(s.blocks-max(s.host, stored))/float64(s.blocks-stored)/disk)
+		if onDisk := s.blocks - max(s.host, stored); onDisk > 0 {
+			o.perToken = max(o.perToken, s.diskSeconds()*float64(onDisk)/float64(s.blocks-stored))
 		}
 		if c.appraise(t, &o); o.saved > best.saved {
 			best = o
 		}
 	}
 	if best.reach == 0 && t.disk > 0 {
-		host, _ := t.loadCost(fromHost)
-		disk, _ := t.loadCost(fromDisk)
-		o := offer{first: t.device + t.host, reach: held, perToken: max(disk-host, 0) * t.space.speed.Seconds[speed.PerToken] * t.prefillPace.Factor}
+		o := offer{first: t.device + t.host, reach: held, perToken: t.diskSeconds()}
 		o.fetch = fetch{from: w, wait: wait, start: max(w.store.disk-now, 0)}
 		if c.appraise(t, &o); o.saved > 0 {
 			best = o

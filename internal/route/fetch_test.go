@@ -83,6 +83,9 @@ func TestNoFetchIsPlannedThatCannotBeMadeOrWouldNotPay(t *testing.T) {
 		"a failing peer": func(f *sharingFleet) {
 			f.report(f.w[1], func(s *gauge.Store) { s.Links = []gauge.Link{{Peer: "store of w0", Problem: "refused"}} })
 		},
+		"a stranger": func(f *sharingFleet) {
+			f.report(f.w[1], func(s *gauge.Store) { s.Links = []gauge.Link{{Peer: "another store", Speed: 100_000}} })
+		},
 		"other weights":          func(f *sharingFleet) { f.report(f.w[1], func(s *gauge.Store) { s.Namespace = "other" }) },
 		"one store":              func(f *sharingFleet) { f.report(f.w[1], func(s *gauge.Store) { s.ID = "store of w0" }) },
 		"a source that is deaf":  func(f *sharingFleet) { f.report(f.w[0], func(s *gauge.Store) { s.Serves = false }) },
@@ -227,4 +230,12 @@ func TestAFailedFetchTeachesNoSpeed(t *testing.T) {
 		f.pass(2 * distrustSeconds * time.Second)
 	}
 	within(t, "the engine's speed", f.w[1].Status().PrefillTokensPerSecond/before, 1, 0.05)
+}
+
+func TestADiskIsNoFasterForAPeerThanForItsOwner(t *testing.T) {
+	f := newSharingFleet(t, "", 2, 1e6)
+	f.keep(f.w[0], kv.Disk, earlier)
+	if own, peer := f.candidate("w0", ask(earlier)).CostMS, f.candidate("w1", ask(earlier)).CostMS; peer < 0.95*own {
+		t.Errorf("the prefix costs %.0f ms on its own machine, and %.0f ms on another", own, peer)
+	}
 }

@@ -76,6 +76,13 @@ func (t *target) loadCost(tier int) (cost float64, reported bool) {
 	return cost, true
 }
 
+// diskSeconds returns the time to read a token from the target's disk into its host tier.
+func (t *target) diskSeconds() float64 {
+	host, _ := t.loadCost(fromHost)
+	disk, _ := t.loadCost(fromDisk)
+	return max(disk-host, 0) * t.space.speed.Seconds[speed.PerToken] * t.prefillPace.Factor
+}
+
 // A cachedPrefix gives the positions in a prompt, in tokens, at which the
 // device's part of its prefix ends, and then each lower tier's.
 type cachedPrefix [1 + lowerTiers]float64

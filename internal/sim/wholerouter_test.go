@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"maps"
@@ -16,6 +17,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/sim/model"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/internal/store/pool"
+	"github.com/stoker-llm/stoker/internal/store/wire"
 )
 
 var (
@@ -154,6 +156,14 @@ func (sc scenario) play(seen map[string]int) (story string, err error) {
 		s.at(mendedAt+longestEjection, func() {})
 	})
 	for s.now < mendedAt+longestEjection && s.advance() {
+	}
+	// A roll may still be under way, with a store that uses its grace.
+	for end := s.now + wire.DefaultDrainGrace + time.Second; slices.ContainsFunc(s.workers, func(w *worker) bool { return w.givingAway }); {
+		for s.at(end, func() {}); s.now < end && s.advance(); {
+		}
+		if end += wire.DefaultDrainGrace; s.now > 2*longestRun {
+			return "", errors.New("a store never ended its drain")
+		}
 	}
 	if len(ends) != s.ended {
 		return "", fmt.Errorf("%d requests ended %d times", len(ends), s.ended)

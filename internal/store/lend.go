@@ -2,6 +2,7 @@ package store
 
 import (
 	"sync"
+	"time"
 	"unsafe"
 
 	"github.com/stoker-llm/stoker/internal/store/pool"
@@ -106,14 +107,20 @@ func (s *Store) Lend(space Space, keys []Key) *Loan {
 	for i := range reads {
 		reads[i].buffer = memory[i*size:][:size]
 	}
+	start := time.Now()
 	inParallel(reads, func(t *transfer) bool {
 		s.readers <- struct{}{}
 		defer func() { <-s.readers }()
 		t.err = s.volume.Read(t.record.Place, t.buffer)
 		return true
 	})
+	took := time.Since(start)
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if last := reads[len(reads)-1]; last.finished && last.err == nil {
+		s.diskSpeed.add(float64(len(memory)), took)
+		s.oweReports(false)
+	}
 	for i, t := range reads {
 		if t.err != nil {
 			s.dropDamaged(t)

@@ -23,8 +23,19 @@ type Store struct {
 	Serves bool `json:"serves,omitzero"`
 	// Link is how it fetches from a peer that is not in Links. With a Speed of 0 it fetches from none.
 	Link Link `json:"link,omitzero"`
-	// Links has at most MaxLinks: the peers that fail, and then those of its latest fetches.
+	// Links lists its peers, up to MaxLinks: those that fail, and then those of its latest fetches.
 	Links []Link `json:"links,omitzero"`
+}
+
+// LinkFrom returns the link from the peer with an ID. Known is false if the store has no such peer.
+func (s *Store) LinkFrom(id string) (link Link, known bool) {
+	if i := slices.IndexFunc(s.Links, func(l Link) bool { return l.Peer == id }); i >= 0 {
+		return s.Links[i], true
+	}
+	if n := len(s.Links); n > 0 && n < MaxLinks { // The list is whole.
+		return Link{}, false
+	}
+	return s.Link, true
 }
 
 // MaxLinks bounds Store.Links, and MaxTraits Store.Traits.

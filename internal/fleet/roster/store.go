@@ -28,14 +28,14 @@ func (m *member) reportStore() {
 	}
 }
 
-// tickWithdrawn gives up the stores of which nothing more will be heard.
+// tickWithdrawn stops following the stores of which nothing more will be heard. Their last
+// reports stand while their workers are parked, since a peer's own link shows whether a store is still there.
 func (r *Roster) tickWithdrawn(cutOff bool) {
 	for instance, m := range r.withdrawn {
 		if cutOff {
 			m.heard = r.now
 		}
 		if m.worker.Gone() || r.now.Sub(m.heard) > Lease {
-			m.worker.ReportStore(gauge.Store{})
 			delete(r.withdrawn, instance)
 		}
 	}

@@ -95,7 +95,7 @@ func TestAWithdrawnWorkersStoreIsFollowedWhileItsAgentSpeaks(t *testing.T) {
 	if b.carry(a, time.Second, false); b.Stats().Left != 1 || w.store.Link.Speed != 100 {
 		t.Errorf("the store is %+v, with %+v", w.store, b.Stats())
 	}
-	if b.wait(2*roster.Lease, true); w.store.Serves {
+	if b.wait(2*roster.Lease, true); !w.store.Serves {
 		t.Errorf("its agent has gone, and its store is %+v", w.store)
 	}
 }

@@ -2,6 +2,7 @@ package diagnose
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 
@@ -66,7 +67,7 @@ type hindered struct {
 // checkSharing names the stores that do not share with the model's others, if any of them was told to.
 func (m *modelCheck) checkSharing() {
 	stores := slices.DeleteFunc(slices.Clone(m.ready), func(c *workerView) bool {
-		return c.Store.Namespace == "" && c.Store.Host == 0 && c.Store.Disk == 0 // An older store tells only its speeds.
+		return c.Store.Namespace == "" && c.HostBlocks+c.DiskBlocks == 0 && c.Store.Host == 0 // An older store or agent tells only of blocks and speeds.
 	})
 	m.sharing.noteSteps(m.polls, stores)
 	if len(stores) < 2 || !slices.ContainsFunc(stores, func(c *workerView) bool { return c.Store.Serves || len(c.Store.Links) > 0 }) {
@@ -193,6 +194,11 @@ func failingPeer(store *gauge.Store, workers map[string]*workerView, allServe bo
 			return link, link.Peer, true
 		}
 	}
+	for _, id := range slices.Sorted(maps.Keys(workers)) {
+		if _, known := store.LinkFrom(id); !known && id != store.ID && workers[id].Store.Serves {
+			return gauge.Link{Problem: "it is none of the peers that this store knows: check --peer or --bus, and the secret"}, "that of " + workers[id].worker.ID, true
+		}
+	}
 	return store.Link, "its peers", store.Link.Problem != "" && allServe
 }
 
@@ -200,7 +206,7 @@ func storeNotServing(worker string) Finding {
 	return Finding{
 		Kind:    CannotShare,
 		Problem: fmt.Sprintf("The store of %s does not serve peers, though others of the model share their caches, so what it holds is of use on its own machine alone.", worker),
-		Cure:    "Restart the store with --peer-listen and the others' secret, and upgrade it first if it lacks that flag.",
+		Cure:    "Give the store --peer-listen and the others' secret. If it or its agent is from before sharing, upgrade it first.",
 	}
 }
 

@@ -47,7 +47,9 @@ func (f *sharingFleet) poll(n int) (text string) {
 
 func TestWhyAStoreCannotShare(t *testing.T) {
 	failing := func(peer, problem string) func(*sharingFleet, *gauge.Store) {
-		return func(_ *sharingFleet, s *gauge.Store) { s.Links = []gauge.Link{{Peer: peer, Problem: problem}} }
+		return func(_ *sharingFleet, s *gauge.Store) {
+			s.Links = []gauge.Link{{Peer: peer, Problem: problem}, {Peer: "run-b", Speed: 9000}, {Peer: "run-c", Speed: 9000}}
+		}
 	}
 	for name, c := range map[string]struct {
 		edit func(f *sharingFleet, a *gauge.Store)
@@ -56,6 +58,8 @@ func TestWhyAStoreCannotShare(t *testing.T) {
 		"all is well":  {func(*sharingFleet, *gauge.Store) {}, ""},
 		"not serving":  {func(_ *sharingFleet, s *gauge.Store) { s.Serves = false }, "--peer-listen"},
 		"an old store": {func(_ *sharingFleet, s *gauge.Store) { *s = gauge.Store{Host: 1} }, "upgrade it first"},
+		"an old agent": {func(f *sharingFleet, s *gauge.Store) { *s, f.ready[0].HostBlocks = gauge.Store{}, 1 }, "its agent"},
+		"a stranger":   {func(_ *sharingFleet, s *gauge.Store) { s.Links = []gauge.Link{{Peer: "run-b", Speed: 9000}} }, "that of c"},
 		"no store":     {func(_ *sharingFleet, s *gauge.Store) { *s = gauge.Store{} }, ""},
 		"an old connector": {func(_ *sharingFleet, s *gauge.Store) {
 			s.Namespace, s.Traits, s.Link = "0", nil, gauge.Link{Problem: "upgrade the connector"}

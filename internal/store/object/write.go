@@ -1,6 +1,7 @@
 package object
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -79,7 +80,7 @@ func (t *Tier) writable(space store.Space) bool {
 	return f == nil || t.problems[reaching].text == "" && (f.listed || t.problems[listing].text != "")
 }
 
-// Drain implements store.Source. It gives up once an object cannot be written.
+// Drain implements store.Source. It gives up once an object cannot be written, or the bucket does not answer.
 func (t *Tier) Drain(ctx context.Context) {
 	t.stopCopying()
 	sending, cancel := context.WithCancel(ctx)
@@ -91,7 +92,13 @@ func (t *Tier) Drain(ctx context.Context) {
 	var reporter errgroup.Group
 	reporter.Go(func() error {
 		for pause.For(sending, t.pollPause) {
-			t.publish(ctx)
+			t.mu.Lock()
+			down := t.problems[reaching].text != ""
+			t.mu.Unlock()
+			if down {
+				cancel()
+			}
+			t.publish(sending)
 		}
 		return nil
 	})
@@ -113,8 +120,16 @@ func (t *Tier) Drain(ctx context.Context) {
 	complete := err == nil && sending.Err() == nil
 	cancel()
 	_ = reporter.Wait()
+	if status, _ := t.Status(); written == 0 && status.Problem != "" {
+		t.log.Warn("nothing was written to the S3 tier before stopping", "problem", status.Problem)
+		return
+	}
 	t.publish(ctx)
-	t.log.Info("drained to the S3 tier", "objects", written, "complete", complete)
+	if complete {
+		t.log.Info("drained to the S3 tier", "objects", written)
+	} else {
+		t.log.Warn("not everything was written to the S3 tier before stopping", "objects", written, "error", cmp.Or(ctx.Err(), err))
+	}
 }
 
 // publish writes the news of each folder that has more.

@@ -86,7 +86,14 @@ func (n *Node) Drain(ctx context.Context) {
 		}
 	}
 	n.mu.Unlock()
-	if n.config.Listener == nil || len(d.takers) == 0 || ctx.Err() != nil {
+	switch {
+	case ctx.Err() != nil:
+		return
+	case n.config.Listener == nil:
+		n.log.Info("no blocks are given to peers, since they cannot fetch from a store without --peer-listen")
+		return
+	case len(d.takers) == 0:
+		n.log.Info("no blocks are given to peers, since none is up and staying")
 		return
 	}
 	n.log.Info("giving blocks to peers", "peers", len(d.takers))
@@ -114,7 +121,15 @@ func (n *Node) Drain(ctx context.Context) {
 		offers.Wait()
 		more = d.given > given
 	}
-	n.log.Info("gave blocks to peers", "prefixes", d.given, "of", len(offered), "in_time", ctx.Err() == nil)
+	if d.given == len(offered) && ctx.Err() == nil {
+		n.log.Info("gave blocks to peers", "prefixes", d.given)
+		return
+	}
+	cause := "peers were failing, ran another model, or were full of blocks that were used more recently"
+	if ctx.Err() != nil {
+		cause = "--drain-grace ended"
+	}
+	n.log.Warn("gave only some blocks to peers", "prefixes", d.given, "of", len(offered), "cause", cause)
 }
 
 // give offers a prefix to one peer after another, until one takes it.
