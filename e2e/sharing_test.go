@@ -59,8 +59,6 @@ func (n *node) startStore(t *testing.T, args ...string) {
 	}, args...)...), "http://" + address}
 	n.store.await(t, "the store", func() bool { return call(http.MethodGet, n.store.url+"/live", nil) == nil })
 	n.engine.awaitHealth(t)
-	// Until it has timed a prefill, an engine waits at most a second for blocks, which a busy machine can overrun.
-	n.engine.complete(t, opening(5*vllmBlockSize), fields{"max_tokens": 1})
 	n.store.await(t, "the engine's session", func() bool {
 		n.engine.complete(t, []int{100, 101}, fields{"max_tokens": 1}) // An idle engine does not look for its store.
 		return n.count(t, "sessions") > 0
@@ -350,6 +348,8 @@ func (s *sharingTest) rollout(t *testing.T) {
 	t.Run("from S3", func(t *testing.T) {
 		fresh := newNode(t, 3)
 		fresh.startStore(t, "--s3", bucket.URL("blocks"))
+		// Until it has timed a prefill, an engine allows a read from S3 only a second, which a busy machine can overrun.
+		fresh.engine.complete(t, opening(5*vllmBlockSize), fields{"max_tokens": 1})
 		testenv.Await(t, "the bucket's listing", func() bool { return fresh.count(t, "s3_objects") > 0 })
 		turn := startRouter(t, 1, "--worker", fresh.spec()).complete(t, c.next, nil)
 		c.checkHit(t, turn, want)
