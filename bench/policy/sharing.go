@@ -36,6 +36,7 @@ var sharingCases = []struct {
 	{codingAgents, 7, 1 << 20, 1.7, tightShare, 0, 0},
 	{codingAgents, 8, 1 << 20, 1, harmlessShare, 850, 0},
 	{conversation, 8, 1 << 20, 2, harmlessShare, 680, 0},
+	{codingAgents, 4, 512 << 10, 1, harmlessShare, 0, 0}, // It is overloaded, as is the next.
 	{"agents", 4, 512 << 10, 1, harmlessShare, 0, 0},
 	{"chat", 8, 1 << 20, 1, harmlessShare, 0, 0},
 	{"rag", 8, 1 << 20, 1, harmlessShare, 0, 0},

@@ -17,6 +17,9 @@ const (
 	// linkPrice is the least that a fetch must save for each second that it has the link.
 	// Slower ones save little even while the request waits, and fill the link for others.
 	linkPrice = 0.25
+	// movingShare is the most that a fetch may take of the time that it saves, if it is to count in the choice
+	// of a worker. A slower one keeps the worker waiting for about as long as computing would have kept it busy.
+	movingShare = 0.5
 	// pullSeconds is the time that a policy with a rule of its own gives a fetch.
 	pullSeconds = 30
 )
@@ -129,25 +132,33 @@ func (t *target) stored(prompt *surveyed) (host, blocks int32) {
 	return int32(query[0].Host), int32(query[0].Host + query[0].Disk)
 }
 
-// weighFetches is weighFetch for the candidates. In a large fleet it takes those that hold the
-// most of the prompt, and some others that the prompt decides, so that every look finds the same.
+// weighFetches lets fetches count in the choice among the candidates. In a large fleet it takes those that
+// hold the most of the prompt, and some others that the prompt decides, so that every look finds the same.
 func (c *choice) weighFetches() {
+	// In a backlog no worker has time to spare, and each conversation that moves only takes room in a second cache.
+	if c.pool.waiting > len(c.pool.targets) {
+		return
+	}
 	n, start := len(c.targets), 0
 	if hashes := c.holder.prompt.Hashes; n > maxFetchers && len(hashes) > 0 {
 		start = int(uint64(hashes[len(hashes)-1]) % uint64(n))
 		for _, s := range c.holder.prompt.sources {
 			if slices.Contains(c.targets, s.target) {
-				c.weighFetch(s.target)
+				c.weighFetch(s.target, movingShare)
 			}
 		}
 	}
 	for i := range min(n, maxFetchers) {
-		c.weighFetch(c.targets[(start+i)%n])
+		c.weighFetch(c.targets[(start+i)%n], movingShare)
 	}
 }
 
+// settleFetch is weighFetch for a target that the request goes to anyway.
+func (c *choice) settleFetch(t *target) { c.weighFetch(t, 1/linkPrice) }
+
 // weighFetch gives a target that has no fetch yet the one that saves the most time, if any does.
-func (c *choice) weighFetch(t *target) {
+// One from a peer may take at most this share of the prefill that it saves.
+func (c *choice) weighFetch(t *target, share float64) {
 	w, prompt, now := t.worker, t.prompt, c.router.now
 	held := t.ownBlocks()
 	if w.store == nil || t.reach > 0 || w.config.Prefetch == nil || c.req.Light ||
@@ -163,7 +174,7 @@ func (c *choice) weighFetch(t *target) {
 			continue
 		}
 		// A store takes no block without those before it, even if the device has them.
-		o := offer{first: stored, reach: s.blocks, perToken: 1 / link.Speed}
+		o := offer{first: stored, reach: s.blocks, perToken: 1 / link.Speed, share: share}
 		o.fetch = fetch{from: s.worker, wait: wait, start: max(w.store.in, s.worker.store.out, now) - now + link.Latency}
 		if onDisk := s.blocks - max(s.host, stored); onDisk > 0 {
 			o.perToken = max(o.perToken, s.diskSeconds()*float64(onDisk)/float64(s.blocks-stored))
@@ -185,9 +196,9 @@ func (c *choice) weighFetch(t *target) {
 // An offer is a fetch that is being weighed: of the blocks from first up to reach, at perToken seconds.
 type offer struct {
 	fetch
-	first, reach  int32
-	perToken      float64
-	credit, saved float64 // The target's credit with it, and the seconds that the request would gain.
+	first, reach    int32
+	perToken, share float64
+	credit, saved   float64 // The target's credit with it, and the seconds that the request would gain.
 }
 
 // appraise works out when an offer would end, and what it would save.
@@ -207,6 +218,7 @@ func (c *choice) appraise(t *target, o *offer) {
 		if lead >= least {
 			o.saved, o.worth = lead, pullSeconds
 		}
+	case seconds > o.share*gain:
 	case delay == 0 || seconds < gain: // An engine does not wait for blocks that come slower than it computes them.
 		o.saved = gain - delay - linkPrice*seconds
 	}

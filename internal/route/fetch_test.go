@@ -1,6 +1,7 @@
 package route
 
 import (
+	"fmt"
 	"testing"
 	"time"
 
@@ -237,5 +238,25 @@ func TestADiskIsNoFasterForAPeerThanForItsOwner(t *testing.T) {
 	f.keep(f.w[0], kv.Disk, earlier)
 	if own, peer := f.candidate("w0", ask(earlier)).CostMS, f.candidate("w1", ask(earlier)).CostMS; peer < 0.95*own {
 		t.Errorf("the prefix costs %.0f ms on its own machine, and %.0f ms on another", own, peer)
+	}
+}
+
+func TestOnlyAQuickFetchMovesATurnAndNotInABacklog(t *testing.T) {
+	for _, c := range []struct {
+		linkSpeed float64
+		waiting   int
+		want      string
+	}{{100_000, 0, "w1"}, {16_000, 0, "w0"}, {100_000, 3, "w0"}} {
+		f := newSharingFleet(t, "", 2, c.linkSpeed)
+		f.store(f.w[0], earlier)
+		f.keep(f.w[0], kv.Host, earlier)
+		f.busy(f.w[0], 1.5)
+		for i := range c.waiting {
+			req := ask(text(50+i, 1600))
+			req.Only = []string{"w0"}
+			f.submit(req)
+		}
+		equal(t, fmt.Sprint(c), f.chosen(ask(earlier, text(2, 160))), c.want)
+		equal(t, "tokens that w1 would fetch if it had to", f.candidate("w1", ask(earlier)).Fetched, 16_000)
 	}
 }

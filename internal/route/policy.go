@@ -45,14 +45,14 @@ func Policies() []string {
 // pick applies the policy. A request with one candidate draws no random number
 // and takes no turn.
 func (r *Router) pick(c *choice) *target {
-	if len(c.targets) == 1 {
-		return c.targets[0]
+	t := c.targets[0]
+	if len(c.targets) > 1 {
+		if c.req.ID != 0 {
+			r.random.Seed(c.req.ID, c.req.ID)
+		}
+		t = r.policy.pick(c)
 	}
-	if c.req.ID != 0 {
-		r.random.Seed(c.req.ID, c.req.ID)
-	}
-	t := r.policy.pick(c)
-	c.weighFetch(t) // In a large fleet it may not have been.
+	c.settleFetch(t)
 	return t
 }
 

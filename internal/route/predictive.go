@@ -92,7 +92,7 @@ func (c *choice) assess() {
 // weigh works out the credit of a target that assess may have left out.
 func (c *choice) weigh(t *target) {
 	t.credit, t.reach, t.delay = t.saving(), 0, 0
-	c.weighFetch(t)
+	c.settleFetch(t)
 }
 
 // assessFork works out what the outlook says of the holder's prefix, which saves it so many tokens.
