@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from typing import Any
 
 from rounds import HOST, PATIENCE, TOTAL, Round, serve, spawn, until
@@ -91,7 +92,12 @@ class StokerFetch:
         hint = {"from": self.source.watcher.report["id"], "tip": str(self.names[-1].sequence_hash)}
         self.target.watcher.send(PREFETCH, {**hint, "wait_seconds": 0, "worth_seconds": PATIENCE})
         session = self.target.session
-        self.found = session.wait(session.await_blocks(self.keys, 0, PATIENCE / blocks.count), PATIENCE)
+        deadline = time.monotonic() + PATIENCE
+        # No engine stands between the two here, so the lookup can overtake the hint.
+        while True:
+            self.found = session.wait(session.await_blocks(self.keys, 0, PATIENCE / blocks.count), PATIENCE)
+            if not self.found or self.found.lease or time.monotonic() > deadline:
+                return
 
     def check(self, blocks: Round) -> None:
         session = self.target.session
