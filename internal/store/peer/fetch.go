@@ -184,8 +184,8 @@ func (f *fetch) transfer(bytes int64) error {
 	n.mu.Unlock()
 	batch := min(int(min(speed*max(batchTime, latency).Seconds(), maxBatchBytes))/int(f.space.BlockBytes), maxReadBlocks)
 	count := 1
-	if f.purpose == forRequest && speed > laneSpeed {
-		count = max(min(int(bytes/laneBytes), runtime.GOMAXPROCS(0)/coresPerLane, maxLanes), 1)
+	if f.purpose == forRequest {
+		count = max(min(int(bytes/laneBytes), lanesFor(speed)), 1)
 	}
 	var lanes sync.WaitGroup
 	errs := make([]error, count)
@@ -201,6 +201,14 @@ func (f *fetch) transfer(bytes int64) error {
 		}
 	}
 	return first
+}
+
+// lanesFor returns the most connections that a fetch takes on a link of so many bytes a second.
+func lanesFor(speed float64) int {
+	if speed <= laneSpeed {
+		return 1
+	}
+	return max(min(runtime.GOMAXPROCS(0)/coresPerLane, maxLanes), 1)
 }
 
 // lane reads batches over one connection, until none is left.

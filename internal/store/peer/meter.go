@@ -1,17 +1,11 @@
 package peer
 
 import (
-	"cmp"
-	"context"
-	"fmt"
 	"math"
 	"time"
 )
 
 const (
-	// A probe grows from minProbe bytes to maxProbe, or until a round takes probeTime, which a busy machine alone seldom causes.
-	minProbe  = 16 << 10
-	probeTime = 100 * time.Millisecond
 	// A measurement is stale after staleBeats, or longer with over stalePeers peers, so that probes cost no more in a
 	// large fleet. If it is under half of the link's best, or has cost a fetch, it is stale after doubtBeats.
 	staleBeats, doubtBeats, stalePeers = 30, 5, 8
@@ -87,58 +81,4 @@ func (l *link) probeDue() bool {
 		beats = doubtBeats
 	}
 	return !l.up() || l.promised == 0 && time.Since(l.measuredAt) > l.node.beats(beats)
-}
-
-// probe measures the link afresh. A node probes one link at a time, so that they do not slow each other.
-func (l *link) probe() error {
-	n := l.node
-	if !acquire(n.life, n.probing) {
-		return n.life.Err()
-	}
-	defer func() { <-n.probing }()
-	ctx, cancel := context.WithTimeout(n.life, n.config.Patience)
-	defer cancel()
-	return l.use(ctx, func(c *conn) error {
-		latency := time.Duration(math.MaxInt64)
-		for range 3 {
-			took, err := c.probe(0)
-			if err != nil {
-				return err
-			}
-			latency = min(latency, took)
-		}
-		size, took, err := c.grow(cmp.Or(n.config.ProbeBytes, maxProbe))
-		if err != nil {
-			return err
-		}
-		n.mu.Lock()
-		defer n.mu.Unlock()
-		l.problem, l.doubted, l.latency = "", false, latency
-		l.bytes, l.seconds, l.measuredAt = float64(size), max(took-latency, took/4).Seconds(), time.Now()
-		l.best = max(0.9*l.best, l.speed())
-		return nil
-	})
-}
-
-// grow returns the size of a probe's last round, and the shorter time of two tries at it.
-func (c *conn) grow(limit int) (size int, took time.Duration, err error) {
-	for size = minProbe; ; size *= 4 {
-		if took, err = c.probe(size); err == nil && (took >= probeTime || size >= limit) {
-			var again time.Duration
-			again, err = c.probe(size)
-			took = min(took, again)
-		}
-		if err != nil || took >= probeTime || size >= limit {
-			return size, took, err
-		}
-	}
-}
-
-func (c *conn) probe(size int) (time.Duration, error) {
-	start := time.Now()
-	body, err := c.call(kindProbe, le.AppendUint32(nil, uint32(size)), size)
-	if err == nil && len(body) != size {
-		err = fmt.Errorf("%w: a probe of %d bytes brought %d", errMalformed, size, len(body))
-	}
-	return max(time.Since(start), time.Microsecond), err
 }

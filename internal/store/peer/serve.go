@@ -96,7 +96,7 @@ func (n *Node) answer(c *conn, k kind, body []byte) error {
 	case k == kindStanding && len(body) == 0:
 		reply = encodeStanding(n.store.Standing())
 	case k == kindProbe && len(body) == 4 && le.Uint32(body) <= maxProbe:
-		reply = make([]byte, le.Uint32(body))
+		return c.answerProbe(int(le.Uint32(body)))
 	case k == kindFind && len(body) == spaceSize+8:
 		reply = encodeChain(n.store.ChainAt(parseSpace(body), kv.SequenceHash(le.Uint64(body[spaceSize:]))))
 	case k == kindList && len(body) == prefixSize:
