@@ -6,11 +6,13 @@ import (
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
-// An Attempt is one worker's try at a request. It holds one reservation, which
-// Finish or Fail releases. After either, its methods do nothing.
+// An Attempt is one worker's try at a request. It holds one reservation, and a second if it
+// is split. Finish or Fail releases them. After either, its methods do nothing.
 type Attempt struct {
 	Worker      Worker
 	Reservation *route.Reservation
+	// Prefill is nil unless another worker computes the prompt.
+	Prefill *Prefill
 	// Carried is the number of the reply's tokens that this attempt gets as prompt.
 	Carried int
 	// StaysUntil is the time before which the request is not to be moved off a silent worker.
@@ -43,9 +45,12 @@ func (a *Attempt) FirstToken(now time.Time) {
 		return
 	}
 	a.decoding = true
+	if a.Prefill != nil {
+		a.Prefill.Done(now, -1)
+	}
 	a.Reservation.FirstToken(now)
 	a.leg.answered(now, a.WorkerID(), false)
-	if l, c := a.leg, a.leg.call; l == &c.Leg && l.firstToken.IsZero() {
+	if l, c := a.leg, a.leg.call; l.firstToken.IsZero() {
 		l.firstToken = now
 		c.dispatcher.config.Meter.FirstToken(now.Sub(c.Arrived))
 	}
@@ -70,21 +75,29 @@ func (a *Attempt) Progress(now time.Time, usage Usage) {
 func (a *Attempt) Rejected(now time.Time) {
 	if !a.ended {
 		a.failed = true
-		a.miss(now)
+		miss(now, a.Reservation)
 	}
 }
 
 // miss counts the request against the worker, unless there are no others to compare it with.
-func (a *Attempt) miss(now time.Time) {
-	if !a.Reservation.Alone {
-		a.Worker.Missed(now, a.Reservation.Rank)
+func miss(now time.Time, res *route.Reservation) {
+	if !res.Alone {
+		res.Worker.Owner().(Worker).Missed(now, res.Rank)
 	}
 }
 
 // Movable reports whether the request would be tried on another worker if it were broken off before any output.
-func (a *Attempt) Movable() bool {
-	return !a.Reservation.Alone && a.leg.fruitless < a.leg.call.dispatcher.config.MaxRetries
+func (a *Attempt) Movable() bool { return a.movable(a.Reservation) }
+
+// PrefillMovable is Movable for the prefill half.
+func (a *Attempt) PrefillMovable() bool { return a.optional() || a.movable(a.Prefill.Reservation) }
+
+func (a *Attempt) movable(res *route.Reservation) bool {
+	return !res.Alone && a.leg.fruitless < a.leg.call.dispatcher.config.MaxRetries
 }
+
+// optional reports whether the attempt is split although its engines can serve a request alone.
+func (a *Attempt) optional() bool { return a.Prefill != nil && !a.Reservation.AtOnce }
 
 // Finish ends an attempt after which nothing is tried again. Served is false if the
 // client left, or got the engine's refusal of its own mistake. Call it before the client
@@ -101,7 +114,7 @@ func (a *Attempt) Finish(now time.Time, served bool) {
 	l.served = true
 	l.answered(now, a.WorkerID(), true)
 	for _, s := range l.suspects {
-		s.worker.Failed(s.at, s.cause)
+		s.convict(now)
 	}
 	l.suspects = nil
 	if !l.request.Clerical {
@@ -111,5 +124,8 @@ func (a *Attempt) Finish(now time.Time, served bool) {
 
 func (a *Attempt) release(now time.Time, served bool) {
 	a.ended = true
+	if a.Prefill != nil {
+		a.Prefill.end(now, route.Outcome{Served: served, Failed: a.failed && !served})
+	}
 	a.Reservation.Release(now, route.Outcome{Served: served, Failed: a.failed && !served, CachedTokens: max(a.usage.Cached, 0), HasCached: a.usage.Cached >= 0})
 }

@@ -6,7 +6,7 @@ import (
 )
 
 // A Call is one request, from its arrival to its end. Only one goroutine at a
-// time may use it, its legs and their attempts.
+// time may use it and its attempts, but for Prefill.Done.
 type Call struct {
 	// ID names the request in logs and in its Report. TraceID, if the caller sets it, is logged too.
 	ID, TraceID string
@@ -14,9 +14,7 @@ type Call struct {
 
 	dispatcher *Dispatcher
 	route      string
-	// Leg is the one whose reply the client gets.
 	Leg
-	others  []*Leg
 	begun   bool
 	account account
 }
@@ -26,14 +24,6 @@ func (d *Dispatcher) Begin(now time.Time, id, route string) *Call {
 	c := &Call{ID: id, Arrived: now, dispatcher: d, route: route}
 	c.call = c
 	return c
-}
-
-// AddLeg adds work that the client does not see, such as a prefill on another
-// worker. It ends with the call, and only its retries show in the Report.
-func (c *Call) AddLeg() *Leg {
-	l := &Leg{call: c}
-	c.others = append(c.others, l)
-	return l
 }
 
 // Log returns a logger whose lines name the request.
@@ -47,12 +37,7 @@ func (c *Call) Log() *slog.Logger {
 
 // Release takes the request out of the queue, and frees every worker that it still
 // holds. End does so too; this is for a caller with something slow to do before.
-func (c *Call) Release(now time.Time) {
-	c.release(now)
-	for _, l := range c.others {
-		l.release(now)
-	}
-}
+func (c *Call) Release(now time.Time) { c.release(now) }
 
 // End releases what is left, and gives the observers the Report, which it returns.
 // It is called once, on every path. Status is the code that the client got.

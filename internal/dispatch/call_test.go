@@ -52,32 +52,6 @@ func TestARequestThatIsRefusedEarlyIsStillReported(t *testing.T) {
 	}
 }
 
-func TestACallCanHoldTwoReservations(t *testing.T) {
-	r := newRig(t, 4, DefaultLimits)
-	call := r.begin(prompt(100))
-	prefill := call.AddLeg()
-	prefill.Describe(prompt(200))
-	decoding := r.reserve(call)
-	first, _ := prefill.Reserve(r.now, nil)
-	if !first.Fail(r.now, Failure{Fault: Errored}) || !prefill.Retry() {
-		t.Fatal("one leg cannot be retried by itself")
-	}
-	second, _ := prefill.Reserve(r.now, nil)
-	if r.held() != 2 || second.Reservation.PromptTokens != 200 || second.Worker == first.Worker || second.Worker == decoding.Worker {
-		t.Errorf("%d are held, the second by %+v", r.held(), second.Reservation)
-	}
-	second.FirstToken(r.now)
-	second.Finish(r.now, true)
-	decoding.Fail(r.now, Failure{Fault: Hopeless})
-
-	left := call.AddLeg()
-	left.Describe(prompt(100))
-	_, _ = left.Reserve(r.now, nil) // The rig sees that End frees it.
-	if got := call.End(r.now, 502); got.Served || !got.FirstToken.IsZero() || got.Worker != decoding.WorkerID() || got.Retries != 1 {
-		t.Errorf("the report is not of the client's own leg: %+v", got)
-	}
-}
-
 func TestAQueuedCallIsWokenOnce(t *testing.T) {
 	r := newRig(t, 1, DefaultLimits)
 	ahead, call, woken := r.begin(prompt(100)), r.begin(prompt(100)), 0

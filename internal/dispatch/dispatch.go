@@ -7,6 +7,7 @@
 //	call.Describe(request)
 //	for {
 //		attempt, err := call.Reserve(now, wake) // After ErrQueued, again once wake is called.
+//		// If there is an attempt.Prefill, send the prompt to its worker, and call its Done.
 //		// Send the request to attempt.Worker, and pass on what comes back:
 //		attempt.FirstToken(now)
 //		attempt.Progress(now, usage)

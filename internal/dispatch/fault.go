@@ -3,6 +3,8 @@ package dispatch
 import (
 	"slices"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/route"
 )
 
 // A Fault is the way in which an attempt failed.
@@ -31,6 +33,9 @@ const (
 	// Reworded means that the engine did not write a cut word as the last had begun it.
 	// The stream can be continued again from the cut, which happens once at most.
 	Reworded
+	// Unpaired means that a split attempt failed, and that neither worker is known to be at fault:
+	// the decoder could not get the prompt, or the prefiller would not compute it for another.
+	Unpaired
 	// Abandoned means that the client left after the engine had been silent for a while.
 	Abandoned
 	// Hopeless means that no worker would do better: the client has left, the router is out of
@@ -42,6 +47,8 @@ const (
 type Failure struct {
 	Fault Fault
 	Cause error
+	// Prefiller says that it was the prefill half that failed. The decoder is then held to no account.
+	Prefiller bool
 	// Begun says that the client has some of a stream, and TextBytes is the length of its output at the furthest that any attempt has got.
 	Begun     bool
 	TextBytes int
@@ -72,17 +79,28 @@ var rules = [...]rule{
 	Aborted:     {reason: "broken"},
 	Drained:     {free: true, reason: "broken"},
 	Reworded:    {},
+	Unpaired:    {reason: "unpaired"},
 	Abandoned:   {strike: hang},
 	Hopeless:    {},
 }
 
 // RetryReasons lists what a Meter may be told.
-var RetryReasons = []string{"unreachable", "broken", "stalled", "error"}
+var RetryReasons = []string{"unreachable", "broken", "stalled", "error", "unpaired"}
 
+// A suspect is a failure that is held against its worker, or its pair, once another has served the request.
 type suspect struct {
-	worker Worker
-	at     time.Time
-	cause  error
+	reservation *route.Reservation
+	pair        bool
+	at          time.Time
+	cause       error
+}
+
+func (s suspect) convict(now time.Time) {
+	if s.pair {
+		s.reservation.Unpaired(now)
+	} else {
+		s.reservation.Worker.Owner().(Worker).Failed(s.at, s.cause)
+	}
 }
 
 // Fail ends the attempt, and holds the failure against the worker if it is the worker's
@@ -92,34 +110,41 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 	if a.ended {
 		return false
 	}
-	l := a.leg
+	l, culprit := a.leg, a.Reservation
+	if f.Prefiller {
+		culprit = a.Prefill.Reservation
+	}
+	worker := culprit.Worker.ID()
 	if f.Fault == Stalled {
-		l.silence = a.Reservation.OwnSilence(now)
+		l.silence = culprit.OwnSilence(now)
 	}
 	a.failed = f.Fault != Abandoned && f.Fault != Hopeless
 	a.release(now, false)
-	l.failed, l.failure = a, f
-	l.leave(now, l.strikeFor(now, f))
+	l.failed, l.failure, l.culprit = a, f, culprit.Worker
+	l.leave(now, culprit, l.strikeFor(now, f))
 	if f.Fault == Lacking || f.Fault == Refused {
-		l.noteRefusal(now, a.WorkerID(), f.Fault)
+		l.noteRefusal(now, worker, f.Fault)
 	}
 	switch {
 	case f.Fault == Hopeless:
 		return false
 	case f.Fault == Abandoned:
-		a.miss(now)
+		miss(now, culprit)
 		return false
 	case f.Fault == Reworded:
 		return true
+	case f.Fault == Unpaired:
+		l.suspects = append(l.suspects, suspect{reservation: a.Reservation, pair: true})
+		return true
 	case f.Fault == Unreachable:
-		a.Worker.Unreachable(now, f.Cause)
+		culprit.Worker.Owner().(Worker).Unreachable(now, f.Cause)
 	case rules[f.Fault].blamed:
-		l.suspects = append(l.suspects, suspect{a.Worker, now, f.Cause})
+		l.suspects = append(l.suspects, suspect{reservation: culprit, at: now, cause: f.Cause})
 	}
 	if f.Fault != Unreachable && f.Fault != Drained {
-		a.miss(now)
+		miss(now, culprit)
 	}
-	l.shun(a.WorkerID())
+	l.shun(worker)
 	return true
 }
 

@@ -12,8 +12,7 @@ import (
 // ErrQueued means that a request waits in the router's queue.
 var ErrQueued = errors.New("the request is queued")
 
-// A Leg is one thing that a call needs of a worker. It has one attempt at a
-// time, and its own place in the queue and its own retries.
+// A Leg is a call's way through the queue and its attempts, of which it has one at a time.
 type Leg struct {
 	call    *Call
 	request *route.Request // As described.
@@ -55,14 +54,14 @@ func (l *Leg) Reserve(now time.Time, wake func()) (*Attempt, error) {
 		}
 		taken, more := false, true
 		if l.failed == nil {
-			taken = l.enter(now, reservation.Worker.ID())
+			taken = l.enter(now, reservation)
 		} else {
 			taken, more = l.move(now, reservation)
 		}
 		if taken {
 			return l.begin(now, reservation), nil
 		}
-		reservation.Release(now, route.Outcome{})
+		withdraw(now, reservation)
 		if !more {
 			return nil, ErrNoRetry
 		}
@@ -128,6 +127,9 @@ func (l *Leg) begin(now time.Time, reservation *route.Reservation) *Attempt {
 		l.attempt.Finish(now, false)
 	}
 	l.attempt = &Attempt{Reservation: reservation, Worker: reservation.Worker.Owner().(Worker), Carried: l.next.Carried, leg: l, usage: NoUsage}
+	if half := reservation.Prefill; half != nil {
+		l.attempt.Prefill = &Prefill{Worker: half.Worker.Owner().(Worker), Reservation: half, decode: reservation}
+	}
 	l.attempt.StaysUntil = now.Add(stayFactor * l.silence)
 	if l.placed.IsZero() {
 		l.placed = now
@@ -144,7 +146,7 @@ func (l *Leg) release(now time.Time) {
 	if l.attempt != nil {
 		l.attempt.Finish(now, false)
 	}
-	l.leave(now, noStrike)
+	l.leave(now, nil, noStrike)
 }
 
 // A ticket is a place in the queue. The answer comes on whichever goroutine frees a worker.
@@ -167,7 +169,7 @@ func (t *ticket) answer(reservation *route.Reservation, err error) {
 	cancelled := t.cancelled
 	t.mu.Unlock()
 	if cancelled {
-		reservation.Release(t.cancelledAt, route.Outcome{})
+		withdraw(t.cancelledAt, reservation)
 	} else {
 		t.wake()
 	}
@@ -191,5 +193,5 @@ func (t *ticket) cancel(now time.Time) {
 	t.cancelled, t.cancelledAt = true, now
 	reservation := t.reservation
 	t.mu.Unlock()
-	reservation.Release(now, route.Outcome{})
+	withdraw(now, reservation)
 }

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/route"
 )
 
 const (
@@ -225,15 +227,19 @@ func (l *Leg) Poison(now time.Time) bool {
 }
 
 // enter notes that the request goes to a worker. It reports false if other copies have used up its reach meanwhile.
-func (l *Leg) enter(now time.Time, worker string) bool {
-	w, h := &l.call.dispatcher.watch, l.history
+// Of a pair, one worker within its reach is enough.
+func (l *Leg) enter(now time.Time, offer *route.Reservation) bool {
+	w, h, worker := &l.call.dispatcher.watch, l.history, offer.Worker.ID()
 	if h == nil {
 		return true
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.confines(h) && l.request.Pin == "" && h.open(worker, now) == nil {
-		return false
+		worker = offer.Computes().Worker.ID()
+		if h.open(worker, now) == nil {
+			return false
+		}
 	}
 	l.visit, l.sentAt = h.visit(worker, now), now
 	l.visit.running++
@@ -243,8 +249,8 @@ func (l *Leg) enter(now time.Time, worker string) bool {
 	return true
 }
 
-// leave notes the end of the request's stay on its worker.
-func (l *Leg) leave(now time.Time, s strike) {
+// leave notes the end of the request's stay on its worker. A strike is against the culprit, which may be its prefiller.
+func (l *Leg) leave(now time.Time, culprit *route.Reservation, s strike) {
 	w, h, v := &l.call.dispatcher.watch, l.history, l.visit
 	if v == nil {
 		return
@@ -256,12 +262,17 @@ func (l *Leg) leave(now time.Time, s strike) {
 		s = noStrike
 	}
 	l.visit, l.struck = nil, s != noStrike
+	left := news{kind: leftNews, fingerprint: h.fingerprint, worker: v.worker, age: now.Sub(l.sentAt)}
 	if l.struck {
-		h.visit(v.worker, l.sentAt).hit(now, s)
+		if culprit.Worker.ID() != v.worker && w.suspects(h) {
+			w.tell(left)
+		}
+		left.kind, left.worker = leftNews+newsKind(s), culprit.Worker.ID()
+		h.visit(left.worker, l.sentAt).hit(now, s)
 		w.keep(now, h)
 	}
 	if w.suspects(h) {
-		w.tell(news{kind: leftNews + newsKind(s), fingerprint: h.fingerprint, worker: v.worker, age: now.Sub(l.sentAt)})
+		w.tell(left)
 	}
 	h.tidy()
 }

@@ -23,6 +23,8 @@ type Report struct {
 	// Reservation and Worker belong to the last attempt, and are empty if there was none.
 	Reservation *route.Reservation
 	Worker      string
+	// PrefillWorker computed the prompt, if that attempt was split. CachedTokens is then its count.
+	PrefillWorker string
 
 	// PromptTokens and CachedTokens are the engine's counts, or -1 if it gave none.
 	PromptTokens, CachedTokens int
@@ -40,15 +42,18 @@ func (c *Call) report(now time.Time, status int) *Report {
 		Arrived: c.Arrived, Placed: c.placed, FirstToken: c.firstToken, Ended: now,
 		Request: c.request, PromptTokens: -1, CachedTokens: -1, Retries: c.retries, Migrations: c.migrations,
 	}
-	for _, l := range c.others {
-		r.Retries += l.retries
-	}
 	a := c.attempt
 	if a == nil {
 		return r
 	}
 	r.Reservation, r.Worker = a.Reservation, a.WorkerID()
 	r.PromptTokens, r.CachedTokens, r.OutputTokens = a.usage.Prompt, a.usage.Cached, cmp.Or(c.completedWith, a.usage.Output+a.Carried)
+	if p := a.Prefill; p != nil {
+		r.PrefillWorker = p.WorkerID()
+		if cached := p.Cached(); cached >= 0 {
+			r.CachedTokens = cached
+		}
+	}
 	if r.PromptTokens >= 0 {
 		r.PromptTokens = max(r.PromptTokens-a.Carried, 0)
 		r.CachedTokens = min(r.CachedTokens, r.PromptTokens)

@@ -53,6 +53,7 @@ type recovery struct {
 	// failed is the attempt whose failure is being made good, or nil.
 	failed  *Attempt
 	failure Failure
+	culprit *route.Worker // The one of its workers that failed.
 	// migrating says that it failed after new text, and budgeted that its retry comes out of the budget.
 	migrating, budgeted bool
 	passedOver          int
@@ -93,7 +94,7 @@ func (l *Leg) Retry() bool {
 		return true
 	case fault == Lacking:
 		return len(l.lacking) < maxAsked
-	case rules[fault].free:
+	case rules[fault].free, l.failed.optional() && !l.failure.Begun: // The split was the router's doing.
 		l.freeMoves++
 		return l.freeMoves < maxFreeMoves
 	case gained < progressBytes:
@@ -123,7 +124,7 @@ func (l *Leg) Complete(outputTokens int) {
 // GiveUp says that the client is told of the failure. It reports whether any engine
 // failed the request, as opposed to none that could be reached. The log gets the cause, which may name addresses.
 func (l *Leg) GiveUp() (reached bool) {
-	l.call.Log().Warn("request failed", "worker", l.attempt.WorkerID(), "error", l.failure.Cause)
+	l.call.Log().Warn("request failed", "worker", l.culprit.ID(), "error", l.failure.Cause)
 	l.noteUnanimous()
 	if l.failure.Begun {
 		l.call.dispatcher.config.Meter.Migrated(false)
@@ -134,24 +135,27 @@ func (l *Leg) GiveUp() (reached bool) {
 // move decides whether a retry goes to the worker that the router has offered. If
 // not, more says whether the router may have a better one.
 func (l *Leg) move(now time.Time, offer *route.Reservation) (taken, more bool) {
-	meter, id := l.call.dispatcher.config.Meter, offer.Worker.ID()
+	meter := l.call.dispatcher.config.Meter
 	// A worker may have been found to lack the service while the request waited for this offer.
-	if _, lackers := l.lackers(now); slices.Contains(lackers, id) || !l.worthTrying(offer.Worker) {
-		l.passedOver++
-		more = !slices.Contains(l.avoid, id) && l.passedOver < maxFreeMoves
-		l.shun(id)
-		return false, more
+	_, lackers := l.lackers(now)
+	for half := offer; half != nil; half = half.Prefill {
+		if id := half.Worker.ID(); slices.Contains(lackers, id) || !l.worthTrying(half.Worker) {
+			l.passedOver++
+			more = !slices.Contains(l.avoid, id) && l.passedOver < maxFreeMoves
+			l.shun(id)
+			return false, more
+		}
 	}
-	if !l.enter(now, id) {
+	if !l.enter(now, offer) {
 		return false, true
 	}
 	// The budget is spent only once there is a worker to spend it on.
 	if l.budgeted && !l.spend(now) {
-		l.leave(now, noStrike)
+		l.leave(now, nil, noStrike)
 		meter.RetryRefused()
 		return false, false
 	}
-	switch from := l.failed.WorkerID(); {
+	switch from := l.culprit.ID(); {
 	case l.failure.Fault == Reworded:
 	case l.migrating:
 		l.migrations++
@@ -170,7 +174,7 @@ func (l *Leg) move(now time.Time, offer *route.Reservation) (taken, more bool) {
 // out of service was that worker's fault, so the next still counts as the first.
 func (l *Leg) spend(now time.Time) bool {
 	first := !slices.ContainsFunc(l.retriedFrom, func(w *route.Worker) bool { return w.Status().Routable })
-	l.retriedFrom = append(l.retriedFrom, l.failed.Reservation.Worker)
+	l.retriedFrom = append(l.retriedFrom, l.culprit)
 	return l.call.dispatcher.budget.spend(now, l.call, first)
 }
 
@@ -181,6 +185,6 @@ func (l *Leg) worthTrying(worker *route.Worker) bool {
 	case rules[fault].answered:
 		return !slices.Contains(l.avoid, worker.ID())
 	default:
-		return worker != l.failed.Reservation.Worker || fault == Reworded
+		return worker != l.culprit || fault == Reworded || fault == Unpaired
 	}
 }

@@ -173,6 +173,6 @@ func (t *target) overheadSeconds() float64 {
 		return 0
 	}
 	f := &t.space.traffic
-	context := t.space.speed.Seconds[speed.PerStepContext] * t.decodePace.Factor * f.promptTokens
+	context := t.speed.Seconds[speed.PerStepContext] * t.decodePace.Factor * f.promptTokens
 	return f.outputTokens * (t.shortestStep()/float64(t.slots) + context)
 }

@@ -58,7 +58,7 @@ func (res *Reservation) beginTurn(c *choice) {
 	if blocks <= 0 || float64(p.Tokens) < t.capacity/smallShare {
 		return
 	}
-	cs, learned, tokens := &t.space.conversations, &t.space.speed, float64(p.Tokens)
+	cs, learned, tokens := &t.space.conversations, t.speed, float64(p.Tokens)
 	cs.age(now)
 	if last := cs.previous(p, blocks, step); last != nil {
 		cs.forget(last)

@@ -203,7 +203,7 @@ type offer struct {
 
 // appraise works out when an offer would end, and what it would save.
 func (c *choice) appraise(t *target, o *offer) {
-	own, with, learned := t.prefix(), t.prefixWith(o.reach), &t.space.speed
+	own, with, learned := t.prefix(), t.prefixWith(o.reach), t.speed
 	seconds := o.perToken * float64(t.prompt.upTo(int(o.reach))-t.prompt.upTo(int(o.first)))
 	if p, now := &c.promised, c.router.now; p.to == t.worker.store && p.end > now {
 		o.start = min(o.start, p.end-now-seconds) // Its own bytes do not stand in its way.

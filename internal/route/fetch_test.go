@@ -157,7 +157,7 @@ func TestAFetchBeginsOnceWhenTheRequestIsPlanned(t *testing.T) {
 func TestAnotherRoutersFetchIsBookedAndNotAskedFor(t *testing.T) {
 	f := newSharingFleet(t, "", 3, 16_000)
 	f.keep(f.w[0], kv.Host, earlier)
-	f.Mirror(*ask(earlier)).Place(f.clock, "w1", 0)
+	f.Mirror(*ask(earlier)).Place(f.clock, "w1", 0, Whole)
 	equal(t, "hints, and a fetch behind it", [...]int{f.hinted(), f.candidate("w2", ask(earlier)).Fetched}, [2]int{})
 }
 

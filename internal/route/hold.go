@@ -59,7 +59,7 @@ func (r *Router) mustRelease(arrived float64) bool {
 
 // hasRoom reports whether the target should take the surveyed request while caches thrash.
 func (t *target) hasRoom(req *Request) bool {
-	tokens, seconds := float64(t.prompt.Tokens), &t.space.speed.Seconds
+	tokens, seconds := float64(t.prompt.Tokens), &t.speed.Seconds
 	adds := tokens - t.saving() // A history that is fetched takes room as one that is computed does.
 	return adds <= max(tokens/2, t.capacity/smallShare) ||
 		// Most of each step is its fixed cost, so the engine has time to spare.

@@ -26,7 +26,7 @@ func (res *Reservation) expectFetch(c *choice) {
 	// Where the fetch is most of the time at stake, the first token shows whether it came.
 	wait, _ := c.wait(t)
 	expected, end := wait+t.delay+t.prefillSeconds()+t.latency(), float64(res.ExpectedTokens())
-	if worth := t.space.speed.Prefill(end-float64(res.FetchedTokens), end) * t.prefillPace.Factor; worth > 2*expected {
+	if worth := t.speed.Prefill(end-float64(res.FetchedTokens), end) * t.prefillPace.Factor; worth > 2*expected {
 		res.unfetchedAt = c.router.now + expected + worth/2
 	}
 }

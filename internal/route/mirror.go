@@ -16,7 +16,7 @@ const guessTTL = 2.5 * tickSeconds
 // with the router locked, so it must be quick and must not call the router.
 type Observer interface {
 	// Reserved returns the id for the later calls, or 0 to have none.
-	Reserved(req *Request, worker string, rank uint32) (id uint64)
+	Reserved(req *Request, worker string, rank uint32, half Half) (id uint64)
 	FirstToken(id uint64)
 	// Released is given the OutputTokens of one choice, so a Mirror needs no Choices.
 	Released(id uint64, outcome Outcome)
@@ -74,7 +74,7 @@ func (res *Reservation) announce(req *Request) {
 		res.Worker.mirrored++
 		r.timers.set(&m.guess, r.now+guessTTL)
 	} else if r.observer != nil {
-		res.sharedAs = r.observer.Reserved(req, res.Worker.id, res.Rank)
+		res.sharedAs = r.observer.Reserved(req, res.Worker.id, res.Rank, res.half)
 	}
 }
 
@@ -87,7 +87,7 @@ func (res *Reservation) announceFirstToken() {
 func (res *Reservation) announceRelease(outcome Outcome) {
 	if res.mirrored {
 		res.Worker.mirrored--
-		if outcome.Served && !res.light {
+		if outcome.Served && !res.light && res.half != DecodeHalf {
 			select {
 			case res.Worker.router.overheard <- res.prompt:
 			default:
@@ -151,15 +151,15 @@ func (m *Mirror) Submit(now time.Time) {
 	_, _, _ = m.router.Submit(now, &m.req, func(*Reservation, error) {})
 }
 
-// Place says where the request was sent. It reports whether that rank is routable
+// Place says where the request was sent, or one half of it. It reports whether that rank is routable
 // here, and whether it had been guessed.
-func (m *Mirror) Place(now time.Time, worker string, rank uint32) (placed, guessed bool) {
+func (m *Mirror) Place(now time.Time, worker string, rank uint32, half Half) (placed, guessed bool) {
 	r := m.router
 	r.lock(now)
 	defer r.serveAndUnlock()
 	defer r.timers.stop(&m.guess)
 	delete(r.unplaced, m)
-	if m.res != nil && m.res.Worker.id == worker && m.res.Rank == rank {
+	if m.res != nil && m.res.Worker.id == worker && m.res.Rank == rank && m.res.half == half {
 		m.placed = true
 		return true, true
 	}
@@ -173,12 +173,13 @@ func (m *Mirror) Place(now time.Time, worker string, rank uint32) (placed, guess
 	if err != nil || w == nil || !slices.Contains(c.able, w.rank(rank)) {
 		return false, false
 	}
-	if !m.submitted {
+	if !m.submitted && half != DecodeHalf {
 		c.arrive()
 	}
 	t := w.rank(rank)
 	c.weigh(t) // It may be one that this router would have avoided.
-	r.send(c, t)
+	c.bookSlowStarts(t)
+	r.reserve(c, t, half)
 	m.placed = true
 	return true, false
 }

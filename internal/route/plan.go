@@ -134,7 +134,7 @@ func (r *Router) plan(w *Waiter) {
 		l.served += turn
 		*l.clock = max(*l.clock, l.served)
 		res := r.send(c, t)
-		res.queued = r.now - w.arrived
+		res.Computes().queued, res.queued = r.now-w.arrived, r.now-w.arrived
 		q.finish(w, res, nil)
 		return
 	}
@@ -148,7 +148,7 @@ func (q *queue) book(w *Waiter) {
 	t := w.wants
 	w.lane.next++
 	t.planned += max(w.work, 1e-9)
-	if t.slots > 0 && t.inFlight >= t.slots {
+	if t.full() {
 		t.planned += t.space.traffic.seconds / float64(t.slots)
 	}
 	q.touched = append(q.touched, t)

@@ -42,18 +42,26 @@ func Policies() []string {
 	return names
 }
 
-// pick applies the policy. A request with one candidate draws no random number
-// and takes no turn.
-func (r *Router) pick(c *choice) *target {
-	t := c.targets[0]
-	if len(c.targets) > 1 {
-		if c.req.ID != 0 {
-			r.random.Seed(c.req.ID, c.req.ID)
-		}
-		t = r.policy.pick(c)
+// pick returns the target that is to compute the surveyed prompt, and sets the choice's decoder.
+func (r *Router) pick(c *choice) (t *target) {
+	if c.hasParts() {
+		t = c.pickParts()
+	} else {
+		t = r.applyPolicy(c)
 	}
 	c.settleFetch(t)
 	return t
+}
+
+// applyPolicy chooses among the targets. A request with one candidate draws no random number and takes no turn.
+func (r *Router) applyPolicy(c *choice) *target {
+	if len(c.targets) == 1 {
+		return c.targets[0]
+	}
+	if c.req.ID != 0 {
+		r.random.Seed(c.req.ID, c.req.ID)
+	}
+	return r.policy.pick(c)
 }
 
 func pickRoundRobin(c *choice) *target {

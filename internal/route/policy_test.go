@@ -366,7 +366,7 @@ func TestChoicesAtOnePaceTeachTheSame(t *testing.T) {
 				}
 				near(t, "decode", f.w[0].Status().DecodeTokensPerSecond, 30)
 				s := f.w[0].space
-				return lesson{s.speed.Seconds, s.batchCost, s.traffic.outputTokens}
+				return lesson{s.speeds[0].Seconds, s.batchCost, s.traffic.outputTokens}
 			}
 			for _, choices := range []int{0, 8} {
 				equal(t, fmt.Sprintf("%d choices, stream %v, usage %v", choices, stream, usage), teach(choices), teach(1))

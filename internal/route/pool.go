@@ -3,6 +3,8 @@ package route
 import (
 	"math"
 	"slices"
+
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
 
 // A pool is the workers that answer to a model name. Names that have the same
@@ -21,6 +23,7 @@ type pool struct {
 	standby    []*target // Those that only a retry or an allow-list may need.
 	starting   []*Worker // Those in a slow start.
 	silent     bool      // Some worker is.
+	roles      bool      // Some worker has one.
 
 	poolQueue
 	// gates judge its overload. The first is shared by all pools that are linked by
@@ -35,13 +38,13 @@ func (p *pool) refresh() {
 	}
 	p.stale, p.targets, p.prompts, p.minContext = false, nil, nil, math.MaxInt
 	p.spare, p.standby, p.starting, p.silent = false, nil, nil, false
-	p.changed, p.hybrids = true, nil
+	p.changed, p.hybrids, p.roles = true, nil, false
 	served := slices.ContainsFunc(p.workers, func(w *Worker) bool { return w.standing == Standing{Routable: true} })
 	for _, w := range p.workers {
 		if !w.standing.Routable && !w.standing.Standby {
 			continue
 		}
-		p.silent = p.silent || w.avoided()
+		p.silent, p.roles = p.silent || w.avoided(), p.roles || w.config.Pairing.Role != gauge.NoRole
 		if w.startsSlowly() {
 			p.starting = append(p.starting, w)
 		}

@@ -163,10 +163,10 @@ func (c *choice) floor(t *target) float64 {
 	s := t.space
 	floor := c.charged(t) * t.prefillPace.Factor * (s.traffic.price + stallPrice*float64(t.inFlight))
 	if len(t.prefilling) > 0 {
-		floor += s.speed.Seconds[speed.PerRequest]
+		floor += t.speed.Seconds[speed.PerRequest]
 	}
 	if !c.private {
-		floor += decodePrice * s.speed.Seconds[speed.PerStepContext] * t.context * c.output * t.decodePace.Factor
+		floor += decodePrice * t.speed.Seconds[speed.PerStepContext] * t.context * c.output * t.decodePace.Factor
 	}
 	return floor
 }
@@ -174,7 +174,7 @@ func (c *choice) floor(t *target) float64 {
 // charged returns the seconds of a typical worker's prefill that the surveyed
 // request has to answer for on t.
 func (c *choice) charged(t *target) float64 {
-	learned := &t.space.speed
+	learned := t.speed
 	seconds := learned.Prefill(t.credit, float64(t.prompt.Tokens)) - c.rebate*learned.Prefill(t.credit, max(t.credit, c.hot))
 	if t.blocks > 0 {
 		seconds -= forkRebate * (1 - c.rebate) * learned.Prefill(t.credit, max(t.credit, float64(t.prompt.upTo(int(t.blocks)))))
@@ -184,16 +184,19 @@ func (c *choice) charged(t *target) float64 {
 
 // prefillSeconds returns the seconds that the target would take to compute the surveyed prompt.
 func (t *target) prefillSeconds() float64 {
-	return t.space.speed.Prefill(t.credit, float64(t.prompt.Tokens)) * t.prefillPace.Factor
+	return t.speed.Prefill(t.credit, float64(t.prompt.Tokens)) * t.prefillPace.Factor
 }
 
 // cost returns the seconds that sending the surveyed request to t would cost it
 // and others. Of those, wait would pass before its prefill.
 func (c *choice) cost(t *target) (cost, wait float64) {
-	s := t.space
-	f, seconds := &s.traffic, &s.speed.Seconds
-	tokens, requests := float64(t.prompt.Tokens), float64(t.requests())
+	cost, wait = c.prefillCost(t)
+	return cost + c.decodeCost(t), wait
+}
 
+// prefillCost is the part of cost that is for the prompt.
+func (c *choice) prefillCost(t *target) (cost, wait float64) {
+	f, requests := &t.space.traffic, float64(t.requests())
 	wait, slowness := c.wait(t)
 	charged := c.charged(t) * slowness
 	spread := t.churn * f.perMeanChurn
@@ -202,7 +205,12 @@ func (c *choice) cost(t *target) (cost, wait float64) {
 	}
 	price := f.price + f.evictionPrice*t.churn + spreadPrice*spread +
 		returnPrice*t.returns*(wait+charged/2) + stallPrice*requests
+	return wait + (1-c.rebate)*t.delay + charged*price, wait
+}
 
+// decodeCost is the part of cost that is for the reply.
+func (c *choice) decodeCost(t *target) float64 {
+	seconds, tokens, requests := &t.speed.Seconds, float64(t.prompt.Tokens), float64(t.requests())
 	mine := seconds[speed.PerStepContext] * tokens
 	each := decodePrice*stepShare*seconds[speed.PerStep] + batchPrice*mine
 	step := each*requests + decodePrice*seconds[speed.PerStepContext]*(t.context+t.foreignHeld)
@@ -213,28 +221,33 @@ func (c *choice) cost(t *target) (cost, wait float64) {
 	if requests > 0 {
 		decode += seconds[speed.PerStep] / 2 // The rest of the step in progress.
 	}
-	return wait + (1-c.rebate)*t.delay + charged*price + decode*t.decodePace.Factor, wait
+	return decode * t.decodePace.Factor
 }
 
 // wait returns the seconds before t could start on the surveyed request, and how much longer than a typical worker it seems to take.
 func (c *choice) wait(t *target) (wait, slowness float64) {
+	wait, slowness = t.backlog(c.router.now)
+	wait += t.planned + float64(t.foreignWaiting)*t.space.traffic.work*slowness
+	return wait + c.roomWait(t, t.credit), slowness
+}
+
+// roomWait returns the seconds before t has a slot and memory for the surveyed request, of which it holds so many tokens.
+func (c *choice) roomWait(t *target, held float64) (wait float64) {
 	f, now := &t.space.traffic, c.router.now
 	tokens, requests := float64(t.prompt.Tokens), float64(t.requests())
-	wait, slowness = t.backlog(now)
-	wait += t.planned + float64(t.foreignWaiting)*f.work*slowness
 	if t.slots > 0 && t.requests() >= t.slots {
 		// The longer no slot has come free, the longer the next is likely to take.
 		wait += (requests - float64(t.slots) + 1) * max(f.seconds/float64(t.slots), (now-t.changedAt)/2)
 	}
-	if over := t.held + t.foreignHeld + tokens - t.credit - t.capacity; over > 0 && requests > 0 {
+	if over := t.held + t.foreignHeld + tokens - held - t.capacity; over > 0 && requests > 0 {
 		wait += over / t.capacity * f.seconds
 	}
-	return wait, slowness
+	return wait
 }
 
 // sends reports whether the surveyed request should go to t now.
 func (c *choice) sends(t *target) bool {
-	return t.planned == 0 && t.ready(c.pool, t.prefillSeconds())
+	return t.planned == 0 && t.ready(c.pool, t.prefillSeconds()) && (c.decoder == nil || !c.decoder.full())
 }
 
 // ready reports whether it is time to send the target a prefill of so many seconds.
@@ -242,7 +255,7 @@ func (c *choice) sends(t *target) bool {
 // the step that gives another its first token. Sent late, it costs the engine a
 // step with no prefill in it, which matters more the more requests wait.
 func (t *target) ready(p *pool, seconds float64) bool {
-	if t.slots > 0 && t.inFlight >= t.slots {
+	if t.full() {
 		return false
 	}
 	if len(t.prefilling) == 0 || t.overdue {

@@ -60,7 +60,7 @@ func (t *target) beginPrefill(res *Reservation) {
 	if t.reach > 0 {
 		res.prefix, res.fetchedAt = t.prefixWith(t.reach), now+t.fetch.end
 	}
-	res.work = t.space.speed.Prefill(res.credit, tokens)
+	res.work = t.speed.Prefill(res.credit, tokens)
 	t.prefilling = append(t.prefilling, res)
 	t.prefillTokens += res.PromptTokens - res.PredictedTokens
 	t.work += res.work
@@ -84,7 +84,7 @@ func (t *target) restartHead() {
 		r.timers.stop(&t.prefillTimer)
 		return
 	}
-	head, learned := t.prefilling[0], &t.space.speed
+	head, learned := t.prefilling[0], t.speed
 	t.headWork = learned.Prefill(head.computed, float64(head.PromptTokens)) + max(head.fetchedAt-r.now, 0)/t.prefillPace.Factor
 	t.work, head.work = t.work+t.headWork-head.work, t.headWork
 	// With a signal to wait for, err late. With none, err early while the speed
@@ -113,7 +113,7 @@ func (t *target) prefillDue() {
 	default:
 		r, end := t.worker.router, t.headSeconds()
 		if head.signals() {
-			end *= t.space.speed.Margin()
+			end *= t.speed.Margin()
 		}
 		r.timers.set(&t.prefillTimer, t.headSince+end)
 	}
@@ -129,6 +129,10 @@ func (t *target) sawChunk(res *Reservation) {
 func (t *target) sawPrefillEnd(res *Reservation) {
 	now := t.worker.router.now
 	res.decoding, res.decodeFrom, res.busyBefore = true, now, t.busySeconds()
+	if res.half == DecodeHalf {
+		res.sawPromptArrive()
+		return
+	}
 	if !res.prefilling {
 		// The estimate ended it too soon. Its time still tells if it had the engine to itself.
 		if res.Occupancy == 1 && res.FetchedTokens == 0 {
@@ -182,7 +186,7 @@ func (t *target) dequeuePrefill(res *Reservation) {
 
 // latency returns the seconds that a first token takes beyond the prefill itself.
 func (t *target) latency() float64 {
-	return t.space.speed.Seconds[speed.PerRequest] + latencySteps*t.space.speed.Seconds[speed.PerStepContext]*t.context
+	return t.speed.Seconds[speed.PerRequest] + latencySteps*t.speed.Seconds[speed.PerStepContext]*t.context
 }
 
 // busySeconds returns how long the target has had prompts to compute, in all.

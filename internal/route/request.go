@@ -79,6 +79,8 @@ type Request struct {
 	// A pinned request never waits.
 	Pin     string
 	PinRank *uint32
+	// Whole marks a request that cannot be split. Like one that is pinned or resumed, it still is for engines that serve none alone.
+	Whole bool
 	// Responses marks a request of that API. See WorkerConfig.ResponsesAnyRank.
 	Responses bool
 	// Priority orders the queue, higher first. Within one priority, tenants get

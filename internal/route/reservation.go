@@ -39,11 +39,18 @@ type Reservation struct {
 	AnyRank bool
 	// Alone says that no other worker could take the request over.
 	Alone bool
+	// Prefill, unless it is nil, is the other half of a split request: that worker computes the prompt, and
+	// this one takes TransferTokens from it and decodes. Each half must be released.
+	Prefill        *Reservation
+	TransferTokens int
+	// AtOnce is as in gauge.Build, for a request that is split.
+	AtOnce bool
 
 	output atomic.Int64
 
 	target        *target
-	space         *space // The target's, when it was reserved.
+	space         *space       // The target's, when it was reserved.
+	speed         *speed.Model // Likewise.
 	prompt        Prompt
 	choices       int
 	maxTokens     int
@@ -60,11 +67,12 @@ type Reservation struct {
 	prefill
 	prediction
 	fetching
+	handover
 	sharing
 }
 
 // reserve counts the surveyed request against one of its targets.
-func (r *Router) reserve(c *choice, t *target) *Reservation {
+func (r *Router) reserve(c *choice, t *target, half Half) *Reservation {
 	s, prompt := t.space, &t.prompt.Prompt
 	anyRank := c.req.Responses && t.worker.config.ResponsesAnyRank
 	if anyRank {
@@ -81,12 +89,19 @@ func (r *Router) reserve(c *choice, t *target) *Reservation {
 		Blind:           t.blind(), AnyRank: anyRank,
 		Alone: c.req.Pin != "" || len(c.req.Only) == 1 || len(c.pool.workers) == 1,
 
-		target: t, space: s, prompt: *prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light, clerical: c.req.Clerical,
+		target: t, space: s, speed: t.speed, prompt: *prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light, clerical: c.req.Clerical,
 		maxTokens: c.req.MaxTokens, sentAt: r.now, contextBefore: t.contextSeconds,
+	}
+	if half != Whole {
+		res.takeHalf(c, half)
 	}
 	if !res.light {
 		res.running = s.running.Record(t.source, res.prompt.Hashes)
 		t.addContext(res.PromptTokens)
+	}
+	if half == DecodeHalf {
+		res.awaitPrompt()
+	} else if !res.light {
 		res.beginFetch(c)
 		res.beginTurn(c)
 		s.admit(c, t)
@@ -186,6 +201,7 @@ func (res *Reservation) release(outcome Outcome) {
 			res.learnFromReply(outcome)
 			res.judgeFetch(outcome)
 		}
+		res.endHalf(outcome.Served)
 		t.endPrefill(res)
 		res.settlePrediction(outcome.Served)
 		res.space.running.Drop(res.running)
@@ -210,6 +226,9 @@ func (res *Reservation) tokensPerChoice(outcome Outcome) int {
 // learnFromReply learns the decoding speed from a reply whose prefill was seen
 // to end, and both speeds from one that came in a single piece.
 func (res *Reservation) learnFromReply(outcome Outcome) {
+	if res.half == PrefillHalf {
+		return
+	}
 	t, now := res.target, res.Worker.router.now
 	res.space.traffic.finish(outcome.OutputTokens, now-res.sentAt)
 	steps := float64(outcome.OutputTokens - 1)
@@ -218,11 +237,11 @@ func (res *Reservation) learnFromReply(outcome Outcome) {
 	}
 	context := (t.contextSeconds - res.contextBefore) / (now - res.sentAt)
 	switch {
-	case res.decoding:
+	case res.decoding || res.half == DecodeHalf:
 		// Time that the engine gave to other requests' prefill is not decoding time.
 		seconds, stalled := now-res.decodeFrom, t.busySeconds()-res.busyBefore
 		if steps >= minDecodeSteps && stalled < seconds/2 {
-			res.space.speed.Learn(speed.Usage{speed.PerStep: steps, speed.PerStepContext: steps * context}, seconds-stalled, &t.decodePace)
+			res.speed.Learn(speed.Usage{speed.PerStep: steps, speed.PerStepContext: steps * context}, seconds-stalled, &t.decodePace)
 		}
 	case !res.contended:
 		cached := res.credit
@@ -235,7 +254,7 @@ func (res *Reservation) learnFromReply(outcome Outcome) {
 			speed.PerToken: t.sent[speed.PerToken] - res.sentBefore[speed.PerToken], speed.PerPair: t.sent[speed.PerPair] - res.sentBefore[speed.PerPair],
 		}
 		u.AddPrefill(cached, float64(res.PromptTokens))
-		res.space.speed.Learn(u, now-res.sentAt, &t.prefillPace)
+		res.speed.Learn(u, now-res.sentAt, &t.prefillPace)
 		t.decodePace = t.prefillPace
 	}
 }

@@ -20,6 +20,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/index"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
 
 // By default so many requests may wait in the router, or so many for each rank if that is more.
@@ -45,6 +46,12 @@ type Config struct {
 	Objective Objective
 	// MaxHold is the longest that a request is held to keep other conversations' caches. With zero, none is.
 	MaxHold time.Duration
+	// Disaggregate is the rule for splitting requests between workers that have roles: SplitAuto by default.
+	Disaggregate string
+	// SplitTokens is for SplitThreshold.
+	SplitTokens int
+	// SplitObjective is what SplitAuto weighs first tokens against later ones by. It is Objective by default.
+	SplitObjective Objective
 }
 
 // A Router places the requests of every model. It is safe for concurrent use.
@@ -82,10 +89,13 @@ type Router struct {
 func New(config Config) (*Router, error) {
 	config.Policy = cmp.Or(config.Policy, policies[0].name)
 	config.MaxIndexBlocks = cmp.Or(config.MaxIndexBlocks, defaultMaxIndexBlocks)
+	config.Disaggregate, config.SplitObjective = cmp.Or(config.Disaggregate, SplitAuto), cmp.Or(config.SplitObjective, config.Objective)
 	i := slices.IndexFunc(policies, func(p policy) bool { return p.name == config.Policy })
 	switch {
 	case i < 0:
 		return nil, fmt.Errorf("unknown policy %q: choose from %s", config.Policy, strings.Join(Policies(), ", "))
+	case !slices.Contains([]string{SplitAuto, SplitAlways, SplitNever, SplitThreshold}, config.Disaggregate):
+		return nil, fmt.Errorf("unknown rule for disaggregation %q", config.Disaggregate)
 	case config.PredictedTTL < 0:
 		return nil, fmt.Errorf("the predicted TTL is negative: %v", config.PredictedTTL)
 	case config.MaxHold < 0:
@@ -128,7 +138,11 @@ type Explanation struct {
 	// Chosen and ChosenRank name the candidate that Reserve would take.
 	Chosen     string
 	ChosenRank uint32
-	Workers    []Candidate
+	// Prefiller, unless it is empty, would compute the prompt on PrefillerRank, and Chosen would then take TransferTokens from it.
+	Prefiller      string
+	PrefillerRank  uint32
+	TransferTokens int
+	Workers        []Candidate
 }
 
 // A Candidate is one rank of a worker that could serve a request.
@@ -136,8 +150,12 @@ type Candidate struct {
 	ID       string
 	Rank     uint32
 	InFlight int
-	// CostMS is the predictive policy's cost, whichever policy chooses.
+	Role     gauge.Role
+	// CostMS is the predictive policy's cost of serving the request whole, whichever policy chooses.
 	CostMS float64
+	// In a pool with roles, PrefillMS is the cost of computing the prompt there for another worker, and DecodeMS
+	// that of taking it from one and decoding. A pair costs the sum. Each is 0 if the rank has no such role.
+	PrefillMS, DecodeMS float64
 	// Device is the prefix that events confirm, in tokens. Host and Disk are
 	// the further tokens in those tiers. Predicted is the prefix that routing
 	// decisions imply.
@@ -165,14 +183,21 @@ func (r *Router) Peek(now time.Time, req *Request) (Explanation, error) {
 		ChosenRank:   chosen.source.Rank,
 		Workers:      make([]Candidate, len(c.able)),
 	}
+	if d := c.decoder; d != nil {
+		e.Prefiller, e.PrefillerRank, e.TransferTokens = e.Chosen, e.ChosenRank, d.transferTokens()
+		e.Chosen, e.ChosenRank = d.worker.id, d.source.Rank
+	}
 	for i, t := range c.able {
 		c.weigh(t)
 		upTo := func(blocks int32) int { return t.prompt.upTo(int(blocks)) }
 		device, host := upTo(t.device), upTo(t.device+t.host)
 		cost, _ := c.cost(t)
 		e.Workers[i] = Candidate{
-			ID: t.worker.id, Rank: t.source.Rank, InFlight: t.inFlight, CostMS: 1000 * cost,
+			ID: t.worker.id, Rank: t.source.Rank, InFlight: t.inFlight, Role: t.role(), CostMS: 1000 * cost,
 			Device: device, Host: host - device, Disk: upTo(t.device+t.host+t.disk) - host, Predicted: upTo(t.predicted),
+		}
+		if c.hasParts() {
+			c.explainParts(t, &e.Workers[i])
 		}
 		if held := upTo(t.ownBlocks()); upTo(t.reach) > held {
 			e.Workers[i].Fetched, e.Workers[i].FetchedFrom = upTo(t.reach)-held, t.fetch.from.id

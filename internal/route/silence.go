@@ -98,7 +98,7 @@ func (t *target) noteFirstToken(now time.Time, res *Reservation) {
 	if t.streams == 0 {
 		t.delivered(now)
 	}
-	if !res.mirrored { // Its later tokens are not seen here.
+	if !res.mirrored && res.half != PrefillHalf { // Its later tokens are not seen here.
 		res.streaming = true
 		t.streams++
 	}
@@ -188,7 +188,7 @@ func (w *Worker) Silences(dst []Silence, now time.Time, least time.Duration) []S
 
 // explainSilence returns a Silence's Expected and Explained in seconds.
 func (t *target) explainSilence() (expected, explained float64) {
-	learned, began := &t.space.speed, t.silenceBegan()
+	learned, began := t.speed, t.silenceBegan()
 	factor := max(lateFactor, learned.Margin())
 	if !t.tried {
 		factor = max(factor, untriedFactor)
@@ -205,8 +205,11 @@ func (t *target) explainSilence() (expected, explained float64) {
 		explained = learned.Prefill(0, t.abandoned) * t.prefillPace.Factor * factor
 	}
 	for _, res := range t.open {
+		if res.half == DecodeHalf && !res.decoding {
+			shown = max(shown, res.promptSeconds*factor)
+		}
 		cached := res.credit
-		if res.Blind { // The prefix may have been evicted.
+		if res.Blind && res.half != DecodeHalf { // The prefix may have been evicted.
 			cached = 0
 		}
 		prefill := learned.Prefill(cached, float64(res.PromptTokens)) * t.prefillPace.Factor * factor

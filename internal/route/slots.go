@@ -52,9 +52,9 @@ func (res *Reservation) learnBatchCost(outcome Outcome) {
 	if r.config.Objective.ITL <= 0 || !outcome.Served || res.light || steps < 1 {
 		return
 	}
-	learned, pace := &res.space.speed, t.prefillPace.Factor
+	learned, pace := res.speed, t.prefillPace.Factor
 	seconds := r.now - res.decodeFrom
-	if !res.decoding {
+	if !res.decoding && res.half != DecodeHalf {
 		seconds = r.now - res.sentAt - (learned.Prefill(res.credit, float64(res.PromptTokens))+learned.Seconds[speed.PerRequest])*pace
 	}
 	// One stall must not close the fleet.
@@ -65,7 +65,7 @@ func (res *Reservation) learnBatchCost(outcome Outcome) {
 }
 
 func (t *target) shortestStep() float64 {
-	return t.space.speed.Seconds[speed.PerStep] * t.decodePace.Factor
+	return t.speed.Seconds[speed.PerStep] * t.decodePace.Factor
 }
 
 func (r *Router) longestStep(t *target, share float64) float64 {
@@ -85,9 +85,9 @@ func (t *target) setSlots() {
 	}
 	o := &r.config.Objective
 	paced := o.StrictITL || o.StrictTTFT && o.TTFT > 0 || t.tight
-	if paced && o.ITL > 0 && s.speed.Samples > 0 && output >= 2 {
+	if paced && t.role() != gauge.Prefill && o.ITL > 0 && t.speed.Samples > 0 && output >= 2 {
 		prior := batchCostPrior * min(output, pricedSteps)
-		modelled := s.traffic.work/output + s.speed.Seconds[speed.PerStepContext]*t.context/float64(max(t.inFlight, 1))
+		modelled := s.traffic.work/output + t.speed.Seconds[speed.PerStepContext]*t.context/float64(max(t.inFlight, 1))
 		each := (max(c.seconds, 0) + prior*modelled) / (c.steps + prior) * t.prefillPace.Factor
 		share, least := float64(normalITLShare), float64(minNormalSlots)
 		if t.tight {

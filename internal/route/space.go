@@ -2,6 +2,7 @@ package route
 
 import (
 	"github.com/stoker-llm/stoker/index"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/route/speed"
 )
 
@@ -16,7 +17,8 @@ type space struct {
 	// running holds the prompts of the requests in flight, to count the blocks
 	// that they pin only once.
 	running   *index.Predictions
-	speed     speed.Model
+	speeds    [gauge.Roles]speed.Model
+	transfers transfers
 	traffic   traffic
 	batchCost batchCost
 
@@ -42,13 +44,16 @@ func (s *space) scratchFor(dialect Dialect) *surveyed {
 }
 
 func newSpace(key Space, config Config) *space {
-	return &space{
+	s := &space{
 		key:         key,
 		index:       index.New(index.Config{MaxBlocks: config.MaxIndexBlocks}),
 		predictions: index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
 		states:      index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
 		running:     index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
-		speed:       speed.NewModel(),
 		traffic:     traffic{outputTokens: 256, seconds: 4, price: 1 + basePrice},
 	}
+	for role := range s.speeds {
+		s.speeds[role] = speed.NewModel()
+	}
+	return s
 }

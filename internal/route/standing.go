@@ -63,17 +63,26 @@ func (w *Worker) HoldBack(now time.Time, part float64, d time.Duration) {
 
 func (w *Worker) startsSlowly() bool { return w.slowStart.end.place != 0 }
 
-// send is reserve, and books the request against slow starts.
+// send reserves what pick has chosen.
 func (r *Router) send(c *choice, t *target) *Reservation {
+	c.bookSlowStarts(t)
+	if c.decoder != nil {
+		return r.reservePair(c, t, c.decoder)
+	}
+	return r.reserve(c, t, Whole)
+}
+
+// bookSlowStarts counts a request that goes to t.
+func (c *choice) bookSlowStarts(t *target) {
+	r := c.router
 	for _, w := range c.pool.starting {
 		s := &w.slowStart
 		share := s.first + (1-s.first)*(r.now-s.since)/s.seconds
-		if w == t.worker {
+		if w == t.worker || c.decoder != nil && w == c.decoder.worker {
 			s.allowance = max(s.allowance-1, 0)
 		}
 		s.allowance = min(s.allowance+share*float64(len(w.ranks))/float64(len(c.pool.targets)), 2)
 	}
-	return r.reserve(c, t)
 }
 
 func (req *Request) trusts(t *target) bool {

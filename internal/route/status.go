@@ -19,6 +19,10 @@ type WorkerStatus struct {
 	// PrefillTokensPerSecond and DecodeTokensPerSecond are the learned speeds
 	// of one request of 4,096 tokens on an idle rank, or 0 before anything is learned.
 	PrefillTokensPerSecond, DecodeTokensPerSecond float64
+	// TransferTokensPerSecond is the learned speed at which it takes prompts from prefillers, or 0.
+	TransferTokensPerSecond float64
+	// Unpaired lists the decoders that have lately failed, again and again, to take the prompts that it computed.
+	Unpaired []string
 }
 
 // Status returns a snapshot of the worker.
@@ -28,6 +32,10 @@ func (w *Worker) Status() WorkerStatus {
 	status := WorkerStatus{Routable: w.standing.Routable, InFlight: w.inFlight - w.mirrored, Mirrored: w.mirrored}
 	if w.removed {
 		return status
+	}
+	status.Unpaired = w.unpaired()
+	if x := &w.space.transfers; x.seconds > 0 && w.config.Pairing.Role.Decodes() {
+		status.TransferTokensPerSecond = x.tokens / x.seconds
 	}
 	const typicalPrompt = 4096
 	for _, t := range w.ranks {
@@ -43,7 +51,7 @@ func (w *Worker) Status() WorkerStatus {
 		default:
 			status.SilentRanks = append(status.SilentRanks, t.source.Rank)
 		}
-		if m := &w.space.speed; m.Samples > 0 {
+		if m := t.speed; m.Samples > 0 {
 			status.PrefillTokensPerSecond += typicalPrompt / (m.Prefill(0, typicalPrompt) * t.prefillPace.Factor * float64(len(w.ranks)))
 			status.DecodeTokensPerSecond += 1 / (m.Time(speed.Usage{speed.PerStep: 1, speed.PerStepContext: typicalPrompt}) * t.decodePace.Factor * float64(len(w.ranks)))
 		}

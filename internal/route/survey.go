@@ -17,6 +17,7 @@ type choice struct {
 	able    []*target // Those, and the ones that narrow left out.
 
 	outlook
+	cast
 	waited  float64 // Seconds that the request has been in the router.
 	longest prefixes
 	// promised is the fetch that has been asked for while the request waited, if any.
@@ -25,7 +26,7 @@ type choice struct {
 	stateless int
 
 	listed, fitting, wanted []*target
-	roomy                   []*target
+	roomy, some             []*target
 	matches                 []index.Match
 	predicted               []index.Prediction
 	hybrids                 []*target
@@ -88,12 +89,23 @@ func (r *Router) surveyAfter(req *Request, promised promise) (*choice, error) {
 	for _, t := range p.hybrids {
 		t.overlap = overlap{}
 	}
-	c.longest, c.stateless, c.waited = prefixes{}, 0, 0
+	if c.hasParts() { // Any of them may make up a pair.
+		for _, list := range [...][]*target{p.targets, p.standby} {
+			for _, t := range list {
+				t.overlap = overlap{}
+			}
+		}
+	}
+	c.longest, c.stateless, c.waited, c.decoder = prefixes{}, 0, 0, nil
 	for _, prompt := range p.prompts {
 		c.match(prompt)
 	}
 	c.able = c.targets
-	c.narrow()
+	if !c.hasParts() {
+		c.narrow()
+	} else if err := c.castParts(); err != nil {
+		return nil, err
+	}
 	c.assess()
 	return c, nil
 }

@@ -21,7 +21,8 @@ const (
 type target struct {
 	space   *space
 	prompt  *surveyed
-	indexID kv.WorkerID // See bufferBit. It changes with both the worker's feed and the router's lock held.
+	speed   *speed.Model // That of its space and role.
+	indexID kv.WorkerID  // See bufferBit. It changes with both the worker's feed and the router's lock held.
 	overlap
 	planned float64 // Scratch: seconds of prefill that the queue means to send.
 
@@ -56,9 +57,11 @@ type target struct {
 	wanted int // Waiters whose latest plan is this target.
 	shared int // Scratch: blocks of the prompt that running requests hold.
 	loads  loadSpeeds
-	fetch  fetch // Scratch.
-	worker *Worker
-	source kv.Source // Names it in the predictions.
+	fetch  fetch // Scratch, as is part.
+	part
+	prefillHalves int // Those of inFlight that another worker decodes.
+	worker        *Worker
+	source        kv.Source // Names it in the predictions.
 }
 
 func newTarget(w *Worker, rank uint32) *target {
@@ -74,8 +77,9 @@ func newTarget(w *Worker, rank uint32) *target {
 // configure takes up the worker's configuration.
 func (t *target) configure() {
 	config := &t.worker.config
-	if t.space != t.worker.space {
-		// These are all relative to a space's other workers.
+	if learned := &t.worker.space.speeds[config.Pairing.Role]; t.speed != learned {
+		// These are all relative to the other workers of a space and role.
+		t.speed = learned
 		t.prefillPace, t.decodePace, t.share = speed.NewPace(), speed.NewPace(), share{}
 	}
 	t.space, t.prompt, t.slots, t.capacity = t.worker.space, t.worker.prompt, max(config.Slots, 0), assumedCapacityTokens
@@ -105,6 +109,9 @@ func (t *target) boundPredictions() {
 
 // requests returns how many requests the engine has, from any sender.
 func (t *target) requests() int { return t.inFlight + t.foreign }
+
+// full reports whether this router's requests take all of the target's slots.
+func (t *target) full() bool { return t.slots > 0 && t.inFlight >= t.slots }
 
 // report takes what the engine has beyond the most that this router had there
 // since the last report, because the engine counted at some unknown moment between.

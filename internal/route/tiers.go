@@ -68,7 +68,7 @@ func (t *target) loadCost(tier int) (cost float64, reported bool) {
 		}
 		return firstLoadGuess[tier] * math.Exp(l.log[tier]), false
 	}
-	cost = l.reported[tier] / (t.space.speed.Seconds[speed.PerToken] * t.prefillPace.Factor)
+	cost = l.reported[tier] / (t.speed.Seconds[speed.PerToken] * t.prefillPace.Factor)
 	if tier == fromDisk {
 		host, _ := t.loadCost(fromHost)
 		cost += host
@@ -80,7 +80,7 @@ func (t *target) loadCost(tier int) (cost float64, reported bool) {
 func (t *target) diskSeconds() float64 {
 	host, _ := t.loadCost(fromHost)
 	disk, _ := t.loadCost(fromDisk)
-	return max(disk-host, 0) * t.space.speed.Seconds[speed.PerToken] * t.prefillPace.Factor
+	return max(disk-host, 0) * t.speed.Seconds[speed.PerToken] * t.prefillPace.Factor
 }
 
 // A cachedPrefix gives the positions in a prompt, in tokens, at which the
@@ -105,7 +105,7 @@ func (t *target) saving() float64 {
 }
 
 func (t *target) savingOf(ends cachedPrefix) float64 {
-	learned := &t.space.speed
+	learned := t.speed
 	best, saved := ends[0], ends[0]
 	for tier := range lowerTiers {
 		from, to := ends[tier], ends[tier+1]
@@ -143,7 +143,7 @@ func (res *Reservation) addWork(u *speed.Usage, loads *tierTokens) {
 // Kalman step on the logarithms of the load speeds, as in speed.Model. While they
 // are the least certain part of the time, the engine's own speed learns nothing.
 func (t *target) learnPrefill(u speed.Usage, loads tierTokens, seconds float64) {
-	learned, l := &t.space.speed, &t.loads
+	learned, l := t.speed, &t.loads
 	expected := learned.Time(u)
 	if loads != (tierTokens{}) && seconds > 0 {
 		var gain [lowerTiers]float64

@@ -81,7 +81,7 @@ func (s *space) admit(c *choice, t *target) {
 		g.sent.add(t.prefillSeconds() + g.overhead)
 	}
 	f.promptTokens += (tokens - f.promptTokens) / float64(min(f.admitted, meanMemory))
-	f.work += (s.speed.Prefill(t.credit, tokens) - f.work) / float64(min(f.admitted, meanMemory))
+	f.work += (t.speed.Prefill(t.credit, tokens) - f.work) / float64(min(f.admitted, meanMemory))
 
 	memory := returnMemory * f.seconds
 	if owed := (c.router.now - f.decayedAt) / memory; owed > decayStep || f.churnOwed > decayStep {
@@ -95,8 +95,12 @@ func (s *space) admit(c *choice, t *target) {
 				t.decodePace.Age(min(owed, 1))
 			}
 		}
-		s.speed.Centre(s.paces(func(t *target) *speed.Pace { return &t.prefillPace }), speed.PerRequest, speed.PerPair)
-		s.speed.Centre(s.paces(func(t *target) *speed.Pace { return &t.decodePace }), speed.PerStep, speed.PerStepContext)
+		for role := range s.speeds {
+			if m := &s.speeds[role]; m.Samples > 0 {
+				m.Centre(s.paces(m, func(t *target) *speed.Pace { return &t.prefillPace }), speed.PerRequest, speed.PerPair)
+				m.Centre(s.paces(m, func(t *target) *speed.Pace { return &t.decodePace }), speed.PerStep, speed.PerStepContext)
+			}
+		}
 	}
 	extra := max(0, t.credit-c.meanCredit)
 	if extra > 0 {
@@ -110,12 +114,12 @@ func (s *space) admit(c *choice, t *target) {
 	f.perMeanChurn = targets / (f.churn + 1e-12)
 }
 
-// paces yields one pace of each routable target.
-func (s *space) paces(of func(*target) *speed.Pace) iter.Seq[*speed.Pace] {
+// paces yields one pace of each routable target that has this model.
+func (s *space) paces(m *speed.Model, of func(*target) *speed.Pace) iter.Seq[*speed.Pace] {
 	return func(yield func(*speed.Pace) bool) {
 		for _, w := range s.workers {
 			for _, t := range w.ranks {
-				if w.standing.Routable && !yield(of(t)) {
+				if w.standing.Routable && t.speed == m && !yield(of(t)) {
 					return
 				}
 			}

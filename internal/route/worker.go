@@ -30,6 +30,8 @@ type WorkerConfig struct {
 	RecallTokens int
 	// ResponsesAnyRank says that the engine serves a Responses request on a rank of its own choice.
 	ResponsesAnyRank bool
+	// Pairing says how it takes part in split requests.
+	Pairing gauge.Pairing
 	// Prefetch, if set, takes a hint for the worker's store. It is called with the router's lock held, and must not block.
 	Prefetch func(gauge.Prefetch)
 	// Owner is the caller's own value, which Worker.Owner returns.
@@ -66,6 +68,7 @@ type Worker struct {
 	listed    bool // Scratch: it is in the list being made.
 	// abandoned counts the requests whose clients gave up while they waited on the engine.
 	abandoned tally
+	mishaps   map[string]mishap // By the decoder's id.
 }
 
 // Add registers a worker, which is not routable until SetRoutable says so.

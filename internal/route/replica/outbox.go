@@ -51,10 +51,10 @@ func (o *outbox) newID() uint64 {
 	return o.lastID
 }
 
-func (o *outbox) Reserved(req *route.Request, worker string, rank uint32) uint64 {
+func (o *outbox) Reserved(req *route.Request, worker string, rank uint32, half route.Half) uint64 {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	n := note{kind: sent, id: req.ID, worker: worker, rank: rank}
+	n := note{kind: sent, id: req.ID, worker: worker, rank: rank, half: half}
 	if o.live[n.id] != waiting {
 		n.kind, n.id, n.request = started, o.newID(), *req
 	}

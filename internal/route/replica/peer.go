@@ -32,7 +32,7 @@ type mirror struct {
 // known of its request comes after a loss, and is left to repair.
 func (r *Replica) apply(now time.Time, p *peer, n *note) {
 	m := p.mirrors[n.id]
-	unannounced := n.kind == sent || n.kind == started && !n.request.Light && n.request.Pin == ""
+	unannounced := n.kind == sent || n.kind == started && !n.request.Light && n.request.Pin == "" && n.half != route.DecodeHalf
 	if m == nil && unannounced && p.placed < caughtUp && now.Sub(p.metAt) < catchUp && r.router.Queues() {
 		r.router.Unseen()
 	}
@@ -93,7 +93,7 @@ func (r *Replica) forget(p *peer, id uint64) *mirror {
 }
 
 func (r *Replica) place(now time.Time, p *peer, m *mirror, n *note) (guessed bool) {
-	placed, guessed := m.Place(now, n.worker, n.rank)
+	placed, guessed := m.Place(now, n.worker, n.rank, n.half)
 	m.phase = prefilling
 	if !placed {
 		r.forget(p, n.id)

@@ -51,7 +51,11 @@ const (
 	flagLight
 	flagPinned
 	flagDialects // The last prompt is none: its hashes are the dialects of the others.
+	flagWhole
 )
+
+// The half of a split request rides above its rank. A router that knows no halves finds no such rank, and goes by the engine's load.
+const halfShift = 24
 
 // A note is one piece of news.
 type note struct {
@@ -60,6 +64,7 @@ type note struct {
 	request route.Request // If arrived or started.
 	worker  string        // If sent or started.
 	rank    uint32
+	half    route.Half
 	outcome route.Outcome // If ended.
 	live    []progress    // If state: all of the router's requests, by rising id.
 }
@@ -88,7 +93,7 @@ func appendHeader(dst []byte, sender, sequence uint64) []byte {
 func (n *note) append(dst []byte) []byte {
 	dst = binary.AppendUvarint(append(dst, byte(n.kind)), n.id)
 	if n.kind == sent || n.kind == started {
-		dst = appendCounts(appendText(dst, n.worker), int(n.rank))
+		dst = appendCounts(appendText(dst, n.worker), int(n.rank)|int(n.half)<<halfShift)
 	}
 	switch n.kind {
 	case arrived, started:
@@ -112,7 +117,7 @@ func (n *note) append(dst []byte) []byte {
 
 func appendRequest(dst []byte, req *route.Request) []byte {
 	prompts := req.Prompts[:min(len(req.Prompts), maxPrompts)]
-	flags := bit(req.Stream, flagStream) | bit(req.Light, flagLight) | bit(req.Pin != "", flagPinned)
+	flags := bit(req.Stream, flagStream) | bit(req.Light, flagLight) | bit(req.Pin != "", flagPinned) | bit(req.Whole, flagWhole)
 	if shareSpace(prompts) {
 		prompts, flags = withDialects(prompts[:min(len(prompts), maxPrompts-1)]), flags|flagDialects
 	}
@@ -240,6 +245,9 @@ func (r *reader) note() note {
 	n := note{kind: kind(r.count(math.MaxUint8)), id: r.number()}
 	if n.kind == sent || n.kind == started {
 		n.worker, n.rank = r.text(), uint32(r.count(maxCount))
+		if half := n.rank >> halfShift; half <= uint32(route.DecodeHalf) {
+			n.half, n.rank = route.Half(half), n.rank-half<<halfShift
+		}
 	}
 	switch n.kind {
 	case arrived, started:
@@ -271,7 +279,7 @@ func (r *reader) note() note {
 func (r *reader) request(worker string) route.Request {
 	req := route.Request{Model: r.text(), Tenant: r.text()}
 	flags := r.count(maxCount)
-	req.Stream, req.Light = flags&flagStream != 0, flags&flagLight != 0
+	req.Stream, req.Light, req.Whole = flags&flagStream != 0, flags&flagLight != 0, flags&flagWhole != 0
 	if flags&flagPinned != 0 {
 		req.Pin = worker
 	}

@@ -12,7 +12,7 @@
 //	}
 //	err := engine.Add(arrival, request)
 //
-// Next may change with every call to Step, Add, Abort or Interrupt.
+// Next may change with every call to Step, Add, Abort, Unpin or Interrupt.
 package model
 
 import (
@@ -74,7 +74,7 @@ type Config struct {
 	Seed uint64
 }
 
-// A Request is one sequence to generate. The caller sets the first four fields,
+// A Request is one sequence to generate. The caller sets the fields up to Owner,
 // and changes nothing from Add until the request finishes or is aborted.
 type Request struct {
 	// PromptTokens and OutputTokens are at least 1.
@@ -83,6 +83,9 @@ type Request struct {
 	// Blocks past its end get contents that match nothing: the engine then sets
 	// the field to a longer copy. The caller's slice is only read.
 	Hashes []kv.LocalHash
+	// Pinned has the engine keep its blocks after its last token, for another engine to read, until Unpin.
+	// Received says that the blocks of its prompt have come from such an engine, so that only the last token is computed.
+	Pinned, Received bool
 	// Owner is for the caller's use.
 	Owner any
 
@@ -251,6 +254,18 @@ func (e *Engine) Abort(now time.Duration, r *Request) bool {
 	return true
 }
 
+// Unpin frees the blocks of a Pinned request that has finished. A second call does nothing.
+func (e *Engine) Unpin(now time.Duration, r *Request) {
+	e.release(r)
+	e.Wake(now)
+}
+
+// Cached returns how many tokens of a request that has not been added are on the device now.
+func (e *Engine) Cached(r *Request) int {
+	e.match(r)
+	return len(e.ids) * e.config.BlockSize
+}
+
 // Next returns the End of the next Step, or Never.
 func (e *Engine) Next() time.Duration {
 	if len(e.ends) == 0 {
@@ -289,7 +304,9 @@ func (e *Engine) Step() *Step {
 			return false
 		}
 		step.Finished = append(step.Finished, r)
-		e.release(r)
+		if !r.Pinned {
+			e.release(r)
+		}
 		return true
 	})
 	next := e.done

@@ -19,7 +19,7 @@ func (e *Engine) schedule(now time.Duration) {
 	squeezed := e.totals.Preemptions > preemptions
 	for skipped := 0; !squeezed && skipped < len(e.waiting) && len(e.running) < maxRunning && b.room() > 0; {
 		r := e.waiting[skipped]
-		if e.match(r); e.store != nil && e.store.awaits(r, len(e.ids)) {
+		if e.match(r); e.store != nil && !r.Received && e.store.awaits(r, len(e.ids)) {
 			skipped++
 			continue
 		}
@@ -124,13 +124,17 @@ func (e *Engine) admit(r *Request, b *batch) bool {
 		e.device.Hold(id)
 	}
 	r.computed = len(r.blocks) * e.config.BlockSize
-	if e.host != nil {
+	received := r.Received && !r.preempted
+	if e.host != nil && !received {
 		e.load(r, b)
 	}
 	if !r.preempted {
 		r.Started, r.CachedTokens = e.now, r.computed
 		e.totals.PromptTokens += r.PromptTokens
 		e.totals.CachedTokens += r.CachedTokens
+	}
+	if received {
+		r.computed = r.PromptTokens - 1
 	}
 	return true
 }

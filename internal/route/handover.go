@@ -1,0 +1,177 @@
+package route
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/route/speed"
+)
+
+// A Half says which part of a request a reservation is for.
+type Half uint8
+
+// The halves.
+const (
+	Whole Half = iota
+	PrefillHalf
+	DecodeHalf
+)
+
+// Once maxMishaps handovers in a row have failed between two workers, they are kept apart for apartSeconds.
+const maxMishaps, apartSeconds = 3, 30
+
+// A mishap is the record of a prefiller's latest handovers to one decoder, all of which failed.
+type mishap struct {
+	count      int
+	apartUntil float64
+}
+
+// A handover is a decode half's wait for its prompt.
+type handover struct {
+	half Half
+	// promptSeconds is how long the prompt was expected to take to arrive.
+	promptSeconds float64
+	handedAt      float64 // When the prefiller had finished, or 0.
+	busyAtHand    float64 // The target's busySeconds then.
+}
+
+// transfers learns how long a space's decoders take from the end of a prefill to their first token.
+type transfers struct {
+	seconds, tokens float64
+}
+
+func (t *target) transferTokens() int {
+	if t.needsPair() {
+		return t.prompt.Tokens
+	}
+	return t.uncached()
+}
+
+// transferSeconds returns how long the target would take to fetch the surveyed prompt and give a token.
+func (t *target) transferSeconds() float64 {
+	x := &t.space.transfers
+	perToken := (x.seconds + 0.1*t.speed.Seconds[speed.PerToken]*1000) / (x.tokens + 1000)
+	return t.latency() + perToken*float64(t.transferTokens())
+}
+
+// reservePair counts the surveyed request against its prefiller and its decoder.
+func (r *Router) reservePair(c *choice, t, d *target) *Reservation {
+	wait, _ := c.wait(t)
+	promptSeconds := wait + t.delay + t.prefillSeconds() + t.latency()
+	prefill := r.reserve(c, t, PrefillHalf)
+	if c.req.mirror != nil { // Its own router tells of the decoder.
+		return prefill
+	}
+	res := r.reserve(c, d, DecodeHalf)
+	res.Prefill, res.promptSeconds = prefill, promptSeconds+res.promptSeconds
+	res.decodeFrom = r.now + res.promptSeconds
+	return res
+}
+
+// takeHalf makes a new reservation one half of a pair.
+func (res *Reservation) takeHalf(c *choice, half Half) {
+	t := res.target
+	res.half, res.AtOnce = half, t.needsPair()
+	res.Alone = res.AtOnce && (c.req.Pin == t.worker.id || !slices.ContainsFunc(c.pool.workers, func(w *Worker) bool {
+		return w != t.worker && w.config.Pairing.Role == t.role()
+	}))
+	if half == PrefillHalf {
+		res.stream = true // Its reply comes with its first token.
+		t.prefillHalves++
+	}
+}
+
+// awaitPrompt takes the place of beginPrefill for a decode half.
+func (res *Reservation) awaitPrompt() {
+	t := res.target
+	res.TransferTokens, res.promptSeconds = t.transferTokens(), t.transferSeconds()
+	res.credit, res.decodeFrom, res.busyBefore = float64(res.PromptTokens), res.sentAt+res.promptSeconds, t.busySeconds()
+	if !t.needsPair() { // Such a decoder seldom keeps a prompt.
+		res.predict()
+	}
+}
+
+// Computes returns the reservation of the worker that computes the prompt: the prefill half, if there is one.
+// It is that worker's cache of which a reply's count of cached tokens tells.
+func (res *Reservation) Computes() *Reservation {
+	if res.Prefill != nil {
+		return res.Prefill
+	}
+	return res
+}
+
+// HandOver tells a decode half that its prefiller has just finished. It returns how long the decoder should now take to give a token.
+func (res *Reservation) HandOver(now time.Time) time.Duration {
+	r, t := res.Worker.router, res.target
+	r.lock(now)
+	defer r.mu.Unlock()
+	x := &t.space.transfers
+	backlog, _ := t.backlog(r.now)
+	seconds := backlog + t.latency() + x.seconds/(x.tokens+1)*float64(res.TransferTokens)
+	if res.handedAt == 0 && !res.decoding {
+		res.handedAt, res.busyAtHand = r.now, t.busySeconds()
+		res.decodeFrom, res.busyBefore = r.now+seconds, res.busyAtHand
+	}
+	return time.Duration(seconds * float64(time.Second))
+}
+
+// sawPromptArrive takes the place of sawPrefillEnd for a decode half.
+func (res *Reservation) sawPromptArrive() {
+	t := res.target
+	res.startTTL()
+	if res.handedAt == 0 || t.busySeconds() > res.busyAtHand {
+		return
+	}
+	x := &t.space.transfers
+	x.seconds += max(t.worker.router.now-res.handedAt-t.latency(), 0) - x.seconds/32
+	x.tokens += float64(res.TransferTokens) - x.tokens/32
+}
+
+// endHalf is called when a reservation is released.
+func (res *Reservation) endHalf(served bool) {
+	switch {
+	case res.half == PrefillHalf:
+		res.target.prefillHalves--
+	case res.half == DecodeHalf && served:
+		if !res.decoding {
+			res.startTTL()
+		}
+		if res.Prefill != nil {
+			delete(res.Prefill.Worker.mishaps, res.Worker.id)
+		}
+	}
+}
+
+// Unpaired notes that the decode half could not get its prompt, though the request was sound.
+func (res *Reservation) Unpaired(now time.Time) {
+	r, w := res.Worker.router, res.Prefill.Worker
+	r.lock(now)
+	defer r.mu.Unlock()
+	if w.mishaps == nil {
+		w.mishaps = map[string]mishap{}
+	}
+	m := w.mishaps[res.Worker.id]
+	m.count++
+	if m.count >= maxMishaps {
+		m.apartUntil = r.now + apartSeconds
+	}
+	w.mishaps[res.Worker.id] = m
+	maps.DeleteFunc(w.mishaps, func(id string, _ mishap) bool { return r.workers[id] == nil })
+}
+
+// estranged reports whether a prefiller is kept apart from a decoder.
+func (w *Worker) estranged(decoder string) bool {
+	return len(w.mishaps) > 0 && w.router.now < w.mishaps[decoder].apartUntil
+}
+
+// unpaired lists the decoders to which a prefiller's handovers keep failing.
+func (w *Worker) unpaired() (decoders []string) {
+	for id, m := range w.mishaps {
+		if m.count >= maxMishaps && w.router.workers[id] != nil {
+			decoders = append(decoders, id)
+		}
+	}
+	slices.Sort(decoders)
+	return decoders
+}
