@@ -53,3 +53,6 @@ func withdraw(now time.Time, reservation *route.Reservation) {
 		half.Release(now, route.Outcome{})
 	}
 }
+
+// HandoverTimeout returns how long a decoder may take over a prompt's blocks, given what Done expects.
+func HandoverTimeout(expected time.Duration) time.Duration { return 5*time.Second + 4*expected }

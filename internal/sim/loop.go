@@ -25,10 +25,11 @@ type simulation struct {
 	models []string       // The base model, and then its adapters.
 	ledger *misses.Ledger // Nil without History.
 
-	workers  []*worker // All that have ever joined, by number.
-	agenda   agenda    // Those whose engines have started, and that have not left.
-	replaced int       // Workers that a roll has seen leave.
-	network  model.Network
+	workers       []*worker // All that have ever joined, by number.
+	agenda        agenda    // Those whose engines have started, and that have not left.
+	replaced      int       // Workers that a roll has seen leave.
+	network       model.Network
+	expiredLeases int
 
 	now, tick, poll time.Duration
 	requests        line[*attempt]

@@ -46,15 +46,41 @@ type request struct {
 // An attempt is a request's stay on one engine.
 type attempt struct {
 	*dispatch.Attempt
-	request *request
-	view    *view
-	work    model.Request
+	request   *request
+	view      *view
+	work      model.Request
+	pair      *pair // Nil unless it is one half of a split attempt.
+	connected bool
 	// streaming says that the router has had its first token, and quiet that it has had nothing since the last sweep.
 	streaming, quiet bool
 }
 
 // current reports whether the router still awaits the attempt's reply.
-func (a *attempt) current() bool { return a.request.attempt == a }
+func (a *attempt) current() bool { return a.connected }
+
+func (a *attempt) movable() bool {
+	if a.prefills() {
+		return a.PrefillMovable()
+	}
+	return a.Movable()
+}
+
+func (s *simulation) send(a *attempt) {
+	a.connected, a.view.attempts = true, append(a.view.attempts, a)
+	s.requests.push(s.now+hop, a)
+}
+
+func (a *attempt) disconnect() {
+	a.connected, a.view.attempts = false, slices.DeleteFunc(a.view.attempts, func(other *attempt) bool { return other == a })
+}
+
+// cachedTokens returns the engine's count, which is the prefiller's.
+func (a *attempt) cachedTokens() int {
+	if a.pair != nil {
+		return a.pair.prefill.work.CachedTokens
+	}
+	return a.work.CachedTokens
+}
 
 // A reply is something on its way from an engine to the router.
 type reply struct {
@@ -107,8 +133,12 @@ func (s *simulation) place(r *request) {
 		a.work = model.Request{
 			PromptTokens: r.sample.PromptTokens + r.delivered, OutputTokens: r.sample.OutputTokens - r.delivered, Hashes: r.hashes, Owner: a,
 		}
-		r.attempt, a.view.attempts = a, append(a.view.attempts, a)
-		s.requests.push(s.now+hop, a)
+		r.attempt = a
+		if a.Prefill != nil {
+			s.split(a)
+		} else {
+			s.send(a)
+		}
 	case errors.Is(err, dispatch.ErrQueued):
 		s.tickRouters(r.router)
 	case errors.Is(err, dispatch.ErrNoRetry):
@@ -141,10 +171,16 @@ func (s *simulation) relay(r reply) {
 		return
 	}
 	a, sample, now := r.attempt, r.request.sample, s.clock()
+	if a.prefills() && r.kind == badRequest {
+		r.kind, r.failure = failed, dispatch.Failure{Fault: dispatch.Unpaired, Cause: errUnpaired}
+	} else if a.prefills() && r.kind == lastToken {
+		s.prefilled(a.pair)
+		return
+	}
 	switch r.kind {
 	case firstToken:
 		if r.request.delivered == 0 {
-			sample.TTFT, sample.CachedTokens = s.now-sample.Arrival, a.work.CachedTokens
+			sample.TTFT, sample.CachedTokens, sample.Split = s.now-sample.Arrival, a.cachedTokens(), a.pair != nil
 		}
 		if !s.NoStream {
 			a.streaming = true
@@ -166,6 +202,9 @@ func (s *simulation) relay(r reply) {
 // fail ends an attempt, and does what the call says of the request.
 func (s *simulation) fail(a *attempt, f dispatch.Failure) {
 	r := a.request
+	if f.Prefiller = a.prefills(); f.Prefiller {
+		a = a.pair.decode
+	}
 	s.closeAttempt(r)
 	if a.streaming {
 		r.delivered += a.work.Generated
@@ -198,7 +237,11 @@ func (s *simulation) closeAttempt(r *request) {
 	if a == nil {
 		return
 	}
-	r.attempt, a.view.attempts = nil, slices.DeleteFunc(a.view.attempts, func(other *attempt) bool { return other == a })
+	r.attempt = nil
+	a.disconnect()
+	if a.pair != nil {
+		s.closePair(a.pair)
+	}
 	if w := a.view.worker; w.engine != nil && a.work.Generated < a.work.OutputTokens && w.engine.Abort(w.time(s.now), &a.work) {
 		s.reschedule(w)
 	}
@@ -214,7 +257,7 @@ func (s *simulation) end(r *request, status int) {
 	r.over, r.sample.Failed, r.sample.E2E = true, !ended.Served, s.now-r.sample.Arrival
 	if s.ledger != nil && ended.Served && a != nil {
 		served := misses.NewRequest(modelName, a.Reservation)
-		served.Placed, served.Ended, served.CachedTokens = ended.Placed, ended.Ended, a.work.CachedTokens
+		served.Placed, served.Ended, served.CachedTokens = ended.Placed, ended.Ended, a.cachedTokens()
 		s.ledger.Add(&served)
 	}
 	s.replyEnded(r)

@@ -55,6 +55,13 @@ type Config struct {
 	DiskSpeed  float64
 	// LinkSpeed, unless 0, has the host tiers fetch from each other, as in model.Network.
 	LinkSpeed float64
+	// PrefillWorkers of the Workers have the role prefill, and the rest decode. With 0 all have the role both, or none if
+	// Disaggregate is empty or never. That and SplitTokens are as in route.Config, and AtOnce as in gauge.Build.
+	PrefillWorkers, SplitTokens int
+	Disaggregate                string
+	AtOnce                      bool
+	// TransferSpeed is the tokens a second that a machine sends to decoders, or takes from prefillers. It has a default.
+	TransferSpeed float64
 	// EventLag is how long cache events take to reach the router.
 	EventLag, PredictedTTL time.Duration
 	// NoEvents makes the engines publish nothing, and NoStream makes each reply
@@ -128,6 +135,10 @@ func (c Config) Check() error {
 	switch {
 	case c.Workers < 1 || c.Workers > maxWorkers:
 		return fmt.Errorf("a fleet has 1 to %d workers, not %d", maxWorkers, c.Workers)
+	case c.PrefillWorkers < 0 || c.PrefillWorkers >= c.Workers:
+		return fmt.Errorf("a fleet of %d has 0 to %d prefill workers, not %d", c.Workers, c.Workers-1, c.PrefillWorkers)
+	case c.AtOnce && c.PrefillWorkers == 0:
+		return errors.New("SGLang's flow needs prefill workers, since no worker can have both roles")
 	case c.BlockSize < 1:
 		return fmt.Errorf("block size %d is not positive", c.BlockSize)
 	case c.EventLag < 0 || c.EventLag > time.Hour:
@@ -156,6 +167,7 @@ func (c Config) Check() error {
 
 func (c Config) newRouter() (*route.Router, error) {
 	config := route.Config{Policy: c.Policy, Seed: c.Seed, PredictedTTL: c.PredictedTTL, MaxIndexBlocks: maxBlocks, MaxHold: c.MaxHold}
+	config.Disaggregate, config.SplitTokens, config.SplitObjective = c.Disaggregate, c.SplitTokens, route.Objective{TTFT: c.Objective.TTFT, ITL: c.Objective.ITL}
 	if c.Shed {
 		config.Objective = route.Objective{TTFT: c.Objective.TTFT, ITL: c.Objective.ITL, StrictTTFT: c.StrictTTFT, StrictITL: c.StrictITL}
 	}
@@ -165,6 +177,8 @@ func (c Config) newRouter() (*route.Router, error) {
 func (c Config) idleTimeout() time.Duration {
 	return cmp.Or(c.IdleTimeout, dispatch.DefaultIdleTimeout)
 }
+
+func (c Config) transferSpeed() float64 { return cmp.Or(c.TransferSpeed, model.DefaultLinkSpeed) }
 
 // FleetTokens returns the size of all the caches together.
 func (c Config) FleetTokens() (tokens int) {

@@ -34,7 +34,7 @@ func (s *simulation) enlist(w *worker) {
 		v := &view{simulation: s, worker: w, upkeepAt: model.Never}
 		var err error
 		v.route, err = r.Add(route.WorkerConfig{
-			ID: w.id, Models: models, Space: s.space, CapacityTokens: capacity, MaxContext: capacity, Events: !s.NoEvents, Owner: v,
+			ID: w.id, Models: models, Space: s.space, CapacityTokens: capacity, MaxContext: capacity, Events: s.publishes(w), Pairing: w.pairing, Owner: v,
 			Prefetch: func(p gauge.Prefetch) { s.hints.push(s.now+hop, hint{w, p}) },
 		})
 		if err != nil {
@@ -115,7 +115,7 @@ func (v *view) do(duty health.Duty) {
 		duty.Worker.Owner().(*view).sendCanary()
 	case health.Move:
 		for _, a := range slices.Clone(v.attempts) {
-			if a.Movable() && !s.clock().Before(a.StaysUntil) {
+			if a.movable() && !s.clock().Before(a.StaysUntil) {
 				w.wronged = w.wronged || !w.everFrozen
 				s.fail(a, dispatch.Failure{Fault: dispatch.Stalled, Cause: errStalled})
 			}

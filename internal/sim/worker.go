@@ -17,13 +17,15 @@ import (
 type worker struct {
 	id       string
 	settings model.Config
+	pairing  gauge.Pairing
 	engine   *model.Engine // Nil while it is dead, and once it has left.
 	store    *model.Store  // Nil unless its host tier is on the network.
 	views    []*view       // One for each router, once its engine has started.
 	// joinedAt and leftAt bound the time for which it is paid for.
-	joinedAt, leftAt time.Duration
-	onLeave          func()
-	givingAway       bool // Its store is draining.
+	joinedAt, leftAt   time.Duration
+	onLeave            func()
+	givingAway         bool // Its store is draining.
+	sending, receiving int  // Transfers between the halves of pairs.
 
 	next  time.Duration // When its step ends.
 	place int           // In the agenda.
@@ -56,7 +58,7 @@ var (
 // newWorker adds one that no router knows of yet. It gets the cache and the speed that are dealt to this place in the fleet.
 func (s *simulation) newWorker(place int) (w *worker, err error) {
 	number := len(s.workers)
-	w = &worker{id: strconv.Itoa(number), joinedAt: s.now, leftAt: model.Never, next: model.Never, frozenAt: model.Never}
+	w = &worker{id: strconv.Itoa(number), pairing: s.pairing(place), joinedAt: s.now, leftAt: model.Never, next: model.Never, frozenAt: model.Never}
 	w.settings = model.Config{
 		Profile: s.Profile, BlockSize: s.BlockSize, CacheTokens: dealt(s.CacheTokens, place, model.DefaultCacheTokens), Speed: dealt(s.Speeds, place, 1),
 		HostTokens: s.HostTokens, Eviction: s.Eviction, HostSpeed: s.HostSpeed, Seed: uint64(number),
@@ -95,12 +97,25 @@ func (s *simulation) start(a *attempt) {
 		s.failLater(a, dispatch.Unreachable, errRefused)
 	case w.refusal != nil && !w.frozen():
 		s.replies.push(s.now+hop, reply{attempt: a, kind: w.refusal.kind, failure: w.refusal.failure})
+	case a.pair != nil:
+		s.startHalf(a)
 	default:
-		if err := w.engine.Add(w.time(s.now), &a.work); errors.Is(err, model.ErrTooLong) {
-			s.replies.push(s.now+hop, reply{attempt: a, kind: badRequest})
-		}
-		s.reschedule(w)
+		s.run(a)
 	}
+}
+
+// run puts a request in its engine's queue.
+func (s *simulation) run(a *attempt) {
+	w := a.view.worker
+	if err := w.engine.Add(w.time(s.now), &a.work); errors.Is(err, model.ErrTooLong) {
+		s.replies.push(s.now+hop, reply{attempt: a, kind: badRequest})
+	}
+	s.reschedule(w)
+}
+
+// publishes reports whether the engine publishes events. A decoder that keeps no prefix has none.
+func (s *simulation) publishes(w *worker) bool {
+	return !s.NoEvents && (!s.AtOnce || w.pairing.Role != gauge.Decode)
 }
 
 // failLater has a failure reach the router after a hop.
@@ -110,20 +125,24 @@ func (s *simulation) failLater(a *attempt, fault dispatch.Fault, cause error) {
 
 func (s *simulation) step(w *worker) {
 	step := w.engine.Step()
-	if len(step.Events) > 0 && !s.NoEvents {
+	if len(step.Events) > 0 && s.publishes(w) {
 		s.batches.push(s.now+s.EventLag, s.copyEvents(w, step.Events))
 	}
 	s.publishStore(w)
 	for _, r := range step.First {
 		w.computed++
-		if a, ok := r.Owner.(*attempt); ok {
+		if a, ok := r.Owner.(*attempt); ok && !a.prefills() {
 			s.replies.push(s.now+hop, reply{attempt: a, kind: firstToken})
 		}
 	}
 	for _, r := range step.Finished {
 		switch owner := r.Owner.(type) {
 		case *attempt:
-			s.replies.push(s.now+hop, reply{attempt: owner, kind: lastToken})
+			if owner.prefills() {
+				s.computed(owner.pair)
+			} else {
+				s.replies.push(s.now+hop, reply{attempt: owner, kind: lastToken})
+			}
 		case *canary:
 			s.after(hop, func() { owner.end(gauge.Passed) })
 		}

@@ -19,6 +19,8 @@ type Sample struct {
 	PromptTokens, CachedTokens, OutputTokens int
 	// Failed marks a request that was refused or broke off. Only its Arrival counts.
 	Failed bool
+	// Split says that one worker computed its prompt and another decoded.
+	Split bool
 }
 
 // ITL returns the mean time between tokens, or 0 for a single token.
@@ -73,6 +75,8 @@ type Run struct {
 	// a live router's overload control, in a run without that. Only a simulation knows them.
 	Refused     int `json:"refused,omitzero"`
 	WouldRefuse int `json:"would_refuse,omitzero"`
+	// Split counts the served requests that were disaggregated. Only a simulation knows it.
+	Split int `json:"split,omitzero"`
 	// Replaced counts the workers that a simulated roll had replaced by the end.
 	Replaced int `json:"-"`
 	// Simulated is for the caller to set when the engines were not real ones.
@@ -113,6 +117,9 @@ func Summarize(policy string, samples []Sample, objective Objective) Run {
 		ttft, e2e = append(ttft, s.TTFT), append(e2e, s.E2E)
 		if s.OutputTokens > 1 {
 			itl = append(itl, s.ITL())
+		}
+		if s.Split {
+			run.Split++
 		}
 		if objective.Met(s) {
 			good++
