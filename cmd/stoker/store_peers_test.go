@@ -39,7 +39,7 @@ func TestStoreRefusesBadPeerFlags(t *testing.T) {
 		"--peer http://127.0.0.1:8083":                           "is not HOST:PORT",
 		"--peer :8083":                                           "names no machine",
 		"--peer-advertise node":                                  "needs --peer-listen",
-		"--peer-listen 127.0.0.1:0 --peer-advertise 0.0.0.0":     "names no machine",
+		"--peer-listen 127.0.0.1:0 --peer-advertise 0.0.0.0":     `"0.0.0.0" is not the HOST or HOST:PORT of a machine`,
 		"--peer-listen 127.0.0.1:0 --peer-secret-file=":          "the path is empty",
 		"--peer-listen 127.0.0.1:0 --peer-secret-file /nowhere/": "--peer-secret-file: ",
 		"--drain-grace=-1s":                                      "must not be negative",

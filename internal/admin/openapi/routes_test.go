@@ -190,7 +190,7 @@ var descriptions = map[string]string{
 	"PoolsReset.not_done":       "A line for each engine that cannot reset its cache.",
 	"BlocksReset.not_reset":     "Blocks that stay, as when they are active.",
 	"BlocksReset.not_done":      "Set if the engine cannot reset single blocks.",
-	"PoolList.s3":               "Set if the store has --s3.",
+	"S3Status":                  "Present if the store has --s3.",
 	"S3Status.state":            "starting, ready or failing.",
 	"S3Status.problem":          "Why it is failing.",
 	"S3Status.objects":          "Those known to exist in the namespaces of the store's engines.",
