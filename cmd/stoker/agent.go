@@ -15,7 +15,7 @@ import (
 )
 
 type agentCommand struct {
-	Worker        []string       `required:"" sep:"none" placeholder:"SPEC" help:"The engine's URL, with optional overrides: URL,advertise=URL,id=NAME,events=tcp://HOST:PORT."`
+	Worker        []string       `required:"" sep:"none" placeholder:"SPEC" help:"The engine's URL, with optional overrides: URL,advertise=URL,id=NAME,role=prefill,events=tcp://HOST:PORT."`
 	Tokenizer     string         `placeholder:"NAME_OR_DIR" help:"Folder or Hugging Face name of the tokenizer to hand routers. The default is the one that the engine names."`
 	Bus           bus.Config     `embed:""`
 	EngineTLS     engineTLSFlags `embed:""`

@@ -26,6 +26,7 @@ func flagVariables() kong.Vars {
 		"listen":              d.Listen,
 		"admin":               d.Admin,
 		"policy":              d.Route.Policy,
+		"disaggregate":        d.Route.Disaggregate,
 		"predicted_ttl":       duration(d.Route.PredictedTTL),
 		"max_hold":            duration(d.Route.MaxHold),
 		"slo_ttft":            duration(d.Route.Objective.TTFT),

@@ -108,7 +108,7 @@ var flagGroups = map[string][]flagGroup{
 	"serve": {
 		{"Ports", "listen|admin"},
 		{"Workers", "worker|workers-file|tokenizer|chat-template-kwargs"},
-		{"Routing", "policy|predicted-ttl|event-threads|prompt-cache"},
+		{"Routing", "policy|disaggregate|predicted-ttl|event-threads|prompt-cache"},
 		{"Failures and shutdown", ".*(retr|migrat|hold|shutdown).*|.*-timeout"},
 		{"Limits", "max-.*|slo-.*"},
 		{"Logs and traces", "record|access-log|otlp-.*|usage-.*"},

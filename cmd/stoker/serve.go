@@ -24,7 +24,7 @@ type Addresses struct {
 // Values of the repeatable flags hold commas, so their variables separate them with spaces.
 type serveCommand struct {
 	Addresses          `embed:""`
-	Worker             []string `sep:"none" placeholder:"SPEC" help:"An engine's URL, with optional overrides: URL,id=NAME,events=tcp://HOST:PORT (repeatable). With dns+ before it, every address of its host is a worker."`
+	Worker             []string `sep:"none" placeholder:"SPEC" help:"An engine's URL, with optional overrides: URL,id=NAME,role=prefill,events=tcp://HOST:PORT (repeatable). With dns+ before it, every address of its host is a worker."`
 	Tokenizer          []string `sep:"none" placeholder:"[MODEL=]NAME_OR_DIR" help:"Hugging Face name or folder of a tokenizer (repeatable). The default is the one that the engine names."`
 	ChatTemplateKwargs []string `sep:"none" placeholder:"[MODEL=]JSON" help:"The engines' --default-chat-template-kwargs (repeatable). It is needed only if they change more than the end of a prompt, and the engine does not show them."`
 	Record             string   `placeholder:"FILE" help:"Write traffic as a trace of lengths and keyed hashes, with no text."`
@@ -35,6 +35,7 @@ type serveCommand struct {
 	BusListen string     `placeholder:"[USER:PASSWORD@]ADDR" help:"Run a NATS server here, for agents and other routers to join with --bus."`
 
 	Policy       string        `default:"${policy}" enum:"${policies}" help:"How to choose a worker: ${enum}."`
+	Disaggregate string        `default:"${disaggregate}" enum:"auto,always,never" help:"When to split a request between a prefill and a decode worker: auto (if that costs fewer seconds), always or never. Only workers with a role are paired, and SGLang's always are."`
 	PredictedTTL time.Duration `name:"predicted-ttl" default:"${predicted_ttl}" help:"How long after prefill a routing decision stands in for the engine's events; 0 switches prediction off."`
 	EventThreads int           `placeholder:"N" help:"Event streams that may be applied at once. The default is one for each CPU."`
 
@@ -82,6 +83,7 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 	config := server.DefaultConfig()
 	config.Listen, config.Admin, config.Log, config.Discovery.File = c.Listen, c.Admin, log, c.WorkersFile
 	config.Route.Policy, config.Route.Seed, config.Route.PredictedTTL = c.Policy, rand.Uint64(), c.PredictedTTL
+	config.Route.Disaggregate = c.Disaggregate
 	config.Route.MaxIndexBlocks, config.Route.MaxPredictedBlocks = c.MaxIndexBlocks, c.MaxPredictedBlocks
 	config.Fleet.EventThreads, config.Fleet.PromptCacheBytes = c.EventThreads, int(c.PromptCache)
 	config.Proxy.StreamIdleTimeout, config.Proxy.HoldToolCalls, config.Proxy.UsageSample = c.StreamIdleTimeout, c.HoldToolCalls, c.UsageSample

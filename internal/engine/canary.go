@@ -22,6 +22,10 @@ var canaries = []struct{ path, fields string }{
 	{"/v1/embeddings", `"input":"Hello"`},
 }
 
+// noPeer has an SGLang prefiller or decoder act out its half of a transfer alone, as for its own health
+// check. The engine knows this host as a sign, and never dials it.
+const noPeer = `"bootstrap_host":"2.2.2.2","bootstrap_room":0,`
+
 // Canary asks one rank of an engine for one token, to see whether it serves. It waits until ctx ends.
 func (c *Client) Canary(ctx context.Context, info *Info, rank uint32) gauge.Canary {
 	model := info.BaseModel()
@@ -33,10 +37,14 @@ func (c *Client) Canary(ctx context.Context, info *Info, rank uint32) gauge.Cana
 	if info.Ranks > 1 {
 		header.Set(RankHeader, strconv.Itoa(info.HeaderRank+int(rank)))
 	}
+	alone := ""
+	if info.NeedsPair() {
+		alone = noPeer
+	}
 	result := gauge.Canary{Verdict: gauge.Unfit}
 	for _, canary := range canaries {
 		var reply bytes.Buffer
-		status, _, err := c.exchange(ctx, http.MethodPost, canary.path, header, fmt.Appendf(nil, `{"model":%s,%s}`, name, canary.fields), &reply)
+		status, _, err := c.exchange(ctx, http.MethodPost, canary.path, header, fmt.Appendf(nil, `{"model":%s,%s%s}`, name, alone, canary.fields), &reply)
 		problem := fmt.Sprintf("it answers with status %d", status)
 		switch network, _ := errors.AsType[net.Error](err); {
 		case ctx.Err() != nil || network != nil && network.Timeout():

@@ -39,6 +39,7 @@ type Client struct {
 	loads         atomic.Pointer[loadReader] // Chosen by Probe.
 	loadsFail     atomic.Bool
 	life          atomic.Pointer[life] // Nil but for SGLang.
+	hasMode       atomic.Bool          // It is an SGLang engine that has reported a role.
 	sleep         sleepSigns
 }
 

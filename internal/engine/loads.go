@@ -186,7 +186,11 @@ func (c *Client) lifeOf(started, now time.Time) time.Time {
 const sglangLoadsPage = "/v1/loads?include=core"
 
 func readSGLangLoads(ctx context.Context, c *Client) ([]gauge.Load, error) {
-	reply, err := c.getJSON(ctx, sglangLoadsPage)
+	page := sglangLoadsPage
+	if c.hasMode.Load() {
+		page += ",disagg"
+	}
+	reply, err := c.getJSON(ctx, page)
 	if err != nil {
 		return nil, err
 	}
@@ -196,6 +200,7 @@ func readSGLangLoads(ctx context.Context, c *Client) ([]gauge.Load, error) {
 		load := gauge.Load{
 			Rank: uint32(count(rank.Get("dp_rank"))), Running: count(rank.Get("num_running_reqs")),
 			Waiting: count(rank.Get("num_waiting_reqs")), KVUsage: -1, HitRate: share(rank.Get("cache_hit_rate").Num), Started: started,
+			Role: sglangRole(rank.Get("disaggregation.mode").Str),
 		}
 		if capacity := count(rank.Get("max_total_num_tokens")); capacity > 0 {
 			load.KVUsage = share(float64(count(rank.Get("num_used_tokens"))) / float64(capacity))

@@ -51,6 +51,11 @@ type Info struct {
 	NoPrefixCache bool
 	// Naps is set when the engine may sleep once it is idle, and takes a reading of its load for work.
 	Naps bool
+	// Pairing says how the engine takes part in split requests. RoleRefused says why its spec's role does not count, or is empty.
+	Pairing     gauge.Pairing
+	RoleRefused string
+	// BootstrapPort is where an SGLang prefiller's decoders find it.
+	BootstrapPort int
 	// Sources lists the event sockets that can be read, by rank.
 	Sources []EventSource
 	// Feed starts as probing finds it. Whoever reads the events keeps it up to date.
@@ -112,7 +117,8 @@ func (c *Client) probe(ctx context.Context, last *Info) (Info, error) {
 	info.Ranks = min(max(info.Ranks, 1), gauge.MaxRanks)
 	info.BlockSize = min(cmp.Or(c.Spec().BlockSize, info.BlockSize), MaxBlockSize)
 	info.CapacityTokens = cmp.Or(c.Spec().CacheTokens, info.CapacityTokens)
-	if info.NoPrefixCache {
+	info.takeRole(c.Spec().Role)
+	if info.NoPrefixCache && !info.OnlyDecodes() {
 		info.warnf("the engine's prefix cache is switched off, so no request can reuse another's work")
 	}
 	if c.settings.Load().usesFormer() {
@@ -136,9 +142,11 @@ func (c *Client) probeVLLM(ctx context.Context, info *Info) []publisher {
 	// A server that fronts part of a data-parallel group numbers its ranks as the
 	// whole group does. Only the Python front end counts from 0 in RankHeader.
 	var ranks []int
+	var noNIXL bool
 	info.addBroken(c.try(ctx, "/metrics", func(ctx context.Context) error {
-		return c.get(ctx, "/metrics", func(_ http.Header, page []byte) { ranks = readVLLMCache(page, info) })
+		return c.get(ctx, "/metrics", func(_ http.Header, page []byte) { ranks, noNIXL = readVLLMCache(page, info), lacksNIXL(page) })
 	}))
+	info.readVLLMBuild(noNIXL)
 	sources := c.optionalJSON(ctx, info, vllmSourcesPage)
 	var publishing []int
 	for key := range sources.Map() {
@@ -215,6 +223,8 @@ func (c *Client) probeSGLang(ctx context.Context, info *Info) []publisher {
 	info.Eagle = slices.Contains([]string{"EAGLE", "EAGLE3", "NEXTN", "FROZEN_KV_MTP"}, server.Get("speculative_algorithm").Str)
 	info.NoPrefixCache = server.Get("disable_radix_cache").Bool()
 	info.Hybrid = sglangHybrid(server)
+	info.readSGLangRole(server)
+	c.hasMode.Store(info.Pairing.Role != gauge.NoRole)
 
 	// The launch argument says more than the description: which side binds, the
 	// replay socket's host, and ipc paths. Older releases have only the argument.

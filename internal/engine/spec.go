@@ -56,6 +56,8 @@ type Spec struct {
 	// Repeats is set for an engine that announces blocks again without holding
 	// another copy, so that one removal ends them.
 	Repeats bool
+	// Role is the part that the worker may take in split requests, unless its engine shows otherwise.
+	Role gauge.Role
 
 	authorization string
 }
@@ -82,6 +84,7 @@ func (s Spec) String() string {
 		}
 	}
 	add("id", s.ID, hostPort(cmp.Or(s.Advertise, s.URL)))
+	add("role", s.Role.String(), "")
 	add("events", s.Events, "")
 	add("replay", s.Replay, "")
 	add("hosts", s.Hosts, "")
@@ -95,13 +98,19 @@ func (s Spec) String() string {
 	return text
 }
 
+// AdvertisedHost returns the name or address by which other machines reach the worker's.
+func (s Spec) AdvertisedHost() string {
+	host, _, _ := net.SplitHostPort(hostPort(cmp.Or(s.Advertise, s.URL)))
+	return host
+}
+
 // GoString keeps credentials out of the %#v format too.
 func (s Spec) GoString() string { return strconv.Quote(s.String()) }
 
 // apiKeys matches an api-key override, and any misspelling that has "key" in it or another sign around it.
 var apiKeys = regexp.MustCompile(`(?i)([,;\s][^,=:]*?key[a-z]*\s*[=:\s])[^,]*`)
 
-var overrides = []string{"id", "events", "replay", "hosts", "advertise", "store", "block-size", "cache-tokens", "duplicates", "api-key"}
+var overrides = []string{"id", "role", "events", "replay", "hosts", "advertise", "store", "block-size", "cache-tokens", "duplicates", "api-key"}
 
 // ParseSpec reads a URL and its overrides, such as
 // "10.0.0.5:8000,events=tcp://10.0.0.5:5557". An error is one line, which
@@ -193,6 +202,11 @@ func (s *Spec) override(key, value string) (err error) {
 		s.ID = value
 		if len(value) > 255 || strings.ContainsFunc(value, func(r rune) bool { return r > unicode.MaxASCII }) {
 			err = errors.New("want at most 255 ASCII characters, as it is sent in a header")
+		}
+	case "role":
+		s.Role, _ = gauge.ParseRole(value) // Its error would quote the value, which may have run into a key.
+		if s.Role == gauge.NoRole {
+			err = errors.New("want prefill, decode or both")
 		}
 	case "events":
 		address, bind := strings.CutPrefix(value, bindPrefix)

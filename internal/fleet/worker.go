@@ -91,6 +91,14 @@ func (w *Worker) Kind() engine.Kind { return w.described.Load().Info.Kind }
 // Rules returns how the worker's engine makes prompts.
 func (w *Worker) Rules() prompt.Rules { return w.described.Load().Info.Rules }
 
+// Pairing returns how the worker takes part in split requests. It takes no lock.
+func (w *Worker) Pairing() gauge.Pairing { return w.described.Load().Info.Pairing }
+
+// Bootstrap returns where an SGLang prefiller's decoders find it. The port is 0 if it is unknown.
+func (w *Worker) Bootstrap() (host string, port int) {
+	return w.client.Spec().AdvertisedHost(), w.described.Load().Info.BootstrapPort
+}
+
 // MaxContext returns the most tokens that a request may have on the worker, or 0 if that is unknown.
 func (w *Worker) MaxContext() int {
 	w.fleet.mu.Lock()
@@ -166,7 +174,7 @@ func (w *Worker) update() {
 	config := route.WorkerConfig{
 		ID: w.ID, Owner: w, Events: d.Events, Ranks: d.Info.Ranks, CapacityTokens: d.Info.CapacityTokens, Slots: d.Info.Slots,
 		Space: route.Space{Model: d.Info.BaseModel(), BlockSize: d.BlockSize, Eagle: d.Eagle}, Hybrid: d.Hybrid,
-		RecallTokens: d.Info.RecallTokens, ResponsesAnyRank: d.Info.ResponsesAnyRank(), Prefetch: w.prefetch,
+		RecallTokens: d.Info.RecallTokens, ResponsesAnyRank: d.Info.ResponsesAnyRank(), Prefetch: w.prefetch, Pairing: d.Info.Pairing,
 	}
 	for _, model := range d.Info.Models {
 		config.Models = append(append(config.Models, model.ID), model.Aliases...)
@@ -190,7 +198,7 @@ func (w *Worker) update() {
 func sameConfig(a, b route.WorkerConfig) bool {
 	return slices.Equal(a.Models, b.Models) && a.Space == b.Space && a.Events == b.Events && a.Hybrid == b.Hybrid &&
 		a.Ranks == b.Ranks && a.CapacityTokens == b.CapacityTokens && a.MaxContext == b.MaxContext && a.Slots == b.Slots &&
-		a.RecallTokens == b.RecallTokens && a.ResponsesAnyRank == b.ResponsesAnyRank
+		a.RecallTokens == b.RecallTokens && a.ResponsesAnyRank == b.ResponsesAnyRank && a.Pairing == b.Pairing
 }
 
 // samePrompts reports whether the engine is the same process, and says the same of its weights and of how it makes prompts.

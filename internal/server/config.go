@@ -42,7 +42,7 @@ func DefaultConfig() Config {
 		Listen: "127.0.0.1:8080", Admin: "127.0.0.1:8081",
 		Route: route.Config{
 			Policy: route.Policies()[0], PredictedTTL: 5 * time.Second, MaxHold: route.DefaultMaxHold,
-			Objective: route.DefaultObjective,
+			Objective: route.DefaultObjective, Disaggregate: route.SplitAuto,
 		},
 		Fleet:    fleet.Config{PromptCacheBytes: 64 << 20},
 		Recovery: dispatch.DefaultLimits,

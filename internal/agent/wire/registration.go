@@ -38,6 +38,9 @@ type Registration struct {
 	RecallTokens int `json:"recall_tokens,omitzero"`
 	CacheTokens  int `json:"cache_tokens,omitzero"`
 	Slots        int `json:"slots,omitzero"`
+	// Pairing is absent for a worker with no role.
+	Pairing     Pairing `json:"pairing,omitzero"`
+	RoleRefused string  `json:"role_refused,omitzero"`
 	// Events is false when routers must rely on prediction.
 	Events   bool     `json:"events"`
 	Warnings []string `json:"warnings,omitempty"`
@@ -55,6 +58,15 @@ type Registration struct {
 	// Health is as of the answer that carries the registration. A change of it makes no new revision, since
 	// a router takes that as a reason to bring back a worker that its operator has removed.
 	Health gauge.Health `json:"health,omitzero"`
+}
+
+// A Pairing is a gauge.Pairing, with the port at which an SGLang prefiller's decoders find it on the host of the worker's URL.
+type Pairing struct {
+	Role          string `json:"role"`
+	AtOnce        bool   `json:"at_once,omitzero"`
+	Model         string `json:"model,omitzero"`
+	Transfer      string `json:"transfer,omitzero"`
+	BootstrapPort uint16 `json:"bootstrap_port,omitzero"`
 }
 
 // A Model is an engine.Model.
@@ -77,6 +89,8 @@ func Register(spec engine.Spec, d monitor.Description) Registration {
 		Rust: info.Rules.Server == prompt.VLLMRust, Defaults: info.Rules.Defaults, Template: info.Template,
 		HeaderRank: info.HeaderRank, Broken: info.Broken, ToolParser: info.Rules.ToolParser, ReasoningParser: info.Rules.ReasoningParser,
 	}
+	p := &info.Pairing
+	r.Pairing, r.RoleRefused = Pairing{p.Role.String(), p.AtOnce, p.Model, p.Transfer, uint16(info.BootstrapPort)}, info.RoleRefused
 	if !info.Started.IsZero() {
 		r.EngineStarted = info.Started.UnixNano()
 	}
@@ -91,7 +105,12 @@ func (r *Registration) Described() monitor.Description {
 	info := engine.Info{
 		Kind: r.Engine, Version: r.Version, Tokenizer: r.Tokenizer, Ranks: r.Ranks, BlockSize: r.BlockSize, Eagle: r.Eagle,
 		CapacityTokens: r.CacheTokens, RecallTokens: r.RecallTokens, Slots: r.Slots, Warnings: r.Warnings, NoPrefixCache: r.NoPrefixCache, Feed: r.Feed,
-		Rules: r.Engine.Rules(r.Version), Template: r.Template, HeaderRank: r.HeaderRank, Broken: r.Broken,
+		Rules: r.Engine.Rules(r.Version), Template: r.Template, HeaderRank: r.HeaderRank, Broken: r.Broken, RoleRefused: r.RoleRefused,
+	}
+	p := &r.Pairing
+	if role, err := gauge.ParseRole(p.Role); err == nil { // A role from a later release counts as none.
+		build := gauge.Build{AtOnce: p.AtOnce, Engine: string(r.Engine), Release: r.Version, Model: p.Model, Transfer: p.Transfer}
+		info.Pairing, info.BootstrapPort = gauge.Pairing{Role: role, Build: build}, int(p.BootstrapPort)
 	}
 	info.Rules.Defaults, info.Rules.ToolParser, info.Rules.ReasoningParser = r.Defaults, r.ToolParser, r.ReasoningParser
 	if r.EngineStarted != 0 {

@@ -29,6 +29,8 @@ type Load struct {
 	Computed uint64 `json:"-"`
 	// Started changes when the engine's process restarts. It does not cross the bus.
 	Started time.Time `json:"-"`
+	// Role is the one that the engine has now, if it says. It does not cross the bus.
+	Role Role `json:"-"`
 	// Reading is an agent's count of the times that it measured the load, changed or not.
 	Reading uint64 `json:"-"`
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
@@ -28,6 +29,9 @@ func (m *Monitor) pollLoad(ctx context.Context, info *engine.Info) {
 		for _, load := range loads {
 			if started = cmp.Or(started, load.Started); !load.Started.IsZero() && !load.Started.Equal(started) {
 				return
+			}
+			if load.Role != gauge.NoRole && load.Role != info.Pairing.Role {
+				m.doubted.Store(true)
 			}
 			if load.Running+load.Waiting > 0 {
 				rest.polls = 0

@@ -161,7 +161,11 @@ func (m *Monitor) watch(ctx context.Context, info engine.Info) {
 }
 
 func summary(info *engine.Info) []any {
-	return []any{"engine", info.Kind, "model", info.Models[0].ID, "block_size", info.BlockSize, "ranks", info.Ranks, "events", len(info.Sources) > 0}
+	facts := []any{"engine", info.Kind, "model", info.Models[0].ID, "block_size", info.BlockSize, "ranks", info.Ranks, "events", len(info.Sources) > 0}
+	if role := info.Pairing.Role; role != gauge.NoRole {
+		facts = append(facts, "role", role.String())
+	}
+	return facts
 }
 
 // adopt takes up the engine as a probe found it, and returns the description that now holds.
