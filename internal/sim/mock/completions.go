@@ -113,7 +113,7 @@ func (c *completion) whole() any {
 		choices = append(choices, choice)
 	}
 	reply["choices"] = choices
-	return reply
+	return c.withParameters(reply)
 }
 
 func (c *completion) message(q *sequence) object {
@@ -157,13 +157,16 @@ func (c *completion) closeChunk(dst []byte, q *sequence, n int) []byte {
 	return append(dst, "}\n\n"...)
 }
 
+// roleChoice follows the index in the first chunk of a chat's choice.
+const roleChoice = `,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}]`
+
 func (c *completion) appendToken(dst []byte, sequence, token int) []byte {
 	q, index, promptIDs := c.sequences[sequence], strconv.Itoa(sequence), ""
 	if token == 0 && c.withIDs {
 		promptIDs = `,"prompt_token_ids":` + string(appendJSON(nil, q.tokens[:q.PromptTokens]))
 	}
 	if token == 0 && c.chat {
-		dst = appendText(dst, c.head, `{"index":`, index, `,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}]`, promptIDs)
+		dst = appendText(dst, c.head, `{"index":`, index, roleChoice, promptIDs)
 		dst = c.closeChunk(dst, q, 0)
 	}
 	d, last := q.delta(token), token == len(q.words)-1
@@ -186,6 +189,9 @@ func (c *completion) appendToken(dst []byte, sequence, token int) []byte {
 			stop = strconv.Itoa(int(q.stopToken))
 		}
 		dst = appendText(dst, `,"logprobs":null,"finish_reason":"`, finishReason(q), `","stop_reason":`, stop, "}]")
+		if c.parameters != nil && sequence == 0 {
+			dst = appendJSON(append(dst, `,"`+transferField+`":`...), c.parameters())
+		}
 	} else {
 		dst = append(dst, `,"logprobs":null,"finish_reason":null}]`...)
 	}
@@ -200,6 +206,13 @@ func appendCall(dst []byte, blocks []block, d delta) []byte {
 		return append(appendJSON(appendText(dst, `,"id":"`, b.id, `","type":"function","function":{"name":`), b.name), "}}]}"...)
 	}
 	return appendText(dst, `,"function":{"arguments":"`, d.text, `"}}]}`)
+}
+
+func (c *completion) appendFailure(dst []byte, r *refusal) []byte {
+	if c.chat && !c.sglang {
+		dst = appendText(dst, c.head, `{"index":0`, roleChoice, "}\n\n")
+	}
+	return append(appendEvent(dst, r.object()), "data: [DONE]\n\n"...)
 }
 
 func (c *completion) appendEnd(dst []byte) []byte {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"crypto/rand"
 	"encoding/json/v2"
+	"errors"
 	"math"
 	"slices"
 	"strconv"
@@ -32,6 +33,9 @@ type job struct {
 	sequences []*sequence
 	limit     int // on each output, or 0
 	wake      chan struct{}
+	half      half // nil unless the request is split
+	// parameters, if set, returns the reply's kv_transfer_params once the first sequence has finished.
+	parameters func() object
 }
 
 // newJob parses a request and finds its model.
@@ -50,11 +54,11 @@ func (s *Server) newJob(c *call, api prompt.API, idPrefix string, required ...st
 			return nil, err
 		}
 	}
-	j.adapter, err = s.findModel(s.config.servedName(j.model, request.Adapter))
-	if err != nil {
+	if err := c.require(required...); err != nil {
 		return nil, err
 	}
-	return j, c.require(required...)
+	j.adapter, err = s.findModel(s.config.servedName(j.model, request.Adapter))
+	return j, err
 }
 
 func newID() string { return strings.ToLower(rand.Text()) }
@@ -137,7 +141,7 @@ func (s *Server) exactPrompt(j *job) (tokens []uint32, err error) {
 	switch {
 	case j.request.API != prompt.Chat || s.config.IgnorePromptIDs:
 	case s.config.Engine == VLLM:
-		field = j.fields["kv_transfer_params"].Get("prompt_token_ids")
+		field = j.transferParams().Get("prompt_token_ids")
 	case s.config.Engine == SGLang:
 		field = j.fields["input_ids"]
 	}
@@ -155,7 +159,10 @@ func (s *Server) add(j *job, prompts ...[]uint32) error {
 	if len(prompts)*j.choices > maxSequences {
 		return badRequest("n", "A request may have at most %d sequences.", maxSequences)
 	}
-	hasher := kv.Hasher{BlockSize: s.config.BlockSize, Adapter: j.adapter.name, Salt: j.request.Salt}
+	least, api := j.fields["min_tokens"].Int(), j.request.API
+	if j.limit > 0 && least > int64(j.limit) && (api == prompt.Chat || api == prompt.Completion) {
+		return badRequest("", "min_tokens must be less than or equal to max_tokens=%d, got %d.", j.limit, least)
+	}
 	total := 0
 	for _, tokens := range prompts {
 		room := s.config.MaxContext - len(tokens)
@@ -168,28 +175,34 @@ func (s *Server) add(j *job, prompts ...[]uint32) error {
 				s.config.MaxContext, j.limit, len(tokens))
 		}
 		for choice := range j.choices {
-			q := &sequence{tokens: tokens, adapter: j.adapter, salt: j.request.Salt, wake: j.wake}
+			q := &sequence{tokens: tokens, adapter: j.adapter, salt: j.request.Salt, wake: j.wake, choice: choice, limit: cmp.Or(j.limit, room)}
 			if choice > 0 {
 				q.tokens = slices.Clone(tokens)
 			}
 			q.PromptTokens = len(tokens)
-			s.write(j, q, choice, cmp.Or(j.limit, room))
+			s.write(j, q)
 			if total += len(q.tokens); total > max(maxJobTokens, s.config.MaxContext) {
 				return badRequest("n", "A request may have at most %d tokens in all its sequences.", maxJobTokens)
 			}
-			q.OutputTokens, q.Hashes = len(q.words), hasher.AppendSaltedOnce(nil, q.tokens)
+			s.seal(q)
 			j.sequences = append(j.sequences, q)
 		}
 	}
 	return nil
 }
 
+// seal describes a sequence to the engine, once it has its output.
+func (s *Server) seal(q *sequence) {
+	hasher := kv.Hasher{BlockSize: s.config.BlockSize, Adapter: q.adapter.name, Salt: q.salt}
+	q.OutputTokens, q.Hashes = len(q.words), hasher.AppendSaltedOnce(nil, q.tokens)
+}
+
 // write gives a sequence its output. An agent's turn stops by itself. Plain words always reach
 // the request's limit; without one they stop by themselves, unless the request ignores that.
-func (s *Server) write(j *job, q *sequence, choice, limit int) {
-	if !s.author.act(q, choice, limit, j.fields["stop_token_ids"].Array()) {
-		s.author.write(q, choice, limit, j.limit == 0 && !j.fields["ignore_eos"].Bool())
-		q.cut = len(q.words) == limit
+func (s *Server) write(j *job, q *sequence) {
+	if !s.author.act(q, q.choice, q.limit, j.fields["stop_token_ids"].Array()) {
+		s.author.write(q, q.choice, q.limit, j.limit == 0 && !j.fields["ignore_eos"].Bool())
+		q.cut = len(q.words) == q.limit
 	}
 	if q.turn > 0 {
 		q.parsed = s.newParser(j, q).parse(q.words)
@@ -201,17 +214,29 @@ func (s *Server) write(j *job, q *sequence, choice, limit int) {
 func (j *job) usage() (prompt, cached, output int) {
 	for i, q := range j.sequences {
 		if output += len(q.words); i%j.choices == 0 {
-			prompt, cached = prompt+q.PromptTokens, cached+q.CachedTokens
+			prompt, cached = prompt+q.PromptTokens, cached+*cmp.Or(q.toldCached, &q.CachedTokens)
 		}
 	}
 	return prompt, cached, output
 }
 
-// chooseRank honours the rank header where the real engine does, and otherwise takes the least loaded rank.
-func (s *Server) chooseRank(c *call) (*rank, error) {
+// withParameters adds a prefiller's parameters to a reply.
+func (j *job) withParameters(reply object) object {
+	if j.parameters != nil {
+		reply[transferField] = j.parameters()
+	}
+	return reply
+}
+
+// chooseRank honours the rank header and fields where the real engine does, and otherwise takes the least loaded rank.
+func (s *Server) chooseRank(j *job) (*rank, error) {
 	ranks := s.liveRanks()
-	deaf := c.URL.Path == "/v1/responses" && s.config.Engine == VLLM && strings.HasPrefix(s.config.Version, "0.32.")
-	if i, err := strconv.Atoi(c.Header.Get("X-Data-Parallel-Rank")); err == nil && !deaf {
+	deaf := j.URL.Path == "/v1/responses" && s.config.Engine == VLLM && strings.HasPrefix(s.config.Version, "0.32.")
+	i, chosen := s.routedRank(j, len(ranks))
+	if header, err := strconv.Atoi(j.Header.Get("X-Data-Parallel-Rank")); err == nil && !deaf {
+		i, chosen = header, true
+	}
+	if chosen {
 		first := 0
 		if s.config.Engine == VLLMRust {
 			first = s.config.FirstRank
@@ -243,10 +268,15 @@ type dialect interface {
 	appendToken(dst []byte, sequence, token int) []byte
 	// appendEnd appends the events that follow every sequence.
 	appendEnd(dst []byte) []byte
+	// appendFailure appends the events that end a stream whose request has failed in the engine.
+	appendFailure(dst []byte, r *refusal) []byte
 }
 
 // generate runs a job, streamed if its request says so.
-func (s *Server) generate(j *job, d dialect) error {
+func (s *Server) generate(j *job, d dialect) (err error) {
+	if j.half, err = s.newHalf(j); err != nil {
+		return err
+	}
 	if j.request.Stream {
 		return s.run(j, nil, d)
 	}
@@ -257,15 +287,29 @@ func (s *Server) generate(j *job, d dialect) error {
 // if that is nil, with whole. If the client hangs up, the engine drops the job.
 func (s *Server) run(j *job, whole func() any, d dialect) error {
 	stream := d != nil
-	r, err := s.chooseRank(j.call)
+	r, err := s.chooseRank(j)
 	if err != nil {
 		return err
 	}
+	if stream {
+		j.w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
+	}
+	// SGLang sends nothing, not even the status, while it waits for the other half.
+	opens := stream && !s.config.atOnce()
+	if j.half != nil {
+		if opens {
+			j.flush(nil)
+		}
+		defer j.half.end(r)
+		if err := j.half.before(r); err != nil {
+			return j.fail(r, d, err)
+		}
+	}
+	s.recall(j, r)
 	r.submit(j.sequences)
 	sent, unfinished := make([]int, len(j.sequences)), len(j.sequences)
 	var events []byte
-	if stream {
-		j.w.Header().Set("Content-Type", "text/event-stream; charset=utf-8")
+	if opens {
 		j.flush(nil)
 	}
 	for unfinished > 0 {
@@ -292,10 +336,29 @@ func (s *Server) run(j *job, whole func() any, d dialect) error {
 			events = j.flush(events)
 		}
 	}
+	if j.half != nil {
+		if err := j.half.after(r); err != nil {
+			return j.fail(r, d, err)
+		}
+	}
 	if !stream {
 		return j.reply(whole())
 	}
 	_, _ = j.w.Write(d.appendEnd(events)) // The work is done, whoever is listening.
+	return nil
+}
+
+// fail ends a job whose half has failed, or whose client has gone meanwhile. A stream keeps its status.
+func (j *job) fail(r *rank, d dialect, err error) error {
+	failure, _ := errors.AsType[*refusal](err)
+	switch {
+	case j.Context().Err() != nil:
+		r.count(&r.aborted, len(j.sequences))
+	case d == nil || failure == nil:
+		return err
+	default:
+		_, _ = j.w.Write(d.appendFailure(nil, failure)) // There is nothing more to say to a client that has gone.
+	}
 	return nil
 }
 

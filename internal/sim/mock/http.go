@@ -31,12 +31,12 @@ type call struct {
 func (s *Server) routes() http.Handler {
 	mux, metrics := http.NewServeMux(), s.metricsHandler()
 	routes := map[string]func(*call) error{
-		"POST /v1/chat/completions":        s.chat,
-		"POST /v1/completions":             s.completions,
-		"POST /v1/responses":               s.createResponse,
+		"POST /v1/chat/completions":        s.withNIXL(s.chat),
+		"POST /v1/completions":             s.withNIXL(s.completions),
+		"POST /v1/responses":               s.withNIXL(s.createResponse),
 		"GET /v1/responses/{id}":           s.getResponse,
 		"POST /v1/responses/{id}/cancel":   s.cancelResponse,
-		"POST /v1/messages":                s.messages,
+		"POST /v1/messages":                s.withNIXL(s.messages),
 		"POST /v1/messages/count_tokens":   s.countTokens,
 		"POST /v1/embeddings":              s.embeddings,
 		"POST /rerank":                     s.rerank,
@@ -63,6 +63,7 @@ func (s *Server) routes() http.Handler {
 	}
 	s.disguise(routes)
 	s.addTroubleRoutes(routes)
+	s.addSideRoutes(mux)
 	for pattern, handle := range routes {
 		if s.config.NoRender && strings.HasSuffix(pattern, "/render") {
 			continue
@@ -185,9 +186,15 @@ type refusal struct {
 
 func (r *refusal) Error() string { return r.message }
 
+func (r *refusal) object() object {
+	return object{"error": object{"message": r.message, "type": r.kind, "param": orNull(r.param), "code": r.status}}
+}
+
+const schemaError = "Bad Request"
+
 // invalid is for a body that does not fit the route's schema.
 func invalid(param, format string, args ...any) error {
-	return &refusal{http.StatusBadRequest, "Bad Request", param, fmt.Sprintf(format, args...)}
+	return &refusal{http.StatusBadRequest, schemaError, param, fmt.Sprintf(format, args...)}
 }
 
 func badRequest(param, format string, args ...any) error {
@@ -207,7 +214,7 @@ func (c *call) refuse(err error) {
 		_ = c.replyWith(r.status, object{"type": "error", "error": object{"type": r.kind, "message": r.message}})
 		return
 	}
-	_ = c.replyWith(r.status, object{"error": object{"message": r.message, "type": r.kind, "param": orNull(r.param), "code": r.status}})
+	_ = c.replyWith(r.status, r.object())
 }
 
 func orNull(s string) any {

@@ -48,7 +48,7 @@ func (m message) whole() any {
 		}
 		content = append(content, whole)
 	}
-	return m.object(content, stopReason(q), len(q.words))
+	return m.withParameters(m.object(content, stopReason(q), len(q.words)))
 }
 
 // contentBlock describes a block that has this text so far.
@@ -115,6 +115,13 @@ func closeBlock(dst []byte, blocks []block) []byte {
 		dst = appendEvent(dst, object{"type": "content_block_delta", "index": last, "delta": object{"type": "signature_delta", "signature": newID()}})
 	}
 	return appendEvent(dst, object{"type": "content_block_stop", "index": last})
+}
+
+func (m message) appendFailure(dst []byte, r *refusal) []byte {
+	if !m.sglang {
+		dst = appendEvent(dst, object{"type": "message_start", "message": m.object(nil, nil, 0)})
+	}
+	return appendEvent(dst, object{"type": "error", "error": object{"type": "internal_error", "message": r.message}})
 }
 
 func (m message) appendEnd(dst []byte) []byte {

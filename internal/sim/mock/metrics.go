@@ -9,6 +9,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/sim/model"
 )
 
@@ -16,6 +17,7 @@ import (
 type histograms struct {
 	labels                          prometheus.Labels
 	queue, prefill, ttft, tpot, e2e prometheus.Histogram
+	transferTime, transferBytes     prometheus.Histogram
 }
 
 func newHistograms(model string, rank int) *histograms {
@@ -32,6 +34,11 @@ func newHistograms(model string, rank int) *histograms {
 		ttft:    histogram("time_to_first_token", "Time from arrival to the first token."),
 		tpot:    histogram("request_time_per_output_token", "A request's mean time between tokens."),
 		e2e:     histogram("e2e_request_latency", "Time from arrival to the last token."),
+
+		transferTime: histogram("nixl_xfer_time", "Time that a transfer of blocks took."),
+		transferBytes: prometheus.NewHistogram(prometheus.HistogramOpts{
+			Name: "vllm:nixl_bytes_transferred", Help: "Size of a transfer of blocks.", ConstLabels: labels, Buckets: prometheus.ExponentialBuckets(2048, 4, 12),
+		}),
 	}
 }
 
@@ -48,6 +55,11 @@ func (h *histograms) finished(total, decode time.Duration, tokens int) {
 	}
 }
 
+func (h *histograms) transferred(took time.Duration, bytes int) {
+	h.transferTime.Observe(took.Seconds())
+	h.transferBytes.Observe(float64(bytes))
+}
+
 func (s *Server) metricsHandler() http.Handler {
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(prometheus.NewGaugeFunc(
@@ -55,6 +67,9 @@ func (s *Server) metricsHandler() http.Handler {
 		func() float64 { return float64(s.started.UnixMilli()) / 1000 }))
 	for _, r := range s.ranks {
 		r.register(registry)
+		if s.config.Role != gauge.NoRole {
+			r.registerNIXL(registry)
+		}
 		for state, asleep := range map[string]bool{"awake": false, "weights_offloaded": true} {
 			labels := maps.Clone(r.metrics.labels)
 			labels["sleep_state"] = state
@@ -69,6 +84,26 @@ func (s *Server) metricsHandler() http.Handler {
 		}
 	}
 	return promhttp.HandlerFor(registry, promhttp.HandlerOpts{DisableCompression: true})
+}
+
+func (r *rank) registerNIXL(registry *prometheus.Registry) {
+	h := r.metrics
+	counter := func(name, help string, field func(Handovers) int) prometheus.Collector {
+		return prometheus.NewCounterFunc(prometheus.CounterOpts{Name: "vllm:nixl_num_" + name + "_total", Help: help, ConstLabels: h.labels},
+			func() float64 { return float64(field(r.handovers())) })
+	}
+	registry.MustRegister(h.transferTime, h.transferBytes,
+		counter("kv_expired_reqs", "Requests whose lease ran out.", func(h Handovers) int { return h.Expired }),
+		counter("notifications_after_expiry", "Reads of blocks that had been freed.", func(h Handovers) int { return h.LateReads }),
+		counter("failed_transfers", "Transfers that failed.", func(h Handovers) int { return h.Failed }),
+	)
+	if r.config.Role.Decodes() {
+		labels := maps.Clone(h.labels)
+		labels["stage"] = "in_progress"
+		registry.MustRegister(prometheus.NewGaugeFunc(
+			prometheus.GaugeOpts{Name: "vllm:num_requests_kv_fetch_by_stage", Help: "Requests that wait for their blocks.", ConstLabels: labels},
+			func() float64 { return float64(r.handovers().Awaiting) }))
+	}
 }
 
 func (r *rank) register(registry *prometheus.Registry) {

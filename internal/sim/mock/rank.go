@@ -29,6 +29,15 @@ type sequence struct {
 	wake  chan<- struct{}
 	// stopToken is the one of the request's stop_token_ids that ended the output, or 0.
 	stopToken uint32
+	// choice is which of a prompt's outputs this is, and limit the most tokens that it may have.
+	choice, limit int
+
+	// held is the tokens from which the prompt's blocks were computed. Only an engine with a role keeps it.
+	held []uint32
+	// leaseKey, if set, has the blocks leased under it after the last token.
+	leaseKey string
+	// toldCached, if set, is what the client is told in place of CachedTokens.
+	toldCached *int
 }
 
 func (q *sequence) notify() {
@@ -48,6 +57,8 @@ type rank struct {
 	index   int
 	log     *eventLog // nil without events
 	metrics *histograms
+	// engineID is the rank's name to NIXL.
+	engineID string
 
 	mu              *sync.Mutex // its Network's, if it has one
 	engine          *model.Engine
@@ -59,11 +70,21 @@ type rank struct {
 	flushAt         time.Duration // when streams next get their tokens
 	cleared         []kv.Event    // held back by LateClear
 	served, aborted int
+	running         chan struct{} // closed unless paused
+
+	counts Handovers
+	leases map[*lease]struct{}
+	pinned chan struct{} // closed and replaced when a lease starts
+	rooms  map[int64]*room
+	// poison holds what cached blocks were really computed from, where that is not what their names say.
+	poison map[kv.SequenceHash][]uint32
 }
 
 func newRank(config *Config, index int, engine *model.Engine) *rank {
 	r := &rank{config: config, index: index, engine: engine, epoch: time.Now(), metrics: newHistograms(config.Model, config.FirstRank+index)}
-	r.mu = new(sync.Mutex)
+	r.mu, r.engineID, r.running, r.pinned = new(sync.Mutex), newID(), make(chan struct{}), make(chan struct{})
+	r.leases, r.rooms, r.poison = map[*lease]struct{}{}, map[int64]*room{}, map[kv.SequenceHash][]uint32{}
+	close(r.running)
 	if config.Network != nil {
 		r.mu, r.epoch = &config.Network.mu, config.Network.epoch
 	}
@@ -144,6 +165,9 @@ func (r *rank) deliver(step *model.Step) {
 	for _, request := range step.Finished {
 		q := request.Owner.(*sequence)
 		r.served++
+		if q.leaseKey != "" {
+			r.pin(q)
+		}
 		r.metrics.finished(r.wall(step.End-q.arrived), r.wall(step.End-q.answered), q.Generated)
 		q.notify()
 	}
@@ -181,8 +205,12 @@ func (r *rank) abort(sequences []*sequence) {
 	})
 }
 
+// reset empties the cache, unless a request runs or has blocks pinned.
 func (r *rank) reset() (ok bool) {
 	r.do(func() {
+		if active, _, _ := r.engine.Blocks(); active > 0 {
+			return
+		}
 		var cleared kv.Event
 		if cleared, ok = r.engine.Reset(); ok && r.config.LateClear {
 			r.cleared = []kv.Event{cleared}
@@ -197,15 +225,27 @@ func (r *rank) setPaused(paused bool) {
 	r.do(func() {
 		if r.paused && !paused {
 			r.epoch = time.Now().Add(-r.wall(r.now))
+			close(r.running)
+		} else if paused && !r.paused {
+			r.running = make(chan struct{})
 		}
 		r.paused = paused
 	})
 }
 
+// awake returns a channel that is closed once the rank is not paused.
+func (r *rank) awake() <-chan struct{} {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.running
+}
+
 func (r *rank) stats() (stats model.Stats, served, aborted int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return r.engine.Stats(), r.served, r.aborted
+	stats = r.engine.Stats()
+	stats.Waiting += r.counts.Awaiting
+	return stats, r.served, r.aborted
 }
 
 func (r *rank) addStats(sum *Stats) {

@@ -3,6 +3,7 @@ package mock
 import (
 	"cmp"
 	"encoding/json/jsontext"
+	"net/http"
 	"slices"
 	"strconv"
 	"sync"
@@ -84,7 +85,7 @@ func (s *Server) createResponse(c *call) error {
 		return err
 	}
 	j.id = cmp.Or(c.fields["request_id"].Str, "resp_"+newID())
-	r := &response{job: j, store: &s.responses}
+	r := &response{job: j, store: &s.responses, sglang: s.config.Engine == SGLang}
 	if input := c.fields["input"]; input.Type == gjson.String {
 		r.history = append(r.history, jsontext.Value(`{"role":"user","content":`+input.Raw+"}"))
 	} else {
@@ -100,19 +101,17 @@ func (s *Server) createResponse(c *call) error {
 	if err := s.addChat(j, "max_output_tokens"); err != nil {
 		return err
 	}
-	for _, b := range j.sequences[0].blocks() {
-		r.itemIDs = append(r.itemIDs, itemKinds[b.kind].idPrefix+newID())
-	}
 	return s.generate(j, r)
 }
 
 // A response speaks OpenAI's responses API.
 type response struct {
 	*job
-	itemIDs []string // for each block
+	itemIDs []string // for each block so far
 	history []jsontext.Value
 	store   *responseStore
 	events  int
+	sglang  bool
 }
 
 // continuePrevious replaces the request by one that spells out the conversation.
@@ -142,9 +141,17 @@ var itemKinds = [...]struct{ idPrefix, event, afterPlace, afterText string }{
 	callBlock:      {"fc_", "function_call_arguments", "", ""},
 }
 
+// itemID returns the id of block i's item.
+func (r *response) itemID(i int) string {
+	for len(r.itemIDs) <= i {
+		r.itemIDs = append(r.itemIDs, itemKinds[r.sequences[0].blocks()[len(r.itemIDs)].kind].idPrefix+newID())
+	}
+	return r.itemIDs[i]
+}
+
 // item describes block i, as it starts or when it is done.
 func (r *response) item(i int, b block, done bool) object {
-	item, text, content := object{"id": r.itemIDs[i], "status": "in_progress"}, "", []object{}
+	item, text, content := object{"id": r.itemID(i), "status": "in_progress"}, "", []object{}
 	if done {
 		item["status"], text, content = "completed", b.text, []object{contentPart(b.kind, b.text)}
 	}
@@ -182,7 +189,7 @@ func (r *response) whole() any {
 		"input_tokens": prompt, "output_tokens": output, "total_tokens": prompt + output,
 		"input_tokens_details": object{"cached_tokens": cached}, "output_tokens_details": object{"reasoning_tokens": q.reasoningTokens(output)},
 	}
-	body := jsontext.Value(appendJSON(nil, reply))
+	body := jsontext.Value(appendJSON(nil, r.withParameters(reply)))
 	if r.fields["store"].Type != gjson.False {
 		for _, item := range items {
 			r.history = append(r.history, appendJSON(nil, item))
@@ -200,15 +207,30 @@ func (r *response) appendEvent(dst []byte, name string, data object) []byte {
 
 // inPart adds the fields that locate an event in the one part of item i.
 func (r *response) inPart(i int, data object) object {
-	data["item_id"], data["output_index"], data["content_index"] = r.itemIDs[i], i, 0
+	data["item_id"], data["output_index"], data["content_index"] = r.itemID(i), i, 0
 	return data
+}
+
+func (r *response) appendStart(dst []byte) []byte {
+	dst = r.appendEvent(dst, "created", object{"response": r.object("in_progress")})
+	return r.appendEvent(dst, "in_progress", object{"response": r.object("in_progress")})
+}
+
+// appendFailure cuts the connection on vLLM, whose own schema refuses the event that it makes of the error.
+func (r *response) appendFailure(dst []byte, failure *refusal) []byte {
+	if !r.sglang {
+		r.flush(r.appendStart(dst))
+		panic(http.ErrAbortHandler)
+	}
+	failed := r.object("failed")
+	failed["error"] = object{"code": "server_error", "message": failure.message}
+	return r.appendEvent(r.appendStart(dst), "failed", object{"response": failed})
 }
 
 func (r *response) appendToken(dst []byte, _, token int) []byte {
 	q := r.sequences[0]
 	if token == 0 {
-		dst = r.appendEvent(dst, "created", object{"response": r.object("in_progress")})
-		dst = r.appendEvent(dst, "in_progress", object{"response": r.object("in_progress")})
+		dst = r.appendStart(dst)
 	}
 	d := q.delta(token)
 	if d.opens {
@@ -225,7 +247,7 @@ func (r *response) appendToken(dst []byte, _, token int) []byte {
 	kind := &itemKinds[d.kind]
 	r.events++
 	return appendText(dst, "event: response.", kind.event, ".delta\n", `data: {"type":"response.`, kind.event, `.delta","sequence_number":`, strconv.Itoa(r.events-1),
-		`,"item_id":"`, r.itemIDs[d.block], `","output_index":`, strconv.Itoa(d.block), kind.afterPlace, `,"delta":"`, d.text, `"`, kind.afterText, "}\n\n")
+		`,"item_id":"`, r.itemID(d.block), `","output_index":`, strconv.Itoa(d.block), kind.afterPlace, `,"delta":"`, d.text, `"`, kind.afterText, "}\n\n")
 }
 
 // closeItem ends the item of the last of these blocks, if there is one.
@@ -240,7 +262,7 @@ func (r *response) closeItem(dst []byte, blocks []block) []byte {
 	case textBlock:
 		done["logprobs"] = []object{}
 	case callBlock:
-		done = object{"item_id": r.itemIDs[i], "output_index": i, "name": b.name, "arguments": b.text}
+		done = object{"item_id": r.itemID(i), "output_index": i, "name": b.name, "arguments": b.text}
 	}
 	dst = r.appendEvent(dst, itemKinds[b.kind].event+".done", done)
 	if b.kind != callBlock {

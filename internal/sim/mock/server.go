@@ -13,8 +13,10 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/sim/model"
@@ -26,6 +28,8 @@ const (
 	defaultMaxContext = 1 << 18
 	maxRanks          = 64
 	maxSpeedup        = 1000 // virtual time then overflows after 100 days
+	// These are vLLM's kv_lease_duration, and SGLang's timeout for the other half of a request.
+	defaultLease, defaultRoomTimeout = 30 * time.Second, 5 * time.Minute
 )
 
 // Config describes a mock engine. Zero values are defaults.
@@ -91,6 +95,22 @@ type Config struct {
 	// Seed sets the engine's own block hashes. It is random by default.
 	Seed uint64
 
+	// Role gives vLLM the NIXL connector, with which any role serves either half of a request, or a whole one.
+	// It gives SGLang, which has no role Both, its disaggregation mode, with the HTTP port as the bootstrap port.
+	Role gauge.Role
+	// Push makes the connector NixlPushConnector, and Recompute has a decoder prefill what it fails to load.
+	// NoRenewals keeps it from renewing the leases of requests that wait while it is paused.
+	Push, Recompute, NoRenewals bool
+	// Lease is how long vLLM pins blocks for a decoder, 30 s by default, or how long SGLang waits for
+	// a request's other half, 5 minutes by default. It is in wall time.
+	Lease time.Duration
+	// LinkSpeed is the tokens a second whose blocks a prefiller sends, before the speed-up. With 0 that takes no time.
+	LinkSpeed float64
+	// HeaderOverrides is SGLang's SGLANG_ENABLE_REQUEST_HEADER_OVERRIDES.
+	HeaderOverrides bool
+	// OnRead is called on a prefiller before it sends a sequence's blocks. It may block, or close the engine.
+	OnRead func()
+
 	// Speedup divides all engine times. It may be below 1.
 	Speedup float64
 	// NoDelay finishes each request the moment that it arrives.
@@ -146,6 +166,11 @@ type Server struct {
 	listener  net.Listener
 	stop      context.CancelFunc
 	tasks     sync.WaitGroup
+	// alive ends before anything else does, so that an engine that is closed says no more to its peers.
+	alive   context.Context
+	die     context.CancelFunc
+	peers   *http.Transport
+	crashed atomic.Bool
 
 	mu       sync.Mutex
 	adapters []adapter
@@ -156,6 +181,7 @@ type Server struct {
 	worked   time.Time      // when llama.cpp last had something to do
 	failing  map[string]int // statuses by path
 	trouble  trouble
+	linkFree time.Time // when the blocks that are being sent will have gone
 }
 
 // Start binds every socket and serves until Close.
@@ -188,6 +214,8 @@ func Start(config Config) (_ *Server, err error) {
 			return nil, errors.Join(err, listener.Close())
 		}
 	}
+	s.alive, s.die = context.WithCancel(ctx)
+	s.peers = &http.Transport{MaxIdleConnsPerHost: 64}
 	s.http = &http.Server{
 		Handler: s.routes(), ReadHeaderTimeout: time.Minute,
 		ErrorLog: slog.NewLogLogger(slog.DiscardHandler, slog.LevelError),
@@ -206,7 +234,15 @@ func (c *Config) resolve() (err error) {
 	c.MaxContext = cmp.Or(c.MaxContext, min(defaultMaxContext, capacity))
 	c.Ranks, c.Speedup = cmp.Or(c.Ranks, 1), cmp.Or(c.Speedup, 1)
 	c.Coalesce, c.ReplayBatches = cmp.Or(c.Coalesce, 5*time.Millisecond), cmp.Or(c.ReplayBatches, logBatches)
+	if c.atOnce() {
+		c.Lease, c.NoPrefixCache = cmp.Or(c.Lease, defaultRoomTimeout), c.NoPrefixCache || c.Role == gauge.Decode
+	}
+	c.Lease = cmp.Or(c.Lease, defaultLease)
 	switch {
+	case c.Engine == LlamaCpp && c.Role != gauge.NoRole, c.Engine == SGLang && c.Role == gauge.Both:
+		return fmt.Errorf("%s has no role %s", c.Engine, c.Role)
+	case c.Lease < 0 || c.LinkSpeed != 0 && !(c.LinkSpeed >= 1):
+		return fmt.Errorf("a lease is positive and a link carries at least 1 token a second, not %v and %v", c.Lease, c.LinkSpeed)
 	case c.Ranks < 1 || c.Ranks > maxRanks:
 		return fmt.Errorf("an engine has 1 to %d ranks, not %d", maxRanks, c.Ranks)
 	case c.Network != nil && c.Ranks > 1:
@@ -284,12 +320,16 @@ func (s *Server) startRank(ctx context.Context, i int) error {
 // URL returns the engine's base URL, such as http://127.0.0.1:8000.
 func (s *Server) URL() string { return "http://" + s.config.Listen }
 
-// Spec returns what to give a router as --worker.
+// Spec returns what to give a router as --worker. SGLang states its own role.
 func (s *Server) Spec() string {
+	spec := s.URL()
 	if s.config.Network != nil {
-		return s.URL() + ",store=" + s.config.StoreSocket
+		spec += ",store=" + s.config.StoreSocket
 	}
-	return s.URL()
+	if s.config.Role != gauge.NoRole && s.config.Engine != SGLang {
+		spec += ",role=" + s.config.Role.String()
+	}
+	return spec
 }
 
 // Config returns the settings in force, with defaults and chosen ports filled in.
@@ -298,9 +338,14 @@ func (s *Server) Config() Config { return s.config }
 // Close stops the engine as a crash would: every connection is cut at once. It
 // may be called more than once.
 func (s *Server) Close() {
+	s.die()
 	_ = s.http.Close() // Only a listener that is closed already can fail.
 	s.stop()
 	s.Pause()
+	s.peers.CloseIdleConnections()
+	for _, r := range s.ranks {
+		r.unpinAll(new(int))
+	}
 	s.tasks.Wait()
 }
 

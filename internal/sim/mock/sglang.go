@@ -8,6 +8,7 @@ import (
 
 	"github.com/tinylib/msgp/msgp"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/sim/model"
 	"github.com/stoker-llm/stoker/kv"
 )
@@ -16,7 +17,14 @@ const sglangReasoningParser = "qwen3"
 
 func (s *Server) addSGLangRoutes(routes map[string]func(*call) error) {
 	routes["POST /v1/tokenize"], routes["GET /server_info"], routes["GET /v1/loads"] = s.tokenize, s.serverInfo, s.sglangLoads
+	routes["GET /health_generate"] = s.healthByGenerating
+	if s.config.atOnce() {
+		routes["GET /health"] = s.healthByGenerating
+	}
 }
+
+// mode returns SGLang's disaggregation mode.
+func (c *Config) mode() string { return cmp.Or(c.Role.String(), "null") }
 
 // servedName returns the model or adapter that a request gets. SGLang takes an adapter
 // after a colon or else in lora_path, and serves the base model under any other name.
@@ -38,6 +46,10 @@ func (s *Server) serverInfo(c *call) error {
 		"version": config.Version, "tokenizer_path": config.Tokenizer, "chat_template": orNull(config.ChatTemplate), "reasoning_parser": sglangReasoningParser,
 		"page_size": config.BlockSize, "max_total_num_tokens": config.CacheTokens, "disable_radix_cache": config.NoPrefixCache,
 		"dp_size": config.Ranks, "nnodes": max(len(config.Hosts), 1), "internal_states": []object{{"memory_usage": memory}},
+		"disaggregation_mode": config.mode(), "disaggregation_transfer_backend": "mooncake", "disaggregation_bootstrap_port": 8998,
+	}
+	if config.Role == gauge.Prefill {
+		info["disaggregation_bootstrap_port"] = c.ownAddress().Port()
 	}
 	if !config.NoEvents {
 		events := object{"publisher": "zmq", "endpoint": config.Events[0]}
@@ -48,6 +60,8 @@ func (s *Server) serverInfo(c *call) error {
 	}
 	return c.reply(info)
 }
+
+var awaitingQueues = [...]string{gauge.Prefill: "prefill_bootstrap_queue_reqs", gauge.Decode: "decode_transfer_queue_reqs"}
 
 // sglangLoads gives the start of whichever HTTP process answers.
 func (s *Server) sglangLoads(c *call) error {
@@ -62,6 +76,10 @@ func (s *Server) sglangLoads(c *call) error {
 			"dp_rank": i, "num_running_reqs": stats.Running, "num_waiting_reqs": stats.Waiting,
 			"num_used_tokens": int(stats.KVUsage * float64(s.config.CacheTokens)), "max_total_num_tokens": s.config.CacheTokens,
 		})
+		if s.config.atOnce() {
+			queues := object{"mode": s.config.mode(), "prefill_bootstrap_queue_reqs": 0, "prefill_inflight_queue_reqs": 0, "decode_prealloc_queue_reqs": 0, "decode_transfer_queue_reqs": 0}
+			queues[awaitingQueues[s.config.Role]], loads[i]["disaggregation"] = r.handovers().Awaiting, queues
+		}
 	}
 	return c.reply(object{"timestamp": time.Now().Format(time.RFC3339Nano), "process_start_time": float64(started.UnixMilli()) / 1000, "loads": loads})
 }
