@@ -4,6 +4,7 @@ import (
 	"errors"
 	"math/bits"
 	"slices"
+	"sync/atomic"
 
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/prompt/tokenizer"
@@ -30,7 +31,13 @@ type author struct {
 // A hashStep is what one token's bytes do to a polynomial hash.
 type hashStep struct{ times, plus uint64 }
 
+// lastAuthor saves the engines of a fleet from each reading the vocabulary. An author never changes.
+var lastAuthor atomic.Pointer[author]
+
 func newAuthor(t *tokenizer.Tokenizer) (*author, error) {
+	if a := lastAuthor.Load(); a != nil && a.tokenizer == t {
+		return a, nil
+	}
 	a := &author{tokens: make([]hashStep, t.VocabSize()), tokenizer: t}
 	a.markers = markers{
 		thinking: a.encode("<|im_start|>system\nThink before you answer." + turnEnd + "\n"),
@@ -58,6 +65,7 @@ func newAuthor(t *tokenizer.Tokenizer) (*author, error) {
 	if len(a.words) == 0 {
 		return nil, errors.New("the tokenizer has no token for any common English word")
 	}
+	lastAuthor.Store(a)
 	return a, nil
 }
 

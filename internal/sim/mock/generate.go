@@ -274,7 +274,8 @@ type dialect interface {
 
 // generate runs a job, streamed if its request says so.
 func (s *Server) generate(j *job, d dialect) (err error) {
-	if j.half, err = s.newHalf(j); err != nil {
+	j.half, err = s.newHalf(j)
+	if err != nil {
 		return err
 	}
 	if j.request.Stream {

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"encoding/json/v2"
-	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -168,6 +167,11 @@ func peerAddress(host, port string, own netip.Addr) (netip.AddrPort, error) {
 	return netip.AddrPortFrom(addr, uint16(number)), nil
 }
 
+// A peerRefusal is an error that a living prefiller gave.
+type peerRefusal string
+
+func (r peerRefusal) Error() string { return string(r) }
+
 // tell sends a claim to a prefiller. An engine that has been closed says nothing.
 func (s *Server) tell(ctx context.Context, peer netip.AddrPort, verb string, c claim) (d delivery, err error) {
 	if s.alive.Err() != nil {
@@ -185,7 +189,7 @@ func (s *Server) tell(ctx context.Context, peer netip.AddrPort, verb string, c c
 	defer reply.Body.Close()
 	if reply.StatusCode != http.StatusOK {
 		text, _ := io.ReadAll(io.LimitReader(reply.Body, 400)) // The status says enough.
-		return d, errors.New(string(bytes.TrimSpace(text)))
+		return d, peerRefusal(bytes.TrimSpace(text))
 	}
 	if err := json.UnmarshalRead(io.LimitReader(reply.Body, maxBodyBytes), &d); err != nil {
 		return d, err

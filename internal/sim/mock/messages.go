@@ -118,10 +118,12 @@ func closeBlock(dst []byte, blocks []block) []byte {
 }
 
 func (m message) appendFailure(dst []byte, r *refusal) []byte {
-	if !m.sglang {
-		dst = appendEvent(dst, object{"type": "message_start", "message": m.object(nil, nil, 0)})
+	dst = appendEvent(dst, object{"type": "message_start", "message": m.object(nil, nil, 0)})
+	dst = appendEvent(dst, object{"type": "error", "error": object{"type": "internal_error", "message": r.message}})
+	if m.sglang {
+		dst = appendEvent(dst, object{"type": "message_stop"})
 	}
-	return appendEvent(dst, object{"type": "error", "error": object{"type": "internal_error", "message": r.message}})
+	return dst
 }
 
 func (m message) appendEnd(dst []byte) []byte {

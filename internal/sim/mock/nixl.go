@@ -24,7 +24,7 @@ const (
 )
 
 var (
-	errLoadFailed = &refusal{http.StatusInternalServerError, "InternalServerError", "", "Internal server error"}
+	errInternal   = &refusal{http.StatusInternalServerError, "InternalServerError", "", "Internal server error"}
 	errEngineDead = &refusal{http.StatusInternalServerError, "InternalServerError", "", "EngineCore encountered an issue. See stack trace (above) for the root cause."}
 )
 
@@ -78,7 +78,7 @@ func (s *Server) withNIXL(handle func(*call) error) func(*call) error {
 		r, refused := errors.AsType[*refusal](err)
 		p := c.transferParams()
 		switch {
-		case !refused || r.kind == schemaError || r == errLoadFailed || !p.Get("do_remote_prefill").Bool():
+		case !refused || r.kind == schemaError || r == errInternal || !p.Get("do_remote_prefill").Bool():
 			return err
 		case r == errEngineDead || !p.namePeer() || !s.config.Push && !p.Get("remote_block_ids").Exists():
 			s.crashed.Store(true)
@@ -222,6 +222,9 @@ func (h *nixlDecode) read(r *rank, i int, q *sequence) error {
 	if gone := h.j.Context().Err(); gone != nil {
 		return gone
 	}
+	if _, refused := errors.AsType[peerRefusal](err); err != nil && !refused && h.s.config.Push {
+		return wait(h.j.Context(), nil) // Nothing tells a decoder that its prefiller has died before it pushed.
+	}
 	h.settled = true
 	deadline := p.Get("remote_blocks_expiry_time")
 	expired := h.s.config.since36() && len(d.Tokens) == 0 && deadline.Type == gjson.Number && float64(time.Now().UnixMicro())/1e6 > deadline.Num
@@ -229,7 +232,7 @@ func (h *nixlDecode) read(r *rank, i int, q *sequence) error {
 	if err != nil || expired {
 		r.count(&r.counts.Failed, 1)
 		if !h.s.config.Recompute {
-			return errLoadFailed
+			return errInternal
 		}
 	} else {
 		r.metrics.transferred(time.Since(started), lacks*kvTokenBytes)

@@ -282,6 +282,18 @@ func TestPushPairsByID(t *testing.T) {
 	e.await(e.p, Handovers{Pinned: 1, Sent: 1})
 }
 
+func TestPushWaitsForADeadPrefiller(t *testing.T) {
+	var e pair
+	e = startPair(t, Config{Push: true, OnRead: func() { e.p.Close() }})
+	request := begin(t, e.d, completionsPath, textShape.body("the", 8, e.prefill(textShape, "the", "", "X-Request-Id", "one")), "X-Request-Id", "one")
+	select {
+	case <-request.done:
+		t.Errorf("the decoder answered: %d %s", request.status, request.text)
+	case <-time.After(100 * time.Millisecond):
+	}
+	e.await(e.d, Handovers{Awaiting: 1})
+}
+
 func TestBlocksStayPinnedWhileOnTheLink(t *testing.T) {
 	reading := make(chan struct{})
 	e := startPair(t, Config{LinkSpeed: 1, OnRead: func() { close(reading) }})

@@ -49,7 +49,8 @@ func (r *rank) enter(number int64, side int) (m *room, leave func(), err error) 
 	return m, func() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
-		if m.present[side] = false; m.present == [2]bool{} {
+		m.present[side] = false
+		if m.present == [2]bool{} {
 			delete(r.rooms, number)
 		}
 	}, nil
@@ -162,14 +163,22 @@ type roomHalf struct {
 	prefillRank int // -1 if the request does not say
 }
 
-// meet waits for the other half, for no longer than the room's timeout.
+// meet waits for the other half, for no longer than the room's timeout. Each API words a failure in its own way.
 func (h *roomHalf) meet(r *rank, stage string, meet func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(h.j.Context(), h.s.config.Lease)
 	defer cancel()
-	if err := r.await(h.j, func() error { return meet(ctx) }); err != nil {
-		return &refusal{http.StatusInternalServerError, "InternalServerError", "", fmt.Sprintf("%s failed for room %d: %v", stage, h.bookings[0].room, err)}
+	err := r.await(h.j, func() error { return meet(ctx) })
+	if err == nil {
+		return nil
 	}
-	return nil
+	message := fmt.Sprintf("%s failed for room %d with exception KVTransferError: %v", stage, h.bookings[0].room, err)
+	switch request := h.j.request; {
+	case request.API == prompt.Messages:
+		return errInternal
+	case request.API == prompt.Responses && !request.Stream:
+		return &refusal{http.StatusBadRequest, "invalid_request_error", "", "500: " + message}
+	}
+	return &refusal{http.StatusInternalServerError, "InternalServerError", "", message}
 }
 
 // A roomPrefill starts when its decoder has joined, and answers when that has the blocks.

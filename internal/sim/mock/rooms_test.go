@@ -99,6 +99,16 @@ func TestSGLangMissingHalves(t *testing.T) {
 			}
 		}
 	})
+	t.Run("a dead prefiller is the client's fault on Responses", func(t *testing.T) {
+		e := startPair(t, Config{Engine: SGLang})
+		room := e.room("1")
+		e.p.Close()
+		for i, want := range []int{500, 500, 400, 500} {
+			if status, text := exchange(t, e.d, shapes[i].path, shapes[i].body("the", 8, room)); status != want {
+				t.Errorf("%s: %d %s", shapes[i].path, status, text)
+			}
+		}
+	})
 	t.Run("the decoder leaves during the prefill", func(t *testing.T) {
 		e := startPair(t, Config{Engine: SGLang})
 		e.p.Pause()
