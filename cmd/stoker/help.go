@@ -25,6 +25,7 @@ var examples = map[string][]example{
 	"mock": {
 		{"Run four engines, on ports 8000 to 8003", "stoker mock --count 4"},
 		{"Run one with a small cache and no delays", "stoker mock --cache-tokens 64k --speedup 0"},
+		{"Run a prefiller and two decoders, and print their specs", "stoker mock --count 3 --prefill-workers 1"},
 	},
 	"demo": {
 		{"Compare, then keep serving", "stoker demo"},
@@ -120,6 +121,7 @@ var flagGroups = map[string][]flagGroup{
 		{"Cache", "block-size|cache-tokens|ranks|host-.*|eviction|.*caching"},
 		{"Timing", "profile|speedup|coalesce"},
 		{"Events", "event.*|replay.*|silent-rank"},
+		{"Disaggregation", "prefill-workers|role|split-flow"},
 	},
 	"sim": {
 		workloadGroup,

@@ -40,7 +40,8 @@ type mockCommand struct {
 	SilentRank    []int         `placeholder:"RANK" help:"Rank that publishes nothing on its event socket (repeatable)."`
 	Linger        time.Duration `help:"After SIGTERM, close the port but leave streams open and silent for this long, as vLLM does."`
 
-	Host hostFlags `embed:""`
+	Host  hostFlags      `embed:""`
+	Split mockSplitFlags `embed:""`
 }
 
 func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
@@ -68,6 +69,9 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 	if err != nil {
 		return fmt.Errorf("--tokenizer: %w", err)
 	}
+	if err := c.Split.apply(&config, c.Count, float64(c.Host.LinkSpeed)); err != nil {
+		return err
+	}
 
 	var sockets string
 	if c.Host.ShareCache || c.Host.DiskTokens > 0 {
@@ -82,13 +86,13 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 	for i := range c.Count {
 		config.Listen = net.JoinHostPort(host, strconv.Itoa(nthPort(int(port), i)))
 		config.Events, config.Replay = c.endpoints(c.EventsPort, i), c.endpoints(c.ReplayPort, i)
-		config.StoreSocket = filepath.Join(sockets, strconv.Itoa(i)+".sock")
+		config.StoreSocket, config.Role = filepath.Join(sockets, strconv.Itoa(i)+".sock"), c.Split.role(i)
 		engine, err := mock.Start(config)
 		if err != nil {
 			return err
 		}
 		defer engine.Close()
-		engines = append(engines, engine)
+		engines, config.Codec = append(engines, engine), engine.Config().Codec
 	}
 	for _, engine := range engines {
 		fmt.Println(engine.Spec())
