@@ -135,6 +135,10 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 		return true
 	case f.Fault == Unpaired:
 		l.suspects = append(l.suspects, suspect{reservation: a.Reservation, pair: true})
+		if a.Reservation.AtOnce { // The next attempt is split too, and had better not meet either.
+			l.shun(a.Prefill.WorkerID())
+			l.shun(worker)
+		}
 		return true
 	case f.Fault == Unreachable:
 		culprit.Worker.Owner().(Worker).Unreachable(now, f.Cause)

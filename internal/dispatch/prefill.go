@@ -37,6 +37,12 @@ func (p *Prefill) Done(now time.Time, cached int) (transfer time.Duration) {
 	return p.decode.HandOver(now)
 }
 
+// Rejected is Attempt.Rejected for the prefiller.
+func (p *Prefill) Rejected(now time.Time) {
+	miss(now, p.Reservation)
+	p.end(now, route.Outcome{Failed: true})
+}
+
 // Cached returns the count that Done was given, or -1.
 func (p *Prefill) Cached() int { return int(p.cached.Load()) - 1 }
 

@@ -1,10 +1,13 @@
 package fleet
 
 import (
+	"context"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 	"github.com/stoker-llm/stoker/internal/fleet/health"
+	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
@@ -16,6 +19,14 @@ const (
 	// catalogGap, for each unit of size, is the least time between two catalogs of a large fleet.
 	catalogGap = 50 * time.Microsecond
 )
+
+// post calls one of the engine's routes that tokenize. A worker that has a role gets none of a client's transfer fields.
+func (w *Worker) post(ctx context.Context, path string, body []byte) (status int, reply []byte, err error) {
+	if w.Pairing().Role != gauge.NoRole {
+		body = prompt.Disarmed(body)
+	}
+	return w.client.Post(ctx, path, body)
+}
 
 // publish tells the catalog of every worker. The caller holds the lock.
 func (f *Fleet) publish() {
@@ -33,7 +44,7 @@ func (f *Fleet) publish() {
 		}
 		state := w.health.State()
 		workers = append(workers, catalog.Worker{
-			Config: w.config, Info: &w.described.Load().Info, Post: w.client.Post, Agent: agent, Added: w.added,
+			Config: w.config, Info: &w.described.Load().Info, Post: w.post, Agent: agent, Added: w.added,
 			Starting: state == health.Starting, Ready: state == health.Ready, Usable: w.health.Usable(),
 			// One that is described and still starting has just passed its monitor's checks.
 			Answers: state == health.Ready || state == health.Starting,

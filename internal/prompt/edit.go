@@ -9,11 +9,14 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 )
 
-// A Field is a member of a body's top level. Its value is JSON.
+// A Field is a member of a body's top level. Its value is JSON, or empty for a member that is to be left out.
 type Field struct{ Name, Value string }
 
 // Get returns a member of the body's top level.
 func (r *Request) Get(name string) jsonscan.Value { return r.body.Get(name) }
+
+// Size returns the length of the body.
+func (r *Request) Size() int { return len(r.body.Raw()) }
 
 // Fingerprint is the same for bodies that differ only in the id which a client may give each try:
 // vLLM's request_id, or SGLang's rid.
@@ -26,7 +29,7 @@ func (r *Request) Fingerprint(seed uint64) uint64 {
 	return seed
 }
 
-// AppendWith appends the body with these fields in place of any of their names.
+// AppendWith appends the body with these fields in place of any of their names. Of two fields with one name the last counts.
 // Every other value keeps its bytes and its order.
 func (r *Request) AppendWith(dst []byte, fields ...Field) []byte {
 	dst = append(slices.Grow(dst, len(r.body.Raw())), '{')
@@ -41,8 +44,10 @@ func (r *Request) AppendWith(dst []byte, fields ...Field) []byte {
 			add(name, value.Raw())
 		}
 	}
-	for _, f := range fields {
-		add(f.Name, f.Value)
+	for i, f := range fields {
+		if f.Value != "" && !slices.ContainsFunc(fields[i+1:], func(later Field) bool { return later.Name == f.Name }) {
+			add(f.Name, f.Value)
+		}
 	}
 	return append(dst, '}')
 }

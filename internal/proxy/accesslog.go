@@ -28,6 +28,9 @@ func logAccess(log *slog.Logger, r *dispatch.Report, traceID, client string) {
 	if r.Worker != "" {
 		attrs = append(attrs, slog.String("worker", r.Worker), since("wait_ms", r.Placed))
 	}
+	if r.PrefillWorker != "" {
+		attrs = append(attrs, slog.String("prefill_worker", r.PrefillWorker))
+	}
 	if !r.FirstToken.IsZero() {
 		attrs = append(attrs, since("ttft_ms", r.FirstToken))
 	}
@@ -48,8 +51,8 @@ type count struct {
 func counts(r *dispatch.Report) [7]count {
 	prompt, predicted, fetched := r.PromptTokens, -1, 0
 	if r.Reservation != nil && r.Reservation.PromptTokens > 0 {
-		fetched = r.Reservation.FetchedTokens
-		if predicted = r.Reservation.ExpectedTokens(); prompt < 0 {
+		fetched = r.Reservation.Computes().FetchedTokens
+		if predicted = r.Reservation.Computes().ExpectedTokens(); prompt < 0 {
 			prompt = r.Reservation.PromptTokens
 		}
 	}

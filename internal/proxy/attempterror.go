@@ -21,6 +21,8 @@ type attemptError struct {
 	status  int
 	refusal *hold  // Set if that answer was a whole reply. It is kept until drop.
 	event   []byte // Set if it was an error event.
+	// Of a split attempt, prefiller says that it was that half which failed, and unpaired that neither is known to be at fault.
+	prefiller, unpaired bool
 }
 
 func (e *attemptError) drop() {
@@ -66,6 +68,11 @@ func (e *attemptError) classify(ctx context.Context, worker string, idleTimeout 
 	switch {
 	case ctx.Err() != nil:
 		return dispatch.Hopeless, interrupted(ctx)
+	case e.unpaired:
+		f.message = fmt.Sprintf("worker %q did not get the prompt from its prefiller", worker)
+		return dispatch.Unpaired, f
+	case errors.Is(e.cause, errNoRoom):
+		return dispatch.Hopeless, fail(http.StatusServiceUnavailable, "router_full", "%v (--max-body-memory)", errNoRoom)
 	case errors.Is(e.cause, migrate.ErrAgain):
 		f.message = "a worker failed before it finished the reply"
 		return dispatch.Reworded, f

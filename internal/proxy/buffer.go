@@ -71,9 +71,13 @@ func readUpTo(r io.Reader, length, limit int64) (*buffer, error) {
 	return b, nil
 }
 
-// edited returns a request's body with one field set. Size is the length of the body as it is.
-func edited(parsed *prompt.Request, size int, field prompt.Field) *buffer {
-	b := newBuffer(size + len(field.Name) + len(field.Value) + len(`,"":`))
-	b.data = parsed.AppendWith(b.data, field)
+// edited returns a request's body with these fields set.
+func edited(parsed *prompt.Request, fields ...prompt.Field) *buffer {
+	size := parsed.Size()
+	for _, field := range fields {
+		size += len(field.Name) + len(field.Value) + len(`,"":`)
+	}
+	b := newBuffer(size)
+	b.data = parsed.AppendWith(b.data, fields...)
 	return b
 }

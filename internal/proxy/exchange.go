@@ -101,7 +101,7 @@ func (x *exchange) accept() (f *failure) {
 	}
 	x.stored = true
 	x.held, f = p.holders.pin(x.r.Context(), req, response, x.caller.owner(), func(w *fleet.Worker) []byte {
-		return p.appendRequestHeader(nil, header, &x.trace, w.Authorization(), -1)
+		return appendLine(p.appendRequestHeader(nil, header, &x.trace, w.Authorization(), -1, hasRole(w)), requestIDHeader, x.trace.engineID())
 	})
 	return f
 }
@@ -116,7 +116,7 @@ func (x *exchange) describe() (response string, f *failure) {
 	if p.SaltPerKey && x.caller.key != nil && x.endpoint.usesCache() {
 		defer body.buffer.free()
 		parsed.Salt = x.caller.key.Salt(parsed.Salt)
-		body.buffer = edited(parsed, len(body.buffer.data), prompt.Field{Name: "cache_salt", Value: prompt.Quote(parsed.Salt)})
+		body.buffer = edited(parsed, prompt.Field{Name: "cache_salt", Value: prompt.Quote(parsed.Salt)})
 	}
 	req, err := p.Fleet.Catalog.Describe(x.r.Context(), parsed)
 	if err != nil {
@@ -159,10 +159,14 @@ func (x *exchange) forward() *failure {
 			}
 			transcript.Rewind()
 		}
-		fault, f := e.classify(ctx, attempt.WorkerID(), x.proxy.StreamIdleTimeout)
+		culprit := r.worker
+		if e.prefiller {
+			culprit = r.pair.prefiller
+		}
+		fault, f := e.classify(ctx, culprit.ID, x.proxy.StreamIdleTimeout)
 		if ctx.Err() != nil && time.Since(r.movedAt) >= tiresome {
 			fault = dispatch.Abandoned
-		} else if fault == dispatch.Broken && r.worker.Status().State == health.Draining { // Its end was announced, so the request did not cause it.
+		} else if fault == dispatch.Broken && culprit.Status().State == health.Draining { // Its end was announced, so the request did not cause it.
 			fault = dispatch.Drained
 		}
 		if fault == dispatch.Lacking && told.err != nil && told.fault != fault {
@@ -172,7 +176,7 @@ func (x *exchange) forward() *failure {
 			told = setback{r, e, fault, f}
 		}
 		begun := x.out.sent == someEvents
-		again := attempt.Fail(time.Now(), dispatch.Failure{Fault: fault, Cause: e.cause, Begun: begun, TextBytes: x.body.textBytes()})
+		again := attempt.Fail(time.Now(), dispatch.Failure{Fault: fault, Cause: e.cause, Prefiller: e.prefiller, Begun: begun, TextBytes: x.body.textBytes()})
 		switch {
 		case !again || x.body.buffer == nil:
 			again = false

@@ -11,10 +11,13 @@ import (
 )
 
 const (
-	workerHeader    = "X-Stoker-Worker"
-	predictedHeader = "X-Stoker-Predicted-Tokens"
-	priorityHeader  = "X-Stoker-Priority"
-	tenantHeader    = "X-Stoker-Tenant"
+	workerHeader        = "X-Stoker-Worker"
+	prefillWorkerHeader = "X-Stoker-Prefill-Worker"
+	predictedHeader     = "X-Stoker-Predicted-Tokens"
+	priorityHeader      = "X-Stoker-Priority"
+	tenantHeader        = "X-Stoker-Tenant"
+	// overridePrefix begins the headers that SGLang may take in place of a body's fields, its bootstrap fields among them.
+	overridePrefix = "X-Override-"
 
 	maxPriority = 100
 )
@@ -66,8 +69,8 @@ func hopByHop(name string, header http.Header) bool {
 }
 
 // appendRequestHeader appends the header lines for the engine. net/http has
-// already refused names and values that could break a line.
-func (p *Proxy) appendRequestHeader(dst []byte, header http.Header, t *requestTrace, authorization string, rank int) []byte {
+// already refused names and values that could break a line. Guarded says that the engine has a role.
+func (p *Proxy) appendRequestHeader(dst []byte, header http.Header, t *requestTrace, authorization string, rank int, guarded bool) []byte {
 	for name, values := range header {
 		switch name {
 		case workerHeader, priorityHeader, tenantHeader, engine.RankHeader, "Expect",
@@ -78,13 +81,13 @@ func (p *Proxy) appendRequestHeader(dst []byte, header http.Header, t *requestTr
 				continue
 			}
 		}
-		if !hopByHop(name, header) && !t.writes(name) {
+		if !hopByHop(name, header) && !t.writes(name) && (!guarded || !strings.HasPrefix(name, overridePrefix)) {
 			for _, value := range values {
 				dst = appendLine(dst, name, value)
 			}
 		}
 	}
-	dst = t.appendHeader(appendLine(dst, "Via", p.via))
+	dst = appendLine(dst, "Via", p.via)
 	if authorization != "" {
 		dst = appendLine(dst, "Authorization", authorization)
 	}
@@ -101,7 +104,7 @@ func appendLine(dst []byte, name, value string) []byte {
 
 func copyReplyHeader(dst, src http.Header, t *requestTrace) {
 	for name, values := range src {
-		if !hopByHop(name, src) && name != workerHeader && name != predictedHeader && !t.writes(name) {
+		if !hopByHop(name, src) && name != workerHeader && name != prefillWorkerHeader && name != predictedHeader && !t.writes(name) {
 			dst[name] = values
 		}
 	}

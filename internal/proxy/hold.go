@@ -85,6 +85,9 @@ func (c *counted) drop() {
 
 // readAll reads until the body ends, or limit bytes are held, or there is no room for more.
 func (h *hold) readAll(limit int) error {
+	if h.whole {
+		return nil
+	}
 	if h.Length >= int64(limit) || !h.grow(int(h.Length)+1) {
 		limit = smallReply
 	}

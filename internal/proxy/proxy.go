@@ -3,6 +3,7 @@
 package proxy
 
 import (
+	"context"
 	"crypto/rand"
 	"encoding/json"
 	"log/slog"
@@ -52,12 +53,14 @@ type Proxy struct {
 	awaited   atomic.Int32  // Large bodies that are still arriving.
 	streams   atomic.Uint64 // Those that could have been sampled for usage.
 	draining  draining
+	freeing   freeing
 }
 
-// New returns a front door for the fleet.
+// New returns a front door for the fleet. The caller closes it.
 func New(cfg Config, parts Parts) *Proxy {
 	cfg.MaxBodyMemory = max(cfg.MaxBodyMemory, cfg.MaxBody)
 	p := &Proxy{Config: cfg, Parts: parts, via: "1.1 stoker-" + rand.Text()[:12], mux: http.NewServeMux(), holders: newHolders(parts.Fleet)}
+	p.freeing.ctx, p.freeing.stop = context.WithCancel(context.Background())
 	for _, e := range endpoints {
 		p.mux.HandleFunc(e.pattern, func(w http.ResponseWriter, r *http.Request) { p.serve(&e, w, r) })
 	}

@@ -33,8 +33,11 @@ type relay struct {
 	// Background says that the client may cancel it.
 	stored, background bool
 
-	attempt  *dispatch.Attempt
-	worker   *fleet.Worker
+	attempt *dispatch.Attempt
+	// leg is the request to the attempt's worker. Pair is nil unless the attempt is split, and inTurn unless that is its flow.
+	leg
+	pair     *pair
+	inTurn   *inTurn
 	reader   replyReader
 	withheld withheld
 	// hidesUsage says that the router asked for usage and the client did not.
@@ -49,11 +52,16 @@ type relay struct {
 }
 
 func (x *exchange) newRelay(attempt *dispatch.Attempt) *relay {
-	return &relay{
+	x.trace.attempts++
+	r := &relay{
 		proxy: x.proxy, endpoint: x.endpoint, r: x.r, request: x.call.Request(), owner: x.caller.owner(), trace: &x.trace, body: &x.body, out: &x.out,
 		stored: x.stored, background: x.background, movedAt: time.Now(),
-		attempt: attempt, worker: attempt.Worker.(*fleet.Worker), reader: newReplyReader(x.endpoint.api),
+		attempt: attempt, leg: leg{worker: attempt.Worker.(*fleet.Worker), reservation: attempt.Reservation}, reader: newReplyReader(x.endpoint.api),
 	}
+	if attempt.Prefill != nil {
+		r.pair = r.newPair()
+	}
+	return r
 }
 
 // run sends the request to the worker, or its sequel if that is not nil, and relays the reply.
@@ -63,32 +71,54 @@ func (r *relay) run(sequel *migrate.Sequel) (e *attemptError) {
 	if transcript := r.body.transcript; transcript != nil {
 		transcript.GoesTo(r.worker.Kind(), r.worker.Rules())
 	}
-	r.trace.beginAttempt(r.r, r.worker, r.attempt.Reservation)
-	if reply, err := r.send(sequel); err != nil {
-		e = &attemptError{cause: err}
-	} else {
-		h := r.proxy.newHold(reply)
-		defer func() {
-			if e == nil || e.refusal == nil {
-				h.drop()
-			}
-		}()
-		r.progress(time.Now())
-		e = r.pass(h)
+	if r.pair != nil {
+		defer r.pair.close()
 	}
-	if e != nil && !r.finished && !errors.Is(e.cause, migrate.ErrEnded) {
-		r.trace.endAttempt(r.r.Context(), r.out.status, e.cause)
+	e = r.carry(sequel)
+	if e != nil && (r.finished || errors.Is(e.cause, migrate.ErrEnded)) {
+		e = nil
+	}
+	if e == nil {
+		endSpan(r.r.Context(), r.span, r.out.status, nil)
+	} else if r.pair == nil {
+		endSpan(r.r.Context(), r.span, r.out.status, e.cause)
+	} else {
+		endSpan(r.pair.ctx, r.span, r.out.status, e.cause)
+	}
+	if r.pair != nil {
+		e = r.pair.end(e)
+	}
+	if e != nil && e.prefiller && clientsMistake(e.status) && r.out.sent <= eventsHead {
+		r.passRefusal(e)
+		e = nil
+	}
+	if e != nil {
 		if r.response != "" && !r.background { // The engine stores only a response that it has finished.
 			r.proxy.holders.forget(r.response)
 		}
 		return e
 	}
-	r.trace.endAttempt(r.r.Context(), r.out.status, nil)
 	r.finish()
 	if r.reader.failure != 0 {
 		r.out.status = r.reader.failure
 	}
 	return nil
+}
+
+// carry sends the request, and gives the client as much of the reply as there is.
+func (r *relay) carry(sequel *migrate.Sequel) (e *attemptError) {
+	reply, e := r.send(sequel)
+	if e != nil {
+		return e
+	}
+	h := r.proxy.newHold(reply)
+	defer func() {
+		if e == nil || e.refusal == nil {
+			h.drop()
+		}
+	}()
+	r.progress(time.Now())
+	return r.pass(h)
 }
 
 func (r *relay) progress(now time.Time) { r.attempt.Progress(now, r.reader.usage()) }
@@ -111,35 +141,6 @@ func (r *relay) finish() {
 	r.attempt.Finish(now, r.out.status == http.StatusOK && r.reader.failure == 0)
 }
 
-func (r *relay) send(sequel *migrate.Sequel) (*upstream.Reply, error) {
-	rank, body, target := r.worker.HeaderRank(r.attempt.Reservation.Rank), r.body.buffer.data, r.r.URL.RequestURI()
-	if sequel != nil {
-		body, r.reader.API = sequel.Body(r.worker.Kind()), sequel.API
-		if sequel.API != r.endpoint.api {
-			target = pathOf(sequel.API)
-		}
-	}
-	r.hidesUsage = sequel == nil && r.body.sampled && r.worker.Kind().Traits().UsageChunk
-	if r.hidesUsage {
-		if parsed, err := prompt.Parse(r.endpoint.api, body); err == nil {
-			asking := edited(parsed, len(body), parsed.AskingForUsage())
-			defer asking.free()
-			body = asking.data
-		}
-	}
-	header := newBuffer(0)
-	defer header.free()
-	return r.worker.Send(r.r.Context(), func(authorization string) upstream.Request {
-		return upstream.Request{
-			Method: r.r.Method,
-			Target: target,
-			Header: r.proxy.appendRequestHeader(header.data, r.r.Header, r.trace, authorization, rank),
-			Body:   body,
-			Rank:   r.attempt.Reservation.Rank, Movable: r.movable(), StaysUntil: r.attempt.StaysUntil,
-		}
-	})
-}
-
 // pass gives the reply to the client, as far as it goes.
 func (r *relay) pass(h *hold) *attemptError {
 	ok, kind := h.Status == http.StatusOK, h.Header.Get("Content-Type")
@@ -147,6 +148,13 @@ func (r *relay) pass(h *hold) *attemptError {
 	unwanted := h.Status/100 != 2 && !r.final(h.Status) || r.out.sent != nothing && !events
 	if idle := r.proxy.StreamIdleTimeout; idle > 0 && (!ok || unwanted) {
 		h.SetDeadline(time.Now().Add(idle)) // No prefill stands before the body of a refusal.
+	}
+	if r.pair != nil && h.Status == http.StatusBadRequest {
+		if err := h.readAll(smallReply); err != nil {
+			return &attemptError{cause: err}
+		}
+		unmask(h)
+		unwanted = unwanted || !r.final(h.Status)
 	}
 	switch {
 	case unwanted: // The client gets it only if no other worker does better.
@@ -167,6 +175,12 @@ func (r *relay) pass(h *hold) *attemptError {
 		if e := r.failedDocument(h); e != nil {
 			return e
 		}
+		if r.pair != nil && r.reader.failure == 0 {
+			r.inTurn.endWatch()
+			if e := r.pair.mendDocument(h); e != nil {
+				return e
+			}
+		}
 		r.reader.readDocument(h.data)
 		r.noteResponse()
 		r.progress(time.Now())
@@ -177,7 +191,7 @@ func (r *relay) pass(h *hold) *attemptError {
 
 // final reports whether an error's status is one that no other worker is asked about.
 func (r *relay) final(status int) bool {
-	return clientsMistake(status) || status == http.StatusNotFound && r.stored
+	return clientsMistake(status) && !r.inTurn.unproven() || status == http.StatusNotFound && r.stored
 }
 
 // mayBeDocument reports whether what answers a request for a stream is an error page instead. It may read the first bytes.
@@ -223,7 +237,10 @@ func (r *relay) writeHead(reply *upstream.Reply) {
 	header := r.out.w.Header()
 	copyReplyHeader(header, reply.Header, r.trace)
 	header[workerHeader] = []string{r.worker.ID}
-	header[predictedHeader] = []string{strconv.Itoa(r.attempt.Reservation.ExpectedTokens())}
+	header[predictedHeader] = []string{strconv.Itoa(r.reservation.Computes().ExpectedTokens())}
+	if r.pair != nil {
+		header[prefillWorkerHeader] = []string{r.pair.prefiller.ID}
+	}
 	r.out.status = reply.Status
 	r.out.w.WriteHeader(reply.Status)
 	reply.Header = nil // A stream may stay open for minutes.

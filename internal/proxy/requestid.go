@@ -39,16 +39,16 @@ func saneID(id string) bool {
 	})
 }
 
-// appendEngineID appends the header line that names this attempt to the engine.
+// engineID returns the id that names the next attempt to its engines.
 // vLLM keys its running requests on it, so it starts with the request's id but
 // is never used twice: a client may repeat an id, through this router or another.
-func (t *requestTrace) appendEngineID(header []byte) []byte {
-	header = append(append(header, requestIDHeader+": "...), t.id...)
-	if !t.unusedID {
-		header = appendRandom(append(header, '-'))
+func (t *requestTrace) engineID() string {
+	if t.unusedID {
+		t.unusedID = false
+		return t.id
 	}
-	t.unusedID = false
-	return append(header, "\r\n"...)
+	var random [16]byte
+	return t.id + "-" + string(appendRandom(random[:0]))
 }
 
 // appendRandom appends 16 random hexadecimal digits.

@@ -110,8 +110,16 @@ func (r *relay) observe(now time.Time, data []byte, events bool) (s sifted, e *a
 		r.reader.chunks++
 	case r.out.torn:
 		r.out.sent = someEvents
+	case r.pair != nil:
+		if data, e = r.pair.mendEvents(data); e != nil {
+			return sifted{}, e
+		}
+		fallthrough
 	default:
 		s, e = r.sift(data)
+	}
+	if r.pair != nil {
+		r.notePair()
 	}
 	// Only tokens put off the idle limit, and not comments or pings.
 	if !events || r.out.torn || r.reader.chunks != tokens || r.prefilled() != prefilled {
@@ -129,6 +137,9 @@ func (r *relay) observe(now time.Time, data []byte, events bool) (s sifted, e *a
 
 // prefilled reports whether the engine has made the reply's first token.
 func (r *relay) prefilled() bool {
+	if t := r.inTurn; t != nil && !t.hidden { // The role chunk comes after a failed transfer too.
+		return r.reader.generating
+	}
 	return r.reader.generating || r.reader.opened && r.worker.Kind().Traits().RoleAfterPrefill
 }
 

@@ -46,9 +46,9 @@ type requestTrace struct {
 	id       string
 	// unusedID says that the router made the id and that no engine has seen it.
 	unusedID bool
-	// The spans are nil when tracing is off.
-	serverSpan, attemptSpan trace.Span
-	attemptsTraced          int
+	// serverSpan is nil when tracing is off.
+	serverSpan trace.Span
+	attempts   int
 }
 
 // operations holds the GenAI conventions' name for each API that has one.
@@ -109,6 +109,9 @@ func (t *requestTrace) serverAttributes(request *http.Request, r *dispatch.Repor
 	if r.Worker != "" {
 		attrs = append(attrs, attribute.String(workerKey, r.Worker), attribute.Float64("stoker.queue_wait", r.Placed.Sub(r.Arrived).Seconds()))
 	}
+	if r.PrefillWorker != "" {
+		attrs = append(attrs, attribute.String("stoker.prefill_worker", r.PrefillWorker))
+	}
 	if !r.FirstToken.IsZero() {
 		attrs = append(attrs, attribute.Float64("gen_ai.response.time_to_first_chunk", r.FirstToken.Sub(r.Arrived).Seconds()))
 	}
@@ -120,14 +123,17 @@ func (t *requestTrace) serverAttributes(request *http.Request, r *dispatch.Repor
 	return attrs
 }
 
-// beginAttempt runs before a worker is sent the request, and endAttempt when that worker is done with.
-func (t *requestTrace) beginAttempt(request *http.Request, worker *fleet.Worker, reservation *route.Reservation) {
+// The values of stoker.half.
+const whole, prefillHalf, decodeHalf = "", "prefill", "decode"
+
+// beginAttempt runs before a worker is sent the request, and endSpan when that worker is done with. The span is nil when tracing is off.
+func (t *requestTrace) beginAttempt(request *http.Request, worker *fleet.Worker, reservation *route.Reservation, half string) trace.Span {
 	if t.serverSpan == nil {
-		return
+		return nil
 	}
-	_, t.attemptSpan = t.tracer.Start(trace.ContextWithSpan(context.Background(), t.serverSpan), t.endpoint.pattern, trace.WithSpanKind(trace.SpanKindClient))
-	if !t.attemptSpan.IsRecording() {
-		return
+	_, span := t.tracer.Start(trace.ContextWithSpan(context.Background(), t.serverSpan), t.endpoint.pattern, trace.WithSpanKind(trace.SpanKindClient))
+	if !span.IsRecording() {
+		return span
 	}
 	attrs := append(make([]attribute.KeyValue, 0, 8),
 		attribute.String("http.request.method", request.Method), attribute.String("url.template", t.endpoint.path()), attribute.String(workerKey, worker.ID),
@@ -141,15 +147,21 @@ func (t *requestTrace) beginAttempt(request *http.Request, worker *fleet.Worker,
 	if reservation.FetchedTokens > 0 {
 		attrs = append(attrs, attribute.Int(fetchedKey, reservation.FetchedTokens), attribute.String("stoker.fetched_from", reservation.FetchedFrom))
 	}
-	if t.attemptsTraced > 0 {
-		attrs = append(attrs, attribute.Int("http.request.resend_count", t.attemptsTraced))
+	if t.attempts > 1 {
+		attrs = append(attrs, attribute.Int("http.request.resend_count", t.attempts-1))
 	}
-	t.attemptsTraced++
-	t.attemptSpan.SetAttributes(attrs...)
+	if half != whole {
+		attrs = append(attrs, attribute.String("stoker.half", half))
+	}
+	if half == decodeHalf {
+		attrs = append(attrs, attribute.Int("stoker.transfer_tokens", reservation.TransferTokens))
+	}
+	span.SetAttributes(attrs...)
+	return span
 }
 
-func (t *requestTrace) endAttempt(ctx context.Context, status int, err error) {
-	if t.attemptSpan == nil || !t.attemptSpan.IsRecording() {
+func endSpan(ctx context.Context, span trace.Span, status int, err error) {
+	if span == nil || !span.IsRecording() {
 		return
 	}
 	if refused, ok := errors.AsType[statusError](err); ok {
@@ -157,17 +169,19 @@ func (t *requestTrace) endAttempt(ctx context.Context, status int, err error) {
 	}
 	switch {
 	case err == nil || errors.Is(err, migrate.ErrAgain): // That is no failure.
-		t.attemptSpan.SetAttributes(attribute.Int("http.response.status_code", status))
+		span.SetAttributes(attribute.Int("http.response.status_code", status))
 		if status >= http.StatusBadRequest {
-			markFailed(t.attemptSpan, strconv.Itoa(status), "")
+			markFailed(span, strconv.Itoa(status), "")
 		}
-	case ctx.Err() != nil: // The client has left, which is no fault of the worker.
+	case errors.Is(context.Cause(ctx), errStuck):
+		markFailed(span, "unpaired", errStuck.Error())
+	case ctx.Err() != nil: // The client has left or the other half has failed, which is no fault of the worker.
 	case errors.Is(err, upstream.ErrUnreachable):
-		markFailed(t.attemptSpan, "unreachable", err.Error())
+		markFailed(span, "unreachable", err.Error())
 	default:
-		markFailed(t.attemptSpan, "broken_reply", err.Error())
+		markFailed(span, "broken_reply", err.Error())
 	}
-	t.attemptSpan.End()
+	span.End()
 }
 
 func markFailed(s trace.Span, kind, cause string) {
@@ -175,16 +189,16 @@ func markFailed(s trace.Span, kind, cause string) {
 	s.SetStatus(codes.Error, clip(cause))
 }
 
-// appendHeader appends header lines for the engine.
-func (t *requestTrace) appendHeader(header []byte) []byte {
-	if t.attemptSpan != nil {
-		parent := t.attemptSpan.SpanContext()
+// appendTraceHeader appends the header lines that name a span, which may be nil, to its engine.
+func appendTraceHeader(header []byte, span trace.Span) []byte {
+	if span != nil {
+		parent := span.SpanContext()
 		header = appendLine(header, traceParentHeader, "00-"+parent.TraceID().String()+"-"+parent.SpanID().String()+"-"+parent.TraceFlags().String())
 		if state := parent.TraceState(); state.Len() > 0 {
 			header = appendLine(header, traceStateHeader, state.String())
 		}
 	}
-	return t.appendEngineID(header)
+	return header
 }
 
 // writes reports whether a header is one that the router writes itself, to the engine and to the client.

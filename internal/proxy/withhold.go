@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"errors"
+	"math"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/proxy/dialect"
@@ -42,7 +43,7 @@ func (r *relay) withholds(e *dialect.Event, failure *attemptError) bool {
 		return !errors.Is(failure.cause, migrate.ErrEnded) && !transcript.Fluent()
 	case e.Last || e.Unread || e.Failure != 0 || r.body.buffer == nil || r.request.Pin != "":
 		return false
-	case r.out.sent != someEvents && !e.Shows() && r.proxy.Dispatcher.Limits().MaxRetries > 0 && (transcript == nil || !transcript.Calling()):
+	case r.out.sent != someEvents && !e.Shows() && (r.proxy.Dispatcher.Limits().MaxRetries > 0 || r.inTurn != nil) && (transcript == nil || !transcript.Calling()):
 		return true
 	case transcript == nil:
 		return false
@@ -103,6 +104,8 @@ func (r *relay) tend(h *hold, now time.Time) (next time.Time) {
 	calling := w.calls && r.body.transcript != nil && r.body.transcript.Calling()
 	if calling {
 		limit = r.proxy.HoldToolCalls
+	} else if r.inTurn.waiting() && !r.inTurn.hidden { // That wait has its own bound.
+		limit = math.MaxInt64
 	}
 	var err error
 	switch {

@@ -159,6 +159,9 @@ func (s *Server) Close() {
 		}
 	}
 	s.serving.Wait()
+	if s.proxy != nil {
+		s.proxy.Close()
+	}
 	if s.discovery != nil {
 		s.discovery.Close()
 	}

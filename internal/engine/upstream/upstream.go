@@ -84,6 +84,8 @@ type Request struct {
 	Rank       uint32
 	Movable    bool
 	StaysUntil time.Time
+	// LastWord, unless 0, is how long a reply can still be read after the context has ended. The engine sees a hang-up at once.
+	LastWord time.Duration
 }
 
 // A Reply is an engine's answer. The caller must close it.
@@ -134,7 +136,8 @@ func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, err
 	c.rank, c.staysUntil = req.Rank, req.StaysUntil
 	p.busy[c] = struct{}{}
 	p.mu.Unlock()
-	detach := context.AfterFunc(ctx, func() { c.Close() })
+	lastWord := req.LastWord
+	detach := context.AfterFunc(ctx, func() { c.hangUp(lastWord) })
 	// An engine that refuses a request may answer and hang up before it has
 	// read the body, so a failed write is an error only if no reply follows.
 	writeErr := c.send(req)

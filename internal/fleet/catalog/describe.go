@@ -23,7 +23,7 @@ var ErrNoModel = errors.New(`the request needs a string in "model"`)
 func (c *Catalog) Describe(ctx context.Context, parsed *prompt.Request) (*route.Request, error) {
 	s := c.current.Load()
 	req := &route.Request{
-		Model: parsed.Model, MaxTokens: parsed.MaxTokens, Choices: parsed.Choices, Stream: parsed.Stream,
+		Model: parsed.Model, MaxTokens: parsed.MaxTokens, Choices: parsed.Choices, Stream: parsed.Stream, Whole: parsed.Whole(),
 		Light: parsed.API == prompt.Other || parsed.API == prompt.Embeddings,
 	}
 	if req.Model == "" && len(s.members) == 1 {

@@ -26,6 +26,12 @@ func FirstEvent(events []byte) (event []byte, data string) {
 	return events[:len(events)-len(rest)], data
 }
 
+// AppendWithData appends an event with other data in place of its own.
+func AppendWithData(dst, event []byte, own, other string) []byte {
+	before, after, _ := strings.Cut(view(event), own)
+	return append(append(append(dst, before...), other...), after...)
+}
+
 // splitData stands for data on several lines, which no engine sends. No dialect understands it.
 const splitData = `{"lines":"several"}`
 

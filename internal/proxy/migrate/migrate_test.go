@@ -91,7 +91,7 @@ func bodyOf(sequel Sequel, kind engine.Kind) string {
 	if sequel.Prompt == nil {
 		return ""
 	}
-	return string(sequel.Body(kind))
+	return string(sequel.Body(kind, false))
 }
 
 // pieces undoes event, and marks usage with "#".
@@ -216,8 +216,8 @@ func FuzzStream(f *testing.F) {
 		sequel, err := s.Continue(o)
 		events := sequel.Ending
 		if err == nil && events == nil {
-			if _, err := prompt.Parse(prompt.Chat, sequel.Body(o.Engine)); err != nil {
-				t.Fatalf("the sequel is %s: %v", sequel.Body(o.Engine), err)
+			if _, err := prompt.Parse(prompt.Chat, sequel.Body(o.Engine, false)); err != nil {
+				t.Fatalf("the sequel is %s: %v", sequel.Body(o.Engine, false), err)
 			}
 			events, _ = stitched(s, sequel, strings.Split(second, "\n")...)
 		}

@@ -244,9 +244,12 @@ func (s *Sequel) Suits(kind engine.Kind) bool {
 	return kind.Traits().TokensField != nil
 }
 
-// Body returns the request for an engine of this kind.
-func (s *Sequel) Body(kind engine.Kind) []byte {
+// Body returns the request for an engine of this kind. Disarmed leaves out the client's own transfer fields.
+func (s *Sequel) Body(kind engine.Kind, disarmed bool) []byte {
 	traits, fields := kind.Traits(), slices.Clip(s.fields)
+	if disarmed {
+		fields = append(s.request.Disarming(), fields...)
+	}
 	if s.way == byTokens {
 		fields = append(fields, traits.TokensField(tokenList(s.tokens), s.answering)...)
 	}
