@@ -72,18 +72,42 @@ func (c *ctlExplain) Run(ctx context.Context, ctl *ctlCommand) (err error) {
 		rows[0] = slices.Insert(rows[0], len(rows[0])-1, "FETCHED", "FROM")
 		notes = append(notes, []any{"FETCHED is what the worker's store would add, from that of the worker under FROM."})
 	}
+	roles := slices.ContainsFunc(e.Workers, func(w admin.Candidate) bool { return w.Role != "" })
+	if roles {
+		rows[0] = slices.Insert(rows[0], len(rows[0])-1, "ROLE", "PREFILL MS", "DECODE MS")
+		notes = append(notes, []any{"A split request costs one worker's PREFILL MS plus another's DECODE MS. COST MS is for serving it whole, with its reply."})
+	}
 	for _, w := range slices.SortedStableFunc(slices.Values(e.Workers), func(a, b admin.Candidate) int { return cmp.Compare(a.CostMS, b.CostMS) }) {
-		mark, cached := "", w.CachedTokens
-		if w.ID == e.Chosen && w.Rank == e.ChosenRank {
-			mark = "chosen"
-		}
+		cached := w.CachedTokens
 		row := []any{w.ID, w.Rank, w.InFlight, fmt.Sprintf("%.1f", w.CostMS), e.PromptTokens, cached.Device, cached.Host, cached.Disk, cached.Predicted}
 		if fetches {
 			row = append(row, cached.Fetched, cmp.Or(w.FetchedFrom, "-"))
 		}
-		rows = append(rows, append(row, mark))
+		if roles {
+			row = append(row, cmp.Or(w.Role, "-"), halfCost(w.PrefillCostMS), halfCost(w.DecodeCostMS))
+		}
+		rows = append(rows, append(row, chosenFor(&e, &w)))
 	}
 	return ctl.print(e, rows, notes)
+}
+
+func halfCost(ms float64) string {
+	if ms == 0 {
+		return "-"
+	}
+	return fmt.Sprintf("%.1f", ms)
+}
+
+func chosenFor(e *admin.Explanation, w *admin.Candidate) string {
+	switch {
+	case w.ID == e.PrefillWorker && w.Rank == e.PrefillRank:
+		return "chosen to prefill"
+	case w.ID != e.Chosen || w.Rank != e.ChosenRank:
+		return ""
+	case e.PrefillWorker != "":
+		return "chosen to decode"
+	}
+	return "chosen"
 }
 
 type ctlDrain struct {

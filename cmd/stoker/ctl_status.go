@@ -99,6 +99,12 @@ func (s *routerStatus) workerRows() [][]any {
 		note := cmp.Or(w.Problem, strings.Join(findings[w.ID], ", "), strings.Join(w.Warnings, "; "))
 		rows = append(rows, []any{w.ID, w.State, strings.Join(w.Models, ","), w.InFlight, w.IndexedBlocks, w.Index, hit, note})
 	}
+	if slices.ContainsFunc(s.Workers, func(w admin.Worker) bool { return w.Role != "" }) {
+		rows[0] = slices.Insert(rows[0], 2, "ROLE")
+		for i, w := range s.Workers {
+			rows[i+1] = slices.Insert(rows[i+1], 2, any(cmp.Or(w.Role, "-")))
+		}
+	}
 	return rows
 }
 

@@ -54,6 +54,18 @@ func TestCtlStatusShowsMissesAndFindingsAsText(t *testing.T) {
 	}
 }
 
+func TestCtlShowsRolesAndBothHalves(t *testing.T) {
+	wantCtl(t, cannedAdmin(t, map[string]string{
+		"/workers": `{"workers":[{"id":"p","state":"ready","role":"prefill"},{"id":"x","state":"ready"}]}`,
+		"/explain": `{"chosen":"d","prefill_worker":"p","workers":[{"id":"p","role":"prefill","prefill_cost_ms":5},{"id":"d","role":"decode","decode_cost_ms":7}]}`,
+	})+" --admin-token sesame", [][2]string{
+		{"status", "STATE ROLE MODELS"},
+		{"status", "p ready prefill 0 0 - x ready - 0"},
+		{"explain {}", "prefill 5.0 - chosen to prefill"},
+		{"explain {}", "decode - 7.0 chosen to decode"},
+	})
+}
+
 func TestCtlReachesAGuardedAdminPort(t *testing.T) {
 	target := cannedAdmin(t, map[string]string{"/workers": `{"workers":[{"id":"old","state":"ready"}]}`})
 	address := strings.Fields(target)[1]

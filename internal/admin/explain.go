@@ -14,20 +14,27 @@ import (
 
 // An Explanation is the reply of POST /explain.
 type Explanation struct {
-	PromptTokens int         `json:"prompt_tokens"`
-	Chosen       string      `json:"chosen"`
-	ChosenRank   uint32      `json:"chosen_rank"`
-	Workers      []Candidate `json:"workers"`
+	PromptTokens int    `json:"prompt_tokens"`
+	Chosen       string `json:"chosen"`
+	ChosenRank   uint32 `json:"chosen_rank"`
+	// PrefillWorker is set if the request would be split. Chosen is then its decoder.
+	PrefillWorker  string      `json:"prefill_worker,omitempty"`
+	PrefillRank    uint32      `json:"prefill_rank,omitempty"`
+	TransferTokens int         `json:"transfer_tokens,omitempty"`
+	Workers        []Candidate `json:"workers"`
 }
 
 // A Candidate is one rank that could serve the request.
 type Candidate struct {
-	ID           string       `json:"id"`
-	Rank         uint32       `json:"rank"`
-	InFlight     int          `json:"in_flight"`
-	CostMS       float64      `json:"cost_ms"`
-	CachedTokens CachedTokens `json:"cached_tokens"`
-	FetchedFrom  string       `json:"fetched_from,omitempty"`
+	ID            string       `json:"id"`
+	Rank          uint32       `json:"rank"`
+	InFlight      int          `json:"in_flight"`
+	CostMS        float64      `json:"cost_ms"`
+	CachedTokens  CachedTokens `json:"cached_tokens"`
+	FetchedFrom   string       `json:"fetched_from,omitempty"`
+	Role          string       `json:"role,omitempty"`
+	PrefillCostMS float64      `json:"prefill_cost_ms,omitempty"`
+	DecodeCostMS  float64      `json:"decode_cost_ms,omitempty"`
 }
 
 // CachedTokens says how much of the prompt a rank holds, and where.
@@ -62,9 +69,16 @@ func (a admin) explain(r *http.Request) (int, any) {
 	case err != nil:
 		return http.StatusServiceUnavailable, err
 	}
-	reply := Explanation{PromptTokens: peeked.PromptTokens, Chosen: peeked.Chosen, ChosenRank: peeked.ChosenRank}
+	reply := Explanation{
+		PromptTokens: peeked.PromptTokens, Chosen: peeked.Chosen, ChosenRank: peeked.ChosenRank,
+		PrefillWorker: peeked.Prefiller, PrefillRank: peeked.PrefillerRank, TransferTokens: peeked.TransferTokens,
+	}
 	for _, c := range peeked.Workers {
-		reply.Workers = append(reply.Workers, Candidate{c.ID, c.Rank, c.InFlight, c.CostMS, CachedTokens{c.Device, c.Host, c.Disk, c.Predicted, c.Fetched}, c.FetchedFrom})
+		reply.Workers = append(reply.Workers, Candidate{
+			ID: c.ID, Rank: c.Rank, InFlight: c.InFlight, CostMS: c.CostMS,
+			CachedTokens: CachedTokens{c.Device, c.Host, c.Disk, c.Predicted, c.Fetched}, FetchedFrom: c.FetchedFrom,
+			Role: c.Role.String(), PrefillCostMS: c.PrefillMS, DecodeCostMS: c.DecodeMS,
+		})
 	}
 	return http.StatusOK, reply
 }

@@ -26,6 +26,8 @@ type Worker struct {
 	Index         string       `json:"index"`
 
 	Engine          engine.Kind `json:"engine,omitempty"`
+	Role            string      `json:"role,omitempty"`
+	TransferSpeed   float64     `json:"transfer_tokens_per_second,omitempty"`
 	Ranks           int         `json:"ranks,omitempty"`
 	BlockSize       int         `json:"block_size,omitempty"`
 	CacheTokens     int         `json:"cache_tokens,omitempty"`
@@ -59,6 +61,7 @@ func describe(w *fleet.Worker) Worker {
 		HostBlocks: s.HostBlocks, DiskBlocks: s.DiskBlocks, Silent: s.Silent, Recovering: s.Recovering, Ejections: s.Ejections,
 		Problem: s.Problem, Warnings: s.Info.Warnings, SilentRanks: s.SilentRanks, MismatchedRanks: s.MismatchedRanks,
 		ServesPeers: s.Store.Serves, FetchSpeed: s.Store.Link.Speed,
+		Role: s.Info.Pairing.Role.String(), TransferSpeed: s.TransferTokensPerSecond,
 	}
 	if s.Info.Kind != "" {
 		worker.BlockSize = s.BlockSize

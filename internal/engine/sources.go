@@ -76,7 +76,7 @@ func (c *Client) findSources(ctx context.Context, info *Info, publishers []publi
 		return
 	case c.Spec().Events == "" && !slices.ContainsFunc(publishers, func(p publisher) bool { return p.events != "" }):
 		unknown := slices.ContainsFunc([]string{vllmSourcesPage, sglangInfoPage, oldSGLangInfoPage}, info.isBroken)
-		if info.Kind.Traits().EventsFlag != "" && !info.NoPrefixCache && !unknown {
+		if info.Kind.Traits().EventsFlag != "" && !info.NoPrefixCache && !info.OnlyDecodes() && !unknown {
 			info.Feed.Off = true
 			info.warnf("the engine names no event socket, so its cache is predicted: start it with --kv-events-config, or give the socket as events=")
 		}

@@ -186,4 +186,4 @@ func (f *Fleet) sortedWorkers() []*Worker {
 }
 
 // Ready reports whether any worker can serve.
-func (f *Fleet) Ready() bool { return f.Catalog.Ready() }
+func (f *Fleet) Ready() bool { return f.Catalog.Unready() == nil }

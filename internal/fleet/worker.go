@@ -191,6 +191,7 @@ func (w *Worker) update() {
 		}
 		w.route.Update(config)
 		w.health.SetModels(d.Info.BaseNames())
+		w.health.SetPairing(config.Pairing)
 		w.fleet.publish()
 	}
 }

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/dispatch"
-	"github.com/stoker-llm/stoker/internal/route"
 )
 
 var errShuttingDown = &failure{
@@ -88,11 +87,11 @@ func interrupted(ctx context.Context) *failure {
 }
 
 func (p *Proxy) health(w http.ResponseWriter, _ *http.Request) {
-	switch {
+	switch err := p.Fleet.Catalog.Unready(); {
 	case p.draining.unready.Load():
 		w.Header().Set("Connection", "close")
 		errShuttingDown.write(w, openAI)
-	case !p.Fleet.Ready():
-		routingFailure(route.ErrNoWorker, nil).write(w, openAI)
+	case err != nil:
+		routingFailure(err, nil).write(w, openAI)
 	}
 }

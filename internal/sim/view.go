@@ -42,6 +42,7 @@ func (s *simulation) enlist(w *worker) {
 		}
 		v.Worker = r.board.Add(v.route, silent)
 		v.SetModels(models)
+		v.SetPairing(w.pairing)
 		v.Admit(s.clock())
 		w.views, r.views = append(w.views, v), append(r.views, v)
 	}

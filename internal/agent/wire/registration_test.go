@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/engine/monitor"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/kv"
@@ -17,6 +18,7 @@ func TestRoutersLearnHowAnEngineMakesPrompts(t *testing.T) {
 		Kind: engine.VLLM, Version: "0.36.0", Ranks: 1, HeaderRank: 4, BlockSize: 16, Models: []engine.Model{{ID: "m", JSON: []byte("{}")}},
 		Rules:    prompt.Rules{Server: prompt.VLLMRust, Release: "0.36.0", Defaults: `{"thinking":true}`},
 		Template: "{{ messages }}", Broken: []string{"/metrics: 500"},
+		Pairing: gauge.Pairing{Role: gauge.Prefill, Build: gauge.Build{AtOnce: true, Engine: "vllm", Release: "0.36.0", Model: "m", Transfer: "t"}}, BootstrapPort: 8998, RoleRefused: "no",
 	}}
 	out := Description{Beat: Report{Kind: BeatReport, Positions: []Position{{}}}, Registration: Register(engine.Spec{ID: "a", Advertise: "http://a.invalid"}, sent)}
 	data, err := out.Registration.Pack()
@@ -31,6 +33,17 @@ func TestRoutersLearnHowAnEngineMakesPrompts(t *testing.T) {
 	released := Registration{Engine: engine.SGLang, Version: "1.0.1"}
 	if got := released.Described().Info.Rules; got != (prompt.Rules{Server: prompt.SGLang, Release: "1.0.1"}) {
 		t.Errorf("a released agent's engine has the rules %+v", got)
+	}
+}
+
+func TestAWorkerWithNoKnownRoleHasNoPairing(t *testing.T) {
+	plain := Register(engine.Spec{}, monitor.Description{})
+	if text, err := plain.Pack(); err != nil || strings.Contains(string(text), "role") {
+		t.Errorf("got %s, %v", text, err)
+	}
+	later := Registration{Pairing: Pairing{Role: "encode", AtOnce: true}}
+	if got := later.Described().Info.Pairing; got != (gauge.Pairing{}) {
+		t.Errorf("got %+v", got)
 	}
 }
 

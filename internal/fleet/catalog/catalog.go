@@ -79,9 +79,9 @@ type Catalog struct {
 
 // A snapshot is what the fleet serves at one moment. It is never changed.
 type snapshot struct {
-	ready  bool
-	models []engine.Model
-	names  map[string]*offer
+	unready error
+	models  []engine.Model
+	names   map[string]*offer
 	// newcomer is the latest of the workers that have never said what they serve, or zero.
 	newcomer Worker
 	// These are by base model.
@@ -121,7 +121,7 @@ func New(config Config) *Catalog {
 		bases: map[string]*baseModel{}, members: map[memberKey]*member{}, dialects: map[dialectKey]*dialect{}, unused: map[string]bool{},
 	}
 	c.ctx, c.stop = context.WithCancel(context.Background())
-	c.current.Store(&snapshot{})
+	c.current.Store(&snapshot{unready: route.ErrNoWorker})
 	return c
 }
 
@@ -138,13 +138,13 @@ func (c *Catalog) Close() {
 func (c *Catalog) Publish(workers []Worker) []route.Dialect {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s := &snapshot{names: map[string]*offer{}, members: map[string][]served{}, dialects: map[string][]Dialect{}, counters: map[string]*prompt.Counters{}}
+	s := &snapshot{unready: unready(workers), names: map[string]*offer{}, members: map[string][]served{}, dialects: map[string][]Dialect{}, counters: map[string]*prompt.Counters{}}
 	dialects, present := make([]route.Dialect, len(workers)), make(map[memberKey]*member, len(workers))
 	var idle []func() // Adds the views of the workers that get no requests.
 	starting := false
 	for i := range workers {
 		w := &workers[i]
-		s.ready, starting = s.ready || w.Usable, starting || w.Starting
+		starting = starting || w.Starting
 		if len(w.Info.Models) == 0 && w.Added.After(s.newcomer.Added) {
 			s.newcomer = *w
 		}
@@ -188,7 +188,7 @@ func (c *Catalog) Publish(workers []Worker) []route.Dialect {
 	for base, members := range s.members {
 		s.replicated[base] = len(members) > 1 || c.current.Load().replicated[base]
 	}
-	if s.ready && !starting {
+	if s.unready == nil && !starting {
 		reportUnused(c, s, "--tokenizer", c.config.Codecs)
 		reportUnused(c, s, "--chat-template-kwargs", c.config.TemplateDefaults)
 	}
@@ -229,9 +229,6 @@ func reportUnused[T any](c *Catalog, s *snapshot, flag string, choices map[strin
 		}
 	}
 }
-
-// Ready reports whether any worker can serve.
-func (c *Catalog) Ready() bool { return c.current.Load().ready }
 
 // Models returns every model and adapter that a worker serves or last served.
 func (c *Catalog) Models() []engine.Model { return c.current.Load().models }

@@ -80,8 +80,9 @@ func Audit(report *dispatch.Report) {
 	if !report.Served || report.Reservation == nil || report.Request.Light || report.Migrations > 0 {
 		return
 	}
-	if receipt, _ := report.Reservation.Prompt().Owner.(*prompt.Receipt); receipt != nil {
-		receipt.Served(report.PromptTokens, report.Reservation.Stored)
+	res := report.Reservation.Computes()
+	if receipt, _ := res.Prompt().Owner.(*prompt.Receipt); receipt != nil {
+		receipt.Served(report.PromptTokens, res.Stored)
 	}
 }
 

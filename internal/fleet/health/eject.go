@@ -32,7 +32,11 @@ func (w *Worker) judgeRecord(now time.Time) {
 		return
 	}
 	peers, misses, outdone := 0, 0, false
+	byRole := w.hasPeer(w.sameRole) // A client's bad requests may all end on the workers of one role.
 	for peer := range w.peers() {
+		if byRole && !w.sameRole(peer) {
+			continue
+		}
 		theirs := peer.record.get()
 		peers++
 		if now.Sub(theirs.missedAt) < forgiveAfter {
@@ -110,7 +114,7 @@ func (w *Worker) untestable(now time.Time) bool {
 	if w.testable {
 		return false
 	}
-	failed := !w.hasPeer()
+	failed := !w.hasPeer(func(*Worker) bool { return true })
 	for peer := range w.peers() {
 		c := &peer.rank(peer.soundRank()).canary
 		failed = failed || c.answeredSince(w.ejectedUntil) && c.Verdict != gauge.Busy

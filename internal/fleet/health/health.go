@@ -65,6 +65,7 @@ type Worker struct {
 	log   *slog.Logger
 
 	// The evidence.
+	pairing  gauge.Pairing
 	models   []string
 	admitted bool
 	reported gauge.Health // By the monitor.
@@ -194,7 +195,7 @@ func (w *Worker) decide(now time.Time) {
 	// A worker stays on standby for as long as a request might succeed there, so
 	// that neither probes nor ejections can leave a model with no worker.
 	connects := w.reported.Fault != gauge.Closed && w.dialled.Fault == gauge.NoFault
-	spare := w.fault != gauge.Asleep || !w.hasPeer() // Requests wait for a sleeper only when its model has no other.
+	spare := w.fault != gauge.Asleep || !w.replaceable() // Requests wait for a sleeper only when its model has no other.
 	standing := route.Standing{
 		Routable: w.state == Ready,
 		Standby:  w.state == Ejected || w.state == Down && connects && spare,

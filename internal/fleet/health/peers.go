@@ -3,6 +3,8 @@ package health
 import (
 	"iter"
 	"slices"
+
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
 
 // maxPeers bounds the workers that one is compared with.
@@ -29,6 +31,9 @@ func (w *Worker) SetModels(models []string) {
 	}
 }
 
+// SetPairing says how the worker takes part in split requests.
+func (w *Worker) SetPairing(pairing gauge.Pairing) { w.pairing = pairing }
+
 // doubted reports whether requests avoid all the worker's ranks.
 func (w *Worker) doubted() bool {
 	return len(w.ranks) >= max(len(w.silences), 1) && !slices.ContainsFunc(w.ranks, func(r *rank) bool { return !r.avoided })
@@ -52,9 +57,18 @@ func (w *Worker) peers() iter.Seq[*Worker] {
 	}
 }
 
-func (w *Worker) hasPeer() bool {
-	for range w.peers() {
-		return true
+func (w *Worker) hasPeer(wanted func(*Worker) bool) bool {
+	for peer := range w.peers() {
+		if wanted(peer) {
+			return true
+		}
 	}
 	return false
 }
+
+// replaceable reports whether the worker's requests have somewhere else to go. One half of a pair cannot stand in for the other.
+func (w *Worker) replaceable() bool {
+	return w.hasPeer(func(peer *Worker) bool { return !w.pairing.AtOnce || !peer.pairing.AtOnce || w.sameRole(peer) })
+}
+
+func (w *Worker) sameRole(peer *Worker) bool { return w.pairing.Role == peer.pairing.Role }

@@ -52,7 +52,7 @@ func (w *Worker) judgeSilence(now time.Time, n uint32, s route.Silence) {
 	}
 	w.wakeBy(now.Add(patience / 4))
 	if asleep { // It has said why, and a request can crash a vLLM that sleeps.
-		if w.hasPeer() {
+		if w.replaceable() {
 			w.duties = append(w.duties, Duty{Task: Move, Rank: n, Reason: "is asleep or paused"})
 		}
 		return

@@ -106,9 +106,11 @@ func (w *Worker) Tick(now time.Time) (duties []Duty, next time.Time) {
 	return w.duties, w.next
 }
 
-// Leaving reports whether the worker has a peer, and either drains against a deadline
+// Leaving reports whether the worker is replaceable, and either drains against a deadline
 // or fails its health checks, as an engine does that has been told to stop.
-func (w *Worker) Leaving() bool { return (!w.drainBy.IsZero() || !w.reported.Sound()) && w.hasPeer() }
+func (w *Worker) Leaving() bool {
+	return (!w.drainBy.IsZero() || !w.reported.Sound()) && w.replaceable()
+}
 
 // Patience returns the board's, or its default.
 func (w *Worker) Patience() time.Duration { return w.board.patience() }
@@ -126,7 +128,7 @@ func (w *Worker) has(fault gauge.Fault) bool { return w.fault == fault || w.dial
 // engine may yet finish, so its requests are hurried only if they have somewhere to go.
 func (w *Worker) sweepDue(now time.Time) bool {
 	since := now.Sub(w.sweptAt)
-	if w.has(gauge.Closed) && since >= closedSweep*w.board.Interval && w.route.Status().InFlight > 0 && w.hasPeer() {
+	if w.has(gauge.Closed) && since >= closedSweep*w.board.Interval && w.route.Status().InFlight > 0 && w.replaceable() {
 		return true
 	}
 	return (w.has(gauge.Closed) || w.has(gauge.Unresponsive) || w.stalled()) && w.board.FrozenTimeout > 0 && since >= w.board.FrozenTimeout

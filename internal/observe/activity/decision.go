@@ -32,12 +32,16 @@ type decision struct {
 	outcome                  outcome
 	retries, migrations      int
 	cached                   int // The engine's count, or -1.
+	rank                     uint32
+	// prefiller, unless it is empty, computed the prompt, and the placement is then of that choice.
+	prefiller     string
+	prefillerRank uint32
+	transferred   int
 	placement
 }
 
 // A placement is what the router knew when it chose a worker. It is zero if it chose none.
 type placement struct {
-	rank                  uint32
 	candidates, occupancy int
 	pinned, light, blind  bool
 	// Lengths in tokens, as in route.Reservation.
@@ -66,8 +70,13 @@ func newDecision(r *dispatch.Report) decision {
 	}
 	if res := r.Reservation; res != nil {
 		d.model = r.Request.Model // An engine has listed it, so it is not just a client's text.
+		d.rank = res.Rank
+		if res.Prefill != nil {
+			d.prefiller, d.prefillerRank, d.transferred = r.PrefillWorker, res.Prefill.Rank, res.TransferTokens
+			res = res.Prefill
+		}
 		d.placement = placement{
-			rank: res.Rank, candidates: res.Candidates, occupancy: res.Occupancy,
+			candidates: res.Candidates, occupancy: res.Occupancy,
 			pinned: r.Request.Pin != "", light: r.Request.Light, blind: res.Blind,
 			prompt: res.PromptTokens, confirmed: res.ConfirmedTokens, predicted: res.PredictedTokens, held: res.HeldTokens, elsewhere: res.ElsewhereTokens,
 			fetched: res.FetchedTokens, fetchedFrom: res.FetchedFrom, expected: res.ExpectedTokens(),
@@ -107,6 +116,10 @@ type Decision struct {
 	Why     string `json:"why"`
 	Status  int    `json:"status"`
 	Outcome string `json:"outcome"`
+	// PrefillWorker computed the prompt of a split request, and Worker took TransferTokens from it. The counts below are of its cache.
+	PrefillWorker  string `json:"prefill_worker,omitempty"`
+	PrefillRank    uint32 `json:"prefill_rank,omitempty"`
+	TransferTokens int    `json:"transfer_tokens,omitempty"`
 
 	PromptTokens    int `json:"prompt_tokens"`
 	PredictedTokens int `json:"predicted_tokens"`
@@ -137,6 +150,7 @@ func (l *Log) describe(from *ring[decision]) []Decision {
 		shown := Decision{
 			ID: d.id, AtMS: d.ended.UnixMilli(), Route: d.route, Model: d.model, Worker: d.worker, Rank: d.rank,
 			Why: d.why(l.config.Policy), Status: d.status, Outcome: outcomeNames[d.outcome],
+			PrefillWorker: d.prefiller, PrefillRank: d.prefillerRank, TransferTokens: d.transferred,
 			PromptTokens: d.prompt, PredictedTokens: d.expected, FetchedTokens: d.fetched, FetchedFrom: d.fetchedFrom,
 			WaitMS: milliseconds(d.wait), TTFTMS: milliseconds(d.ttft), Retries: d.retries, Migrations: d.migrations,
 		}

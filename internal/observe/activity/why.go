@@ -17,6 +17,9 @@ func (d *decision) why(policy string) string {
 		return d.whyUnplaced()
 	}
 	text := d.whyPlaced(policy)
+	if d.prefiller != "" {
+		text = "The prompt went to " + d.prefiller + ". " + text
+	}
 	if d.fetched > 0 {
 		text += " " + d.fetching()
 	}

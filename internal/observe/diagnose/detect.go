@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
@@ -35,6 +36,7 @@ const (
 type workerRecord struct {
 	noPrefixCache                  bool
 	anyRankUntil                   int // The poll until which it counts that the engine chose a request's rank.
+	computesUntil                  int // The poll until which it counts that the worker computed a prompt.
 	noReuse, noCounts, mispredicts indicator
 	unfetched                      indicator
 	slowLink                       bool
@@ -94,11 +96,16 @@ func (d *Doctor) viewFleet() fleetView {
 }
 
 // measureCaches tells the ledger what each model's caches hold. Lower tiers count
-// for as much as has been seen in them.
+// for as much as has been seen in them. A decoder that computes no prompts holds only copies.
 func (d *Doctor) measureCaches(models map[string][]*workerView) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
 	for model, ready := range models {
 		tokens := 0
 		for _, c := range ready {
+			if c.Info.Pairing.Role == gauge.Decode && d.polls >= d.workerRecord(c.worker.ID).computesUntil {
+				continue
+			}
 			tokens += max(c.Info.Ranks*cmp.Or(max(c.Info.CapacityTokens, c.Info.RecallTokens), assumedCacheTokens), c.IndexedBlocks*c.BlockSize)
 		}
 		d.ledger.SetCapacity(model, tokens)
@@ -126,8 +133,8 @@ func (d *Doctor) detect() map[faultKey]Finding {
 	d.ledger.KeepModels(func(model string) bool { return all.models[model] || d.models[model] != nil })
 	faults := map[faultKey]Finding{}
 	for model, ready := range all.ready {
-		m := modelCheck{Doctor: d, modelRecord: d.modelRecord(model), model: model, ready: ready, faults: faults, found: map[string]bool{}}
-		m.run(spaces)
+		m := modelCheck{Doctor: d, modelRecord: d.modelRecord(model), model: model, faults: faults, found: map[string]bool{}}
+		m.run(ready, spaces)
 	}
 	for _, o := range overloads {
 		faults[faultKey{kind: Overloaded, model: o.Model, worker: o.Workers[0]}] = overloaded(o)
@@ -145,7 +152,7 @@ type modelCheck struct {
 	*Doctor
 	*modelRecord
 	model  string
-	ready  []*workerView
+	ready  []*workerView // Those whose caches matter.
 	faults map[faultKey]Finding
 	found  map[string]bool // By kind.
 }
@@ -164,7 +171,22 @@ func (m *modelCheck) any(kinds ...string) bool {
 	return slices.ContainsFunc(kinds, func(kind string) bool { return m.found[kind] })
 }
 
-func (m *modelCheck) run(spaces []route.SpaceStats) {
+func (m *modelCheck) run(ready []*workerView, spaces []route.SpaceStats) {
+	m.checkPairs(ready)
+	for _, c := range ready {
+		if len(c.Info.Broken) > 0 {
+			m.name(c, pageBroken(c.worker.ID, c.Info.Broken))
+		}
+		if !c.Info.OnlyDecodes() {
+			m.ready = append(m.ready, c)
+		}
+	}
+	if len(m.ready) > 0 {
+		m.checkCaches(spaces)
+	}
+}
+
+func (m *modelCheck) checkCaches(spaces []route.SpaceStats) {
 	orphans := m.checkIndex(spaces)
 	m.checkTokens()
 	m.checkBlockSizes()
@@ -175,9 +197,6 @@ func (m *modelCheck) run(spaces []route.SpaceStats) {
 	for _, c := range m.ready {
 		p := m.workerRecord(c.worker.ID)
 		p.noPrefixCache = c.Info.NoPrefixCache
-		if len(c.Info.Broken) > 0 {
-			m.name(c, pageBroken(c.worker.ID, c.Info.Broken))
-		}
 		if m.polls < p.anyRankUntil && c.Info.ResponsesAnyRank() {
 			m.name(c, rankIgnored(c.Info.Version))
 		}

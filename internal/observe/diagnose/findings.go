@@ -27,6 +27,9 @@ type Finding struct {
 const (
 	Overloaded        = "overloaded"
 	OtherFleet        = "other_fleet"
+	NoPair            = "no_pair"
+	HandoverFails     = "handover_fails"
+	RoleRefused       = "role_refused"
 	PrefixCacheOff    = "prefix_cache_off"
 	PromptsDiffer     = "prompts_differ"
 	EventsOff         = "events_off"
@@ -53,7 +56,8 @@ const (
 
 // kinds lists them, gravest first.
 var kinds = []string{
-	Overloaded, OtherFleet, PrefixCacheOff, PromptsDiffer, PageBroken, RouteMissing, RankIgnored, EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
+	Overloaded, OtherFleet, NoPair, HandoverFails, RoleRefused, PrefixCacheOff, PromptsDiffer, PageBroken, RouteMissing, RankIgnored,
+	EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
 	TokenizerDiffers, TemplateDiffers, NoTokenizer, TemplateFails, TokensUnconfirmed, BlockSizeChanged, IndexFull, CannotShare, CacheTooSmall, Mispredicted, NoCachedCounts,
 }
 

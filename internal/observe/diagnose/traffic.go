@@ -75,12 +75,12 @@ func one(b bool) float64 {
 }
 
 // Observe takes a finished request. One that was sent more than once counts as
-// its last attempt, and one that was not served does not count.
+// its last attempt, one that was split as its prefiller's, and one that was not served does not count.
 func (d *Doctor) Observe(report *dispatch.Report) {
-	res := report.Reservation
-	if !report.Served || res == nil || report.Request.Light {
+	if !report.Served || report.Reservation == nil || report.Request.Light {
 		return
 	}
+	res := report.Reservation.Computes()
 	r := misses.NewRequest(report.Request.Model, res)
 	r.Placed, r.Ended, r.PromptTokens, r.CachedTokens = report.Placed, report.Ended, report.PromptTokens, report.CachedTokens
 	for _, own := range report.Request.Prompts {
@@ -104,6 +104,7 @@ func (d *Doctor) Observe(report *dispatch.Report) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	w.requests++
+	p.computesUntil = d.polls + trafficPolls
 	if res.AnyRank {
 		p.anyRankUntil = d.polls + trafficPolls
 	}

@@ -14,11 +14,11 @@ import (
 // Requests is a dispatch.Meter, and an observer of reports.
 // No label holds a client's text: routes come from our list, and models from the engines'.
 type Requests struct {
-	requests             *prometheus.CounterVec
-	tokens               *tokens
-	firstToken, duration prometheus.Histogram
-	retries, migrations  *prometheus.CounterVec
-	retriesRefused       prometheus.Counter
+	requests              *prometheus.CounterVec
+	tokens                *tokens
+	firstToken, duration  prometheus.Histogram
+	retries, migrations   *prometheus.CounterVec
+	retriesRefused, split prometheus.Counter
 }
 
 // New registers the metrics. A model has series for as long as serves reports true of it.
@@ -41,6 +41,7 @@ func New(registry prometheus.Registerer, serves func(model string) bool) *Reques
 		migrations: counters("stoker_migrations_total", "Streams whose worker failed: continued on another, or failed.",
 			"result", "continued", "failed"),
 		retriesRefused: auto.NewCounter(prometheus.CounterOpts{Name: "stoker_retries_refused_total", Help: "Retries that --retry-budget did not allow."}),
+		split:          auto.NewCounter(prometheus.CounterOpts{Name: "stoker_split_requests_total", Help: "Served requests whose prompt one worker computed for another."}),
 		requests: auto.NewCounterVec(prometheus.CounterOpts{
 			Name: "stoker_requests_total",
 			Help: "Finished requests. The code is 499 when the client left, and 502 or 504 when a stream broke.",
@@ -77,4 +78,7 @@ func (m *Requests) Observe(r *dispatch.Report) {
 	}
 	m.duration.Observe(r.Ended.Sub(r.Arrived).Seconds())
 	m.tokens.observe(r)
+	if r.PrefillWorker != "" {
+		m.split.Inc()
+	}
 }

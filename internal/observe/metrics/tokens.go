@@ -11,7 +11,7 @@ import (
 )
 
 var tokensDesc = prometheus.NewDesc("stoker_tokens_total",
-	"Tokens of served requests: prompt, predicted and output; reported_prompt and reported_cached from replies that count cached tokens.", []string{"model", "kind"}, nil)
+	"Tokens of served requests: prompt, predicted and output; transferred from prefillers to decoders; reported_prompt and reported_cached from replies that count cached tokens.", []string{"model", "kind"}, nil)
 
 // minPruned is the fewest models for which the table is pruned between scrapes.
 const minPruned = 1024
@@ -27,6 +27,7 @@ type tokens struct {
 
 type tokenCounts struct {
 	prompt, predicted, output      int
+	transferred                    int
 	reportedPrompt, reportedCached int
 	reported                       bool
 }
@@ -42,8 +43,10 @@ func (t *tokens) observe(r *dispatch.Report) {
 		n = new(tokenCounts)
 		t.models[strings.Clone(r.Request.Model)] = n
 	}
-	n.prompt += r.Reservation.PromptTokens
-	n.predicted += r.Reservation.ExpectedTokens()
+	res := r.Reservation.Computes()
+	n.prompt += res.PromptTokens
+	n.predicted += res.ExpectedTokens()
+	n.transferred += r.Reservation.TransferTokens
 	n.output += max(r.OutputTokens, 0)
 	if r.PromptTokens >= 0 && r.CachedTokens >= 0 {
 		n.reportedPrompt, n.reportedCached, n.reported = n.reportedPrompt+r.PromptTokens, n.reportedCached+r.CachedTokens, true
@@ -73,6 +76,9 @@ func (t *tokens) Collect(out chan<- prometheus.Metric) {
 		count("prompt", n.prompt)
 		count("predicted", n.predicted)
 		count("output", n.output)
+		if n.transferred > 0 {
+			count("transferred", n.transferred)
+		}
 		if n.reported {
 			count("reported_prompt", n.reportedPrompt)
 			count("reported_cached", n.reportedCached)

@@ -21,9 +21,10 @@ const (
 	assumedCapacity = 1 << 20
 )
 
-// NewRequest describes the request of a reservation. The caller adds the times
-// and the engine's counts.
+// NewRequest describes the request of a reservation, as the worker that computes
+// its prompt had it. The caller adds the times and that engine's counts.
 func NewRequest(model string, res *route.Reservation) Request {
+	res = res.Computes()
 	prompt := res.Prompt()
 	r := Request{
 		Model: prompt.Space.Model, Worker: res.Worker.ID(),
@@ -217,7 +218,7 @@ type ModelAccount struct {
 	LargerCache []Estimate `json:"larger_cache"`
 }
 
-// A WorkerAccount covers the requests that one worker finished.
+// A WorkerAccount covers the finished requests whose prompts one worker computed.
 type WorkerAccount struct {
 	ID string `json:"id"`
 	Account

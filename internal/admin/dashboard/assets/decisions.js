@@ -12,7 +12,13 @@ const emptyMessages = { decisions: 'No request has ended yet.', troubled: 'No re
 let lists;
 let chosen = 'decisions';
 
-function cached({ prompt_tokens: prompt, predicted_tokens: predicted, cached_tokens: reported, fetched_tokens: asked = 0 }) {
+function halves({ worker, prefill_worker: prefiller }) {
+  if (!prefiller) return worker ? name(worker) : '–';
+  const half = (role, id) => html('div', { class: 'half' }, html('span', { class: 'role' }, role), ' ', name(id));
+  return [half('Prefill', prefiller), half('Decode', worker)];
+}
+
+function cached({ prompt_tokens: prompt, predicted_tokens: predicted, cached_tokens: reported, fetched_tokens: asked = 0, transfer_tokens: moved }) {
   if (!prompt) return '–';
   const tokens = reported ?? predicted;
   const fetched = Math.max(Math.min(tokens, predicted) - (predicted - asked), 0);
@@ -20,6 +26,7 @@ function cached({ prompt_tokens: prompt, predicted_tokens: predicted, cached_tok
     bar(['hit', Math.min(tokens / prompt, 1)]),
     html('small', {}, reported === undefined && 'Expected ', `${whole(tokens)} of ${whole(prompt)}`),
     asked > 0 && html('small', {}, `${whole(fetched)} fetched`),
+    moved > 0 && html('small', {}, `${whole(moved)} transferred`),
   ];
 }
 
@@ -32,7 +39,7 @@ function outcome({ outcome, status }) {
 
 const table = new Table(root, 8, (decision) => [
   html('time', { title: `Request ${decision.id}` }, clock(decision.at_ms)),
-  decision.worker ? name(decision.worker) : '–',
+  halves(decision),
   decision.why,
   cached(decision),
   milliseconds(decision.ttft_ms),

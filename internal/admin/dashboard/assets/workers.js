@@ -9,6 +9,7 @@ import { Table } from './table.js';
 const root = document.getElementById('workers');
 const [states, search, order] = ['.segments', 'input', 'select'].map((selector) => root.querySelector(selector));
 const tones = { ready: 'good', starting: 'busy', draining: 'busy' };
+const roles = { prefill: 'Prefill', decode: 'Decode', both: 'Prefill and decode' };
 const collator = new Intl.Collator('en', { numeric: true });
 
 let workers = [];
@@ -25,10 +26,15 @@ const orders = {
   hits: (a, b) => (hitRate(a.account) ?? 2) - (hitRate(b.account) ?? 2),
 };
 
-function identity({ id, models, engine, ranks }) {
+function identity({ id, models, engine, ranks, role, transfer_tokens_per_second: speed }) {
   const more = models.length > 1 && `and ${models.length - 1} more`;
   const facts = [models.length > 0 && name(models[0]), more, engine && `· ${engine}`, ranks > 1 && `· ${ranks} ranks`];
-  return [html('b', {}, name(id)), html('small', {}, facts.filter(Boolean).map((fact) => [fact, ' ']))];
+  return [
+    html('b', {}, name(id)),
+    role && [' ', html('span', { class: 'role' }, roles[role] ?? role)],
+    html('small', {}, facts.filter(Boolean).map((fact) => [fact, ' '])),
+    speed > 0 && html('small', {}, `Takes prompts at ${compact(speed)} tokens/s`),
+  ];
 }
 
 function state({ state, problem, faults, silent, recovering }) {
@@ -76,7 +82,7 @@ function draw() {
   drawStates();
   const text = search.value.trim().toLowerCase();
   const matching = workers.filter((worker) =>
-    (!chosenState || worker.state === chosenState) && [worker.id, ...worker.models].some((name) => name.toLowerCase().includes(text)));
+    (!chosenState || worker.state === chosenState) && [worker.id, roles[worker.role] ?? '', ...worker.models].some((name) => name.toLowerCase().includes(text)));
   matching.sort((a, b) => orders[order.value](a, b) || collator.compare(a.id, b.id));
   table.show(matching, workers.length > 0
     ? 'No worker matches.'
