@@ -70,7 +70,7 @@ func (t *inTurn) freeOrder() *freeOrder {
 	case prompt.Completion:
 		o.api, blocks, fields = prompt.Completion, t.blocks, `"prompt":[0,0],"max_tokens":1`
 	case prompt.Responses:
-		o.api, fields = prompt.Responses, `"input":"x","max_output_tokens":1,"store":false,"request_id":`+t.response
+		o.api, fields = prompt.Responses, `"input":"x","max_output_tokens":1,"store":false,"request_id":`+t.responseID
 	}
 	o.body = fmt.Appendf(nil, `{"model":%s,%s,"cache_salt":%q,%q:%s}`, prompt.Quote(o.model), fields, rand.Text(), transferField, blocks)
 	return o

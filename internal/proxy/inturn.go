@@ -47,8 +47,8 @@ type inTurn struct {
 	answeredAt time.Time
 	// pushes says that the prefiller writes the blocks, where others let the decoder read them. Asked says that the decoder's turn has come.
 	pushes, asked bool
-	// response is the id of a Responses reply, as JSON.
-	response string
+	// responseID is that of a Responses reply, as JSON.
+	responseID string
 	// cached and written are the prefiller's counts, or -1.
 	cached, written int
 	// hidden says that the reply may show nothing for long after its first token.
@@ -63,8 +63,8 @@ func (t *inTurn) begin(request *prompt.Request, prefill *leg) ([]prompt.Field, *
 	prefill.id, prefill.lastWord, t.hidden = t.leg.id, lastWord, request.HidesReasoning()
 	var both []prompt.Field
 	if request.API == prompt.Responses { // This route ignores the header.
-		t.response = `"resp_` + string(appendRandom(appendRandom(nil))) + `"`
-		both = append(both, prompt.Field{Name: "request_id", Value: t.response})
+		t.responseID = `"resp_` + string(appendRandom(appendRandom(nil))) + `"`
+		both = append(both, prompt.Field{Name: "request_id", Value: t.responseID})
 	}
 	ask := prompt.Field{Name: transferField, Value: fmt.Sprintf(`{"do_remote_decode":true,"do_remote_prefill":false,"transfer_id":%q}`, t.leg.id)}
 	body := t.proxy.edited(request, slices.Concat(request.Disarming(), unstreamed, oneToken(request), both, []prompt.Field{ask})...)

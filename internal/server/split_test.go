@@ -2,248 +2,18 @@ package server_test
 
 import (
 	"cmp"
-	"context"
+	"encoding/hex"
 	"encoding/json"
-	"io"
 	"net/http"
 	"strings"
-	"sync"
-	"sync/atomic"
 	"testing"
 
-	"github.com/tidwall/gjson"
-
+	"github.com/stoker-llm/stoker/internal/bus/bustest"
+	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
-	"github.com/stoker-llm/stoker/internal/prompt/builtin"
-	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
-
-const (
-	completionsPath, responsesPath, messagesPath = "/v1/completions", "/v1/responses", "/v1/messages"
-	// splitUser marks a test's own requests, as opposed to the router's canaries and exams.
-	splitUser = "split-test"
-)
-
-var (
-	generatingPaths = []string{chatPath, completionsPath, responsesPath, messagesPath}
-
-	pullFlow, sglangFlow = mock.Config{}, mock.Config{Engine: mock.SGLang}
-	everyFlow            = map[string]mock.Config{
-		"pull": pullFlow, "push": {Push: true}, "push in 0.36": {Push: true, Version: "0.36.0"}, "SGLang": sglangFlow,
-	}
-	bothEngines = map[string]mock.Config{"vLLM": pullFlow, "SGLang": sglangFlow}
-)
-
-// A side is a mock engine that keeps the test's requests.
-type side struct {
-	*mock.Server
-	id string
-	// before, if set, is called with each of them before it is served.
-	before atomic.Pointer[func(r *http.Request)]
-	// onRead is the mock's OnRead.
-	onRead atomic.Pointer[func()]
-
-	mu sync.Mutex
-	// tokenized has the copies that the router has sent to learn their tokens.
-	seen, tokenized []seenRequest
-}
-
-type seenRequest struct {
-	path   string
-	header http.Header
-	gjson.Result
-}
-
-func startSide(t *testing.T, config mock.Config, role gauge.Role) *side {
-	s := new(side)
-	config.Role = role
-	config.OnRequest = func(r *http.Request, body []byte) {
-		if !strings.Contains(string(body), splitUser) {
-			return
-		}
-		list, relayed := &s.tokenized, r.Header.Get("Via") != ""
-		if relayed {
-			list = &s.seen
-		}
-		s.mu.Lock()
-		*list = append(*list, seenRequest{r.URL.Path, r.Header.Clone(), gjson.ParseBytes(body)})
-		s.mu.Unlock()
-		if before := s.before.Load(); before != nil && relayed {
-			(*before)(r)
-		}
-	}
-	config.OnRead = func() {
-		if onRead := s.onRead.Load(); onRead != nil {
-			(*onRead)()
-		}
-	}
-	launch := startStoppable
-	if config.Ranks > 1 { // SGLang's ranks need ports in a row.
-		launch = startMocks
-	}
-	engines, urls := launch(t, 1, config)
-	s.Server, s.id = engines[0], id(urls[0])
-	return s
-}
-
-func (s *side) requests() []seenRequest {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.seen[:len(s.seen):len(s.seen)]
-}
-
-func (s *side) last() seenRequest {
-	seen := s.requests()
-	return seen[len(seen)-1]
-}
-
-// A splitRig is a router that always splits, with its engines. P and d are the first of each role.
-type splitRig struct {
-	*rig
-	p, d                 *side
-	prefillers, decoders []*side
-	specs                []string
-	// one is an engine with no role, which says what a reply should be.
-	one *side
-}
-
-func alwaysSplit(c *server.Config) { c.Route.Disaggregate = route.SplitAlways }
-
-func startSplit(t *testing.T, config mock.Config, prefillers, decoders int, edits ...func(*server.Config)) *splitRig {
-	r := &splitRig{one: startSide(t, config, gauge.NoRole)}
-	for range prefillers {
-		r.prefillers = append(r.prefillers, startSide(t, config, gauge.Prefill))
-	}
-	for range decoders {
-		r.decoders = append(r.decoders, startSide(t, config, gauge.Decode))
-	}
-	for _, s := range r.sides() {
-		r.specs = append(r.specs, s.Spec())
-	}
-	r.p, r.d, r.rig = r.prefillers[0], r.decoders[0], start(t, r.specs, append(edits, alwaysSplit)...)
-	return r
-}
-
-func (r *splitRig) sides() []*side {
-	return append(r.prefillers[:len(r.prefillers):len(r.prefillers)], r.decoders...)
-}
-
-func (r reply) prefiller() string { return r.header.Get("X-Stoker-Prefill-Worker") }
-
-// asking returns a greedy request for a route, whose prompt depends on the seed.
-func asking(path string, seed int, stream bool) object {
-	text := words(seed, 100)
-	body := object{"model": builtin.Model, "temperature": 0, "stream": stream, "user": splitUser, "max_tokens": 12, "messages": turns(text)}
-	switch path {
-	case completionsPath:
-		body["prompt"] = text
-		delete(body, "messages")
-	case responsesPath:
-		body["input"], body["max_output_tokens"] = text, 12
-		delete(body, "messages")
-		delete(body, "max_tokens")
-	}
-	if stream && (path == chatPath || path == completionsPath) {
-		body["stream_options"] = object{"include_usage": true}
-	}
-	return body
-}
-
-// An outcome is what a client makes of a reply of any API, streamed or not.
-type outcome struct{ text, usage, failure string }
-
-func outcomeOf(body string) (o outcome) {
-	usage := object{}
-	for line := range strings.Lines(body) {
-		e := gjson.Parse(strings.TrimPrefix(line, "data: "))
-		for _, choice := range e.Get("choices").Array() {
-			o.text += choice.Get("text").Str + choice.Get("delta.content").Str + choice.Get("message.content").Str
-		}
-		o.text += e.Get("delta.text").Str + e.Get("content.0.text").Str + e.Get("output.0.content.0.text").Str
-		if e.Get("type").Str == "response.output_text.delta" {
-			o.text += e.Get("delta").Str
-		}
-		for _, path := range []string{"usage", "message.usage", "response.usage"} {
-			for name, count := range e.Get(path).Map() {
-				usage[name] = count.Value()
-			}
-		}
-		o.failure += e.Get("error.message").Str + e.Get("response.error.message").Str
-	}
-	counts, _ := json.Marshal(usage)
-	o.usage = string(counts)
-	return o
-}
-
-// expected returns what one engine makes of a request.
-func (r *splitRig) expected(path string, body any) outcome {
-	r.t.Helper()
-	got := r.do(http.MethodPost, r.one.URL()+path, body)
-	want := outcomeOf(got.body)
-	if got.status != http.StatusOK || want.text == "" || want.usage == "{}" {
-		r.t.Errorf("one engine answers %s with %d %.300s", path, got.status, got.body)
-	}
-	return want
-}
-
-// wantText checks that a reply has one engine's text, and no error.
-func (r *splitRig) wantText(path string, body any, got reply) reply {
-	r.t.Helper()
-	if o, want := outcomeOf(got.body), r.expected(path, body); got.status != http.StatusOK || o.text != want.text || o.failure != "" {
-		r.t.Errorf("%s gave %d %+v, want the text %q", path, got.status, o, want.text)
-	}
-	return got
-}
-
-// served posts a request that must get one engine's text.
-func (r *splitRig) served(path string, body any, headers ...string) reply {
-	r.t.Helper()
-	return r.wantText(path, body, r.post(path, body, headers...))
-}
-
-// inBackground posts a request. Result waits for its reply, and hangUp leaves before that.
-func (r *rig) inBackground(path string, body any) (result func() reply, hangUp func()) {
-	ctx, cancel := context.WithCancel(r.t.Context())
-	done := make(chan reply, 1)
-	go func() {
-		var got reply
-		if resp, err := r.open(ctx, http.MethodPost, r.URL+path, body); err == nil {
-			data, _ := io.ReadAll(resp.Body) // What came before a failure is the reply.
-			resp.Body.Close()
-			got = reply{resp.StatusCode, resp.Header, string(data)}
-		}
-		done <- got
-	}()
-	return func() reply { defer cancel(); return <-done }, func() { cancel(); <-done }
-}
-
-// settled waits until the router and these engines, or all, hold nothing. It checks that they met none of the hazards.
-func (r *splitRig) settled(sides ...*side) {
-	r.t.Helper()
-	if sides == nil {
-		sides = r.sides()
-	}
-	r.await("the reservations to end", func() bool { return r.inFlight() == 0 })
-	for _, s := range sides {
-		r.await(s.id+" to hold nothing", func() bool {
-			h, stats := s.Handovers(), s.Stats()
-			return h.Pinned+h.Rooms+h.Awaiting+stats.Running+stats.Waiting == 0
-		})
-		if h := s.Handovers(); h.Expired+h.LateReads+h.WrongReads > 0 || h.Crashed {
-			r.t.Errorf("%s ended with %+v", s.id, h)
-		}
-	}
-}
-
-// everyRequest calls try with each route, streamed and not.
-func everyRequest(try func(path string, body object)) {
-	for i, path := range generatingPaths {
-		try(path, asking(path, 2*i, false))
-		try(path, asking(path, 2*i+1, true))
-	}
-}
 
 func TestASplitReplyIsThatOfOneEngine(t *testing.T) {
 	together(t, everyFlow, func(t *testing.T, config mock.Config) {
@@ -282,23 +52,159 @@ func TestASplitReplyIsThatOfOneEngine(t *testing.T) {
 
 func TestTheHalvesGoToTheirReservedRanks(t *testing.T) {
 	together(t, bothEngines, func(t *testing.T, config mock.Config) {
-		config.Ranks = 4
+		config.Ranks, config.NoEvents = 4, true
 		r := startSplit(t, config, 1, 1)
-		var clients sync.WaitGroup
-		for seed := range 8 {
-			clients.Go(func() {
-				body := asking(chatPath, seed, false)
-				r.served(chatPath, body)
-				r.await("the events", func() bool { return r.cached(body, r.p.id).Device >= 96 })
-				got := r.served(chatPath, body)
-				if hit := got.get("usage.prompt_tokens_details.cached_tokens").Int(); hit < 96 || got.predicted() != int(hit) {
-					t.Errorf("a prompt that came again hit %d tokens, and %d were predicted", hit, got.predicted())
+		r.examined(2)
+		hits := 0
+		for turn := range 16 {
+			got := r.served(chatPath, with(asking(chatPath, 0, false), "messages", turns(words(turn%8, 1003))))
+			hit := int(got.get("usage.prompt_tokens_details.cached_tokens").Int())
+			if hits += hit; got.predicted() != hit {
+				t.Errorf("the prefiller hit %d tokens, and %d were predicted", hit, got.predicted())
+			}
+			if p, d := r.p.last(), r.d.last(); p.header.Get(engine.RankHeader) == "" || d.header.Get(engine.RankHeader) == "" {
+				t.Errorf("the halves had the headers %v and %v", p.header, d.header)
+			}
+		}
+		if h := r.d.Handovers(); h.Received != 16 || h.Failed != 0 || hits == 0 {
+			t.Errorf("the decoder has had %+v, and the prefiller %d hits", h, hits)
+		}
+	})
+}
+
+func TestWhatVLLMCannotSplitGoesWhole(t *testing.T) {
+	t.Parallel()
+	r := startSplit(t, pullFlow, 1, 1)
+	first := r.ok(responsesPath, asking(responsesPath, 1, false))
+	for _, body := range []object{
+		with(asking(responsesPath, 2, false), "previous_response_id", first.get("id").Str),
+		with(asking(responsesPath, 3, false), "request_id", "resp_mine"),
+		with(asking(completionsPath, 4, false), "prompt", []string{words(4, 100), words(5, 100)}),
+		with(asking(completionsPath, 6, false), "prompt_logprobs", 0),
+	} {
+		path := responsesPath
+		if body["prompt"] != nil {
+			path = completionsPath
+		}
+		if got := r.ok(path, body); got.prefiller() != "" {
+			t.Errorf("%.200v was split", body)
+		}
+	}
+	r.settled()
+	for s, want := range map[*side]int{r.p: http.StatusNotFound, r.d: http.StatusOK} {
+		if got := r.do(http.MethodGet, s.URL()+responsesPath+"/"+first.get("id").Str, nil); got.status != want || first.prefiller() == "" {
+			t.Errorf("%s answers %d for the split response, want %d", s.id, got.status, want)
+		}
+	}
+}
+
+func TestSGLangSplitsEveryRequest(t *testing.T) {
+	t.Parallel()
+	r := startSplit(t, sglangFlow, 1, 1)
+	r.served(completionsPath, with(asking(completionsPath, 1, false), "prompt", []string{words(1, 100), words(2, 100), words(3, 100)}))
+	r.served(chatPath, asking(chatPath, 4, true), "X-Stoker-Worker", r.d.id)
+	if got := r.post(chatPath, with(asking(chatPath, 5, false), "n", 2)); got.status != http.StatusBadRequest || !strings.Contains(got.body, "n > 1") {
+		t.Errorf("with n of 2 the reply is %d %s, want the engine's refusal", got.status, got.body)
+	}
+	r.p.Fail(chatPath, http.StatusBadRequest) // The decoder would wait for it.
+	if got := r.post(chatPath, asking(chatPath, 6, true)); got.status != http.StatusBadRequest {
+		t.Errorf("the prefiller's refusal became %d %s", got.status, got.body)
+	}
+	r.settled()
+	if n := r.metric("stoker_retries_total"); n != 0 {
+		t.Errorf("there were %v retries", n)
+	}
+}
+
+func TestSGLangsEchoHasThePromptsLogprobs(t *testing.T) {
+	t.Parallel()
+	p, d := startSide(t, sglangFlow, gauge.Prefill), startSide(t, sglangFlow, gauge.Decode)
+	giving := func(s *side, tokens string) string {
+		return startGateway(t, []string{s.URL()}, replacing(`"logprobs":null`, `"logprobs":{"tokens":`+tokens+`}`))
+	}
+	r := start(t, []string{giving(p, `["a","b","first"]`), giving(d, `["out"]`)})
+	for _, stream := range []bool{false, true} {
+		got := r.ok(completionsPath, with(with(asking(completionsPath, 1, stream), "echo", true), "logprobs", 1)).body
+		if i := strings.Index(got, `{"tokens":["a","b","out"]}`); i < 0 || strings.Count(got, `"a"`) != 1 || strings.Contains(got[:i], `"out"`) {
+			t.Errorf("the reply is %s", got)
+		}
+	}
+}
+
+// armed is a request with every transfer field of a client's own, in the ways in which a router might miss them.
+func armed(path string) string {
+	body, _ := json.Marshal(asking(path, 1, false))
+	return `{"kv_transfer_params":{"do_remote_prefill":true,"own":1},"vllm_xargs":{"kv_transfer_params":"own"},` + string(body[1:len(body)-1]) +
+		`,"kv\u005ftransfer_params":{"do_remote_prefill":true,"own":2},"vllm_xargs":{"kept":1,"kv_transfer_params":"own"}` +
+		`,"bootstrap_host":"own","bootstrap_port":"own","bootstrap_room":"own","disagg_prefill_dp_rank":"own"}`
+}
+
+func TestAClientsTransferFieldsReachOnlyWorkersWithNoRole(t *testing.T) {
+	together(t, bothEngines, func(t *testing.T, config mock.Config) {
+		config.HeaderOverrides = true
+		r := startSplit(t, config, 1, 1)
+		override := []string{"X-Override-Bootstrap-Room", "7"}
+		for _, path := range generatingPaths {
+			for _, pin := range []string{"", r.d.id, r.p.id} { // On vLLM, a pinned request goes whole.
+				r.wantText(path, asking(path, 1, false), r.post(path, armed(path), append(override, "X-Stoker-Worker", pin)...))
+			}
+		}
+		for _, path := range []string{"/tokenize", "/v1/embeddings", "/v1/messages/count_tokens", "/v1/score"} {
+			r.post(path, armed(chatPath), override...)
+		}
+		r.await("a call to tokenize", func() bool { return len(r.p.tokenizeCalls())+len(r.d.tokenizeCalls()) > 0 })
+		r.settled()
+		for _, s := range r.sides() {
+			for _, got := range append(s.requests(), s.tokenizeCalls()...) {
+				if strings.Contains(got.Raw, `"own"`) || got.header.Get(override[0]) != "" || got.header.Get("Via") != "" && got.Get("vllm_xargs").Raw != `{"kept":1}` {
+					t.Errorf("%s got %v and %s", got.path, got.header, got.Raw)
 				}
-			})
+			}
 		}
-		clients.Wait()
-		if h := r.d.Handovers(); h.Received != 16 || h.Failed != 0 {
-			t.Errorf("the decoder has had %+v", h)
+
+		start(t, []string{r.one.Spec()}).post(chatPath, armed(chatPath), override...)
+		if got := r.one.last(); got.Raw != armed(chatPath) || got.header.Get(override[0]) != "7" {
+			t.Errorf("a worker with no role got %v and %s", got.header, got.Raw)
 		}
+	})
+}
+
+func TestSpansAndTheAccessLogShowBothHalves(t *testing.T) {
+	c := startCollector(t)
+	r := startSplit(t, pullFlow, 1, 1, tracedTo(t, c.URL), func(config *server.Config) { config.Proxy.AccessLog = true })
+	r.ok(chatPath, asking(chatPath, 1, true))
+	servers, clients := c.await(r.rig, 3)
+	expectAttributes(t, servers[0], map[string]string{"stoker.worker": r.d.id, "stoker.prefill_worker": r.p.id})
+	for i, half := range []string{"prefill", "decode"} {
+		s := r.sides()[i]
+		expectAttributes(t, clients[i], map[string]string{"stoker.worker": s.id, "stoker.half": half, "http.response.status_code": "200", "http.request.resend_count": ""})
+		if parent := s.last().header.Get("Traceparent"); !strings.Contains(parent, hex.EncodeToString(clients[i].SpanId)) {
+			t.Errorf("the %s half has the parent %q, which is not its span", half, parent)
+		}
+	}
+	r.await("the log line", r.logged("prefill_worker="+r.p.id, 1))
+}
+
+func TestRoutersShareBothHalves(t *testing.T) {
+	together(t, bothEngines, func(t *testing.T, config mock.Config) {
+		url := bustest.Start(t).URL
+		r := startSplit(t, config, 1, 1, joining(url))
+		other := start(t, r.specs, joining(url), alwaysSplit)
+		r.awaitMetric("stoker_replica_peers", 1)
+		other.awaitMetric("stoker_replica_peers", 1)
+		mirrored := func(want float64) {
+			for _, s := range r.sides() {
+				other.awaitMetric("stoker_worker_mirrored_requests", want, s.id)
+			}
+		}
+		r.p.Pause()
+		body := asking(chatPath, 1, true)
+		result, _ := r.inBackground(chatPath, body)
+		mirrored(1)
+		r.p.Resume()
+		r.wantText(chatPath, body, result())
+		mirrored(0)
+		r.wantText(chatPath, body, other.post(chatPath, body))
+		r.settled()
 	})
 }
