@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"net/http"
 	"strings"
 	"testing"
 
@@ -55,6 +56,19 @@ func TestWhatDecidesARole(t *testing.T) {
 		if !strings.Contains(info.RoleRefused, c.refused) || strings.Join(info.Warnings, "") != info.RoleRefused || c.refused == "" && info.RoleRefused != "" {
 			t.Errorf("%s: the refusal is %q and the warnings %q", name, info.RoleRefused, info.Warnings)
 		}
+	}
+}
+
+func TestSGLangsLoadsTellItsRole(t *testing.T) {
+	client := clientOf(t, "127.0.0.1:1", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		pages := routes{"/v1/models": `{"data":[{"id":"m","owned_by":"sglang"}]}`, "/server_info": `{"disaggregation_mode":"prefill"}`, "/v1/loads": `{"loads":[{}]}`}
+		if r.URL.Query().Get("include") == "core,disagg" {
+			pages["/v1/loads"] = `{"loads":[{"disaggregation":{"mode":"decode"}}]}`
+		}
+		pages.ServeHTTP(w, r)
+	}))
+	if loads := must(client.Loads(t.Context())); len(loads) != 1 || loads[0].Role != gauge.Decode {
+		t.Errorf("got %+v", loads)
 	}
 }
 

@@ -1,10 +1,12 @@
 package server_test
 
 import (
+	"bytes"
 	"net"
 	"net/http"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/engine"
@@ -161,6 +163,38 @@ func TestHandoversThatKeepFailingAreNamed(t *testing.T) {
 	r := startDiagnosed(t, false, []string{p, d}, splitAlways)
 	found := r.finds(diagnose.HandoverFails, uniquePrompts, "prefill")
 	wantText(t, found.Problem+found.Cure, "reach decode", "VLLM_NIXL_SIDE_CHANNEL_HOST")
+}
+
+func TestTheOnlySGLangPairIsNamedIfItCannotMeet(t *testing.T) {
+	t.Parallel()
+	prefiller, _ := startWithRole(t, mock.Config{Engine: mock.SGLang}, gauge.Prefill)
+	decoder, d := startWithRole(t, mock.Config{Engine: mock.SGLang}, gauge.Decode)
+	port := func(s *mock.Server) []byte {
+		return []byte(`_port":` + strings.TrimPrefix(s.URL(), "http://127.0.0.1:"))
+	}
+	front := startGateway(t, []string{prefiller.URL()}, func(_ string, reply []byte) []byte {
+		return bytes.ReplaceAll(reply, port(prefiller), port(decoder)) // The decoder looks for the room in itself.
+	})
+	r := startDiagnosed(t, false, []string{front + ",id=prefill", d})
+	wantText(t, r.finds(diagnose.HandoverFails, uniquePrompts, "prefill").Cure, "--disaggregation-bootstrap-port")
+}
+
+func TestSGLangSwitchesItsRole(t *testing.T) {
+	bothWays(t, func(t *testing.T, agents bool) {
+		running, _ := startWithRole(t, mock.Config{Engine: mock.SGLang}, gauge.Prefill)
+		var switched atomic.Bool
+		front := startGateway(t, []string{running.URL()}, func(_ string, reply []byte) []byte {
+			if switched.Load() {
+				return bytes.ReplaceAll(reply, []byte(`mode":"prefill"`), []byte(`mode":"decode"`))
+			}
+			return reply
+		})
+		r := startDiagnosed(t, agents, []string{front})
+		for _, role := range []string{"prefill", "decode"} {
+			r.await(role, func() bool { return r.workers()[id(front)].Role == role })
+			switched.Store(true)
+		}
+	})
 }
 
 func TestAPrefillerOnLoopbackIsNamedIfADecoderIsNot(t *testing.T) {

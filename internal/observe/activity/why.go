@@ -18,7 +18,7 @@ func (d *decision) why(policy string) string {
 	}
 	text := d.whyPlaced(policy)
 	if d.prefiller != "" {
-		text = "The prompt went to " + d.prefiller + ". " + text
+		text = "Split, with the prompt on " + d.prefiller + ". " + text
 	}
 	if d.fetched > 0 {
 		text += " " + d.fetching()

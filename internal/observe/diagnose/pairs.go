@@ -2,12 +2,28 @@ package diagnose
 
 import (
 	"fmt"
+	"net/http"
 	"net/netip"
 	"slices"
 	"strings"
 
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
+
+// observePair notes how a request ended whose last attempt was split. The router holds a failed handover
+// against a pair only once the request has been served in another way, and an engine that needs a pair may have none.
+func (d *Doctor) observePair(report *dispatch.Report) {
+	failed := report.Status >= http.StatusInternalServerError
+	if !failed && !report.Served {
+		return
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	r := d.workerRecord(report.PrefillWorker)
+	r.pairFails.observe(pairFails, one(failed), 1)
+	r.failedDecoder = report.Worker
+}
 
 // checkPairs names the workers that do not take the part in split requests that they were given.
 func (m *modelCheck) checkPairs(ready []*workerView) {
@@ -33,7 +49,9 @@ func (m *modelCheck) checkPairs(ready []*workerView) {
 		} else if distant != nil && c.Info.BootstrapPort != 0 && onLoopback(c) {
 			m.name(c, bootstrapOnLoopback(c.worker.ID, distant.worker.ID))
 		} else if len(c.Unpaired) > 0 {
-			m.name(c, handoversFail(c))
+			m.name(c, handoversFail(c, c.Unpaired))
+		} else if r := m.workerRecord(c.worker.ID); r.pairFails.shows(pairFails) && c.Info.NeedsPair() {
+			m.name(c, handoversFail(c, []string{r.failedDecoder}))
 		}
 	}
 }
@@ -118,15 +136,15 @@ func bootstrapOnLoopback(prefiller, decoder string) Finding {
 	}
 }
 
-func handoversFail(c *workerView) Finding {
+func handoversFail(c *workerView, unreached []string) Finding {
 	const mostNamed = 4
-	decoders := slices.Clone(c.Unpaired[:min(len(c.Unpaired), mostNamed)])
-	if more := len(c.Unpaired) - mostNamed; more > 0 {
+	decoders := slices.Clone(unreached[:min(len(unreached), mostNamed)])
+	if more := len(unreached) - mostNamed; more > 0 {
 		decoders = append(decoders, fmt.Sprintf("and %d more", more))
 	}
 	f := Finding{
 		Kind:    HandoverFails,
-		Problem: fmt.Sprintf("The prompts that %s computes keep failing to reach %s, so they are computed again.", c.worker.ID, strings.Join(decoders, ", ")),
+		Problem: fmt.Sprintf("The prompts that %s computes keep failing to reach %s, so requests are sent again, or fail.", c.worker.ID, strings.Join(decoders, ", ")),
 		Cure: "Start the prefiller with VLLM_NIXL_SIDE_CHANNEL_HOST set to an address that decoders can reach, since its default is localhost, " +
 			"and see that both engines have the same connector, dtypes and attention back end.",
 	}

@@ -20,7 +20,7 @@ type threshold struct {
 	clean int
 }
 
-// These raise prefix_cache_off, no_cached_counts, mispredicted, prompts_differ, cannot_share and the findings
+// These raise prefix_cache_off, no_cached_counts, mispredicted, prompts_differ, cannot_share, handover_fails and the findings
 // about tokens, in that order. The shares of mispredicts, promptsDrift and unfetched are of tokens, and the rest of requests.
 var (
 	noReuse      = threshold{bad: 8, share: 0.95, clean: 1}
@@ -28,6 +28,7 @@ var (
 	mispredicts  = threshold{bad: 10, share: 0.2, clean: 32}
 	promptsDrift = threshold{bad: 10, share: 0.03, clean: 100}
 	unfetched    = threshold{bad: 10, share: 0.5, clean: 32}
+	pairFails    = threshold{bad: 3, share: 0.95, clean: 1}
 	inexact      = threshold{bad: 3, share: 0.02, clean: 10}
 )
 
@@ -75,8 +76,11 @@ func one(b bool) float64 {
 }
 
 // Observe takes a finished request. One that was sent more than once counts as
-// its last attempt, one that was split as its prefiller's, and one that was not served does not count.
+// its last attempt, one that was split as its prefiller's, and one that was not served in no account.
 func (d *Doctor) Observe(report *dispatch.Report) {
+	if report.PrefillWorker != "" {
+		d.observePair(report)
+	}
 	if !report.Served || report.Reservation == nil || report.Request.Light {
 		return
 	}

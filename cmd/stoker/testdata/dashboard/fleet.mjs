@@ -1,4 +1,4 @@
-// The dashboard of a router with a token, through a fleet's life: empty, faulty, large and gone.
+// The dashboard of a router with a token, through a fleet's life: empty, faulty, large, gone and split.
 
 import assert from 'node:assert/strict';
 import { test } from 'node:test';
@@ -16,8 +16,8 @@ const page = await open(`${router.admin}/`);
 const admin = (path, body) =>
   fetch(`${router.admin}/${path}`, { method: body ? 'POST' : 'GET', headers: { Authorization: `Bearer ${token}` }, body: JSON.stringify(body) });
 
-async function complete(model, prompt) {
-  const reply = await fetch(`${router.url}/v1/completions`, { method: 'POST', body: JSON.stringify({ model, prompt, max_tokens: 2, stream: true }) });
+async function complete(model, prompt, { url } = router) {
+  const reply = await fetch(`${url}/v1/completions`, { method: 'POST', body: JSON.stringify({ model, prompt, max_tokens: 2, stream: true }) });
   await reply.text();
   return reply.status;
 }
@@ -150,4 +150,21 @@ test('it says when the router has gone, and recovers by itself', async () => {
   await serve('--listen', '127.0.0.1:0', '--admin', new URL(router.admin).host);
   await state(page, 'live');
   assert.ok(await page.locator('#outage').isHidden());
+});
+
+test('roles are shown, and both halves of a split request', async () => {
+  assert.equal(await page.locator('.role').count(), 0);
+  const [prefiller, decoder] = await Promise.all(['prefill', 'decode'].map((role) => mock('--role', role)));
+  const split = await stoker(['serve', ...freePorts, '--disaggregate', 'always', '--worker', `${prefiller.url},id=<i>gpu-0</i>`, '--worker', `${decoder.url},id=gpu-1`],
+    /serving url=(?<url>\S+) admin=(?<admin>\S+) /);
+  await page.goto(`${split.admin}/`);
+  await shows(page, '#workers .segments', 'Ready 2');
+  assert.deepEqual(await texts(page, '#workers .role'), ['Prefill', 'Decode']);
+
+  for (const end of ['one', 'two']) assert.equal(await complete('stoker-mock', 'confidential '.repeat(200) + end, split), 200);
+  await shows(page, '#decisions tr:nth-child(2)', 'transferred');
+  assert.deepEqual(await texts(page, '#decisions tr:first-child .half'), ['Prefill <i>gpu-0</i>', 'Decode gpu-1']);
+  await checkEveryForm(page, 'split');
+  await page.getByRole('searchbox').fill('decode');
+  assert.deepEqual(await texts(page, '#workers td:first-child b'), ['gpu-1']);
 });
