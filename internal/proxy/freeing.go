@@ -22,8 +22,11 @@ const (
 	maxFreeing = 1024
 	// An order may take freeTimeout, and ask maxFreeCalls decoders.
 	freeTimeout, maxFreeCalls = 10 * time.Second, 3
+	// abortTime is how long an order waits for a decoder to notice that it has been hung up on.
+	// If the order came first, the decoder could read the freed blocks, and would cache whatever it found there.
+	abortTime = time.Second
 	// freeFarewell is how long orders may go on once the router closes.
-	freeFarewell = time.Second
+	freeFarewell = abortTime + time.Second
 )
 
 // freeing carries out orders to free blocks, in the background.
@@ -44,16 +47,21 @@ type freeOrder struct {
 	model, id          string
 	api                prompt.API
 	body               []byte
+	delay              time.Duration
 	// taken is the status of an order that has worked.
 	taken int
 	// header has the client's credentials, for engines that check those themselves.
 	header http.Header
 }
 
-func (t *inTurn) freeOrder() *freeOrder {
+// freeOrder is told whether the decoder may still have the request.
+func (t *inTurn) freeOrder(reached bool) *freeOrder {
 	o := &freeOrder{
 		proxy: t.proxy, prefiller: t.pair.prefiller, decoder: t.worker, rank: t.reservation.Rank, model: t.request.Model, id: t.leg.id,
 		header: http.Header{"Content-Type": {"application/json"}, "Authorization": t.r.Header["Authorization"], "X-Api-Key": t.r.Header["X-Api-Key"]},
+	}
+	if reached {
+		o.delay = abortTime
 	}
 	if !t.pushes { // A decoder that refuses a request tells the prefiller to free the blocks that it names.
 		o.api, o.taken = prompt.Completion, http.StatusNotFound
@@ -108,9 +116,9 @@ func (p *Proxy) Close() {
 }
 
 // run asks the request's own decoder first, and others only if that one is dead. A frozen one uses up
-// the time, as it must: it may yet read the blocks when it thaws, and would cache whatever it found there.
+// the time, as it must: it may yet read the blocks when it thaws.
 func (o *freeOrder) run(ctx context.Context) {
-	if o.prefiller.Conns.Reach(ctx) != nil || o.ask(ctx, o.decoder, o.rank) { // A dead prefiller has nothing to free.
+	if !pause.For(ctx, o.delay) || o.prefiller.Conns.Reach(ctx) != nil || o.ask(ctx, o.decoder, o.rank) { // A dead prefiller has nothing to free.
 		return
 	}
 	calls, build := 1, o.prefiller.Pairing().Build
@@ -133,7 +141,7 @@ func (o *freeOrder) ask(ctx context.Context, w *fleet.Worker, rank uint32) bool 
 	reply, err := w.Send(ctx, func(authorization string) upstream.Request {
 		header := o.proxy.appendRequestHeader(nil, o.header, new(requestTrace), authorization, w.HeaderRank(rank), true)
 		return upstream.Request{
-			Method: http.MethodPost, Target: pathOf(o.api), Rank: rank,
+			Method: http.MethodPost, Target: pathOf(o.api), Rank: rank, Once: o.taken == http.StatusOK,
 			Header: appendLine(header, requestIDHeader, o.id), Body: o.body,
 		}
 	})

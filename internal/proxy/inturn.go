@@ -23,11 +23,9 @@ const (
 	// lease is how long vLLM keeps blocks that no decoder has asked for. A read after that gets other
 	// blocks, and no error. A decoder renews the lease while it has the request.
 	lease = 30 * time.Second
-	// lastWord is how long a prefiller that is hung up on may take to close too. If it had just finished, its answer says which blocks to free.
-	lastWord = 250 * time.Millisecond
-	// pushGrace is how long a decoder keeps a request whose client has left, if blocks are to be pushed to it.
-	// One that is hung up on before it has asked for them does not tell the prefiller.
-	pushGrace = 500 * time.Millisecond
+	// linger is how long the halves go on after their client has left. A prefiller that is hung up on just as it
+	// finishes keeps blocks that nobody knows of, and so does one whose decoder has yet to ask for them to be pushed.
+	linger = 250 * time.Millisecond
 	// stuckInterval is how often the router asks again whether a decoder that shows no tokens can be writing them.
 	stuckInterval = time.Second
 )
@@ -60,7 +58,7 @@ type inTurn struct {
 func (t *inTurn) begin(request *prompt.Request, prefill *leg) ([]prompt.Field, *attemptError) {
 	// To push blocks, vLLM pairs the halves by their ids. Releases differ in which id that is.
 	t.leg.id = t.trace.engineID()
-	prefill.id, prefill.lastWord, t.hidden = t.leg.id, lastWord, request.HidesReasoning()
+	prefill.id, t.hidden = t.leg.id, request.HidesReasoning()
 	var both []prompt.Field
 	if request.API == prompt.Responses { // This route ignores the header.
 		t.responseID = `"resp_` + string(appendRandom(appendRandom(nil))) + `"`
@@ -92,7 +90,6 @@ func (t *inTurn) begin(request *prompt.Request, prefill *leg) ([]prompt.Field, *
 		return nil, &attemptError{cause: errStale, unpaired: true}
 	}
 	t.asked = true
-	t.pair.lingers.Store(t.pushes)
 	t.watch(dispatch.HandoverTimeout(expected), !request.Stream || t.hidden && request.API == prompt.Responses)
 	return append(both, prompt.Field{Name: transferField, Value: t.blocks}), nil
 }
@@ -164,8 +161,11 @@ func (t *inTurn) reachedCore(e *attemptError) bool {
 func (t *inTurn) end(e *attemptError) *attemptError {
 	t.endWatch()
 	unproven := t.unproven() && (!t.reader.ended || t.reader.failure != 0)
-	if unproven && t.blocks != "" && time.Since(t.answeredAt) < lease && (!t.pushes || !t.reachedCore(e)) {
-		t.proxy.freeing.start(t.freeOrder())
+	if reached := t.reachedCore(e); unproven && t.blocks != "" && time.Since(t.answeredAt) < lease && (!t.pushes || !reached) {
+		t.proxy.freeing.start(t.freeOrder(reached))
+	}
+	if left := t.pair.leftAt.Load(); left != nil { // The client did not wait through that silence.
+		t.movedAt = t.movedAt.Add(time.Since(*left))
 	}
 	switch {
 	case e == nil || e.prefiller || e.unpaired || t.r.Context().Err() != nil:

@@ -31,8 +31,8 @@ type pair struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	detach func() bool // Parts ctx from the client's.
-	// lingers says that the decoder is given a moment to take the blocks after the client has left.
-	lingers atomic.Bool
+	// leftAt is when the client left, if the halves were kept for a moment after that.
+	leftAt atomic.Pointer[time.Time]
 	// arrived says that the decoder has shown that it has the prompt. From then on, the prefiller does not matter.
 	arrived atomic.Bool
 }
@@ -50,18 +50,19 @@ type flow interface {
 func (r *relay) newPair() *pair {
 	p := &pair{prefiller: r.attempt.Prefill.Worker.(*fleet.Worker)}
 	p.ctx, p.cancel = context.WithCancelCause(context.WithoutCancel(r.r.Context()))
-	p.detach = context.AfterFunc(r.r.Context(), func() {
-		if p.lingers.Load() && !p.arrived.Load() {
-			pause.For(p.ctx, pushGrace)
-		}
-		p.cancel(nil)
-	})
-	if r.attempt.Reservation.AtOnce {
+	if r.reservation.AtOnce {
 		p.flow = &atOnce{relay: r}
 	} else {
 		r.inTurn = &inTurn{relay: r}
 		p.flow = r.inTurn
 	}
+	p.detach = context.AfterFunc(r.r.Context(), func() {
+		if r.inTurn != nil && !p.arrived.Load() {
+			p.leftAt.Store(new(time.Now()))
+			pause.For(p.ctx, linger)
+		}
+		p.cancel(nil)
+	})
 	return p
 }
 

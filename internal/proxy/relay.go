@@ -86,7 +86,9 @@ func (r *relay) run(sequel *migrate.Sequel) (e *attemptError) {
 		endSpan(r.pair.ctx, r.span, r.out.status, e.cause)
 	}
 	if r.pair != nil {
-		e = r.pair.end(e)
+		if e = r.pair.end(e); e != nil && errors.Is(e.cause, upstream.ErrCrossed) {
+			e.prefiller, e.unpaired = false, true
+		}
 	}
 	if e != nil && e.prefiller && clientsMistake(e.status) && r.out.sent <= eventsHead {
 		r.passRefusal(e)

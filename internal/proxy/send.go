@@ -24,9 +24,7 @@ type leg struct {
 	span trace.Span
 	// guarded says that the worker has a role, and so must not get the client's own transfer fields or headers.
 	guarded bool
-	// These are as in upstream.Request.
-	movable  bool
-	lastWord time.Duration
+	movable bool // As in upstream.Request.
 	// answeredAt is when the head of a prefiller's reply came.
 	answeredAt time.Time
 }
@@ -91,7 +89,7 @@ func (r *relay) post(ctx context.Context, l *leg, body []byte) (*upstream.Reply,
 		header := r.proxy.appendRequestHeader(buffer.data, r.r.Header, r.trace, authorization, l.worker.HeaderRank(rank), l.guarded)
 		return upstream.Request{
 			Method: r.r.Method, Target: l.target, Header: appendLine(appendTraceHeader(header, l.span), requestIDHeader, l.id), Body: body,
-			Rank: rank, Movable: l.movable, StaysUntil: r.attempt.StaysUntil, LastWord: l.lastWord,
+			Rank: rank, Movable: l.movable, StaysUntil: r.attempt.StaysUntil, Once: r.pair != nil,
 		}
 	})
 }

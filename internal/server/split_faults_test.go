@@ -241,7 +241,7 @@ func TestAPairThatCannotWorkServesPlainRequests(t *testing.T) {
 }
 
 func TestAClientsMistakeLeavesNoBlocks(t *testing.T) {
-	together(t, everyFlow, func(t *testing.T, config mock.Config) {
+	together(t, map[string]mock.Config{"pull": pullFlow, "push": {Push: true}}, func(t *testing.T, config mock.Config) {
 		config.MaxContext = 1000
 		r := startSplit(t, config, 1, 1)
 		for i, path := range []string{chatPath, completionsPath, messagesPath} { // The prefiller has room for its one token.
@@ -254,8 +254,9 @@ func TestAClientsMistakeLeavesNoBlocks(t *testing.T) {
 }
 
 func TestPushedBlocksAreTakenByAnotherDecoder(t *testing.T) {
-	together(t, map[string]string{"chat": chatPath, "completions": completionsPath, "Responses": responsesPath, "Messages": messagesPath}, func(t *testing.T, path string) {
-		r := startSplit(t, mock.Config{Push: true}, 1, 2)
+	t.Parallel()
+	r := startSplit(t, mock.Config{Push: true}, 1, len(generatingPaths)+1)
+	for i, path := range generatingPaths {
 		onFirst(r.prefillers, func(*side, *http.Request) {
 			for _, d := range r.decoders {
 				if r.workers()[d.id].InFlight == 1 {
@@ -263,10 +264,33 @@ func TestPushedBlocksAreTakenByAnotherDecoder(t *testing.T) {
 				}
 			}
 		})
-		r.served(path, asking(path, 1, false))
+		r.served(path, asking(path, i, false))
 		r.settled(r.p)
-		r.served(path, asking(path, 2, false))
+	}
+	r.wantRetries(len(generatingPaths), 0)
+}
+
+func TestNoHalfIsSentTwice(t *testing.T) {
+	together(t, bothEngines, func(t *testing.T, config mock.Config) {
+		r := startSplit(t, config, 1, 2)
+		for _, d := range r.decoders { // Each is left with a kept connection.
+			r.served(chatPath, asking(chatPath, 1, false), "X-Stoker-Worker", d.id)
+		}
+		dropped := onFirst(r.decoders, func(*side, *http.Request) { panic(http.ErrAbortHandler) })
+		r.served(chatPath, asking(chatPath, 2, false))
+		if seen := dropped().requests(); len(seen) > 2 && seen[1].Raw == seen[2].Raw {
+			t.Errorf("the decoder was twice sent %s", seen[1].Raw)
+		}
+		r.settled()
 	})
+}
+
+// warmUp has every worker serve, since the silence of one that never has is borne for much longer.
+func (r *splitRig) warmUp() {
+	r.examined(len(r.sides()))
+	for i, s := range slices.Repeat(r.sides(), 3) {
+		r.ok(chatPath, asking(chatPath, 100+i, true), "X-Stoker-Worker", s.id)
+	}
 }
 
 func TestARequestLeavesItsPrefiller(t *testing.T) {
@@ -285,6 +309,7 @@ func TestARequestLeavesItsPrefiller(t *testing.T) {
 	}
 	together(t, cases, func(t *testing.T, c trouble) {
 		r := startSplit(t, c.Config, 2, 1, impatient)
+		r.warmUp()
 		left := onFirst(r.prefillers, func(s *side, request *http.Request) { c.act(r, s, request) })
 		r.served(chatPath, asking(chatPath, 1, true))
 		r.wantBlamed(left())
@@ -302,6 +327,7 @@ func TestSGLangsPrefillerIsNotBlamedForItsDecoder(t *testing.T) {
 		},
 	}, func(t *testing.T, spoil func(*splitRig, *side)) {
 		r := startSplit(t, sglangFlow, 2, 2, impatient)
+		r.warmUp()
 		lost := onFirst(r.decoders, func(d *side, _ *http.Request) { spoil(r, d) })
 		r.served(chatPath, asking(chatPath, 1, true))
 		r.wantBlamed(lost())

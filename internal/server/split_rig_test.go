@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/tidwall/gjson"
 
@@ -112,6 +113,8 @@ type splitRig struct {
 
 func alwaysSplit(c *server.Config) { c.Route.Disaggregate = route.SplitAlways }
 
+func seldomPolls(c *server.Config) { c.Fleet.PollInterval = time.Second }
+
 func startSplit(t *testing.T, config mock.Config, prefillers, decoders int, edits ...func(*server.Config)) *splitRig {
 	r := &splitRig{one: startSide(t, config, gauge.NoRole)}
 	for range prefillers {
@@ -123,7 +126,7 @@ func startSplit(t *testing.T, config mock.Config, prefillers, decoders int, edit
 	for _, s := range r.sides() {
 		r.specs = append(r.specs, s.Spec())
 	}
-	r.p, r.d, r.rig = r.prefillers[0], r.decoders[0], start(t, r.specs, append(edits, alwaysSplit)...)
+	r.p, r.d, r.rig = r.prefillers[0], r.decoders[0], start(t, r.specs, append([]func(*server.Config){alwaysSplit, seldomPolls}, edits...)...)
 	return r
 }
 

@@ -89,16 +89,6 @@ func (c *conn) cut(reason string) {
 	_ = c.SetDeadline(time.Now()) // It fails only when closed.
 }
 
-// hangUp closes the connection, but leaves it open for reading for as long as lastWord.
-func (c *conn) hangUp(lastWord time.Duration) {
-	if lastWord == 0 {
-		c.Close()
-		return
-	}
-	_ = c.socket.Control(func(fd uintptr) { _ = syscall.Shutdown(int(fd), syscall.SHUT_WR) }) // It fails only when closed.
-	time.AfterFunc(lastWord, func() { c.Close() })
-}
-
 // explain replaces the error that a cut has caused.
 func (c *conn) explain(err error) error {
 	if cut := c.cutFor.Load(); cut != nil && errors.Is(err, os.ErrDeadlineExceeded) {

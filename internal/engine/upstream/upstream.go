@@ -36,6 +36,9 @@ var (
 	ErrExhausted = errors.New("cannot open a connection")
 )
 
+// ErrCrossed means that a living engine closed a kept connection as a request set out, which it may or may not have seen.
+var ErrCrossed = errors.New("the connection closed as the request set out")
+
 // A Pool holds the connections to one engine. It is safe for concurrent use.
 type Pool struct {
 	place atomic.Pointer[place]
@@ -84,8 +87,8 @@ type Request struct {
 	Rank       uint32
 	Movable    bool
 	StaysUntil time.Time
-	// LastWord, unless 0, is how long a reply can still be read after the context has ended. The engine sees a hang-up at once.
-	LastWord time.Duration
+	// Once says that the engine must not get the request twice, so that Do returns ErrCrossed where it would send it again.
+	Once bool
 }
 
 // A Reply is an engine's answer. The caller must close it.
@@ -116,7 +119,7 @@ func (p *Pool) Do(ctx context.Context, req *Request) (*Reply, error) {
 		reply, err := p.exchange(ctx, c, req)
 		// An engine may close an idle connection just as a request sets out.
 		// Only then does the request go again, on a new one.
-		if err == nil || c.heard || ctx.Err() != nil || time.Since(sent) > crossingTime {
+		if err == nil || c.heard || ctx.Err() != nil || errors.Is(err, net.ErrClosed) || time.Since(sent) > crossingTime {
 			return reply, err
 		}
 		stale = err
@@ -124,6 +127,10 @@ func (p *Pool) Do(ctx context.Context, req *Request) (*Reply, error) {
 	c, err := p.dial(ctx)
 	if err != nil {
 		return nil, cmp.Or(stale, err) // The engine may have died of the request.
+	}
+	if stale != nil && req.Once {
+		p.finish(c, true)
+		return nil, ErrCrossed
 	}
 	return p.exchange(ctx, c, req)
 }
@@ -136,8 +143,7 @@ func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, err
 	c.rank, c.staysUntil = req.Rank, req.StaysUntil
 	p.busy[c] = struct{}{}
 	p.mu.Unlock()
-	lastWord := req.LastWord
-	detach := context.AfterFunc(ctx, func() { c.hangUp(lastWord) })
+	detach := context.AfterFunc(ctx, func() { c.Close() })
 	// An engine that refuses a request may answer and hang up before it has
 	// read the body, so a failed write is an error only if no reply follows.
 	writeErr := c.send(req)

@@ -14,7 +14,6 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
-	"time"
 )
 
 func poolFor(t *testing.T, base string) *Pool {
@@ -117,19 +116,4 @@ func TestTheHeadIsBounded(t *testing.T) {
 	if got, err := post(poolFor(t, base), ""); err == nil {
 		t.Errorf("got %q", got)
 	}
-}
-
-func TestAnEngineThatIsHungUpOnMayHaveTheLastWord(t *testing.T) {
-	ctx, hangUp := context.WithCancel(t.Context())
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		hangUp()
-		<-r.Context().Done()
-		w.WriteHeader(http.StatusAccepted)
-	}))
-	defer server.Close()
-	reply, err := poolFor(t, server.URL).Do(ctx, &Request{Method: http.MethodPost, Target: "/", LastWord: time.Minute})
-	if err != nil || reply.Status != http.StatusAccepted {
-		t.Fatalf("got %v and %v, want the engine's answer", reply, err)
-	}
-	reply.Close()
 }
