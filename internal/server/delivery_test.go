@@ -14,6 +14,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // impatient shortens the health rules' times, and leaves --stream-idle-timeout at its default.
@@ -161,8 +162,10 @@ func TestASleepingEngineGetsNothingUntilItWakes(t *testing.T) {
 				r.do(http.MethodPost, urls[0]+c.sleep, nil)
 				r.inTurn(2) // Some of these come before the router knows, and must move.
 				r.awaitState(id(urls[0]), health.Down)
-				if served, w := r.inTurn(2), r.workers()[id(urls[0])]; served[w.ID] > 0 || !strings.Contains(w.Problem, c.says) {
-					t.Errorf("it served %d, and its problem is %q", served[w.ID], w.Problem)
+				// A pause that falls between the readings of two pages is at first taken for a sleep.
+				testenv.Await(t, "a problem that says "+c.says, func() bool { return strings.Contains(r.workers()[id(urls[0])].Problem, c.says) })
+				if served := r.inTurn(2)[id(urls[0])]; served > 0 {
+					t.Errorf("it served %d", served)
 				}
 				r.do(http.MethodPost, urls[0]+c.wake, nil)
 				r.awaitService(id(urls[0]))

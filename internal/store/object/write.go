@@ -90,8 +90,9 @@ func (t *Tier) Drain(ctx context.Context) {
 	}
 	// Conversations move to other machines while the drain goes on, so their stores hear of it as it does.
 	var reporter errgroup.Group
+	reporting, stopReports := context.WithCancel(sending)
 	reporter.Go(func() error {
-		for pause.For(sending, t.pollPause) {
+		for pause.For(reporting, t.pollPause) {
 			t.mu.Lock()
 			down := t.problems[reaching].text != ""
 			t.mu.Unlock()
@@ -118,8 +119,8 @@ func (t *Tier) Drain(ctx context.Context) {
 		busy = w.written.Load() > 0 || w.overtaken && pause.For(sending, drainYield)
 	}
 	complete := err == nil && sending.Err() == nil
-	cancel()
-	_ = reporter.Wait()
+	stopReports()
+	_ = reporter.Wait() // A report that was cut off could still land, and replace the last.
 	if status, _ := t.Status(); written == 0 && status.Problem != "" {
 		t.log.Warn("nothing was written to the S3 tier before stopping", "problem", status.Problem)
 		return
