@@ -50,20 +50,29 @@ func (r *rig) Migrated(continued bool)        { r.counts[fmt.Sprint("continued "
 
 // newRig has workers of one slot each. The test fails if it leaves a request on any.
 func newRig(t *testing.T, workers int, limits Limits) *rig {
-	router, err := route.New(route.Config{})
+	return newRigWith(t, route.Config{}, workers, limits)
+}
+
+func (r *rig) add(config route.WorkerConfig) {
+	w := &fakeWorker{life: Life{ID: config.ID, Ready: true}}
+	config.Models, config.Space, config.Owner = []string{"m"}, space, w
+	var err error
+	w.Worker, err = r.router.Add(config)
+	if err != nil {
+		r.t.Fatal(err)
+	}
+	w.SetRoutable(true)
+	r.workers[config.ID] = w
+}
+
+func newRigWith(t *testing.T, config route.Config, workers int, limits Limits) *rig {
+	router, err := route.New(config)
 	if err != nil {
 		t.Fatal(err)
 	}
 	r := &rig{t: t, now: time.Unix(1000, 0), router: router, workers: map[string]*fakeWorker{}, counts: map[string]int{}}
 	for i := range workers {
-		w, id := &fakeWorker{}, fmt.Sprint("w", i)
-		w.Worker, err = router.Add(route.WorkerConfig{ID: id, Models: []string{"m"}, Space: space, Slots: 1, MaxContext: 1000 + i, Owner: w})
-		if err != nil {
-			t.Fatal(err)
-		}
-		w.SetRoutable(true)
-		w.life = Life{ID: id, Ready: true}
-		r.workers[id] = w
+		r.add(route.WorkerConfig{ID: fmt.Sprint("w", i), Slots: 1, MaxContext: 1000 + i})
 	}
 	r.Dispatcher = New(Config{
 		Router: router, Catalog: r, Lives: r.lives, Limits: limits, Meter: r, Log: slog.New(slog.DiscardHandler), Observers: []func(*Report){func(*Report) { r.reports++ }},

@@ -4,8 +4,6 @@ import (
 	"maps"
 	"slices"
 	"time"
-
-	"github.com/stoker-llm/stoker/internal/route/speed"
 )
 
 // A Half says which part of a request a reservation is for.
@@ -34,25 +32,6 @@ type handover struct {
 	promptSeconds float64
 	handedAt      float64 // When the prefiller had finished, or 0.
 	busyAtHand    float64 // The target's busySeconds then.
-}
-
-// transfers learns how long a space's decoders take from the end of a prefill to their first token.
-type transfers struct {
-	seconds, tokens float64
-}
-
-func (t *target) transferTokens() int {
-	if t.needsPair() {
-		return t.prompt.Tokens
-	}
-	return t.uncached()
-}
-
-// transferSeconds returns how long the target would take to fetch the surveyed prompt and give a token.
-func (t *target) transferSeconds() float64 {
-	x := &t.space.transfers
-	perToken := (x.seconds + 0.1*t.speed.Seconds[speed.PerToken]*1000) / (x.tokens + 1000)
-	return t.latency() + perToken*float64(t.transferTokens())
 }
 
 // reservePair counts the surveyed request against its prefiller and its decoder.
@@ -85,7 +64,8 @@ func (res *Reservation) takeHalf(c *choice, half Half) {
 // awaitPrompt takes the place of beginPrefill for a decode half.
 func (res *Reservation) awaitPrompt() {
 	t := res.target
-	res.TransferTokens, res.promptSeconds = t.transferTokens(), t.transferSeconds()
+	res.TransferTokens, res.promptSeconds = t.transferTokens(), t.firstTokenAfter(0)
+	t.churn += min(float64(res.TransferTokens)/t.capacity, 1)
 	res.credit, res.decodeFrom, res.busyBefore = float64(res.PromptTokens), res.sentAt+res.promptSeconds, t.busySeconds()
 	if !t.needsPair() { // Such a decoder seldom keeps a prompt.
 		res.predict()
@@ -106,9 +86,8 @@ func (res *Reservation) HandOver(now time.Time) time.Duration {
 	r, t := res.Worker.router, res.target
 	r.lock(now)
 	defer r.mu.Unlock()
-	x := &t.space.transfers
 	backlog, _ := t.backlog(r.now)
-	seconds := backlog + t.latency() + x.seconds/(x.tokens+1)*float64(res.TransferTokens)
+	seconds := backlog + t.transferSeconds(res.TransferTokens)
 	if res.handedAt == 0 && !res.decoding {
 		res.handedAt, res.busyAtHand = r.now, t.busySeconds()
 		res.decodeFrom, res.busyBefore = r.now+seconds, res.busyAtHand
@@ -116,24 +95,14 @@ func (res *Reservation) HandOver(now time.Time) time.Duration {
 	return time.Duration(seconds * float64(time.Second))
 }
 
-// sawPromptArrive takes the place of sawPrefillEnd for a decode half.
-func (res *Reservation) sawPromptArrive() {
-	t := res.target
-	res.startTTL()
-	if res.handedAt == 0 || t.busySeconds() > res.busyAtHand {
-		return
-	}
-	x := &t.space.transfers
-	x.seconds += max(t.worker.router.now-res.handedAt-t.latency(), 0) - x.seconds/32
-	x.tokens += float64(res.TransferTokens) - x.tokens/32
-}
-
 // endHalf is called when a reservation is released.
-func (res *Reservation) endHalf(served bool) {
+func (res *Reservation) endHalf(outcome Outcome) {
 	switch {
 	case res.half == PrefillHalf:
 		res.target.prefillHalves--
-	case res.half == DecodeHalf && served:
+	case res.half == DecodeHalf && outcome.Failed && !res.decoding && res.stream:
+		res.timeTransfer(false)
+	case res.half == DecodeHalf && outcome.Served:
 		if !res.decoding {
 			res.startTTL()
 		}

@@ -79,7 +79,7 @@ func (c *choice) assess() {
 		blocked = blocked && len(t.prefilling) > 0
 	}
 	s, n := holder.space, float64(len(c.targets))
-	c.outlook = outlook{holder: holder, holders: holders, blocked: blocked, meanCredit: sum / n, output: min(s.traffic.outputTokens, pricedSteps)}
+	c.outlook = outlook{holder: holder, holders: holders, blocked: blocked, meanCredit: sum / n, output: s.traffic.pricedSteps()}
 	if c.req.MaxTokens > 0 {
 		c.output = min(c.output, float64(c.req.MaxTokens))
 	}

@@ -130,7 +130,8 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 	now := t.worker.router.now
 	res.decoding, res.decodeFrom, res.busyBefore = true, now, t.busySeconds()
 	if res.half == DecodeHalf {
-		res.sawPromptArrive()
+		res.timeTransfer(true)
+		res.startTTL()
 		return
 	}
 	if !res.prefilling {

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/index"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/route/speed"
 )
 
@@ -201,7 +202,10 @@ func (res *Reservation) release(outcome Outcome) {
 			res.learnFromReply(outcome)
 			res.judgeFetch(outcome)
 		}
-		res.endHalf(outcome.Served)
+		res.endHalf(outcome)
+		if t.role() != gauge.NoRole {
+			res.space.lend(res.speed)
+		}
 		t.endPrefill(res)
 		res.settlePrediction(outcome.Served)
 		res.space.running.Drop(res.running)

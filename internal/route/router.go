@@ -50,7 +50,7 @@ type Config struct {
 	Disaggregate string
 	// SplitTokens is for SplitThreshold.
 	SplitTokens int
-	// SplitObjective is what SplitAuto weighs first tokens against later ones by. It is Objective by default.
+	// SplitObjective is what SplitAuto weighs first tokens against later ones by. It is Objective by default, and DefaultObjective where that is 0.
 	SplitObjective Objective
 }
 
@@ -90,6 +90,8 @@ func New(config Config) (*Router, error) {
 	config.Policy = cmp.Or(config.Policy, policies[0].name)
 	config.MaxIndexBlocks = cmp.Or(config.MaxIndexBlocks, defaultMaxIndexBlocks)
 	config.Disaggregate, config.SplitObjective = cmp.Or(config.Disaggregate, SplitAuto), cmp.Or(config.SplitObjective, config.Objective)
+	config.SplitObjective.TTFT = cmp.Or(max(config.SplitObjective.TTFT, 0), DefaultObjective.TTFT)
+	config.SplitObjective.ITL = cmp.Or(max(config.SplitObjective.ITL, 0), DefaultObjective.ITL)
 	i := slices.IndexFunc(policies, func(p policy) bool { return p.name == config.Policy })
 	switch {
 	case i < 0:
@@ -154,7 +156,7 @@ type Candidate struct {
 	// CostMS is the predictive policy's cost of serving the request whole, whichever policy chooses.
 	CostMS float64
 	// In a pool with roles, PrefillMS is the cost of computing the prompt there for another worker, and DecodeMS
-	// that of taking it from one and decoding. A pair costs the sum. Each is 0 if the rank has no such role.
+	// that of taking it from one and decoding. A pair costs about the sum. Each is 0 if the rank has no such role.
 	PrefillMS, DecodeMS float64
 	// Device is the prefix that events confirm, in tokens. Host and Disk are
 	// the further tokens in those tiers. Predicted is the prefix that routing

@@ -237,7 +237,11 @@ func (t *target) explainSilence() (expected, explained float64) {
 	}
 	// Even a prefix that events confirm may be evicted before its turn. Events then show each step of the prefill.
 	// And a step may hold many prompts, those of other clients of the engine too.
-	explained = max(explained+shown, unlikelyFactor*learned.Prefill(0, min(t.context+t.foreignHeld, stepTokens))*t.prefillPace.Factor)
+	stepFactor := float64(unlikelyFactor)
+	if t.role() != gauge.NoRole { // Its witness may be an idle decoder, which proves nothing about the speed of prefill.
+		stepFactor = learned.Margin()
+	}
+	explained = max(explained+shown, stepFactor*learned.Prefill(0, min(t.context+t.foreignHeld, stepTokens))*t.prefillPace.Factor)
 	if oldestPrompt != nil {
 		expected = oldestPrompt.work * t.prefillPace.Factor
 	}

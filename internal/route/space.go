@@ -43,6 +43,16 @@ func (s *space) scratchFor(dialect Dialect) *surveyed {
 	return &surveyed{space: s, dialect: dialect}
 }
 
+// lend has the roles that have learned nothing yet go by what another has.
+func (s *space) lend(learned *speed.Model) {
+	for role := range s.speeds {
+		if m := &s.speeds[role]; m.Samples == 0 && m != learned {
+			*m = *learned
+			m.Samples = 0
+		}
+	}
+}
+
 func newSpace(key Space, config Config) *space {
 	s := &space{
 		key:         key,

@@ -1,7 +1,6 @@
 package route
 
 import (
-	"cmp"
 	"math"
 	"slices"
 	"time"
@@ -11,6 +10,18 @@ import (
 
 // DefaultObjective is a router's, unless its operator says otherwise.
 var DefaultObjective = Objective{TTFT: 2 * time.Second, ITL: 100 * time.Millisecond}
+
+// A split buys smooth replies with a later first token, so the two are priced against each other by the objective.
+const (
+	// A delay to the replies of others counts for othersShare of one to the request's own.
+	othersShare = 1.0 / 3
+	// A reply is taken to have at least leastSlack of the time between its tokens to spare.
+	leastSlack = 0.125
+	// Missing the objective for the first token costs latePrice times that objective. Estimates are off by about lateSpread of it.
+	latePrice, lateSpread = 2, 0.15
+	// A block that a decoder takes in evicts others. It pays copyShare of what a computed one does for that.
+	copyShare = 0.25
+)
 
 // pickParts is pick for a pool that has roles. It returns where the prompt is computed, and sets the choice's decoder.
 func (c *choice) pickParts() *target {
@@ -30,7 +41,7 @@ func (c *choice) pickParts() *target {
 	}
 	t := c.pickAmong(helps)
 	if config.Disaggregate == SplitThreshold && local.uncached() < config.SplitTokens ||
-		config.Disaggregate == SplitAuto && c.wholeCost(local) <= c.placeCost(t)+c.decoderCost(local) {
+		config.Disaggregate == SplitAuto && !c.gains(local, t) {
 		return local
 	}
 	c.decoder = local
@@ -63,14 +74,14 @@ func (c *choice) pickInSeconds() (best *target) {
 	start, lowest := c.draw(len(c.targets)), math.Inf(1)
 	for i := range c.targets {
 		t := c.targets[(start+i)%len(c.targets)]
-		place := c.placeCost(t)
+		place, seconds := c.placeCost(t)
 		if t.whole {
-			if cost := place + c.replyCost(t); best == nil || cost < lowest {
+			if cost := place + c.replyCost(t) + c.lateCost(seconds); best == nil || cost < lowest {
 				best, lowest, c.decoder = t, cost, nil
 			}
 		}
 		if d := t.partner; d != nil {
-			if cost := place + d.asDecoder; best == nil || cost < lowest {
+			if cost := place + d.asDecoder + c.lateCost(d.firstTokenAfter(seconds)); best == nil || cost < lowest {
 				best, lowest, c.decoder = t, cost, d
 			}
 		}
@@ -78,54 +89,62 @@ func (c *choice) pickInSeconds() (best *target) {
 	return best
 }
 
-// stallPrice returns what a second lost by one reply on the target costs, in seconds before a first token.
-func (c *choice) stallPrice(t *target) float64 {
-	o := &c.router.config.SplitObjective
-	ttft, itl := cmp.Or(o.TTFT, DefaultObjective.TTFT).Seconds(), cmp.Or(o.ITL, DefaultObjective.ITL).Seconds()
-	return ttft / (max(itl-t.stepSeconds(), itl/8) * min(t.space.traffic.outputTokens, pricedSteps))
+// gains reports whether a decoder had better have another compute the surveyed prompt.
+func (c *choice) gains(d, prefiller *target) bool {
+	local, localSeconds := c.placeCost(d)
+	remote, remoteSeconds := c.placeCost(prefiller)
+	return remote+c.decoderCost(d)+c.lateCost(d.firstTokenAfter(remoteSeconds)) < local+c.replyCost(d)+c.lateCost(localSeconds)
 }
 
-// stepSeconds returns how long one of the target's decoding steps takes now.
-func (t *target) stepSeconds() float64 {
-	return t.shortestStep() + t.speed.Seconds[speed.PerStepContext]*(t.context+t.foreignHeld)*t.decodePace.Factor
+// placeCost returns what computing the surveyed prompt on t would cost it and others, and the seconds until that is done.
+func (c *choice) placeCost(t *target) (cost, seconds float64) {
+	cost, wait := c.prefillCost(t)
+	prefill := t.prefillSeconds()
+	return cost + othersShare*c.delayPrice(t)*t.replies()*prefill, wait + t.delay + prefill + t.latency()
+}
+
+// replyCost returns what decoding the reply on t would cost it and others. It lengthens their steps, and is itself
+// stalled by the prompts that t computes. So replies gather where few prompts go, and prompts where few replies are.
+func (c *choice) replyCost(t *target) float64 {
+	steps := t.space.traffic.pricedSteps()
+	if c.req.MaxTokens > 0 {
+		steps = min(steps, float64(c.req.MaxTokens))
+	}
+	added := t.speed.Seconds[speed.PerStepContext] * float64(t.prompt.Tokens) * t.decodePace.Factor
+	return c.decodeCost(t) + c.delayPrice(t)*steps*(othersShare*added*t.replies()+t.prefillShare*c.router.config.SplitObjective.ITL.Seconds())
+}
+
+// decoderCost is replyCost for a prompt that another worker computes.
+func (c *choice) decoderCost(t *target) float64 {
+	cached := float64(t.cached())
+	evicted := copyShare * t.space.traffic.evictionPrice * t.churn * t.speed.Prefill(cached, float64(t.prompt.Tokens))
+	return c.replyCost(t) + c.roomWait(t, cached) + t.firstTokenAfter(0) + evicted
+}
+
+// delayPrice returns what a second lost by one reply on the target costs, in seconds before a first token.
+// It is the ratio of the time that the objective allows for a first token to the time that a reply can spare.
+func (c *choice) delayPrice(t *target) float64 {
+	o := &c.router.config.SplitObjective
+	step := t.shortestStep() + t.speed.Seconds[speed.PerStepContext]*(t.context+t.foreignHeld)*t.decodePace.Factor
+	// An engine too slow for the objective is held to what it can do, as its slots are.
+	itl := max(o.ITL.Seconds(), 2*t.shortestStep())
+	return o.TTFT.Seconds() / (max(itl-step, leastSlack*itl) * t.space.traffic.pricedSteps())
+}
+
+// lateCost returns the price of the chance that a first token, expected after so many seconds, misses the objective.
+func (c *choice) lateCost(seconds float64) float64 {
+	ttft := c.router.config.SplitObjective.TTFT.Seconds()
+	return latePrice * ttft / (1 + math.Exp((1-seconds/ttft)/lateSpread))
 }
 
 // replies returns how many of the target's requests decode there, or will.
 func (t *target) replies() float64 { return float64(t.requests() - t.prefillHalves) }
 
-func (c *choice) wholeCost(t *target) float64 { return c.placeCost(t) + c.replyCost(t) }
-
-// placeCost returns the seconds that computing the surveyed prompt on t would cost it and others.
-func (c *choice) placeCost(t *target) float64 {
-	cost, _ := c.prefillCost(t)
-	return cost + c.stallPrice(t)*t.replies()*t.prefillSeconds()
-}
-
-// replyCost returns the seconds that decoding the reply on t would cost it and others.
-func (c *choice) replyCost(t *target) float64 {
-	mine := t.speed.Seconds[speed.PerStepContext] * float64(t.prompt.Tokens) * t.decodePace.Factor
-	return c.stallPrice(t) * c.steps(t) * (t.stepSeconds() + mine*t.replies())
-}
-
-// decoderCost is replyCost for a prompt that another worker computes.
-func (c *choice) decoderCost(t *target) float64 {
-	backlog, _ := t.backlog(c.router.now)
-	return c.replyCost(t) + c.roomWait(t, float64(t.cached())) + backlog + t.transferSeconds()
-}
-
-// steps returns those of the reply that are priced.
-func (c *choice) steps(t *target) float64 {
-	steps := min(t.space.traffic.outputTokens, pricedSteps)
-	if c.req.MaxTokens > 0 {
-		return min(steps, float64(c.req.MaxTokens))
-	}
-	return steps
-}
-
 func (c *choice) explainParts(t *target, into *Candidate) {
-	into.CostMS = 1000 * c.wholeCost(t)
+	place, seconds := c.placeCost(t)
+	into.CostMS = 1000 * (place + c.replyCost(t) + c.lateCost(seconds))
 	if t.role().Prefills() {
-		into.PrefillMS = 1000 * c.placeCost(t)
+		into.PrefillMS = 1000 * (place + c.lateCost(seconds))
 	}
 	if t.role().Decodes() {
 		into.DecodeMS = 1000 * c.decoderCost(t)

@@ -34,7 +34,7 @@ func (w *Worker) Status() WorkerStatus {
 		return status
 	}
 	status.Unpaired = w.unpaired()
-	if x := &w.space.transfers; x.seconds > 0 && w.config.Pairing.Role.Decodes() {
+	if x := &w.space.transfers; x.seconds > 0 && w.config.Pairing.Role.Decodes() && !w.config.Pairing.AtOnce {
 		status.TransferTokensPerSecond = x.tokens / x.seconds
 	}
 	const typicalPrompt = 4096

@@ -56,6 +56,8 @@ type share struct {
 	churn float64
 	// returns is the rate of requests that came for what only this target held.
 	returns float64
+	// prefillShare is the part of its time that it has lately been given to prefill.
+	prefillShare float64
 }
 
 // arrive notes that the surveyed request has come.
@@ -89,12 +91,13 @@ func (s *space) admit(c *choice, t *target) {
 		f.decayedAt, f.churnOwed, f.churn = c.router.now, 0, 0
 		for _, w := range s.workers {
 			for _, t := range w.ranks {
-				t.returns, t.churn = t.returns*returns, t.churn*churn
+				t.returns, t.prefillShare, t.churn = t.returns*returns, t.prefillShare*returns, t.churn*churn
 				f.churn += t.churn
 				t.prefillPace.Age(min(owed, 1))
 				t.decodePace.Age(min(owed, 1))
 			}
 		}
+		s.transfers.age(owed)
 		for role := range s.speeds {
 			if m := &s.speeds[role]; m.Samples > 0 {
 				m.Centre(s.paces(m, func(t *target) *speed.Pace { return &t.prefillPace }), speed.PerRequest, speed.PerPair)
@@ -102,6 +105,7 @@ func (s *space) admit(c *choice, t *target) {
 			}
 		}
 	}
+	t.prefillShare += t.prefillSeconds() / memory
 	extra := max(0, t.credit-c.meanCredit)
 	if extra > 0 {
 		t.returns += extra / tokens / memory
@@ -126,6 +130,9 @@ func (s *space) paces(m *speed.Model, of func(*target) *speed.Pace) iter.Seq[*sp
 		}
 	}
 }
+
+// pricedSteps returns how many steps of a typical reply are priced.
+func (f *traffic) pricedSteps() float64 { return min(f.outputTokens, pricedSteps) }
 
 // finish notes a request that was served.
 func (f *traffic) finish(outputTokens int, seconds float64) {
