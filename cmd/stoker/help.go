@@ -125,6 +125,7 @@ var flagGroups = map[string][]flagGroup{
 	},
 	"sim": {
 		workloadGroup,
+		{"Disaggregation", "prefill-workers|disaggregate|split-.*"},
 		{"Engines", "worker.*|block-size|cache-tokens|profile|host-.*|eviction|event.*|stream"},
 		{"Routers", "policy|predicted-ttl|router.*|sharing|shed|max-hold"},
 		resultsGroup,

@@ -26,6 +26,7 @@ type simCommand struct {
 	Load   workload.Flags `embed:""`
 	Output report.Flags   `embed:""`
 	Host   hostFlags      `embed:""`
+	Split  splitFlags     `embed:""`
 
 	Policy       []string      `default:"predictive" help:"Policies to compare, or all: ${policies}."`
 	Workers      int           `default:"8" help:"Number of workers."`
@@ -46,7 +47,7 @@ type simCommand struct {
 	Startup      time.Duration `default:"120s" help:"How long a new worker takes to become ready. It starts empty."`
 	Roll         bool          `help:"Replace the workers one at a time, from a quarter of the way through the trace. Each new one is ready before an old one drains."`
 	ExactMisses  bool          `help:"Keep every block in the miss account's history, in place of a router's sample."`
-	Find         string        `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput."`
+	Find         string        `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput. With --prefill-workers, it finds the workers of each role."`
 	Goodput      float64       `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
 
 	chosen chosenObjective
@@ -108,6 +109,9 @@ func (c *simCommand) Run(ctx context.Context) error {
 		c.addThroughput(result, sizings, requests)
 	}
 	for _, run := range result.Runs {
+		if configs[0].Disaggregate != route.SplitNever || run.Split > 0 {
+			result.Notes = append(result.Notes, fmt.Sprintf("%s split %s of the requests between two workers.", run.Policy, humanize.Comma(int64(run.Split))))
+		}
 		if run.WouldRefuse > 0 {
 			result.Notes = append(result.Notes, fmt.Sprintf("This load is an overload for %s: a live router would have refused %s of the requests with 429. --shed shows that run.",
 				run.Policy, humanize.Comma(int64(run.WouldRefuse))))
@@ -139,6 +143,9 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 		ClosedLoop: c.ClosedLoop, Startup: c.Startup, Roll: c.Roll,
 		Seed: c.Load.Seed, Objective: c.Output.Objective, History: misses.Live,
 		Shed: c.Shed, MaxHold: c.MaxHold, StrictTTFT: c.chosen.ttft, StrictITL: c.chosen.itl,
+	}
+	if err := c.Split.apply(&config, float64(c.Host.LinkSpeed)); err != nil {
+		return nil, err
 	}
 	if c.ExactMisses {
 		config.History = misses.Exact
@@ -181,18 +188,21 @@ func (c *simCommand) addSizings(result *report.Report, sizings []sim.Sizing) {
 		s := &sizings[i]
 		s.Speedup *= c.Load.Speedup
 		load := fmt.Sprintf("%.3g requests/s (--speedup %.3g)", s.Rate, s.Speedup)
-		var answer string
+		answer, fleet := "", fmt.Sprint("--workers ", s.Workers)
+		if s.PrefillWorkers > 0 {
+			fleet += fmt.Sprint(" --prefill-workers ", s.PrefillWorkers)
+		}
 		switch {
 		case !s.Found:
-			answer = fmt.Sprintf("cannot keep %s, even with --workers %d at %s", goal, s.Workers, load)
+			answer = fmt.Sprintf("cannot keep %s, even with %s at %s", goal, fleet, load)
 		case c.Find == "workers":
-			answer = fmt.Sprintf("needs --workers %d to keep %s at %s", s.Workers, goal, load)
+			answer = fmt.Sprintf("needs %s to keep %s at %s", fleet, goal, load)
 		case s.AtLimit && c.ClosedLoop:
 			answer = fmt.Sprintf("keeps %s at every speed-up tried, since clients that wait for their replies send only %.3g requests/s", goal, s.Rate)
 		case s.AtLimit:
 			answer = fmt.Sprintf("keeps %s at every rate tried, up to %s; the trace is too short to fill the fleet", goal, load)
 		default:
-			answer = fmt.Sprintf("keeps %s up to %s with --workers %d", goal, load, s.Workers)
+			answer = fmt.Sprintf("keeps %s up to %s with %s", goal, load, fleet)
 		}
 		result.Notes = append(result.Notes, s.Policy+" "+answer+".")
 		if c.Find == "rate" {

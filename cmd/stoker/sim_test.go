@@ -2,6 +2,7 @@ package main
 
 import (
 	"encoding/json/v2"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -75,9 +76,33 @@ func TestSimAnswersSizingQuestions(t *testing.T) {
 	}
 }
 
+func TestSimFindsTheWorkersOfEachRole(t *testing.T) {
+	run := func(flags ...string) (result struct {
+		Runs   []report.Run `json:"runs"`
+		Sizing []sim.Sizing `json:"sizing"`
+	}) {
+		text, err := simulate(t, append(flags, "--disaggregate=always", "--speedup=4", "--slo-ttft=1s", "--json")...)
+		if err != nil || json.Unmarshal([]byte(text), &result) != nil {
+			t.Fatalf("got %s, %v", text, err)
+		}
+		return result
+	}
+	found := run("--find=workers", "--prefill-workers=1")
+	s := found.Sizing[0]
+	if !s.Found || s.PrefillWorkers < 1 || s.PrefillWorkers >= s.Workers || found.Runs[0].Split != found.Runs[0].Requests {
+		t.Fatalf("got %+v", found)
+	}
+	for prefillers := 1; prefillers < s.Workers-1; prefillers++ {
+		if got := run(fmt.Sprint("--workers=", s.Workers-1), fmt.Sprint("--prefill-workers=", prefillers)).Runs[0].Goodput; got >= 0.9 {
+			t.Errorf("it asks for %d workers, but one fewer with %d prefillers has a goodput of %v", s.Workers, prefillers, got)
+		}
+	}
+}
+
 func TestSimNamesBadFlags(t *testing.T) {
 	for flag, want := range map[string]string{
 		"--policy=predictive,best": `"best"`, "--policy=": "--policy", "--cache-tokens=lots": `"lots"`, "--worker-speed=0": "speed",
+		"--prefill-workers=99": "prefill workers", "--prefill-workers=-1": "prefill workers", "--split-flow=sglang": "prefill workers",
 	} {
 		if text, err := simulate(t, flag); err == nil || !strings.Contains(err.Error(), want) || text != "" {
 			t.Errorf("%s: got %q and %v, want an error with %s", flag, text, err, want)

@@ -122,6 +122,16 @@ func (s *simulation) at(due time.Duration, do func()) { s.timers.push(max(due, s
 
 func (s *simulation) after(wait time.Duration, do func()) { s.at(s.now+wait, do) }
 
+// missed counts the requests that have missed the objective so far. One that was refused may yet come back.
+func (s *simulation) missed() (n int) {
+	for i, sample := range s.samples {
+		if sample.E2E > 0 && !sample.Failed && !s.Objective.Met(sample) || sample.TTFT == 0 && s.open[i] != nil && s.now-sample.Arrival > s.Objective.TTFT {
+			n++
+		}
+	}
+	return n
+}
+
 // summary is called when the last request has ended.
 func (s *simulation) summary() report.Run {
 	run := report.Summarize(s.Policy, s.samples, s.Objective)

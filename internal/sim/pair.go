@@ -26,7 +26,8 @@ type pair struct {
 	holder *model.Engine
 	// joined says that the decoder has its request, and so renews the lease.
 	joined, asked, moving bool
-	left                  int // Tokens that have yet to move.
+	orphaned              bool // Its decoder was gone when the router would have had it free the blocks.
+	left                  int  // Tokens that have yet to move.
 }
 
 // pairing returns the role of the worker at this place in the fleet.
@@ -86,7 +87,9 @@ func (s *simulation) computed(p *pair) {
 	s.replies.push(s.now+hop, reply{attempt: p.prefill, kind: lastToken})
 	s.after(lease, func() {
 		if p.holder == p.prefill.view.worker.engine && p.holder != nil && !p.joined {
-			s.expiredLeases++
+			if !p.orphaned {
+				s.expiredLeases++
+			}
 			s.free(p)
 		}
 	})
@@ -102,7 +105,7 @@ func (s *simulation) prefilled(p *pair) {
 	}
 	s.send(a)
 	s.after(dispatch.HandoverTimeout(expected), func() {
-		if a.current() && p.left > 0 {
+		if a.current() && p.moving {
 			s.fail(a, dispatch.Failure{Fault: dispatch.Unpaired, Cause: errUnpaired})
 		}
 	})
@@ -168,5 +171,7 @@ func (s *simulation) closePair(p *pair) {
 	p.joined = false
 	if d := p.decode.view.worker; s.AtOnce || joined || p.prefill.work.Generated == 0 || d.engine != nil && !d.closed {
 		s.free(p)
+	} else {
+		p.orphaned = true
 	}
 }

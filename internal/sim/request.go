@@ -202,7 +202,8 @@ func (s *simulation) relay(r reply) {
 // fail ends an attempt, and does what the call says of the request.
 func (s *simulation) fail(a *attempt, f dispatch.Failure) {
 	r := a.request
-	if f.Prefiller = a.prefills(); f.Prefiller {
+	f.Prefiller = a.prefills()
+	if f.Prefiller {
 		a = a.pair.decode
 	}
 	s.closeAttempt(r)

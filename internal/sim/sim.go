@@ -98,6 +98,17 @@ type Config struct {
 
 // Run replays the trace. One Config gives one result.
 func Run(ctx context.Context, config Config, requests workload.Trace) (report.Run, error) {
+	return replay(ctx, config, requests, 0)
+}
+
+// Reaches reports whether a run has this goodput. It stops once that is out of reach, as an overload is slow to simulate.
+func Reaches(ctx context.Context, config Config, requests workload.Trace, goodput float64) (bool, error) {
+	run, err := replay(ctx, config, requests, goodput)
+	return run.Goodput >= goodput, err
+}
+
+// replay returns an empty run if its goodput is sure to be under the least.
+func replay(ctx context.Context, config Config, requests workload.Trace, least float64) (report.Run, error) {
 	s, err := newSimulation(config, requests)
 	if err != nil {
 		return report.Run{}, err
@@ -105,6 +116,9 @@ func Run(ctx context.Context, config Config, requests workload.Trace) (report.Ru
 	for steps := 0; !s.done(); steps++ {
 		if steps%4096 == 0 && ctx.Err() != nil {
 			return report.Run{}, ctx.Err()
+		}
+		if steps%4096 == 0 && least > 0 && float64(s.missed()) > (1-least)*float64(len(requests))+1 {
+			return report.Run{}, nil
 		}
 		if !s.advance() {
 			return report.Run{}, fmt.Errorf("%d requests never ended, which is a fault in Stoker", len(requests)-s.ended)

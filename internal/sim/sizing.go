@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,10 +18,12 @@ type Sizing struct {
 	// other fields then describe the easiest case tried.
 	Found bool `json:"found"`
 	// AtLimit is true when the whole range meets the goal.
-	AtLimit bool    `json:"at_limit"`
-	Workers int     `json:"workers"`
-	Speedup float64 `json:"speedup"`
-	Rate    float64 `json:"requests_per_s"`
+	AtLimit bool `json:"at_limit"`
+	Workers int  `json:"workers"`
+	// PrefillWorkers is how many of Workers have that role.
+	PrefillWorkers int     `json:"prefill_workers,omitzero"`
+	Speedup        float64 `json:"speedup"`
+	Rate           float64 `json:"requests_per_s"`
 
 	// Run is the run at the answer, and Tried every run of the search.
 	Run   report.Run   `json:"-"`
@@ -42,7 +45,7 @@ func HighestRate(ctx context.Context, config Config, requests workload.Trace, go
 		func(level int) (Sizing, error) {
 			speedup := math.Exp2(float64(level) / stepsPerDoubling)
 			run, err := Run(ctx, config, requests.Faster(speedup))
-			return Sizing{Workers: config.Workers, Speedup: speedup, Run: run}, err
+			return Sizing{Workers: config.Workers, PrefillWorkers: config.PrefillWorkers, Speedup: speedup, Run: run}, err
 		})
 }
 
@@ -50,7 +53,7 @@ func HighestRate(ctx context.Context, config Config, requests workload.Trace, go
 const maxSizedWorkers = 1024
 
 // FewestWorkers finds the smallest fleet that keeps a share goal of the
-// requests inside the objective. It starts from config.Workers.
+// requests inside the objective. It starts from config.Workers. If some of those are prefill workers, it finds their number too.
 func FewestWorkers(ctx context.Context, config Config, requests workload.Trace, goal float64) (Sizing, error) {
 	// More workers than requests cannot help.
 	largest := config
@@ -58,7 +61,8 @@ func FewestWorkers(ctx context.Context, config Config, requests workload.Trace, 
 	for largest.Workers > config.Workers && largest.Check() != nil {
 		largest.Workers--
 	}
-	return search(-config.Workers, -largest.Workers, -1, goal,
+	fewest, prefillShare := 1+min(config.PrefillWorkers, 1), float64(config.PrefillWorkers)/float64(config.Workers)
+	return search(-config.Workers, -largest.Workers, -fewest, goal,
 		func(level, direction int) int {
 			if direction > 0 {
 				return level / 2
@@ -67,9 +71,41 @@ func FewestWorkers(ctx context.Context, config Config, requests workload.Trace, 
 		},
 		func(level int) (Sizing, error) {
 			config.Workers = -level
+			if prefillShare > 0 {
+				s, err := bestRatio(ctx, config, requests, prefillShare)
+				prefillShare = float64(s.PrefillWorkers) / float64(config.Workers)
+				return s, err
+			}
 			run, err := Run(ctx, config, requests)
 			return Sizing{Workers: config.Workers, Speedup: 1, Run: run}, err
 		})
+}
+
+// bestRatio finds the number of prefill workers that gives a fleet the most goodput, and then the soonest
+// replies. It begins with this share of the fleet, and takes there to be one peak.
+func bestRatio(ctx context.Context, config Config, requests workload.Trace, share float64) (best Sizing, err error) {
+	tried := map[int]bool{}
+	improves := func(prefillers int) bool {
+		config.PrefillWorkers = min(max(prefillers, 1), config.Workers-1)
+		if tried[config.PrefillWorkers] || err != nil {
+			return false
+		}
+		tried[config.PrefillWorkers] = true
+		var run report.Run
+		run, err = replay(ctx, config, requests, best.Run.Goodput)
+		if len(tried) > 1 && (run.Requests == 0 || cmp.Or(cmp.Compare(best.Run.Goodput, run.Goodput), cmp.Compare(run.E2E.Mean, best.Run.E2E.Mean)) >= 0) {
+			return false
+		}
+		best = Sizing{Workers: config.Workers, PrefillWorkers: config.PrefillWorkers, Speedup: 1, Run: run}
+		return true
+	}
+	improves(int(math.Round(share * float64(config.Workers))))
+	for stride := max(config.Workers/4, 1); stride > 0; {
+		if !improves(best.PrefillWorkers+stride) && !improves(best.PrefillWorkers-stride) {
+			stride /= 2
+		}
+	}
+	return best, err
 }
 
 // search finds the highest level, from lowest to highest, that meets the goal. It

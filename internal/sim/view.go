@@ -117,7 +117,7 @@ func (v *view) do(duty health.Duty) {
 	case health.Move:
 		for _, a := range slices.Clone(v.attempts) {
 			if a.movable() && !s.clock().Before(a.StaysUntil) {
-				w.wronged = w.wronged || !w.everFrozen
+				w.wronged = w.wronged || !w.everFrozen && (a.pair == nil || w.refusal == nil) // A half that waits for the other shows nothing, and test requests fail.
 				s.fail(a, dispatch.Failure{Fault: dispatch.Stalled, Cause: errStalled})
 			}
 		}

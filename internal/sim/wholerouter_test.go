@@ -84,6 +84,12 @@ func drawScenario(t *testing.T, seed int) scenario {
 		c.HostTokens, c.Eviction, c.DiskTokens = 4096<<random.IntN(3), pool.Eviction(random.IntN(2)), 32768*random.IntN(2)
 		c.LinkSpeed, c.DiskSpeed = []float64{0, 100, 1000, 80_000}[random.IntN(4)], []float64{500, 40_000}[random.IntN(2)]
 	}
+	if c.Workers > 1 && oneIn(2) {
+		c.Disaggregate, c.PrefillWorkers = []string{route.SplitAuto, route.SplitAlways, route.SplitThreshold}[random.IntN(3)], random.IntN(c.Workers)
+		c.SplitTokens, c.TransferSpeed = 256, []float64{300, 5000, 80_000}[random.IntN(3)]
+		// The fault befalls the first worker. An engine that cannot serve alone needs another of its role.
+		c.AtOnce = c.PrefillWorkers > 0 && oneIn(2) && (!s.oneFault || c.PrefillWorkers > 1)
+	}
 	s.config = c
 	return s
 }
@@ -103,6 +109,9 @@ func (sc scenario) play(seen map[string]int) (story string, err error) {
 		seen["retries"], seen["migrations"] = seen["retries"]+r.Retries, seen["migrations"]+r.Migrations
 		if r.Reservation != nil && r.Reservation.FetchedTokens > 0 {
 			seen["fetches"]++
+		}
+		if r.PrefillWorker != "" {
+			seen[fmt.Sprint("split, at once ", sc.config.AtOnce)]++
 		}
 		if r.Status == statusHungUp && r.Worker == "" {
 			seen["hang-ups in the queue"]++
@@ -189,13 +198,19 @@ func (s *simulation) checkAtRest() error {
 			}
 		}
 	}
+	if s.expiredLeases > 0 {
+		return fmt.Errorf("%d leases expired, though their decoders were alive", s.expiredLeases)
+	}
 	for _, w := range s.workers {
+		if w.sending != 0 || w.receiving != 0 {
+			return fmt.Errorf("engine %s still has transfers", w.id)
+		}
 		if w.wronged {
 			return fmt.Errorf("requests were moved off engine %s for a stall, while it was computing", w.id)
 		}
 	}
 	for _, w := range s.agenda {
-		if stats := w.engine.Stats(); stats.Running+stats.Waiting != 0 {
+		if stats := w.engine.Stats(); stats.Running+stats.Waiting != 0 || stats.KVUsage > 0 && w.store == nil {
 			return fmt.Errorf("engine %s still has requests: %+v", w.id, stats)
 		}
 	}
@@ -224,7 +239,7 @@ func TestWholeRouter(t *testing.T) {
 	if last-first < 100 {
 		return
 	}
-	for _, what := range []string{"fetches", "retries", "migrations", "down", "ejected", "draining", "status 400", "status 429", "status 499", "hang-ups in the queue", "status 502", "status 503"} {
+	for _, what := range []string{"split, at once false", "split, at once true", "fetches", "retries", "migrations", "down", "ejected", "draining", "status 400", "status 429", "status 499", "hang-ups in the queue", "status 502", "status 503"} {
 		if seen[what] == 0 {
 			t.Errorf("no scenario led to %s, so the faults test less than they should", what)
 		}
