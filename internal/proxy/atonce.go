@@ -47,8 +47,8 @@ func (a *atOnce) begin(request *prompt.Request, prefill *leg) ([]prompt.Field, *
 	}
 	both = append(both, rankField("disagg_prefill_dp_rank", prefill)...)
 	body := a.proxy.edited(request, slices.Concat(request.Disarming(), unstreamed, both, rankField("routed_dp_rank", prefill))...)
-	a.leg.id = a.trace.engineID()
-	prefill.id, prefill.span = a.leg.id, a.trace.beginAttempt(a.r, prefill.worker, prefill.reservation, prefillHalf)
+	a.id = a.trace.engineID()
+	prefill.id, prefill.span = a.id, a.trace.beginAttempt(a.r, prefill.worker, prefill.reservation, prefillHalf)
 	a.echoes, a.done = request.EchoesLogprobs(), make(chan struct{})
 	go a.drain(prefill, body, request.API, a.echoes)
 	return append(both, rankField("routed_dp_rank", &a.leg)...), nil
@@ -65,7 +65,8 @@ func rankField(name string, l *leg) []prompt.Field {
 // drain carries the prefill half, and closes the decoder's if that fails while it matters.
 func (a *atOnce) drain(prefill *leg, body *counted, api prompt.API, keep bool) {
 	h, e := a.prefill(prefill, body, cmp.Or(a.proxy.StreamIdleTimeout, dispatch.DefaultIdleTimeout))
-	if a.failure = e; e == nil {
+	a.failure = e
+	if e == nil {
 		a.attempt.Prefill.Done(time.Now(), usageOf(api, h).Cached)
 		if keep {
 			a.answer = h

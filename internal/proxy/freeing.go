@@ -57,7 +57,7 @@ type freeOrder struct {
 // freeOrder is told whether the decoder may still have the request.
 func (t *inTurn) freeOrder(reached bool) *freeOrder {
 	o := &freeOrder{
-		proxy: t.proxy, prefiller: t.pair.prefiller, decoder: t.worker, rank: t.reservation.Rank, model: t.request.Model, id: t.leg.id,
+		proxy: t.proxy, prefiller: t.pair.prefiller, decoder: t.worker, rank: t.reservation.Rank, model: t.request.Model, id: t.id,
 		header: http.Header{"Content-Type": {"application/json"}, "Authorization": t.r.Header["Authorization"], "X-Api-Key": t.r.Header["X-Api-Key"]},
 	}
 	if reached {

@@ -57,14 +57,14 @@ type inTurn struct {
 
 func (t *inTurn) begin(request *prompt.Request, prefill *leg) ([]prompt.Field, *attemptError) {
 	// To push blocks, vLLM pairs the halves by their ids. Releases differ in which id that is.
-	t.leg.id = t.trace.engineID()
-	prefill.id, t.hidden = t.leg.id, request.HidesReasoning()
+	t.id = t.trace.engineID()
+	prefill.id, t.hidden = t.id, request.HidesReasoning()
 	var both []prompt.Field
 	if request.API == prompt.Responses { // This route ignores the header.
 		t.responseID = `"resp_` + string(appendRandom(appendRandom(nil))) + `"`
 		both = append(both, prompt.Field{Name: "request_id", Value: t.responseID})
 	}
-	ask := prompt.Field{Name: transferField, Value: fmt.Sprintf(`{"do_remote_decode":true,"do_remote_prefill":false,"transfer_id":%q}`, t.leg.id)}
+	ask := prompt.Field{Name: transferField, Value: fmt.Sprintf(`{"do_remote_decode":true,"do_remote_prefill":false,"transfer_id":%q}`, t.id)}
 	body := t.proxy.edited(request, slices.Concat(request.Disarming(), unstreamed, oneToken(request), both, []prompt.Field{ask})...)
 	prefill.span = t.trace.beginAttempt(t.r, prefill.worker, prefill.reservation, prefillHalf)
 	h, e := t.prefill(prefill, body, lease/2)
@@ -75,7 +75,7 @@ func (t *inTurn) begin(request *prompt.Request, prefill *leg) ([]prompt.Field, *
 		return nil, e
 	}
 	defer h.drop()
-	t.answeredAt, t.blocks = prefill.answeredAt, blocksOf(view(h.data), t.leg.id)
+	t.answeredAt, t.blocks = prefill.answeredAt, blocksOf(view(h.data), t.id)
 	t.pushes = gjson.Get(t.blocks, "transfer_mode").Str == "push"
 	switch {
 	case t.r.Context().Err() != nil:

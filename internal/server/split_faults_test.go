@@ -87,7 +87,7 @@ func leaseEndsBeforeTheRead(t *testing.T) {
 	r := startSplit(t, mock.Config{NoRenewals: true}, 1, 1)
 	r.d.Pause()
 	body := asking(chatPath, 1, true)
-	result, _ := r.inBackground(chatPath, body)
+	result, _ := r.inBackground(body)
 	r.await("the blocks to be given up", func() bool { return r.p.Handovers().Freed == 1 })
 	r.p.ExpireLeases()
 	r.d.Resume()
@@ -145,7 +145,7 @@ func cappedDespite(field string) func(*testing.T) {
 func clientLeavesBetween(t *testing.T) {
 	r := startSplit(t, pullFlow, 1, 1)
 	reached := onFirst(r.decoders, func(_ *side, r *http.Request) { ignore(r) })
-	_, hangUp := r.inBackground(chatPath, asking(chatPath, 1, true))
+	_, hangUp := r.inBackground(asking(chatPath, 1, true))
 	r.await("the decoder's turn", func() bool { return reached() != nil })
 	hangUp()
 	r.settled()
@@ -189,7 +189,7 @@ func hangUpReachesBoth(config mock.Config) func(*testing.T) {
 	return func(t *testing.T) {
 		r := startSplit(t, config, 1, 1)
 		r.p.Pause()
-		_, hangUp := r.inBackground(chatPath, asking(chatPath, 1, false))
+		_, hangUp := r.inBackground(asking(chatPath, 1, false))
 		r.await("the prefill", func() bool { s := r.p.Stats(); return s.Waiting+s.Running > 0 })
 		hangUp()
 		r.settled()

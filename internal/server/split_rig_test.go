@@ -207,13 +207,13 @@ func (r *splitRig) served(path string, body any, headers ...string) reply {
 	return r.wantText(path, body, r.post(path, body, headers...))
 }
 
-// inBackground posts a request. Result waits for its reply, and hangUp leaves before that.
-func (r *rig) inBackground(path string, body any) (result func() reply, hangUp func()) {
+// inBackground posts a chat. Result waits for its reply, and hangUp leaves before that.
+func (r *rig) inBackground(body any) (result func() reply, hangUp func()) {
 	ctx, cancel := context.WithCancel(r.t.Context())
 	done := make(chan reply, 1)
 	go func() {
 		var got reply
-		if resp, err := r.open(ctx, http.MethodPost, r.URL+path, body); err == nil {
+		if resp, err := r.open(ctx, http.MethodPost, r.URL+chatPath, body); err == nil {
 			data, _ := io.ReadAll(resp.Body) // What came before a failure is the reply.
 			resp.Body.Close()
 			got = reply{resp.StatusCode, resp.Header, string(data)}

@@ -199,7 +199,7 @@ func TestRoutersShareBothHalves(t *testing.T) {
 		}
 		r.p.Pause()
 		body := asking(chatPath, 1, true)
-		result, _ := r.inBackground(chatPath, body)
+		result, _ := r.inBackground(body)
 		mirrored(1)
 		r.p.Resume()
 		r.wantText(chatPath, body, result())
