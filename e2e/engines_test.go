@@ -70,12 +70,16 @@ func startVLLM(t *testing.T, env []string, args ...string) server {
 
 // startSGLang does not wait for the engine. Later arguments override earlier ones.
 func startSGLang(t *testing.T, weights string, args ...string) server {
+	return startSGLangWith(t, nil, weights, args...)
+}
+
+func startSGLangWith(t *testing.T, env []string, weights string, args ...string) server {
 	port := testenv.Port(t)
-	env := append([]string{
+	env = slices.Concat([]string{
 		"SGLANG_USE_CPU_ENGINE=1", "SGLANG_HOST_IP=127.0.0.1",
 		// Otherwise torch listens on every interface.
 		"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE=file://" + filepath.Join(t.TempDir(), "rendezvous"),
-	}, engineEnv(t)...)
+	}, engineEnv(t), env)
 	args = append([]string{
 		"-m", "sglang.launch_server", "--model-path=" + weights, "--host=127.0.0.1", "--port=" + port, "--dtype=float32",
 		"--device=cpu", "--attention-backend=torch_native", "--sampling-backend=pytorch", "--grammar-backend=none",

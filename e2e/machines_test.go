@@ -101,12 +101,14 @@ func (m *machine) remove(t *testing.T) {
 	}
 }
 
+// publishedEvents has an engine on a machine publish its events to the others.
+const publishedEvents = `--kv-events-config={"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}`
+
 // startEngine starts vLLM with the connector, on the machine's own copy of the model's folder. It does not wait.
 func (m *machine) startEngine(t *testing.T) storeEngine {
 	if err := os.CopyFS(m.path("model"), os.DirFS(testenv.Installed(t, "smollm2"))); err != nil {
 		t.Fatal(err)
 	}
 	path, connector := connectorTo(t, m.path("socket"))
-	const events = `--kv-events-config={"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}`
-	return storeEngine{vllm{install: "vllm", env: []string{path}, on: m}.start(t, m.path("model"), connector, events, "--served-model-name=smol")}
+	return storeEngine{vllm{install: "vllm", env: []string{path}, on: m}.start(t, m.path("model"), connector, publishedEvents, "--served-model-name=smol")}
 }

@@ -19,6 +19,12 @@ overlay() {
 	cache_bytecode "$1"
 }
 
+# conda NAME PACKAGE installs a package of conda-forge into .cache/NAME.
+conda() {
+	type -P micromamba >/dev/null || { echo "make e2e needs micromamba to install ${2%%=*}" >&2; exit 1; }
+	micromamba create --quiet --yes --prefix "$PWD/.cache/$1" --channel conda-forge "$2"
+}
+
 # edit FILE SCRIPT applies a sed script, and fails if that changes nothing.
 edit() {
 	sed --in-place=.before "$2" "$1"
@@ -119,14 +125,22 @@ install_nixl() {
 	[ -d .cache/nixl ] && return
 	install_vllm
 	uv pip install --quiet --python .cache/vllm/bin/python --no-deps --target .cache/nixl.part nixl==1.5.2 nixl-cu13==1.5.2
+	# Its progress thread would spin on the one core to which vLLM pins every engine that has NIXL.
+	edit .cache/nixl.part/nixl_cu13/_api.py 's/\.pthrDelay = 0$/.pthrDelay = 10000/'
 	mv .cache/nixl{.part,}
 }
 
+# So does Mooncake, which carries SGLang's transfers. It links against libibverbs even to use TCP.
+install_mooncake() {
+	[ -f .cache/verbs/lib/libibverbs.so.1 ] || conda verbs rdma-core
+	[ -d .cache/mooncake ] && return
+	install_vllm
+	uv pip install --quiet --python .cache/vllm/bin/python --no-deps --target .cache/mooncake.part mooncake-transfer-engine-non-cuda==0.3.13.post1
+	mv .cache/mooncake{.part,}
+}
+
 install_llama() {
-	if [ ! -x .cache/llama/bin/llama-server ]; then
-		type -P micromamba >/dev/null || { echo "make e2e needs micromamba to install llama.cpp" >&2; exit 1; }
-		micromamba create --quiet --yes --prefix "$PWD/.cache/llama" --channel conda-forge 'llama.cpp=*=cpu*'
-	fi
+	[ -x .cache/llama/bin/llama-server ] || conda llama 'llama.cpp=*=cpu*'
 	[ -f .cache/smollm2-f32.gguf ] && return
 	install_vllm
 	.cache/vllm/bin/python scripts/engines/make_gguf.py HuggingFaceTB/SmolLM2-135M-Instruct .cache/smollm2-f32.gguf
@@ -166,7 +180,7 @@ install_nats() {
 	scripts/nats-server.sh
 }
 
-parts=(vllm vllm-mla vllm-async vllm-new nixl sglang llama models scripted weights nats)
+parts=(vllm vllm-mla vllm-async vllm-new nixl mooncake sglang llama models scripted weights nats)
 for part in "${@:-${parts[@]}}"; do
 	declare -F "install_$part" >/dev/null || { echo "no part is called $part; choose among ${parts[*]}" >&2; exit 2; }
 	"install_$part"

@@ -14,6 +14,7 @@ streams    ^TestStreams                                vllm vllm-new sglang scri
 store      ^TestStore                                  vllm
 sharing    ^TestSharing                                vllm weights nats
 connector  ^TestConnector                              vllm-mla vllm-async vllm-new nixl models
+split      ^TestSplit                                  vllm vllm-new nixl sglang mooncake weights
 nats       ^TestCluster                                nats
 prompts    Engine                                      vllm-new sglang models
 '
