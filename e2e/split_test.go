@@ -120,7 +120,7 @@ func (s *splitTest) living(t *testing.T, p, d half) {
 		run("a request that only the decoder refuses", func(t *testing.T, f *front) {
 			for _, api := range clientAPIs {
 				body := fresh()
-				body["max_tokens"], body["max_output_tokens"] = 4090, 4090 // With the prompt, that is over the context.
+				body["max_tokens"], body["max_output_tokens"] = 5000, 5000 // Over the context, but the prefiller is asked for one token.
 				if got := s.ask(f.url, question{api, false}, body); got.Status != http.StatusBadRequest || !got.JSON {
 					t.Errorf("%s: got %+v, want 400", api, got)
 				}
