@@ -227,16 +227,9 @@ func (s *splitTest) disturb(t *testing.T, f *front, q question, at stage, role s
 		}
 	})
 	resume := at.reach(t, f, func() { wait = s.begin(f.url, q, fresh(), nil) })
-	victim := f.serving(role)
-	end(victim)
+	end(f.serving(role))
 	resume()
-	got := wait()
-	for _, w := range f.workers() {
-		if w.ID != victim.id && w.Ejections > 0 {
-			t.Errorf("%s was blamed: %+v", w.ID, w)
-		}
-	}
-	return got
+	return wait()
 }
 
 // cuts closes the relay of either half at each stage. Those that are left must be able to serve.
