@@ -110,7 +110,8 @@ func (c *simCommand) Run(ctx context.Context) error {
 	}
 	for _, run := range result.Runs {
 		if configs[0].Disaggregate != route.SplitNever || run.Split > 0 {
-			result.Notes = append(result.Notes, fmt.Sprintf("%s split %s of the requests between two workers.", run.Policy, humanize.Comma(int64(run.Split))))
+			result.Notes = append(result.Notes, fmt.Sprintf("%s split %s of the requests between two workers, and gave up %s handovers.",
+				run.Policy, humanize.Comma(int64(run.Split)), humanize.Comma(int64(run.Unpaired))))
 		}
 		if run.WouldRefuse > 0 {
 			result.Notes = append(result.Notes, fmt.Sprintf("This load is an overload for %s: a live router would have refused %s of the requests with 429. --shed shows that run.",

@@ -62,3 +62,10 @@ func withdraw(now time.Time, reservation *route.Reservation) {
 
 // HandoverTimeout returns how long a decoder may take over a prompt's blocks, given what Done expects.
 func HandoverTimeout(expected time.Duration) time.Duration { return 5*time.Second + 4*expected }
+
+// Unmet returns a test of whether halves that were sent at once should be given up, which any goroutine may call.
+// They never are if the request could not be tried again.
+func (a *Attempt) Unmet() func(now time.Time) bool {
+	failures, limit := a.leg.fruitless, a.leg.call.dispatcher.config.MaxRetries
+	return func(now time.Time) bool { return failures < limit && a.Reservation.Unmet(now, failures) }
+}

@@ -88,7 +88,7 @@ func (l *Leg) Retry() bool {
 		l.fruitless = 0
 	}
 	switch {
-	case l.request.Pin != "" || l.askedEnough:
+	case l.askedEnough, l.request.Pin != "" && !l.routersHalfFailed():
 		return false
 	case fault == Reworded:
 		return true
@@ -105,6 +105,11 @@ func (l *Leg) Retry() bool {
 	}
 	l.budgeted = true
 	return l.fruitless <= limits.MaxRetries
+}
+
+// routersHalfFailed reports whether a pinned request was split, and may do better with another partner or room.
+func (l *Leg) routersHalfFailed() bool {
+	return l.failed.Prefill != nil && !l.failure.Begun && (l.failure.Fault == Unpaired || l.culprit.ID() != l.request.Pin)
 }
 
 // Continue is Retry for a stream that has begun. The sequel keeps the first request's priority, tenant and list of workers.

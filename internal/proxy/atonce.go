@@ -33,6 +33,8 @@ type atOnce struct {
 	done    chan struct{}
 	answer  *hold // Kept only for echo.
 	failure *attemptError
+	// stopWatch ends the wait for the halves to meet.
+	stopWatch func()
 	// echoes says that the reply lacks the log probabilities of its prompt, which echo then holds.
 	echoes bool
 	echo   *dialect.Echo
@@ -50,6 +52,7 @@ func (a *atOnce) begin(request *prompt.Request, prefill *leg) ([]prompt.Field, *
 	a.id = a.trace.engineID()
 	prefill.id, prefill.span = a.id, a.trace.beginAttempt(a.r, prefill.worker, prefill.reservation, prefillHalf)
 	a.echoes, a.done = request.EchoesLogprobs(), make(chan struct{})
+	a.stopWatch = a.pair.watch(dispatch.HandoverTimeout(0), a.attempt.Unmet())
 	go a.drain(prefill, body, request.API, a.echoes)
 	return append(both, rankField("routed_dp_rank", &a.leg)...), nil
 }
@@ -65,6 +68,7 @@ func rankField(name string, l *leg) []prompt.Field {
 // drain carries the prefill half, and closes the decoder's if that fails while it matters.
 func (a *atOnce) drain(prefill *leg, body *counted, api prompt.API, keep bool) {
 	h, e := a.prefill(prefill, body, cmp.Or(a.proxy.StreamIdleTimeout, dispatch.DefaultIdleTimeout))
+	a.stopWatch()
 	a.failure = e
 	if e == nil {
 		a.attempt.Prefill.Done(time.Now(), usageOf(api, h).Cached)
@@ -131,6 +135,8 @@ func (a *atOnce) end(e *attemptError) *attemptError {
 	case e == nil, !unproven && !closedDecoder:
 	case a.r.Context().Err() != nil:
 		e.prefiller = prefilling || failed
+	case errors.Is(context.Cause(ctx), errStuck):
+		e.cause, e.unpaired = errStuck, true
 	case failed && (closedDecoder && !e.answered() || e.errored() && !other.errored()):
 		e, other = other, e
 		// A prefiller errs when a transfer fails, too. With no other to take its place, it gets another try.

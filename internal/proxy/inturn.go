@@ -15,7 +15,6 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/proxy/dialect"
-	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
 const (
@@ -26,14 +25,13 @@ const (
 	// linger is how long the halves go on after their client has left. A prefiller that is hung up on just as it
 	// finishes keeps blocks that nobody knows of, and so does one whose decoder has yet to ask for them to be pushed.
 	linger = 250 * time.Millisecond
-	// stuckInterval is how often the router asks again whether a decoder that shows no tokens can be writing them.
-	stuckInterval = time.Second
+	// unheardLimit leaves a decoder time to notice that it has been hung up on before the lease ends.
+	unheardLimit = lease * 2 / 3
 )
 
 var (
 	errNoBlocks = errors.New("the prefiller did not say where its blocks are; does it run the NIXL connector?")
 	errStale    = errors.New("half of the lease on the prefiller's blocks had passed")
-	errStuck    = errors.New("the decoder did not get the prefiller's blocks in time")
 )
 
 // inTurn is vLLM's flow. The prefiller writes one token, keeps the prompt's blocks, and says where they
@@ -118,19 +116,13 @@ func blocksOf(reply, id string) string {
 	return blocks
 }
 
-// watch gives the decoder up unless it shows within the timeout that it has stopped waiting for the
-// blocks. If the reply is one that would not show that, it goes by the engine's load instead.
+// watch gives the decoder up if it is stuck after the timeout, or if the lease is running out and it may not have the request.
+// Unseen says that the reply would not show the end of its wait for the blocks.
 func (t *inTurn) watch(timeout time.Duration, unseen bool) {
-	ctx, stop := context.WithCancel(t.pair.ctx)
-	p, reservation := t.pair, t.attempt.Reservation
-	timer := time.AfterFunc(timeout, func() {
-		for unseen && !reservation.Stuck(time.Now()) && pause.For(ctx, stuckInterval) {
-		}
-		if ctx.Err() == nil {
-			p.cancel(errStuck)
-		}
+	reservation, since := t.attempt.Reservation, t.answeredAt
+	t.stopWatch = t.pair.watch(min(timeout, unheardLimit), func(now time.Time) bool {
+		return now.Sub(since) >= unheardLimit && reservation.Unheard() || now.Sub(since) >= timeout && reservation.Stuck(now, unseen)
 	})
-	t.stopWatch = func() { timer.Stop(); stop() }
 }
 
 // waiting reports whether the decoder is watched. It is false for a relay that is not in turn.

@@ -197,3 +197,21 @@ func (e *attemptError) answered() bool { return e.status != 0 || errors.Is(e.cau
 func (e *attemptError) errored() bool {
 	return e.answered() && cmp.Or(e.status, http.StatusBadGateway) >= http.StatusInternalServerError
 }
+
+// stuckInterval is how often the router asks again whether a pair that is late is stuck.
+const stuckInterval = time.Second
+
+var errStuck = errors.New("the decoder did not get the prefiller's blocks in time")
+
+// watch closes both halves as soon as they are stuck, which it first asks after the wait.
+func (p *pair) watch(wait time.Duration, stuck func(now time.Time) bool) (stop func()) {
+	ctx, cancel := context.WithCancel(p.ctx)
+	timer := time.AfterFunc(wait, func() {
+		for !stuck(time.Now()) && pause.For(ctx, stuckInterval) {
+		}
+		if ctx.Err() == nil {
+			p.cancel(errStuck)
+		}
+	})
+	return func() { timer.Stop(); cancel() }
+}

@@ -17,12 +17,13 @@ const (
 )
 
 // Once maxMishaps handovers in a row have failed between two workers, they are kept apart for apartSeconds.
-const maxMishaps, apartSeconds = 3, 30
+// Failures are forgotten after mishapSeconds.
+const maxMishaps, apartSeconds, mishapSeconds = 3, 30, 600
 
 // A mishap is the record of a prefiller's latest handovers to one decoder, all of which failed.
 type mishap struct {
-	count      int
-	apartUntil float64
+	count int
+	at    float64 // The time of the last.
 }
 
 // A handover is a decode half's wait for its prompt.
@@ -30,6 +31,7 @@ type handover struct {
 	half Half
 	// promptSeconds is how long the prompt was expected to take to arrive.
 	promptSeconds float64
+	timed         bool    // It counts among its space's watched transfers.
 	handedAt      float64 // When the prefiller had finished, or 0.
 	busyAtHand    float64 // The target's busySeconds then.
 }
@@ -45,6 +47,7 @@ func (r *Router) reservePair(c *choice, t, d *target) *Reservation {
 	res := r.reserve(c, d, DecodeHalf)
 	res.Prefill, res.promptSeconds = prefill, promptSeconds+res.promptSeconds
 	res.decodeFrom = r.now + res.promptSeconds
+	res.watchTransfer(res.stream && !res.AtOnce)
 	return res
 }
 
@@ -92,11 +95,15 @@ func (res *Reservation) HandOver(now time.Time) time.Duration {
 		res.handedAt, res.busyAtHand = r.now, t.busySeconds()
 		res.decodeFrom, res.busyBefore = r.now+seconds, res.busyAtHand
 	}
+	if !res.Worker.hasMet(res.Prefill.Worker) {
+		seconds += handshakeSeconds
+	}
 	return time.Duration(seconds * float64(time.Second))
 }
 
 // endHalf is called when a reservation is released.
 func (res *Reservation) endHalf(outcome Outcome) {
+	res.watchTransfer(false)
 	switch {
 	case res.half == PrefillHalf:
 		res.target.prefillHalves--
@@ -120,27 +127,41 @@ func (res *Reservation) Unpaired(now time.Time) {
 	if w.mishaps == nil {
 		w.mishaps = map[string]mishap{}
 	}
-	m := w.mishaps[res.Worker.id]
-	m.count++
-	if m.count >= maxMishaps {
-		m.apartUntil = r.now + apartSeconds
-	}
-	w.mishaps[res.Worker.id] = m
-	maps.DeleteFunc(w.mishaps, func(id string, _ mishap) bool { return r.workers[id] == nil })
+	maps.DeleteFunc(w.mishaps, func(_ string, m mishap) bool { return r.now > m.at+mishapSeconds })
+	w.mishaps[res.Worker.id] = mishap{w.mishaps[res.Worker.id].count + 1, r.now}
 }
 
 // estranged reports whether a prefiller is kept apart from a decoder.
 func (w *Worker) estranged(decoder string) bool {
-	return len(w.mishaps) > 0 && w.router.now < w.mishaps[decoder].apartUntil
+	m := w.mishaps[decoder]
+	return m.count >= maxMishaps && w.router.now < m.at+apartSeconds
 }
 
 // unpaired lists the decoders to which a prefiller's handovers keep failing.
 func (w *Worker) unpaired() (decoders []string) {
 	for id, m := range w.mishaps {
-		if m.count >= maxMishaps && w.router.workers[id] != nil {
+		if m.count >= maxMishaps && w.router.now <= m.at+mishapSeconds && w.router.workers[id] != nil {
 			decoders = append(decoders, id)
 		}
 	}
 	slices.Sort(decoders)
 	return decoders
 }
+
+// awaiting counts the target's decode halves whose prompts are still on their way, and those of them that
+// its engine has. An engine reports these as waiting, though it has room for them.
+func (t *target) awaiting() (all, inEngine int) {
+	for _, res := range t.open {
+		switch {
+		case res.half != DecodeHalf || res.decoding:
+		case !res.AtOnce && !res.mirrored && res.handedAt == 0:
+			all++
+		case t.worker.router.now < res.decodeFrom+max(res.promptSeconds, soonSeconds):
+			all, inEngine = all+1, inEngine+1
+		}
+	}
+	return all, inEngine
+}
+
+// decodingIsTimed reports whether it is known, more or less, when the reply began to be decoded.
+func (res *Reservation) decodingIsTimed() bool { return res.decoding || res.handedAt > 0 }

@@ -241,13 +241,13 @@ func (res *Reservation) learnFromReply(outcome Outcome) {
 	}
 	context := (t.contextSeconds - res.contextBefore) / (now - res.sentAt)
 	switch {
-	case res.decoding || res.half == DecodeHalf:
+	case res.decodingIsTimed():
 		// Time that the engine gave to other requests' prefill is not decoding time.
 		seconds, stalled := now-res.decodeFrom, t.busySeconds()-res.busyBefore
 		if steps >= minDecodeSteps && stalled < seconds/2 {
 			res.speed.Learn(speed.Usage{speed.PerStep: steps, speed.PerStepContext: steps * context}, seconds-stalled, &t.decodePace)
 		}
-	case !res.contended:
+	case !res.contended && res.half == Whole:
 		cached := res.credit
 		if outcome.HasCached {
 			cached = float64(min(outcome.CachedTokens, res.PromptTokens))

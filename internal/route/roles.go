@@ -22,173 +22,232 @@ const (
 	SplitThreshold = "threshold"
 )
 
+// A demerit sums up why a request had better not go some way. Only the ways with the least are weighed.
+type demerit uint16
+
+// The demerits, from the least. Most are what narrow goes by in a pool without roles.
+const (
+	overShare demerit = 1 << iota // A slow start has had its share.
+	offRule                       // It is not split, though the rule is SplitAlways.
+	offRole                       // A prefiller serves it whole.
+	lateRank
+	onStandby
+	estranged
+	hasFailed
+	isSilent
+	failedLast
+
+	noWay = ^demerit(0)
+)
+
 // A cast is the parts that a choice's workers may play. It is valid in a pool that has roles.
 type cast struct {
-	decoders []*target
-	builds   []likeDecoders
-	places   []*target // Scratch for targets.
+	kin             []kin
+	offered, places []*target // Scratch for able and targets.
 	// decoder is that of the latest pick, or nil if that serves the request whole.
 	decoder *target
 }
 
 // A part is what one target may do for the surveyed request.
 type part struct {
-	whole bool
+	demerit demerit
+	whole   bool
 	// partner is the best decoder if the target may compute the prompt for another, and otherwise nil.
 	partner *target
-	// asDecoder is the cost of its decoding a prompt that another has computed.
+	// asDecoder is the cost of its decoding a prompt that another has computed, or 0 if it may not.
 	asDecoder float64
 }
 
-// likeDecoders holds the two best decoders, of different workers, among those that are built alike.
-type likeDecoders struct {
-	*gauge.Build
+// A kin is decoders that are alike in all that decides whom they pair with. It holds the two best, of different workers.
+type kin struct {
 	first, second *target
+	// agrees says whether they make the same tokens of the request as the workers whose prompt is compared.
+	compared *surveyed
+	agrees   bool
 }
 
-func (t *target) role() gauge.Role { return t.worker.config.Pairing.Role }
+func (t *target) role() gauge.Role    { return t.worker.config.Pairing.Role }
+func (t *target) build() *gauge.Build { return &t.worker.config.Pairing.Build }
 
 // needsPair reports whether the target's engine cannot serve a request alone.
-func (t *target) needsPair() bool { return t.role() != gauge.NoRole && t.worker.config.Pairing.AtOnce }
+func (t *target) needsPair() bool { return t.role() != gauge.NoRole && t.build().AtOnce }
 
 // hasParts reports whether roles matter to the surveyed request.
 func (c *choice) hasParts() bool { return c.pool.roles && !c.req.Light }
 
-// splits reports whether the router is free to split the surveyed request.
-func (c *choice) splits() bool {
+// mayPair reports whether the surveyed request may be split on the target.
+func (c *choice) mayPair(t *target) bool {
 	req := c.req
-	return c.router.config.Disaggregate != SplitNever && !req.Whole && !req.Resumed && req.Pin == ""
+	return t.needsPair() || c.router.config.Disaggregate != SplitNever && !req.Whole && !req.Resumed && req.Pin == ""
 }
 
 // castParts takes the place of narrow in a pool that has roles.
 func (c *choice) castParts() error {
-	p, able := c.pool, c.able
-	prefills := func(t *target) bool { return t.role().Prefills() }
-	decodes := func(t *target) bool { return t.role().Decodes() }
-	// A pin or a list need name only one half of a pair, and the last of a role is used even on standby.
-	if slices.ContainsFunc(able, (*target).needsPair) {
-		for _, plays := range [...]func(*target) bool{prefills, decodes} {
-			for _, others := range [...][]*target{p.targets, p.standby} {
-				if !slices.ContainsFunc(able, func(t *target) bool { return plays(t) && (c.req.trusts(t) || t.worker.id == c.req.Pin) }) &&
-					(c.req.Pin == "" && c.req.Only == nil || !slices.ContainsFunc(c.able, plays)) {
-					able = append(slices.Clip(able), slices.DeleteFunc(slices.Clone(others), func(t *target) bool {
-						return !plays(t) || !t.needsPair() || slices.Contains(able, t)
-					})...)
-				}
-			}
+	c.completePairs()
+	c.kin = c.kin[:0]
+	for i := range c.able {
+		// Ties go to a place that the request decides, so that every look at it, on every router, finds the same.
+		t := c.able[(i+int(c.req.ID%uint64(len(c.able))))%len(c.able)]
+		t.part = part{demerit: c.demeritOf(t)}
+		if t.role().Decodes() && c.mayPair(t) && (c.router.config.Disaggregate != SplitAuto || t.needsPair() || !t.space.transfers.onTrial()) {
+			c.rankDecoder(t)
 		}
 	}
-	c.able = able
-
-	splits := c.splits()
-	c.decoders = c.keep(c.decoders[:0], func(t *target) bool { return decodes(t) && (splits || t.needsPair()) })
-	c.rankDecoders(c.narrowed(c.decoders))
-	rule, paired := c.router.config.Disaggregate, false
-	for _, t := range able {
-		t.partner = nil
-		if prefills(t) && (splits || t.needsPair()) {
+	least := noWay
+	for _, t := range c.able {
+		if t.role().Prefills() && c.mayPair(t) {
 			t.partner = c.partnerFor(t)
 		}
-		// A decoder that the request would rather avoid is better than none only for an engine that needs one.
-		if t.partner != nil && !t.needsPair() && !c.req.trusts(t.partner) {
-			t.partner = nil
-		}
-		paired = paired || t.partner != nil && c.req.trusts(t)
+		least = min(least, c.wholeDemerit(t), t.pairDemerit(t.partner))
 	}
-	for _, t := range able {
-		switch role := t.role(); {
-		case t.needsPair():
-			t.whole = false
-		case role == gauge.NoRole || rule == SplitNever:
-			t.whole = true
-		case rule == SplitAlways && paired:
-			t.whole = t.partner == nil && role.Decodes() && !slices.ContainsFunc(able, func(other *target) bool { return other.pairsWith(t) })
-		default:
-			t.whole = role.Decodes()
-		}
-	}
-	if !slices.ContainsFunc(able, func(t *target) bool { return (t.whole || t.partner != nil) && c.req.trusts(t) }) {
-		for _, t := range able { // A prefiller serves requests whole while it has no decoder.
-			t.whole = !t.needsPair()
-		}
-	}
-	c.places = c.keep(c.places[:0], func(t *target) bool { return t.whole || t.partner != nil })
-	if len(c.places) == 0 {
+	if least == noWay {
 		return ErrNoWorker
 	}
-	c.targets = c.narrowed(c.places)
+	c.places = c.places[:0]
+	for _, t := range c.able {
+		if t.pairDemerit(t.partner) > least {
+			t.partner = nil
+		}
+		t.whole = c.wholeDemerit(t) == least
+		if t.whole || t.partner != nil {
+			c.places = append(c.places, t)
+		}
+	}
+	c.targets = c.places
 	return nil
 }
 
-// keep appends the able targets that are wanted.
-func (c *choice) keep(dst []*target, wanted func(*target) bool) []*target {
-	for _, t := range c.able {
-		if wanted(t) {
-			dst = append(dst, t)
+// completePairs adds to able what engines that need a pair may lack there: the ranks that are on
+// standby, or those of the other role if the request's pin or list names workers of only one.
+func (c *choice) completePairs() {
+	named := c.req.Only
+	if c.req.Pin != "" {
+		named = []string{c.req.Pin}
+	}
+	var has [gauge.Roles]bool
+	for _, id := range named {
+		if w := c.router.workers[id]; w != nil && w.config.Pairing.AtOnce {
+			has[w.config.Pairing.Role] = true
 		}
 	}
-	return dst
-}
-
-// narrowed applies narrow to a list, in place.
-func (c *choice) narrowed(list []*target) []*target {
-	c.targets = list
-	c.narrow()
-	return append(list[:0], c.targets...)
-}
-
-// rankDecoders prices each decoder, so that finding a prefiller's partner takes no pass over them.
-func (c *choice) rankDecoders(decoders []*target) {
-	c.decoders, c.builds = decoders, c.builds[:0]
-	for i := range decoders {
-		// Ties go to a place that the request decides, so that every look at it, on every router, finds the same.
-		t := decoders[(i+int(c.req.ID%uint64(len(decoders))))%len(decoders)]
-		t.asDecoder = c.decoderCost(t)
-		made := &t.worker.config.Pairing.Build
-		at := slices.IndexFunc(c.builds, func(b likeDecoders) bool { return *b.Build == *made })
-		if at < 0 {
-			at, c.builds = len(c.builds), append(c.builds, likeDecoders{Build: made})
-		}
-		switch b := &c.builds[at]; {
-		case t.beats(b.first):
-			if b.first != nil && b.first.worker != t.worker {
-				b.second = b.first
+	c.offered = c.offered[:0]
+	offer := func(targets []*target, wanted func(*target) bool) {
+		for _, t := range targets {
+			if limit := t.worker.config.MaxContext; t.needsPair() && wanted(t) && (limit <= 0 || !t.prompt.Counted || t.prompt.Tokens <= limit) {
+				c.offered = append(c.offered, t)
 			}
-			b.first = t
-		case t.worker != b.first.worker && t.beats(b.second):
-			b.second = t
 		}
+	}
+	if named == nil {
+		offer(c.pool.standby, func(t *target) bool { return !slices.Contains(c.able, t) })
+	} else if has[gauge.Prefill] != has[gauge.Decode] {
+		other := func(t *target) bool { return !has[t.role()] }
+		offer(c.pool.targets, other)
+		offer(c.pool.standby, other)
+	}
+	if len(c.offered) > 0 {
+		c.offered = append(c.offered, c.able...)
+		c.able = c.offered
 	}
 }
 
-func (t *target) beats(other *target) bool { return other == nil || t.asDecoder < other.asDecoder }
+func (c *choice) demeritOf(t *target) demerit {
+	w, avoid := t.worker, c.req.Avoid
+	mark := func(d demerit, is bool) demerit {
+		if is {
+			return d
+		}
+		return 0
+	}
+	return mark(overShare, w.startsSlowly() && w.slowStart.allowance < 1 && c.pool.waiting <= len(c.pool.targets)) |
+		mark(lateRank, t.avoided) | mark(onStandby, !w.standing.Routable) | mark(hasFailed, slices.Contains(avoid, w.id)) |
+		mark(isSilent, w.standing.Silent || t.avoided && !w.standing.Routable) | mark(failedLast, len(avoid) > 0 && avoid[len(avoid)-1] == w.id)
+}
+
+// wholeDemerit returns that of the target's serving the request alone.
+func (c *choice) wholeDemerit(t *target) demerit {
+	switch rule := c.router.config.Disaggregate; {
+	case t.needsPair():
+		return noWay
+	case t.role() == gauge.Prefill && rule != SplitNever:
+		return t.demerit | offRole
+	case t.role() != gauge.NoRole && rule == SplitAlways && c.mayPair(t):
+		return t.demerit | offRule
+	}
+	return t.demerit
+}
+
+// pairDemerit returns that of the target's computing the prompt for a decoder, which may be nil.
+func (t *target) pairDemerit(d *target) demerit {
+	switch {
+	case d == nil:
+		return noWay
+	case t.worker.estranged(d.worker.id):
+		return t.demerit | d.demerit | estranged
+	}
+	return t.demerit | d.demerit
+}
+
+// rankDecoder prices a decoder and files it with its kin, so that finding a prefiller's partner takes no pass over all.
+func (c *choice) rankDecoder(t *target) {
+	t.asDecoder = c.decoderCost(t)
+	at := slices.IndexFunc(c.kin, func(k kin) bool { return k.first.prompt == t.prompt && *k.first.build() == *t.build() })
+	if at < 0 {
+		c.kin = append(c.kin, kin{first: t})
+		return
+	}
+	switch k := &c.kin[at]; {
+	case t.beats(k.first):
+		if k.first.worker != t.worker {
+			k.second = k.first
+		}
+		k.first = t
+	case t.worker != k.first.worker && t.beats(k.second):
+		k.second = t
+	}
+}
+
+func (t *target) beats(other *target) bool {
+	return other == nil || t.demerit < other.demerit || t.demerit == other.demerit && t.asDecoder < other.asDecoder
+}
 
 // partnerFor returns the best decoder for a prefiller, or nil.
 func (c *choice) partnerFor(t *target) (best *target) {
-	if len(t.worker.mishaps) > 0 {
-		for _, d := range c.decoders {
-			if t.pairsWith(d) && d.beats(best) {
-				best = d
-			}
+	for i := range c.kin {
+		k := &c.kin[i]
+		if k.compared != t.prompt {
+			k.compared, k.agrees = t.prompt, t.prompt.agreesWith(k.first.prompt)
 		}
-		if best != nil || !t.needsPair() {
-			return best
+		d := k.first
+		if d.worker == t.worker {
+			d = k.second
+		}
+		if d != nil && k.agrees && d.beats(best) && t.build().Conflict(d.build()) == "" {
+			best = d
 		}
 	}
-	for _, b := range c.builds {
-		d := b.first
-		if d.worker == t.worker {
-			d = b.second
-		}
-		if d != nil && d.beats(best) && t.worker.config.Pairing.Conflict(b.Build) == "" {
+	if best == nil || !t.worker.estranged(best.worker.id) {
+		return best
+	}
+	for _, d := range c.able {
+		if demerit := t.pairDemerit(d); (demerit < t.pairDemerit(best) || demerit == t.pairDemerit(best) && d.beats(best)) && d.asDecoder > 0 && t.pairsWith(d) {
 			best = d
 		}
 	}
 	return best
 }
 
-// pairsWith reports whether the target may compute a prompt for a decoder.
+// pairsWith reports whether the target is able to compute the surveyed prompt for another.
 func (t *target) pairsWith(d *target) bool {
-	w := t.worker
-	return t.role().Prefills() && w != d.worker && w.config.Pairing.Conflict(&d.worker.config.Pairing.Build) == "" && !w.estranged(d.worker.id)
+	return d.role().Decodes() && t.worker != d.worker && t.build().Conflict(d.build()) == "" && t.prompt.agreesWith(d.prompt)
+}
+
+// agreesWith reports false if two workers are known to make different tokens of the request. A decoder takes any blocks for its own prompt's.
+func (p *surveyed) agreesWith(other *surveyed) bool {
+	if p == other || p.Exact == 0 || other.Exact == 0 {
+		return true
+	}
+	exact := min(p.Exact, other.Exact)
+	sameLength := !p.Counted || !other.Counted || p.Exact < len(p.Hashes) || other.Exact < len(other.Hashes) || p.Tokens == other.Tokens
+	return sameLength && (p.Space != other.Space || slices.Equal(p.Hashes[:exact], other.Hashes[:exact]))
 }

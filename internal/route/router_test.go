@@ -209,9 +209,10 @@ func TestModelsAdaptersAndSpaces(t *testing.T) {
 
 // Every method is called in a random order, with the router's lock contended.
 func TestRandomUseLeavesNothingBehind(t *testing.T) {
-	for _, policy := range Policies() {
+	for i, policy := range append(Policies(), "", "", "") {
 		t.Run(policy, func(t *testing.T) {
-			f := newFleetWith(t, Config{Policy: policy, PredictedTTL: time.Second, MaxQueue: 8}, 3)
+			rule := []string{SplitAuto, SplitAlways, SplitThreshold}[i%3]
+			f := newFleetWith(t, Config{Policy: policy, PredictedTTL: time.Second, MaxQueue: 8, Disaggregate: rule}, 3)
 			var millis atomic.Int64
 			var group sync.WaitGroup
 			for seed := range uint64(4) {
@@ -250,7 +251,13 @@ func useAtRandom(f *fleet, seed uint64, advance func(millis int) time.Time) {
 		case n < 9 && len(flying) > 0:
 			flying[random.IntN(len(flying))].FirstToken(now)
 		case n < 14 && len(flying) > 0:
-			flying[0].Release(now, Outcome{Served: n > 9, OutputTokens: random.IntN(50), CachedTokens: random.IntN(5000), HasCached: n%5 > 0})
+			if res := flying[0]; res != nil && res.Prefill != nil {
+				res.HandOver(now)
+				if flying = append(flying, res.Prefill); n == 9 {
+					res.Unpaired(now)
+				}
+			}
+			flying[0].Release(now, Outcome{Served: n > 9, Failed: n == 9, OutputTokens: random.IntN(50), CachedTokens: random.IntN(5000), HasCached: n%5 > 0})
 			flying = flying[1:]
 		case n == 14 && len(waiters) > 0 && waiters[len(waiters)-1].Cancel():
 			owed--
@@ -263,6 +270,9 @@ func useAtRandom(f *fleet, seed uint64, advance func(millis int) time.Time) {
 		case n == 18:
 			config := workerConfig(w.ID())
 			config.Ranks, config.Slots, config.Events, config.Space.Eagle = random.IntN(3), random.IntN(3), n%2 == 0, random.IntN(5) == 0
+			if f.config.Policy == policies[0].name || seed == 0 {
+				config.Pairing = gauge.Pairing{Role: gauge.Role(random.IntN(int(gauge.Roles))), Build: gauge.Build{AtOnce: random.IntN(4) == 0}}
+			}
 			w.Update(config)
 			w.ResetRank(uint32(random.IntN(9)))
 			rank := uint32(random.IntN(3))
@@ -290,6 +300,9 @@ func useAtRandom(f *fleet, seed uint64, advance func(millis int) time.Time) {
 	}
 	for _, res := range flying {
 		res.Release(advance(1), served)
+		if res != nil {
+			res.Prefill.Release(advance(1), served)
+		}
 	}
 }
 

@@ -59,7 +59,6 @@ type delivery struct {
 	computed uint64
 	counts   bool // It counts the tokens that it computes.
 	roomy    bool // It keeps no request waiting.
-	idle     bool // It runs none.
 }
 
 // delivered takes no lock. Most calls only read, so cores do not fight over the word.
@@ -135,7 +134,7 @@ func (t *target) noteReport(load gauge.Load) {
 		t.computed = load.Computed
 		t.delivered(r.clock(r.now))
 	}
-	t.counts, t.roomy, t.idle = load.Computed != 0, load.Waiting == 0, load.Running == 0
+	t.counts, t.roomy = load.Computed != 0, load.Waiting == 0
 }
 
 // silenceBegan returns the time from which the silence counts.
@@ -187,13 +186,18 @@ func (w *Worker) Silences(dst []Silence, now time.Time, least time.Duration) []S
 	return dst
 }
 
+// lateFactor returns how many times longer than expected the target's work may take.
+func (t *target) lateFactor() float64 {
+	if !t.tried {
+		return max(untriedFactor, t.speed.Margin())
+	}
+	return max(lateFactor, t.speed.Margin())
+}
+
 // explainSilence returns a Silence's Expected and Explained in seconds.
 func (t *target) explainSilence() (expected, explained float64) {
 	learned, began := t.speed, t.silenceBegan()
-	factor := max(lateFactor, learned.Margin())
-	if !t.tried {
-		factor = max(factor, untriedFactor)
-	}
+	factor := t.lateFactor()
 	var oldest, oldestPrompt *Reservation
 	older := func(a, b *Reservation) *Reservation {
 		if a == nil || b.sentAt < a.sentAt {
@@ -261,16 +265,6 @@ func (t *target) unseenDecoding(res *Reservation, factor float64) float64 {
 		return min(float64(res.maxTokens)*step*factor, unseenSeconds)
 	}
 	return float64(cmp.Or(res.maxTokens, config.MaxContext, unboundedTokens)) * step * factor
-}
-
-// Stuck reports whether a decode half whose tokens cannot be seen, and whose prompt is overdue, must still be
-// waiting for it: the engine keeps a request waiting, and either runs none or has had time for the longest reply.
-func (res *Reservation) Stuck(now time.Time) bool {
-	r, t := res.Worker.router, res.target
-	r.lock(now)
-	defer r.mu.Unlock()
-	longest := float64(cmp.Or(res.maxTokens, t.worker.config.MaxContext, unboundedTokens)) * r.longestStep(t, lateFactor)
-	return !t.roomy && (t.idle || r.now > res.decodeFrom+longest)
 }
 
 // AvoidRank says whether requests should go to a rank only when they have no other.

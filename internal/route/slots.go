@@ -49,12 +49,12 @@ func (c *batchCost) addMaxTokens(maxTokens int) {
 func (res *Reservation) learnBatchCost(outcome Outcome) {
 	r, t := res.Worker.router, res.target
 	steps := float64(outcome.OutputTokens - 1)
-	if r.config.Objective.ITL <= 0 || !outcome.Served || res.light || steps < 1 {
+	if r.config.Objective.ITL <= 0 || !outcome.Served || res.light || steps < 1 || res.half == DecodeHalf && !res.decodingIsTimed() {
 		return
 	}
 	learned, pace := res.speed, t.prefillPace.Factor
 	seconds := r.now - res.decodeFrom
-	if !res.decoding && res.half != DecodeHalf {
+	if !res.decodingIsTimed() {
 		seconds = r.now - res.sentAt - (learned.Prefill(res.credit, float64(res.PromptTokens))+learned.Seconds[speed.PerRequest])*pace
 	}
 	// One stall must not close the fleet.
@@ -105,7 +105,11 @@ func (t *target) setSlots() {
 // It may then have what it runs, and as many more as it will start soon.
 func (t *target) learnEngineSlots(load gauge.Load) {
 	r := t.worker.router
-	running := float64(load.Running)
+	running, awaiting := float64(load.Running), 0
+	if t.role().Decodes() {
+		all, inEngine := t.awaiting()
+		awaiting, load.Waiting = all, load.Waiting-inEngine
+	}
 	spare := min(max(running*soonSeconds/t.space.traffic.seconds, 2), running/4+1)
 	// Requests that have only just been sent wait for the next step, not for room.
 	stuck := load.Waiting > len(t.prefilling) || len(t.prefilling) > 0 && r.now-t.headSince > soonSeconds+2*t.headSeconds()
@@ -113,7 +117,7 @@ func (t *target) learnEngineSlots(load gauge.Load) {
 	case load.Running <= 0:
 		t.engineSlots = 0
 	case load.Waiting > 0 && (stuck && float64(load.Waiting) > spare || t.engineSlots > 0):
-		t.engineSlots = running + spare
+		t.engineSlots = running + spare + float64(awaiting)
 	case t.tight:
 		t.engineSlots *= slotGrowth
 	default:

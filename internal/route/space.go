@@ -43,13 +43,10 @@ func (s *space) scratchFor(dialect Dialect) *surveyed {
 	return &surveyed{space: s, dialect: dialect}
 }
 
-// lend has the roles that have learned nothing yet go by what another has.
+// lend has the other roles go by what one has learned, where they have learned little themselves.
 func (s *space) lend(learned *speed.Model) {
 	for role := range s.speeds {
-		if m := &s.speeds[role]; m.Samples == 0 && m != learned {
-			*m = *learned
-			m.Samples = 0
-		}
+		s.speeds[role].Borrow(learned)
 	}
 }
 

@@ -29,14 +29,20 @@ func (c *choice) pickParts() *target {
 	if config.Disaggregate == SplitAuto && c.router.policy.queues && slices.ContainsFunc(c.targets, (*target).hasPartner) {
 		return c.pickInSeconds()
 	}
-	if config.Disaggregate == SplitAlways || !slices.ContainsFunc(c.targets, (*target).servesWhole) {
-		t := c.pickAmong(func(*target) bool { return true })
-		c.decoder = t.partner
-		return t
+	// A prefiller is a first choice only where the request has no way but to be split.
+	first := func(t *target) bool { return t.whole || t.needsPair() }
+	if config.Disaggregate == SplitAlways || !slices.ContainsFunc(c.targets, first) {
+		first = func(*target) bool { return true }
 	}
-	local := c.pickAmong((*target).servesWhole)
-	helps := func(t *target) bool { return t.partner != nil && t.pairsWith(local) }
-	if !local.role().Decodes() || !slices.ContainsFunc(c.targets, helps) {
+	local := c.pickAmong(first)
+	if !local.whole {
+		c.decoder = local.partner
+		return local
+	}
+	helps := func(t *target) bool {
+		return t.partner != nil && t.pairsWith(local) && !t.worker.estranged(local.worker.id)
+	}
+	if !slices.ContainsFunc(c.targets, helps) {
 		return local
 	}
 	t := c.pickAmong(helps)
@@ -48,8 +54,7 @@ func (c *choice) pickParts() *target {
 	return t
 }
 
-func (t *target) hasPartner() bool  { return t.partner != nil }
-func (t *target) servesWhole() bool { return t.whole }
+func (t *target) hasPartner() bool { return t.partner != nil }
 
 // pickAmong applies the policy to some of the targets.
 func (c *choice) pickAmong(wanted func(*target) bool) *target {

@@ -52,6 +52,7 @@ type target struct {
 	heard   bool // The rank has published an event.
 	missRun
 	delivery
+	census
 	turns []*turn // Those of its active conversations, and some that no longer are.
 
 	wanted int // Waiters whose latest plan is this target.
@@ -124,6 +125,9 @@ func (t *target) report(load gauge.Load) {
 	t.peakInFlight, t.peakHeld = t.inFlight, t.held
 	t.learnEngineSlots(load)
 	t.noteReport(load)
+	if t.role().Decodes() {
+		t.takeCensus(load)
+	}
 	r := t.worker.router
 	r.timers.set(&t.reportTimer, r.now+reportSeconds)
 }

@@ -69,6 +69,7 @@ type Worker struct {
 	// abandoned counts the requests whose clients gave up while they waited on the engine.
 	abandoned tally
 	mishaps   map[string]mishap // By the decoder's id.
+	met       []kv.WorkerID     // The prefillers that it has taken blocks from.
 }
 
 // Add registers a worker, which is not routable until SetRoutable says so.

@@ -78,6 +78,8 @@ func TestReportedFaultsOfSplitRequests(t *testing.T) {
 		"the prefiller fails and nobody cancels the decoder": prefillerFails,
 		"the router waits for a prefiller with no decoder":   decoderIsUnreachable,
 		"both engines stall at a high rate":                  highRate,
+		"the halves never meet":                              halvesNeverMeet,
+		"a pinned request loses its prefiller":               pinnedLosesPrefiller,
 		"a hang-up never reaches vLLM's prefiller":           hangUpReachesBoth(pullFlow),
 		"a hang-up never reaches SGLang's prefiller":         hangUpReachesBoth(sglangFlow),
 	}, func(t *testing.T, test func(*testing.T)) { test(t) })
@@ -183,6 +185,22 @@ func highRate(t *testing.T) {
 	clients.Wait()
 	r.wantRetries(0, 0)
 	r.settled()
+}
+
+func halvesNeverMeet(t *testing.T) {
+	r := startSplit(t, sglangFlow, 2, 2)
+	r.warmUp()
+	onFirst(r.decoders, func(_ *side, request *http.Request) { ignore(request) })
+	r.served(chatPath, asking(chatPath, 1, true))
+	r.wantRetries(1, 1)
+	r.settled()
+}
+
+func pinnedLosesPrefiller(t *testing.T) {
+	r := startSplit(t, sglangFlow, 2, 1)
+	onFirst(r.prefillers, kill)
+	body := asking(chatPath, 1, true)
+	r.wantText(chatPath, body, r.post(chatPath, body, "X-Stoker-Worker", r.d.id))
 }
 
 func hangUpReachesBoth(config mock.Config) func(*testing.T) {

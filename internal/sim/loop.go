@@ -25,11 +25,12 @@ type simulation struct {
 	models []string       // The base model, and then its adapters.
 	ledger *misses.Ledger // Nil without History.
 
-	workers       []*worker // All that have ever joined, by number.
-	agenda        agenda    // Those whose engines have started, and that have not left.
-	replaced      int       // Workers that a roll has seen leave.
-	network       model.Network
-	expiredLeases int
+	workers  []*worker // All that have ever joined, by number.
+	agenda   agenda    // Those whose engines have started, and that have not left.
+	replaced int       // Workers that a roll has seen leave.
+	network  model.Network
+	// expiredLeases counts those that the router could have ended, and unpaired the handovers that it gave up.
+	expiredLeases, unpaired int
 
 	now, tick, poll time.Duration
 	requests        line[*attempt]
@@ -135,7 +136,7 @@ func (s *simulation) missed() (n int) {
 // summary is called when the last request has ended.
 func (s *simulation) summary() report.Run {
 	run := report.Summarize(s.Policy, s.samples, s.Objective)
-	run.Simulated, run.Replaced, run.Refused = true, s.replaced, s.refused
+	run.Simulated, run.Replaced, run.Refused, run.Unpaired = true, s.replaced, s.refused, s.unpaired
 	if s.ledger != nil {
 		run.Misses = new(s.ledger.Summary())
 	}

@@ -25,9 +25,9 @@ type pair struct {
 	// holder is the engine that has been given the prefill, until it frees the blocks.
 	holder *model.Engine
 	// joined says that the decoder has its request, and so renews the lease.
-	joined, asked, moving bool
-	orphaned              bool // Its decoder was gone when the router would have had it free the blocks.
-	left                  int  // Tokens that have yet to move.
+	joined, asked, moving, arrived bool
+	orphaned                       bool // Its decoder was gone when the router would have had it free the blocks.
+	left                           int  // Tokens that have yet to move.
 }
 
 // pairing returns the role of the worker at this place in the fleet.
@@ -55,10 +55,24 @@ func (s *simulation) split(a *attempt) {
 	if s.AtOnce {
 		a.work.Hashes = nil // Such a decoder keeps no prefix.
 		s.send(a)
+		s.watchPair(a, dispatch.HandoverTimeout(0), a.Unmet())
 	}
 }
 
 func (a *attempt) prefills() bool { return a.pair != nil && a.pair.prefill == a }
+
+// awaiting counts the router's decode halves that the engine has, and whose prompts have not come. It reports them as waiting.
+func (v *view) awaiting() (n int) {
+	if !v.worker.pairing.Role.Decodes() {
+		return 0
+	}
+	for _, a := range v.attempts {
+		if a.pair != nil && !a.prefills() && a.pair.joined && !a.pair.arrived {
+			n++
+		}
+	}
+	return n
+}
 
 // startHalf is called when an engine has taken its half.
 func (s *simulation) startHalf(a *attempt) {
@@ -104,9 +118,18 @@ func (s *simulation) prefilled(p *pair) {
 		return
 	}
 	s.send(a)
-	s.after(dispatch.HandoverTimeout(expected), func() {
-		if a.current() && p.moving {
+	s.watchPair(a, dispatch.HandoverTimeout(expected), func(now time.Time) bool { return a.Reservation.Stuck(now, s.NoStream) })
+}
+
+// watchPair gives up a split attempt that is stuck, as the proxy does.
+func (s *simulation) watchPair(a *attempt, wait time.Duration, stuck func(now time.Time) bool) {
+	s.after(wait, func() {
+		switch {
+		case !a.current() || a.streaming:
+		case stuck(s.clock()):
 			s.fail(a, dispatch.Failure{Fault: dispatch.Unpaired, Cause: errUnpaired})
+		default:
+			s.watchPair(a, time.Second, stuck)
 		}
 	})
 }
@@ -139,6 +162,7 @@ func (s *simulation) carry(p *pair) {
 		if s.AtOnce {
 			s.replies.push(s.now+hop, reply{attempt: p.prefill, kind: lastToken})
 		}
+		p.arrived = true
 		s.run(p.decode)
 	}
 }

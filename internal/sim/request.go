@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"strconv"
@@ -38,7 +39,9 @@ type request struct {
 	// attempt is the latest, and nil while the request has no worker.
 	attempt *attempt
 	// delivered counts the tokens that the client has had from attempts that failed.
-	delivered  int
+	delivered int
+	// spoilt is the latest attempt whose prompt was computed and then not taken over, or nil.
+	spoilt     *attempt
 	over       bool
 	retryAfter time.Duration // Unless it is 0, the request was refused.
 }
@@ -181,6 +184,9 @@ func (s *simulation) relay(r reply) {
 	case firstToken:
 		if r.request.delivered == 0 {
 			sample.TTFT, sample.CachedTokens, sample.Split = s.now-sample.Arrival, a.cachedTokens(), a.pair != nil
+			if spoilt := r.request.spoilt; spoilt != nil { // What it left in a cache is no hit.
+				sample.CachedTokens = min(sample.CachedTokens, spoilt.cachedTokens())
+			}
 		}
 		if !s.NoStream {
 			a.streaming = true
@@ -205,6 +211,10 @@ func (s *simulation) fail(a *attempt, f dispatch.Failure) {
 	f.Prefiller = a.prefills()
 	if f.Prefiller {
 		a = a.pair.decode
+	}
+	if f.Fault == dispatch.Unpaired && a.pair.prefill.work.Generated > 0 {
+		r.spoilt = a
+		s.unpaired++
 	}
 	s.closeAttempt(r)
 	if a.streaming {
@@ -257,6 +267,7 @@ func (s *simulation) end(r *request, status int) {
 	}
 	r.over, r.sample.Failed, r.sample.E2E = true, !ended.Served, s.now-r.sample.Arrival
 	if s.ledger != nil && ended.Served && a != nil {
+		a = cmp.Or(r.spoilt, a)
 		served := misses.NewRequest(modelName, a.Reservation)
 		served.Placed, served.Ended, served.CachedTokens = ended.Placed, ended.Ended, a.cachedTokens()
 		s.ledger.Add(&served)

@@ -210,6 +210,9 @@ func (s *simulation) pollLoads(next time.Duration) {
 		}
 		stats := w.engine.Stats()
 		for _, v := range w.views {
+			stats.Waiting += v.awaiting()
+		}
+		for _, v := range w.views {
 			v.route.ReportLoad(s.clock(), gauge.Load{Running: stats.Running, Waiting: stats.Waiting, KVUsage: stats.KVUsage, Computed: 1 + w.computed})
 		}
 	}

@@ -146,7 +146,7 @@ func handoversFail(c *workerView, unreached []string) Finding {
 		Kind:    HandoverFails,
 		Problem: fmt.Sprintf("The prompts that %s computes keep failing to reach %s, so requests are sent again, or fail.", c.worker.ID, strings.Join(decoders, ", ")),
 		Cure: "Start the prefiller with VLLM_NIXL_SIDE_CHANNEL_HOST set to an address that decoders can reach, since its default is localhost, " +
-			"and see that both engines have the same connector, dtypes and attention back end.",
+			"and see that both engines have the same connector, dtypes and attention back end. A link that is far slower than prefill has the same effect.",
 	}
 	if c.Info.NeedsPair() {
 		f.Cure = "Open the prefiller's --disaggregation-bootstrap-port to its decoders, on the host of its advertise= or its URL, and look for the transfer's error in their logs."

@@ -36,6 +36,17 @@ func everyKind() []note {
 	}
 }
 
+func TestAHalfRidesAboveItsRank(t *testing.T) {
+	notes := []note{{kind: sent, id: 1, worker: "0", rank: 3, half: route.PrefillHalf}, {kind: sent, id: 2, worker: "0", half: route.DecodeHalf}}
+	data := encode(notes...)
+	if got, want := hex.EncodeToString(data[9:]), "0201013083808008"+"0202013080808010"; got != want {
+		t.Errorf("got %s, want %s", got, want)
+	}
+	if m, err := decode(data); err != nil || !reflect.DeepEqual(m.notes, notes) {
+		t.Errorf("decoded %+v, %v", m, err)
+	}
+}
+
 func TestTheLayoutIsAsDocumented(t *testing.T) {
 	const request = "0161 0174 %s 00 07 01  016d 10 00 21 01 01 02 0100000000000000 0000000000000080"
 	want := "bc0a000000000000 05" + "01 01" + strings.Replace(request, "%s", "01", 1) + "02 01 0130 03" +

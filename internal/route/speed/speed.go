@@ -52,6 +52,8 @@ type Model struct {
 	covariance [terms]Usage
 	Samples    int
 	streak     streak
+	// taught counts the samples of each term, up to ownSamples.
+	taught [terms]int
 }
 
 // NewModel returns the first guess, which has learned nothing.
@@ -64,6 +66,21 @@ func NewModel() Model {
 		m.covariance[i][i] += termVariance
 	}
 	return m
+}
+
+// ownSamples is how many a term needs before another model's figure is no better. The first come from a cold engine.
+const ownSamples = 4
+
+// Borrow takes from a model of like workers the terms of which that one has seen more, unless it has seen enough itself.
+func (m *Model) Borrow(from *Model) {
+	if m.Samples == 0 && from.Samples > 0 {
+		m.Seconds, m.covariance = from.Seconds, from.covariance
+	}
+	for i := range terms {
+		if m.taught[i] < from.taught[i] {
+			m.Seconds[i] = from.Seconds[i]
+		}
+	}
 }
 
 // Prefill returns the seconds to compute a prompt's tokens from one position to another.
@@ -115,6 +132,9 @@ func (m *Model) Learn(u Usage, seconds float64, p *Pace) {
 		}
 		for j := range terms {
 			m.covariance[i][j] += fleetInflation - gain[i]*gain[j]/residualVariance
+		}
+		if u[i] > 0 {
+			m.taught[i] = min(m.taught[i]+1, ownSamples)
 		}
 		if u[i] > 0 && m.covariance[i][i] < termVariance {
 			m.covariance[i][i] += termDrift

@@ -75,8 +75,9 @@ type Run struct {
 	// a live router's overload control, in a run without that. Only a simulation knows them.
 	Refused     int `json:"refused,omitzero"`
 	WouldRefuse int `json:"would_refuse,omitzero"`
-	// Split counts the served requests that were disaggregated. Only a simulation knows it.
-	Split int `json:"split,omitzero"`
+	// Split counts the served requests that were disaggregated, and Unpaired the handovers that were given up. Only a simulation knows them.
+	Unpaired int `json:"unpaired,omitzero"`
+	Split    int `json:"split,omitzero"`
 	// Replaced counts the workers that a simulated roll had replaced by the end.
 	Replaced int `json:"-"`
 	// Simulated is for the caller to set when the engines were not real ones.
