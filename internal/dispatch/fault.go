@@ -136,8 +136,12 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 	case f.Fault == Unpaired:
 		l.suspects = append(l.suspects, suspect{reservation: a.Reservation, pair: true})
 		if a.Reservation.AtOnce { // The next attempt is split too, and had better not meet either.
-			l.shun(a.Prefill.WorkerID())
-			l.shun(worker)
+			for _, id := range [...]string{a.Prefill.WorkerID(), a.WorkerID()} {
+				innocent := !l.hasFailed(id)
+				if l.shun(id); innocent {
+					l.innocent = append(l.innocent, id)
+				}
+			}
 		}
 		return true
 	case f.Fault == Unreachable:
@@ -155,6 +159,11 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 // shun puts a worker last in the list to avoid, where it counts most. The router may still hold the old list.
 func (l *Leg) shun(worker string) {
 	l.avoid = append(slices.DeleteFunc(slices.Clone(l.avoid), func(id string) bool { return id == worker }), worker)
+	l.innocent = slices.DeleteFunc(l.innocent, func(id string) bool { return id == worker })
+}
+
+func (l *Leg) hasFailed(worker string) bool {
+	return slices.Contains(l.avoid, worker) && !slices.Contains(l.innocent, worker)
 }
 
 // Avoided lists the workers that have failed the request. The caller must not change it.

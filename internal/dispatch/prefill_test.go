@@ -109,3 +109,17 @@ func TestARequestThatKillsPrefillersIsStopped(t *testing.T) {
 		t.Errorf("it killed %d prefillers, want %d", killed, minReach)
 	}
 }
+
+func TestAFailedHandoverRulesOutNeitherWorker(t *testing.T) {
+	r := newPairs(t, 2, true, DefaultLimits)
+	call := r.begin(prompt(100))
+	first := r.reserve(call)
+	first.Fail(r.now, Failure{Fault: Unpaired})
+	call.Retry()
+	r.reserve(call).Fail(r.now, Failure{Fault: Errored, Prefiller: true})
+	call.Retry()
+	if third := r.reserve(call); third.Prefill.Worker != first.Prefill.Worker {
+		t.Errorf("the third attempt went to %s", third.Prefill.WorkerID())
+	}
+	call.End(r.now, 499)
+}

@@ -66,6 +66,7 @@ type recovery struct {
 	freeMoves           int
 	completedWith       int // The reply's tokens, if Complete was called.
 	avoid               []string
+	innocent            []string // Those of avoid that were only in a pair which failed.
 	suspects            []suspect
 	// retriedFrom lists the workers whose failures have cost a retry.
 	retriedFrom []*route.Worker
@@ -188,7 +189,7 @@ func (l *Leg) worthTrying(worker *route.Worker) bool {
 	case l.next.Suits != nil && !l.next.Suits(worker.Owner().(Worker)):
 		return false
 	case rules[fault].answered:
-		return !slices.Contains(l.avoid, worker.ID())
+		return !l.hasFailed(worker.ID())
 	default:
 		return worker != l.culprit || fault == Reworded || fault == Unpaired
 	}
