@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"net/http"
 	"os"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -25,16 +27,18 @@ const (
 	longestReturn = 30 * time.Second
 )
 
-// A chaos sends requests through two routers, while all engines but one may be
+// A chaos sends requests through two routers, while all engines but those that one request needs may be
 // out of order at any time. Every answer must equal an undisturbed engine's.
 type chaos struct {
 	site
 	seed              uint64
 	requests, clients int
+	faults            []fault
 	// longestFault is of one freeze, hang, sleep or run of errors in three. The rest are short enough to be missed.
 	longestFault time.Duration
 	// viaAgents gives each engine an agent.
 	viaAgents bool
+	split     split
 
 	*rig
 	violations
@@ -44,7 +48,9 @@ type chaos struct {
 	servedAt sync.Map // For each engine, when the latest request that it served was sent.
 
 	sent, failed, agentStreams atomic.Int64
-	done                       []atomic.Int64 // For each of faults.
+	splitReplies, hangUps      atomic.Int64
+	ledger                     ledger         // Nil unless the fleet is split.
+	done                       map[string]int // For each fault's name.
 	mu                         sync.Mutex
 	slowestReturn              time.Duration
 }
@@ -53,15 +59,17 @@ type chaos struct {
 type fault struct {
 	name  string
 	cause func(c *chaos, ctx context.Context, engine *process, random *rand.Rand) error
+	// stops says that the engine's process ends or stands still meanwhile.
+	stops bool
 }
 
 var faults = []fault{
-	{"killed", (*chaos).kill}, {"frozen", (*chaos).freeze}, {"drained", (*chaos).drain}, {"restarted", (*chaos).restart},
-	{"hung", (*chaos).hang}, {"asleep", (*chaos).sleep}, {"failing at once", (*chaos).failFast},
+	{"killed", (*chaos).kill, true}, {"frozen", (*chaos).freeze, true}, {"drained", (*chaos).drain, false}, {"restarted", (*chaos).restart, true},
+	{"hung", (*chaos).hang, false}, {"asleep", (*chaos).sleep, false}, {"failing at once", (*chaos).failFast, false},
 }
 
 func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
-	c.oracle, err = mock.Start(mock.Config{NoDelay: true, NoEvents: true})
+	c.oracle, err = mock.Start(mock.Config{Engine: c.split.engine(), NoDelay: true, NoEvents: true})
 	if err != nil {
 		return nil, err
 	}
@@ -69,9 +77,11 @@ func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 	name := "chaos"
 	if c.viaAgents {
 		name = "chaos-agents"
+	} else if c.split.roles != nil {
+		name += "-" + c.split.name
 	}
 	c.rig, err = c.start(ctx, layout{
-		name: name, engines: 4, routers: 2, agents: c.viaAgents,
+		name: name, engines: 4, routers: 2, agents: c.viaAgents, split: c.split,
 		engineFlags: "--speedup 2 --coalesce 20ms --block-size 16 --cache-tokens 64k", routerFlags: "--stream-idle-timeout 2s",
 	})
 	if err != nil {
@@ -83,27 +93,20 @@ func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 		return nil, err
 	}
 
-	c.done = make([]atomic.Int64, len(faults))
-	load, stop := context.WithCancel(ctx)
-	defer stop()
-	var clients sync.WaitGroup
-	agents := &traffic{oracle: c.oracle}
-	for i := range uint64(c.clients) {
-		if random := rand.New(rand.NewPCG(c.seed, i)); i%agentOneIn == 0 {
-			clients.Go(func() { agents.play(ctx, load, random, c.routers, c.note) })
-		} else {
-			clients.Go(func() { c.send(ctx, load, random) })
-		}
+	c.done = map[string]int{}
+	var splitRows []measure.Row
+	if c.split.roles == nil {
+		c.load(ctx, c.faults, c.requests)
+	} else {
+		splitRows = c.runSplit(ctx, name)
 	}
-	c.report(c.disturb(ctx))
-	stop()
-	clients.Wait()
 	after, err := c.awaitRest(ctx, before)
 	c.report(err)
 
 	rows = []measure.Row{figure(name+": requests", "", c.sent.Load()), figure(name+": agents' streams among them", "", c.agentStreams.Load()), figure(name+": failed or wrong", "", c.failed.Load())}
-	for i := range c.done {
-		rows = append(rows, figure(name+": engines "+faults[i].name, "", c.done[i].Load()))
+	rows = append(rows, splitRows...)
+	for _, f := range c.faults {
+		rows = append(rows, figure(name+": engines "+f.name, "", c.done[f.name]))
 	}
 	rows = append(rows, figure(name+": slowest return to service", "s", c.slowestReturn.Seconds()))
 	for _, metric := range []string{"stoker_retries_total", "stoker_migrations_total"} {
@@ -115,6 +118,23 @@ func (c *chaos) run(ctx context.Context) (rows []measure.Row, err error) {
 		rows = append(rows, figure(name+": "+metric+" before", "", before[metric]), figure(name+": "+metric+" after", "", after[metric]))
 	}
 	return rows, c.joined()
+}
+
+// load has the clients send, under these faults, until the run has come to so many requests.
+func (c *chaos) load(ctx context.Context, faults []fault, requests int) {
+	load, stop := context.WithCancel(ctx)
+	var clients sync.WaitGroup
+	defer clients.Wait()
+	defer stop()
+	agents, seed := &traffic{oracle: c.oracle}, c.seed+uint64(len(c.done))
+	for i := range uint64(c.clients) {
+		if random := rand.New(rand.NewPCG(seed, i)); i%agentOneIn == 0 {
+			clients.Go(func() { agents.play(ctx, load, random, c.routers, c.note) })
+		} else {
+			clients.Go(func() { c.send(ctx, load, random) })
+		}
+	}
+	c.report(c.disturb(ctx, rand.New(rand.NewPCG(seed, uint64(c.clients))), faults, requests))
 }
 
 func (c *chaos) note(_ int, err error) {
@@ -146,6 +166,10 @@ func (c *chaos) send(ctx, load context.Context, random *rand.Rand) {
 			expected.promptTokens, expected.outputTokens = 0, 0
 		}
 		router := c.routers[random.IntN(len(c.routers))]
+		if c.split.roles != nil && random.IntN(hangUpOneIn) == 0 {
+			c.hangUp(ctx, client, random, q, router)
+			continue
+		}
 		sentAt := time.Now()
 		got, err := q.ask(ctx, client, router.address)
 		if c.sent.Add(1); err == nil && got.content != expected {
@@ -154,27 +178,35 @@ func (c *chaos) send(ctx, load context.Context, random *rand.Rand) {
 		if err != nil {
 			c.failed.Add(1)
 			c.report(fmt.Errorf("prompt %d through %s (chat %t, streamed %t): %w", n, router.name, q.chat, q.stream, err))
-		} else {
-			c.servedAt.Store(got.worker, sentAt)
+			continue
+		}
+		if c.servedAt.Store(got.worker, sentAt); got.prefiller != "" {
+			c.servedAt.Store(got.prefiller, sentAt)
+			c.splitReplies.Add(1)
 		}
 	}
 }
 
 // disturb causes rounds of faults until enough requests have been sent, and each
-// kind has been tried. A round spares one engine, and ends when all are back.
-func (c *chaos) disturb(ctx context.Context) error {
-	random := rand.New(rand.NewPCG(c.seed, uint64(c.clients)))
-	for caused := 0; caused < len(faults) || c.sent.Load() < int64(c.requests); {
-		victims := random.Perm(len(c.engines))[:1+random.IntN(len(c.engines)-1)]
+// kind has been tried on each role. A round spares the engines that a request needs, and ends when all are back.
+func (c *chaos) disturb(ctx context.Context, random *rand.Rand, faults []fault, requests int) error {
+	caused := map[string]int{} // For each role.
+	for engine := range c.engines {
+		caused[c.split.role(engine)] = 0
+	}
+	for slices.Min(slices.Collect(maps.Values(caused))) < len(faults) || c.sent.Load() < int64(requests) {
+		victims := c.split.victims(random, len(c.engines))
+		victims = victims[:1+random.IntN(len(victims))]
 		errs := make([]error, len(victims))
 		var round sync.WaitGroup
 		for i, victim := range victims {
-			kind, random := caused%len(faults), rand.New(rand.NewPCG(c.seed, random.Uint64()))
-			caused++
+			role := c.split.role(victim)
+			kind, random := caused[role]%len(faults), rand.New(rand.NewPCG(c.seed, random.Uint64()))
+			caused[role]++
+			c.done[faults[kind].name]++
 			round.Go(func() {
 				pause(ctx, between(random, 100*time.Millisecond, time.Second))
-				errs[i] = faults[kind].cause(c, ctx, c.engines[victim], random)
-				if c.done[kind].Add(1); errs[i] == nil {
+				if errs[i] = faults[kind].cause(c, ctx, c.engines[victim], random); errs[i] == nil {
 					errs[i] = c.awaitReturn(ctx, c.engines[victim], faults[kind].name)
 				}
 			})
@@ -185,6 +217,11 @@ func (c *chaos) disturb(ctx context.Context) error {
 		}
 		if err := c.awaitReady(ctx, c.engines...); err != nil {
 			return err
+		}
+		if c.ledger != nil {
+			if _, err := c.ledger.read(ctx, c.engines); err != nil {
+				return err
+			}
 		}
 	}
 	return nil
@@ -270,6 +307,9 @@ func (c *chaos) hang(ctx context.Context, engine *process, random *rand.Rand) er
 }
 
 func (c *chaos) sleep(ctx context.Context, engine *process, random *rand.Rand) error {
+	if c.split.engine() == mock.SGLang {
+		return c.trouble(ctx, engine, random, "/pause_generation", "/continue_generation")
+	}
 	if random.IntN(2) == 0 {
 		return c.trouble(ctx, engine, random, "/pause", "/resume")
 	}

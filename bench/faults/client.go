@@ -29,6 +29,7 @@ type answer struct {
 	content
 	first, last time.Time
 	worker      string // The one whose reply it began as.
+	prefiller   string // Empty unless that was split.
 }
 
 // A content is the part of an answer that no fault may change.
@@ -83,12 +84,13 @@ func (q question) ask(ctx context.Context, client *http.Client, address string) 
 		return a, err
 	}
 	defer resp.Body.Close()
+	worker, prefiller := resp.Header.Get("X-Stoker-Worker"), resp.Header.Get("X-Stoker-Prefill-Worker")
 	if q.stream && resp.StatusCode == http.StatusOK {
 		a, err = q.readStream(resp.Body)
-		a.worker = resp.Header.Get("X-Stoker-Worker")
+		a.worker, a.prefiller = worker, prefiller
 		return a, err
 	}
-	a.worker = resp.Header.Get("X-Stoker-Worker")
+	a.worker, a.prefiller = worker, prefiller
 	data, err := io.ReadAll(resp.Body)
 	if err == nil && resp.StatusCode != http.StatusOK {
 		err = &refusal{resp.StatusCode, resp.Header.Get("Retry-After"), string(data)}

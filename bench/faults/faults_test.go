@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -50,7 +51,22 @@ func TestChaos(t *testing.T) {
 	for name, viaAgents := range map[string]bool{"directly": false, "behind agents": true} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			c := &chaos{site: testSite(t), seed: *seed, requests: 500, clients: 12, longestFault: 4 * time.Second, viaAgents: viaAgents}
+			c := &chaos{site: testSite(t), seed: *seed, requests: 500, clients: 12, faults: faults, longestFault: 4 * time.Second, viaAgents: viaAgents}
+			if _, err := c.run(t.Context()); err != nil {
+				t.Error(err)
+			}
+		})
+	}
+}
+
+// Only some faults are tried, to save time.
+func TestChaosWithRoles(t *testing.T) {
+	t.Parallel()
+	few := slices.DeleteFunc(slices.Clone(faults), func(f fault) bool { return f.name != "killed" && f.name != "drained" })
+	for _, name := range []string{"chaos-split", "chaos-sglang"} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			c := &chaos{site: testSite(t), seed: *seed, requests: 200, clients: 12, faults: few, split: splits[name]}
 			if _, err := c.run(t.Context()); err != nil {
 				t.Error(err)
 			}

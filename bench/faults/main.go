@@ -17,11 +17,13 @@ import (
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 )
 
+const allRuns = "chaos,chaos-agents,chaos-split,chaos-both,chaos-push,chaos-sglang,rollout,rollout-agents,overload,soak"
+
 var (
 	binary   = flag.String("stoker", filepath.Join("bin", "stoker"), "the binary to run")
-	only     = flag.String("only", "chaos,chaos-agents,rollout,rollout-agents,overload,soak", "the runs to make")
+	only     = flag.String("only", allRuns, "the runs to make")
 	seed     = flag.Uint64("seed", 1, "seed of the requests and the faults")
-	requests = flag.Int("requests", 100_000, "least number of requests in each chaos run")
+	requests = flag.Int("requests", 100_000, "least number of requests in each chaos run, or five times that of a disaggregated one")
 	streams  = flag.Int("streams", 10_000, "least number of streams in each rollout")
 	trialFor = flag.Duration("trial", 2*time.Minute, "length of each of the overload run's eight trials")
 	soakFor  = flag.Duration("soak", 20*time.Minute, "length of the soak")
@@ -54,7 +56,9 @@ func run() error {
 		var rows []measure.Row
 		switch name {
 		case "chaos", "chaos-agents":
-			rows, err = (&chaos{site: s, seed: *seed, requests: *requests, clients: 64, longestFault: 30 * time.Second, viaAgents: name != "chaos"}).run(ctx)
+			rows, err = (&chaos{site: s, seed: *seed, requests: *requests, clients: 64, faults: faults, longestFault: 30 * time.Second, viaAgents: name != "chaos"}).run(ctx)
+		case "chaos-split", "chaos-both", "chaos-push", "chaos-sglang":
+			rows, err = (&chaos{site: s, seed: *seed, requests: *requests / 5, clients: 64, faults: faults, longestFault: 30 * time.Second, split: splits[name]}).run(ctx)
 		case "rollout", "rollout-agents":
 			rows, err = (&rollout{site: s, seed: *seed, streams: *streams, clients: 192, movedShare: 0.1, viaAgents: name != "rollout"}).run(ctx)
 		case "overload":
@@ -62,7 +66,7 @@ func run() error {
 		case "soak":
 			rows, err = s.soak(ctx, *seed, *soakFor)
 		default:
-			return fmt.Errorf("there is no run %q: choose from chaos, chaos-agents, rollout, rollout-agents, overload and soak", name)
+			return fmt.Errorf("there is no run %q: choose from %s", name, allRuns)
 		}
 		all, misses = append(all, rows...), append(misses, err)
 	}

@@ -15,6 +15,7 @@ import (
 
 	"github.com/tidwall/gjson"
 
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 	"github.com/stoker-llm/stoker/internal/util/freeport"
 )
 
@@ -30,6 +31,7 @@ type process struct {
 	name    string
 	args    []string
 	address string   // Of an engine, or of a router's front door.
+	spec    string   // An engine's.
 	admin   string   // A router's.
 	agent   *process // An engine's, or nil if the routers watch it.
 
@@ -82,6 +84,8 @@ type layout struct {
 	engines, routers                     int
 	engineFlags, routerFlags, agentFlags string
 	agents                               bool
+	// With roles, the first router splits every request that it can, and the others decide.
+	split split
 }
 
 // start returns a rig whose routers have every engine ready.
@@ -98,18 +102,28 @@ func (s site) start(ctx context.Context, l layout) (*rig, error) {
 	for i := range l.engines {
 		p := &process{site: s, name: fmt.Sprintf("%s-engine-%d", l.name, i), address: "127.0.0.1:" + take()}
 		p.args = strings.Fields(fmt.Sprintf("mock --listen %s --events-port %s --replay-port %s %s", p.address, take(), take(), l.engineFlags))
+		p.spec = p.address
+		if l.split.roles != nil {
+			p.args = append(p.args, "--split-flow", l.split.flow, "--role", l.split.roles[i])
+			if l.split.engine() != mock.SGLang {
+				p.spec += ",role=" + l.split.roles[i]
+			}
+		}
 		r.engines = append(r.engines, p)
 		if !l.agents {
-			workers += " --worker " + p.address
+			workers += " --worker " + p.spec
 			continue
 		}
 		p.agent = &process{site: s, name: fmt.Sprintf("%s-agent-%d", l.name, i)}
-		p.agent.args = strings.Fields(fmt.Sprintf("agent --worker %s --bus nats://%s %s", p.address, bus, l.agentFlags))
+		p.agent.args = strings.Fields(fmt.Sprintf("agent --worker %s --bus nats://%s %s", p.spec, bus, l.agentFlags))
 		r.agents = append(r.agents, p.agent)
 	}
 	for i := range l.routers {
 		p := &process{site: s, name: fmt.Sprintf("%s-router-%d", l.name, i), address: "127.0.0.1:" + take(), admin: "127.0.0.1:" + take()}
 		p.args = strings.Fields(fmt.Sprintf("serve --listen %s --admin %s %s %s", p.address, p.admin, workers, l.routerFlags))
+		if i == 0 && l.split.roles != nil {
+			p.args = append(p.args, "--disaggregate", "always")
+		}
 		if i > 0 {
 			p.args = append(p.args, "--bus", "nats://"+bus)
 		} else if l.routers > 1 || l.agents {
@@ -174,7 +188,7 @@ func (r *rig) remove(ctx context.Context, engine *process, grace time.Duration) 
 func (r *rig) add(ctx context.Context, engine *process) error {
 	for _, router := range r.routers {
 		if err := await(ctx, engine.name+" to be added again", func() bool {
-			return status(ctx, http.MethodPost, router.admin+"/workers", fmt.Sprintf(`{"spec":%q}`, engine.address)) == http.StatusCreated
+			return status(ctx, http.MethodPost, router.admin+"/workers", fmt.Sprintf(`{"spec":%q}`, engine.spec)) == http.StatusCreated
 		}); err != nil {
 			return err
 		}
