@@ -53,6 +53,8 @@ type parser struct {
 	findsReasoning, findsCalls bool
 	// trims drops the newlines round reasoning, which are otherwise passed on.
 	trims bool
+	// countsMarkers takes the tokens that open and close the reasoning for part of it, as SGLang does.
+	countsMarkers bool
 
 	state blockKind
 	text  strings.Builder // of the last block
@@ -63,7 +65,7 @@ type parser struct {
 
 // newParser starts where the engine's would. vLLM looks at the prompt, and SGLang at the request.
 func (s *Server) newParser(j *job, q *sequence) *parser {
-	p := &parser{findsReasoning: j.request.API != prompt.Completion, trims: s.config.TrimReasoning}
+	p := &parser{findsReasoning: j.request.API != prompt.Completion, trims: s.config.TrimReasoning, countsMarkers: s.config.Engine == SGLang}
 	p.findsCalls = j.fields["tools"].Get("0").Exists() && j.fields["tool_choice"].Str != "none" && j.fields["tool_choice"].Get("type").Str != "none"
 	written := string(s.author.tokenizer.AppendText(nil, q.tokens[q.turn:q.PromptTokens]))
 	reasons := p.findsReasoning && strings.Contains(written, thinkStart) && !strings.Contains(written, thinkEnd)
@@ -81,7 +83,8 @@ func (s *Server) newParser(j *job, q *sequence) *parser {
 func (p *parser) parse(words []string) *parsed {
 	count := 0
 	for _, word := range words {
-		if p.state == reasoningBlock && word != thinkStart && word != thinkEnd {
+		marker := word == thinkStart || word == thinkEnd
+		if marker && p.countsMarkers && p.findsReasoning || !marker && p.state == reasoningBlock {
 			count++
 		}
 		p.deltas, p.reasoningTokens = append(p.deltas, p.take(word)), append(p.reasoningTokens, count)
