@@ -100,16 +100,19 @@ func (l ledger) settle(ctx context.Context, engines []*process) (sum mock.Handov
 // runSplit first causes only the faults that leave every process running, under which no lease
 // may expire, and then all. Nobody can free the blocks that a frozen prefiller pins as it wakes.
 func (c *chaos) runSplit(ctx context.Context, name string) []measure.Row {
+	// Blocks that are to be pushed can be freed only by having them pushed for another prompt,
+	// and that is not safe once a decoder has been sent their request.
+	pushes := c.split.flow == "vllm-push"
 	c.ledger = ledger{}
 	c.load(ctx, slices.DeleteFunc(slices.Clone(c.faults), func(f fault) bool { return f.stops }), c.requests/3)
 	living, err := c.ledger.settle(ctx, c.engines)
-	if c.report(err); living.Sent == 0 || living.Expired > 0 {
+	if c.report(err); living.Sent == 0 || living.Expired > 0 && !pushes {
 		c.report(fmt.Errorf("with every engine alive, their counts came to %+v", living))
 	}
 	c.load(ctx, c.faults, c.requests)
 	all, err := c.ledger.settle(ctx, c.engines)
 	c.report(err)
-	if all.WrongReads > 0 && c.split.flow != "vllm-push" { // There, a router frees blocks by having them pushed for another prompt.
+	if all.WrongReads > 0 && !pushes {
 		c.report(fmt.Errorf("decoders took blocks that were not their prompts' %d times", all.WrongReads))
 	}
 	return []measure.Row{
