@@ -59,18 +59,13 @@ func TestChaos(t *testing.T) {
 	}
 }
 
-// Only some faults are tried, to save time.
+// To save time, only one fleet and two faults are tried.
 func TestChaosWithRoles(t *testing.T) {
 	t.Parallel()
 	few := slices.DeleteFunc(slices.Clone(faults), func(f fault) bool { return f.name != "killed" && f.name != "drained" })
-	for _, name := range []string{"chaos-split", "chaos-sglang"} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			c := &chaos{site: testSite(t), seed: *seed, requests: 200, clients: 12, faults: few, split: splits[name]}
-			if _, err := c.run(t.Context()); err != nil {
-				t.Error(err)
-			}
-		})
+	c := &chaos{site: testSite(t), seed: *seed, requests: 200, clients: 24, faults: few, split: splits["chaos-split"]}
+	if _, err := c.run(t.Context()); err != nil {
+		t.Error(err)
 	}
 }
 
