@@ -68,9 +68,10 @@ func (e pair) prefill(a shape, word, fields string, headers ...string) string {
 	return `,"kv_transfer_params":{"transfer_id":"t",` + parameters[1:]
 }
 
-func (e pair) decode(word, fields string) string {
+// decode returns the decoder's text for the prompt of "the".
+func (e pair) decode(fields string) string {
 	e.Helper()
-	return ask(e, e.d, completionsPath, textShape.body(word, 8, fields)).Get(textShape.text).Str
+	return ask(e, e.d, completionsPath, textShape.body("the", 8, fields)).Get(textShape.text).Str
 }
 
 func (e pair) await(s *Server, want Handovers) {
@@ -157,7 +158,7 @@ func TestLeases(t *testing.T) {
 		e := startPair(t, Config{})
 		fields := e.prefill(textShape, "the", "")
 		exchange(t, e.d, completionsPath, `{"model":"none"`+fields+`}`)
-		e.decode("the", fields)
+		e.decode(fields)
 		if status, _ := exchange(t, e.d, completionsPath, `{"model":"none","prompt":"a"`+e.prefill(textShape, "of", "")+`}`); status != http.StatusNotFound {
 			t.Errorf("status %d", status)
 		}
@@ -175,7 +176,7 @@ func TestLeases(t *testing.T) {
 		e := startPair(t, Config{Lease: time.Millisecond})
 		fields := e.prefill(textShape, "the", "")
 		e.await(e.p, Handovers{Expired: 1})
-		if e.decode("the", fields) == e.right(textShape, "the") {
+		if e.decode(fields) == e.right(textShape, "the") {
 			t.Error("freed blocks gave the right text")
 		}
 		e.await(e.p, Handovers{Expired: 1, LateReads: 1})
@@ -190,7 +191,7 @@ func TestLeases(t *testing.T) {
 	})
 	t.Run("siblings stay pinned, and are read from freed blocks", func(t *testing.T) {
 		e := startPair(t, Config{})
-		e.decode("the", `,"n":2`+e.prefill(textShape, "the", `,"n":2`))
+		e.decode(`,"n":2`+e.prefill(textShape, "the", `,"n":2`))
 		e.await(e.p, Handovers{Pinned: 1, Sent: 1, LateReads: 1})
 		e.await(e.d, Handovers{Received: 2, WrongReads: 1})
 	})
@@ -198,15 +199,15 @@ func TestLeases(t *testing.T) {
 
 func TestAnotherPromptsBlocksPoisonTheCache(t *testing.T) {
 	e := startPair(t, Config{})
-	if got, want := e.decode("the", e.prefill(textShape, "of", "")), e.right(textShape, "of"); got != want {
+	if got, want := e.decode(e.prefill(textShape, "of", "")), e.right(textShape, "of"); got != want {
 		t.Errorf("got %q, want the other prompt's %q", got, want)
 	}
-	if e.decode("the", "") == e.right(textShape, "the") {
+	if e.decode("") == e.right(textShape, "the") {
 		t.Error("a plain request is right after it")
 	}
 	ask(t, e.d, "/reset_prefix_cache", "{}")
 	for range 2 {
-		if e.decode("the", "") != e.right(textShape, "the") {
+		if e.decode("") != e.right(textShape, "the") {
 			t.Error("the poison outlasts the blocks")
 		}
 	}
