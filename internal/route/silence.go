@@ -243,7 +243,7 @@ func (t *target) explainSilence() (expected, explained float64) {
 	// And a step may hold many prompts, those of other clients of the engine too.
 	stepFactor := float64(unlikelyFactor)
 	if t.role() != gauge.NoRole { // Its witness may be an idle decoder, which proves nothing about the speed of prefill.
-		stepFactor = learned.Margin()
+		stepFactor = factor
 	}
 	explained = max(explained+shown, stepFactor*learned.Prefill(0, min(t.context+t.foreignHeld, stepTokens))*t.prefillPace.Factor)
 	if oldestPrompt != nil {
