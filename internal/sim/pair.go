@@ -85,7 +85,7 @@ func (s *simulation) startHalf(a *attempt) {
 	switch w := p.prefill.view.worker; {
 	case !s.AtOnce && !a.prefills():
 		s.transfer(p, a.work.PromptTokens-a.view.worker.engine.Cached(&a.work))
-	case s.AtOnce && !(p.asked && p.joined), w.engine == nil:
+	case s.AtOnce && (!p.asked || !p.joined), w.engine == nil:
 	default:
 		p.holder = w.engine
 		s.run(p.prefill)

@@ -191,7 +191,7 @@ func TestLeases(t *testing.T) {
 	})
 	t.Run("siblings stay pinned, and are read from freed blocks", func(t *testing.T) {
 		e := startPair(t, Config{})
-		e.decode(`,"n":2`+e.prefill(textShape, "the", `,"n":2`))
+		e.decode(`,"n":2` + e.prefill(textShape, "the", `,"n":2`))
 		e.await(e.p, Handovers{Pinned: 1, Sent: 1, LateReads: 1})
 		e.await(e.d, Handovers{Received: 2, WrongReads: 1})
 	})
