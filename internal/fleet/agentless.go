@@ -32,7 +32,7 @@ func (w *Worker) Withdraw() {
 // park reports whether a worker has drained and is still to be held: it was withdrawn, or its store serves
 // peers. It is then as good as removed, except that it has its index. The caller holds the fleet's lock.
 func (w *Worker) park(now time.Time) bool {
-	if w.parkUntil.IsZero() && w.Store().Serves && w.health.State() == health.Draining && w.route.Status().InFlight == 0 {
+	if w.parkUntil.IsZero() && w.Store().Serves && w.health.State() == health.Draining && w.route.Status().Done() {
 		w.parkUntil = now.Add(parkPolls * w.fleet.PollInterval)
 		w.sourceOnly.Store(true)
 		defer w.markGone()

@@ -195,7 +195,7 @@ func (f *fleet) checkIdle() {
 	f.pass(time.Minute)
 	for _, w := range f.w {
 		for _, t := range w.ranks {
-			if w.inFlight != 0 || t.inFlight != 0 || t.held != 0 || t.context != 0 || t.work != 0 ||
+			if w.inFlight+w.leased+t.space.transfers.watched != 0 || t.inFlight != 0 || t.held != 0 || t.context != 0 || t.work != 0 ||
 				t.prefillTokens != 0 || t.wanted != 0 || t.planned != 0 || len(t.prefilling)+len(t.watched)+len(t.open)+t.own+t.streams+t.prefillHalves != 0 {
 				f.Errorf("%s is not idle: %+v", w.id, t)
 			}

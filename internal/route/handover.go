@@ -31,9 +31,11 @@ type handover struct {
 	half Half
 	// promptSeconds is how long the prompt was expected to take to arrive.
 	promptSeconds float64
-	timed         bool    // It counts among its space's watched transfers.
-	handedAt      float64 // When the prefiller had finished, or 0.
-	busyAtHand    float64 // The target's busySeconds then.
+	timed         bool // It counts among its space's watched transfers.
+	// leases says that it counts among its prefiller's leased, and timedOut that it was found stuck though that was sound.
+	leases, timedOut bool
+	handedAt         float64 // When the prefiller had finished, or 0.
+	busyAtHand       float64 // The target's busySeconds then.
 }
 
 // reservePair counts the surveyed request against its prefiller and its decoder.
@@ -47,7 +49,10 @@ func (r *Router) reservePair(c *choice, t, d *target) *Reservation {
 	res := r.reserve(c, d, DecodeHalf)
 	res.Prefill, res.promptSeconds = prefill, promptSeconds+res.promptSeconds
 	res.decodeFrom = r.now + res.promptSeconds
-	res.watchTransfer(res.stream && !res.AtOnce)
+	if res.stream && !res.AtOnce {
+		res.timed = true
+		res.space.transfers.watched++
+	}
 	return res
 }
 
@@ -93,6 +98,10 @@ func (res *Reservation) HandOver(now time.Time) time.Duration {
 	seconds := backlog + t.transferSeconds(res.TransferTokens)
 	if res.handedAt == 0 && !res.decoding {
 		res.handedAt, res.busyAtHand = r.now, t.busySeconds()
+		if !res.AtOnce && !res.released {
+			res.leases = true
+			res.Prefill.Worker.leased++
+		}
 		res.decodeFrom, res.busyBefore = r.now+seconds, res.busyAtHand
 	}
 	if !res.Worker.hasMet(res.Prefill.Worker) {
@@ -103,11 +112,11 @@ func (res *Reservation) HandOver(now time.Time) time.Duration {
 
 // endHalf is called when a reservation is released.
 func (res *Reservation) endHalf(outcome Outcome) {
-	res.watchTransfer(false)
+	res.endTransfer()
 	switch {
 	case res.half == PrefillHalf:
 		res.target.prefillHalves--
-	case res.half == DecodeHalf && outcome.Failed && !res.decoding && res.stream:
+	case res.timedOut && !res.decoding: // An error says nothing of a link's speed.
 		res.timeTransfer(false)
 	case res.half == DecodeHalf && outcome.Served:
 		if !res.decoding {

@@ -60,6 +60,7 @@ func (res *Reservation) Stuck(now time.Time, unseen bool) bool {
 		return false
 	}
 	longest := float64(cmp.Or(res.maxTokens, t.worker.config.MaxContext, unboundedTokens)) * r.longestStep(t, lateFactor)
+	res.timedOut = !unseen && !lost
 	return !unseen || !t.roomy && (t.idle || lost || r.now > res.decodeFrom+longest)
 }
 

@@ -131,7 +131,7 @@ func (t *target) sawPrefillEnd(res *Reservation) {
 	res.decoding, res.decodeFrom, res.busyBefore = true, now, t.busySeconds()
 	if res.half == DecodeHalf {
 		res.timeTransfer(true)
-		res.watchTransfer(false)
+		res.endTransfer()
 		res.startTTL()
 		return
 	}

@@ -398,3 +398,16 @@ func TestADecodeHalfIsUnheardUntilItsEngineCountsIt(t *testing.T) {
 		equal(t, fmt.Sprint("unheard with ", running), res.Unheard(), running == 1)
 	}
 }
+
+func TestAHandoverThatEndsInAnErrorTeachesNoSpeedAndEndsItsLease(t *testing.T) {
+	f := newRoles(t, Config{Disaggregate: SplitAlways}, "pd")
+	res := f.mustReserve(ask(text(1, 1024)))
+	f.pass(time.Second)
+	res.Prefill.Release(f.clock, served)
+	res.HandOver(f.clock)
+	equal(t, "leased", f.w[0].Status().Leased, 1)
+	f.pass(20 * time.Second)
+	res.Release(f.clock, Outcome{Failed: true})
+	equal(t, "leased", f.w[0].Status().Leased, 0)
+	equal(t, "speed", f.w[1].Status().TransferTokensPerSecond, 0)
+}

@@ -9,6 +9,8 @@ type WorkerStatus struct {
 	// those of other routers, and Foreign the further requests that the engine reports.
 	InFlight, Mirrored, Foreign    int
 	IndexedBlocks, PredictedBlocks int
+	// Leased counts the prompts that it has computed, and that their decoders may have yet to read.
+	Leased int
 	// HostBlocks and DiskBlocks are those of IndexedBlocks that are not on the device.
 	HostBlocks, DiskBlocks int
 	// SilentRanks lists the ranks that should publish events, have served
@@ -25,17 +27,20 @@ type WorkerStatus struct {
 	Unpaired []string
 }
 
+// Done reports whether the worker could leave with no loss to this router's requests.
+func (s WorkerStatus) Done() bool { return s.InFlight == 0 && s.Leased == 0 }
+
 // Status returns a snapshot of the worker.
 func (w *Worker) Status() WorkerStatus {
 	w.router.mu.Lock()
 	defer w.router.mu.Unlock()
-	status := WorkerStatus{Routable: w.standing.Routable, InFlight: w.inFlight - w.mirrored, Mirrored: w.mirrored}
+	status := WorkerStatus{Routable: w.standing.Routable, InFlight: w.inFlight - w.mirrored, Mirrored: w.mirrored, Leased: w.leased}
 	if w.removed {
 		return status
 	}
 	status.Unpaired = w.unpaired()
-	if x := &w.space.transfers; x.seconds > 0 && w.config.Pairing.Role.Decodes() && !w.config.Pairing.AtOnce {
-		status.TransferTokensPerSecond = x.tokens / x.seconds
+	if w.space.transfers.tokens > 0 && w.config.Pairing.Role.Decodes() && !w.config.Pairing.AtOnce {
+		status.TransferTokensPerSecond = 1 / w.ranks[0].perTransferredToken()
 	}
 	const typicalPrompt = 4096
 	for _, t := range w.ranks {

@@ -48,8 +48,12 @@ func (t *target) transferTokens() int {
 
 // transferSeconds returns how long the target would take to fetch so many tokens, and give its first.
 func (t *target) transferSeconds(tokens int) float64 {
+	return t.latency() + float64(tokens)*t.perTransferredToken()
+}
+
+func (t *target) perTransferredToken() float64 {
 	x, guess := &t.space.transfers, firstTransferGuess*t.speed.Seconds[speed.PerToken]
-	return t.latency() + float64(tokens)*(x.seconds+guess*transferPrior)/(x.tokens+transferPrior)
+	return (x.seconds + guess*transferPrior) / (x.tokens + transferPrior)
 }
 
 // firstTokenAfter returns when the target would give the surveyed request a token, if another had computed the prompt in so many seconds.
@@ -62,7 +66,7 @@ func (w *Worker) hasMet(prefiller *Worker) bool {
 	return len(w.met) == maxMet || slices.Contains(w.met, prefiller.indexID)
 }
 
-// timeTransfer learns from a decode half whose prompt has arrived, or that has failed without it. A handshake, or
+// timeTransfer learns from a decode half whose prompt has arrived, or that has waited too long for it. A handshake, or
 // time that the decoder gave to other prompts, may or may not have held it up, so only bounds are known.
 func (res *Reservation) timeTransfer(arrived bool) {
 	t, w, x := res.target, res.Worker, &res.space.transfers
@@ -86,13 +90,13 @@ func (res *Reservation) timeTransfer(arrived bool) {
 	x.tokens += float64(res.TransferTokens) - x.tokens/transferMemory
 }
 
-// watchTransfer says whether the decode half counts among its space's watched transfers.
-func (res *Reservation) watchTransfer(watch bool) {
-	switch {
-	case watch && !res.timed:
-		res.space.transfers.watched++
-	case !watch && res.timed:
+// endTransfer is called when a decode half has its prompt, or will not need it.
+func (res *Reservation) endTransfer() {
+	if res.timed {
 		res.space.transfers.watched--
 	}
-	res.timed = watch
+	if res.leases {
+		res.Prefill.Worker.leased--
+	}
+	res.timed, res.leases = false, false
 }

@@ -64,6 +64,7 @@ type Worker struct {
 	standing  Standing
 	slowStart slowStart
 	inFlight  int
+	leased    int  // As in WorkerStatus.
 	mirrored  int  // Those of inFlight that other routers sent.
 	listed    bool // Scratch: it is in the list being made.
 	// abandoned counts the requests whose clients gave up while they waited on the engine.

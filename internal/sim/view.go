@@ -97,7 +97,7 @@ func (v *view) upkeepBy(due time.Duration) {
 }
 
 func (v *view) upkeep() {
-	if v.worker.givingAway && v.State() == health.Draining && v.route.Status().InFlight == 0 {
+	if v.worker.givingAway && v.State() == health.Draining && v.route.Status().Done() {
 		return // It stays a source.
 	}
 	duties, next := v.Tick(v.simulation.clock())

@@ -72,7 +72,7 @@ const (
 // nothing waits. Call it also within Patience of sending the worker a request, and
 // after any method of the worker but Heard, Succeeded and Missed.
 func (w *Worker) Tick(now time.Time) (duties []Duty, next time.Time) {
-	if w.draining && w.route.Status().InFlight == 0 {
+	if w.draining && w.route.Status().Done() {
 		w.Remove()
 	}
 	if w.removed {
