@@ -21,9 +21,10 @@ const (
 	staleSeconds = 1
 )
 
-// A census is what a decoder's latest reports say of its requests.
+// A census is what the latest reports of an engine with a role say of its requests.
 type census struct {
 	reported, idle, crowded bool
+	pinned                  bool    // It runs nothing, and keeps requests waiting, with blocks in use: those that decoders have yet to read.
 	completeAt              float64 // When it last counted all that it had been sent.
 }
 
@@ -35,6 +36,7 @@ func (t *target) takeCensus(load gauge.Load) {
 		}
 	}
 	t.reported, t.idle, t.crowded = true, load.Running == 0, load.KVUsage > crowdedShare || t.engineSlots > 0
+	t.pinned = t.role().Prefills() && t.idle && load.Waiting > 0 && load.KVUsage > 0
 	if load.Running+load.Waiting >= sent {
 		t.completeAt = t.worker.router.now
 	}

@@ -252,6 +252,9 @@ func (t *target) explainSilence() (expected, explained float64) {
 	if oldest != nil && !t.counts {
 		unseen = max(unseen, t.unseenDecoding(oldest, factor))
 	}
+	if t.pinned {
+		unseen = max(unseen, unseenSeconds)
+	}
 	return expected, explained + unseen
 }
 

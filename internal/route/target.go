@@ -125,7 +125,7 @@ func (t *target) report(load gauge.Load) {
 	t.peakInFlight, t.peakHeld = t.inFlight, t.held
 	t.learnEngineSlots(load)
 	t.noteReport(load)
-	if t.role().Decodes() {
+	if t.role() != gauge.NoRole {
 		t.takeCensus(load)
 	}
 	r := t.worker.router
