@@ -134,15 +134,7 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 	case f.Fault == Reworded:
 		return true
 	case f.Fault == Unpaired:
-		l.suspects = append(l.suspects, suspect{reservation: a.Reservation, pair: true})
-		if a.Reservation.AtOnce { // The next attempt is split too, and had better not meet either.
-			for _, id := range [...]string{a.Prefill.WorkerID(), a.WorkerID()} {
-				innocent := !l.hasFailed(id)
-				if l.shun(id); innocent {
-					l.innocent = append(l.innocent, id)
-				}
-			}
-		}
+		a.unpaired(now)
 		return true
 	case f.Fault == Unreachable:
 		culprit.Worker.Owner().(Worker).Unreachable(now, f.Cause)
@@ -154,6 +146,23 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 	}
 	l.shun(worker)
 	return true
+}
+
+// unpaired notes a failed handover. Where a plain request can follow, that shows whether the request was at fault.
+// Otherwise nothing may ever serve it, so it counts at once, and the next attempt had better meet neither worker.
+func (a *Attempt) unpaired(now time.Time) {
+	l := a.leg
+	if a.optional() {
+		l.suspects = append(l.suspects, suspect{reservation: a.Reservation, pair: true})
+		return
+	}
+	a.Reservation.Unpaired(now)
+	for _, id := range [...]string{a.Prefill.WorkerID(), a.WorkerID()} {
+		innocent := !l.hasFailed(id)
+		if l.shun(id); innocent {
+			l.innocent = append(l.innocent, id)
+		}
+	}
 }
 
 // shun puts a worker last in the list to avoid, where it counts most. The router may still hold the old list.

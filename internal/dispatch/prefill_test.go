@@ -123,3 +123,17 @@ func TestAFailedHandoverRulesOutNeitherWorker(t *testing.T) {
 	}
 	call.End(r.now, 499)
 }
+
+func TestTheOnlyPairIsTriedAgainAndNamedIfItKeepsFailing(t *testing.T) {
+	r := newPairs(t, 1, true, DefaultLimits)
+	equalTries := func(f Failure, want int) {
+		if got := r.failAll(prompt(100), func(int) Failure { return f }); len(got) != want {
+			t.Errorf("%+v: %d attempts, want %d", f, len(got), want)
+		}
+	}
+	equalTries(Failure{Fault: Broken, Prefiller: true}, 2)
+	equalTries(Failure{Fault: Unpaired}, 1+DefaultLimits.MaxRetries)
+	if got := r.workers["p0"].Status().Unpaired; len(got) != 1 {
+		t.Errorf("the prefiller is kept from %v", got)
+	}
+}

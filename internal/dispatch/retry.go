@@ -2,6 +2,7 @@ package dispatch
 
 import (
 	"errors"
+	"log/slog"
 	"slices"
 	"time"
 
@@ -130,12 +131,20 @@ func (l *Leg) Complete(outputTokens int) {
 // GiveUp says that the client is told of the failure. It reports whether any engine
 // failed the request, as opposed to none that could be reached. The log gets the cause, which may name addresses.
 func (l *Leg) GiveUp() (reached bool) {
-	l.call.Log().Warn("request failed", "worker", l.culprit.ID(), "error", l.failure.Cause)
+	l.failureLog().Warn("request failed", "worker", l.culprit.ID(), "error", l.failure.Cause)
 	l.noteUnanimous()
 	if l.failure.Begun {
 		l.call.dispatcher.config.Meter.Migrated(false)
 	}
 	return l.failure.Fault != Unreachable || l.fruitless > 0
+}
+
+// failureLog names the prefiller too, if it may have been either half that failed.
+func (l *Leg) failureLog() *slog.Logger {
+	if l.failure.Fault == Unpaired {
+		return l.call.Log().With("prefill_worker", l.attempt.Prefill.WorkerID())
+	}
+	return l.call.Log()
 }
 
 // move decides whether a retry goes to the worker that the router has offered. If
@@ -170,7 +179,7 @@ func (l *Leg) move(now time.Time, offer *route.Reservation) (taken, more bool) {
 	default:
 		l.retries++
 		meter.Retried(rules[l.failure.Fault].reason)
-		l.call.Log().Info("trying another worker", "worker", from, "error", l.failure.Cause)
+		l.failureLog().Info("trying another worker", "worker", from, "error", l.failure.Cause)
 	}
 	l.failed = nil
 	return true, false
@@ -190,6 +199,8 @@ func (l *Leg) worthTrying(worker *route.Worker) bool {
 		return false
 	case rules[fault].answered:
 		return !l.hasFailed(worker.ID())
+	case fault == Broken && l.failed.Reservation.AtOnce && l.fruitless == 1: // A half is never sent twice, even over a stale connection.
+		return true
 	default:
 		return worker != l.culprit || fault == Reworded || fault == Unpaired
 	}

@@ -128,7 +128,7 @@ func (res *Reservation) endHalf(outcome Outcome) {
 	}
 }
 
-// Unpaired notes that the decode half could not get its prompt, though the request was sound.
+// Unpaired notes that the decode half could not get its prompt.
 func (res *Reservation) Unpaired(now time.Time) {
 	r, w := res.Worker.router, res.Prefill.Worker
 	r.lock(now)

@@ -39,8 +39,6 @@ type workerRecord struct {
 	computesUntil                  int // The poll until which it counts that the worker computed a prompt.
 	noReuse, noCounts, mispredicts indicator
 	unfetched                      indicator
-	pairFails                      indicator
-	failedDecoder                  string // That of its latest split request, which has failed if pairFails shows.
 	slowLink                       bool
 }
 

@@ -2,28 +2,12 @@ package diagnose
 
 import (
 	"fmt"
-	"net/http"
 	"net/netip"
 	"slices"
 	"strings"
 
-	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 )
-
-// observePair notes how a request ended whose last attempt was split. The router holds a failed handover
-// against a pair only once the request has been served in another way, and an engine that needs a pair may have none.
-func (d *Doctor) observePair(report *dispatch.Report) {
-	failed := report.Status >= http.StatusInternalServerError
-	if !failed && !report.Served {
-		return
-	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	r := d.workerRecord(report.PrefillWorker)
-	r.pairFails.observe(pairFails, one(failed), 1)
-	r.failedDecoder = report.Worker
-}
 
 // checkPairs names the workers that do not take the part in split requests that they were given.
 func (m *modelCheck) checkPairs(ready []*workerView) {
@@ -50,8 +34,6 @@ func (m *modelCheck) checkPairs(ready []*workerView) {
 			m.name(c, bootstrapOnLoopback(c.worker.ID, distant.worker.ID))
 		} else if len(c.Unpaired) > 0 {
 			m.name(c, handoversFail(c, c.Unpaired))
-		} else if r := m.workerRecord(c.worker.ID); r.pairFails.shows(pairFails) && c.Info.NeedsPair() {
-			m.name(c, handoversFail(c, []string{r.failedDecoder}))
 		}
 	}
 }

@@ -28,7 +28,6 @@ var (
 	mispredicts  = threshold{bad: 10, share: 0.2, clean: 32}
 	promptsDrift = threshold{bad: 10, share: 0.03, clean: 100}
 	unfetched    = threshold{bad: 10, share: 0.5, clean: 32}
-	pairFails    = threshold{bad: 3, share: 0.95, clean: 1}
 	inexact      = threshold{bad: 3, share: 0.02, clean: 10}
 )
 
@@ -78,9 +77,6 @@ func one(b bool) float64 {
 // Observe takes a finished request. One that was sent more than once counts as
 // its last attempt, one that was split as its prefiller's, and one that was not served in no account.
 func (d *Doctor) Observe(report *dispatch.Report) {
-	if report.PrefillWorker != "" {
-		d.observePair(report)
-	}
 	if !report.Served || report.Reservation == nil || report.Request.Light {
 		return
 	}
