@@ -334,7 +334,8 @@ func TestFloorNeverExceedsCost(t *testing.T) {
 		}
 		c, _ := f.survey(ask(text(random.IntN(3), 1600), text(10+random.IntN(60), 3200)))
 		for _, target := range c.targets {
-			if cost, _ := c.cost(target); c.floor(target) > cost*(1+1e-9) {
+			prompt, reply, _ := c.cost(target)
+			if cost := prompt + reply; c.floor(target) > cost*(1+1e-9) {
 				t.Fatalf("step %d: the floor is %v and the cost %v", i, c.floor(target), cost)
 			}
 		}

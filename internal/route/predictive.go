@@ -150,8 +150,8 @@ func (c *choice) cheapest(limit float64, onlyFree bool) (best *target) {
 			if onlyFree && (len(t.prefilling) > 0 || t.prefillSeconds()+t.delay > limit) || c.floor(t) >= lowest {
 				continue
 			}
-			if cost, wait := c.cost(t); cost < lowest && (wait == 0 || !onlyFree) {
-				best, lowest = t, cost
+			if prompt, reply, wait := c.cost(t); prompt+reply < lowest && (wait == 0 || !onlyFree) {
+				best, lowest = t, prompt+reply
 			}
 		}
 	}
@@ -187,16 +187,12 @@ func (t *target) prefillSeconds() float64 {
 	return t.speed.Prefill(t.credit, float64(t.prompt.Tokens)) * t.prefillPace.Factor
 }
 
-// cost returns the seconds that sending the surveyed request to t would cost it
-// and others. Of those, wait would pass before its prefill.
-func (c *choice) cost(t *target) (cost, wait float64) {
-	cost, wait = c.prefillCost(t)
-	return cost + c.decodeCost(t), wait
-}
+// cost returns the seconds that sending the surveyed request to t would cost it and others,
+// for its prompt and for its reply. Of the first, wait would pass before its prefill.
+func (c *choice) cost(t *target) (prompt, reply, wait float64) {
+	f, seconds := &t.space.traffic, &t.speed.Seconds
+	tokens, requests := float64(t.prompt.Tokens), float64(t.requests())
 
-// prefillCost is the part of cost that is for the prompt.
-func (c *choice) prefillCost(t *target) (cost, wait float64) {
-	f, requests := &t.space.traffic, float64(t.requests())
 	wait, slowness := c.wait(t)
 	charged := c.charged(t) * slowness
 	spread := t.churn * f.perMeanChurn
@@ -205,12 +201,7 @@ func (c *choice) prefillCost(t *target) (cost, wait float64) {
 	}
 	price := f.price + f.evictionPrice*t.churn + spreadPrice*spread +
 		returnPrice*t.returns*(wait+charged/2) + stallPrice*requests
-	return wait + (1-c.rebate)*t.delay + charged*price, wait
-}
 
-// decodeCost is the part of cost that is for the reply.
-func (c *choice) decodeCost(t *target) float64 {
-	seconds, tokens, requests := &t.speed.Seconds, float64(t.prompt.Tokens), float64(t.requests())
 	mine := seconds[speed.PerStepContext] * tokens
 	each := decodePrice*stepShare*seconds[speed.PerStep] + batchPrice*mine
 	step := each*requests + decodePrice*seconds[speed.PerStepContext]*(t.context+t.foreignHeld)
@@ -221,28 +212,30 @@ func (c *choice) decodeCost(t *target) float64 {
 	if requests > 0 {
 		decode += seconds[speed.PerStep] / 2 // The rest of the step in progress.
 	}
-	return decode * t.decodePace.Factor
+	return wait + (1-c.rebate)*t.delay + charged*price, decode * t.decodePace.Factor, wait
 }
 
 // wait returns the seconds before t could start on the surveyed request, and how much longer than a typical worker it seems to take.
 func (c *choice) wait(t *target) (wait, slowness float64) {
 	wait, slowness = t.backlog(c.router.now)
 	wait += t.planned + float64(t.foreignWaiting)*t.space.traffic.work*slowness
-	return wait + c.roomWait(t, t.credit), slowness
+	return wait + t.slotWait(c.router.now) + t.memoryWait(t.credit), slowness
 }
 
-// roomWait returns the seconds before t has a slot and memory for the surveyed request, of which it holds so many tokens.
-func (c *choice) roomWait(t *target, held float64) (wait float64) {
-	f, now := &t.space.traffic, c.router.now
-	tokens, requests := float64(t.prompt.Tokens), float64(t.requests())
-	if t.slots > 0 && t.requests() >= t.slots {
-		// The longer no slot has come free, the longer the next is likely to take.
-		wait += (requests - float64(t.slots) + 1) * max(f.seconds/float64(t.slots), (now-t.changedAt)/2)
+// slotWait returns the seconds before the target has a free slot. The longer none has come free, the longer the next is likely to take.
+func (t *target) slotWait(now float64) float64 {
+	if t.slots == 0 || t.requests() < t.slots {
+		return 0
 	}
-	if over := t.held + t.foreignHeld + tokens - held - t.capacity; over > 0 && requests > 0 {
-		wait += over / t.capacity * f.seconds
+	return float64(t.requests()-t.slots+1) * max(t.space.traffic.seconds/float64(t.slots), (now-t.changedAt)/2)
+}
+
+// memoryWait returns the seconds before the target has memory for the surveyed request, of which it holds so many tokens.
+func (t *target) memoryWait(held float64) float64 {
+	if over := t.held + t.foreignHeld + float64(t.prompt.Tokens) - held - t.capacity; over > 0 && t.requests() > 0 {
+		return over / t.capacity * t.space.traffic.seconds
 	}
-	return wait
+	return 0
 }
 
 // sends reports whether the surveyed request should go to t now.

@@ -193,9 +193,9 @@ func (r *Router) Peek(now time.Time, req *Request) (Explanation, error) {
 		c.weigh(t)
 		upTo := func(blocks int32) int { return t.prompt.upTo(int(blocks)) }
 		device, host := upTo(t.device), upTo(t.device+t.host)
-		cost, _ := c.cost(t)
+		prompt, reply, _ := c.cost(t)
 		e.Workers[i] = Candidate{
-			ID: t.worker.id, Rank: t.source.Rank, InFlight: t.inFlight, Role: t.role(), CostMS: 1000 * cost,
+			ID: t.worker.id, Rank: t.source.Rank, InFlight: t.inFlight, Role: t.role(), CostMS: 1000 * (prompt + reply),
 			Device: device, Host: host - device, Disk: upTo(t.device+t.host+t.disk) - host, Predicted: upTo(t.predicted),
 		}
 		if c.hasParts() {

@@ -6,6 +6,7 @@ import (
 	"go/build"
 	"math"
 	"math/rand/v2"
+	"reflect"
 	"slices"
 	"strings"
 	"sync"
@@ -315,5 +316,11 @@ func TestDecisionsDoNoIO(t *testing.T) {
 		if first, _, _ := strings.Cut(path, "/"); slices.Contains([]string{"net", "os", "io", "log", "syscall"}, first) {
 			t.Errorf("the package imports %s", path)
 		}
+	}
+}
+
+func TestATargetStaysInItsSizeClass(t *testing.T) {
+	if size := reflect.TypeFor[target]().Size(); size > 888 {
+		t.Errorf("a target has %d bytes, which slows a decision in a large fleet by a fifth", size)
 	}
 }

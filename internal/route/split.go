@@ -103,7 +103,7 @@ func (c *choice) gains(d, prefiller *target) bool {
 
 // placeCost returns what computing the surveyed prompt on t would cost it and others, and the seconds until that is done.
 func (c *choice) placeCost(t *target) (cost, seconds float64) {
-	cost, wait := c.prefillCost(t)
+	cost, _, wait := c.cost(t)
 	prefill := t.prefillSeconds()
 	return cost + othersShare*c.delayPrice(t)*t.replies()*prefill, wait + t.delay + prefill + t.latency()
 }
@@ -116,14 +116,15 @@ func (c *choice) replyCost(t *target) float64 {
 		steps = min(steps, float64(c.req.MaxTokens))
 	}
 	added := t.speed.Seconds[speed.PerStepContext] * float64(t.prompt.Tokens) * t.decodePace.Factor
-	return c.decodeCost(t) + c.delayPrice(t)*steps*(othersShare*added*t.replies()+t.prefillShare*c.router.config.SplitObjective.ITL.Seconds())
+	_, usual, _ := c.cost(t)
+	return usual + c.delayPrice(t)*steps*(othersShare*added*t.replies()+t.prefillShare*c.router.config.SplitObjective.ITL.Seconds())
 }
 
 // decoderCost is replyCost for a prompt that another worker computes.
 func (c *choice) decoderCost(t *target) float64 {
 	cached := float64(t.cached())
 	evicted := copyShare * t.space.traffic.evictionPrice * t.churn * t.speed.Prefill(cached, float64(t.prompt.Tokens))
-	return c.replyCost(t) + c.roomWait(t, cached) + t.firstTokenAfter(0) + evicted
+	return c.replyCost(t) + t.slotWait(c.router.now) + t.memoryWait(cached) + t.firstTokenAfter(0) + evicted
 }
 
 // delayPrice returns what a second lost by one reply on the target costs, in seconds before a first token.

@@ -18,11 +18,11 @@ const (
 
 // A target is one rank of a worker: one cache and one batch. A decision reads
 // every target, so the fields that it needs come first, in few cache lines.
+// Past 888 bytes, targets would lie 1 KiB apart and compete for the same lines of the processor's cache.
 type target struct {
 	space   *space
 	prompt  *surveyed
-	speed   *speed.Model // That of its space and role.
-	indexID kv.WorkerID  // See bufferBit. It changes with both the worker's feed and the router's lock held.
+	indexID kv.WorkerID // See bufferBit. It changes with both the worker's feed and the router's lock held.
 	overlap
 	planned float64 // Scratch: seconds of prefill that the queue means to send.
 
@@ -36,6 +36,7 @@ type target struct {
 	foreign, foreignWaiting int
 	foreignHeld             float64
 
+	speed                   *speed.Model // That of its space and role.
 	decodePace, prefillPace speed.Pace
 	prefills
 
@@ -45,11 +46,11 @@ type target struct {
 	peakHeld       float64
 	engineSlots    float64 // How many requests fit in an engine that is full, or 0.
 	tight          bool    // It has the tighter limits of an overload.
+	heard          bool    // It has published an event.
 	reportTimer    timer
 
 	// watched lists the requests whose blocks events have yet to confirm, oldest first.
 	watched []*Reservation
-	heard   bool // The rank has published an event.
 	missRun
 	delivery
 	census
@@ -60,7 +61,8 @@ type target struct {
 	loads  loadSpeeds
 	fetch  fetch // Scratch, as is part.
 	part
-	prefillHalves int // Those of inFlight that another worker decodes.
+	prefillShare  float64 // The part of its time that it has lately been given to prefill.
+	prefillHalves int     // Those of inFlight that another worker decodes.
 	worker        *Worker
 	source        kv.Source // Names it in the predictions.
 }
@@ -81,7 +83,7 @@ func (t *target) configure() {
 	if learned := &t.worker.space.speeds[config.Pairing.Role]; t.speed != learned {
 		// These are all relative to the other workers of a space and role.
 		t.speed = learned
-		t.prefillPace, t.decodePace, t.share = speed.NewPace(), speed.NewPace(), share{}
+		t.prefillPace, t.decodePace, t.share, t.prefillShare = speed.NewPace(), speed.NewPace(), share{}, 0
 	}
 	t.space, t.prompt, t.slots, t.capacity = t.worker.space, t.worker.prompt, max(config.Slots, 0), assumedCapacityTokens
 	if config.CapacityTokens > 0 {

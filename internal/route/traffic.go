@@ -56,8 +56,6 @@ type share struct {
 	churn float64
 	// returns is the rate of requests that came for what only this target held.
 	returns float64
-	// prefillShare is the part of its time that it has lately been given to prefill.
-	prefillShare float64
 }
 
 // arrive notes that the surveyed request has come.
