@@ -6,7 +6,7 @@ BENCHMARKS := index tokenizer events router policy fleet eviction store transfer
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
-.PHONY: help build demo test test-deps lint e2e gpu-check bench release check-install check-deploy clean
+.PHONY: help build demo test test-deps lint linter e2e gpu-check bench release check-install check-deploy clean
 
 build: ## Write the static binary bin/stoker.
 	CGO_ENABLED=0 go build -ldflags '-X main.version=$(VERSION)' -o bin/stoker ./cmd/stoker
@@ -28,6 +28,8 @@ lint: $(LINT) test-deps ## Run the linters and type checkers.
 	.cache/py/bin/ruff check
 	.cache/py/bin/ruff format --check
 	git ls-files '*.py' ':!*/testdata/*' | xargs -r .cache/py/bin/python -m mypy
+
+linter: $(LINT)
 
 e2e: build test-deps ## Install real engines and test against them. ONLY=sglang runs one part.
 	scripts/e2e.sh $(ONLY)
