@@ -58,10 +58,15 @@ func (r *Router) applyPolicy(c *choice) *target {
 	if len(c.targets) == 1 {
 		return c.targets[0]
 	}
-	if c.req.ID != 0 {
-		r.random.Seed(c.req.ID, c.req.ID)
-	}
+	c.seed()
 	return r.policy.pick(c)
+}
+
+// seed has a request's ID, if it has one, decide the draws that follow.
+func (c *choice) seed() {
+	if c.req.ID != 0 {
+		c.router.random.Seed(c.req.ID, c.req.ID)
+	}
 }
 
 func pickRoundRobin(c *choice) *target {

@@ -79,14 +79,19 @@ func (c *choice) assess() {
 		blocked = blocked && len(t.prefilling) > 0
 	}
 	s, n := holder.space, float64(len(c.targets))
-	c.outlook = outlook{holder: holder, holders: holders, blocked: blocked, meanCredit: sum / n, output: s.traffic.pricedSteps()}
-	if c.req.MaxTokens > 0 {
-		c.output = min(c.output, float64(c.req.MaxTokens))
-	}
+	c.outlook = outlook{holder: holder, holders: holders, blocked: blocked, meanCredit: sum / n, output: c.replySteps(s)}
 	c.assessFork(most)
 	if len(c.router.stores) > 0 {
 		c.weighFetches()
 	}
+}
+
+// replySteps returns how many steps of the surveyed request's reply are priced in a space.
+func (c *choice) replySteps(s *space) float64 {
+	if c.req.MaxTokens > 0 {
+		return min(s.traffic.pricedSteps(), float64(c.req.MaxTokens))
+	}
+	return s.traffic.pricedSteps()
 }
 
 // weigh works out the credit of a target that assess may have left out.

@@ -73,9 +73,7 @@ func (c *choice) pickAmong(wanted func(*target) bool) *target {
 
 // pickInSeconds weighs each target both as the request's only worker and as its prefiller.
 func (c *choice) pickInSeconds() (best *target) {
-	if c.req.ID != 0 {
-		c.router.random.Seed(c.req.ID, c.req.ID)
-	}
+	c.seed()
 	start, lowest := c.draw(len(c.targets)), math.Inf(1)
 	for i := range c.targets {
 		t := c.targets[(start+i)%len(c.targets)]
@@ -111,10 +109,7 @@ func (c *choice) placeCost(t *target) (cost, seconds float64) {
 // replyCost returns what decoding the reply on t would cost it and others. It lengthens their steps, and is itself
 // stalled by the prompts that t computes. So replies gather where few prompts go, and prompts where few replies are.
 func (c *choice) replyCost(t *target) float64 {
-	steps := t.space.traffic.pricedSteps()
-	if c.req.MaxTokens > 0 {
-		steps = min(steps, float64(c.req.MaxTokens))
-	}
+	steps := c.replySteps(t.space)
 	added := t.speed.Seconds[speed.PerStepContext] * float64(t.prompt.Tokens) * t.decodePace.Factor
 	_, usual, _ := c.cost(t)
 	return usual + c.delayPrice(t)*steps*(othersShare*added*t.replies()+t.prefillShare*c.router.config.SplitObjective.ITL.Seconds())
