@@ -1,0 +1,2 @@
+// Package scale works out how many workers each model needs.
+package scale
