@@ -18,6 +18,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 	"github.com/stoker-llm/stoker/internal/fleet/discovery"
+	"github.com/stoker-llm/stoker/internal/fleet/kube"
 	"github.com/stoker-llm/stoker/internal/fleet/roster"
 	"github.com/stoker-llm/stoker/internal/observe/activity"
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
@@ -38,6 +39,8 @@ type Server struct {
 	Bus *bus.Bus
 	// Roster follows the agents on the bus, and is nil without one.
 	Roster *roster.Service
+	// Pods is nil unless the configuration selects some.
+	Pods *kube.Watcher
 
 	drain        Drain
 	proxy        *proxy.Proxy
