@@ -32,6 +32,9 @@ type turn struct {
 	until    float64 // When the conversation stops being active.
 	tenant   string
 	priority int
+	// own is the tokens that no other conversation shares. They count in the footprint's period.
+	own    float64
+	period int
 }
 
 // conversations follows those of a space. A prompt continues one if it begins with its latest turn.
@@ -42,6 +45,8 @@ type conversations struct {
 	// These sums of seconds decay, and were right at summedAt.
 	lost, cold, summedAt float64
 	thrashUntil          float64
+
+	footprint footprint
 }
 
 // anchor names the first blocks of a prompt.
@@ -55,13 +60,18 @@ func (res *Reservation) beginTurn(c *choice) {
 	size := max(p.Space.BlockSize, 1)
 	step := max(anchorTokens/size, 1)
 	blocks := (len(p.Hashes) - tailTokens/size) / step * step
-	if blocks <= 0 || float64(p.Tokens) < t.capacity/smallShare {
+	cs, learned, tokens := &t.space.conversations, t.speed, float64(p.Tokens)
+	period, own := cs.footprint.advance(now), tokens-res.reuse.Held
+	if blocks <= 0 || tokens < t.capacity/smallShare {
+		cs.footprint.add(period, own)
 		return
 	}
-	cs, learned, tokens := &t.space.conversations, t.speed, float64(p.Tokens)
 	cs.age(now)
 	if last := cs.previous(p, blocks, step); last != nil {
 		cs.forget(last)
+		res.reuse.History, res.reuse.Distance = min(last.tokens, tokens), cs.footprint.since(last.period)
+		own = max(last.own+tokens-last.tokens, 0)
+		cs.footprint.add(last.period, -last.own)
 		if now-c.waited < last.until { // No holding would have kept the history of one that came back later.
 			kept := min(float64(res.ExpectedTokens()), last.tokens)
 			if t.held > t.capacity { // It will wait in the engine for memory, and be evicted meanwhile.
@@ -77,7 +87,8 @@ func (res *Reservation) beginTurn(c *choice) {
 		cs.thrashUntil = now + thrashSeconds*math.Log(over)
 	}
 
-	res.turn = &turn{anchor: p.anchor(blocks), target: t, tokens: tokens, until: math.Inf(1), tenant: c.req.Tenant, priority: c.req.Priority}
+	res.turn = &turn{anchor: p.anchor(blocks), target: t, tokens: tokens, until: math.Inf(1), tenant: c.req.Tenant, priority: c.req.Priority, own: own, period: period}
+	cs.footprint.add(period, own)
 	cs.young[res.turn.anchor] = res.turn
 	t.turns = slices.DeleteFunc(t.turns, func(u *turn) bool { return u.until <= now })
 	t.turns = append(t.turns[max(len(t.turns)-2*smallShare, 0):], res.turn) // So many are twice the cache.

@@ -174,6 +174,7 @@ func (m *Mirror) Place(now time.Time, worker string, rank uint32, half Half) (pl
 		return false, false
 	}
 	if !m.submitted && half != DecodeHalf {
+		r.noteArrival(&m.req)
 		c.arrive()
 	}
 	t := w.rank(rank)
@@ -223,6 +224,7 @@ func (m *Mirror) Release(now time.Time, outcome Outcome) {
 		}
 		p.lose(work)
 		if outcome.Shed {
+			m.router.noteRefusal(&m.req)
 			m.router.join(p)
 		}
 	}

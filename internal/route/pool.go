@@ -24,6 +24,7 @@ type pool struct {
 	starting   []*Worker // Those in a slow start.
 	silent     bool      // Some worker is.
 	roles      bool      // Some worker has one.
+	cordoned   bool      // Some worker is.
 
 	poolQueue
 	// gates judge its overload. The first is shared by all pools that are linked by
@@ -38,13 +39,14 @@ func (p *pool) refresh() {
 	}
 	p.stale, p.targets, p.prompts, p.minContext = false, nil, nil, math.MaxInt
 	p.spare, p.standby, p.starting, p.silent = false, nil, nil, false
-	p.changed, p.hybrids, p.roles = true, nil, false
+	p.changed, p.hybrids, p.roles, p.cordoned = true, nil, false, false
 	served := slices.ContainsFunc(p.workers, func(w *Worker) bool { return w.standing == Standing{Routable: true} })
 	for _, w := range p.workers {
 		if !w.standing.Routable && !w.standing.Standby {
 			continue
 		}
 		p.silent, p.roles = p.silent || w.avoided(), p.roles || w.config.Pairing.Role != gauge.NoRole
+		p.cordoned = p.cordoned || w.cordoned
 		if w.startsSlowly() {
 			p.starting = append(p.starting, w)
 		}

@@ -80,6 +80,7 @@ type queue struct {
 // Besides the errors of Reserve, either may report a *QueueFullError.
 func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, error)) (*Reservation, *Waiter, error) {
 	r.lock(now)
+	r.noteArrival(req)
 	q := &r.queue
 	c, err := r.survey(req)
 	if err != nil {

@@ -65,6 +65,7 @@ type Reservation struct {
 	contextBefore float64 // The target's contextSeconds at sentAt.
 	running       index.Ticket
 	turn          *turn // Nil if the prompt is too small to follow.
+	reuse         reuse
 	prefill
 	prediction
 	fetching
@@ -104,6 +105,7 @@ func (r *Router) reserve(c *choice, t *target, half Half) *Reservation {
 		res.awaitPrompt()
 	} else if !res.light {
 		res.beginFetch(c)
+		res.noteReuse(c)
 		res.beginTurn(c)
 		s.admit(c, t)
 		res.predict()
@@ -201,6 +203,7 @@ func (res *Reservation) release(outcome Outcome) {
 		if outcome.Served {
 			res.learnFromReply(outcome)
 			res.judgeFetch(outcome)
+			res.noteJob(outcome)
 		}
 		res.endHalf(outcome)
 		if t.role() != gauge.NoRole {

@@ -159,7 +159,7 @@ func (c *choice) demeritOf(t *target) demerit {
 		}
 		return 0
 	}
-	return mark(overShare, w.startsSlowly() && w.slowStart.allowance < 1 && c.pool.waiting <= len(c.pool.targets)) |
+	return mark(overShare, w.startsSlowly() && w.slowStart.allowance < 1 && c.pool.waiting <= len(c.pool.targets) || c.spares(t)) |
 		mark(lateRank, t.avoided) | mark(onStandby, !w.standing.Routable) | mark(hasFailed, slices.Contains(avoid, w.id)) |
 		mark(isSilent, w.standing.Silent || t.avoided && !w.standing.Routable) | mark(failedLast, len(avoid) > 0 && avoid[len(avoid)-1] == w.id)
 }

@@ -83,6 +83,7 @@ type Router struct {
 
 	observer  Observer
 	overheard chan<- Prompt
+	sized     bool // Demand has been called.
 }
 
 // New returns a Router with no workers.
@@ -126,6 +127,7 @@ func New(config Config) (*Router, error) {
 func (r *Router) Reserve(now time.Time, req *Request) (*Reservation, error) {
 	r.lock(now)
 	defer r.mu.Unlock()
+	r.noteArrival(req)
 	c, err := r.survey(req)
 	if err != nil {
 		return nil, err

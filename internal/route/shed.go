@@ -139,6 +139,7 @@ func (r *Router) refuse(p *pool, req *Request, work float64) error {
 func (r *Router) turnAway(p *pool, req *Request, work float64) {
 	if req.mirror == nil {
 		r.queue.refused++
+		r.noteRefusal(req)
 		p.lose(work)
 	}
 }

@@ -23,6 +23,7 @@ type space struct {
 	batchCost batchCost
 
 	conversations conversations
+	demand        demand
 }
 
 // A surveyed is scratch that the workers of one space and Dialect share: the prompt being placed.

@@ -110,6 +110,9 @@ func (c *choice) narrow() {
 	if len(p.starting) > 0 && p.waiting <= len(p.targets) {
 		c.without(func(t *target) bool { return t.worker.startsSlowly() && t.worker.slowStart.allowance < 1 })
 	}
+	if p.cordoned {
+		c.without(c.spares)
+	}
 }
 
 func (c *choice) without(unwanted func(*target) bool) {

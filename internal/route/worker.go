@@ -63,6 +63,7 @@ type Worker struct {
 	store     *store      // Nil unless that takes hints.
 	standing  Standing
 	slowStart slowStart
+	cordoned  bool
 	inFlight  int
 	leased    int  // As in WorkerStatus.
 	mirrored  int  // Those of inFlight that other routers sent.

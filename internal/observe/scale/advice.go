@@ -30,7 +30,7 @@ type Supply struct {
 // An Advice is the size that a group should have.
 type Advice struct {
 	Group
-	// Workers serve now, or would if they were healthy. Those that drain are not among them.
+	// Workers counts those that may be sent requests now.
 	Workers int
 	// Wanted includes the workers that are starting. It is at least 1.
 	Wanted int

@@ -1,2 +1,0 @@
-// Package scale works out how many workers each model needs.
-package scale
