@@ -180,7 +180,11 @@ install_nats() {
 	scripts/nats-server.sh
 }
 
-parts=(vllm vllm-mla vllm-async vllm-new nixl mooncake sglang llama models scripted weights nats)
+install_kubernetes() {
+	scripts/kubernetes-deps.sh
+}
+
+parts=(vllm vllm-mla vllm-async vllm-new nixl mooncake sglang llama models scripted weights nats kubernetes)
 for part in "${@:-${parts[@]}}"; do
 	declare -F "install_$part" >/dev/null || { echo "no part is called $part; choose among ${parts[*]}" >&2; exit 2; }
 	"install_$part"
