@@ -25,7 +25,7 @@ type accessFlags struct {
 
 	Admin adminFlags `embed:""`
 
-	EngineAPIKey     string         `name:"engine-api-key" placeholder:"KEY" help:"API key of the engines that agents register, since none travels on the bus."`
+	EngineAPIKey     string         `name:"engine-api-key" placeholder:"KEY" help:"API key of the engines that are found in pods, and of those that agents register, since none travels on the bus."`
 	EngineAPIKeyFile string         `name:"engine-api-key-file" placeholder:"FILE" help:"File that holds --engine-api-key. It is watched for changes."`
 	EngineTLS        engineTLSFlags `embed:""`
 

@@ -19,6 +19,7 @@ var examples = map[string][]example{
 	"serve": {
 		{"Route to two engines", "stoker serve --worker 10.0.0.5:8000 --worker 10.0.0.6:8000"},
 		{"Follow a Kubernetes headless service, and listen on every interface", "stoker serve --listen :8080 --worker dns+http://vllm:8000,events=5557"},
+		{"Follow the pods that have a label", "stoker serve --listen :8080 --kube-selector app=vllm"},
 		{"Let agents register their engines", "stoker serve --bus-listen 127.0.0.1:4222"},
 		{"Take the flags from a file, and log JSON", "stoker serve --config stoker.yaml --log-format json"},
 	},
@@ -109,6 +110,7 @@ var flagGroups = map[string][]flagGroup{
 	"serve": {
 		{"Ports", "listen|admin"},
 		{"Workers", "worker|workers-file|tokenizer|chat-template-kwargs"},
+		{"Kubernetes", "kube-.*|inference-pool"},
 		{"Routing", "policy|disaggregate|predicted-ttl|event-threads|prompt-cache"},
 		{"Failures and shutdown", ".*(retr|migrat|hold|shutdown).*|.*-timeout"},
 		{"Limits", "max-.*|slo-.*"},

@@ -31,6 +31,8 @@ type serveCommand struct {
 
 	WorkersFile string `placeholder:"FILE" help:"File with one worker SPEC a line, which is watched for changes."`
 
+	Kube kubeFlags `embed:""`
+
 	Bus       bus.Config `embed:""`
 	BusListen string     `placeholder:"[USER:PASSWORD@]ADDR" help:"Run a NATS server here, for agents and other routers to join with --bus."`
 
@@ -71,7 +73,7 @@ func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return err
 	}
 	log.Info("serving", "url", router.URL, "admin", router.AdminURL, "policy", c.Policy)
-	if len(config.Workers) == 0 && !config.Discovery.Enabled() && !config.Bus.Enabled() {
+	if len(config.Workers) == 0 && !config.Discovery.Enabled() && !config.Kube.Enabled() && !config.Bus.Enabled() {
 		log.Warn("no workers yet; name them with --worker, or POST /workers on the admin port")
 	}
 	<-ctx.Done()
@@ -91,6 +93,9 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 	config.Bus = c.Bus
 	config.Bus.Listen = c.BusListen
 	if err := config.Bus.Check(); err != nil {
+		return config, err
+	}
+	if err := c.Kube.apply(&config); err != nil {
 		return config, err
 	}
 	for flag, value := range map[string]int64{

@@ -10,12 +10,14 @@ import (
 )
 
 // Add adds a worker that this router watches itself. Its engine need not be up yet.
-func (f *Fleet) Add(spec engine.Spec) (*Worker, error) {
-	return f.add(spec, func(w *Worker) *monitor.Monitor {
-		return monitor.New(monitor.Config{
-			Client: w.client, Sink: sink{w}, Worker: w.route.IndexID(), Interval: f.PollInterval, Threads: f.threads, Log: w.log,
-		})
+func (f *Fleet) Add(spec engine.Spec) (*Worker, error) { return f.add(spec, bySpec) }
+
+// watch gives a new worker its monitor.
+func (w *Worker) watch() {
+	w.monitor = monitor.New(monitor.Config{
+		Client: w.client, Sink: sink{w}, Worker: w.route.IndexID(), Interval: w.fleet.PollInterval, Threads: w.fleet.threads, Log: w.log,
 	})
+	w.SetHintPath(w.monitor.Prefetch)
 }
 
 // A sink takes from a monitor here what the roster takes from an agent's.

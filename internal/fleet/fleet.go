@@ -118,14 +118,22 @@ func (f *Fleet) spawn(task func()) {
 	}
 }
 
-// add adds a worker. Watch makes its monitor, and is nil if an agent runs that.
-func (f *Fleet) add(spec engine.Spec, watch func(*Worker) *monitor.Monitor) (*Worker, error) {
+// An origin says how a worker came to the fleet.
+type origin uint8
+
+const (
+	bySpec origin = iota // The operator wrote its spec, with any key.
+	byPod
+	byAgent // The only one whose monitor runs elsewhere.
+)
+
+func (f *Fleet) add(spec engine.Spec, from origin) (*Worker, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if err := f.ctx.Err(); err != nil {
 		return nil, errors.New("the router is shutting down")
 	}
-	if other := f.workers[spec.ID]; other != nil && (other.parked || other.orphan) {
+	if other := f.workers[spec.ID]; other != nil && other.givesWay(spec, from) {
 		other.remove()
 	} else if other != nil {
 		return nil, fmt.Errorf("%w: %s and %s are both %q; give one another with id=", ErrDuplicate, other.URL(), spec.URL, spec.ID)
@@ -137,13 +145,13 @@ func (f *Fleet) add(spec engine.Spec, watch func(*Worker) *monitor.Monitor) (*Wo
 	if err != nil {
 		return nil, err
 	}
-	f.workers[spec.ID] = w
-	if watch != nil {
-		w.monitor = watch(w)
-		w.SetHintPath(w.monitor.Prefetch)
-	} else { // Its engine may not have the latest key yet.
+	f.workers[spec.ID], w.origin = w, from
+	if from != bySpec { // Its engine may not have the latest key yet.
 		w.client.SetSpec(spec.WithKey(f.formerEngineKey))
 		w.client.SetSpec(spec.WithKey(f.engineKey))
+	}
+	if from != byAgent {
+		w.watch()
 	}
 	f.publish()
 	f.tasks.Go(func() {

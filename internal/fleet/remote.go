@@ -17,13 +17,13 @@ func (f *Fleet) AddRemote(spec engine.Spec, d monitor.Description) (*Worker, err
 	f.mu.Lock()
 	w := f.workers[spec.ID]
 	f.mu.Unlock()
-	if w != nil && !w.remote() && w.URL() == spec.URL { // Another id would count the engine twice.
+	if w != nil && w.origin == bySpec && w.URL() == spec.URL { // Another id would count the engine twice.
 		return nil, fmt.Errorf("this router already watches %s itself; to use the agent, remove that worker", spec.URL)
 	}
 	if w != nil && w.remote() && w.rejoin(spec, d) {
 		return w, nil
 	}
-	w, err := f.add(spec, nil)
+	w, err := f.add(spec, byAgent)
 	if err == nil {
 		w.describe(d)
 	}

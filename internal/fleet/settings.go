@@ -45,23 +45,23 @@ func (w *Worker) Reconfigure(spec engine.Spec) {
 		w.stopMove()
 		w.listed = spec
 		if spec.URL == w.URL() || w.health.State() != health.Ready {
-			w.take(spec)
+			w.take(w.keyed(spec))
 			return
 		}
 		w.log.Info("worker will move when its new address answers, or its old one fails", "url", spec.URL)
 		var ctx context.Context
 		ctx, w.stopMove = context.WithCancel(w.ctx)
-		w.fleet.spawn(func() { w.move(ctx, spec) })
+		client := engine.NewClient(w.keyed(spec), w.fleet.client)
+		w.fleet.spawn(func() { w.move(ctx, spec, client) })
 	})
 }
 
-func (w *Worker) move(ctx context.Context, spec engine.Spec) {
-	client := engine.NewClient(spec, w.fleet.client)
+func (w *Worker) move(ctx context.Context, spec engine.Spec, client *engine.Client) {
 	for moved := false; !moved && pause.For(ctx, w.fleet.PollInterval/4); {
 		answers := serves(ctx, client)
 		w.apply(func(time.Time) {
 			if moved = ctx.Err() == nil && (answers || w.health.State() != health.Ready); moved {
-				w.take(spec)
+				w.take(w.keyed(spec))
 			}
 		})
 	}
@@ -110,7 +110,7 @@ func (w *Worker) Amend(spec engine.Spec) bool {
 	return true
 }
 
-// SetEngineKey sets the API key of the engines that agents register.
+// SetEngineKey sets the API key of the engines that agents register, and of those in pods.
 func (f *Fleet) SetEngineKey(key string) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -122,6 +122,8 @@ func (f *Fleet) SetEngineKey(key string) {
 		if w.remote() {
 			w.client.SetSpec(w.client.Spec().WithKey(key))
 			w.health.Pardon(time.Now())
+		} else if w.InPod() {
+			w.take(w.client.Spec().WithKey(key))
 		}
 	}
 	f.publish()

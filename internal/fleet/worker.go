@@ -29,6 +29,7 @@ type Worker struct {
 	Conns *upstream.Pool
 
 	fleet   *Fleet
+	origin  origin
 	client  *engine.Client
 	route   *route.Worker
 	monitor *monitor.Monitor // Nil if an agent runs it.

@@ -9,6 +9,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/fleet/discovery"
+	"github.com/stoker-llm/stoker/internal/fleet/kube"
 	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
@@ -19,12 +20,13 @@ type Config struct {
 	Listen, Admin string
 	Workers       []engine.Spec
 	Discovery     discovery.Config
+	Kube          kube.Config
 	Route         route.Config
 	Fleet         fleet.Config
 	Recovery      dispatch.Limits
 	Proxy         proxy.Config
 	Bus           bus.Config
-	// EngineKey is the API key of the engines that agents register, or empty.
+	// EngineKey is the API key of the engines that agents register and of those in pods, or empty.
 	EngineKey string
 	Security
 	Drain

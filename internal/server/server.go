@@ -109,6 +109,10 @@ func Start(cfg Config) (_ *Server, err error) {
 	if err := s.listenFront(&cfg, s.proxy, registry); err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)
 	}
+	sources, err := s.openSources(&cfg)
+	if err != nil {
+		return nil, err
+	}
 	routes := admin.New(admin.Config{Fleet: s.Fleet, Recorder: cfg.Recorder, Activity: recent, Doctor: s.Doctor, Metrics: registry, MaxBody: cfg.Proxy.MaxBody})
 	if err := s.listenAdmin(&cfg, routes); err != nil {
 		return nil, fmt.Errorf("--admin: %w", err)
@@ -118,11 +122,8 @@ func Start(cfg Config) (_ *Server, err error) {
 			return nil, err
 		}
 	}
-	if cfg.Discovery.Enabled() {
-		s.discovery, err = discovery.Start(cfg.Discovery, s.Fleet, cfg.Log)
-		if err != nil {
-			return nil, err
-		}
+	if len(sources) > 0 {
+		s.discovery = discovery.Start(sources, s.Fleet, cfg.Log)
 		registry.MustRegister(s.discovery.Metrics())
 	}
 	if s.Bus != nil {

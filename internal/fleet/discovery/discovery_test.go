@@ -35,6 +35,7 @@ type states = map[string]health.State
 // A rig is a watcher and its fleet.
 type rig struct {
 	*Watcher
+	source  *written
 	t       *testing.T
 	logPath string
 }
@@ -55,10 +56,11 @@ func start(t *testing.T, config Config) *rig {
 	must(t, err)
 	workers := fleet.New(fleet.Config{}, router, log)
 	config.FileInterval, config.DNSInterval = 10*time.Millisecond, 10*time.Millisecond
-	watcher, err := Start(config, workers, log)
+	source, err := Open(config, log)
 	must(t, err)
+	watcher := Start([]Source{source}, workers, log)
 	t.Cleanup(func() { watcher.Close(); workers.Close(); output.Close() })
-	r := &rig{watcher, t, output.Name()}
+	r := &rig{watcher, source.(*written), t, output.Name()}
 	t.Cleanup(func() {
 		if t.Failed() {
 			text, _ := os.ReadFile(r.logPath)
@@ -114,7 +116,7 @@ func (r *rig) awaitFailure(tries *atomic.Int64, cause string, want states) {
 	r.t.Helper()
 	r.await(cause, func() bool { return r.logged(cause) > 0 && testutil.ToFloat64(r.Metrics()) == 1 })
 	r.awaitMore(tries, 10)
-	r.awaitMore(&r.readings, 2) // The fleet is reconciled between them.
+	r.awaitMore(&r.source.readings, 2) // The fleet is reconciled between them.
 	if got := r.states(); !maps.Equal(got, want) || r.logged(cause) != 1 {
 		r.t.Errorf("after %q, logged %d times, the fleet is %v, want %v", cause, r.logged(cause), got, want)
 	}
@@ -147,9 +149,9 @@ func TestTheFleetFollowsTheFile(t *testing.T) {
 	r.awaitStates(both)
 
 	replace(t, path, a+"\n"+b+",evnts=1")
-	r.awaitFailure(&r.readings, "workers:2: ", both)
+	r.awaitFailure(&r.source.readings, "workers:2: ", both)
 	os.Remove(path)
-	r.awaitFailure(&r.readings, "no such file", both)
+	r.awaitFailure(&r.source.readings, "no such file", both)
 
 	release, before := r.occupy(b), r.fleet.Worker(b)
 	replace(t, path, a)
@@ -281,7 +283,7 @@ func TestTheFleetFollowsAName(t *testing.T) {
 	zone, resolver := startZone(t)
 	path := write(t, filepath.Join(t.TempDir(), "workers"), "dns+engines.test.:"+port+",api-key=key")
 	r := start(t, Config{File: path, Resolver: resolver})
-	r.awaitFailure(&r.lookups, "no such host", states{})
+	r.awaitFailure(&r.source.lookups, "no such host", states{})
 	now, absent := time.Now(), new(catalog.AbsentError)
 	if !errors.As(r.fleet.Catalog.Missing(now, "m"), &absent) || errors.As(r.fleet.Catalog.Missing(now.Add(catalog.MaxAbsence), "m"), &absent) {
 		t.Error("the name's models are not awaited, or are for ever")
@@ -297,7 +299,7 @@ func TestTheFleetFollowsAName(t *testing.T) {
 		t.Errorf("the worker was replaced, or a wrong name gets %v", err)
 	}
 	zone.set(dnsmessage.RCodeServerFailure)
-	r.awaitFailure(&r.lookups, "server misbehaving", both)
+	r.awaitFailure(&r.source.lookups, "server misbehaving", both)
 	zone.set(dnsmessage.RCodeSuccess, "127.0.0.2")
 	r.awaitStates(states{b: health.Ready})
 	replace(t, path, "# nobody")

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"sync/atomic"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
 const lookupTimeout = 10 * time.Second
@@ -23,42 +25,39 @@ type name struct {
 
 // follow looks the host up from now on, in a goroutine of its own so that a
 // slow name holds up no other.
-func (w *Watcher) follow(ctx context.Context, host string) *name {
+func (s *written) follow(ctx context.Context, host string) *name {
 	n := &name{listed: time.Now()}
 	n.addresses.Store(new([]netip.Addr))
 	ctx, n.stop = context.WithCancel(ctx)
-	w.tasks.Go(func() {
+	s.tasks.Go(func() {
 		for ctx.Err() == nil {
-			w.resolve(ctx, host, n)
+			s.resolve(ctx, host, n)
 			n.asked.Store(true)
-			w.lookups.Add(1)
+			s.lookups.Add(1)
 			select {
 			case <-ctx.Done():
-			case <-time.After(w.config.DNSInterval):
+			case <-time.After(s.config.DNSInterval):
 			}
 		}
 	})
 	return n
 }
 
-func (w *Watcher) resolve(ctx context.Context, host string, n *name) {
-	addresses, err := lookup(ctx, w.config.Resolver, host)
+func (s *written) resolve(ctx context.Context, host string, n *name) {
+	addresses, err := lookup(ctx, s.config.Resolver, host)
 	if ctx.Err() != nil {
 		return
 	}
 	wasFailing := n.failing.Swap(err != nil)
 	if err != nil {
 		if !wasFailing {
-			w.log.Warn("cannot look up a name, so its workers stay as they are", "name", host, "workers", len(*n.addresses.Load()), "error", err)
+			s.log.Warn("cannot look up a name, so its workers stay as they are", "name", host, "workers", len(*n.addresses.Load()), "error", err)
 		}
 		return
 	}
 	if before := n.addresses.Swap(&addresses); wasFailing || !slices.Equal(*before, addresses) {
-		w.log.Info("looked up a name", "name", host, "workers", len(addresses))
-		select {
-		case w.resolved <- struct{}{}:
-		default:
-		}
+		s.log.Info("looked up a name", "name", host, "workers", len(addresses))
+		pause.Wake(s.resolved)
 	}
 }
 

@@ -8,24 +8,31 @@ import (
 
 // A member is a worker that is listed, or was and is still draining.
 type member struct {
-	spec engine.Spec
+	spec   engine.Spec
+	source int // The one that listed it last.
 	// worker is nil while the fleet refuses the spec.
 	worker  *fleet.Worker
 	refused bool
+	unready string
 	started bool // The worker has left the state Starting.
 	// leaving is set when the watcher drains the worker. One that an operator
 	// drains is not leaving, and so stays out for as long as it stays listed unchanged.
 	leaving bool
 }
 
-// reconcile moves the fleet towards the list. Of specs with one id, the first counts.
-func (w *Watcher) reconcile(specs []engine.Spec) {
-	listed := make(map[string]bool, len(specs))
+// reconcile moves the fleet towards the lists. Of workers with one id, the first counts. The caller holds the lock.
+func (w *Watcher) reconcile() {
+	listed := make(map[string]bool, len(w.members))
 	var renamed []*member // Those that may be a worker under a new id.
-	for _, spec := range specs {
-		if !listed[spec.ID] {
-			listed[spec.ID] = true
-			if m := w.keep(spec); m.worker != nil && !m.started {
+	for source, list := range w.lists {
+		for _, worker := range list.Workers {
+			if listed[worker.Spec.ID] {
+				continue
+			}
+			listed[worker.Spec.ID] = true
+			m := w.keep(worker)
+			m.source = source
+			if m.worker != nil && !m.started {
 				renamed = append(renamed, m)
 			}
 		}
@@ -41,7 +48,7 @@ func (w *Watcher) reconcile(specs []engine.Spec) {
 		case !w.has(m):
 			delete(w.members, id)
 		case m.leaving:
-		case w.unresolved: // A new name may yet list it.
+		case w.lists[m.source].Incomplete: // A new name may yet list it.
 		case starting[m.spec.URL] && m.worker.Status().State == health.Ready:
 		default:
 			w.log.Info("worker is no longer listed, so it drains", "worker", id)
@@ -52,7 +59,8 @@ func (w *Watcher) reconcile(specs []engine.Spec) {
 }
 
 // keep has the fleet hold a listed worker with these settings, and returns its member.
-func (w *Watcher) keep(spec engine.Spec) *member {
+func (w *Watcher) keep(listed Worker) *member {
+	spec := listed.Spec
 	m := w.members[spec.ID]
 	switch {
 	case m != nil && m.spec == spec && !m.leaving:
@@ -66,7 +74,11 @@ func (w *Watcher) keep(spec engine.Spec) *member {
 		m.spec, m.leaving = spec, false
 	}
 	if m.worker == nil {
-		w.add(m)
+		w.add(m, listed.InPod)
+	}
+	if m.worker != nil && m.unready != listed.Unready {
+		m.unready = listed.Unready
+		m.worker.SetUnready(m.unready)
 	}
 	return m
 }
@@ -76,9 +88,13 @@ func (w *Watcher) has(m *member) bool {
 	return m.worker != nil && w.fleet.Worker(m.spec.ID) == m.worker
 }
 
-func (w *Watcher) add(m *member) {
+func (w *Watcher) add(m *member, inPod bool) {
+	add := w.fleet.Add
+	if inPod {
+		add = w.fleet.AddPod
+	}
 	var err error
-	m.worker, err = w.fleet.Add(m.spec)
+	m.worker, err = add(m.spec)
 	if err != nil && !m.refused {
 		m.refused = true
 		w.log.Warn("cannot add a listed worker; still trying", "worker", m.spec.ID, "error", err)

@@ -73,7 +73,7 @@ func TestABadFileIsOneLineThatNamesTheCause(t *testing.T) {
 		}
 	}
 	for path, want := range map[string]string{dir: "not a regular file", filepath.Join(dir, "absent"): "no such file"} {
-		if _, err := Start(Config{File: path}, nil, nil); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := Open(Config{File: path}, nil); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %q", path, err, want)
 		}
 	}

@@ -70,6 +70,7 @@ type Worker struct {
 	admitted bool
 	reported gauge.Health // By the monitor.
 	dialled  gauge.Health // By this router's latest try to connect, after one has failed.
+	unready  string       // Why its source of discovery says that it is not ready.
 	heardAt  atomic.Int64 // When a client last had tokens from it, in Unix milliseconds.
 	record   lockedRecord
 	ranks    []*rank
@@ -129,6 +130,13 @@ func (w *Worker) Dialled(now time.Time, fault gauge.Fault, problem string) {
 	w.decide(now)
 }
 
+// SetUnready takes the word of whatever listed the worker, such as a pod's readiness. Until it is
+// called with "", the worker is down, but stays on standby and none of its requests is hurried.
+func (w *Worker) SetUnready(now time.Time, why string) {
+	w.unready = why
+	w.decide(now)
+}
+
 // Heard notes that a client has had tokens from the engine. It is cheap enough for every chunk.
 func (w *Worker) Heard(now time.Time) {
 	const precision = 100 // Milliseconds. Most calls only read, so cores do not fight over the word.
@@ -161,7 +169,7 @@ func (w *Worker) decide(now time.Time) {
 	}
 	was := w.state
 	w.weighFault(now)
-	down := w.fault != gauge.NoFault || w.dialled.Fault != gauge.NoFault
+	down := w.fault != gauge.NoFault || w.dialled.Fault != gauge.NoFault || w.unready != ""
 	if down {
 		w.pardon()
 	}
@@ -214,7 +222,7 @@ func (w *Worker) warnDown(problem string) {
 	w.log.Warn("worker is down, and requests avoid it", "error", problem)
 }
 
-func (w *Worker) problem() string { return cmp.Or(w.reported.Problem, w.dialled.Problem) }
+func (w *Worker) problem() string { return cmp.Or(w.reported.Problem, w.dialled.Problem, w.unready) }
 
 func (w *Worker) recovering(now time.Time) bool {
 	return w.state == Ready && now.Sub(w.backAt) < slowStart*w.board.Interval

@@ -140,6 +140,7 @@ func (d *Doctor) detect() map[faultKey]Finding {
 		faults[faultKey{kind: Overloaded, model: o.Model, worker: o.Workers[0]}] = overloaded(o)
 	}
 	d.nameLacks(faults, all.workers)
+	d.namePodProblems(faults)
 	if s := d.fleets; s.other != "" {
 		faults[faultKey{kind: OtherFleet}] = otherFleet(s.ours, s.other)
 	}

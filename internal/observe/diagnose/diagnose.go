@@ -20,6 +20,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/kube"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/route"
 )
@@ -47,6 +48,8 @@ type Doctor struct {
 	models  map[string]*modelRecord
 	lacks   []dispatch.Lack
 	fleets  fleetNames
+	// podProblems is nil unless pods are followed.
+	podProblems func() []kube.Problem
 
 	tracked map[faultKey]*trackedFault // Only the polling goroutine uses it.
 }

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/fleet/kube"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -23,7 +24,7 @@ type Finding struct {
 	Flag string `json:"flag,omitempty"`
 }
 
-// The kinds of Finding.
+// The kinds of Finding, beside those of package kube.
 const (
 	Overloaded        = "overloaded"
 	OtherFleet        = "other_fleet"
@@ -56,7 +57,8 @@ const (
 
 // kinds lists them, gravest first.
 var kinds = []string{
-	Overloaded, OtherFleet, NoPair, HandoverFails, RoleRefused, PrefixCacheOff, PromptsDiffer, PageBroken, RouteMissing, RankIgnored,
+	Overloaded, kube.Forbidden, kube.Unreachable, kube.NoPool, kube.NoPods, kube.PodUnusable,
+	OtherFleet, NoPair, HandoverFails, RoleRefused, PrefixCacheOff, PromptsDiffer, PageBroken, RouteMissing, RankIgnored,
 	EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
 	TokenizerDiffers, TemplateDiffers, NoTokenizer, TemplateFails, TokensUnconfirmed, BlockSizeChanged, IndexFull, CannotShare, CacheTooSmall, Mispredicted, NoCachedCounts,
 }
