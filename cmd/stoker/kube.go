@@ -1,7 +1,6 @@
 package main
 
 import (
-	"github.com/go-logr/logr/funcr"
 	"k8s.io/klog/v2"
 
 	"github.com/stoker-llm/stoker/internal/fleet/kube"
@@ -21,8 +20,8 @@ func (c *kubeFlags) apply(config *server.Config) error {
 	config.Kube = kube.Config{
 		Selector: c.KubeSelector, Port: c.KubePort, Pool: c.InferencePool, Namespace: c.KubeNamespace, Overrides: c.KubeOverrides, DeletionCost: c.KubeDeletionCost,
 	}
-	if log := config.Log; config.Kube.Enabled() { // The client repeats at every try what a finding says once.
-		klog.SetLogger(funcr.New(func(_, message string) { log.Debug("the Kubernetes client says", "message", message) }, funcr.Options{}))
+	if config.Kube.Enabled() { // Parts of the client write to this logger of the whole process.
+		klog.SetLogger(kube.ClientLog(config.Log))
 	}
 	return config.Kube.Check()
 }

@@ -18,6 +18,8 @@ func TestServeNamesBadInput(t *testing.T) {
 		"--worker htp://a":                 "htp",
 		"--worker=":                        "--worker",
 		"--admin=":                         "--admin: the address is empty",
+		"--kube-selector app:vllm":         "--kube-selector",
+		"--kube-port 8000":                 "need --kube-selector",
 		"--policy fastest":                 "fastest",
 		"--max-body lots":                  "lots",
 		"--predicted-ttl=-1s":              "--predicted-ttl",

@@ -4,8 +4,11 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"log/slog"
 	"strings"
 
+	"github.com/go-logr/logr"
+	"github.com/go-logr/logr/funcr"
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/dynamic"
@@ -87,6 +90,11 @@ func parsePattern(overrides string) (engine.Spec, error) {
 		return spec, nil
 	}
 	return engine.Spec{}, fmt.Errorf("--kube-overrides: %w", err)
+}
+
+// ClientLog returns a logger for the Kubernetes client. It logs only for debugging, as the client repeats at every try what a Problem says once.
+func ClientLog(log *slog.Logger) logr.Logger {
+	return funcr.New(func(_, message string) { log.Debug("the Kubernetes client says", "message", message) }, funcr.Options{})
 }
 
 // connect finds the cluster as kubectl does, and sends it nothing yet.

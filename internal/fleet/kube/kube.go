@@ -15,6 +15,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/go-logr/logr"
 	"k8s.io/client-go/dynamic"
 
 	"github.com/stoker-llm/stoker/internal/engine"
@@ -128,6 +129,7 @@ func (w *Watcher) MarkLeaving(workerIDs []string) {
 func (w *Watcher) Run(ctx context.Context, send func(discovery.List)) {
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
+	ctx = logr.NewContext(ctx, ClientLog(w.router.Log))
 	if w.config.Pool != "" {
 		w.pools = &follower[pool]{
 			resource: w.client.Resource(poolResource).Namespace(w.namespace), fields: "metadata.name=" + w.config.Pool, read: readPool, changed: w.changed,

@@ -113,7 +113,7 @@ func readPod(object *unstructured.Unstructured) (*pod, error) {
 
 func (p *pod) readContainer(c container) {
 	for _, port := range c.Ports {
-		if cmp.Or(port.Protocol, "TCP") != "TCP" {
+		if cmp.Or(port.Protocol, "TCP") != "TCP" || port.ContainerPort < 1 || port.ContainerPort > maxPort {
 			continue
 		}
 		p.declared = append(p.declared, port.ContainerPort)
