@@ -16,6 +16,7 @@ sharing    ^TestSharing                                vllm weights nats
 connector  ^TestConnector                              vllm-mla vllm-async vllm-new nixl models
 split      ^TestSplit                                  vllm vllm-new nixl sglang mooncake weights
 nats       ^TestCluster                                nats
+pods       ^TestPods                                   kubernetes
 prompts    Engine                                      vllm-new sglang models
 '
 
