@@ -2,7 +2,7 @@ export GOTOOLCHAIN := go1.27.3
 
 LINT_VERSION := v2.15.0
 LINT := .cache/lint-$(LINT_VERSION)/golangci-lint
-BENCHMARKS := index tokenizer events router policy fleet eviction store transfer misses $(if $(TRACES),live)
+BENCHMARKS := index tokenizer events router picker policy fleet eviction store transfer misses $(if $(TRACES),live)
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 

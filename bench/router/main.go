@@ -22,7 +22,7 @@ const engines = 4
 var proxies = []string{routers.SMG, routers.VLLMRouter, routers.SGLangRouter}
 
 type bench struct {
-	*corpus
+	*routers.Corpus
 	config mock.Config
 	api    api
 }
@@ -45,7 +45,7 @@ func run(only string) error {
 		return err
 	}
 	b := bench{api: chatAPI, config: mock.Config{Codec: codec, Tokenizer: dir, BlockSize: 64, CacheTokens: 1 << 20, NoDelay: true}}
-	b.corpus, err = loadCorpus(codec.Tokenizer())
+	b.Corpus, err = routers.LoadCorpus(codec.Tokenizer())
 	if err != nil {
 		return err
 	}
@@ -104,7 +104,7 @@ func (b bench) compare(peers []string, inFlight int, work ...func() [][]byte) (r
 }
 
 func (b bench) short() ([]measure.Row, error) {
-	results, err := b.compare(proxies, 8, func() [][]byte { return b.chats(2000, 40, 1) })
+	results, err := b.compare(proxies, 8, func() [][]byte { return b.Chats(2000, 40, 1) })
 	if err != nil {
 		return nil, err
 	}
@@ -118,7 +118,7 @@ const (
 	allConversations = 8 << 20
 )
 
-func (b bench) newPrompts() [][]byte { return b.chats(200, 8000, 1) }
+func (b bench) newPrompts() [][]byte { return b.Chats(200, 8000, 1) }
 
 func (b bench) newPrompt() ([]measure.Row, error) {
 	results, err := b.compare([]string{routers.Dynamo, routers.SMG}, 8, b.newPrompts)
@@ -136,13 +136,13 @@ func (b bench) nextTurns() func() [][]byte {
 	histories := make([][][]byte, 200)
 	for i := range histories {
 		for turn := range 39 {
-			histories[i] = append(histories[i], b.message([]string{"user", "assistant"}[turn%2], 2550))
+			histories[i] = append(histories[i], b.Message([]string{"user", "assistant"}[turn%2], 2550))
 		}
 	}
 	return func() (bodies [][]byte) {
 		for i := range histories {
-			histories[i] = append(histories[i], b.message("assistant", 100), b.message("user", 100))
-			bodies = append(bodies, chat(1, histories[i]...))
+			histories[i] = append(histories[i], b.Message("assistant", 100), b.Message("user", 100))
+			bodies = append(bodies, routers.Chat(1, histories[i]...))
 		}
 		return bodies
 	}
@@ -161,7 +161,7 @@ func (b bench) nextTurn() ([]measure.Row, error) {
 // Tokens come about 7 ms apart, each in a write of its own.
 func (b bench) chunk() ([]measure.Row, error) {
 	b.config.NoDelay, b.config.Coalesce = false, time.Microsecond
-	results, err := b.compare(proxies, 32, func() [][]byte { return b.chats(128, 40, 1) }, func() [][]byte { return b.chats(32, 40, 256) })
+	results, err := b.compare(proxies, 32, func() [][]byte { return b.Chats(128, 40, 1) }, func() [][]byte { return b.Chats(32, 40, 256) })
 	if err != nil {
 		return nil, err
 	}

@@ -77,7 +77,7 @@ func (b bench) holdStreams(r *routers.Router, n int) (float64, error) {
 	replies := make([]io.Closer, n)
 	var group errgroup.Group
 	group.SetLimit(16)
-	for i, body := range b.chats(n, 1000, 100) {
+	for i, body := range b.Chats(n, 1000, 100) {
 		group.Go(func() error {
 			resp, err := chatAPI.open(r, body) //nolint:bodyclose // Closed below.
 			if err != nil {
@@ -111,7 +111,7 @@ func (b bench) growth() (rows []measure.Row, err error) {
 	defer r.Close()
 	for _, tokens := range []int{10_000, 100_000, 1_000_000} {
 		const total = 2_000_000
-		result, err := chatAPI.alternate([]*routers.Router{r}, 1, func() [][]byte { return b.chats(total/tokens, tokens, 1) })
+		result, err := chatAPI.alternate([]*routers.Router{r}, 1, func() [][]byte { return b.Chats(total/tokens, tokens, 1) })
 		if err != nil {
 			return nil, err
 		}
@@ -127,7 +127,7 @@ func (b bench) growth() (rows []measure.Row, err error) {
 	}{{"alone", 0}, {"while 1M-token prompts arrive back to back", 12}} {
 		var samples measure.Samples
 		for range measure.Runs {
-			p99, err := b.shortLatency(r, b.chats(c.huge, 1_000_000, 1))
+			p99, err := b.shortLatency(r, b.Chats(c.huge, 1_000_000, 1))
 			if err != nil {
 				return nil, err
 			}
@@ -149,7 +149,7 @@ func (b bench) shortLatency(r *routers.Router, others [][]byte) (time.Duration, 
 	})
 	var times []time.Duration
 	for len(times) < 300 || !done.Load() {
-		body, start := chat(1, b.message("user", 40)), time.Now()
+		body, start := routers.Chat(1, b.Message("user", 40)), time.Now()
 		if err := chatAPI.send(r, body); err != nil {
 			return 0, err
 		}

@@ -29,7 +29,7 @@ func (b bench) streams() (rows []measure.Row, err error) {
 		b.api = c.api
 		results, err := b.compare(nil, 32, func() (bodies [][]byte) {
 			for range 32 {
-				bodies = append(bodies, fmt.Appendf(nil, `{"model":%q,"stream":true,%s:[%s]}`, routers.Model, c.fields, b.message("user", 40)))
+				bodies = append(bodies, fmt.Appendf(nil, `{"model":%q,"stream":true,%s:[%s]}`, routers.Model, c.fields, b.Message("user", 40)))
 			}
 			return bodies
 		})

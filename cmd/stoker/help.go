@@ -111,6 +111,7 @@ var flagGroups = map[string][]flagGroup{
 		{"Ports", "listen|admin"},
 		{"Workers", "worker|workers-file|tokenizer|chat-template-kwargs"},
 		{"Kubernetes", "kube-.*|inference-pool"},
+		{"Behind a gateway", "picker.*"},
 		{"Routing", "policy|disaggregate|predicted-ttl|event-threads|prompt-cache"},
 		{"Failures and shutdown", ".*(retr|migrat|hold|shutdown).*|.*-timeout"},
 		{"Limits", "max-.*|slo-.*"},

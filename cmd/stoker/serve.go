@@ -51,6 +51,7 @@ type serveCommand struct {
 	HoldToolCalls      time.Duration `default:"${hold_tool_calls}" help:"Longest that a reply's tool calls are held back, so that its stream can still move; 0 sends them as they come."`
 	UsageSample        int           `default:"${usage_sample}" help:"Ask for usage on one in N streams that do not, to check the hit rate; 0 means never."`
 
+	Picker    pickerFlags    `embed:""`
 	Access    accessFlags    `embed:""`
 	Overload  overloadFlags  `embed:""`
 	Telemetry telemetryFlags `embed:""`
@@ -73,6 +74,9 @@ func (c *serveCommand) Run(ctx context.Context, log *slog.Logger) (err error) {
 		return err
 	}
 	log.Info("serving", "url", router.URL, "admin", router.AdminURL, "policy", c.Policy)
+	if router.Picker != nil {
+		log.Info("picking endpoints", "address", router.Picker.Address, "tls", !config.Picker.Plaintext)
+	}
 	if len(config.Workers) == 0 && !config.Discovery.Enabled() && !config.Kube.Enabled() && !config.Bus.Enabled() {
 		log.Warn("no workers yet; name them with --worker, or POST /workers on the admin port")
 	}
@@ -131,5 +135,5 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 	if err != nil {
 		return config, err
 	}
-	return config, errors.Join(c.Overload.apply(ctx, &config), c.Access.apply(ctx, &config), c.Telemetry.apply(ctx, &config))
+	return config, errors.Join(c.Overload.apply(ctx, &config), c.Access.apply(ctx, &config), c.Picker.apply(&config), c.Telemetry.apply(ctx, &config))
 }

@@ -23,6 +23,7 @@ type Attempt struct {
 	decoding bool
 	failed   bool // By the worker's doing, and not the client's.
 	ended    bool
+	diverted bool // Its start was not seen, so its timing must teach nothing.
 }
 
 // Usage counts an attempt's tokens so far.
@@ -48,7 +49,9 @@ func (a *Attempt) FirstToken(now time.Time) {
 	if a.Prefill != nil {
 		a.Prefill.Done(now, -1)
 	}
-	a.Reservation.FirstToken(now)
+	if !a.diverted {
+		a.Reservation.FirstToken(now)
+	}
 	a.leg.answered(now, a.WorkerID(), false)
 	if l, c := a.leg, a.leg.call; l.firstToken.IsZero() {
 		l.firstToken = now
@@ -66,7 +69,9 @@ func (a *Attempt) Progress(now time.Time, usage Usage) {
 			}
 		}
 		a.usage = usage
-		a.Reservation.Progress(usage.Output)
+		if !a.diverted {
+			a.Reservation.Progress(usage.Output)
+		}
 	}
 }
 

@@ -24,7 +24,7 @@ func (w *Worker) Authorization() string { return w.client.Authorization() }
 // Send sends the engine the request that build makes with an authorization. If the
 // worker's key has changed and the engine refuses one of the two, it is sent the other.
 func (w *Worker) Send(ctx context.Context, build func(authorization string) upstream.Request) (*upstream.Reply, error) {
-	w.awaitHints(ctx)
+	w.AwaitHints(ctx)
 	for authorization, last := w.Authorization(), false; ; last = true {
 		request := build(authorization)
 		reply, err := w.Conns.Do(ctx, &request)

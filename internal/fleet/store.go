@@ -57,8 +57,8 @@ func (w *Worker) prefetch(hint gauge.Prefetch) {
 	}
 }
 
-// awaitHints lets the hints so far go ahead of a request, so that the engine's lookup finds their fetches begun.
-func (w *Worker) awaitHints(ctx context.Context) {
+// AwaitHints lets the hints so far go ahead of a request, so that the engine's lookup finds their fetches begun.
+func (w *Worker) AwaitHints(ctx context.Context) {
 	if hint := w.store.latest.Load(); hint != nil && pause.OrWake(ctx, time.Until(hint.deadline), hint.arrived) {
 		w.store.latest.CompareAndSwap(hint, nil)
 	}

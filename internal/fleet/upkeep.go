@@ -94,6 +94,13 @@ func (w *Worker) Leaving() bool {
 	return w.health.Leaving()
 }
 
+// Frozen is as in package health.
+func (w *Worker) Frozen() bool {
+	w.fleet.mu.Lock()
+	defer w.fleet.mu.Unlock()
+	return w.health.Frozen()
+}
+
 // Resume undoes Drain, and keeps what is known of the worker's cache. It
 // reports false if the worker has gone.
 func (w *Worker) Resume() (stays bool) {

@@ -61,7 +61,7 @@ func (d *draining) enter(call *dispatch.Call, w http.ResponseWriter, r *http.Req
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.refusing {
+	if _, referred := w.(Gateway); d.refusing && !referred { // A gateway is told to go elsewhere, and has nowhere to take a refusal.
 		return r, errShuttingDown
 	}
 	if d.running == nil {
@@ -85,6 +85,9 @@ func interrupted(ctx context.Context) *failure {
 	}
 	return errHungUp
 }
+
+// Ready reports whether /health succeeds.
+func (p *Proxy) Ready() bool { return !p.draining.unready.Load() && p.Fleet.Ready() }
 
 func (p *Proxy) health(w http.ResponseWriter, _ *http.Request) {
 	switch err := p.Fleet.Catalog.Unready(); {

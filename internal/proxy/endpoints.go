@@ -38,14 +38,17 @@ var endpoints = []endpoint{
 	{"GET /v1/responses/{response}/input_items", prompt.Other, openAI},
 }
 
+// otherRoute stands for every other path that a gateway sends. The gateway's own routes decide which those are.
+var otherRoute = endpoint{"other", prompt.Other, openAI}
+
 // chunked reports whether the route's streams are made of OpenAI's completion chunks.
 func (e *endpoint) chunked() bool { return e.api == prompt.Chat || e.api == prompt.Completion }
 
 // generates reports whether the route's replies are made of generated text.
 func (e *endpoint) generates() bool { return e.api != prompt.Embeddings && e.api != prompt.Other }
 
-// usesCache is false for the routes that only count or convert tokens.
-func (e *endpoint) usesCache() bool { return !strings.Contains(e.pattern, "token") }
+// usesCache is false for the routes that only count or convert tokens, or are not known.
+func (e *endpoint) usesCache() bool { return !strings.Contains(e.pattern, "token") && e != &otherRoute }
 
 // pathOf returns the route of an API that generates text.
 func pathOf(api prompt.API) string {

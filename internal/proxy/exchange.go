@@ -26,6 +26,8 @@ type exchange struct {
 	endpoint *endpoint
 	r        *http.Request
 	call     *dispatch.Call
+	// gateway is nil unless it carries the bytes in the router's place.
+	gateway Gateway
 
 	caller caller
 	trace  requestTrace
@@ -41,6 +43,7 @@ type exchange struct {
 
 func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
 	x := &exchange{proxy: p, endpoint: e, r: r, out: downstream{w: w, endpoint: e, idleTimeout: p.StreamIdleTimeout}}
+	x.gateway, _ = w.(Gateway)
 	arrived := time.Now()
 	x.trace.begin(p.Tracer, e, w, r, arrived)
 	x.call = p.Dispatcher.Begin(arrived, x.trace.id, e.pattern)
@@ -50,7 +53,9 @@ func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
 	x.r, f = p.draining.enter(x.call, w, r)
 	if f == nil {
 		defer p.draining.leave(x.call)
-		if f = x.accept(); f == nil {
+		if x.gateway != nil {
+			f = x.refer()
+		} else if f = x.accept(); f == nil {
 			f = x.forward()
 		}
 	}
@@ -58,7 +63,7 @@ func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
 		x.call.Release(time.Now())
 		x.out.refuse(f, x.body.sequence())
 	}
-	if x.out.truncated {
+	if x.out.truncated && x.gateway == nil {
 		panic(http.ErrAbortHandler)
 	}
 }
@@ -90,6 +95,8 @@ func (x *exchange) accept() (f *failure) {
 	response := x.r.PathValue("response")
 	if response != "" {
 		x.call.Describe(&route.Request{Light: true})
+	} else if x.endpoint == &otherRoute {
+		x.describeOther()
 	} else if response, f = x.describe(); f != nil {
 		return f
 	}
@@ -128,7 +135,7 @@ func (x *exchange) describe() (response string, f *failure) {
 	if parsed.Stream && x.endpoint.chunked() {
 		body.sampled = p.UsageSample > 0 && parsed.MayAskForUsage() && p.streams.Add(1)%uint64(p.UsageSample) == 0
 	}
-	if parsed.Stream && x.endpoint.generates() && p.Dispatcher.Limits().MaxMigrations > 0 && parsed.Choices == 1 {
+	if parsed.Stream && x.endpoint.generates() && x.gateway == nil && p.Dispatcher.Limits().MaxMigrations > 0 && parsed.Choices == 1 {
 		body.transcript = migrate.NewStream(parsed, slices.ContainsFunc(req.Prompts, func(p route.Prompt) bool { return p.Media }))
 	}
 	x.background = parsed.API == prompt.Responses && parsed.Get("background").True()

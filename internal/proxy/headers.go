@@ -15,7 +15,8 @@ const (
 	prefillWorkerHeader = "X-Stoker-Prefill-Worker"
 	predictedHeader     = "X-Stoker-Predicted-Tokens"
 	priorityHeader      = "X-Stoker-Priority"
-	tenantHeader        = "X-Stoker-Tenant"
+	// TenantHeader names the party whose share of the queue a request uses.
+	TenantHeader = "X-Stoker-Tenant"
 	// overridePrefix begins the headers that SGLang may take in place of a body's fields, its bootstrap fields among them.
 	overridePrefix = "X-Override-"
 
@@ -68,20 +69,23 @@ func hopByHop(name string, header http.Header) bool {
 	return false
 }
 
+// keepsBack reports whether a client's header is not for an engine that has this authorization. Guarded says that it has a role.
+func (p *Proxy) keepsBack(name, authorization string, guarded bool) bool {
+	switch name {
+	case workerHeader, priorityHeader, TenantHeader, engine.RankHeader, "Expect",
+		"Accept-Encoding": // The router reads replies, so they must not be compressed.
+		return true
+	case "Authorization", "X-Api-Key":
+		return p.Keyring != nil || authorization != ""
+	}
+	return guarded && strings.HasPrefix(name, overridePrefix)
+}
+
 // appendRequestHeader appends the header lines for the engine. net/http has
-// already refused names and values that could break a line. Guarded says that the engine has a role.
+// already refused names and values that could break a line.
 func (p *Proxy) appendRequestHeader(dst []byte, header http.Header, t *requestTrace, authorization string, rank int, guarded bool) []byte {
 	for name, values := range header {
-		switch name {
-		case workerHeader, priorityHeader, tenantHeader, engine.RankHeader, "Expect",
-			"Accept-Encoding": // The router reads replies, so they must not be compressed.
-			continue
-		case "Authorization", "X-Api-Key":
-			if p.Keyring != nil || authorization != "" {
-				continue
-			}
-		}
-		if !hopByHop(name, header) && !t.writes(name) && (!guarded || !strings.HasPrefix(name, overridePrefix)) {
+		if !p.keepsBack(name, authorization, guarded) && !hopByHop(name, header) && !t.writes(name) {
 			for _, value := range values {
 				dst = appendLine(dst, name, value)
 			}

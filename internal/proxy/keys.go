@@ -83,7 +83,7 @@ func (c caller) tenant(header http.Header, secret string) string {
 	if c.key != nil {
 		return c.key.Tenant
 	}
-	name := header.Get(tenantHeader)
+	name := header.Get(TenantHeader)
 	if name == "" {
 		name = access.Credential(header)
 	}

@@ -1,5 +1,6 @@
 // Package proxy is the router's front door. It reads a request, has a
 // dispatch.Call find it a worker, forwards the client's own bytes, and relays the reply.
+// For a Gateway, which carries the bytes itself, it names the worker and follows the reply.
 package proxy
 
 import (
@@ -37,6 +38,8 @@ type Config struct {
 	HoldToolCalls time.Duration
 	// UsageSample, unless 0, makes one in this many streams ask its engine for usage that its client did not ask for.
 	UsageSample int
+	// Fallbacks is how many further workers a gateway is given for each request.
+	Fallbacks int
 	Access
 	Tracing
 }
@@ -45,8 +48,8 @@ type Config struct {
 type Proxy struct {
 	Config
 	Parts
-	mux     *http.ServeMux
-	holders *holders
+	mux, referrals *http.ServeMux
+	holders        *holders
 	// via names this router in the Via header, by which it knows a request that has come round again.
 	via       string
 	bodyBytes atomic.Int64
@@ -61,9 +64,13 @@ func New(cfg Config, parts Parts) *Proxy {
 	cfg.MaxBodyMemory = max(cfg.MaxBodyMemory, cfg.MaxBody)
 	p := &Proxy{Config: cfg, Parts: parts, via: "1.1 stoker-" + rand.Text()[:12], mux: http.NewServeMux(), holders: newHolders(parts.Fleet)}
 	p.freeing.ctx, p.freeing.stop = context.WithCancel(context.Background())
+	p.referrals = http.NewServeMux()
 	for _, e := range endpoints {
-		p.mux.HandleFunc(e.pattern, func(w http.ResponseWriter, r *http.Request) { p.serve(&e, w, r) })
+		serve := func(w http.ResponseWriter, r *http.Request) { p.serve(&e, w, r) }
+		p.mux.HandleFunc(e.pattern, serve)
+		p.referrals.HandleFunc(e.pattern, serve)
 	}
+	p.referrals.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) { p.serve(&otherRoute, w, r) })
 	p.mux.HandleFunc("GET /v1/models", p.models)
 	p.mux.HandleFunc("GET /v1/models/{model...}", p.models)
 	p.mux.HandleFunc("GET /health", p.health)

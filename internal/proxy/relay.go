@@ -236,16 +236,20 @@ func hasNoChoice(text string) bool {
 }
 
 func (r *relay) writeHead(reply *upstream.Reply) {
+	copyReplyHeader(r.out.w.Header(), reply.Header, r.trace)
+	r.nameWorkers()
+	r.out.status = reply.Status
+	r.out.w.WriteHeader(reply.Status)
+	reply.Header = nil // A stream may stay open for minutes.
+}
+
+func (r *relay) nameWorkers() {
 	header := r.out.w.Header()
-	copyReplyHeader(header, reply.Header, r.trace)
 	header[workerHeader] = []string{r.worker.ID}
 	header[predictedHeader] = []string{strconv.Itoa(r.reservation.Computes().ExpectedTokens())}
 	if r.pair != nil {
 		header[prefillWorkerHeader] = []string{r.pair.prefiller.ID}
 	}
-	r.out.status = reply.Status
-	r.out.w.WriteHeader(reply.Status)
-	reply.Header = nil // A stream may stay open for minutes.
 }
 
 // writeDocument sends an unstreamed reply: what is held of it, and then the rest as it comes.

@@ -11,6 +11,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/fleet/discovery"
 	"github.com/stoker-llm/stoker/internal/fleet/kube"
 	"github.com/stoker-llm/stoker/internal/proxy"
+	"github.com/stoker-llm/stoker/internal/proxy/picker"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
@@ -26,6 +27,8 @@ type Config struct {
 	Recovery      dispatch.Limits
 	Proxy         proxy.Config
 	Bus           bus.Config
+	// Picker is off while its Address is empty.
+	Picker picker.Config
 	// EngineKey is the API key of the engines that agents register and of those in pods, or empty.
 	EngineKey string
 	Security

@@ -8,6 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/stoker-llm/stoker/internal/access"
+	"github.com/stoker-llm/stoker/internal/proxy/picker"
 )
 
 // Security guards the two ports.
@@ -39,6 +40,14 @@ func (s *Server) listenFront(cfg *Config, handler http.Handler, registry prometh
 		go files.Run(ctx, log)
 	}
 	return nil
+}
+
+func (s *Server) listenPicker(cfg *Config) (err error) {
+	if settings := cfg.Picker; settings.Address != "" {
+		settings.MaxStreams = cfg.MaxConnections
+		s.Picker, err = picker.Start(settings, s.proxy)
+	}
+	return err
 }
 
 func (s *Server) listenAdmin(cfg *Config, handler http.Handler) error {

@@ -24,6 +24,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 	"github.com/stoker-llm/stoker/internal/observe/metrics"
 	"github.com/stoker-llm/stoker/internal/proxy"
+	"github.com/stoker-llm/stoker/internal/proxy/picker"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/route/replica"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
@@ -39,6 +40,8 @@ type Server struct {
 	Bus *bus.Bus
 	// Roster follows the agents on the bus, and is nil without one.
 	Roster *roster.Service
+	// Picker is nil unless the configuration gives it an address.
+	Picker *picker.Server
 	// Pods is nil unless the configuration selects some.
 	Pods *kube.Watcher
 
@@ -109,6 +112,9 @@ func Start(cfg Config) (_ *Server, err error) {
 	if err := s.listenFront(&cfg, s.proxy, registry); err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)
 	}
+	if err := s.listenPicker(&cfg); err != nil {
+		return nil, fmt.Errorf("--picker: %w", err)
+	}
 	sources, err := s.openSources(&cfg)
 	if err != nil {
 		return nil, err
@@ -162,6 +168,7 @@ func (s *Server) Close() {
 			server.Close()
 		}
 	}
+	s.Picker.Close()
 	s.serving.Wait()
 	if s.proxy != nil {
 		s.proxy.Close()

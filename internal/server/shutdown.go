@@ -22,11 +22,12 @@ type Drain struct {
 func (s *Server) Shutdown(ctx context.Context) (finished bool) {
 	defer s.Close()
 	s.proxy.Fleet.Router.StopHolding()
-	// A router that has had no request for the delay is not being sent any.
-	if time.Since(s.proxy.Unready()) < s.drain.ShutdownDelay {
+	// A router that has had no request for the delay is not being sent any. A gateway, though, would not try another picker.
+	if time.Since(s.proxy.Unready()) < s.drain.ShutdownDelay || s.Picker != nil {
 		pause.For(ctx, s.drain.ShutdownDelay)
 	}
-	for s.proxy.Refuse() > 0 && ctx.Err() == nil {
+	s.Picker.GoAway()
+	for s.proxy.Refuse()+s.Picker.Streams() > 0 && ctx.Err() == nil {
 		pause.For(ctx, 10*time.Millisecond)
 	}
 	finished = s.proxy.Refuse() == 0
@@ -34,5 +35,6 @@ func (s *Server) Shutdown(ctx context.Context) (finished bool) {
 	last, cancel := context.WithTimeout(context.WithoutCancel(ctx), farewell)
 	defer cancel()
 	_ = s.front.Shutdown(last) // Close ends the connections that it gives up on.
+	s.Picker.Wait(last)
 	return finished
 }

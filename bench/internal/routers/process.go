@@ -41,7 +41,8 @@ type Process struct {
 	exited chan struct{}
 }
 
-func spawn(name string, env []string, command ...string) (*Process, error) {
+// Spawn starts a command, with these further variables.
+func Spawn(name string, env []string, command ...string) (*Process, error) {
 	p := &Process{cmd: exec.Command(command[0], command[1:]...), log: filepath.Join("bench", "out", name+".log"), exited: make(chan struct{})}
 	if err := os.MkdirAll(filepath.Dir(p.log), 0o755); err != nil {
 		return nil, err
@@ -63,7 +64,8 @@ func spawn(name string, env []string, command ...string) (*Process, error) {
 	return p, nil
 }
 
-func (p *Process) kill() {
+// Kill ends the process.
+func (p *Process) Kill() {
 	_ = p.cmd.Process.Kill() // It may have ended already.
 	<-p.exited
 }
@@ -87,7 +89,8 @@ func (p *Process) RSS() float64 {
 	return float64(pages * os.Getpagesize())
 }
 
-func freePort() string {
+// FreePort returns a port of loopback that no other socket will get.
+func FreePort() string {
 	port, err := freeport.Reserve()
 	if err != nil {
 		panic(err)

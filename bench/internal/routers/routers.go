@@ -42,8 +42,8 @@ type Router struct {
 // Start runs a router before n mock engines, and waits until it serves. Dynamo
 // takes only its own workers, so it gets its mocker, with no delays.
 func Start(name string, n int, config mock.Config) (_ *Router, err error) {
-	port := freePort()
-	r := &Router{Name: name, URL: "http://127.0.0.1:" + port, Admin: "http://127.0.0.1:" + freePort()}
+	port := FreePort()
+	r := &Router{Name: name, URL: "http://127.0.0.1:" + port, Admin: "http://127.0.0.1:" + FreePort()}
 	defer func() {
 		if err != nil {
 			r.Close()
@@ -62,8 +62,8 @@ func Start(name string, n int, config mock.Config) (_ *Router, err error) {
 
 // StartStoker runs Stoker before an engine of the caller's.
 func StartStoker(worker string, flags ...string) (*Router, error) {
-	port := freePort()
-	r := &Router{Name: Stoker, URL: "http://127.0.0.1:" + port, Admin: "http://127.0.0.1:" + freePort()}
+	port := FreePort()
+	r := &Router{Name: Stoker, URL: "http://127.0.0.1:" + port, Admin: "http://127.0.0.1:" + FreePort()}
 	if err := r.run(nil, append(r.stokerCommand(port, []string{worker}), flags...)...); err != nil {
 		return nil, err
 	}
@@ -83,9 +83,9 @@ func (r *Router) Close() {
 }
 
 func (r *Router) run(env []string, command ...string) (err error) {
-	r.Process, err = spawn(r.Name, env, command...)
+	r.Process, err = Spawn(r.Name, env, command...)
 	if err == nil {
-		r.closers = append([]func(){r.kill}, r.closers...)
+		r.closers = append([]func(){r.Kill}, r.closers...)
 	}
 	return err
 }
@@ -120,7 +120,7 @@ func (r *Router) startBeforeMocks(port string, n int, config mock.Config) error 
 			"--kv-event-block-size", strconv.Itoa(started.BlockSize))
 	}
 	peer := func(name, policy string, extra ...string) []string {
-		args := []string{"--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", freePort(), "--policy", policy, "--worker-urls"}
+		args := []string{"--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", FreePort(), "--policy", policy, "--worker-urls"}
 		return python(name, strings.ReplaceAll(name, "-", "_")+".launch_router", append(append(args, urls...), extra...)...)
 	}
 	return r.run(nil, map[string][]string{
@@ -153,13 +153,13 @@ func (r *Router) startDynamo(port string, n int, config mock.Config) error {
 		"DYN_TOKENIZER_CACHE_BYTES=4294967296", // Room for every live conversation.
 	}
 	planes := []string{"--discovery-backend", "file", "--request-plane", "tcp", "--event-plane", "zmq"}
-	mocker, err := spawn("dynamo-mocker", env, python(Dynamo, "dynamo.mocker", append(planes,
+	mocker, err := Spawn("dynamo-mocker", env, python(Dynamo, "dynamo.mocker", append(planes,
 		"--model-path", model, "--model-name", Model, "--num-workers", strconv.Itoa(n), "--speedup-ratio", "0",
 		"--block-size", strconv.Itoa(config.BlockSize), "--num-gpu-blocks-override", strconv.Itoa(config.CacheTokens/config.BlockSize))...)...)
 	if err != nil {
 		return err
 	}
-	r.closers = append([]func(){mocker.kill}, r.closers...)
+	r.closers = append([]func(){mocker.Kill}, r.closers...)
 	return r.run(env, python(Dynamo, "dynamo.frontend", append(planes,
 		"--http-host", "127.0.0.1", "--http-port", port, "--router-mode", "kv", "--tokenizer", "fastokens")...)...)
 }

@@ -14,6 +14,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"sync"
 	"sync/atomic"
@@ -52,6 +53,7 @@ type Pool struct {
 type place struct {
 	address, host, prefix string
 	tls                   *tls.Config
+	resolution
 }
 
 // NewPool returns a pool for the engine whose routes are under base. A nil
@@ -74,6 +76,9 @@ func (p *Pool) Move(base *url.URL, secure *tls.Config) {
 		port = base.Port()
 	}
 	to.address = net.JoinHostPort(base.Hostname(), port)
+	if literal, err := netip.ParseAddrPort(to.address); err == nil {
+		to.found.Store(&finding{address: unmapped(literal)})
+	}
 	p.place.Store(to)
 }
 

@@ -131,5 +131,10 @@ func (w *Worker) sweepDue(now time.Time) bool {
 	if w.has(gauge.Closed) && since >= closedSweep*w.board.Interval && w.route.Status().InFlight > 0 && w.replaceable() {
 		return true
 	}
-	return (w.has(gauge.Closed) || w.has(gauge.Unresponsive) || w.stalled()) && w.board.FrozenTimeout > 0 && since >= w.board.FrozenTimeout
+	return w.Frozen() && w.board.FrozenTimeout > 0 && since >= w.board.FrozenTimeout
+}
+
+// Frozen reports whether a request that hears nothing from the engine may never do so.
+func (w *Worker) Frozen() bool {
+	return w.has(gauge.Closed) || w.has(gauge.Unresponsive) || w.stalled()
 }

@@ -1,4 +1,4 @@
-package main
+package routers
 
 import (
 	"bytes"
@@ -10,25 +10,25 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/stoker-llm/stoker/bench/internal/routers"
 	"github.com/stoker-llm/stoker/internal/prompt/tokenizer"
 )
 
-// A corpus hands out pieces of real text, code and comments from the Go
+// A Corpus hands out pieces of real text, code and comments from the Go
 // toolchain's sources, and comes round again only when it has used them all.
-type corpus struct {
+type Corpus struct {
 	tokenizer *tokenizer.Tokenizer
 	tokens    []uint32
 	next      int
 	serial    int
 }
 
-func loadCorpus(t *tokenizer.Tokenizer) (*corpus, error) {
+// LoadCorpus reads the sources.
+func LoadCorpus(t *tokenizer.Tokenizer) (*Corpus, error) {
 	root, err := exec.Command("go", "env", "GOROOT").Output()
 	if err != nil {
 		return nil, err
 	}
-	c := &corpus{tokenizer: t}
+	c := &Corpus{tokenizer: t}
 	return c, filepath.WalkDir(filepath.Join(strings.TrimSpace(string(root)), "src"), func(path string, entry fs.DirEntry, err error) error {
 		if err != nil || entry.IsDir() || !strings.HasSuffix(path, ".go") || strings.Contains(path, "testdata") {
 			return err
@@ -41,8 +41,8 @@ func loadCorpus(t *tokenizer.Tokenizer) (*corpus, error) {
 	})
 }
 
-// message returns a message of about n tokens, as JSON, that starts like no other.
-func (c *corpus) message(role string, n int) []byte {
+// Message returns a message of about n tokens, as JSON, that starts like no other.
+func (c *Corpus) Message(role string, n int) []byte {
 	if c.next+n > len(c.tokens) {
 		c.next = 0
 	}
@@ -59,16 +59,16 @@ func (c *corpus) message(role string, n int) []byte {
 	return message.Bytes()
 }
 
-// chat returns the body of a streamed request.
-func chat(outputTokens int, messages ...[]byte) []byte {
-	body := fmt.Appendf(nil, `{"model":%q,"stream":true,"ignore_eos":true,"max_tokens":%d,"messages":[`, routers.Model, outputTokens)
+// Chat returns the body of a streamed request.
+func Chat(outputTokens int, messages ...[]byte) []byte {
+	body := fmt.Appendf(nil, `{"model":%q,"stream":true,"ignore_eos":true,"max_tokens":%d,"messages":[`, Model, outputTokens)
 	return append(append(body, bytes.Join(messages, []byte(","))...), "]}"...)
 }
 
-// chats returns the bodies of n one-message requests.
-func (c *corpus) chats(n, inputTokens, outputTokens int) (bodies [][]byte) {
+// Chats returns the bodies of n one-message requests.
+func (c *Corpus) Chats(n, inputTokens, outputTokens int) (bodies [][]byte) {
 	for range n {
-		bodies = append(bodies, chat(outputTokens, c.message("user", inputTokens)))
+		bodies = append(bodies, Chat(outputTokens, c.Message("user", inputTokens)))
 	}
 	return bodies
 }
