@@ -38,6 +38,7 @@ type ctlCommand struct {
 
 	Status  ctlStatus  `cmd:"" help:"Show a router's workers, miss account and findings, or a store's pools and peers."`
 	Explain ctlExplain `cmd:"" help:"Show where a router would send a request, and why."`
+	Scale   ctlScale   `cmd:"" help:"Show how many workers a router wants for each model, and why."`
 	Drain   ctlDrain   `cmd:"" help:"Give a worker no new requests, and wait until it has left the router."`
 	Reset   ctlReset   `cmd:"" help:"Empty a store's pools, or take blocks out of one."`
 }

@@ -109,7 +109,7 @@ var (
 var flagGroups = map[string][]flagGroup{
 	"serve": {
 		{"Ports", "listen|admin"},
-		{"Workers", "worker|workers-file|tokenizer|chat-template-kwargs"},
+		{"Workers", "worker|workers-file|wake-timeout|tokenizer|chat-template-kwargs"},
 		{"Kubernetes", "kube-.*|inference-pool"},
 		{"Behind a gateway", "picker.*"},
 		{"Routing", "policy|disaggregate|predicted-ttl|event-threads|prompt-cache"},

@@ -29,7 +29,8 @@ type serveCommand struct {
 	ChatTemplateKwargs []string `sep:"none" placeholder:"[MODEL=]JSON" help:"The engines' --default-chat-template-kwargs (repeatable). It is needed only if they change more than the end of a prompt, and the engine does not show them."`
 	Record             string   `placeholder:"FILE" help:"Write traffic as a trace of lengths and keyed hashes, with no text."`
 
-	WorkersFile string `placeholder:"FILE" help:"File with one worker SPEC a line, which is watched for changes."`
+	WorkersFile string        `placeholder:"FILE" help:"File with one worker SPEC a line, which is watched for changes."`
+	WakeTimeout time.Duration `placeholder:"DURATION" help:"Let an idle model have no workers. A request then asks the autoscaler for one, and is held for up to this long."`
 
 	Kube kubeFlags `embed:""`
 
@@ -94,6 +95,7 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 	config.Fleet.EventThreads, config.Fleet.PromptCacheBytes = c.EventThreads, int(c.PromptCache)
 	config.Proxy.StreamIdleTimeout, config.Proxy.HoldToolCalls, config.Proxy.UsageSample = c.StreamIdleTimeout, c.HoldToolCalls, c.UsageSample
 	config.Recovery = dispatch.Limits{MaxRetries: c.MaxRetries, RetryBudget: c.RetryBudget, MaxMigrations: c.MaxMigrations}
+	config.WakeTimeout = c.WakeTimeout
 	config.Bus = c.Bus
 	config.Bus.Listen = c.BusListen
 	if err := config.Bus.Check(); err != nil {
@@ -103,7 +105,7 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 		return config, err
 	}
 	for flag, value := range map[string]int64{
-		"predicted-ttl": int64(c.PredictedTTL), "stream-idle-timeout": int64(c.StreamIdleTimeout),
+		"predicted-ttl": int64(c.PredictedTTL), "wake-timeout": int64(c.WakeTimeout), "stream-idle-timeout": int64(c.StreamIdleTimeout),
 		"event-threads": int64(c.EventThreads), "hold-tool-calls": int64(c.HoldToolCalls),
 		"max-retries": int64(c.MaxRetries), "max-migrations": int64(c.MaxMigrations), "usage-sample": int64(c.UsageSample),
 		"max-index-blocks": int64(c.MaxIndexBlocks), "max-predicted-blocks": int64(c.MaxPredictedBlocks),

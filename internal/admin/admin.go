@@ -14,6 +14,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/observe/activity"
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
+	"github.com/stoker-llm/stoker/internal/observe/scale/live"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 	"github.com/stoker-llm/stoker/internal/util/httpjson"
 )
@@ -24,6 +25,7 @@ type Config struct {
 	Recorder *workload.Recorder
 	Activity *activity.Log
 	Doctor   *diagnose.Doctor
+	Scaler   *live.Service
 	// Metrics is served, with the fleet's own added.
 	Metrics *prometheus.Registry
 	// MaxBody bounds the body of /explain, in bytes.
@@ -44,7 +46,7 @@ func (a admin) resources() []resource {
 		{"GET /metrics", promhttp.HandlerFor(a.Metrics, promhttp.HandlerOpts{})},
 		{"GET /openapi.json", openapi.Router},
 	}
-	return slices.Concat(own, a.workerRoutes(), a.missRoutes(), a.dashboardRoutes())
+	return slices.Concat(own, a.workerRoutes(), a.missRoutes(), a.scaleRoutes(), a.dashboardRoutes())
 }
 
 // Patterns lists the routes, each as a method and a path.

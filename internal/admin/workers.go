@@ -36,6 +36,7 @@ type Worker struct {
 	ServesPeers     bool        `json:"serves_peers,omitempty"`
 	FetchSpeed      float64     `json:"fetch_tokens_per_second,omitempty"`
 	Silent          bool        `json:"silent,omitempty"`
+	Cordoned        bool        `json:"cordoned,omitempty"`
 	Recovering      bool        `json:"recovering,omitempty"`
 	Ejections       int         `json:"ejections,omitempty"`
 	Problem         string      `json:"problem,omitempty"`
@@ -60,7 +61,7 @@ func describe(w *fleet.Worker) Worker {
 		Engine: s.Info.Kind, Ranks: s.Info.Ranks, CacheTokens: s.Info.CapacityTokens,
 		HostBlocks: s.HostBlocks, DiskBlocks: s.DiskBlocks, Silent: s.Silent, Recovering: s.Recovering, Ejections: s.Ejections,
 		Problem: s.Problem, Warnings: s.Info.Warnings, SilentRanks: s.SilentRanks, MismatchedRanks: s.MismatchedRanks,
-		ServesPeers: s.Store.Serves, FetchSpeed: s.Store.Link.Speed,
+		ServesPeers: s.Store.Serves, FetchSpeed: s.Store.Link.Speed, Cordoned: s.Cordoned,
 		Role: s.Info.Pairing.Role.String(), TransferSpeed: s.TransferTokensPerSecond,
 	}
 	if s.Info.Kind != "" {

@@ -36,10 +36,11 @@ var ErrDuplicate = errors.New("two workers have one id")
 
 // Config holds a Fleet's settings, any of which may be zero.
 type Config struct {
-	// Codecs, TemplateDefaults and PromptCacheBytes are as in catalog.Config.
+	// Codecs, TemplateDefaults, PromptCacheBytes and Wake are as in catalog.Config.
 	Codecs           map[string]*prompt.Codec
 	TemplateDefaults map[string]string
 	PromptCacheBytes int
+	Wake             catalog.Wake
 	// Agents returns what reaches a remote worker's agent for its engine's tokenizer.
 	Agents func(worker string) catalog.Agent
 	// EventThreads bounds how many event streams work at once.
@@ -94,7 +95,7 @@ func New(cfg Config, router *route.Router, log *slog.Logger) *Fleet {
 	f.sources.Store(new([]Source))
 	f.Catalog = catalog.New(catalog.Config{
 		Codecs: cfg.Codecs, TemplateDefaults: cfg.TemplateDefaults, PromptCacheBytes: cfg.PromptCacheBytes, Changed: f.republish, Log: log,
-		LookUp: f.lookUp, Awaits: f.awaits,
+		LookUp: f.lookUp, Awaits: f.awaits, Wake: cfg.Wake,
 	})
 	f.ctx, f.stop = context.WithCancel(context.Background())
 	f.tasks.Go(f.runLookUps)
@@ -193,5 +194,5 @@ func (f *Fleet) sortedWorkers() []*Worker {
 	return workers
 }
 
-// Ready reports whether any worker can serve.
+// Ready reports whether any worker can serve, or can be woken.
 func (f *Fleet) Ready() bool { return f.Catalog.Unready() == nil }

@@ -45,7 +45,7 @@ func (f *Fleet) publish() {
 		state := w.health.State()
 		workers = append(workers, catalog.Worker{
 			Config: w.config, Info: &w.described.Load().Info, Post: w.post, Agent: agent, Added: w.added,
-			Starting: state == health.Starting, Ready: state == health.Ready, Usable: w.health.Usable(),
+			Starting: state == health.Starting, Ready: state == health.Ready, Usable: w.health.Usable(), Draining: state == health.Draining,
 			// One that is described and still starting has just passed its monitor's checks.
 			Answers: state == health.Ready || state == health.Starting,
 		})

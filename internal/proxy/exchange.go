@@ -125,6 +125,11 @@ func (x *exchange) describe() (response string, f *failure) {
 		parsed.Salt = x.caller.key.Salt(parsed.Salt)
 		body.buffer = edited(parsed, prompt.Field{Name: "cache_salt", Value: prompt.Quote(parsed.Salt)})
 	}
+	if err := p.Fleet.Catalog.AwaitWorker(x.r.Context(), parsed); err != nil && x.r.Context().Err() != nil {
+		return "", interrupted(x.r.Context())
+	} else if err != nil {
+		return "", routingFailure(err, nil)
+	}
 	req, err := p.Fleet.Catalog.Describe(x.r.Context(), parsed)
 	if err != nil {
 		return "", routingFailure(err, &route.Request{Model: parsed.Model})

@@ -4,7 +4,7 @@ import "github.com/stoker-llm/stoker/internal/route/speed"
 
 // A WorkerStatus is a snapshot of a worker, summed over its ranks.
 type WorkerStatus struct {
-	Routable bool
+	Routable, Cordoned bool
 	// InFlight counts this router's reservations that are not yet released, Mirrored
 	// those of other routers, and Foreign the further requests that the engine reports.
 	InFlight, Mirrored, Foreign    int
@@ -34,7 +34,7 @@ func (s WorkerStatus) Done() bool { return s.InFlight == 0 && s.Leased == 0 }
 func (w *Worker) Status() WorkerStatus {
 	w.router.mu.Lock()
 	defer w.router.mu.Unlock()
-	status := WorkerStatus{Routable: w.standing.Routable, InFlight: w.inFlight - w.mirrored, Mirrored: w.mirrored, Leased: w.leased}
+	status := WorkerStatus{Routable: w.standing.Routable, Cordoned: w.cordoned, InFlight: w.inFlight - w.mirrored, Mirrored: w.mirrored, Leased: w.leased}
 	if w.removed {
 		return status
 	}

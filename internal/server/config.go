@@ -10,6 +10,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/fleet/discovery"
 	"github.com/stoker-llm/stoker/internal/fleet/kube"
+	"github.com/stoker-llm/stoker/internal/observe/scale/live"
 	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/proxy/picker"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -29,6 +30,9 @@ type Config struct {
 	Bus           bus.Config
 	// Picker is off while its Address is empty.
 	Picker picker.Config
+	Scale  live.Config
+	// WakeTimeout is the longest that a request is held for a model that has no worker.
+	WakeTimeout time.Duration
 	// EngineKey is the API key of the engines that agents register and of those in pods, or empty.
 	EngineKey string
 	Security

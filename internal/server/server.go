@@ -23,6 +23,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/observe/activity"
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 	"github.com/stoker-llm/stoker/internal/observe/metrics"
+	"github.com/stoker-llm/stoker/internal/observe/scale/live"
 	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/proxy/picker"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -53,6 +54,7 @@ type Server struct {
 	serving      sync.WaitGroup
 	discovery    *discovery.Watcher
 	link         *replica.Link
+	scaler       *live.Service
 }
 
 // Start binds both ports and serves until Shutdown.
@@ -82,7 +84,7 @@ func Start(cfg Config) (_ *Server, err error) {
 		registry.MustRegister(s.Bus, s.link)
 	}
 	settings := cfg.Fleet
-	settings.FrozenTimeout = cfg.Proxy.StreamIdleTimeout
+	settings.FrozenTimeout, settings.Wake = cfg.Proxy.StreamIdleTimeout, cfg.wake()
 	if s.Bus != nil {
 		settings.Agents = roster.Agents(s.Bus)
 	}
@@ -119,7 +121,11 @@ func Start(cfg Config) (_ *Server, err error) {
 	if err != nil {
 		return nil, err
 	}
-	routes := admin.New(admin.Config{Fleet: s.Fleet, Recorder: cfg.Recorder, Activity: recent, Doctor: s.Doctor, Metrics: registry, MaxBody: cfg.Proxy.MaxBody})
+	if err := s.startScaler(&cfg); err != nil {
+		return nil, err
+	}
+	registry.MustRegister(s.scaler)
+	routes := admin.New(admin.Config{Fleet: s.Fleet, Scaler: s.scaler, Recorder: cfg.Recorder, Activity: recent, Doctor: s.Doctor, Metrics: registry, MaxBody: cfg.Proxy.MaxBody})
 	if err := s.listenAdmin(&cfg, routes); err != nil {
 		return nil, fmt.Errorf("--admin: %w", err)
 	}
@@ -172,6 +178,9 @@ func (s *Server) Close() {
 	s.serving.Wait()
 	if s.proxy != nil {
 		s.proxy.Close()
+	}
+	if s.scaler != nil {
+		s.scaler.Close()
 	}
 	if s.discovery != nil {
 		s.discovery.Close()

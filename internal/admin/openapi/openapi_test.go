@@ -204,12 +204,13 @@ func TestTheRoutersRepliesFitItsFile(t *testing.T) {
 	c := newChecker(t, router, running.AdminURL)
 	c.checkGuard(router)
 	// Empty lists must be lists.
-	lists := []string{"GET /workers", "GET /misses", "GET /diagnosis", "GET /activity", "GET /activity?window=24h", "GET /decisions", "GET /metrics", "GET /openapi.json"}
+	lists := []string{"GET /workers", "GET /misses", "GET /diagnosis", "GET /scale", "GET /activity", "GET /activity?window=24h", "GET /decisions", "GET /metrics", "GET /openapi.json"}
 	for _, request := range lists {
 		c.want(200, request)
 	}
 	const chat = `{"model":"stoker-mock","stream":true,"max_tokens":2,"messages":[{"role":"user","content":"Hi"}]}`
 	c.want(503, "POST /explain "+chat)
+	c.want(503, "GET /scale/keda")
 
 	for id, config := range map[string]mock.Config{"a": {NoDelay: true}, "b": {NoDelay: true, NoEvents: true}} {
 		worker := must(mock.Start(config))
@@ -231,6 +232,9 @@ func TestTheRoutersRepliesFitItsFile(t *testing.T) {
 	c.await("GET /decisions", `"ttft_ms"`)
 	c.await("GET /misses", `"id"`)
 	c.await("GET /diagnosis", `"cure"`)
+	c.await("GET /scale/keda", `"wanted":2`)
+	c.want(404, "GET /scale/keda?model=absent")
+	c.want(400, "GET /scale/keda?role=absent")
 	for _, request := range lists {
 		c.want(200, request)
 	}

@@ -81,6 +81,19 @@ var router = api{
 		pattern: "GET /diagnosis", id: "getDiagnosis", summary: "Name the faults that lower the hit rate, with their cures",
 		replies: []reply{{200, "The findings. A healthy fleet has none.", admin.Diagnosis{}}},
 	}, {
+		pattern: "GET /scale", id: "getScale", summary: "Say how many workers each model and role should have, and why",
+		replies: []reply{{200, "The sizes. Routers on one bus give the same.", admin.Scale{}}},
+	}, {
+		pattern: "GET /scale/keda", id: "getReplicas", summary: "Say how many pods one model and role should have, for KEDA's metrics-api scaler",
+		parameters: []*openapi3.Parameter{
+			query("model", "Any name of the model. It may be left out if there is only one."),
+			query("role", "prefill, decode or both. It may be left out if the model's workers have only one."),
+		},
+		replies: []reply{
+			{200, "The number.", admin.Replicas{}}, refusal(400, "The role is malformed, or several groups of workers fit."),
+			refusal(404, "No worker has been seen with this model and role."), refusal(503, "The router has seen no worker yet."),
+		},
+	}, {
 		pattern: "GET /activity", id: "getActivity", summary: "Read recent traffic as a time series",
 		parameters: []*openapi3.Parameter{query("window", "How far back to go. The default is 5m.").WithSchema(openapi3.NewStringSchema().WithEnum("5m", "1h", "24h"))},
 		replies:    []reply{{200, "The series.", activity.Summary{}}, refusal(400, "There is no such window.")},
@@ -143,6 +156,7 @@ var descriptions = map[string]string{
 	"Worker.cache_tokens":               "The size of each rank's KV cache.",
 	"Worker.silent":                     "New requests avoid it, or one of its ranks: a health check or a test request is overdue, with no other sign of life.",
 	"Worker.recovering":                 "It is coming back, and gets a growing share of requests.",
+	"Worker.cordoned":                   "It should leave soon, and gets new conversations only if the others cannot keep up.",
 	"Worker.problem":                    "Why it is not ready.",
 	"Worker.silent_ranks":               "Ranks that get requests but send no events.",
 	"Worker.mismatched_ranks":           "Ranks whose events do not match the router's tokens.",
@@ -151,6 +165,16 @@ var descriptions = map[string]string{
 	"Worker.role":                       "prefill, decode or both. A worker with none is never part of a pair.",
 	"Worker.transfer_tokens_per_second": "How fast its model's decoders have taken prompts from prefillers.",
 	"NewWorker.spec":                    "A URL with optional overrides, as --worker takes it.",
+
+	"Size.model":           "The base model. It is empty while the router knows none, and then stands for any.",
+	"Size.role":            "prefill, decode or both, or empty.",
+	"Size.workers":         "Those that may be sent requests now.",
+	"Size.wanted":          "It includes those that are starting, and is 0 only with --wake-timeout.",
+	"Size.why":             "The reason, for people to read.",
+	"Size.starting":        "Those that are on their way. Any that seem stuck are left out.",
+	"Size.startup_seconds": "How long a worker takes from its creation until it serves. Absent until that is known.",
+	"Size.leaving":         "The workers that should be removed first.",
+	"Replicas.wanted":      "The workers wanted, divided by the workers in a pod and rounded up.",
 
 	"Explanation.prefill_worker":  "The worker that would compute the prompt, if the request would be split. The chosen one would then decode.",
 	"Explanation.prefill_rank":    "Absent if it is 0.",

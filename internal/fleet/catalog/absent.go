@@ -90,7 +90,7 @@ func (c *Catalog) Missing(now time.Time, model string) error {
 	switch {
 	case awaited != "":
 		return &AbsentError{model, "the name may be wrong, but " + awaited + " has not yet said what it serves"}
-	case len(s.names) == 0, s.names[model] != nil: // It may have come this moment.
+	case len(s.names) == 0 && !c.waking.rulesOut(s, model), s.names[model] != nil: // It may have come this moment.
 		return route.ErrNoWorker
 	}
 	return route.ErrUnknownModel

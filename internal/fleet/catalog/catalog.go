@@ -37,6 +37,7 @@ type Config struct {
 	LookUp func(ctx context.Context, known func() bool)
 	// Awaits names something that may bring more workers, and has been awaited only since a time, or returns "".
 	Awaits func(after time.Time) string
+	Wake   Wake
 	Log    *slog.Logger
 }
 
@@ -53,6 +54,7 @@ type Worker struct {
 	// Starting says that it has never been ready, Ready that it gets requests now,
 	// and Usable that it may get some. Answers says that it can be asked for tokens.
 	Starting, Ready, Usable, Answers bool
+	Draining                         bool
 }
 
 func (w *Worker) servesSeveral() bool { return w.Config.Space.Model == "" }
@@ -63,6 +65,7 @@ type Catalog struct {
 	cache   *prompt.Cache
 	current atomic.Pointer[snapshot]
 	absent  absences
+	waking  waking
 
 	library *library
 	probing chan struct{}
@@ -80,6 +83,9 @@ type Catalog struct {
 // A snapshot is what the fleet serves at one moment. It is never changed.
 type snapshot struct {
 	unready error
+	workers []Worker
+	// serving is by family, and nil without a Wake.Timeout.
+	serving map[string]bool
 	models  []engine.Model
 	names   map[string]*offer
 	// newcomer is the latest of the workers that have never said what they serve, or zero.
@@ -93,7 +99,8 @@ type snapshot struct {
 
 // An offer is how one model name is served.
 type offer struct {
-	views []view
+	family string
+	views  []view
 	// first, unless nil, ends when the model's first tokenizer has been looked for.
 	// Nothing need wait for it if some view has been examined.
 	first    *wait
@@ -117,7 +124,7 @@ type view struct {
 // New returns an empty catalog, which loads tokenizers in the background until Close.
 func New(config Config) *Catalog {
 	c := &Catalog{
-		config: config, cache: prompt.NewCache(config.PromptCacheBytes), library: newLibrary(), probing: make(chan struct{}, maxProbed),
+		config: config, cache: prompt.NewCache(config.PromptCacheBytes), library: newLibrary(), probing: make(chan struct{}, maxProbed), waking: newWaking(),
 		bases: map[string]*baseModel{}, members: map[memberKey]*member{}, dialects: map[dialectKey]*dialect{}, unused: map[string]bool{},
 	}
 	c.ctx, c.stop = context.WithCancel(context.Background())
@@ -138,13 +145,14 @@ func (c *Catalog) Close() {
 func (c *Catalog) Publish(workers []Worker) []route.Dialect {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	s := &snapshot{unready: unready(workers), names: map[string]*offer{}, members: map[string][]served{}, dialects: map[string][]Dialect{}, counters: map[string]*prompt.Counters{}}
+	s := &snapshot{unready: unready(workers), workers: workers, names: map[string]*offer{}, members: map[string][]served{}, dialects: map[string][]Dialect{}, counters: map[string]*prompt.Counters{}}
 	dialects, present := make([]route.Dialect, len(workers)), make(map[memberKey]*member, len(workers))
 	var idle []func() // Adds the views of the workers that get no requests.
 	starting := false
 	for i := range workers {
 		w := &workers[i]
 		starting = starting || w.Starting
+		family := w.Family()
 		if len(w.Info.Models) == 0 && w.Added.After(s.newcomer.Added) {
 			s.newcomer = *w
 		}
@@ -165,6 +173,9 @@ func (c *Catalog) Publish(workers []Worker) []route.Dialect {
 				dialects[i] = m.dialect.id
 			}
 			for _, o := range s.add(w, model) {
+				if o.family == "" || w.Ready {
+					o.family = family
+				}
 				if w.Usable || w.Answers {
 					o.first, o.examined = cmp.Or(o.first, m.first), o.examined || m.dialect.examined
 					o.addView(v, !w.servesSeveral())
@@ -192,7 +203,11 @@ func (c *Catalog) Publish(workers []Worker) []route.Dialect {
 		reportUnused(c, s, "--tokenizer", c.config.Codecs)
 		reportUnused(c, s, "--chat-template-kwargs", c.config.TemplateDefaults)
 	}
+	if c.config.Wake.Timeout > 0 {
+		s.serving = serving(workers, c.current.Load().serving)
+	}
 	c.current.Store(s)
+	c.waking.published()
 	c.absent.prune(time.Now(), s)
 	return dialects
 }
@@ -230,8 +245,11 @@ func reportUnused[T any](c *Catalog, s *snapshot, flag string, choices map[strin
 	}
 }
 
-// Models returns every model and adapter that a worker serves or last served.
-func (c *Catalog) Models() []engine.Model { return c.current.Load().models }
+// Models returns every model and adapter that a worker serves or last served, or that a request would wake.
+func (c *Catalog) Models() []engine.Model {
+	s := c.current.Load()
+	return c.waking.dormant(s, slices.Clip(s.models))
+}
 
 // Roomiest returns the id of the model's ready worker with the longest context, or "".
 func (c *Catalog) Roomiest(model string) string {

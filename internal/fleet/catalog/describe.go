@@ -32,7 +32,7 @@ func (c *Catalog) Describe(ctx context.Context, parsed *prompt.Request) (*route.
 	req.Model, s = c.resolve(ctx, s, req.Model, parsed.Adapter)
 	offer := s.names[req.Model]
 	switch {
-	case req.Model == "" && len(s.names) == 0:
+	case req.Model == "" && len(s.names) == 0 && !c.waking.rulesOut(s, ""):
 		return nil, route.ErrNoWorker
 	case req.Model == "":
 		return nil, ErrNoModel

@@ -9,7 +9,13 @@ import (
 )
 
 // Unready returns nil if some request could be served, and otherwise a route.ErrNoWorker.
-func (c *Catalog) Unready() error { return c.current.Load().unready }
+// With a Wake.Timeout any could, once it has woken a worker.
+func (c *Catalog) Unready() error {
+	if c.config.Wake.Timeout > 0 {
+		return nil
+	}
+	return c.current.Load().unready
+}
 
 // unready finds what Unready returns. An engine that cannot serve alone counts only with a partner.
 func unready(workers []Worker) error {
