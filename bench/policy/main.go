@@ -21,7 +21,7 @@ var traceFiles = map[string]string{conversation: "mooncake-conversation.jsonl", 
 
 func main() {
 	dir := flag.String("traces", "", "folder with mooncake-conversation.jsonl and coding-agents.jsonl; without it, only generated workloads run")
-	only := flag.String("only", "", "run one part: decision, replay, headline, holding, sharing, split or sweep")
+	only := flag.String("only", "", "run one part: decision, replay, headline, holding, sharing, autoscale, split or sweep")
 	flag.Parse()
 	if err := run(*dir, *only); err != nil {
 		fmt.Fprintln(os.Stderr, "policy:", err)
@@ -36,10 +36,10 @@ type part struct {
 }
 
 func run(dir, only string) error {
-	parts := []part{{"decision", false, decision}, {"replay", true, replay}, {"headline", true, headline}, {"holding", true, holding}, {"sharing", true, sharing}, {"split", false, split}, {"sweep", false, sweep}}
+	parts := []part{{"decision", false, decision}, {"replay", true, replay}, {"headline", true, headline}, {"holding", true, holding}, {"sharing", true, sharing}, {"autoscale", true, autoscale}, {"split", false, split}, {"sweep", false, sweep}}
 	if only != "" {
 		if parts = slices.DeleteFunc(parts, func(p part) bool { return p.name != only }); len(parts) == 0 {
-			return fmt.Errorf("-only %q is not decision, replay, headline, holding, sharing, split or sweep", only)
+			return fmt.Errorf("-only %q is not decision, replay, headline, holding, sharing, autoscale, split or sweep", only)
 		}
 	}
 	traces := map[string]workload.Trace{}

@@ -46,6 +46,8 @@ type simCommand struct {
 	ClosedLoop   bool          `help:"Send no turn of a conversation before the reply to its last turn has ended. Later turns slip with it."`
 	Startup      time.Duration `default:"120s" help:"How long a new worker takes to become ready. It starts empty."`
 	Roll         bool          `help:"Replace the workers one at a time, from a quarter of the way through the trace. Each new one is ready before an old one drains."`
+	Autoscale    []string      `placeholder:"RULE" help:"Rules to compare that size the fleet as it runs, from --workers on, or all: stoker, llm-d-tokens, llm-d-latency or dynamo."`
+	MaxWorkers   int           `placeholder:"N" help:"Most workers that --autoscale may have. The default is 64, or four times --workers."`
 	ExactMisses  bool          `help:"Keep every block in the miss account's history, in place of a router's sample."`
 	Find         string        `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput. With --prefill-workers, it finds the workers of each role."`
 	Goodput      float64       `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
@@ -105,17 +107,17 @@ func (c *simCommand) Run(ctx context.Context) error {
 	if c.Find != "" {
 		c.addSizings(result, sizings)
 	}
-	if c.ClosedLoop || c.Roll {
+	if c.ClosedLoop || c.Roll || len(c.Autoscale) > 0 {
 		c.addThroughput(result, sizings, requests)
 	}
 	for _, run := range result.Runs {
 		if configs[0].Disaggregate != route.SplitNever || run.Split > 0 {
 			result.Notes = append(result.Notes, fmt.Sprintf("%s split %s of the requests between two workers, and gave up %s handovers.",
-				run.Policy, humanize.Comma(int64(run.Split)), humanize.Comma(int64(run.Unpaired))))
+				run.Name(), humanize.Comma(int64(run.Split)), humanize.Comma(int64(run.Unpaired))))
 		}
 		if run.WouldRefuse > 0 {
 			result.Notes = append(result.Notes, fmt.Sprintf("This load is an overload for %s: a live router would have refused %s of the requests with 429. --shed shows that run.",
-				run.Policy, humanize.Comma(int64(run.WouldRefuse))))
+				run.Name(), humanize.Comma(int64(run.WouldRefuse))))
 		}
 	}
 	return c.Output.Write(os.Stdout, result)
@@ -154,18 +156,39 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 	for _, tokens := range c.CacheTokens {
 		config.CacheTokens = append(config.CacheTokens, int(tokens))
 	}
-	configs := make([]sim.Config, len(c.Policy))
-	for i, policy := range c.Policy {
-		config.Policy = policy
-		if err := config.Check(); err != nil {
-			return nil, err
+	rules, err := c.scalingRules()
+	if err != nil {
+		return nil, err
+	}
+	var configs []sim.Config
+	for _, policy := range c.Policy {
+		for _, rule := range rules {
+			config.Policy, config.Autoscale, config.MaxWorkers = policy, rule, c.MaxWorkers
+			if err := config.Check(); err != nil {
+				return nil, err
+			}
+			configs = append(configs, config)
 		}
-		configs[i] = config
 	}
 	return configs, nil
 }
 
-// addThroughput says what each policy served and what that cost, which differ only in a closed loop or a roll.
+// scalingRules returns each value of sim.Config.Autoscale to run.
+func (c *simCommand) scalingRules() ([]string, error) {
+	switch {
+	case len(c.Autoscale) == 0 && c.MaxWorkers != 0:
+		return nil, errors.New("--max-workers is for --autoscale")
+	case len(c.Autoscale) == 0:
+		return []string{""}, nil
+	case c.Find != "" || c.Roll:
+		return nil, errors.New("--autoscale sizes the fleet by itself, so it goes with neither --find nor --roll")
+	case slices.Equal(c.Autoscale, []string{"all"}):
+		return sim.AutoscaleRules(), nil
+	}
+	return c.Autoscale, nil
+}
+
+// addThroughput says what each policy served and what that cost, which differ only in a closed loop, or a fleet that changes.
 func (c *simCommand) addThroughput(result *report.Report, sizings []sim.Sizing, requests workload.Trace) {
 	if c.ClosedLoop {
 		later := slices.DeleteFunc(requests.PreviousTurns(), func(previous int) bool { return previous < 0 })
@@ -173,7 +196,11 @@ func (c *simCommand) addThroughput(result *report.Report, sizings []sim.Sizing, 
 	}
 	for _, s := range sizings {
 		run := s.Run
-		note := fmt.Sprintf("%s served %s turns an hour, in %.2f worker-hours.", run.Policy, humanize.Comma(int64(run.TurnsPerHour+0.5)), run.WorkerHours)
+		note := fmt.Sprintf("%s served %s turns an hour, in %.2f worker-hours.", run.Name(), humanize.Comma(int64(run.TurnsPerHour+0.5)), run.WorkerHours)
+		if len(run.Sizes) > 0 {
+			byWorkers := func(a, b report.Size) int { return cmp.Compare(a.Workers, b.Workers) }
+			note += fmt.Sprintf(" It had %d to %d workers.", slices.MinFunc(run.Sizes, byWorkers).Workers, slices.MaxFunc(run.Sizes, byWorkers).Workers)
+		}
 		if workers := cmp.Or(s.Workers, c.Workers); c.Roll && run.Replaced < workers {
 			note += fmt.Sprintf(" The trace ended with only %d of %d workers replaced, so this is not the cost of a whole roll: use a longer trace or a shorter --startup.", run.Replaced, workers)
 		}

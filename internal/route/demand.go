@@ -19,8 +19,8 @@ type Demand struct {
 	// Arrivals counts the requests since the last call, whether they were served, refused or still wait.
 	// One that comes back after a refusal counts once. Others counts those that generate nothing.
 	Arrivals, Others int
-	// Waiting and Running count requests now, and Foreign those that engines have from other senders.
-	Waiting, Running, Foreign int
+	// Waiting counts the requests in the queue now, and Foreign those that engines have from other senders.
+	Waiting, Foreign int
 	// Crews has an entry for each role that a worker has, routable or not.
 	Crews []Crew
 }
@@ -34,11 +34,11 @@ type Crew struct {
 	// of their prompts. It keeps CacheTokens on all its tiers.
 	Ranks, Slots               int
 	RunningTokens, CacheTokens float64
-	// Seconds is the time that a rank takes for each term, learned from so many Samples.
-	Seconds speed.Usage
-	Samples int
-	// Jobs have been served since the last call.
-	Jobs []Job
+	// Speed is that of a typical rank.
+	Speed speed.Model
+	// Running counts the requests that they have now. Jobs have been served since the last call.
+	Running int
+	Jobs    []Job
 }
 
 // A Job is a request that a worker has served, or its half of one. Lengths are in tokens.
@@ -170,7 +170,7 @@ func (d *Demand) add(w *Worker) {
 	crew := &d.Crews[i]
 	d.Arrivals, d.Others, crew.Jobs = d.Arrivals+gathered.arrivals, d.Others+gathered.others, append(crew.Jobs, gathered.jobs[role]...)
 	gathered.arrivals, gathered.others, gathered.kept, gathered.jobs[role] = 0, 0, 0, nil
-	d.Running += w.inFlight
+	crew.Running += w.inFlight
 	if !w.standing.Routable && !w.standing.Standby {
 		return
 	}
@@ -183,7 +183,7 @@ func (d *Demand) add(w *Worker) {
 		crew.RunningTokens = max(crew.RunningTokens, t.capacity)
 		crew.CacheTokens = max(crew.CacheTokens, t.capacity, float64(max(indexed, w.config.RecallTokens)))
 	}
-	if learned := w.ranks[0].speed; learned.Samples >= crew.Samples {
-		crew.Seconds, crew.Samples = learned.Seconds, learned.Samples
+	if learned := w.ranks[0].speed; learned.Samples >= crew.Speed.Samples {
+		crew.Speed = *learned
 	}
 }

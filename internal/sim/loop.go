@@ -28,6 +28,7 @@ type simulation struct {
 	workers  []*worker // All that have ever joined, by number.
 	agenda   agenda    // Those whose engines have started, and that have not left.
 	replaced int       // Workers that a roll has seen leave.
+	sizes    []report.Size
 	network  model.Network
 	// expiredLeases counts those that the router could have ended, and unpaired the handovers that it gave up.
 	expiredLeases, unpaired int
@@ -70,6 +71,9 @@ func newSimulation(config Config, trace workload.Trace) (*simulation, error) {
 	}
 	if config.Roll {
 		s.at(trace.Duration()/4, func() { s.roll(0) })
+	}
+	if config.Autoscale != "" {
+		s.autoscale()
 	}
 	return s, nil
 }
@@ -137,6 +141,7 @@ func (s *simulation) missed() (n int) {
 func (s *simulation) summary() report.Run {
 	run := report.Summarize(s.Policy, s.samples, s.Objective)
 	run.Simulated, run.Replaced, run.Refused, run.Unpaired = true, s.replaced, s.refused, s.unpaired
+	run.Autoscale, run.Sizes = s.Autoscale, s.sizes
 	if s.ledger != nil {
 		run.Misses = new(s.ledger.Summary())
 	}

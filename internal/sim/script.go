@@ -101,13 +101,16 @@ func (s *simulation) perform(e Event) {
 	s.watch(w)
 }
 
-// join starts a worker like the one at this place in the first fleet, and calls ready when it is.
-func (s *simulation) join(place int, ready func()) {
+// join starts a worker like the one at this place in the first fleet, and calls ready when it is, unless it has left by then.
+func (s *simulation) join(place int, ready func()) *worker {
 	w, _ := s.newWorker(place % s.Workers) // These settings have made one before.
 	s.after(s.Startup, func() {
-		s.enlist(w)
-		ready()
+		if w.leftAt == model.Never {
+			s.enlist(w)
+			ready()
+		}
 	})
+	return w
 }
 
 func (s *simulation) drain(w *worker, grace time.Duration) {

@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/dispatch"
@@ -32,6 +33,9 @@ const (
 	DefaultStartup      = 2 * time.Minute
 	DefaultEventLag     = 5 * time.Millisecond
 	DefaultPredictedTTL = 5 * time.Second
+
+	// DefaultMaxWorkers limits a fleet that scales, unless four times its first size is more.
+	DefaultMaxWorkers = 64
 
 	modelName = "model"
 )
@@ -90,6 +94,9 @@ type Config struct {
 	Startup time.Duration
 	// Roll replaces the workers one at a time, from a quarter of the way through the trace.
 	Roll bool
+	// Autoscale, unless it is empty, is the one of AutoscaleRules that sizes the fleet from Workers on, up to MaxWorkers. That has a default.
+	Autoscale  string
+	MaxWorkers int
 	// Script lists what else befalls the fleet.
 	Script []Event
 	// IdleTimeout is the routers' --stream-idle-timeout, or 0 for its default.
@@ -153,6 +160,10 @@ func (c Config) Check() error {
 		return fmt.Errorf("a fleet of %d has 0 to %d prefill workers, not %d", c.Workers, c.Workers-1, c.PrefillWorkers)
 	case c.AtOnce && c.PrefillWorkers == 0:
 		return errors.New("SGLang's flow needs prefill workers, since no worker can have both roles")
+	case c.Autoscale != "" && !slices.Contains(AutoscaleRules(), c.Autoscale):
+		return fmt.Errorf("unknown rule for scaling %q: choose from %s", c.Autoscale, strings.Join(AutoscaleRules(), ", "))
+	case c.MaxWorkers != 0 && (c.MaxWorkers < c.Workers || c.MaxWorkers > maxWorkers):
+		return fmt.Errorf("the most workers is from the first size of %d to %d, not %d", c.Workers, maxWorkers, c.MaxWorkers)
 	case c.BlockSize < 1:
 		return fmt.Errorf("block size %d is not positive", c.BlockSize)
 	case c.EventLag < 0 || c.EventLag > time.Hour:
@@ -186,6 +197,10 @@ func (c Config) newRouter() (*route.Router, error) {
 		config.Objective = route.Objective{TTFT: c.Objective.TTFT, ITL: c.Objective.ITL, StrictTTFT: c.StrictTTFT, StrictITL: c.StrictITL}
 	}
 	return route.New(config)
+}
+
+func (c Config) maxWorkers() int {
+	return cmp.Or(c.MaxWorkers, min(max(DefaultMaxWorkers, 4*c.Workers), maxWorkers))
 }
 
 func (c Config) idleTimeout() time.Duration {

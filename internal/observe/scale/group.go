@@ -3,122 +3,79 @@ package scale
 import (
 	"cmp"
 	"fmt"
-	"maps"
-	"math"
-	"slices"
 
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
-const maxWanted = 4096
-
+// A group is what is remembered of a Group.
 type group struct {
-	since  float64
-	sample []route.Job
-	jobs   float64
-	worth  map[string]float64
-	need   int
-	needs  []need
-	wanted int
-
+	// crew is as it last was while it had a worker.
+	crew   route.Crew
+	sample sample
+	// jobs is a count that decays as its model's ended does.
+	jobs    float64
+	outlook outlook
+	damper  damper
+	worths  worths
 	leaving []string
-	namedAt float64
+
+	// need was found for this load, when the sample had had so many jobs.
+	need    need
+	load    load
+	sampled int
 }
 
-type need struct {
-	at, until      float64
-	workers        int
-	rate, expected float64
-}
-
-// An occasion is what one advice for a group goes by.
-type occasion struct {
-	now       float64
-	objective route.Objective
-	model     *model
-	demand    *route.Demand
-	crew      *route.Crew
-	Supply
-}
-
+// note takes in what a crew has done in some seconds.
 func (g *group) note(elapsed float64, crew *route.Crew) {
-	g.jobs = g.jobs*decay(elapsed, 60) + float64(len(crew.Jobs))
-	g.sample = append(g.sample, crew.Jobs...)
-	g.sample = g.sample[max(len(g.sample)-int(K("S", 1000)), 0):]
-	worth, kept := map[string]float64{}, decay(elapsed, K("WM", 60))
-	for _, id := range crew.Workers {
-		worth[id] = g.worth[id] * kept
+	g.jobs, g.worths = g.jobs*decay(elapsed, meanSeconds)+float64(len(crew.Jobs)), g.worths.next(elapsed, crew)
+	g.sample.add(crew.Jobs)
+	if len(crew.Workers) > 0 {
+		g.crew = *crew
+		g.crew.Jobs = nil
 	}
-	for _, job := range crew.Jobs {
-		if _, serves := worth[job.Worker]; serves {
-			worth[job.Worker] += max(job.Held-job.Common, 0)
-		}
-	}
-	g.worth = worth
 }
 
-func (g *group) advise(o *occasion) Advice {
-	workers := len(o.crew.Workers)
-	startup := cmp.Or(o.Startup, DefaultStartup).Seconds()
-	hold := K("H0", 60) + K("H", 0.5)*startup
-	n := need{at: o.now, until: o.now + hold, workers: max(workers+o.Starting, 1)}
-	n.rate, n.expected = o.model.arrivals.forecast(startup + K("LAG", 15))
-	if len(g.sample) >= 16 && o.crew.Samples > 0 && workers > 0 {
-		n.workers = g.size(o, n.expected, startup)
-		// A rise that no forecast saw may come again.
-		if i := slices.IndexFunc(g.needs, func(old need) bool { return old.at >= o.now-startup-K("BW", 60) }); i >= 0 && g.needs[i].expected > 0 && n.rate > K("BF", 1.5)*g.needs[i].expected {
-			n.until = o.now + min(K("BH", 6)*startup, memory)
-		}
+func (g *group) advise(now float64, m *model, crew *route.Crew, supply Supply) Advice {
+	workers, startup := len(crew.Workers), cmp.Or(supply.Startup, DefaultStartup).Seconds()
+	size := max(workers+supply.Starting, 1)
+	// Workers come into view one by one, so a new router goes by the most that it sees at first.
+	if g.damper.recent == nil || now-m.since < meanSeconds && size > g.damper.size(0) {
+		g.damper = newDamper(now, size)
 	}
-	if o.now-g.since < hold {
-		g.needs = append(g.needs, need{at: o.now, until: g.since + hold, workers: workers})
+	g.outlook.update(now, startup, m.arrivals)
+	needed, why := g.needed(m, crew, size)
+	g.damper.add(now, needed)
+	g.leaving = g.worths.leaving(g.damper.size(noticeSeconds), g.leaving)
+	advice := Advice{Workers: workers, Wanted: g.damper.size(0), Why: why, Leaving: g.leaving}
+	if advice.Wanted > needed {
+		advice.Why += " The fleet shrinks slowly, to keep its caches."
 	}
-	g.needs = append(slices.DeleteFunc(g.needs, func(old need) bool { return old.until < o.now && old.at < o.now-startup-K("BW", 60)-10 }), n)
-	most := func(at float64) (w int) {
-		for _, old := range g.needs {
-			if old.until >= at {
-				w = max(w, old.workers)
-			}
-		}
-		return max(w, n.workers)
+	if supply.Starting > 0 {
+		advice.Why += fmt.Sprintf(" It counts %s starting.", count(supply.Starting, "worker"))
 	}
-	a := Advice{Workers: workers, Wanted: most(o.now)}
-	soon := most(o.now + K("NOTICE", 30))
-	if float64(soon) < 0.9*float64(workers)-1e-9 {
-		ids := slices.Sorted(maps.Keys(g.worth))
-		slices.SortStableFunc(ids, func(x, y string) int {
-			b := func(id string) int {
-				if slices.Contains(g.leaving, id) {
-					return 0
-				}
-				return 1
-			}
-			return cmp.Or(cmp.Compare(b(x), b(y)), cmp.Compare(g.worth[x], g.worth[y]))
-		})
-		a.Leaving = ids[:workers-soon]
-	}
-	g.leaving = a.Leaving
-	a.Why = fmt.Sprintf("%.2f -> %.2f requests/s need %d", n.rate, n.expected, n.workers)
-	return a
+	return advice
 }
 
-func (g *group) size(o *occasion, rate, startup float64) int {
-	rate *= g.jobs / max(o.model.ended, 1e-9)
-	r := newReplay(o.crew, o.objective, g.sample)
-	enough := func(workers int) bool {
-		ranks := workers * o.crew.Ranks
-		return (rate+float64(o.demand.Waiting)/max(startup, 60))*r.work(ranks) < float64(ranks) && (rate <= 0 || r.loss(ranks, rate) <= K("D", 0.03))
+// needed returns the workers that the group needs now, and why. It has so many, with those that are starting.
+func (g *group) needed(m *model, crew *route.Crew, size int) (int, string) {
+	o := &g.outlook
+	switch learned := len(g.sample.jobs) >= firstJobs && g.crew.Speed.Samples > 0; {
+	case m.bypassed():
+		return size, "The engines' requests do not come through this router, so the fleet keeps its size."
+	case m.others > max(o.rate, 1.0/mostWindow):
+		return size, "Most requests generate no text, and those are not timed, so the fleet keeps its size."
+	case !learned && o.rate == 0 && crew.Running+m.waiting == 0:
+		return 1, "There are no requests."
+	case !learned:
+		return min(max(crew.Running+m.waiting, 1), size), "Too few requests have been served to tell what they need."
 	}
-	n := max(g.need, 1)
-	if enough(n) {
-		for n > 1 && enough(n-1) {
-			n--
-		}
-	} else {
-		for n++; n < 200 && !enough(n); n++ {
-		}
+	share := 1.0
+	if m.ended > 0 {
+		share = g.jobs / m.ended
 	}
-	g.need = n
-	_ = math.Pi
-	return n
+	l := load{usual: share * o.rate, backlog: share * float64(m.waiting) / max(o.startup, leastWindow), surge: share * o.surge()}
+	if g.need.workers == 0 || !l.near(g.load) || g.sample.added-g.sampled > len(g.sample.jobs)/20 {
+		g.need, g.load, g.sampled = newReplay(&g.crew, m.objective, g.sample.jobs).size(l, cmp.Or(g.need.workers, size)), l, g.sample.added
+	}
+	return g.need.workers, g.need.explain(o, m.waiting)
 }

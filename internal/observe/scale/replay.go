@@ -11,53 +11,44 @@ import (
 )
 
 const (
-	// A larger fleet is judged by a part of it, of replayedRanks.
+	// A larger fleet is judged by replayedRanks of it, with their share of the requests.
 	replayedRanks = 32
-	// A replay has so many requests, of which the first quarter only fill the fleet.
+	// A replay sends so many jobs, of which the first quarter only fill the fleet.
 	replayedJobs = 2400
+	// usableCache is the share of a fleet's caches that keeps histories. The rest goes to copies, replies and uneven filling.
+	usableCache = 0.7
+	// A job that comes near the objective on an idle rank, or misses it, may take ownTimes its time there.
+	ownTimes = 2
+	// These stand for the routing policy. A second of prefill counts for prefillPrice of waiting, and a longer step for stepPrice of them.
+	prefillPrice, stepPrice = 2, 30
 )
 
-// A replay tries a sample of jobs on a rough model of a fleet: each rank computes
-// prompts one at a time, and decodes all its replies together whenever it has none.
+// A replay tries a sample on a rough model of a fleet. Each rank computes prompts one at a time, and
+// decodes all its replies together whenever it has none. A conversation's history is on any one rank.
 type replay struct {
-	crew      *route.Crew
-	objective route.Objective
-	jobs      []route.Job
-	// gaps has the time before each job, in mean gaps of the time when it came.
-	gaps  []float64
-	ranks []rank
-
-	tried, missed int
-}
-
-type rank struct {
-	at, freeAt float64 // The time of this state, and when its prompts will all be computed.
-	steps      float64 // Of decoding, so far.
-	context    float64 // Tokens that a step attends to.
-	held       float64 // Those that no other request shares.
-	replies    []reply // The next to end is last.
-}
-
-type reply struct {
-	endStep, context, held float64
-	due                    float64 // When it must end to meet the objective, or +Inf if it has been judged.
+	*route.Crew
+	ttft, itl float64
+	jobs      []route.Job // In order of arrival.
+	// times has each job's arrival on a clock that ticks once for each job, on average over its neighbours.
+	// It keeps how they bunch, and leaves out how their rate has changed.
+	times []float64
 }
 
 func newReplay(crew *route.Crew, objective route.Objective, sample []route.Job) *replay {
-	r := &replay{crew: crew, objective: objective, jobs: slices.Clone(sample), gaps: make([]float64, len(sample))}
+	const neighbours = 32
+	r := &replay{Crew: crew, ttft: objective.TTFT.Seconds(), itl: objective.ITL.Seconds(), jobs: slices.Clone(sample), times: make([]float64, len(sample))}
 	slices.SortStableFunc(r.jobs, func(a, b route.Job) int { return cmp.Compare(a.Arrived, b.Arrived) })
-	const around = 32
-	sum := 0.0
+	clock := 0.0
 	for i := range r.jobs {
-		from, to := max(i-around, 0), min(i+around, len(r.jobs)-1)
-		r.gaps[i] = 1
+		from, to, gap := max(i-neighbours, 0), min(i+neighbours, len(r.jobs)-1), 1.0
 		if span := r.jobs[to].Arrived - r.jobs[from].Arrived; i > 0 && span > 0 {
-			r.gaps[i] = (r.jobs[i].Arrived - r.jobs[i-1].Arrived) * float64(to-from) / span
+			gap = (r.jobs[i].Arrived - r.jobs[i-1].Arrived) * float64(to-from) / span
 		}
-		sum += r.gaps[i]
+		clock += gap
+		r.times[i] = clock
 	}
-	for i := range r.gaps {
-		r.gaps[i] *= float64(len(r.gaps)) / sum
+	for i := range r.times {
+		r.times[i] *= float64(len(r.times)) / clock
 	}
 	return r
 }
@@ -67,105 +58,132 @@ func (r *replay) prefill(job *route.Job, cached float64) float64 {
 	if job.Half == route.DecodeHalf {
 		return 0
 	}
-	var u speed.Usage
-	u.AddPrefill(min(cached, float64(job.Prompt)), float64(job.Prompt))
-	return u[speed.PerToken]*r.crew.Seconds[speed.PerToken] + u[speed.PerPair]*r.crew.Seconds[speed.PerPair]
+	return r.Speed.Prefill(min(cached, float64(job.Prompt)), float64(job.Prompt))
 }
 
 func (r *replay) step(context float64) float64 {
-	return r.crew.Seconds[speed.PerStep] + r.crew.Seconds[speed.PerStepContext]*context
+	return r.Speed.Seconds[speed.PerStep] + r.Speed.Seconds[speed.PerStepContext]*context
 }
 
-// kept returns what some rank of a fleet of this size would hold of a job's prompt.
-func (r *replay) kept(job *route.Job, size int) float64 {
-	switch {
-	case job.History == 0:
-		return job.Held
-	case job.Distance < K("ETA", 0.7)*float64(size)*r.crew.CacheTokens:
-		return max(job.Held, job.History)
+// alone returns a job's time to its first token on an idle rank that has its history.
+func (r *replay) alone(job *route.Job) float64 {
+	return r.Speed.Seconds[speed.PerRequest] + r.prefill(job, max(job.Held, job.History)) + r.step(0)
+}
+
+// hopeless reports whether a job misses the objective in a fleet of any size.
+func (r *replay) hopeless(job *route.Job) bool {
+	return r.alone(job) > r.ttft || job.Half != route.PrefillHalf && job.Output > 1 && r.step(float64(job.Prompt)) > r.itl
+}
+
+// evicts reports whether so many ranks would have lost a job's history before it came.
+func (r *replay) evicts(job *route.Job, ranks int) bool {
+	return job.History > 0 && job.Distance > usableCache*float64(ranks)*r.CacheTokens
+}
+
+// kept returns the most of a job's prompt that one of so many ranks would hold.
+func (r *replay) kept(job *route.Job, ranks int) float64 {
+	if r.evicts(job, ranks) {
+		return job.Common
 	}
-	return job.Common
+	return max(job.Held, job.History)
 }
 
-// work returns the mean seconds of a rank's time that a job takes from all others.
-func (r *replay) work(size int) (sum float64) {
+func (r *replay) mean(of func(*route.Job) float64) (sum float64) {
 	for i := range r.jobs {
-		job := &r.jobs[i]
-		sum += r.prefill(job, r.kept(job, size)) + float64(job.Output*job.Choices*job.Prompt)*r.crew.Seconds[speed.PerStepContext]
+		sum += of(&r.jobs[i])
 	}
 	return sum / float64(len(r.jobs))
 }
 
-// loss returns the share of jobs that so many ranks would keep outside the objective, though an idle one would not.
+// work returns the mean seconds of a rank's time that a job takes from all others.
+func (r *replay) work(ranks int) float64 {
+	return r.mean(func(job *route.Job) float64 {
+		return r.prefill(job, r.kept(job, ranks)) + float64(job.Output*job.Choices)*(r.step(float64(job.Prompt))-r.step(0))
+	})
+}
+
+// loss returns the share of jobs that would miss the objective for want of more ranks than these, at a rate. It stops at 1 once that is a third.
 func (r *replay) loss(size int, rate float64) float64 {
-	n := min(size, replayedRanks)
-	rate *= float64(n) / float64(size)
-	r.ranks, r.tried, r.missed = make([]rank, n), 0, 0
-	homes, now := rand.New(rand.NewPCG(1, 1)), 0.0
+	if rate <= 0 {
+		return 0
+	}
+	const warm, counted = replayedJobs / 4, replayedJobs - replayedJobs/4
+	ranks, homes, missed := make([]rank, min(size, replayedRanks)), rand.New(rand.NewPCG(1, 1)), 0
 	for i := range replayedJobs {
-		if i == replayedJobs/4 {
-			r.tried, r.missed = 0, 0
+		if i == warm {
+			missed = 0
 		}
-		job := &r.jobs[i%len(r.jobs)]
-		now += r.gaps[i%len(r.jobs)] / rate
-		best := &r.ranks[0]
-		for k := range r.ranks {
-			other := &r.ranks[k]
-			r.advance(other, now)
-			if other.freeAt < best.freeAt || other.freeAt == best.freeAt && other.context < best.context {
-				best = other
+		nth := i * size / len(ranks)
+		now := (float64(nth-nth%len(r.times)) + r.times[nth%len(r.times)]) / rate
+		job, best := &r.jobs[i%len(r.jobs)], &ranks[0]
+		for n := range ranks {
+			k := &ranks[n]
+			missed += k.advance(r, now)
+			if k.freeAt < best.freeAt || k.freeAt == best.freeAt && k.context < best.context {
+				best = k
 			}
 		}
-		home := &r.ranks[int(homes.Float64()*float64(n))]
-		warm, cold := r.prefill(job, r.kept(job, size)), r.prefill(job, job.Common)
-		if home.freeAt-best.freeAt+K("BAL", 30)*(r.step(home.context)-r.step(best.context)) < K("PRICE", 2)*(cold-warm) {
-			r.start(home, job, warm)
-		} else {
-			r.start(best, job, cold)
+		home, prefill := &ranks[int(homes.Float64()*float64(len(ranks)))], r.prefill(job, job.Common)
+		if there := r.prefill(job, r.kept(job, size)); home.freeAt-best.freeAt+stepPrice*(r.step(home.context)-r.step(best.context)) < prefillPrice*(prefill-there) {
+			best, prefill = home, there
 		}
-		if r.missed > replayedJobs/4 {
+		if !best.start(r, now, job, prefill) {
+			missed++
+		}
+		if missed > counted/3 {
 			return 1
 		}
 	}
-	return float64(r.missed) / float64(r.tried)
+	return float64(missed) / counted
 }
 
-// start gives a rank a job whose prompt takes so many seconds there.
-func (r *replay) start(k *rank, job *route.Job, prefill float64) {
+// A rank is an engine in a replay.
+type rank struct {
+	freeAt  float64 // When it will have computed its prompts. It has decoded up to then.
+	steps   float64 // Of decoding, so far.
+	context float64 // The tokens that a step attends to.
+	held    float64 // Those that take memory.
+	replies []reply // The next to end is last.
+}
+
+type reply struct {
+	endStep, context, held float64
+	due                    float64 // When it must end to meet the objective, or +Inf if it has missed already.
+}
+
+// start takes a job whose prompt needs so many seconds, and reports whether its first token is on time.
+func (k *rank) start(r *replay, now float64, job *route.Job, prefill float64) bool {
 	k.freeAt += prefill
-	latency, prompt := r.crew.Seconds[speed.PerRequest], float64(job.Prompt)
-	alone := latency + r.prefill(job, max(job.Held, job.History))
-	full := len(k.replies) > 0 && (k.held+prompt-job.Common > r.crew.RunningTokens || r.crew.Slots > 0 && len(k.replies) >= r.crew.Slots)
-	late := full || latency+k.freeAt+r.step(k.context)-k.at > max(r.objective.TTFT.Seconds(), K("REL", 2)*alone)
-	r.tried++
-	if late {
-		r.missed++
-	}
+	own := float64(job.Prompt) - job.Common
+	full := len(k.replies) > 0 && (k.held+own > r.RunningTokens || r.Slots > 0 && len(k.replies) >= r.Slots)
+	onTime := !full && r.Speed.Seconds[speed.PerRequest]+k.freeAt+r.step(k.context)-now <= max(r.ttft, ownTimes*r.alone(job))
 	if steps := float64(job.Output - 1); job.Half != route.PrefillHalf && steps > 0 {
-		added := reply{endStep: k.steps + steps, context: prompt * float64(job.Choices), held: prompt - job.Common + steps/2, due: math.Inf(1)}
-		if !late {
-			added.due = k.freeAt + steps*max(r.objective.ITL.Seconds(), 2*r.step(added.context))
+		choices := float64(job.Choices)
+		added := reply{endStep: k.steps + steps, context: float64(job.Prompt) * choices, held: own + choices*steps/2, due: math.Inf(1)}
+		if onTime {
+			added.due = k.freeAt + steps*max(r.itl, ownTimes*r.step(added.context))
 		}
 		i, _ := slices.BinarySearchFunc(k.replies, added, func(a, b reply) int { return cmp.Compare(b.endStep, a.endStep) })
 		k.replies, k.context, k.held = slices.Insert(k.replies, i, added), k.context+added.context, k.held+added.held
 	}
+	return onTime
 }
 
-// advance brings a rank up to a time.
-func (r *replay) advance(k *rank, to float64) {
-	for at := k.freeAt; at < to && len(k.replies) > 0; {
+// advance decodes up to a time, and returns how many replies ended late.
+func (k *rank) advance(r *replay, to float64) (late int) {
+	for k.freeAt < to && len(k.replies) > 0 {
 		last := len(k.replies) - 1
 		next, step := k.replies[last], r.step(k.context)
-		if end := at + (next.endStep-k.steps)*step; end > to {
-			k.steps += (to - at) / step
+		end := k.freeAt + (next.endStep-k.steps)*step
+		if end > to {
+			k.steps += (to - k.freeAt) / step
 			break
-		} else if at = end; end > next.due {
-			r.missed++
 		}
-		k.steps, k.context, k.held, k.replies = next.endStep, k.context-next.context, k.held-next.held, k.replies[:last]
-		if last == 0 {
-			k.context, k.held = 0, 0
+		if end > next.due {
+			late++
 		}
+		k.freeAt, k.steps, k.context, k.held, k.replies = end, next.endStep, k.context-next.context, k.held-next.held, k.replies[:last]
 	}
-	k.at, k.freeAt = to, max(k.freeAt, to)
+	k.freeAt = max(k.freeAt, to)
+	return late
 }

@@ -1,6 +1,6 @@
-// Package scale works out how many workers each model needs. It replays recent
-// requests on fleets of several sizes, at the rate that it expects once a new
-// worker could be ready, and takes the smallest that does nearly as well as any.
+// Package scale works out how many workers each model needs. It replays recent requests
+// on fleets of several sizes, with the speeds that the router has learned, and takes the
+// smallest that does nearly as well as any, and that could bear what may come before another worker starts.
 //
 // It does no I/O and reads no clock, so the router and the simulator share it.
 package scale
@@ -14,8 +14,12 @@ import (
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
-// memory is the longest that anything is remembered, in seconds.
-const memory = 3600
+const (
+	// memory is the longest that anything is remembered, and meanSeconds about the time that a mean covers.
+	memory, meanSeconds = 3600, 60
+	// Other senders' requests count once they are foreignShare of the routers' own. At mostForeign times as many, nothing can be told.
+	foreignShare, mostForeign = 0.2, 16
+)
 
 // A Scaler sizes the groups of one router. Only one goroutine at a time may use it.
 type Scaler struct {
@@ -25,15 +29,17 @@ type Scaler struct {
 	models    map[string]*model
 }
 
-// A model is a base model's traffic, and its groups by role. Times are seconds since the first advice.
+// A model is a base model's traffic, and its groups by role. Times are in seconds since the Scaler's epoch.
 type model struct {
-	arrivals arrivals
-	// own and foreign are the recent means of the requests that engines have from the routers, and from others.
-	own, foreign     float64
-	seenAt, activeAt float64
-	// ended is a decaying count of the requests served.
+	objective route.Objective
+	arrivals  arrivals
+	waiting   int
+	// own and foreign are the mean requests that engines have from the routers, and from other senders. Others is the rate of those that generate nothing.
+	own, foreign, others    float64
+	since, seenAt, activeAt float64
+	// ended is a count of the requests served, which decays in meanSeconds.
 	ended  float64
-	groups [gauge.Roles]*group
+	groups [gauge.Roles]group
 }
 
 // New returns a Scaler that knows nothing yet. Where the objective is 0, it takes the default.
@@ -52,14 +58,14 @@ func (s *Scaler) Advise(at time.Time, supply func(Group) Supply) (all []Advice) 
 	for _, demand := range s.router.Demand(at) {
 		m := s.models[demand.Model]
 		if m == nil {
-			m = &model{seenAt: now, activeAt: now}
+			m = &model{objective: s.objective, since: now, seenAt: now, activeAt: now}
 			s.models[demand.Model] = m
 		}
 		m.note(now, &demand)
 		for i := range demand.Crews {
 			crew := &demand.Crews[i]
 			key := Group{demand.Model, crew.Role}
-			advice := m.groups[crew.Role].advise(&occasion{now, s.objective, m, &demand, crew, supply(key)})
+			advice := m.groups[crew.Role].advise(now, m, crew, supply(key))
 			advice.Group, advice.Idle = key, seconds(now-m.activeAt)
 			all = append(all, advice)
 		}
@@ -70,26 +76,33 @@ func (s *Scaler) Advise(at time.Time, supply func(Group) Supply) (all []Advice) 
 
 // note takes in what has happened since the last advice.
 func (m *model) note(now float64, demand *route.Demand) {
-	kept := decay(now-m.seenAt, 60)
-	m.own, m.foreign = m.own*kept+float64(demand.Running), m.foreign*kept+float64(demand.Foreign)
-	if demand.Arrivals+demand.Others+demand.Waiting+demand.Running > 0 {
-		m.activeAt = now
-	}
-	m.arrivals.add(now, demand.Arrivals)
-	m.ended *= kept
+	elapsed, running := now-m.seenAt, 0
+	kept := decay(elapsed, meanSeconds)
+	m.seenAt, m.waiting, m.ended = now, demand.Waiting, m.ended*kept
 	for i := range demand.Crews {
 		crew := &demand.Crews[i]
-		if m.groups[crew.Role] == nil {
-			m.groups[crew.Role] = &group{since: now}
-		}
-		m.groups[crew.Role].note(now-m.seenAt, crew)
+		m.groups[crew.Role].note(elapsed, crew)
+		running += crew.Running
 		for _, job := range crew.Jobs {
 			if job.Half != route.PrefillHalf {
 				m.ended++
 			}
 		}
 	}
-	m.seenAt = now
+	m.own += (float64(running) - m.own) * (1 - kept)
+	m.foreign += (float64(demand.Foreign) - m.foreign) * (1 - kept)
+	m.others = m.others*kept + float64(demand.Others)/meanSeconds
+	arrived := float64(demand.Arrivals)
+	if m.foreign > max(foreignShare*m.own, 0.5) { // Routers with no bus each see a part of the traffic.
+		arrived *= 1 + min(m.foreign/m.own, mostForeign)
+	}
+	m.arrivals.add(now, arrived)
+	if demand.Arrivals+demand.Others+demand.Waiting+running > 0 || m.bypassed() {
+		m.activeAt = now
+	}
 }
+
+// bypassed reports whether the engines are at work, and almost all of it for other senders.
+func (m *model) bypassed() bool { return m.foreign > max(mostForeign*m.own, 0.5) }
 
 func seconds(s float64) time.Duration { return time.Duration(s * float64(time.Second)) }

@@ -45,7 +45,7 @@ func (r *Report) WriteHTML(w io.Writer) error {
 
 func (r *Report) eachRun(points func(*Run) []point) (all []series) {
 	for i := range r.Runs {
-		all = append(all, series{r.Runs[i].Policy, i % styles, points(&r.Runs[i])})
+		all = append(all, series{r.Runs[i].Name(), i % styles, points(&r.Runs[i])})
 	}
 	return all
 }

@@ -37,7 +37,7 @@ func (r *Report) missTable() (head []string, rows []missRow) {
 		if run.Misses == nil {
 			continue
 		}
-		row := newMissRow(run.Policy, run.Misses.Account, fetches)
+		row := newMissRow(run.Name(), run.Misses.Account, fetches)
 		row.Style, head = i%styles, []string{"miss account", "prompt tokens"}
 		for _, part := range run.Misses.Columns(fetches) {
 			head = append(head, part.Label())

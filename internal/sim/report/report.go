@@ -84,7 +84,7 @@ func writeRows(b *strings.Builder, rows [][]string) {
 var columns = []string{"policy", "requests", "errors", "hit rate", "TTFT mean", "p50", "p90", "p99", "E2E mean", "p99", "goodput"}
 
 func (run *Run) cells() []string {
-	cells := []string{printable(run.Policy), humanize.Comma(int64(run.Requests)), humanize.Comma(int64(run.Errors)), percent(run.HitRate)}
+	cells := []string{printable(run.Name()), humanize.Comma(int64(run.Requests)), humanize.Comma(int64(run.Errors)), percent(run.HitRate)}
 	for _, ms := range []float64{run.TTFT.Mean, run.TTFT.P50, run.TTFT.P90, run.TTFT.P99, run.E2E.Mean, run.E2E.P99} {
 		switch {
 		case run.Errors == run.Requests:

@@ -78,6 +78,9 @@ type Run struct {
 	// Split counts the served requests that were disaggregated, and Unpaired the handovers that were given up. Only a simulation knows them.
 	Unpaired int `json:"unpaired,omitzero"`
 	Split    int `json:"split,omitzero"`
+	// Autoscale is the rule that sized a simulated fleet, and Sizes has each size that it set.
+	Autoscale string `json:"autoscale,omitzero"`
+	Sizes     []Size `json:"sizes,omitzero"`
 	// Replaced counts the workers that a simulated roll had replaced by the end.
 	Replaced int `json:"-"`
 	// Simulated is for the caller to set when the engines were not real ones.
@@ -87,6 +90,20 @@ type Run struct {
 
 	objective Objective
 	samples   []Sample
+}
+
+// A Size is a fleet's from some second of a run on. It has the workers that are starting, and not those that drain.
+type Size struct {
+	Seconds float64 `json:"seconds"`
+	Workers int     `json:"workers"`
+}
+
+// Name returns the policy, with the rule for scaling if there is one.
+func (run *Run) Name() string {
+	if run.Autoscale != "" {
+		return run.Policy + " scaled by " + run.Autoscale
+	}
+	return run.Policy
 }
 
 // Delayed counts the requests whose first token came over so long after their arrival, or

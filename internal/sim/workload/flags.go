@@ -9,11 +9,12 @@ import (
 // Flags are the command-line flags that choose a trace. Embed them in a command.
 type Flags struct {
 	Trace    string  `placeholder:"FILE" help:"Trace in Mooncake's format, plain or gzipped; - is standard input."`
-	Workload string  `placeholder:"NAME" help:"Generated workload, in place of --trace: chat, agents, rag, hot-prefix or no-reuse."`
+	Workload string  `placeholder:"NAME" help:"Generated workload, in place of --trace: chat, agents, rag, hot-prefix, no-reuse, or daily, which is an hour of agents whose load rises and falls."`
 	Requests int     `placeholder:"N" help:"Use only the first N requests of a trace, or generate N (2000)."`
 	Rate     float64 `placeholder:"N" help:"Requests a second of a generated workload."`
 	Scale    float64 `placeholder:"X" help:"Multiply the lengths of a generated workload."`
 	Speedup  float64 `default:"1" help:"Make requests arrive this many times faster."`
+	Shape    string  `placeholder:"NAME" help:"Bend the arrivals so that the load rises and falls: daily or bursty."`
 	Seed     uint64  `default:"1" help:"Seed for everything that is random."`
 }
 
@@ -29,6 +30,8 @@ func (f *Flags) Load() (t Trace, err error) {
 		return nil, fmt.Errorf("--speedup must be above 0, not %v", f.Speedup)
 	case f.Requests < 0:
 		return nil, fmt.Errorf("--requests must be above 0, not %d", f.Requests)
+	case f.Shape != "" && Shapes[f.Shape] == nil:
+		return nil, fmt.Errorf("unknown --shape %q: use daily or bursty", f.Shape)
 	case f.Workload != "":
 		t, err = Generate(f.Workload, Params{Requests: f.Requests, Rate: f.Rate, Scale: f.Scale, Seed: f.Seed})
 	case f.Rate != 0 || f.Scale != 0:
@@ -41,6 +44,9 @@ func (f *Flags) Load() (t Trace, err error) {
 	}
 	if f.Requests > 0 {
 		t = t[:min(f.Requests, len(t))]
+	}
+	if f.Shape != "" {
+		t = t.Bent(Shapes[f.Shape])
 	}
 	return t.Faster(f.Speedup), nil
 }

@@ -40,7 +40,7 @@ var workloads = []struct {
 	{"no-reuse", 16, noReuse},
 }
 
-// Workloads lists the names that Generate knows.
+// Workloads lists the steady workloads. Generate also knows daily, which is an hour of agents in that shape.
 func Workloads() []string {
 	var names []string
 	for _, w := range workloads {
@@ -51,9 +51,15 @@ func Workloads() []string {
 
 // Generate makes a built-in workload. The same arguments give the same trace.
 func Generate(name string, p Params) (Trace, error) {
+	if name == "daily" {
+		p.Rate = cmp.Or(p.Rate, 2)
+		p.Requests = cmp.Or(p.Requests, max(int(min(3600*p.Rate, maxGenerated)), 1))
+		t, err := Generate("agents", p)
+		return t.Bent(Shapes[name]), err
+	}
 	i := slices.Index(Workloads(), name)
 	if i < 0 {
-		return nil, fmt.Errorf("unknown workload %q: use one of %s", name, strings.Join(Workloads(), ", "))
+		return nil, fmt.Errorf("unknown workload %q: use one of %s, daily", name, strings.Join(Workloads(), ", "))
 	}
 	p.Requests, p.Rate, p.Scale = cmp.Or(p.Requests, 2000), cmp.Or(p.Rate, workloads[i].rate), cmp.Or(p.Scale, 1)
 	switch {

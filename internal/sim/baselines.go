@@ -1,0 +1,144 @@
+package sim
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/sim/model"
+)
+
+// The peers' rules for scaling, as their documents give them. They see the true state of the fleet, with no delay for scraping.
+
+// hpaWindow is how long Kubernetes' autoscaler holds a size by default before it shrinks.
+const hpaWindow = 5 * time.Minute
+
+// backlog returns the prompt tokens that are yet to be computed, for the requests that have no first token.
+func (s *simulation) backlog() (tokens float64) {
+	sum := 0
+	for _, r := range s.open {
+		switch {
+		case r.attempt == nil:
+			sum += r.sample.PromptTokens
+		case r.sample.TTFT == 0:
+			sum += r.sample.PromptTokens - r.attempt.Reservation.Computes().ExpectedTokens()
+		}
+	}
+	return float64(sum)
+}
+
+// memoryUsed returns what the deployment's running requests take of its caches, in caches.
+func (d *deployment) memoryUsed() (caches float64) {
+	for _, w := range d.ready() {
+		caches += w.engine.Stats().KVUsage
+	}
+	return caches
+}
+
+// tokensRule is llm-d's: a worker for each 1.5 s of prefill that waits, or for each 0.8 of a cache in use.
+func tokensRule(s *simulation) rule {
+	// Its operator measures the speed of prefill, on a prompt of one step's length.
+	const measured = 8192
+	engine, _ := model.New(model.Config{Profile: s.Profile, Speed: dealt(s.Speeds, 0, 1)})
+	_ = engine.Add(0, &model.Request{PromptTokens: measured, OutputTokens: 1}) // The default cache has room.
+	speed := measured / engine.Next().Seconds()
+	return func(s *simulation, deployments []*deployment) {
+		for _, d := range deployments {
+			wanted := 0.0
+			if d.role != gauge.Decode {
+				wanted = s.backlog() / speed / 1.5
+			}
+			if d.role != gauge.Prefill {
+				wanted = max(wanted, d.memoryUsed()/0.8)
+			}
+			s.follow(deployments, d, wanted, hpaWindow)
+		}
+	}
+}
+
+// latencyRule is llm-d's other. Its signal is the p90 latency of the last minute over the objective, at most 2, and averaged for 45 s.
+// Above 0.55 the ready workers grow in proportion, and those that are starting count towards that. Below 0.4, one leaves in 120 s.
+func latencyRule(*simulation) rule {
+	signals, changed := map[*deployment][]float64{}, map[*deployment]time.Duration{}
+	return func(s *simulation, deployments []*deployment) {
+		if s.now%hpaPeriod != 0 {
+			return
+		}
+		ttft, itl := s.latencies(time.Minute)
+		for _, d := range deployments {
+			signal := max(ttft, itl)
+			if d.role == gauge.Prefill {
+				signal = ttft
+			} else if d.role == gauge.Decode {
+				signal = itl
+			}
+			recent := append(signals[d], min(signal, 2))
+			signals[d] = recent[max(len(recent)-3, 0):]
+			mean, size := 0.0, len(d.workers)
+			for _, signal := range signals[d] {
+				mean += signal / float64(len(signals[d]))
+			}
+			if mean > 0.55 {
+				s.follow(deployments, d, max(float64(len(d.ready()))*mean/0.55, float64(size)), 0)
+			} else if mean < 0.4 && s.now-changed[d] >= 2*time.Minute {
+				s.resize(deployments, d, size-1)
+			}
+			if len(d.workers) != size {
+				changed[d] = s.now
+			}
+		}
+	}
+}
+
+// latencies returns the p90 of each latency that has been measured within so long, over its objective.
+func (s *simulation) latencies(within time.Duration) (ttft, itl float64) {
+	var firsts, steps []float64
+	for _, sample := range s.samples {
+		if sample.TTFT > 0 && s.now-sample.Arrival-sample.TTFT < within {
+			firsts = append(firsts, sample.TTFT.Seconds())
+		}
+		if sample.E2E > 0 && !sample.Failed && s.now-sample.Arrival-sample.E2E < within {
+			steps = append(steps, sample.ITL().Seconds())
+		}
+	}
+	p90 := func(values []float64) float64 {
+		if len(values) == 0 {
+			return 0
+		}
+		slices.Sort(values)
+		return values[int(math.Ceil(0.9*float64(len(values))))-1]
+	}
+	return p90(firsts) / s.Objective.TTFT.Seconds(), p90(steps) / s.Objective.ITL.Seconds()
+}
+
+// dynamoRule is the default of Dynamo's planner, which adds or removes one worker, and then waits until that has started. It grows when each worker has
+// a context's length of prefill waiting, or more requests than its memory holds. It shrinks under a tenth of the first, and under 0.6 of the second.
+func dynamoRule(s *simulation) rule {
+	context := 8192.0 // The model's is taken to be the least power of two that the trace fits.
+	for _, r := range s.trace {
+		for float64(r.InputTokens+r.OutputTokens) > context {
+			context *= 2
+		}
+	}
+	return func(s *simulation, deployments []*deployment) {
+		for _, d := range deployments {
+			size := len(d.workers)
+			if s.now == 0 || len(d.ready()) < size {
+				continue
+			}
+			var queued, memory float64
+			if d.role != gauge.Decode {
+				queued = s.backlog() / float64(size) / context
+			}
+			if d.role != gauge.Prefill {
+				memory = (d.memoryUsed() + s.backlog()/float64(dealt(s.CacheTokens, 0, model.DefaultCacheTokens))) / float64(size)
+			}
+			if queued >= 1 || memory > 1 {
+				s.resize(deployments, d, size+1)
+			} else if queued < 0.1 && memory < 0.6 {
+				s.resize(deployments, d, size-1)
+			}
+		}
+	}
+}
