@@ -360,10 +360,12 @@ func TestPodsWithAgentsAreOneWorkerEach(t *testing.T) {
 	r := startCold(t, nil, c.following(kube.Config{DeletionCost: true}), func(c *server.Config) { c.Bus.Listen = "127.0.0.1:0" })
 	r.awaitFleet(podStates{"b": health.Ready, "c": health.Ready})
 	startAgent(t, r.Bus.URL(), urls[0]+",id=a")
+	finish := r.holdStream(engines[1], "b")
 	leaver := startAgent(t, r.Bus.URL(), urls[1]+",id=b")
 	startAgent(t, r.Bus.URL(), urls[2]+",id=named-otherwise")
 	r.await("the agents", func() bool { return r.Roster.Stats().Workers == 3 })
 	r.awaitFleet(podStates{"a": health.Ready, "b": health.Ready, "named-otherwise": health.Ready})
+	finish()
 	r.Pods.MarkLeaving([]string{"named-otherwise"})
 	r.await("the cost", func() bool { return c.cost("c") == leavingCost })
 
@@ -373,7 +375,7 @@ func TestPodsWithAgentsAreOneWorkerEach(t *testing.T) {
 	r.sitOutPolls(7)
 	r.awaitFleet(podStates{"a": health.Ready, "named-otherwise": health.Ready})
 
-	finish := r.holdStream(engines[0], "a")
+	finish = r.holdStream(engines[0], "a")
 	c.edit("pods/a", deletedPath, deletedAt)
 	r.awaitFleet(podStates{"a": health.Draining, "named-otherwise": health.Ready})
 	finish()

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 
 	"github.com/go-logr/logr"
@@ -47,7 +48,7 @@ func (c Config) Check() error {
 	case c.Selector != "" && c.Pool != "":
 		return errors.New("give --kube-selector or --inference-pool, not both")
 	case err != nil:
-		return fmt.Errorf("--kube-selector %.200q is not a label selector such as app=vllm: %.300s", c.Selector, err.Error())
+		return fmt.Errorf("--kube-selector %.200q is not a label selector; write it as for kubectl -l, such as app=vllm,track!=canary", c.Selector)
 	case c.Selector != "" && selector.Empty():
 		return errors.New("--kube-selector names no label; give one such as app=vllm")
 	case c.Pool != "" && validation.IsDNS1123Subdomain(c.Pool) != nil:
@@ -78,6 +79,8 @@ func parsePattern(overrides string) (engine.Spec, error) {
 		return socket == "" || socket == engine.Off || strings.HasPrefix(socket, ownHost)
 	}
 	switch {
+	case err != nil && slices.ContainsFunc(strings.Split(overrides, ","), func(part string) bool { return !strings.Contains(part, "=") }):
+		err = errors.New("want KEY=VALUE between commas, such as events=5557,replay=5657")
 	case err != nil:
 		err = errors.Unwrap(err) // The outer one names a worker.
 	case spec.Authorization() != "":

@@ -109,6 +109,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		{Pool: "chat", Port: 1}:             "targetPorts",
 		{Selector: "a", Port: 65536}:        "--kube-port",
 		{Selector: "a", Namespace: "a,b"}:   "--kube-namespace",
+		overriding("hunter2"):               "KEY=VALUE between commas",
 		overriding("evnts=1"):               "did you mean events",
 		overriding("api-key=hunter2"):       "--engine-api-key",
 		overriding("apikey=hunter2"):        "api-key",
