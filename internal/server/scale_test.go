@@ -275,7 +275,7 @@ func TestRoutersGiveOneAnswerWhileTheyRoll(t *testing.T) {
 	oldest.advise(3, 5, "the oldest wants more")
 	for _, r := range []*rig{a, b, c} {
 		r.awaitWhy("the oldest wants more")
-		if got, want := r.do(http.MethodGet, r.AdminURL+"/scale", nil).get("models.0.wanted").Int(), int64(5); got != want || r.metric("stoker_workers_wanted") != 5 {
+		if got := r.size().Wanted; got != 5 || r.metric("stoker_workers_wanted") != 5 {
 			t.Errorf("a router wants %d", got)
 		}
 		r.awaitCordoned()
@@ -354,4 +354,19 @@ func TestRoutersThatMayNotUseTheSubjectAnswerByThemselves(t *testing.T) {
 	b.await("the refusal to be logged", func() bool { return strings.Contains(b.log.String(), "Permissions Violation") })
 	b.await("the other subjects to work", func() bool { return b.metric("stoker_replica_peers") == 1 })
 	b.ok(chatPath, chat("Hello"))
+}
+
+func TestANewRouterCountsThePodsThatItHasYetToReachButNotARolloutsSurge(t *testing.T) {
+	t.Parallel()
+	var s script
+	long := time.Now().Add(-24 * time.Hour)
+	s.setPods(
+		kube.Pod{Name: "reached", Workload: "w", Workers: []string{"reached"}, Created: long, Ready: long},
+		kube.Pod{Name: "unreached", Workload: "w", Created: long, Ready: long},
+		kube.Pod{Name: "surge", Workload: "w", Created: time.Now().Add(2 * frozen)})
+	r := start(t, nil, s.use, scalesEvery(frozen))
+	scaleUp(t, "reached", mock.Config{}, r)
+	if size := r.awaitWhy("too little is known"); size.Wanted != 2 || size.Starting != 2 {
+		t.Errorf("the size is %+v", size)
+	}
 }

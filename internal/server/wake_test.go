@@ -12,6 +12,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/fleet/health"
+	"github.com/stoker-llm/stoker/internal/fleet/kube"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
@@ -303,4 +304,27 @@ func TestWithoutWakingACrashedFleetIsStillWanted(t *testing.T) {
 	}
 	r.wantStatus("/health", r.do(http.MethodGet, r.URL+"/health", nil), 503, "")
 	r.wantStatus("a request", <-r.ask(builtin.Model), 503, "expected back")
+}
+
+func TestAWakeUpOutlastsItsClientWhileThePodStarts(t *testing.T) {
+	t.Parallel()
+	var s script
+	r := start(t, nil, s.use, func(c *server.Config) { c.WakeTimeout = time.Millisecond })
+	s.setPods(kube.Pod{Name: "a", Workload: "engines", Workers: []string{"a"}})
+	scaleUp(t, "a", mock.Config{}, r)
+	r.awaitKEDA("", 0)
+	s.setPods()
+	scaleDown("a", r)
+	r.wantStatus("the request", <-r.ask(builtin.Model), 503, "--wake-timeout")
+
+	// Its creation lies ahead, so that it is never given up on.
+	pod := kube.Pod{Name: "b", Workload: "engines", Created: time.Now().Add(time.Hour), Stuck: "no node has a GPU"}
+	s.setPods(pod)
+	s.pass(t, 70)
+	if size := r.size(); size.Wanted != 1 || size.Starting != 0 || !strings.Contains(size.Why, pod.Stuck) {
+		t.Errorf("after the idle time, the size is %+v", size)
+	}
+	pod.Created = time.Now().Add(-time.Hour)
+	s.setPods(pod)
+	r.awaitKEDA("", 0)
 }

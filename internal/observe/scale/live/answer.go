@@ -80,20 +80,21 @@ func (s *Service) size(now time.Time, key scale.Group, m *model, g *group) row {
 		r.Why = fmt.Sprintf("the model has had no request for %v; the next will wake it", rounded(limit))
 	case workers == 0 && s.mayIdle() && last.Wanted <= 1 && now.Sub(m.usedAt) < limit:
 		r.Wanted, r.Why = 1, woken
+	case workers == 0 && last.Wanted <= 1 && g.starting > 0:
+		r.Wanted, r.Why = 1, "its first worker is starting"
 	case workers == 0:
 		r.Wanted, r.Why = max(last.Wanted, 1), "no worker serves now, so the last size stands"
 	case g.inherited && last.Wanted > 0 && age < limit && (a == nil || a.Wanted <= max(present, last.Wanted)):
 		r.Wanted, r.Why = last.Wanted, "this router is new, and keeps the size that the one before it gave"
 		r.Leaving = g.stillLeaving(last.Leaving, last.Workers)
-	case a == nil || a.Workers == 0 || age < s.span(settling) && a.Wanted < g.listed+g.starting:
-		r.Wanted, r.Why = max(g.listed+g.starting, last.Wanted, 1), "too little is known yet to change the size"
+	case a == nil || a.Workers == 0 || age < s.span(settling) && a.Wanted < g.listed+g.early:
+		// Later pods do not count. A rollout adds some beyond the size, and each rise would have it add more.
+		r.Wanted, r.Why = max(g.listed+g.early, last.Wanted, 1), "too little is known yet to change the size"
 	default:
 		r.Wanted, r.Why, r.Leaving = a.Wanted, a.Why, s.wholePods(g, g.stillLeaving(a.Leaving, a.Workers))
 		g.inherited = false
 	}
-	if g.stuck > 0 {
-		r.Why += "; " + g.obstacle
-	}
+	r.Why = g.explain(r.Why)
 	r.Cordon = s.persists(now, &g.patience, &r.Size)
 	return r
 }

@@ -116,10 +116,10 @@ func (s *Service) survey(now time.Time) {
 	s.surveySupply(now, workers, groupOf)
 	for key, g := range s.groups() {
 		// However long a start takes, the worker then has the whole idle time in which to be used.
-		if len(g.serving) == 0 && g.starting > 0 || len(g.serving) > 0 && waiting[g] {
+		if len(g.serving) == 0 && g.hopeful || len(g.serving) > 0 && waiting[g] {
 			s.models[key.Model].cameAt = now
 		}
-		if g.starting+g.stuck > 0 {
+		if g.starting > 0 || g.obstacle != "" {
 			g.seenAt, s.models[key.Model].keptAt = now, now
 		}
 	}
@@ -188,7 +188,7 @@ func (s *Service) forget(now time.Time) {
 	var dormant []string
 	for name, m := range s.models {
 		for role, g := range m.groups {
-			if g == nil || g.seenAt.Equal(now) && g.listed+len(g.serving) > 0 {
+			if g == nil || g.seenAt.Equal(now) {
 				continue
 			}
 			expired := now.Sub(g.seenAt) > s.span(absence)

@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 	"time"
+	"unicode/utf8"
 )
 
 // A router that starts while a model has no workers cannot know it. It takes an autoscaler's
@@ -13,7 +14,7 @@ const (
 	// anyModel is the family of every request while no model is known.
 	anyModel = ""
 	// So many strangers are kept, with names of so many bytes.
-	maxStrangers, maxName = 256, 1024
+	maxStrangers, maxName = 256, 256
 )
 
 // A stranger is a name whose workers have never been seen.
@@ -22,7 +23,7 @@ type stranger struct{ askedAt, calledAt time.Time }
 // stranger returns nil if the name cannot be one, or there is no room.
 func (s *Service) stranger(name string) *stranger {
 	switch {
-	case !s.mayIdle(), name == anyModel && len(s.models) > 0:
+	case !s.mayIdle(), !utf8.ValidString(name), name == anyModel && len(s.models) > 0:
 		return nil
 	case s.strangers[name] == nil && len(name) <= maxName && (len(s.strangers) < maxStrangers || name == anyModel):
 		s.strangers[name] = &stranger{}
@@ -37,12 +38,17 @@ func (s *Service) called(now time.Time, name string) bool {
 	return st != nil && now.Sub(st.calledAt) < s.span(leastIdle)
 }
 
+// awaited reports whether a stranger has been called, and its workers have yet to come.
+func (s *Service) awaited(now time.Time, name string) bool {
+	return s.called(now, name) && s.models[name] == nil && (name != anyModel || len(s.models) == 0)
+}
+
 func (s *Service) forgetStrangers(now time.Time) {
 	if len(s.models) > 0 && now.Sub(s.started) < s.span(2) { // Those workers were there already.
 		delete(s.strangers, anyModel)
 	}
 	for name, st := range s.strangers {
-		if s.called(now, name) && s.models[name] == nil && (name != anyModel || len(s.models) == 0) && s.supply.unplaced.starting > 0 {
+		if s.awaited(now, name) && s.supply.unplaced.hopeful {
 			st.calledAt = now
 		}
 		known := s.models[name] != nil || s.fleet.Catalog.Serves(name)
@@ -57,15 +63,12 @@ func (s *Service) forgetStrangers(now time.Time) {
 func (s *Service) strangerSizes(now time.Time) []Size {
 	sizes, unplaced := []Size{}, &s.supply.unplaced
 	for _, name := range slices.Sorted(maps.Keys(s.strangers)) {
-		if s.called(now, name) && s.models[name] == nil && (name != anyModel || len(s.models) == 0) {
-			size := Size{Model: name, Wanted: 1, Why: "a request has come for a model whose workers have not been seen yet", Starting: unplaced.starting}
-			if unplaced.stuck > 0 {
-				size.Why += "; " + unplaced.obstacle
-			}
-			sizes = append(sizes, size)
+		if s.awaited(now, name) {
+			why := unplaced.explain("a request has come for a model whose workers have not been seen yet")
+			sizes = append(sizes, Size{Model: name, Wanted: 1, Why: why, Starting: unplaced.starting})
 		}
 	}
-	if s.mayIdle() && len(sizes)+len(s.models)+unplaced.starting == 0 && now.Sub(s.started) >= s.span(leastIdle) {
+	if s.mayIdle() && len(sizes)+len(s.models) == 0 && !unplaced.hopeful && now.Sub(s.started) >= s.span(leastIdle) {
 		sizes = append(sizes, Size{Why: "no model is known, and no request has come; the next will wake the fleet"})
 	}
 	return sizes

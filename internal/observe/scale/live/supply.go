@@ -20,15 +20,31 @@ const (
 
 // A pipeline is a group's workers that do not serve yet.
 type pipeline struct {
-	starting, stuck int
-	// obstacle says why one of the stuck will not start.
-	obstacle string
+	count
 	// perPod is how many workers a pod has, or 0 if that is unknown.
 	perPod int
 	// starts are those that this router saw from their beginning. hearsay is the shortest that it has only read of,
 	// since a pod that lost its readiness for a while seems to have taken longer than it did.
 	starts  []time.Duration
 	hearsay time.Duration
+}
+
+// A count is made anew in each round.
+type count struct {
+	// early counts those of the starting that are older than this router.
+	starting, early int
+	// obstacle says why one that is not counted will not start. hopeful says that some worker,
+	// stuck or not, has not been given up on: a pod may be waiting for a machine that is being added.
+	obstacle string
+	hopeful  bool
+}
+
+// explain adds the obstacle, if there is one, to a reason.
+func (c *count) explain(why string) string {
+	if c.obstacle == "" {
+		return why
+	}
+	return why + "; " + c.obstacle
 }
 
 // startup returns how long a worker takes to start, or 0 if that is unknown.
@@ -71,7 +87,7 @@ func (s *Service) surveySupply(now time.Time, workers []catalog.Worker, groupOf 
 	pods, before := s.config.Pods.Pods(), s.supply
 	s.supply = supply{readyAt: map[birth]time.Time{}, served: map[birth]bool{}, podOf: map[string][]string{}}
 	for _, g := range s.groups() {
-		g.starting, g.stuck, g.obstacle = 0, 0, ""
+		g.count = count{}
 	}
 	readyAt := map[string]time.Time{}
 	for i := range workers {
@@ -173,14 +189,18 @@ func (s *Service) expect(now time.Time, g *group, name, obstacle string, since t
 		p = &g.pipeline
 	}
 	workers = cmp.Or(p.perPod, workers, 1)
-	if limit := max(s.span(leastGiveUp), giveUpStarts*p.startup()); obstacle == "" && now.Sub(since) > limit {
-		obstacle = fmt.Sprintf("not ready within %v", rounded(limit))
+	if limit := max(s.span(leastGiveUp), giveUpStarts*p.startup()); now.Sub(since) > limit {
+		obstacle = cmp.Or(obstacle, fmt.Sprintf("not ready within %v", rounded(limit)))
+	} else {
+		p.hopeful = true
 	}
 	if obstacle == "" {
 		p.starting += workers
+		if since.Sub(s.started) < s.config.Interval {
+			p.early += workers
+		}
 		return
 	}
-	p.stuck += workers
 	p.obstacle = cmp.Or(p.obstacle, fmt.Sprintf("%.253s is not counted as starting: %.200s", name, obstacle))
 }
 
