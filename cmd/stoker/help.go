@@ -61,6 +61,9 @@ var examples = map[string][]example{
 		{"Explain a request given in place", `stoker ctl explain '{"messages":[{"role":"user","content":"Hi"}]}'`},
 		{"Explain one in a file", "stoker ctl explain request.json"},
 	},
+	"ctl scale": {
+		{"See how many workers each model needs", "stoker ctl scale"},
+	},
 	"ctl drain": {
 		{"Take an engine out before it restarts", "stoker ctl drain 10.0.0.5:8000"},
 	},

@@ -225,7 +225,8 @@ func (k *waking) hold(ctx context.Context, family string, size int64, expired <-
 	}
 	k.mu.Lock()
 	k.count, k.bytes = k.count-1, k.bytes-size
-	if k.held[family]--; k.held[family] == 0 {
+	k.held[family]--
+	if k.held[family] == 0 {
 		delete(k.held, family)
 	}
 	return changed

@@ -37,8 +37,8 @@ function identity({ id, models, engine, ranks, role, transfer_tokens_per_second:
   ];
 }
 
-function state({ state, problem, faults, silent, recovering }) {
-  const remark = problem || (silent && 'A health check is overdue') || (recovering && 'Back, and taking load gradually');
+function state({ state, problem, faults, silent, recovering, cordoned }) {
+  const remark = problem || (silent && 'A health check is overdue') || (recovering && 'Back, and taking load gradually') || (cordoned && 'Cordoned: it should leave soon');
   return [
     badge(tones[state] ?? 'bad', capital(state)),
     faults > 0 && [' ', badge('warning', plural(faults, 'fault'))],
