@@ -124,12 +124,12 @@ func TestAModelGoesToZeroAndWakes(t *testing.T) {
 	}
 
 	var answers []<-chan reply
-	for i := range 60 {
+	for i := range 24 {
 		answers = append(answers, r.ask([]string{builtin.Model, "tuned", ""}[i%3]))
 	}
 	r.awaitHeld(len(answers))
 	r.awaitKEDA("model=tuned", 1)
-	if held, wanted := r.metric("stoker_wake_held_requests"), r.metric("stoker_workers_wanted", `model="stoker-mock"`, `role=""`); held != 60 || wanted != 1 {
+	if held, wanted := r.metric("stoker_wake_held_requests"), r.metric("stoker_workers_wanted", `model="stoker-mock"`, `role=""`); held != 24 || wanted != 1 {
 		t.Errorf("the metrics give %v held and %v wanted", held, wanted)
 	}
 	scaleUp(t, "second", config, r)

@@ -47,14 +47,14 @@ func (s *Service) Sizes() []Size {
 }
 
 // answer repeats the leader's rows, if there is one, and makes those that it lacks.
-func (s *Service) answer(now time.Time, leader *peer) {
+func (s *Service) answer(now time.Time, due bool, leader *peer) {
 	given := s.follow(now, leader)
 	s.rows = nil
 	for key, g := range s.groups() {
 		m := s.models[key.Model]
 		r, repeated := given[key]
 		if !repeated {
-			r = s.size(now, key, m, g)
+			r = s.size(now, due, key, g)
 		}
 		g.last = r
 		// The leader may not have heard of a request yet, or may be unable to. Two intervals allow for rounding between routers.
@@ -68,15 +68,15 @@ func (s *Service) answer(now time.Time, leader *peer) {
 const woken = "a request has come, so the model needs a worker"
 
 // size is this router's own answer for a group.
-func (s *Service) size(now time.Time, key scale.Group, m *model, g *group) row {
-	workers, last, age := len(g.serving), &g.last, now.Sub(s.started)
+func (s *Service) size(now time.Time, due bool, key scale.Group, g *group) row {
+	m, workers, last, age := s.models[key.Model], len(g.serving), &g.last, now.Sub(s.started)
 	r := row{Home: g.home, Size: Size{
 		Model: key.Model, Role: key.Role.String(), Workers: workers, Starting: g.starting,
 		StartupSeconds: g.startup().Round(time.Millisecond).Seconds(), WorkersPerPod: g.perPod,
 	}}
 	present, limit := workers+g.starting, s.idleLimit(m)
 	switch a := g.advice; {
-	case s.mayIdle() && m.idle(now) >= limit:
+	case s.mayIdle() && m.idle(now) >= limit && (due || last.Wanted == 0): // Only the sizing rule sees requests that still run.
 		r.Why = fmt.Sprintf("the model has had no request for %v; the next will wake it", rounded(limit))
 	case workers == 0 && s.mayIdle() && last.Wanted <= 1 && now.Sub(m.usedAt) < limit:
 		r.Wanted, r.Why = 1, woken

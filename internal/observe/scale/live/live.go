@@ -140,7 +140,7 @@ func (s *Service) round(now time.Time, due bool) {
 	}
 	s.forget(now)
 	leader := s.leader(now)
-	s.answer(now, leader)
+	s.answer(now, due, leader)
 	s.cordon()
 	s.remember()
 	s.tell(now, leader == nil, due)
