@@ -25,6 +25,8 @@ import (
 // startLimit allows for a machine that is busy with other tests.
 const startLimit = 3 * time.Minute
 
+const serviceRange = "10.96.0.0/16"
+
 // A Cluster is a control plane that ends with its test.
 type Cluster struct {
 	// Kubeconfig is the path of a file that gives every right, in the namespace "default".
@@ -69,7 +71,7 @@ func (c *Cluster) StopAPI() { c.api.kill() }
 func (c *Cluster) StartAPI() {
 	c.t.Helper()
 	c.api = c.serve("kube-apiserver", "--etcd-servers", c.etcd, "--bind-address", c.host, "--secure-port", c.port,
-		"--advertise-address", c.host, "--endpoint-reconciler-type", "none", "--service-cluster-ip-range", "10.96.0.0/16",
+		"--advertise-address", c.host, "--endpoint-reconciler-type", "none", "--service-cluster-ip-range", serviceRange,
 		"--cert-dir", c.dir, "--token-auth-file", c.path("tokens"), "--authorization-mode", "RBAC",
 		"--service-account-issuer", "kubetest", "--service-account-key-file", c.path("key"), "--service-account-signing-key-file", c.path("key"))
 	testenv.AwaitWithin(c.t, startLimit, "the API server", func() bool {

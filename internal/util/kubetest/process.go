@@ -43,5 +43,5 @@ func (p *process) kill() {
 
 func (p *process) tail() []byte {
 	text, _ := os.ReadFile(p.log)
-	return text[max(len(text)-3000, 0):]
+	return text[max(len(text)-1500, 0):]
 }
