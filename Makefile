@@ -44,13 +44,13 @@ bench: build test-deps ## Install the peers and measure beside them. ONLY=index 
 		CGO_ENABLED=0 go run ./bench/$$part $(if $(TRACES),-traces $(TRACES)); \
 	done
 
-release: ## Write archives for PLATFORMS, the connector's wheel and their checksums to dist.
+release: ## Write archives for PLATFORMS, the chart, the connector's wheel and their checksums to dist.
 	scripts/release.sh '$(VERSION)' $(PLATFORMS)
 
 check-install: ## Install outside the checkout, from dist and from git, and run what was installed.
 	scripts/check-install.sh
 
-check-deploy: ## Check the Dockerfiles, the Compose file and the manifests with their own tools.
+check-deploy: ## Check the Dockerfiles, the Compose file, the chart and the manifests with their own tools.
 	scripts/check-deploy.sh
 
 help: ## List these targets.

@@ -23,10 +23,17 @@ func main() {
 	version := flag.String("version", "", "what stoker --version prints")
 	seconds := flag.Int64("time", 0, "the files' time, in seconds since 1970")
 	out := flag.String("out", "dist", "folder for the archives")
+	chart := flag.String("chart", "", "folder of a Helm chart to pack too")
 	flag.Parse()
 	for _, platform := range flag.Args() {
 		if err := write(*out, *version, platform, time.Unix(*seconds, 0)); err != nil {
 			fmt.Fprintf(os.Stderr, "archive: %s: %v\n", platform, err)
+			os.Exit(1)
+		}
+	}
+	if *chart != "" {
+		if err := writeChart(*out, *chart, *version, time.Unix(*seconds, 0)); err != nil {
+			fmt.Fprintf(os.Stderr, "archive: %s: %v\n", *chart, err)
 			os.Exit(1)
 		}
 	}
@@ -87,10 +94,14 @@ func write(out, version, platform string, at time.Time) error {
 	if err != nil {
 		return err
 	}
+	return save(out, name+".tar.gz", packed)
+}
+
+func save(out, name string, data []byte) error {
 	if err := os.MkdirAll(out, 0o755); err != nil {
 		return err
 	}
-	return os.WriteFile(filepath.Join(out, name+".tar.gz"), packed, 0o644)
+	return os.WriteFile(filepath.Join(out, name), data, 0o644)
 }
 
 type file struct {

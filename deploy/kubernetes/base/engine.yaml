@@ -1,3 +1,24 @@
+# scripts/manifests.sh writes this file from deploy/helm/stoker.
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: engine
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: stoker-engine}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: engine
+spec:
+  clusterIP: None
+  selector: {app.kubernetes.io/name: stoker-engine}
+  ports:
+    - {name: http, port: 8000}
+---
 # vLLM is a sidecar of its agent, because Kubernetes stops sidecars last: the agent
 # withdraws the worker and waits for its requests, and only then does vLLM get SIGTERM.
 apiVersion: apps/v1
@@ -12,10 +33,12 @@ spec:
     matchLabels: {app.kubernetes.io/name: stoker-engine}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: stoker-engine}
+      labels:
+        app.kubernetes.io/name: stoker-engine
     spec:
-      enableServiceLinks: false
       automountServiceAccountToken: false
+      # A Service named stoker or vllm would otherwise set STOKER_* or VLLM_* variables.
+      enableServiceLinks: false
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -28,7 +51,7 @@ spec:
       initContainers:
         - name: vllm
           restartPolicy: Always
-          image: vllm/vllm-openai:v0.32.0
+          image: "vllm/vllm-openai:v0.32.0"
           command: [vllm, serve]
           args:
             - $(MODEL)
@@ -36,7 +59,7 @@ spec:
             - --enable-prompt-tokens-details
             - '--kv-events-config={"enable_kv_cache_events":true,"publisher":"zmq","endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'
           env:
-            - {name: MODEL, value: Qwen/Qwen3-8B}
+            - {name: MODEL, value: "Qwen/Qwen3-8B"}
             - name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: stoker, key: hf-token, optional: true}}
             # The image has no entry for this user.
@@ -53,8 +76,12 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           resources:
-            requests: {cpu: "4", memory: 32Gi}
-            limits: {memory: 32Gi, nvidia.com/gpu: 1}
+            limits:
+              memory: 32Gi
+              nvidia.com/gpu: 1
+            requests:
+              cpu: "4"
+              memory: 32Gi
           securityContext:
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
@@ -63,7 +90,7 @@ spec:
             - {name: shm, mountPath: /dev/shm}
       containers:
         - name: agent
-          image: stoker
+          image: "stoker"
           args: [agent, "--listen=:8090", --shutdown-grace=2m, --log-format=json]
           env:
             - name: POD_NAME
@@ -109,22 +136,3 @@ spec:
         accessModes: [ReadWriteOnce]
         resources:
           requests: {storage: 100Gi}
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: engine
-spec:
-  clusterIP: None
-  selector: {app.kubernetes.io/name: stoker-engine}
-  ports:
-    - {name: http, port: 8000}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: engine
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {app.kubernetes.io/name: stoker-engine}

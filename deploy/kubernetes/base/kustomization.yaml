@@ -1,4 +1,4 @@
-# Routers, a bus, and vLLM engines with an agent beside each. docs/production.md has the steps.
+# Routers, a bus, and vLLM engines with an agent beside each. docs/kubernetes.md has the steps.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,3 +1,5 @@
+# scripts/manifests.sh writes this file from deploy/helm/stoker.
+---
 # An engine asks for no key, and its event sockets carry prompts' tokens.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -11,11 +13,11 @@ spec:
         - podSelector:
             matchLabels: {app.kubernetes.io/name: stoker}
       ports: [{port: 8000}]
-    # The metrics of the agent and the store.
+    # The metrics of the agent, the store and vLLM.
     - from:
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: monitoring}
-      ports: [{port: 8090}, {port: 8082}]
+            matchLabels: {kubernetes.io/metadata.name: "monitoring"}
+      ports: [{port: 8090}, {port: 8082}, {port: 8000}]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -42,5 +44,5 @@ spec:
     - ports: [{port: 8080}]
     - from:
         - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: monitoring}
+            matchLabels: {kubernetes.io/metadata.name: "monitoring"}
       ports: [{port: 8081}]

@@ -1,9 +1,31 @@
+# scripts/manifests.sh writes this file from deploy/helm/stoker.
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: stoker
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app.kubernetes.io/name: stoker}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: stoker
+spec:
+  selector: {app.kubernetes.io/name: stoker}
+  ports:
+    - {name: http, port: 8080, targetPort: http}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: stoker
 spec:
   replicas: 2
+  # A router is ready only once an engine is.
+  progressDeadlineSeconds: 2400
   strategy:
     rollingUpdate: {maxUnavailable: 0}
   selector:
@@ -12,17 +34,16 @@ spec:
     metadata:
       labels: {app.kubernetes.io/name: stoker}
     spec:
+      automountServiceAccountToken: false
       # A Service named stoker or vllm would otherwise set STOKER_* or VLLM_* variables.
       enableServiceLinks: false
-      automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
         runAsGroup: 65532
         fsGroup: 65532
         seccompProfile: {type: RuntimeDefault}
-      # More than --shutdown-grace. No preStop hook is needed: --shutdown-delay covers the time in which
-      # the Service still sends requests.
+      # More than --shutdown-grace.
       terminationGracePeriodSeconds: 135
       topologySpreadConstraints:
         - maxSkew: 1
@@ -32,7 +53,7 @@ spec:
             matchLabels: {app.kubernetes.io/name: stoker}
       containers:
         - name: router
-          image: stoker
+          image: "stoker"
           args:
             - serve
             - --listen=:8080
@@ -55,7 +76,7 @@ spec:
             - name: HF_TOKEN
               valueFrom: {secretKeyRef: {name: stoker, key: hf-token, optional: true}}
             - name: GOMEMLIMIT
-              value: 3GiB
+              value: "3GiB"
           ports:
             - {name: http, containerPort: 8080}
             - {name: admin, containerPort: 8081}
@@ -70,8 +91,11 @@ spec:
             httpGet: {path: /live, port: http}
             timeoutSeconds: 5
           resources:
-            requests: {cpu: "1", memory: 1Gi}
-            limits: {memory: 4Gi}
+            limits:
+              memory: 4Gi
+            requests:
+              cpu: "1"
+              memory: 1Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -85,21 +109,3 @@ spec:
           secret: {secretName: stoker, defaultMode: 0440}
         - name: home
           emptyDir: {sizeLimit: 2Gi}
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: stoker
-spec:
-  selector: {app.kubernetes.io/name: stoker}
-  ports:
-    - {name: http, port: 8080, targetPort: http}
----
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata:
-  name: stoker
-spec:
-  maxUnavailable: 1
-  selector:
-    matchLabels: {app.kubernetes.io/name: stoker}
