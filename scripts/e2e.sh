@@ -4,7 +4,7 @@ source "$(dirname "$0")/lib.sh"
 
 # Each line has a part, a pattern for its tests, and what they need of scripts/e2e-deps.sh.
 parts='
-vllm-0.32  ^TestMatrix$/^vllm-0.32$|VLLM|^TestPooling  vllm vllm-mla models nats
+vllm-0.32  ^TestMatrix$/^vllm-0.32$|VLLM|^TestPooling  vllm vllm-mla models nats kubernetes
 vllm-0.36  ^TestMatrix$/^vllm-0.36$                    vllm-new models
 vllm-rust  ^TestMatrix$/^vllm-rust$                    vllm-new models
 sglang     ^TestMatrix$/^sglang$|SGLang                sglang models
@@ -17,6 +17,7 @@ connector  ^TestConnector                              vllm-mla vllm-async vllm-
 split      ^TestSplit                                  vllm vllm-new nixl sglang mooncake weights
 nats       ^TestCluster                                nats
 pods       ^TestPods                                   kubernetes
+kubernetes ^TestKubernetes                             kubernetes nats
 prompts    Engine                                      vllm-new sglang models
 '
 
