@@ -366,8 +366,10 @@ func TestPodsWithAgentsAreOneWorkerEach(t *testing.T) {
 	r.await("the agents", func() bool { return r.Roster.Stats().Workers == 3 })
 	r.awaitFleet(podStates{"a": health.Ready, "b": health.Ready, "named-otherwise": health.Ready})
 	finish()
-	r.Pods.MarkLeaving([]string{"named-otherwise"})
-	r.await("the cost", func() bool { return c.cost("c") == leavingCost })
+	r.await("the cost", func() bool {
+		r.Pods.MarkLeaving([]string{"named-otherwise"})
+		return c.cost("c") == leavingCost
+	})
 
 	leaver.Drain(t.Context())
 	r.awaitFleet(podStates{"a": health.Ready, "named-otherwise": health.Ready})
@@ -398,30 +400,25 @@ func TestPodsThatShouldLeaveGetADeletionCost(t *testing.T) {
 	one, two := startCold(t, nil, c.following(kube.Config{DeletionCost: true}), quickly), startCold(t, nil, c.following(kube.Config{DeletionCost: true}), quickly)
 	without := startCold(t, nil, c.following(kube.Config{}))
 	without.Pods.MarkLeaving([]string{"a", "b"})
-	awaitCosts := func(want ...string) {
+	mark := func(byOne, byTwo []string, want ...string) {
 		t.Helper()
 		one.await(fmt.Sprintf("the costs %q", want), func() bool {
+			one.Pods.MarkLeaving(byOne) // Again and again, since a router's own advice names nobody once.
+			two.Pods.MarkLeaving(byTwo)
 			return slices.Equal([]string{c.cost("a"), c.cost("b"), c.cost("priced"), c.cost("stateful"), c.cost("stray")}, want)
 		})
 	}
 	one.await("the dry runs", func() bool { return c.count("dry run") == 2 })
-	for _, r := range []*rig{one, two} {
-		r.Pods.MarkLeaving([]string{"a", "priced", "stateful"})
-	}
-	awaitCosts(leavingCost, "", "100", "", "")
-	for _, r := range []*rig{one, two} {
-		r.Pods.MarkLeaving([]string{"b"})
-	}
-	awaitCosts("", leavingCost, "100", "", "")
+	first, second := []string{"a", "priced", "stateful"}, []string{"b"}
+	mark(first, first, leavingCost, "", "100", "", "")
+	mark(second, second, "", leavingCost, "100", "", "")
 	if writes, said := c.count("write"), strings.Count(one.log.String(), "StatefulSet ignores"); writes > 6 || said != 1 {
 		t.Errorf("four changes took %d writes, and the StatefulSet was named %d times", writes, said)
 	}
 
 	c.edit("pods/b", costPath, "7") // Somebody else's choice.
 	one.sitOutPolls(3)
-	one.Pods.MarkLeaving(nil)
-	two.Pods.MarkLeaving([]string{"a"})
-	awaitCosts(leavingCost, "7", "100", "", "")
+	mark(nil, []string{"a"}, leavingCost, "7", "100", "", "")
 	writes, began := c.count("write"), time.Now()
 	one.sitOutPolls(10)
 	if more, turns := c.count("write")-writes, 1+int(time.Since(began)/(30*40*time.Millisecond)); more > 2*turns {
