@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -20,29 +21,32 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/proxy/picker/envoytest"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/sim/model"
 )
 
 const (
 	engines, replyTokens = 4, 1000
-	// With this speed-up a reply's tokens come about 4 ms apart, each in a write of its own.
-	speedup = 4
+	// With this speed-up a reply's tokens come about 3 ms apart, each in a write of its own.
+	speedup = 2
 )
+
+// loads are the numbers of conversations that take a turn at once. The more there are, the more tokens share a system call.
+var loads = []int{8, 32}
 
 func main() {
 	flag.String("traces", "", "not used by this part")
 	stub := flag.String("stub", "", "serve as the stub on this address, before the engines that follow")
-	runs := flag.Int("runs", measure.Runs, "turns of each conversation")
-	conversations := flag.Int("conversations", 8, "conversations at once")
+	runs := flag.Int("runs", 3, "times that each picker is measured at each load")
 	flag.Parse()
 	routers.Main(func() error {
 		if *stub != "" {
 			return serveStub(*stub, flag.Args())
 		}
-		return run(*runs, *conversations)
+		return run(*runs)
 	})
 }
 
-func run(runs, conversations int) error {
+func run(runs int) error {
 	dir, err := filepath.Abs(".cache/tokenizers/qwen3")
 	if err != nil {
 		return err
@@ -58,7 +62,7 @@ func run(runs, conversations int) error {
 	if err := os.MkdirAll(filepath.Join("bench", "out"), 0o755); err != nil {
 		return err
 	}
-	config := mock.Config{Model: routers.Model, Codec: codec, Tokenizer: dir, BlockSize: 64, CacheTokens: 4 << 20, Coalesce: time.Microsecond, Speedup: speedup}
+	config := mock.Config{Model: routers.Model, Codec: codec, Tokenizer: dir, BlockSize: 64, CacheTokens: 16 << 20, Coalesce: time.Microsecond, Speedup: speedup, Profile: model.DynamoMocker}
 	pickers, gateways := []*picker{{name: routers.Stoker}, {name: llmd}, {name: stubbed}}, map[string]envoytest.Gateway{}
 	for _, p := range pickers {
 		defer p.close()
@@ -73,21 +77,21 @@ func run(runs, conversations int) error {
 	}
 	defer envoy.Close()
 
-	histories := make([][][]byte, conversations)
+	histories := make([][][]byte, slices.Max(loads))
 	for i := range histories {
 		for turn := range 39 {
 			histories[i] = append(histories[i], corpus.Message([]string{"user", "assistant"}[turn%2], 2550))
 		}
 	}
-	nextTurns := func(outputTokens int) (bodies [][]byte) {
-		for i := range histories {
+	nextTurns := func(conversations, outputTokens int) (bodies [][]byte) {
+		for i := range conversations {
 			histories[i] = append(histories[i], corpus.Message("assistant", 100), corpus.Message("user", 100))
 			bodies = append(bodies, routers.Chat(outputTokens, histories[i]...))
 		}
 		return bodies
 	}
 	var warming errgroup.Group
-	first := nextTurns(1)
+	first := nextTurns(len(histories), 1)
 	for _, p := range pickers {
 		p.url = envoy.URLs[p.name]
 		warming.Go(func() error { return p.warm(first) })
@@ -96,26 +100,27 @@ func run(runs, conversations int) error {
 		return err
 	}
 	idle := idleShares(pickers)
-	turn, idling := map[string]measure.Samples{}, map[string]measure.Samples{}
-	for range runs {
-		bodies := nextTurns(replyTokens)
-		for _, p := range pickers {
-			began, before := time.Now(), p.CPU()
-			if err := p.send(bodies, replyTokens); err != nil {
-				return err
+	var rows []measure.Row
+	for _, load := range loads {
+		turn := map[string]measure.Samples{}
+		for range runs {
+			bodies := nextTurns(load, replyTokens)
+			for _, p := range pickers {
+				began, before := time.Now(), p.CPU()
+				if err := p.send(bodies, replyTokens); err != nil {
+					return err
+				}
+				took := time.Since(began).Seconds()
+				each := 1000 * ((p.CPU() - before).Seconds() - idle[p.name]*took) / float64(load)
+				turn[p.name] = append(turn[p.name], each)
+				fmt.Fprintf(os.Stderr, "%s: %d turns in %.1f s, with %.1f ms of CPU for each\n", p.name, load, took, each)
 			}
-			took := time.Since(began)
-			used := (p.CPU() - before).Seconds() - idle[p.name]*took.Seconds()
-			turn[p.name], idling[p.name] = append(turn[p.name], 1000*used/float64(len(bodies))), measure.Samples{1000 * idle[p.name]}
-			fmt.Fprintf(os.Stderr, "%s: %.1f ms of CPU a turn, in %.1f s\n", p.name, 1000*used/float64(len(bodies)), took.Seconds())
 		}
+		work := fmt.Sprintf("a 100k-token turn with a 1,000-token reply, %d at once, against ", load)
+		rows = append(rows, measure.Cost(work+llmd, "CPU ms", turn[routers.Stoker], turn[llmd], 5), measure.Cost(work+"a stub", "CPU ms", turn[routers.Stoker], turn[stubbed], 0))
 	}
-	const work = "a 100k-token turn with a 1,000-token reply, against "
-	return measure.Report("picker", []measure.Row{
-		measure.Cost(work+"llm-d", "CPU ms", turn[routers.Stoker], turn[llmd], 5),
-		measure.Cost(work+"a stub", "CPU ms", turn[routers.Stoker], turn[stubbed], 0),
-		measure.Cost("idle, which is taken off the above, against llm-d", "CPU ms/s", idling[routers.Stoker], idling[llmd], 0),
-	})
+	idling := measure.Cost("idle, which is taken off the above, against llm-d", "CPU ms/s", measure.Samples{1000 * idle[routers.Stoker]}, measure.Samples{1000 * idle[llmd]}, 0)
+	return measure.Report("picker", append(rows, idling))
 }
 
 // idleShares returns the share of a core that each picker uses with no requests, as for reading its engines' metrics.

@@ -4,6 +4,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/json"
@@ -40,6 +41,8 @@ type Config struct {
 	UsageSample int
 	// Fallbacks is how many further workers a gateway is given for each request.
 	Fallbacks int
+	// MaxReferred bounds the requests that gateways have open. Zero means a default.
+	MaxReferred int
 	Access
 	Tracing
 }
@@ -55,6 +58,7 @@ type Proxy struct {
 	bodyBytes atomic.Int64
 	awaited   atomic.Int32  // Large bodies that are still arriving.
 	streams   atomic.Uint64 // Those that could have been sampled for usage.
+	referred  atomic.Int64  // Requests that gateways have open.
 	draining  draining
 	freeing   freeing
 }
@@ -62,6 +66,7 @@ type Proxy struct {
 // New returns a front door for the fleet. The caller closes it.
 func New(cfg Config, parts Parts) *Proxy {
 	cfg.MaxBodyMemory = max(cfg.MaxBodyMemory, cfg.MaxBody)
+	cfg.MaxReferred = cmp.Or(cfg.MaxReferred, defaultMaxReferred)
 	p := &Proxy{Config: cfg, Parts: parts, via: "1.1 stoker-" + rand.Text()[:12], mux: http.NewServeMux(), holders: newHolders(parts.Fleet)}
 	p.freeing.ctx, p.freeing.stop = context.WithCancel(context.Background())
 	p.referrals = http.NewServeMux()

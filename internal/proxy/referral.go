@@ -17,6 +17,8 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt"
 )
 
+const defaultMaxReferred = 65536
+
 // droppedHeader is where llm-d's clients look for the reason of a refusal.
 const droppedHeader = "X-Llm-D-Request-Dropped-Reason"
 
@@ -31,14 +33,27 @@ func (x *exchange) refer() *failure {
 	if err := x.gateway.Check(x.r.Context()); err != nil {
 		return x.gatewayFailure(err)
 	}
+	if strings.EqualFold(x.r.Header.Get("Upgrade"), "websocket") { // Its body would never end.
+		return fail(http.StatusBadRequest, "invalid_request", "a WebSocket cannot go through the endpoint picker")
+	}
 	var attempt *dispatch.Attempt
 	var to netip.AddrPort
-	f := x.accept()
-	if f == nil {
+	var f *failure
+	defer x.proxy.referred.Add(-1)
+	if limit := x.proxy.MaxReferred; x.proxy.referred.Add(1) > int64(limit) {
+		f = fail(http.StatusServiceUnavailable, "router_full", "the picker is at its limit of %d requests (--max-connections)", limit)
+		f.retryAfter = time.Second
+	} else if f = x.accept(); f == nil {
 		attempt, to, f = x.place()
 	}
 	if f == nil {
 		return x.follow(attempt, to)
+	}
+	if f.code == "no_worker" && x.r.Method == http.MethodGet && x.r.URL.Path == "/v1/models" && x.gateway.Subset() == nil && x.proxy.Fleet.Ready() {
+		x.out.status = http.StatusOK // The models are at zero, and clients must still find them to wake them.
+		x.gateway.WriteHeader(http.StatusOK)
+		x.proxy.models(x.gateway, x.r)
+		return nil
 	}
 	if reason := droppedReasons[f.code]; reason != "" {
 		x.gateway.Header().Set(droppedHeader, reason)

@@ -55,6 +55,9 @@ func (x *exchange) follow(attempt *dispatch.Attempt, to netip.AddrPort) (f *fail
 	if err == nil {
 		head, err = x.gateway.Await(ctx)
 	}
+	if _, wrong := errors.AsType[SettingError](err); wrong && w.request.Stream { // The gateway has passed a head on unseen.
+		x.out.sent = eventsHead
+	}
 	if err == nil {
 		w.begin(head, to)
 		err = x.gateway.Relay(ctx, w.see)

@@ -32,12 +32,13 @@ func (res *Reservation) Divert(now time.Time, req *Request, worker string) *Rese
 	there := *req
 	there.Pin, there.PinRank, there.Only, there.Stream, there.ID = worker, nil, nil, false, 0
 	c, err := r.survey(&there)
-	if err != nil {
+	w := r.workers[worker]
+	if err != nil || w == nil {
 		return nil
 	}
-	t := r.workers[worker].rank(res.Rank) // The request still names that rank.
+	t := w.rank(res.Rank) // The request still names that rank.
 	if t == nil {
-		t = r.workers[worker].ranks[0]
+		t = w.ranks[0]
 	}
 	c.weigh(t)
 	next := r.reserve(c, t, Whole)

@@ -43,9 +43,8 @@ func (s *Server) listenFront(cfg *Config, handler http.Handler, registry prometh
 }
 
 func (s *Server) listenPicker(cfg *Config) (err error) {
-	if settings := cfg.Picker; settings.Address != "" {
-		settings.MaxStreams = cfg.MaxConnections
-		s.Picker, err = picker.Start(settings, s.proxy)
+	if cfg.Picker.Address != "" {
+		s.Picker, err = picker.Start(cfg.Picker, s.proxy)
 	}
 	return err
 }

@@ -110,6 +110,7 @@ func Start(cfg Config) (_ *Server, err error) {
 			return nil, err
 		}
 	}
+	cfg.Proxy.MaxReferred = cfg.MaxConnections
 	s.proxy = proxy.New(cfg.Proxy, proxy.Parts{Fleet: s.Fleet, Dispatcher: s.dispatcher, Log: cfg.Log})
 	if err := s.listenFront(&cfg, s.proxy, registry); err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)

@@ -27,7 +27,7 @@ func (s *Server) Shutdown(ctx context.Context) (finished bool) {
 		pause.For(ctx, s.drain.ShutdownDelay)
 	}
 	s.Picker.GoAway()
-	for s.proxy.Refuse()+s.Picker.Streams() > 0 && ctx.Err() == nil {
+	for (s.proxy.Refuse() > 0 || s.Picker.Busy()) && ctx.Err() == nil {
 		pause.For(ctx, 10*time.Millisecond)
 	}
 	finished = s.proxy.Refuse() == 0

@@ -47,9 +47,21 @@ func (s *stream) Check(ctx context.Context) error {
 // wrong logs and returns the error for a setting.
 func (s *stream) wrong(setting, is, wanted string) error {
 	err := proxy.SettingError(fmt.Sprintf("the gateway's ext_proc filter has %s set to %s, and the picker needs %s", setting, is, wanted))
-	now, last := time.Now().Unix(), s.server.complainedAt.Load()
-	if now-last >= complaintGap && s.server.complainedAt.CompareAndSwap(last, now) {
-		s.server.proxy.Log.Error(err.Error())
-	}
+	s.server.complain(err.Error())
 	return err
+}
+
+func (s *Server) wrongTLS(gatewayUsesIt bool) {
+	if gatewayUsesIt {
+		s.complain("a gateway has connected to the picker with TLS, which --picker-plaintext switches off")
+	} else {
+		s.complain("a gateway has connected to the picker without TLS; switch that on in the gateway, or give --picker-plaintext")
+	}
+}
+
+func (s *Server) complain(message string) {
+	now, last := time.Now().Unix(), s.complainedAt.Load()
+	if now-last >= complaintGap && s.complainedAt.CompareAndSwap(last, now) {
+		s.proxy.Log.Error(message)
+	}
 }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/proxy"
+	"github.com/stoker-llm/stoker/internal/proxy/picker/rpc"
 )
 
 // pieceSize is the most of a request's body that goes back in one message. Gateways bound their messages.
@@ -31,7 +32,7 @@ var (
 // on only what comes back: the headers' answer with the destination, and then the body. The reply goes likewise.
 type stream struct {
 	server *Server
-	call   *call
+	call   *rpc.Call
 	first  *extproc.ProcessingRequest
 	subset proxy.Subset
 	// sidecar lists the client's headers for which steersSidecar holds.
@@ -53,17 +54,18 @@ type stream struct {
 	answer []byte
 }
 
-// serve is a request's life. An error makes the gateway fail it, where a clean end could lose part of a reply unnoticed.
-func (s *Server) serve(ctx context.Context, c *call, client string) error {
+// process is a request's life. An error makes the gateway fail it, where a clean end could lose part of a reply unnoticed.
+func (s *Server) process(c *rpc.Call) error {
+	ctx := c.Context
 	st := &stream{server: s, call: c, first: new(extproc.ProcessingRequest), header: http.Header{}}
 	var cancel context.CancelFunc
 	st.bodyCtx, cancel = context.WithTimeout(ctx, access.RequestTimeout)
 	defer cancel()
-	if err := st.receive(st.bodyCtx, st.first); err != nil {
+	if err := receive(st.bodyCtx, c, st.first); err != nil {
 		return err
 	}
 	r := st.request().WithContext(ctx)
-	r.RemoteAddr = client
+	r.RemoteAddr = c.Client
 	s.proxy.Refer(st, r)
 	switch {
 	case st.ended:
@@ -75,7 +77,7 @@ func (s *Server) serve(ctx context.Context, c *call, client string) error {
 	case st.replying || st.status == 0:
 		return errCut
 	}
-	return st.send(ctx, &extproc.ProcessingResponse{Response: &extproc.ProcessingResponse_ImmediateResponse{ImmediateResponse: &extproc.ImmediateResponse{
+	return send(ctx, c, &extproc.ProcessingResponse{Response: &extproc.ProcessingResponse_ImmediateResponse{ImmediateResponse: &extproc.ImmediateResponse{
 		Status: &envoy.HttpStatus{Code: envoy.StatusCode(st.status)}, Headers: mutation(st.header), Body: st.answer, Details: "stoker",
 	}}})
 }
@@ -111,20 +113,20 @@ func (s *stream) request() *http.Request {
 	return r
 }
 
-func (s *stream) receive(ctx context.Context, message *extproc.ProcessingRequest) error {
-	data, err := s.call.Receive(ctx)
+func receive(ctx context.Context, call *rpc.Call, message proto.Message) error {
+	data, err := call.Receive(ctx)
 	if err != nil {
 		return err
 	}
 	return proto.Unmarshal(data, message)
 }
 
-func (s *stream) send(ctx context.Context, message *extproc.ProcessingResponse) error {
+func send(ctx context.Context, call *rpc.Call, message proto.Message) error {
 	data, err := proto.Marshal(message)
 	if err != nil {
 		return err
 	}
-	return s.call.Send(ctx, data)
+	return call.Send(ctx, data)
 }
 
 func (s *stream) Header() http.Header    { return s.header }
@@ -174,6 +176,7 @@ func (s *stream) nextPiece(ctx context.Context) error {
 }
 
 func (s *stream) Send(ctx context.Context, order *proxy.Order) error {
+	s.unread = nil // It would keep the last message for as long as the reply runs.
 	endpoints := make([]string, len(order.Endpoints))
 	for i, endpoint := range order.Endpoints {
 		endpoints[i] = endpoint.String()
@@ -183,7 +186,7 @@ func (s *stream) Send(ctx context.Context, order *proxy.Order) error {
 	for _, name := range s.sidecar {
 		order.Header[name] = nil
 	}
-	err := s.send(ctx, &extproc.ProcessingResponse{
+	err := send(ctx, s.call, &extproc.ProcessingResponse{
 		DynamicMetadata: destinationMetadata(destination),
 		Response: &extproc.ProcessingResponse_RequestHeaders{RequestHeaders: &extproc.HeadersResponse{
 			Response: &extproc.CommonResponse{HeaderMutation: mutation(order.Header), ClearRouteCache: true},
@@ -197,14 +200,14 @@ func (s *stream) Send(ctx context.Context, order *proxy.Order) error {
 		err = s.call.Send(ctx, message)
 	}
 	if err == nil && s.trailers {
-		err = s.send(ctx, &extproc.ProcessingResponse{Response: &extproc.ProcessingResponse_RequestTrailers{RequestTrailers: &extproc.TrailersResponse{}}})
+		err = send(ctx, s.call, &extproc.ProcessingResponse{Response: &extproc.ProcessingResponse_RequestTrailers{RequestTrailers: &extproc.TrailersResponse{}}})
 	}
 	return err
 }
 
 func (s *stream) Await(ctx context.Context) (*proxy.Head, error) {
 	var message extproc.ProcessingRequest
-	if err := s.receive(ctx, &message); err != nil {
+	if err := receive(ctx, s.call, &message); err != nil {
 		return nil, err
 	}
 	headers := message.GetResponseHeaders()
@@ -226,7 +229,7 @@ func (s *stream) Relay(ctx context.Context, see func(piece []byte, last bool)) e
 		see(nil, true)
 	}
 	s.replying = true
-	err := s.send(ctx, &extproc.ProcessingResponse{Response: &extproc.ProcessingResponse_ResponseHeaders{ResponseHeaders: &extproc.HeadersResponse{
+	err := send(ctx, s.call, &extproc.ProcessingResponse{Response: &extproc.ProcessingResponse_ResponseHeaders{ResponseHeaders: &extproc.HeadersResponse{
 		Response: &extproc.CommonResponse{HeaderMutation: mutation(s.header)},
 	}}})
 	if err != nil || s.replyEnds {
@@ -243,7 +246,7 @@ func (s *stream) Relay(ctx context.Context, see func(piece []byte, last bool)) e
 		var other extproc.ProcessingRequest
 		s.ended = proto.Unmarshal(message, &other) == nil && other.GetResponseTrailers() != nil
 		if !s.ended {
-			return nil, false
+			return dst, false
 		}
 		see(nil, true)
 		answer, _ = proto.MarshalOptions{}.MarshalAppend(dst, &extproc.ProcessingResponse{
