@@ -15,6 +15,7 @@ store      ^TestStore                                  vllm
 sharing    ^TestSharing                                vllm weights nats
 connector  ^TestConnector                              vllm-mla vllm-async vllm-new nixl models
 split      ^TestSplit                                  vllm vllm-new nixl sglang mooncake weights
+picker     ^TestPicker                                 vllm
 nats       ^TestCluster                                nats
 pods       ^TestPods                                   kubernetes
 kubernetes ^TestKubernetes                             kubernetes nats

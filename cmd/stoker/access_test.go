@@ -302,6 +302,9 @@ func (b binary) badFlags(t *testing.T) {
 		"--engine-tls-cert=SECRET --engine-tls-key=SECRET": "--engine-tls-cert",
 		"--engine-ca=SECRET":                               "holds no PEM certificate",
 		"--max-connections=-1":                             "--max-connections must be from 1",
+		"--picker-plaintext":                               "need --picker",
+		"--picker=127.0.0.1:0 --picker-fallbacks=-1":       "--picker-fallbacks must be from 0",
+		"--picker=127.0.0.1:0 --picker-tls-cert=CERT":      "--picker-tls-key go together",
 	} {
 		// With no address to listen on, it ends even if it takes the flags.
 		out, err := exec.Command(string(b), append([]string{"serve", "--listen="}, strings.Fields(paths.Replace(flags))...)...).CombinedOutput()

@@ -94,7 +94,9 @@ func TestCtlOnARouter(t *testing.T) {
 	}
 	defer router.Close()
 	testenv.Await(t, "the worker", func() bool { return router.Fleet.Worker("a/1").Status().State == health.Ready })
-	testenv.Await(t, "the size", func() bool { return strings.Contains(ctl(t, "--admin "+router.AdminURL+" scale"), "WANTED WHY stoker-mock - 1 0 1 ") })
+	testenv.Await(t, "the size", func() bool {
+		return strings.Contains(ctl(t, "--admin "+router.AdminURL+" scale"), "WANTED WHY stoker-mock - 1 0 1 ")
+	})
 	const body = `{"model":"stoker-mock","prompt":[1,2,3]}`
 	file := filepath.Join(t.TempDir(), "request.json")
 	if err := os.WriteFile(file, []byte(body), 0o600); err != nil {

@@ -3,6 +3,7 @@ package envoytest
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -38,8 +39,8 @@ type Gateway struct {
 	HealthCheck bool
 	// Engines, if given, make a static cluster with retries, in place of ORIGINAL_DST.
 	Engines []string
-	// Subsets makes SubsetHeader work.
-	Subsets bool
+	// Subsets makes SubsetHeader work. Trusting leaves out the setting that strips a client's own Destination.
+	Subsets, Trusting bool
 	// Modes replaces members of the filter's processing_mode, and Filter its other members.
 	Modes, Filter Object
 }
@@ -48,14 +49,20 @@ type Gateway struct {
 type Envoy struct {
 	// URLs has the address of each Gateway by its name.
 	URLs  map[string]string
-	Admin string
+	admin string
 	cmd   *exec.Cmd
 	dir   string
 	ended chan struct{}
 }
 
 // Start runs Envoy from the Python environment at venv, with everything on loopback. The caller closes it.
-func Start(venv string, gateways map[string]Gateway) (_ *Envoy, err error) {
+func Start(venv string, gateways map[string]Gateway) (*Envoy, error) {
+	config, _ := json.Marshal(bootstrap(gateways))
+	return StartWith(venv, "json", config)
+}
+
+// StartWith is Start for a configuration of the caller's, in the format "json" or "yaml". It must have no admin port.
+func StartWith(venv, format string, config []byte) (_ *Envoy, err error) {
 	binaries, _ := filepath.Glob(filepath.Join(venv, "lib/python*/site-packages/envoy/_bin/envoy"))
 	if len(binaries) == 0 {
 		return nil, fmt.Errorf("%s has no Envoy: run make test-deps", venv)
@@ -70,13 +77,14 @@ func Start(venv string, gateways map[string]Gateway) (_ *Envoy, err error) {
 			e.Close()
 		}
 	}()
-	config, _ := json.Marshal(bootstrap(gateways))
-	file, adminFile := filepath.Join(e.dir, "envoy.json"), filepath.Join(e.dir, "admin")
+	admin, _ := json.Marshal(Object{"admin": Object{"address": socket("127.0.0.1:0")}})
+	file, adminFile := filepath.Join(e.dir, "envoy."+format), filepath.Join(e.dir, "admin")
 	if err := os.WriteFile(file, config, 0o600); err != nil {
 		return nil, err
 	}
 	var output strings.Builder
-	cmd := exec.Command(binaries[0], "-c", file, "--concurrency", "1", "--disable-hot-restart", "--admin-address-path", adminFile, "--log-level", "error")
+	cmd := exec.Command(binaries[0], "-c", file, "--config-yaml", string(admin),
+		"--concurrency", "1", "--disable-hot-restart", "--admin-address-path", adminFile, "--log-level", "error")
 	cmd.Stdout, cmd.Stderr = &output, &output
 	if err := cmd.Start(); err != nil {
 		return nil, err
@@ -88,7 +96,7 @@ func Start(venv string, gateways map[string]Gateway) (_ *Envoy, err error) {
 		case <-e.ended:
 			return nil, fmt.Errorf("envoy has ended: %.2000s", output.String()[max(output.Len()-2000, 0):])
 		case <-deadline:
-			return nil, fmt.Errorf("envoy is not ready after a minute")
+			return nil, errors.New("envoy is not ready after a minute")
 		case <-time.After(10 * time.Millisecond):
 		}
 	}
@@ -97,19 +105,19 @@ func Start(venv string, gateways map[string]Gateway) (_ *Envoy, err error) {
 
 func (e *Envoy) ready(adminFile string) bool {
 	address, _ := os.ReadFile(adminFile)
-	e.Admin = strings.TrimSpace(string(address))
-	if e.Admin == "" || !strings.HasPrefix(e.Get("/ready"), "LIVE") {
+	e.admin = strings.TrimSpace(string(address))
+	if e.admin == "" || !strings.HasPrefix(e.get("/ready"), "LIVE") {
 		return false
 	}
-	for _, l := range gjson.Get(e.Get("/listeners?format=json"), "listener_statuses").Array() {
+	for _, l := range gjson.Get(e.get("/listeners?format=json"), "listener_statuses").Array() {
 		e.URLs[l.Get("name").Str] = "http://" + net.JoinHostPort("127.0.0.1", l.Get("local_address.socket_address.port_value").String())
 	}
 	return true
 }
 
-// Get returns a page of the admin port, or "".
-func (e *Envoy) Get(path string) string {
-	req, _ := http.NewRequest(http.MethodGet, "http://"+e.Admin+path, nil)
+// get returns a page of the admin port, or "".
+func (e *Envoy) get(path string) string {
+	req, _ := http.NewRequest(http.MethodGet, "http://"+e.admin+path, nil)
 	req.Close = true
 	resp, err := http.DefaultClient.Do(req)
 	if err != nil {
@@ -153,7 +161,7 @@ func bootstrap(gateways map[string]Gateway) Object {
 		g := gateways[name]
 		listeners, clusters = append(listeners, g.listener(name)), append(clusters, g.pickers(name), g.engines(name))
 	}
-	return Object{"admin": Object{"address": socket("127.0.0.1:0")}, "static_resources": Object{"listeners": listeners, "clusters": clusters}}
+	return Object{"static_resources": Object{"listeners": listeners, "clusters": clusters}}
 }
 
 const subsetScript = `function envoy_on_request(request)
@@ -191,12 +199,13 @@ func (g Gateway) listener(name string) Object {
 		route["retry_policy"] = Object{"retry_on": "connect-failure,retriable-status-codes", "retriable_status_codes": []int{503}, "num_retries": 2}
 	}
 	host := Object{"name": name, "domains": []string{"*"}, "routes": []Object{{"match": Object{"prefix": "/"}, "route": route}}}
-	manager := typed("http", "filters.network.http_connection_manager.v3.HttpConnectionManager", Object{
-		"stat_prefix": name, "http_filters": filters, "route_config": Object{"virtual_hosts": []Object{host}},
-		"early_header_mutation_extensions": []Object{
+	settings := Object{"stat_prefix": name, "http_filters": filters, "route_config": Object{"virtual_hosts": []Object{host}}, "http_protocol_options": Object{"enable_trailers": true}}
+	if !g.Trusting {
+		settings["early_header_mutation_extensions"] = []Object{
 			typed("strip", "http.early_header_mutation.header_mutation.v3.HeaderMutation", Object{"mutations": []Object{{"remove": Destination}}}),
-		},
-	})
+		}
+	}
+	manager := typed("http", "filters.network.http_connection_manager.v3.HttpConnectionManager", settings)
 	return Object{"name": name, "address": socket("127.0.0.1:0"), "filter_chains": []Object{{"filters": []Object{manager}}}}
 }
 
@@ -221,7 +230,7 @@ func (g Gateway) pickers(name string) Object {
 func (g Gateway) engines(name string) Object {
 	if g.Engines == nil {
 		return Object{
-			"name": name + "-engines", "type": "ORIGINAL_DST", "lb_policy": "CLUSTER_PROVIDED",
+			"name": name + "-engines", "type": "ORIGINAL_DST", "lb_policy": "CLUSTER_PROVIDED", "http_protocol_options": Object{"enable_trailers": true},
 			"original_dst_lb_config": Object{"use_http_header": true, "http_header_name": Destination},
 		}
 	}
