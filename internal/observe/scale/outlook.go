@@ -11,7 +11,7 @@ const (
 	askSeconds = 15
 	// A burst is a rate of burstFactor times what was expected, early enough to start a worker for it. The fleet
 	// stays able to bear burstShare of it for burstStartups start-up times: the longer a start, the worse a surprise.
-	burstFactor, burstShare, burstStartups = 1.7, 0.9, 30
+	burstFactor, burstShare, burstStartups = 1.7, 0.8, 30
 )
 
 // An outlook is what a group expects of its model's requests, in requests a second.

@@ -10,7 +10,7 @@ import (
 
 const (
 	// A fleet is enough if at most usualLoss of the requests miss the objective for want of a larger one, and at most surgeLoss in a surge.
-	usualLoss, surgeLoss = 0.06, 0.15
+	usualLoss, surgeLoss = 0.065, 0.12
 	// A surge is at least headroom times the rate that is expected.
 	headroom = 1.2
 	// mostWorkers bounds an answer.
@@ -99,7 +99,7 @@ func (n need) explain(o *outlook, waiting int) string {
 	why := fmt.Sprintf("%s need %s.", perSecond(o.rate), count(n.workers, "worker"))
 	switch n.short {
 	case tooLate:
-		why += fmt.Sprintf(" With fewer, over %.0f%% of them would miss the objective by waiting.", 100*usualLoss)
+		why += fmt.Sprintf(" With fewer, over %.1f%% of them would miss the objective by waiting.", 100*usualLoss)
 	case tooLittleCache:
 		why += " With fewer, the caches would lose conversations between their turns."
 	case tooLongQueue:
