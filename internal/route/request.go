@@ -87,6 +87,8 @@ type Request struct {
 	// equal shares of prefill time.
 	Priority int
 	Tenant   string
+	// Class is a name in Rules.Classes, or empty.
+	Class string
 	// Avoid names workers that have failed the request. One is chosen only if no other is routable.
 	Avoid []string
 	// Only, unless nil, names the only workers that may serve the request, even

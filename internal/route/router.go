@@ -60,6 +60,7 @@ type Router struct {
 	policy policy
 
 	mu      sync.Mutex
+	rules   Rules
 	epoch   time.Time
 	started bool
 	now     float64 // Never goes back, though callers' clocks may arrive out of order.
