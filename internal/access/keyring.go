@@ -31,8 +31,9 @@ type Client struct {
 	Key
 	// Tenant is the same on every router, and for all keys of one name.
 	Tenant string
+	// Label is its name in metrics and logs: the key's own, or else a number.
+	Label string
 
-	label     string
 	saltKey   digest
 	usage     *usage
 	allowance *allowance
@@ -64,7 +65,7 @@ func (r *Keyring) replace(keys []Key) {
 	old := r.valid.Load()
 	next := &keySet{clients: map[[sha256.Size / 2]byte]*Client{}, usage: map[string]*usage{}}
 	for _, key := range slices.Concat(r.fixed, keys) {
-		c := &Client{Key: key, Tenant: key.name, label: key.name, saltKey: r.derive(key, "salt"), allowance: new(allowance)}
+		c := &Client{Key: key, Tenant: key.name, Label: key.name, saltKey: r.derive(key, "salt"), allowance: new(allowance)}
 		index := [sha256.Size / 2]byte(key.digest[:])
 		before := old.clients[index]
 		if before != nil && before.requestsPerMinute == key.requestsPerMinute && before.tokensPerMinute == key.tokensPerMinute {
@@ -74,20 +75,20 @@ func (r *Keyring) replace(keys []Key) {
 			tenant := r.derive(key, "tenant")
 			c.Tenant = "#" + hex.EncodeToString(tenant[:6]) // No name has a #.
 			if before != nil && before.name == "" {
-				c.label = before.label
+				c.Label = before.Label
 			} else {
 				r.unnamed++
-				c.label = "#" + strconv.Itoa(r.unnamed)
+				c.Label = "#" + strconv.Itoa(r.unnamed)
 			}
 		}
-		c.usage = next.usage[c.label]
+		c.usage = next.usage[c.Label]
 		if c.usage == nil {
-			c.usage = old.usage[c.label]
+			c.usage = old.usage[c.Label]
 			if c.usage == nil {
 				c.usage = new(usage)
 			}
 		}
-		next.clients[index], next.usage[c.label] = c, c.usage
+		next.clients[index], next.usage[c.Label] = c, c.usage
 	}
 	r.valid.Store(next)
 }

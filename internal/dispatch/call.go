@@ -11,6 +11,8 @@ type Call struct {
 	// ID names the request in logs and in its Report. TraceID, if the caller sets it, is logged too.
 	ID, TraceID string
 	Arrived     time.Time
+	// Origin is for the caller to fill in.
+	Origin Origin
 
 	dispatcher *Dispatcher
 	route      string

@@ -7,10 +7,21 @@ import (
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
+// An Origin says whose a request is, as far as that is known. Any of its names may be empty.
+type Origin struct {
+	// Key is the name of its API key, as metrics give it.
+	Key string
+	// Tenant may be the client's own text, cut short, and so must not become a label.
+	Tenant string
+	// Class and Alias are names in the rules. Alias is what the client called the model.
+	Class, Alias string
+}
+
 // A Report describes a request that has ended. It holds no key and no prompt text.
 type Report struct {
 	ID    string
 	Route string // Such as "POST /v1/completions".
+	Origin
 	// Status is 499 when the client left, and 502 or 504 when a stream broke.
 	Status int
 	Served bool
@@ -38,7 +49,7 @@ func (a *Attempt) Amend(usage Usage) { a.usage = usage }
 
 func (c *Call) report(now time.Time, status int) *Report {
 	r := &Report{
-		ID: c.ID, Route: c.route, Status: status, Served: c.served,
+		ID: c.ID, Route: c.route, Origin: c.Origin, Status: status, Served: c.served,
 		Arrived: c.Arrived, Placed: c.placed, FirstToken: c.firstToken, Ended: now,
 		Request: c.request, PromptTokens: -1, CachedTokens: -1, Retries: c.retries, Migrations: c.migrations,
 	}

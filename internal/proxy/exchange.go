@@ -83,6 +83,9 @@ func (x *exchange) finish() {
 func (x *exchange) accept() (f *failure) {
 	p, header := x.proxy, x.r.Header
 	x.caller, f = p.admit(header, x.call.Arrived)
+	if key := x.caller.key; key != nil {
+		x.call.Origin.Key, x.call.Origin.Tenant = key.Label, key.Tenant
+	}
 	if f != nil {
 		return f
 	}
