@@ -25,6 +25,8 @@ type Supply struct {
 	Starting int
 	// Startup is how long one takes from its creation until it serves, or 0 if that is unknown.
 	Startup time.Duration
+	// Woken says that the first worker came in the last two intervals, in which the requests that were held for it are let go.
+	Woken bool
 }
 
 // An Advice is the size that a group should have.

@@ -10,8 +10,9 @@ import (
 // A group is what is remembered of a Group.
 type group struct {
 	// crew is as it last was while it had a worker.
-	crew   route.Crew
-	sample sample
+	crew    route.Crew
+	sample  sample
+	release release
 	// jobs is a count that decays as its model's ended does.
 	jobs    float64
 	outlook outlook
@@ -28,6 +29,7 @@ type group struct {
 // note takes in what a crew has done in some seconds.
 func (g *group) note(elapsed float64, crew *route.Crew) {
 	g.jobs, g.worths = g.jobs*decay(elapsed, meanSeconds)+float64(len(crew.Jobs)), g.worths.next(elapsed, crew)
+	g.release.spread(crew.Jobs)
 	g.sample.add(crew.Jobs)
 	if len(crew.Workers) > 0 {
 		g.crew = *crew

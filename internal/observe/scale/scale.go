@@ -61,11 +61,19 @@ func (s *Scaler) Advise(at time.Time, supply func(Group) Supply) (all []Advice) 
 			m = &model{objective: s.objective, since: now, seenAt: now, activeAt: now}
 			s.models[demand.Model] = m
 		}
+		var supplies [gauge.Roles]Supply
+		for i := range demand.Crews {
+			role := demand.Crews[i].Role
+			supplies[role] = supply(Group{demand.Model, role})
+			if supplies[role].Woken { // Its arrivals are of all the time that it took to start.
+				demand.Arrivals, m.groups[role].release.awaited = 0, true
+			}
+		}
 		m.note(now, &demand)
 		for i := range demand.Crews {
 			crew := &demand.Crews[i]
 			key := Group{demand.Model, crew.Role}
-			advice := m.groups[crew.Role].advise(now, m, crew, supply(key))
+			advice := m.groups[crew.Role].advise(now, m, crew, supplies[crew.Role])
 			advice.Group, advice.Idle = key, seconds(now-m.activeAt)
 			all = append(all, advice)
 		}

@@ -48,7 +48,9 @@ type group struct {
 	// home is where its workers come from: their pods' workload, or else one worker that stays listed.
 	home string
 	pipeline
-	advice *scale.Advice // Of the latest interval, or nil.
+	// wokenAt is when it last began to serve, if requests may have been held until then.
+	wokenAt time.Time
+	advice  *scale.Advice // Of the latest interval, or nil.
 	// last is the latest answer. Inherited says that another router gave it.
 	last      row
 	inherited bool
@@ -82,9 +84,9 @@ func (s *Service) groups() iter.Seq2[scale.Group, *group] {
 
 // survey takes in the fleet's workers and pods.
 func (s *Service) survey(now time.Time) {
-	workers, waiting := s.fleet.Catalog.Workers(), map[*group]bool{}
+	workers, served := s.fleet.Catalog.Workers(), map[*group]bool{}
 	for key, g := range s.groups() {
-		waiting[g] = len(g.serving) == 0
+		served[g] = len(g.serving) > 0
 		g.serving, g.listed, s.models[key.Model].listed = g.serving[:0], 0, false
 	}
 	type entry struct{ family, id string }
@@ -115,8 +117,12 @@ func (s *Service) survey(now time.Time) {
 	}
 	s.surveySupply(now, workers, groupOf)
 	for key, g := range s.groups() {
+		came := len(g.serving) > 0 && !served[g]
+		if came && s.mayIdle() {
+			g.wokenAt = now
+		}
 		// However long a start takes, the worker then has the whole idle time in which to be used.
-		if len(g.serving) == 0 && g.hopeful || len(g.serving) > 0 && waiting[g] {
+		if came || len(g.serving) == 0 && g.hopeful {
 			s.models[key.Model].cameAt = now
 		}
 		if g.starting > 0 || g.obstacle != "" {
@@ -129,7 +135,7 @@ func (s *Service) survey(now time.Time) {
 func (s *Service) advise(now time.Time) {
 	all := s.config.Advise(now, func(key scale.Group) scale.Supply {
 		g := s.group(now, key)
-		return scale.Supply{Starting: g.starting, Startup: g.startup()}
+		return scale.Supply{Starting: g.starting, Startup: g.startup(), Woken: now.Sub(g.wokenAt) < s.span(2)}
 	})
 	for _, g := range s.groups() {
 		g.advice = nil
