@@ -25,12 +25,13 @@ import (
 
 // A script stands for the sizing rule and the pods of one router.
 type script struct {
-	mu     sync.Mutex
-	advice scale.Advice
-	supply scale.Supply
-	rounds int
-	pods   []kube.Pod
-	marked []string
+	mu         sync.Mutex
+	advice     scale.Advice
+	supply     scale.Supply
+	rounds     int
+	pods       []kube.Pod
+	marked     []string
+	everMarked bool
 }
 
 func (s *script) use(c *server.Config) {
@@ -68,7 +69,9 @@ func (s *script) Pods() (pods []kube.Pod) {
 	return pods
 }
 
-func (s *script) MarkLeaving(ids []string) { s.edit(func() { s.marked = ids }) }
+func (s *script) MarkLeaving(ids []string) {
+	s.edit(func() { s.marked, s.everMarked = ids, s.everMarked || len(ids) > 0 })
+}
 
 func (s *script) await(t *testing.T, what string, done func() bool) {
 	t.Helper()
@@ -177,7 +180,7 @@ func TestPodsTeachTheStartUpTimeAndAreCounted(t *testing.T) {
 func TestListedWorkersTeachTheStartUpTime(t *testing.T) {
 	t.Parallel()
 	var s script
-	r := start(t, nil, s.use, scalesEvery(40*time.Millisecond))
+	r := start(t, nil, s.use, scalesEvery(leisurely))
 	scaleUp(t, "first", mock.Config{}, r)
 	s.pass(t, 2)
 	address, listed := "127.0.0.1:"+testenv.Port(t), time.Now()
@@ -206,44 +209,51 @@ func TestAModelThatIsReplacedIsForgotten(t *testing.T) {
 	r.await("the old model to go", func() bool { return r.listedModels() == `["new","sleeper"]` })
 }
 
-func TestACordonLapsesUnlessAWorkerLeaves(t *testing.T) {
+func TestACordonLapsesIfNoWorkerLeaves(t *testing.T) {
 	t.Parallel()
 	var s, plain script
 	r, untouched := start(t, nil, s.use, cordons), start(t, nil, plain.use)
-	for _, id := range []string{"a", "b", "c", "d"} {
+	for _, id := range []string{"a", "b"} {
 		scaleUp(t, id, mock.Config{}, r, untouched)
 	}
-	plain.advise(4, 3, "quiet", "b")
-	s.advise(4, 3, "quiet", "b")
-	s.await(t, "the pod to be marked", func() bool { return slices.Equal(s.marked, []string{"b"}) })
+	plain.advise(2, 1, "quiet", "b")
+	s.advise(2, 1, "quiet", "b")
 	if size := untouched.awaitWhy("quiet"); !slices.Equal(size.Leaving, []string{"b"}) || untouched.cordoned() != nil {
 		t.Errorf("without the flag the size is %+v, and %v are cordoned", size, untouched.cordoned())
 	}
-	s.await(t, "the mark to be taken off", func() bool { return len(s.marked) == 0 })
+	s.await(t, "a mark to come and go", func() bool { return s.everMarked && len(s.marked) == 0 })
 	s.pass(t, 5)
-	if ids := r.cordoned(); ids != nil || r.size().Wanted != 3 || !strings.Contains(r.log.String(), "no worker was removed") {
+	if ids := r.cordoned(); ids != nil || r.size().Wanted != 1 || !strings.Contains(r.log.String(), "no worker was removed") {
 		t.Errorf("after the lapse %v are cordoned, and the size is %+v", ids, r.size())
 	}
+	plain.edit(func() {
+		if plain.everMarked {
+			t.Error("without the flag, a pod was marked")
+		}
+	})
+}
 
-	// A greater fall is worth another try. A worker that leaves in place of one that was named counts for it.
-	s.advise(4, 2, "quieter", "b", "c")
+func TestAnyWorkerThatLeavesCountsForOneThatWasNamed(t *testing.T) {
+	t.Parallel()
+	var s script
+	r := start(t, nil, s.use, cordons, scalesEvery(leisurely))
+	for _, id := range []string{"a", "b", "c", "d"} {
+		scaleUp(t, id, mock.Config{}, r)
+	}
+	s.advise(4, 2, "quiet", "b", "c")
 	r.awaitCordoned("b", "c")
 	scaleDown("a", r)
 	r.awaitCordoned("b")
 	scaleDown("d", r)
 	r.awaitCordoned()
-	plain.edit(func() {
-		if plain.marked != nil {
-			t.Errorf("without the flag, %v were marked", plain.marked)
-		}
-	})
+	s.await(t, "the marks to be taken off", func() bool { return len(s.marked) == 0 })
 }
 
 func TestWholePodsLeave(t *testing.T) {
 	t.Parallel()
 	var s script
 	s.setPods(kube.Pod{Name: "a", Workload: "w", Workers: []string{"a:1", "a:2"}}, kube.Pod{Name: "b", Workload: "w", Workers: []string{"b:1", "b:2"}})
-	r := start(t, nil, s.use, cordons)
+	r := start(t, nil, s.use, cordons, scalesEvery(leisurely))
 	for _, id := range []string{"a:1", "a:2", "b:1", "b:2"} {
 		scaleUp(t, id, mock.Config{}, r)
 	}
@@ -260,7 +270,7 @@ func TestRoutersGiveOneAnswerWhileTheyRoll(t *testing.T) {
 	t.Parallel()
 	nats := bustest.Start(t)
 	var oldest, second, newest script
-	a := start(t, nil, oldest.use, joins(nats.URL), cordons)
+	a := start(t, nil, oldest.use, joins(nats.URL), cordons, scalesEvery(leisurely))
 	// Its long interval keeps it young.
 	b := start(t, nil, second.use, joins(nats.URL), cordons, scalesEvery(frozen))
 	c := start(t, nil, newest.use, joins(nats.URL), cordons)

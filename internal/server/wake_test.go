@@ -18,8 +18,8 @@ import (
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
-// With the interval quick, a model is idle after 0.3 s. With frozen, only news changes the advice.
-const quick, frozen = 5 * time.Millisecond, time.Hour
+// With the interval quick, a model is idle after 0.3 s. With leisurely, a cordon lasts 6 s. With frozen, only news changes the advice.
+const quick, leisurely, frozen = 5 * time.Millisecond, 64 * time.Millisecond, time.Hour
 
 func scalesEvery(interval time.Duration) func(*server.Config) {
 	return func(c *server.Config) { c.Scale.Interval = interval }

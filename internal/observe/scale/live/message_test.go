@@ -112,4 +112,11 @@ func TestALapsedCordonRestsForAnHour(t *testing.T) {
 			t.Errorf("after %d minutes the cordon is %v", minutes, got)
 		}
 	}
+	if s.persists(now.Add(80*time.Minute), &p, &size) {
+		t.Error("the second cordon did not lapse")
+	}
+	size.Leaving = []string{"a", "b"}
+	if !s.persists(now.Add(81*time.Minute), &p, &size) {
+		t.Error("a greater fall is not worth another try")
+	}
 }
