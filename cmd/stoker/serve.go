@@ -11,6 +11,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet/discovery"
+	"github.com/stoker-llm/stoker/internal/proxy"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
@@ -27,6 +28,7 @@ type serveCommand struct {
 	Worker             []string `sep:"none" placeholder:"SPEC" help:"An engine's URL, with optional overrides: URL,id=NAME,role=prefill,events=tcp://HOST:PORT (repeatable). With dns+ before it, every address of its host is a worker."`
 	Tokenizer          []string `sep:"none" placeholder:"[MODEL=]NAME_OR_DIR" help:"Hugging Face name or folder of a tokenizer (repeatable). The default is the one that the engine names."`
 	ChatTemplateKwargs []string `sep:"none" placeholder:"[MODEL=]JSON" help:"The engines' --default-chat-template-kwargs (repeatable). It is needed only if they change more than the end of a prompt, and the engine does not show them."`
+	Forward            []string `sep:"none" placeholder:"PATH" help:"A further route of the engines to let clients reach, by its exact path (repeatable)."`
 	Record             string   `placeholder:"FILE" help:"Write traffic as a trace of lengths and keyed hashes, with no text."`
 
 	WorkersFile string        `placeholder:"FILE" help:"File with one worker SPEC a line, which is watched for changes."`
@@ -126,6 +128,12 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 			config.Workers = append(config.Workers, entry.Spec)
 		} else {
 			config.Discovery.Entries = append(config.Discovery.Entries, entry)
+		}
+	}
+	config.Proxy.Forward = words(c.Forward)
+	for _, path := range config.Proxy.Forward {
+		if err := proxy.CheckForward(path); err != nil {
+			return config, fmt.Errorf("--forward: %w", err)
 		}
 	}
 	var err error

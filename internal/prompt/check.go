@@ -88,7 +88,7 @@ func (h *Hasher) sample(r *Request, s shape) {
 		len(r.body.Raw()) > state.sampleBytes() || r.body.Get("truncate_prompt_tokens").Present() || !h.sampling.TryLock() {
 		return
 	}
-	api, body := r.API, strings.Clone(r.body.Raw())
+	api, body := r.route, strings.Clone(r.body.Raw())
 	go func() {
 		defer h.sampling.Unlock()
 		defer state.checks.take(shortestPause, longestPause)

@@ -16,11 +16,19 @@ type Field struct{ Name, Value string }
 func (r *Request) Get(name string) jsonscan.Value { return r.body.Get(name) }
 
 // Size returns the length of the body.
-func (r *Request) Size() int { return len(r.body.Raw()) }
+func (r *Request) Size() int {
+	if r.form != nil {
+		return len(r.form.text)
+	}
+	return len(r.body.Raw())
+}
 
 // Fingerprint is the same for bodies that differ only in the id which a client may give each try:
 // vLLM's request_id, or SGLang's rid.
 func (r *Request) Fingerprint(seed uint64) uint64 {
+	if r.form != nil {
+		return seed + r.form.digest
+	}
 	for name, value := range r.body.Members() {
 		if name != "request_id" && name != "rid" {
 			seed = xxh3.HashStringSeed(value.Raw(), seed+xxh3.HashString(name))
@@ -32,6 +40,9 @@ func (r *Request) Fingerprint(seed uint64) uint64 {
 // AppendWith appends the body with these fields in place of any of their names. Of two fields with one name the last counts.
 // Every other value keeps its bytes and its order.
 func (r *Request) AppendWith(dst []byte, fields ...Field) []byte {
+	if r.form != nil {
+		return r.form.appendWith(dst, fields)
+	}
 	dst = append(slices.Grow(dst, len(r.body.Raw())), '{')
 	add := func(name, value string) {
 		if dst[len(dst)-1] != '{' {

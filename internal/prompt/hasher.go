@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/stoker-llm/stoker/internal/prompt/jsonscan"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -89,8 +90,8 @@ func (h *Hasher) Close() { h.end() }
 // adapter of layout and the salt of r. It never fails, and waits for the engine
 // only when local tokens will not do. Once it returns, the body may be reused.
 //
-// There are no hashes for an Other request, for one that continues a stored
-// response, or if the block size is not positive.
+// There are no hashes for an Other request, a batch of chats, a generate route's media,
+// one that continues a stored response, or if the block size is not positive.
 func (h *Hasher) Blocks(ctx context.Context, r *Request, layout kv.Hasher) Blocks {
 	return h.blocks(ctx, r, layout, true)
 }
@@ -103,6 +104,9 @@ func (h *Hasher) BlocksAtOnce(ctx context.Context, r *Request, layout kv.Hasher)
 func (h *Hasher) blocks(ctx context.Context, r *Request, layout kv.Hasher, mayAsk bool) Blocks {
 	if r.API >= Other || r.PreviousResponseID != "" || layout.BlockSize <= 0 {
 		return Blocks{Tokens: len(r.body.Raw()) / bytesPerToken, Method: Bytes}
+	}
+	if r.opaque {
+		return r.opaqueBlocks()
 	}
 	layout.Salt = r.Salt
 	s := shapeOf(r)
@@ -203,11 +207,16 @@ func (h *Hasher) vouch(r *Request, s shape, layout kv.Hasher, b *Blocks) {
 // batchTokens estimates the tokens of all prompts of a batch.
 func (r *Request) batchTokens() (tokens int) {
 	for prompt := range r.batch.Elements() {
-		text, _ := prompt.Encoded()
-		tokens += (len(text) + bytesPerToken - 1) / bytesPerToken
-		for range prompt.Elements() {
-			tokens++
-		}
+		tokens += estimateTokens(prompt)
 	}
 	return tokens
+}
+
+// estimateTokens takes a text or a list of ids.
+func estimateTokens(prompt jsonscan.Value) (tokens int) {
+	for range prompt.Elements() {
+		tokens++
+	}
+	text, _ := prompt.Encoded()
+	return tokens + (len(text)+bytesPerToken-1)/bytesPerToken
 }

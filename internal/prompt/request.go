@@ -27,6 +27,10 @@ const (
 	Messages
 	Embeddings
 	Other
+	// The rest are routes that Parse reads as one of the above, so no Request has them as its API.
+	Generate      // SGLang's /generate, a Completion.
+	TokenGenerate // vLLM's /inference/v1/generate, a Completion.
+	ChatBatch     // vLLM's /v1/chat/completions/batch, a Chat.
 )
 
 func (a API) String() string {
@@ -47,6 +51,12 @@ type Request struct {
 	// Trial, if the caller sets it, keeps a Hasher from counting, checking, logging or remembering the request.
 	Trial bool
 
+	// route is what Parse was given. Form is nil if the body is JSON.
+	route API
+	form  *form
+	// opaque says that the prompt can have no hashes, and media that it has more than text.
+	opaque, media bool
+
 	body jsonscan.Value
 	// prompt is the text or ids to tokenize, if the request is no chat. Of a
 	// batch it is the first, and batch is the whole.
@@ -62,6 +72,9 @@ func Parse(api API, body []byte) (*Request, error) {
 	return parse(api, unsafe.String(unsafe.SliceData(body), len(body)))
 }
 
+// NoBody returns the Other request of an empty body, which AppendWith leaves empty.
+func NoBody() *Request { return &Request{API: Other, route: Other, Choices: 1, form: new(form)} }
+
 func parse(api API, body string) (*Request, error) {
 	root, err := jsonscan.Parse(strings.TrimPrefix(body, "\ufeff")) // Python's decoder skips a byte order mark.
 	if err != nil {
@@ -71,21 +84,27 @@ func parse(api API, body string) (*Request, error) {
 		return nil, errors.New("the request is not a JSON object")
 	}
 	text := func(name string) string { return strings.Clone(root.Get(name).Text()) }
-	r := &Request{API: api, Model: text("model"), Choices: 1, body: root}
+	r := &Request{API: api, route: api, Model: text("model"), Choices: 1, body: root}
 	r.Salt = text("cache_salt")
 	if adapter := root.Get("lora_path"); adapter.Kind() == jsonscan.Array {
 		r.Adapter = strings.Clone(adapter.First().Text())
 	} else {
 		r.Adapter = strings.Clone(adapter.Text())
 	}
-	if api >= Other {
+	switch api {
+	case Other:
 		return r, nil
+	case Generate, TokenGenerate:
+		r.readGenerate()
+		return r, nil
+	case ChatBatch:
+		r.API, r.opaque = Chat, true
 	}
-	r.Stream = flag(root.Get("stream"), false)
+	r.Stream = flag(root.Get("stream"), false) && api != ChatBatch
 	r.IncludeUsage = flag(root.Get("stream_options").Get("include_usage"), false)
 	r.Choices = max(count(root.Get("n")), 1)
 	limit := root.Get("max_tokens")
-	switch api {
+	switch r.API {
 	case Chat:
 		if newer := root.Get("max_completion_tokens"); newer.Present() {
 			limit = newer
@@ -133,7 +152,11 @@ func flag(v jsonscan.Value, fallback bool) bool {
 	if !v.Present() {
 		return fallback
 	}
-	switch strings.ToLower(strings.Trim(v.Raw(), `"`)) {
+	return isYes(strings.Trim(v.Raw(), `"`))
+}
+
+func isYes(text string) bool {
+	switch strings.ToLower(text) {
 	case "true", "1", "1.0", "yes", "on", "t", "y":
 		return true
 	}
@@ -191,5 +214,6 @@ func (r *Request) lengthIsKnown() bool {
 	limit, _ := r.body.Get("truncate_prompt_tokens").Int()
 	choice := r.body.Get("tool_choice")
 	dropsTools := (choice.Text() == "none" || choice.Get("type").Text() == "none") && r.body.Get("tools").First().Present()
-	return limit >= 0 && !dropsTools && !r.batch.Present() && r.body.Get("truncation").Text() != "auto"
+	recounts := r.route == Generate && r.Choices > 1 // Each choice reports the prompt.
+	return limit >= 0 && !recounts && !dropsTools && !r.batch.Present() && r.body.Get("truncation").Text() != "auto"
 }

@@ -16,6 +16,9 @@ var transferFields = []string{
 // extraArguments is the object whose members vLLM passes to its core as if they were the body's own transfer fields.
 const extraArguments = "vllm_xargs"
 
+// nests are the objects in which transfer fields count too. vLLM's generate route has them in sampling_params.extra_args.
+var nests = []string{extraArguments, "sampling_params", "extra_args"}
+
 // Disarming returns the fields with which AppendWith leaves out the client's own transfer fields, or nil if it has none.
 func (r *Request) Disarming() (fields []Field) {
 	if !isArmed(r.body) && !r.body.Partial() { // What is not indexed cannot be checked, and AppendWith leaves it out.
@@ -24,16 +27,24 @@ func (r *Request) Disarming() (fields []Field) {
 	for _, name := range transferFields {
 		fields = append(fields, Field{Name: name})
 	}
-	extra := Field{extraArguments, r.body.Get(extraArguments).Raw()}
-	if inner, _ := jsonscan.Parse(extra.Value); inner.Kind() == jsonscan.Object {
-		extra.Value = string((&Request{body: inner}).AppendWith(nil, fields...))
+	return append(fields, disarmedNests(r.body, fields, 2)...)
+}
+
+// disarmedNests returns the last of each of an object's nests without these fields, down to a depth.
+func disarmedNests(object jsonscan.Value, without []Field, depth int) (fields []Field) {
+	for _, name := range nests {
+		nest := Field{name, object.Get(name).Raw()}
+		if inner, _ := jsonscan.Parse(nest.Value); inner.Kind() == jsonscan.Object && depth > 0 {
+			nest.Value = string((&Request{body: inner}).AppendWith(nil, slices.Concat(without, disarmedNests(inner, without, depth-1))...))
+		}
+		fields = append(fields, nest)
 	}
-	return append(fields, extra)
+	return fields
 }
 
 func isArmed(object jsonscan.Value) bool {
 	for name, value := range object.Members() {
-		if slices.Contains(transferFields, name) || name == extraArguments && isArmed(value) {
+		if slices.Contains(transferFields, name) || slices.Contains(nests, name) && isArmed(value) {
 			return true
 		}
 	}
@@ -55,7 +66,7 @@ func Disarmed(body []byte) []byte {
 // Whole reports whether vLLM would go wrong if one engine computed the prompt and another wrote the reply.
 // It errs towards yes, since engines take a string such as "2" for a number.
 func (r *Request) Whole() bool {
-	whole := r.batch.Present()
+	whole := r.batch.Present() || r.route > Other
 	for name, value := range r.body.Members() {
 		if !value.Present() {
 			continue
@@ -94,6 +105,10 @@ func hasHostedTool(tools jsonscan.Value) bool {
 
 // EchoesLogprobs reports whether a completion asks for the log probabilities of its prompt.
 func (r *Request) EchoesLogprobs() bool {
+	if r.route == Generate {
+		asked := r.body.Get("return_logprob")
+		return flag(asked, false) || asked.Kind() == jsonscan.Array
+	}
 	return r.API == Completion && flag(r.body.Get("echo"), false) && r.body.Get("logprobs").Present()
 }
 

@@ -17,13 +17,18 @@ func logAccess(log *slog.Logger, r *dispatch.Report, traceID, client string) {
 	since := func(key string, t time.Time) slog.Attr {
 		return slog.Float64(key, float64(t.Sub(r.Arrived).Microseconds())/1000)
 	}
-	attrs := append(make([]slog.Attr, 0, 16), slog.String("request_id", r.ID))
+	attrs := append(make([]slog.Attr, 0, 20), slog.String("request_id", r.ID))
 	if traceID != "" {
 		attrs = append(attrs, slog.String("trace_id", traceID))
 	}
 	attrs = append(attrs, slog.String("client", client), slog.String("route", r.Route), slog.Int("status", r.Status), since("duration_ms", r.Ended))
 	if r.Request != nil && r.Request.Model != "" {
 		attrs = append(attrs, slog.String("model", clip(r.Request.Model)))
+	}
+	for _, name := range [...][2]string{{"alias", r.Alias}, {"class", r.Class}, {"key", r.Key}, {"tenant", r.Tenant}} {
+		if name[1] != "" {
+			attrs = append(attrs, slog.String(name[0], clip(name[1])))
+		}
 	}
 	if r.Worker != "" {
 		attrs = append(attrs, slog.String("worker", r.Worker), since("wait_ms", r.Placed))

@@ -53,7 +53,7 @@ func (a *atOnce) begin(request *prompt.Request, prefill *leg) ([]prompt.Field, *
 	prefill.id, prefill.span = a.id, a.trace.beginAttempt(a.r, prefill.worker, prefill.reservation, prefillHalf)
 	a.echoes, a.done = request.EchoesLogprobs(), make(chan struct{})
 	a.stopWatch = a.pair.watch(dispatch.HandoverTimeout(0), a.attempt.Unmet())
-	go a.drain(prefill, body, request.API, a.echoes)
+	go a.drain(prefill, body, a.endpoint.api, a.echoes)
 	return append(both, rankField("routed_dp_rank", &a.leg)...), nil
 }
 

@@ -27,6 +27,8 @@ type requestBody struct {
 	transcript *migrate.Stream
 	// sampled says that the router may ask for usage that the client did not.
 	sampled bool
+	// verbatim says that it is a form or empty, and so has no fields for the router to set or take out.
+	verbatim bool
 }
 
 func (b *requestBody) read(p *Proxy, r *http.Request) (f *failure) {

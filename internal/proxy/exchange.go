@@ -72,7 +72,7 @@ func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
 func (x *exchange) finish() {
 	x.body.drop()
 	report := x.call.End(time.Now(), x.out.status)
-	x.caller.account(report, x.endpoint.api)
+	x.caller.account(report, x.endpoint.counts())
 	if x.proxy.AccessLog {
 		logAccess(x.proxy.Log, report, x.call.TraceID, x.r.RemoteAddr)
 	}
@@ -92,6 +92,9 @@ func (x *exchange) accept() (f *failure) {
 	if slices.Contains(header["Via"], p.via) {
 		return fail(http.StatusLoopDetected, "loop", "the router is among its own workers")
 	}
+	if f := checkCoding(x.r); f != nil && x.endpoint != &otherRoute {
+		return f
+	}
 	if f := x.body.read(p, x.r); f != nil {
 		return f
 	}
@@ -104,7 +107,7 @@ func (x *exchange) accept() (f *failure) {
 		return f
 	}
 	req := x.call.Request()
-	req.Clerical = x.r.PathValue("response") != "" || !x.endpoint.usesCache()
+	req.Clerical = x.r.PathValue("response") != "" || !x.endpoint.usesCache() || x.endpoint.is(unknown)
 	req.Tenant, req.Responses = x.caller.tenant(header, p.TenantSecret), x.endpoint.api == prompt.Responses
 	if f := steer(req, header, x.caller); f != nil || response == "" {
 		return f
@@ -119,14 +122,13 @@ func (x *exchange) accept() (f *failure) {
 // describe works out what routing needs to know of the body. It returns the stored response that the body continues, if any.
 func (x *exchange) describe() (response string, f *failure) {
 	p, body := x.proxy, &x.body
-	parsed, err := prompt.Parse(x.endpoint.api, body.buffer.data)
-	if err != nil {
-		return "", fail(http.StatusBadRequest, "invalid_json", "%v", err)
+	parsed, f := x.parse()
+	if f != nil {
+		return "", f
 	}
-	if p.SaltPerKey && x.caller.key != nil && x.endpoint.usesCache() {
+	if p.SaltPerKey && x.caller.key != nil && x.endpoint.usesCache() && !body.verbatim {
 		defer body.buffer.free()
-		parsed.Salt = x.caller.key.Salt(parsed.Salt)
-		body.buffer = edited(parsed, prompt.Field{Name: "cache_salt", Value: prompt.Quote(parsed.Salt)})
+		body.buffer = edited(parsed, parsed.Salted(x.caller.key.Salt))
 	}
 	if err := p.Fleet.Catalog.AwaitWorker(x.r.Context(), parsed); err != nil && x.r.Context().Err() != nil {
 		return "", interrupted(x.r.Context())
@@ -143,7 +145,7 @@ func (x *exchange) describe() (response string, f *failure) {
 	if parsed.Stream && x.endpoint.chunked() {
 		body.sampled = p.UsageSample > 0 && parsed.MayAskForUsage() && p.streams.Add(1)%uint64(p.UsageSample) == 0
 	}
-	if parsed.Stream && x.endpoint.generates() && x.gateway == nil && p.Dispatcher.Limits().MaxMigrations > 0 && parsed.Choices == 1 {
+	if parsed.Stream && x.endpoint.migrates() && x.gateway == nil && p.Dispatcher.Limits().MaxMigrations > 0 && parsed.Choices == 1 {
 		body.transcript = migrate.NewStream(parsed, slices.ContainsFunc(req.Prompts, func(p route.Prompt) bool { return p.Media }))
 	}
 	x.background = parsed.API == prompt.Responses && parsed.Get("background").True()
@@ -193,7 +195,7 @@ func (x *exchange) forward() *failure {
 		begun := x.out.sent == someEvents
 		again := attempt.Fail(time.Now(), dispatch.Failure{Fault: fault, Cause: e.cause, Prefiller: e.prefiller, Begun: begun, TextBytes: x.body.textBytes()})
 		switch {
-		case !again || x.body.buffer == nil:
+		case !again || x.body.buffer == nil, x.endpoint.is(unknown) && fault != dispatch.Lacking && fault != dispatch.Unreachable:
 			again = false
 		case !begun:
 			again = x.call.Retry()

@@ -8,7 +8,6 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/dispatch"
-	"github.com/stoker-llm/stoker/internal/prompt"
 )
 
 // Access says who may use the front door.
@@ -51,8 +50,8 @@ func (a *Access) authenticate(header http.Header) (*access.Client, *failure) {
 	return nil, fail(http.StatusUnauthorized, "invalid_api_key", "the API key is missing or wrong")
 }
 
-// account charges a finished request to its key.
-func (c caller) account(r *dispatch.Report, api prompt.API) {
+// account charges a finished request to its key, with its tokens if the route counts them.
+func (c caller) account(r *dispatch.Report, counts bool) {
 	if c.key == nil {
 		return
 	}
@@ -64,7 +63,7 @@ func (c caller) account(r *dispatch.Report, api prompt.API) {
 	}
 	var used access.Tokens
 	// Hanging up saves a client nothing of what the engine has already done.
-	if r.Reservation != nil && api != prompt.Other && (r.Served || r.Status == statusHungUp || r.OutputTokens > 0) {
+	if r.Reservation != nil && counts && (r.Served || r.Status == statusHungUp || r.OutputTokens > 0) {
 		used = access.Tokens{Prompt: r.PromptTokens, Cached: max(r.CachedTokens, 0), Output: max(r.OutputTokens, 0)}
 		if used.Prompt < 0 {
 			used.Prompt = r.Reservation.PromptTokens

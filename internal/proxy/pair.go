@@ -9,8 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/tidwall/gjson"
-
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/proxy/dialect"
@@ -140,7 +138,7 @@ func (r *relay) notePair() {
 
 // usageOf reads the usage of a prefiller's answer.
 func usageOf(api prompt.API, h *hold) dialect.Usage {
-	return dialect.ReadUsage(api, gjson.Get(view(h.data), "usage"))
+	return dialect.FindUsage(api, view(h.data))
 }
 
 // mendEvents returns whole events as the client is to have them, in the same memory unless one has changed.

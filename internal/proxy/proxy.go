@@ -10,6 +10,7 @@ import (
 	"encoding/json"
 	"log/slog"
 	"net/http"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -43,6 +44,8 @@ type Config struct {
 	Fallbacks int
 	// MaxReferred bounds the requests that gateways have open. Zero means a default.
 	MaxReferred int
+	// Forward lists further paths to send to workers. Each has passed CheckForward.
+	Forward []string
 	Access
 	Tracing
 }
@@ -70,9 +73,15 @@ func New(cfg Config, parts Parts) *Proxy {
 	p := &Proxy{Config: cfg, Parts: parts, via: "1.1 stoker-" + rand.Text()[:12], mux: http.NewServeMux(), holders: newHolders(parts.Fleet)}
 	p.freeing.ctx, p.freeing.stop = context.WithCancel(context.Background())
 	p.referrals = http.NewServeMux()
-	for _, e := range endpoints {
+	for _, e := range withForwarded(cfg.Forward) {
 		serve := func(w http.ResponseWriter, r *http.Request) { p.serve(&e, w, r) }
-		p.mux.HandleFunc(e.pattern, serve)
+		p.mux.HandleFunc(e.pattern, func(w http.ResponseWriter, r *http.Request) {
+			if e.is(unknown) && (r.Method == http.MethodHead || wantsWebSocket(r)) { // A pattern for GET takes both.
+				p.unknownRoute(w, r)
+			} else {
+				p.serve(&e, w, r)
+			}
+		})
 		p.referrals.HandleFunc(e.pattern, serve)
 	}
 	p.referrals.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) { p.serve(&otherRoute, w, r) })
@@ -108,6 +117,15 @@ func (p *Proxy) models(w http.ResponseWriter, r *http.Request) {
 }
 
 func (p *Proxy) unknownRoute(w http.ResponseWriter, r *http.Request) {
+	if wantsWebSocket(r) {
+		errWebSocket.write(w, openAI)
+		return
+	}
+	if slices.Contains(p.Forward, r.URL.Path) && !slices.Contains(forwardedMethods, r.Method) {
+		w.Header().Set("Allow", strings.Join(forwardedMethods, ", "))
+		fail(http.StatusMethodNotAllowed, "method_not_allowed", "%s does not take %.20s", r.URL.Path, r.Method).write(w, openAI)
+		return
+	}
 	for _, e := range endpoints {
 		if e.pattern == "POST "+r.URL.Path {
 			w.Header().Set("Allow", http.MethodPost)
@@ -119,5 +137,5 @@ func (p *Proxy) unknownRoute(w http.ResponseWriter, r *http.Request) {
 	if strings.HasPrefix(r.URL.Path, "/v1/messages/") {
 		d = anthropic
 	}
-	fail(http.StatusNotFound, "unknown_route", "there is no route %.20s %.200q", r.Method, r.URL.Path).write(w, d)
+	fail(http.StatusNotFound, "unknown_route", "there is no route %.20s %.200q; the router's --forward can add one", r.Method, r.URL.Path).write(w, d)
 }

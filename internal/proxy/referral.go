@@ -33,7 +33,10 @@ func (x *exchange) refer() *failure {
 	if err := x.gateway.Check(x.r.Context()); err != nil {
 		return x.gatewayFailure(err)
 	}
-	if strings.EqualFold(x.r.Header.Get("Upgrade"), "websocket") { // Its body would never end.
+	if wantsWebSocket(x.r) { // Its body would never end.
+		if x.r.URL.Path == "/v1/responses" {
+			return errWebSocket
+		}
 		return fail(http.StatusBadRequest, "invalid_request", "a WebSocket cannot go through the endpoint picker")
 	}
 	var attempt *dispatch.Attempt
@@ -86,7 +89,7 @@ func (x *exchange) send(r *relay, to netip.AddrPort) error {
 	if r.span != nil {
 		propagation.TraceContext{}.Inject(trace.ContextWithSpan(context.Background(), r.span), propagation.HeaderCarrier(order.Header))
 	}
-	if r.guarded && (x.endpoint != &otherRoute || !strings.HasPrefix(x.r.Header.Get("Content-Type"), "multipart/")) {
+	if r.guarded && !x.body.verbatim && (x.endpoint != &otherRoute || !strings.HasPrefix(x.r.Header.Get("Content-Type"), "multipart/")) {
 		order.Body = prompt.Disarmed(order.Body)
 	}
 	if x.r.ContentLength > 0 && x.r.ContentLength != int64(len(order.Body)) {

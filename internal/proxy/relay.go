@@ -56,7 +56,7 @@ func (x *exchange) newRelay(attempt *dispatch.Attempt) *relay {
 	r := &relay{
 		proxy: x.proxy, endpoint: x.endpoint, r: x.r, request: x.call.Request(), owner: x.caller.owner(), trace: &x.trace, body: &x.body, out: &x.out,
 		stored: x.stored, background: x.background, movedAt: time.Now(),
-		attempt: attempt, leg: leg{worker: attempt.Worker.(*fleet.Worker), reservation: attempt.Reservation}, reader: newReplyReader(x.endpoint.api),
+		attempt: attempt, leg: leg{worker: attempt.Worker.(*fleet.Worker), reservation: attempt.Reservation}, reader: newReplyReader(x.endpoint),
 	}
 	if attempt.Prefill != nil {
 		r.pair = r.newPair()
@@ -127,7 +127,7 @@ func (r *relay) progress(now time.Time) { r.attempt.Progress(now, r.reader.usage
 
 // movable reports whether another worker could take the request over now. If not, a stalled engine is waited for.
 func (r *relay) movable() bool {
-	if r.body.buffer == nil || !r.attempt.Movable() {
+	if r.body.buffer == nil || r.endpoint.is(unknown) || !r.attempt.Movable() {
 		return false
 	}
 	return r.out.sent <= eventsHead || r.body.transcript != nil && r.body.transcript.Extends()
@@ -164,7 +164,7 @@ func (r *relay) pass(h *hold) *attemptError {
 			return &attemptError{cause: err}
 		}
 		return &attemptError{cause: statusError(h.Status), status: h.Status, refusal: h}
-	case events || ok && r.request.Stream && h.Length < 0 && !mayBeDocument(kind, h):
+	case events || ok && h.Length < 0 && r.mayStream(kind) && !mayBeDocument(kind, h):
 		if r.out.sent == nothing {
 			r.writeHead(h.Reply)
 		}
@@ -193,7 +193,15 @@ func (r *relay) pass(h *hold) *attemptError {
 
 // final reports whether an error's status is one that no other worker is asked about.
 func (r *relay) final(status int) bool {
+	if r.endpoint.is(unknown) {
+		return faultOf(status) != dispatch.Lacking
+	}
 	return clientsMistake(status) && !r.inTurn.unproven() || status == http.StatusNotFound && r.stored
+}
+
+// mayStream reports whether a reply of this type, whose length is not given, may be wanted as it comes.
+func (r *relay) mayStream(kind string) bool {
+	return r.request.Stream || r.endpoint.is(unknown) && !strings.HasPrefix(kind, "application/json")
 }
 
 // mayBeDocument reports whether what answers a request for a stream is an error page instead. It may read the first bytes.
@@ -208,13 +216,14 @@ func mayBeDocument(kind string, h *hold) bool {
 func (r *relay) failedDocument(h *hold) *attemptError {
 	text := strings.TrimSpace(view(h.data))
 	switch {
-	case !h.whole || r.stored && r.endpoint.api == prompt.Other:
+	case !h.whole || r.endpoint.is(unknown) || r.stored && r.endpoint.api == prompt.Other:
 	case len(text) <= smallReply && dialect.IsError(text):
 		status := dialect.ErrorStatus(text)
 		if !r.final(status) {
 			return &attemptError{cause: errErrorBody, status: status, refusal: h}
 		}
 		r.reader.failure = status
+	case r.endpoint.api == prompt.Generate && strings.HasPrefix(text, "[{"): // A batch.
 	case text == "" && r.endpoint.api != prompt.Other, r.endpoint.generates() && !looksLikeAnswer(text), r.endpoint.chunked() && hasNoChoice(text):
 		return &attemptError{cause: errNoAnswer, status: http.StatusBadGateway, refusal: h}
 	case r.endpoint.chunked() && dialect.IsAborted(text):

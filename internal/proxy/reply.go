@@ -17,6 +17,7 @@ import (
 type replyReader struct {
 	dialect.Reader
 	tally
+	endpoint *endpoint
 }
 
 type tally struct {
@@ -32,8 +33,9 @@ type tally struct {
 	prompt, cached, output int
 }
 
-func newReplyReader(api prompt.API) replyReader {
-	return replyReader{dialect.Reader{API: api}, tally{prompt: -1, cached: -1}}
+func newReplyReader(e *endpoint) replyReader {
+	// Nothing is known of the events that an unknown route owes.
+	return replyReader{dialect.Reader{API: e.api}, tally{prompt: -1, cached: -1, heard: e.is(unknown)}, e}
 }
 
 func (r *replyReader) usage() dispatch.Usage {
@@ -69,8 +71,11 @@ func (t *tally) noteUsage(u dialect.Usage) {
 
 // readTail reads the usage, if there is any, in a later part of a reply that is too large to hold.
 func (r *replyReader) readTail(part []byte) {
-	const key = `"usage":`
-	if i := strings.LastIndex(view(part), key); i >= 0 && r.API != prompt.Other {
+	key := `"usage":`
+	if r.API == prompt.Generate {
+		key = `"meta_info":`
+	}
+	if i := strings.LastIndex(view(part), key); i >= 0 && r.endpoint.counts() {
 		r.readUsage(gjson.Parse(view(part[i+len(key):])))
 	}
 }
@@ -80,8 +85,16 @@ func (r *replyReader) readDocument(body []byte) {
 	if r.API == prompt.Responses {
 		r.response = strings.Clone(gjson.Get(view(body), "id").Str)
 	}
-	if r.API != prompt.Other {
-		r.readUsage(gjson.Get(view(body), "usage"))
+	if r.endpoint.counts() {
+		r.noteUsage(dialect.FindUsage(r.API, view(body)))
+	}
+	if r.endpoint.is(audio) && r.output == 0 { // Engines count seconds of sound there, and not tokens.
+		const bytesPerToken = 4
+		text := view(body)
+		if field := gjson.Get(text, "text"); field.Exists() {
+			text = field.Str
+		}
+		r.output = (len(text) + bytesPerToken - 1) / bytesPerToken
 	}
 }
 

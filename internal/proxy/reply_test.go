@@ -62,7 +62,7 @@ func readEvents(r *replyReader, events []byte) (joined []byte) {
 
 func TestReplyReader(t *testing.T) {
 	for _, c := range streams {
-		got := newReplyReader(c.api)
+		got := newReplyReader(&endpoint{api: c.api})
 		if readEvents(&got, []byte(c.events)); got.tally != c.want {
 			t.Errorf("%q: got %+v, want %+v", c.events, got.tally, c.want)
 		}
@@ -84,7 +84,7 @@ func FuzzReply(f *testing.F) {
 		if n != want {
 			t.Fatalf("wholeEvents(%q) = %d, want %d", data, n, want)
 		}
-		before, r := bytes.Clone(data), newReplyReader(prompt.API(api%6))
+		before, r := bytes.Clone(data), newReplyReader(&endpoint{api: prompt.API(api % 9)})
 		if !bytes.Equal(readEvents(&r, data), data) {
 			t.Fatalf("the events of %q do not add up to it", data)
 		}

@@ -5,6 +5,7 @@ import (
 	"hash/maphash"
 	"net/http"
 	"net/url"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -109,6 +110,9 @@ func responseNotFound(response string) *failure {
 
 // search finds a response that another router relayed, or this one before a restart.
 func (h *holders) search(ctx context.Context, response string, headerFor func(*fleet.Worker) []byte) (holder, bool) {
+	if strings.ContainsAny(response, `/\`) || response == ".." { // A proxy before the engine might take it for a way to another route.
+		return holder{}, false
+	}
 	ctx, cancel := context.WithTimeout(ctx, searchTimeout)
 	defer cancel()
 	var found atomic.Pointer[holder]

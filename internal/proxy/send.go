@@ -44,7 +44,7 @@ func (r *relay) send(sequel *migrate.Sequel) (*upstream.Reply, *attemptError) {
 	r.hidesUsage = sequel == nil && r.body.sampled && r.worker.Kind().Traits().UsageChunk
 	var parsed *prompt.Request
 	var fields []prompt.Field
-	if r.hidesUsage || l.guarded {
+	if r.hidesUsage || l.guarded && !r.body.verbatim {
 		var err error
 		switch parsed, err = prompt.Parse(r.reader.API, body); {
 		case err != nil && r.pair != nil:

@@ -122,7 +122,7 @@ func (r *relay) observe(now time.Time, data []byte, events bool) (s sifted, e *a
 		r.notePair()
 	}
 	// Only tokens put off the idle limit, and not comments or pings.
-	if !events || r.out.torn || r.reader.chunks != tokens || r.prefilled() != prefilled {
+	if !events || r.out.torn || r.reader.chunks != tokens || r.prefilled() != prefilled || r.endpoint.is(unknown) {
 		r.movedAt = now
 	}
 	if r.prefilled() {

@@ -54,6 +54,7 @@ type requestTrace struct {
 // operations holds the GenAI conventions' name for each API that has one.
 var operations = map[prompt.API]string{
 	prompt.Chat: "chat", prompt.Responses: "chat", prompt.Messages: "chat", prompt.Completion: "text_completion", prompt.Embeddings: "embeddings",
+	prompt.ChatBatch: "chat", prompt.Generate: "text_completion", prompt.TokenGenerate: "text_completion",
 }
 
 func (t *requestTrace) begin(tracer trace.Tracer, e *endpoint, w http.ResponseWriter, r *http.Request, arrived time.Time) {

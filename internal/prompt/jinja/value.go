@@ -329,7 +329,7 @@ func parseRustNumber(digits string) Value {
 }
 
 func parseNumber(digits string) Value {
-	if strings.ContainsAny(digits, ".eE") {
+	if strings.ContainsAny(digits, ".eEIN") { // The last two are for Infinity and NaN.
 		f, _ := strconv.ParseFloat(digits, 64) // Out of range it is infinite, as in Python.
 		return f
 	}

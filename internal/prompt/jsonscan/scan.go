@@ -5,14 +5,15 @@
 // it with vector instructions and leaving it encoded is many times faster than
 // a general decoder; BenchmarkParse compares the two.
 //
-// The grammar is that of encoding/json. Of two members with one name the last
-// counts, as in Python, which the engines are written in.
+// The grammar is that of encoding/json, but as in Python, which the engines are written in,
+// NaN, Infinity and -Infinity are numbers, and of two members with one name the last counts.
 package jsonscan
 
 import (
 	"errors"
 	"fmt"
 	"math"
+	"strings"
 )
 
 const (
@@ -213,7 +214,7 @@ func (d *document) number(start int) int {
 	} else if end := d.digits(i); end > i {
 		i = end
 	} else {
-		return start
+		return d.constant(start)
 	}
 	if d.at(i) == '.' {
 		if end := d.digits(i + 1); end > i+1 {
@@ -230,6 +231,18 @@ func (d *document) number(start int) int {
 		}
 	}
 	return i
+}
+
+// constant is number for those that Python writes as words.
+func (d *document) constant(start int) int {
+	if c := d.at(start); c == 'N' || c == 'I' || c == '-' {
+		for _, word := range [...]string{"NaN", "Infinity", "-Infinity"} {
+			if strings.HasPrefix(d.text[start:], word) {
+				return start + len(word)
+			}
+		}
+	}
+	return start
 }
 
 func (d *document) digits(i int) int {

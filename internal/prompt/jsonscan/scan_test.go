@@ -35,11 +35,20 @@ func toGo(v Value) any {
 	return nil
 }
 
+// constants skips what follows a backslash, so that a bad escape stays bad.
+var constants = strings.NewReplacer(`\N`, `\N`, `\I`, `\I`, `\-`, `\-`, "NaN", "null", "-Infinity", "null", "Infinity", "null")
+
 // agree holds Parse to encoding/json.
 func agree(t *testing.T, text string) {
 	t.Helper()
 	v, err := Parse(text)
 	if err != nil && strings.Contains(err.Error(), "nested") {
+		return
+	}
+	if plain := constants.Replace(text); plain != text { // A constant may stand wherever null may.
+		if valid := json.Valid([]byte(plain)); valid != (err == nil) {
+			t.Fatalf("Parse(%q): %v, but json.Valid says %v of %q", text, err, valid, plain)
+		}
 		return
 	}
 	if valid := json.Valid([]byte(text)); valid != (err == nil) {
@@ -100,7 +109,7 @@ func agree(t *testing.T, text string) {
 
 var samples = []string{
 	``, ` `, `{}`, `[]`, `[ ]`, `nul`, `true false`, `-`, `-0`, `01`, `1.`, `1.5e+3`, `1e`, `.5`, `NaN`, `[1,]`, `[1 ,2, -3.5 ]`, `[1,"a"]`,
-	`[1,2`, `[[1],[2,3]]`, `{"a":1,}`, `{"a" 1}`, `{a:1}`, `{"a":1,"a":[null,true],"\u0061b":{}}`, `"\ud83d\ude00\ud83d"`, `"\x"`, `"\u12g4"`,
+	`[-Infinity,Infinity, NaN]`, `{"7":-Infinity}`, `-NaN`, `Inf`, `Infinity1`, `--Infinity`, `{NaN:1}`, `[1,2`, `[[1],[2,3]]`, `{"a":1,}`, `{"a" 1}`, `{a:1}`, `{"a":1,"a":[null,true],"\u0061b":{}}`, `"\ud83d\ude00\ud83d"`, `"\x"`, `"\u12g4"`,
 	"\"a\nb\"", "[\x00]", `"` + strings.Repeat(`some text\n and \"quotes\" and \\ `, 9) + `"`,
 }
 

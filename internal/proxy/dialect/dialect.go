@@ -3,7 +3,7 @@
 // A Reader turns one engine's events into Events, which mean the same in every API.
 // A Reply adds them up to what a client has been sent, and writes further Events in
 // that client's API. Each API's reading and writing stand side by side, in chunks.go
-// (chat and completions), messages.go and responses.go.
+// (chat and completions), messages.go, responses.go and generations.go (SGLang's own).
 package dialect
 
 import (
@@ -170,6 +170,8 @@ func dialectOf(api prompt.API) dialect {
 		return messages{}
 	case prompt.Responses:
 		return responses{}
+	case prompt.Generate:
+		return generations{}
 	}
 	return chunks{}
 }

@@ -57,11 +57,18 @@ type Echo struct {
 	// prompts has each choice's logprobs in the prefiller's reply, by its index. Each list there ends with output entries of its own.
 	prompts map[int64]gjson.Result
 	output  int
+	// generation says that the reply is that of /generate, and prompts has each meta_info.
+	generation bool
 }
 
 // NewEcho reads a prefiller's reply to a completion, whose memory it shares.
 func NewEcho(reply string) *Echo {
 	e := &Echo{prompts: map[int64]gjson.Result{}, output: 1}
+	for i, one := range gjson.Parse(reply).Array() { // An object passes for a list of itself.
+		if meta := one.Get("meta_info"); meta.IsObject() {
+			e.prompts[int64(i)], e.generation = meta, true
+		}
+	}
 	if count := gjson.Get(reply, "usage.completion_tokens"); count.Raw == "0" {
 		e.output = 0
 	}
@@ -77,6 +84,9 @@ func NewEcho(reply string) *Echo {
 func (e *Echo) Mend(data string) string {
 	if len(e.prompts) == 0 {
 		return data
+	}
+	if e.generation {
+		return e.mendGeneration(data)
 	}
 	var mended []byte
 	copied := 0

@@ -28,6 +28,7 @@ type Reader struct {
 	callID        string
 	// A Messages stream has given a reason for its end, or has said that there is none.
 	finished, unfinished bool
+	sequences            []sequence // Of /generate.
 }
 
 // Read returns what an event's data says. That is valid until the next call, and for as long as data is.

@@ -27,6 +27,9 @@ func (s *Server) disguise(routes map[string]func(*call) error) {
 	maps.DeleteFunc(routes, func(pattern string, _ func(*call) error) bool {
 		return strings.HasSuffix(pattern, "/render") || strings.HasPrefix(pattern, "GET ") && !strings.HasPrefix(pattern, "GET /v1/") && pattern != "GET /health"
 	})
+	for _, path := range []string{"/v1/chat/completions/batch", "/inference/v1/generate", "/v1/audio/translations", "/pooling", "/classify", "/v2/embed"} {
+		delete(routes, "POST "+path)
+	}
 	if s.config.Engine == SGLang {
 		s.addSGLangRoutes(routes)
 	} else {

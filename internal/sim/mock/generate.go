@@ -103,7 +103,7 @@ func (s *Server) prompts(j *job, name string) (prompts [][]uint32, err error) {
 	}
 	for _, item := range items {
 		request := j.request
-		if len(items) > 1 || request.API != prompt.Completion {
+		if len(items) > 1 || name != "prompt" || request.API != prompt.Completion {
 			body := `{"add_special_tokens":` + cmp.Or(j.fields["add_special_tokens"].Raw, "true") + `,"prompt":` + item.Raw + "}"
 			if request, err = prompt.Parse(prompt.Completion, []byte(body)); err != nil {
 				return nil, err

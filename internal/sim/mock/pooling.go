@@ -144,3 +144,39 @@ func (s *Server) rerank(c *call) error {
 	}
 	return c.reply(object{"id": j.id, "model": j.model, "usage": usage, "results": results})
 }
+
+// classify gives each input two classes.
+func (s *Server) classify(c *call) error {
+	j, prompts, err := s.poolingJob(c, "classify-", "input")
+	if err != nil {
+		return err
+	}
+	var data []object
+	for i, tokens := range prompts {
+		p := similarity(tokens, []uint32{0})
+		data = append(data, object{"index": i, "label": "LABEL_0", "probs": []float64{p, 1 - p}, "num_classes": 2})
+	}
+	return c.reply(object{"id": j.id, "object": "list", "created": j.created, "model": j.model, "data": data, "usage": poolingUsage(prompts)})
+}
+
+func (s *Server) cohereEmbed(c *call) error {
+	j, prompts, err := s.poolingJob(c, "embd-", "texts")
+	if err != nil {
+		return err
+	}
+	var vectors [][]float32
+	for _, tokens := range prompts {
+		vectors = append(vectors, embed(tokens))
+	}
+	meta := object{"api_version": object{"version": "2"}, "billed_units": object{"input_tokens": poolingUsage(prompts)["prompt_tokens"]}}
+	return c.reply(object{"id": j.id, "embeddings": object{"float": vectors}, "meta": meta, "response_type": "embeddings_by_type"})
+}
+
+func (s *Server) poolingJob(c *call, idPrefix, field string) (*job, [][]uint32, error) {
+	j, err := s.newJob(c, prompt.Other, idPrefix, field)
+	if err != nil {
+		return nil, nil, err
+	}
+	prompts, err := s.prompts(j, field)
+	return j, prompts, err
+}

@@ -17,6 +17,7 @@ const sglangReasoningParser = "qwen3"
 
 func (s *Server) addSGLangRoutes(routes map[string]func(*call) error) {
 	routes["POST /v1/tokenize"], routes["GET /server_info"], routes["GET /v1/loads"] = s.tokenize, s.serverInfo, s.sglangLoads
+	routes["POST /generate"] = s.sglangGenerate
 	routes["GET /health_generate"] = s.healthByGenerating
 	if s.config.atOnce() {
 		routes["GET /health"] = s.healthByGenerating
