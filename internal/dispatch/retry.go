@@ -117,7 +117,7 @@ func (l *Leg) routersHalfFailed() bool {
 // Continue is Retry for a stream that has begun. The sequel keeps the first request's priority, tenant and list of workers.
 func (l *Leg) Continue(sequel Sequel) bool {
 	next, first := sequel.Request, l.request
-	next.Priority, next.Tenant, next.Only = first.Priority, first.Tenant, first.Only
+	next.Priority, next.Class, next.Tenant, next.Only = first.Priority, first.Class, first.Tenant, first.Only
 	l.next = sequel
 	return l.Retry()
 }

@@ -107,7 +107,7 @@ func (r *Router) measure(g *gate) reading {
 		}
 	}
 	for m := range r.unplaced { // This router has guessed wrongly that these left the queue.
-		if p := r.pools[m.req.Model]; m.res == nil && (m.waiter == nil || m.waiter.lane == nil) && p != nil && g.covers(p) {
+		if p := r.pools[m.req.Model]; m.res == nil && (m.waiter == nil || m.waiter.lane == nil) && p != nil && g.covers(p) && !r.yields(&m.req) {
 			waiting.add(g.work + g.overhead)
 		}
 	}
@@ -139,14 +139,14 @@ func (p *pool) lose(work float64) {
 func (res *Reservation) noteAbandoned(outcome Outcome) {
 	w := res.Worker
 	r, g := w.router, w.gate
-	if g == nil || outcome.Served || outcome.Failed {
+	if g == nil || outcome.Served || outcome.Failed || res.yields {
 		return
 	}
 	age, gaveUp := r.now-res.sentAt+res.queued, res.queued > g.allowed
 	if res.prefilling {
 		gaveUp = age > g.allowed
 	} else if res.stream { // Its client may just have had enough, unless it was long and slow.
-		due := float64(res.tokensPerChoice(outcome)) * r.longestStep(res.target, normalITLShare)
+		due := float64(res.tokensPerChoice(outcome)) * res.target.longestStep(normalITLShare)
 		gaveUp = res.decoding && r.now-res.decodeFrom > due && age > SureBacklog.Seconds()
 	}
 	if gaveUp {

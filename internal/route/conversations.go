@@ -62,6 +62,11 @@ func (res *Reservation) beginTurn(c *choice) {
 	blocks := (len(p.Hashes) - tailTokens/size) / step * step
 	cs, learned, tokens := &t.space.conversations, t.speed, float64(p.Tokens)
 	period, own := cs.footprint.advance(now), tokens-res.reuse.Held
+	if res.yields {
+		cs.footprint.yielded[period%periods] += own
+	} else {
+		cs.footprint.requests++
+	}
 	if blocks <= 0 || tokens < t.capacity/smallShare {
 		cs.footprint.add(period, own)
 		return
@@ -70,6 +75,9 @@ func (res *Reservation) beginTurn(c *choice) {
 	if last := cs.previous(p, blocks, step); last != nil {
 		cs.forget(last)
 		res.reuse.History, res.reuse.Distance = min(last.tokens, tokens), cs.footprint.since(last.period)
+		if ttft := res.aim.TTFT.Seconds(); !res.yields && learned.Prefill(res.reuse.Common, tokens) > ttft && learned.Prefill(res.reuse.History, tokens) < ttft {
+			cs.footprint.returns[min(period-last.period, periods-1)]++
+		}
 		own = max(last.own+tokens-last.tokens, 0)
 		cs.footprint.add(last.period, -last.own)
 		if now-c.waited < last.until { // No holding would have kept the history of one that came back later.

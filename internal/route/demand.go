@@ -19,6 +19,8 @@ type Demand struct {
 	// Arrivals counts the requests since the last call, whether they were served, refused or still wait.
 	// One that comes back after a refusal counts once. Others counts those that generate nothing.
 	Arrivals, Others int
+	// Yielding counts the requests that take only what others leave, as they come and for as long as they wait. They are in no other count but Running.
+	Yielding int
 	// Waiting counts the requests in the queue now, and Foreign those that engines have from other senders.
 	Waiting, Foreign int
 	// Crews has an entry for each role that a worker has, routable or not.
@@ -49,6 +51,8 @@ type Job struct {
 	Arrived float64
 	// Prompt is its length, and Output that of each of its Choices.
 	Prompt, Output, Choices int
+	// Objective has both figures.
+	Objective Objective
 	reuse
 }
 
@@ -62,10 +66,10 @@ type reuse struct {
 
 // demand is a space's part of its model's Demand.
 type demand struct {
-	arrivals, others int
-	jobs             [gauge.Roles][]Job
-	kept             int
-	refused          [refusalSlots]uint64
+	arrivals, others, yielding int
+	jobs                       [gauge.Roles][]Job
+	kept                       int
+	refused                    [refusalSlots]uint64
 }
 
 // demandOf returns where a request counts, or nil if its model is unknown.
@@ -91,6 +95,8 @@ func (r *Router) noteArrival(req *Request) {
 	case d == nil:
 	case req.Light:
 		d.others++
+	case r.yields(req):
+		d.yielding++
 	case key != 0 && d.refused[key%refusalSlots] == key:
 		d.refused[key%refusalSlots] = 0
 	default:
@@ -118,11 +124,11 @@ func (res *Reservation) noteReuse(c *choice) {
 
 // noteJob is called when a request has been served.
 func (res *Reservation) noteJob(outcome Outcome) {
-	if d, role := &res.space.demand, res.target.role(); res.Worker.router.sized && d.kept < maxJobs {
+	if d, role := &res.space.demand, res.target.role(); res.Worker.router.sized && !res.yields && d.kept < maxJobs {
 		d.kept++
 		d.jobs[role] = append(d.jobs[role], Job{
 			Worker: res.Worker.id, Half: res.half, Arrived: res.sentAt - res.queued,
-			Prompt: res.PromptTokens, Output: outcome.OutputTokens, Choices: res.choices, reuse: res.reuse,
+			Prompt: res.PromptTokens, Output: outcome.OutputTokens, Choices: res.choices, Objective: res.aim, reuse: res.reuse,
 		})
 	}
 }
@@ -146,7 +152,8 @@ func (r *Router) Demand(now time.Time) []Demand {
 		}
 	}
 	for _, p := range r.poolList {
-		of(p.workers[0]).Waiting += p.waiting
+		d := of(p.workers[0])
+		d.Waiting, d.Yielding = d.Waiting+p.waiting, d.Yielding+p.yielding
 	}
 	for _, w := range r.queue.held.waiters {
 		if p := r.pools[w.req.Model]; p != nil {
@@ -169,7 +176,8 @@ func (d *Demand) add(w *Worker) {
 	}
 	crew := &d.Crews[i]
 	d.Arrivals, d.Others, crew.Jobs = d.Arrivals+gathered.arrivals, d.Others+gathered.others, append(crew.Jobs, gathered.jobs[role]...)
-	gathered.arrivals, gathered.others, gathered.kept, gathered.jobs[role] = 0, 0, 0, nil
+	d.Yielding += gathered.yielding
+	gathered.arrivals, gathered.others, gathered.yielding, gathered.kept, gathered.jobs[role] = 0, 0, 0, 0, nil
 	crew.Running += w.inFlight
 	if !w.standing.Routable && !w.standing.Standby {
 		return
@@ -178,10 +186,8 @@ func (d *Demand) add(w *Worker) {
 	crew.Ranks, crew.Slots = max(crew.Ranks, len(w.ranks)), max(crew.Slots, w.config.Slots)
 	for _, t := range w.ranks {
 		d.Foreign += t.foreign
-		// The size of a lower tier is known only by what it holds.
-		indexed := w.space.index.Blocks(t.indexed()) * w.space.key.BlockSize
 		crew.RunningTokens = max(crew.RunningTokens, t.capacity)
-		crew.CacheTokens = max(crew.CacheTokens, t.capacity, float64(max(indexed, w.config.RecallTokens)))
+		crew.CacheTokens = max(crew.CacheTokens, t.cacheTokens())
 	}
 	if learned := w.ranks[0].speed; learned.Samples >= crew.Speed.Samples {
 		crew.Speed = *learned

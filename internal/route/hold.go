@@ -30,7 +30,7 @@ type holding struct {
 func (c *choice) holds(arrived float64, wasHeld bool) bool {
 	r, req := c.router, c.req
 	c.waited = r.now - arrived
-	if r.now >= c.holder.space.conversations.thrashUntil || r.mustRelease(arrived) || !r.mayHold(req) {
+	if r.now >= c.holder.space.conversations.thrashUntil || r.mustRelease(arrived) || !c.mayHold() {
 		return false
 	}
 	if !wasHeld && c.pool.overloaded() { // It had better be refused now than served far too late.
@@ -44,10 +44,10 @@ func (c *choice) holds(arrived float64, wasHeld bool) bool {
 	return len(c.roomy) == 0
 }
 
-// mayHold reports whether a request may ever be held. A TTFT that the operator chose rules it out.
-func (r *Router) mayHold(req *Request) bool {
-	o := r.config.Objective
-	return r.policy.queues && (!o.StrictTTFT || o.TTFT <= 0) &&
+// mayHold reports whether the surveyed request may ever be held. A TTFT that the operator chose rules it out.
+func (c *choice) mayHold() bool {
+	o, req := c.objective(), c.req
+	return c.router.policy.queues && (!o.StrictTTFT || o.TTFT <= 0) &&
 		!req.Light && !req.Resumed && req.Pin == "" && req.Only == nil
 }
 
@@ -103,7 +103,7 @@ func (r *Router) releaseHeld() {
 		}
 		p.refresh()
 		if !r.mustRelease(w.arrived) && len(p.targets) > 0 {
-			if released[p] >= len(p.targets) || looks[p] >= min(max(passCosts/len(p.targets), minLookAhead), lookAhead) {
+			if released[p] >= len(p.targets) || looks[p] >= p.lookAhead() {
 				continue
 			}
 			looks[p]++
@@ -113,7 +113,9 @@ func (r *Router) releaseHeld() {
 		}
 		released[p]++
 		q.remove(w)
-		q.push(w, laneKey{p, w.req.Tenant, w.req.Priority})
+		key := r.laneFor(p, w.req)
+		key.yields = false // It did not when it came.
+		q.push(w, key)
 	}
 }
 

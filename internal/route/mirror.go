@@ -100,7 +100,7 @@ func (res *Reservation) announceRelease(outcome Outcome) {
 
 // mirrors counts the waiters that are other routers'.
 func (q *queue) mirrors() (n int) {
-	for _, l := range append(slices.Clip(q.lanes), &q.held) {
+	for _, l := range append(slices.Concat(q.lanes, q.spareLanes), &q.held) {
 		for _, w := range l.waiters {
 			if w.req.mirror != nil {
 				n++
@@ -136,6 +136,11 @@ type Mirror struct {
 func (r *Router) Mirror(req Request) *Mirror {
 	m := &Mirror{router: r, req: req}
 	m.req.mirror, m.guess.fire = m, m.withdraw
+	if req.ClassMark != 0 {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		m.req.Class = r.classes[req.ClassMark]
+	}
 	return m
 }
 
@@ -215,7 +220,7 @@ func (m *Mirror) MissedFirstToken(now time.Time) {
 func (m *Mirror) Release(now time.Time, outcome Outcome) {
 	m.router.lock(now)
 	delete(m.router.unplaced, m)
-	lost := !m.placed && !m.req.Light && !outcome.Served && !outcome.Failed
+	lost := !m.placed && !m.req.Light && !outcome.Served && !outcome.Failed && !m.router.yields(&m.req)
 	outcome.Served = outcome.Served && m.placed
 	if p := m.router.pools[m.req.Model]; p != nil && lost {
 		work := p.gates[0].work

@@ -61,7 +61,7 @@ func (res *Reservation) Stuck(now time.Time, unseen bool) bool {
 	if res.decoding && !unseen || t.crowded && !lost && r.now < res.handedAt+crowdedSeconds {
 		return false
 	}
-	longest := float64(cmp.Or(res.maxTokens, t.worker.config.MaxContext, unboundedTokens)) * r.longestStep(t, lateFactor)
+	longest := float64(cmp.Or(res.maxTokens, t.worker.config.MaxContext, unboundedTokens)) * t.longestStep(lateFactor)
 	res.timedOut = !unseen && !lost
 	return !unseen || !t.roomy && (t.idle || lost || r.now > res.decodeFrom+longest)
 }

@@ -37,6 +37,10 @@ type gate struct {
 	pools   []*pool
 	workers []*Worker
 
+	// objective is the tightest of those that were asked for. Only a pool's first gate notes those.
+	objective Objective
+	asked     asked
+
 	reviewedAt float64
 	// targets counts those that are in demand. A typical request takes one of
 	// them work seconds of prefill, and overhead seconds besides.
@@ -59,7 +63,7 @@ func (g *gate) covers(p *pool) bool { return slices.Contains(p.gates, g) }
 // review brings the pool's targets, their limits and its gates up to date.
 func (r *Router) review(p *pool) {
 	p.refresh()
-	if r.config.Objective == (Objective{}) {
+	if r.config.Objective == (Objective{}) && !r.hasRules() {
 		return
 	}
 	for _, g := range p.gates {
@@ -71,11 +75,13 @@ func (r *Router) review(p *pool) {
 }
 
 func (r *Router) reviewGate(g *gate, elapsed float64) {
+	g.objective = r.tightest(g)
 	waiting, backlogged := g.survey()
-	if r.config.Objective.TTFT <= 0 {
+	if g.objective.TTFT <= 0 {
+		g.overloaded = false
 		return
 	}
-	g.allowed = max(r.config.Objective.TTFT.Seconds(), slowTurns*(g.work+g.overhead))
+	g.allowed = max(g.objective.TTFT.Seconds(), slowTurns*(g.work+g.overhead))
 	g.followPace(elapsed, waiting)
 	g.overloaded = g.overloaded && elapsed < pauseSeconds // Otherwise nothing has come or waited for that long.
 	switch {
@@ -115,7 +121,7 @@ func (g *gate) survey() (waiting, backlogged bool) {
 // proof returns the growth of the gate's backlog that shows an overload.
 func (r *Router) proof(g *gate) growth {
 	targets, sure := float64(g.targets), SureBacklog.Seconds()
-	if r.config.Objective.StrictTTFT {
+	if g.objective.StrictTTFT {
 		return growth{strictSeconds, targets * g.allowed / 2, strictDeviations, targets * sure}
 	}
 	return growth{sure, targets * max(sure, g.allowed), sureDeviations, targets * sure}
@@ -123,7 +129,7 @@ func (r *Router) proof(g *gate) growth {
 
 func (r *Router) beginOverload(g *gate) {
 	g.overloaded, g.since, g.lostEarlier, g.refused = true, r.now, g.lost.requests, 0
-	if !r.config.Objective.StrictTTFT { // The backlog has grown for too long to tell its requests to come back.
+	if !g.objective.StrictTTFT { // The backlog has grown for too long to tell its requests to come back.
 		g.keptUntil = r.now
 	}
 	g.excess, g.prompt, g.late = 0, 0, 0
@@ -143,7 +149,7 @@ func (w *Worker) tight() bool {
 
 // join follows another router that has refused a request for the pool, or this one would take the room that the other leaves free.
 func (r *Router) join(p *pool) {
-	if r.config.Objective.TTFT > 0 && !p.overloaded() {
+	if r.tightest(p.gates[0]).TTFT > 0 && !p.overloaded() {
 		r.beginOverload(p.gates[len(p.gates)-1])
 	}
 	for _, g := range p.gates {

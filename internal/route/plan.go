@@ -24,6 +24,10 @@ type poolQueue struct {
 	spare     bool
 	plannedAt float64
 
+	// yielding counts the waiters that yield, which get no further look before spareAgainAt.
+	yielding     int
+	spareAgainAt float64
+
 	inPass, looksAhead bool
 	budget             int // Waiters left to book time for; negative beyond the look-ahead.
 }
@@ -72,6 +76,7 @@ func (r *Router) serve() {
 	if len(q.blocked) > 0 {
 		clear(q.blocked)
 	}
+	r.serveSpare()
 }
 
 // beginPass decides how far the pass looks for the pool.
@@ -84,11 +89,16 @@ func (p *pool) beginPass(now float64) {
 	case p.spare && now-p.plannedAt < tickSeconds:
 		p.budget = 0
 	case slices.ContainsFunc(p.targets, ready) || p.restricted > 0 && slices.ContainsFunc(p.standby, ready):
-		p.budget, p.looksAhead = min(max(passCosts/len(p.targets), minLookAhead), lookAhead), true
+		p.budget, p.looksAhead = p.lookAhead(), true
 	default:
 		p.budget, p.spare = -minLookAhead, false
 	}
 	p.changed = false
+}
+
+// lookAhead returns how many waiters one pass may weigh.
+func (p *pool) lookAhead() int {
+	return min(max(passCosts/max(len(p.targets), 1), minLookAhead), lookAhead)
 }
 
 // findNext moves next to a waiter that the pass should plan for, if there is one.
@@ -127,20 +137,27 @@ func (r *Router) plan(w *Waiter) {
 	w.wants.wanted--
 	t.wanted++
 	w.wants, w.work = t, t.prefillSeconds()
-	// Even a prompt that is all cached takes a turn.
-	turn := w.work + t.latency()
-	l.planned += turn
+	l.planned += t.turnSeconds()
 	if c.sends(t) {
-		l.served += turn
-		*l.clock = max(*l.clock, l.served)
-		res := r.send(c, t)
-		res.Computes().queued, res.queued = r.now-w.arrived, r.now-w.arrived
-		q.finish(w, res, nil)
+		r.sendWaiter(c, t, w)
 		return
 	}
 	w.promised = c.prefetch(t)
 	l.pool.budget--
 	q.book(w)
+}
+
+// turnSeconds returns what the surveyed request counts for in its lane. Even a prompt that is all cached takes a turn.
+func (t *target) turnSeconds() float64 { return t.prefillSeconds() + t.latency() }
+
+// sendWaiter sends the surveyed request, which leaves the queue.
+func (r *Router) sendWaiter(c *choice, t *target, w *Waiter) {
+	l := w.lane
+	l.served += t.turnSeconds()
+	*l.clock = max(*l.clock, l.served)
+	res := r.send(c, t)
+	res.Computes().queued, res.queued = r.now-w.arrived, r.now-w.arrived
+	r.queue.finish(w, res, nil)
 }
 
 // book passes over a waiter, and counts its work against the target that it wants.

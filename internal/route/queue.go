@@ -52,6 +52,18 @@ type laneKey struct {
 	pool     *pool
 	tenant   string
 	priority int
+	// objective is its requests', and yields says that it is among the spareLanes.
+	objective Objective
+	yields    bool
+}
+
+// laneFor returns the key of the lane for a request.
+func (r *Router) laneFor(p *pool, req *Request) laneKey {
+	key := laneKey{p, req.Tenant, req.Priority, r.apply(r.config.Objective, p, req), r.yields(req)}
+	if req.Resumed {
+		key.priority = resumedPriority
+	}
+	return key
 }
 
 // A queue holds requests until a worker is ready for them. Higher priorities go
@@ -63,6 +75,7 @@ type queue struct {
 	length          int
 	waited, refused uint64
 	holding
+	yielding
 
 	// Scratch for a pass.
 	order   laneHeap
@@ -90,12 +103,13 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	c.arrive()
 	p, mayWait := c.pool, !req.Light && req.Pin == ""
 	r.review(p)
+	key := r.laneFor(p, req)
+	if key.yields {
+		return r.await(r.submitSpare(c, key), ready)
+	}
 	held := c.holds(r.now, false)
 	t := r.pick(c)
-	key := laneKey{p, req.Tenant, req.Priority}
-	if req.Resumed {
-		key.priority = resumedPriority
-	} else if mayWait && r.rejectsAtOnce(key, t) {
+	if !req.Resumed && mayWait && r.rejectsAtOnce(key, t) {
 		defer r.mu.Unlock()
 		return nil, nil, r.refuse(p, req, t.prefillSeconds())
 	}
@@ -108,9 +122,6 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	}
 	w := &Waiter{router: r, req: req, arrived: r.now, work: t.prefillSeconds(), wants: t, restriction: req.restriction()}
 	w.due = r.now + shortJobBias*w.work
-	if req.mirror != nil {
-		req.mirror.waiter = w
-	}
 	q.push(w, key)
 	if held {
 		q.hold(w)
@@ -122,14 +133,19 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 	if q.length > r.maxQueue() {
 		if victim := q.overflowVictim(w); !victim.req.Resumed {
 			r.turnAway(victim.lane.pool, victim.req, victim.work)
-			q.finish(victim, nil, &QueueFullError{RetryAfter: victim.lane.pool.drainTime(q)})
+			q.finish(victim, nil, &QueueFullError{RetryAfter: victim.lane.pool.drainTime(q.lanes)})
 		}
 	}
+	return r.await(w, ready)
+}
+
+// await ends a Submit whose request has been in the queue, and frees the lock.
+func (r *Router) await(w *Waiter, ready func(*Reservation, error)) (*Reservation, *Waiter, error) {
 	if w.lane == nil {
 		r.unlock()
 		return w.res, nil, w.err
 	}
-	req.countLocal(&q.waited)
+	w.req.countLocal(&r.queue.waited)
 	w.ready = ready
 	r.unlock()
 	return nil, w, nil
@@ -147,7 +163,7 @@ func (w *Waiter) Cancel() bool {
 	if w.lane == nil {
 		return false
 	}
-	if !w.wasHeld {
+	if !w.wasHeld && !w.lane.yields {
 		w.lane.pool.lose(w.work)
 	}
 	w.router.queue.remove(w)
@@ -166,7 +182,7 @@ func (r *Router) Tick(now time.Time) (next time.Time) {
 			r.shed(p, nil)
 		}
 	}
-	if r.queue.all() == 0 {
+	if r.queue.all()+r.queue.spareLength == 0 {
 		return time.Time{}
 	}
 	return r.clock(r.now + tickSeconds)
@@ -187,25 +203,46 @@ func (r *Router) unlock() {
 	}
 }
 
+// lanesOf returns the list that a lane belongs in.
+func (q *queue) lanesOf(key laneKey) *[]*lane {
+	if key.yields {
+		return &q.spareLanes
+	}
+	return &q.lanes
+}
+
+// count adds a waiter to the counts of those in lanes, or takes one away.
+func (q *queue) count(w *Waiter, l *lane, change int) {
+	if l.yields {
+		q.spareLength += change
+		l.pool.yielding += change
+		return
+	}
+	q.length += change
+	l.pool.waiting += change
+	w.wants.wanted += change
+	if w.restricted() {
+		l.pool.restricted += change
+	}
+}
+
 func (q *queue) push(w *Waiter, key laneKey) {
-	l := q.byKey[key]
+	if w.req.mirror != nil {
+		w.req.mirror.waiter = w
+	}
+	l, lanes := q.byKey[key], q.lanesOf(key)
 	if l == nil {
 		l = &lane{laneKey: key, clock: new(float64)}
-		if i := slices.IndexFunc(q.lanes, func(l *lane) bool { return l.pool.gates[0] == key.pool.gates[0] && l.priority == key.priority }); i >= 0 {
-			l.clock, l.served = q.lanes[i].clock, *q.lanes[i].clock
+		if i := slices.IndexFunc(*lanes, func(l *lane) bool { return l.pool.gates[0] == key.pool.gates[0] && l.priority == key.priority }); i >= 0 {
+			l.clock, l.served = (*lanes)[i].clock, *(*lanes)[i].clock
 		}
-		q.byKey[key], q.lanes = l, append(q.lanes, l)
+		q.byKey[key], *lanes = l, append(*lanes, l)
 	}
 	i, _ := slices.BinarySearchFunc(l.waiters, w.due, func(other *Waiter, due float64) int {
 		return cmp.Or(cmp.Compare(other.due, due), -1)
 	})
 	w.lane, l.waiters = l, slices.Insert(l.waiters, i, w)
-	q.length++
-	l.pool.waiting++
-	w.wants.wanted++
-	if w.restricted() {
-		l.pool.restricted++
-	}
+	q.count(w, l, 1)
 }
 
 func (q *queue) remove(w *Waiter) {
@@ -215,16 +252,11 @@ func (q *queue) remove(w *Waiter) {
 	if l == &q.held {
 		return
 	}
-	q.length--
-	l.pool.waiting--
-	w.wants.wanted--
-	if w.restricted() {
-		l.pool.restricted--
-	}
+	q.count(w, l, -1)
 	if len(l.waiters) == 0 {
 		delete(q.byKey, l.laneKey)
-		i := slices.Index(q.lanes, l)
-		q.lanes = slices.Delete(q.lanes, i, i+1)
+		lanes := q.lanesOf(l.laneKey)
+		*lanes = remove(*lanes, l)
 	}
 }
 
@@ -263,7 +295,7 @@ func (q *queue) worstLane(newcomer *Waiter, counts func(*lane) bool) (worst *lan
 // refile moves each waiter whose model has changed pools, and ends those whose model has none.
 func (q *queue) refile(pools map[string]*pool) {
 	var moved []*Waiter
-	for _, l := range q.lanes {
+	for _, l := range slices.Concat(q.lanes, q.spareLanes) {
 		for _, w := range l.waiters {
 			if pools[w.req.Model] != l.pool {
 				moved = append(moved, w)
@@ -282,10 +314,10 @@ func (q *queue) refile(pools map[string]*pool) {
 	}
 }
 
-// drainTime estimates how long the pool needs for the requests that wait for it.
-func (p *pool) drainTime(q *queue) time.Duration {
+// drainTime estimates how long the pool needs for the requests that wait for it in some lanes.
+func (p *pool) drainTime(lanes []*lane) time.Duration {
 	work := 0.0
-	for _, l := range q.lanes {
+	for _, l := range lanes {
 		if l.pool == p {
 			for _, w := range l.waiters {
 				work += w.work

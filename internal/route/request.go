@@ -89,6 +89,8 @@ type Request struct {
 	Tenant   string
 	// Class is a name in Rules.Classes, or empty.
 	Class string
+	// ClassMark stands for Class in another router's request.
+	ClassMark uint32
 	// Avoid names workers that have failed the request. One is chosen only if no other is routable.
 	Avoid []string
 	// Only, unless nil, names the only workers that may serve the request, even

@@ -58,6 +58,8 @@ type Reservation struct {
 	place         int // In the target's open.
 	stream, light bool
 	clerical      bool
+	yields        bool
+	aim           Objective
 	released      bool
 	streaming     bool // It is among the target's streams.
 	sentAt        float64
@@ -92,7 +94,7 @@ func (r *Router) reserve(c *choice, t *target, half Half) *Reservation {
 		Alone: c.req.Pin != "" || len(c.req.Only) == 1 || len(c.pool.workers) == 1,
 
 		target: t, space: s, speed: t.speed, prompt: *prompt, choices: max(c.req.Choices, 1), stream: c.req.Stream, light: c.req.Light, clerical: c.req.Clerical,
-		maxTokens: c.req.MaxTokens, sentAt: r.now, contextBefore: t.contextSeconds,
+		yields: r.yields(c.req), aim: c.aim(), maxTokens: c.req.MaxTokens, sentAt: r.now, contextBefore: t.contextSeconds,
 	}
 	if half != Whole {
 		res.takeHalf(c, half)
@@ -110,6 +112,7 @@ func (r *Router) reserve(c *choice, t *target, half Half) *Reservation {
 		s.admit(c, t)
 		res.predict()
 		t.beginPrefill(res)
+		t.oweRest()
 	}
 	t.peakInFlight, t.peakHeld = max(t.peakInFlight, t.inFlight), max(t.peakHeld, t.held)
 	res.announce(c.req)

@@ -100,8 +100,8 @@ func (r *Router) followRounds(g *gate, backlogged bool) {
 			g.fresh.advance(g.last, now)
 		}
 		g.last, g.measuring = now, true
-	case round%longPauseRounds == 0 && (!r.config.Objective.StrictTTFT || r.now-g.since > longPauseRounds*roundSeconds):
-		g.pausedIn, g.loose = round, !r.config.Objective.StrictTTFT
+	case round%longPauseRounds == 0 && (!g.objective.StrictTTFT || r.now-g.since > longPauseRounds*roundSeconds):
+		g.pausedIn, g.loose = round, !g.objective.StrictTTFT
 		r.pause(g, g.excess*longAwaySeconds)
 	default:
 		g.pausedIn = round
@@ -111,7 +111,7 @@ func (r *Router) followRounds(g *gate, backlogged bool) {
 
 func (r *Router) pauseDue(g *gate) bool {
 	every, lasted, lost := int64(pauseRounds), r.now-g.since, g.lost.requests-g.lostEarlier
-	if r.config.Objective.StrictTTFT {
+	if g.objective.StrictTTFT {
 		if lasted < strictFirstPauseSeconds {
 			return false
 		}

@@ -50,7 +50,7 @@ type Config struct {
 	Disaggregate string
 	// SplitTokens is for SplitThreshold.
 	SplitTokens int
-	// SplitObjective is what SplitAuto weighs first tokens against later ones by. It is Objective by default, and DefaultObjective where that is 0.
+	// SplitObjective is what SplitAuto weighs first tokens against later ones by, and what a Job has. It is Objective by default, and DefaultObjective where that is 0.
 	SplitObjective Objective
 }
 
@@ -61,6 +61,7 @@ type Router struct {
 
 	mu      sync.Mutex
 	rules   Rules
+	classes map[uint32]string // By ClassMark.
 	epoch   time.Time
 	started bool
 	now     float64 // Never goes back, though callers' clocks may arrive out of order.
@@ -92,8 +93,7 @@ func New(config Config) (*Router, error) {
 	config.Policy = cmp.Or(config.Policy, policies[0].name)
 	config.MaxIndexBlocks = cmp.Or(config.MaxIndexBlocks, defaultMaxIndexBlocks)
 	config.Disaggregate, config.SplitObjective = cmp.Or(config.Disaggregate, SplitAuto), cmp.Or(config.SplitObjective, config.Objective)
-	config.SplitObjective.TTFT = cmp.Or(max(config.SplitObjective.TTFT, 0), DefaultObjective.TTFT)
-	config.SplitObjective.ITL = cmp.Or(max(config.SplitObjective.ITL, 0), DefaultObjective.ITL)
+	config.SplitObjective = config.SplitObjective.or(DefaultObjective)
 	i := slices.IndexFunc(policies, func(p policy) bool { return p.name == config.Policy })
 	switch {
 	case i < 0:
@@ -233,7 +233,7 @@ type SpaceStats struct {
 func (r *Router) Stats() Stats {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	stats := Stats{Queued: r.queue.all() - r.queue.mirrors(), Held: len(r.queue.held.waiters), Waited: r.queue.waited, Refused: r.queue.refused}
+	stats := Stats{Queued: r.queue.all() + r.queue.spareLength - r.queue.mirrors(), Held: len(r.queue.held.waiters), Waited: r.queue.waited, Refused: r.queue.refused}
 	for key, s := range r.spaces {
 		stats.Spaces = append(stats.Spaces, SpaceStats{key, s.index.Stats(), s.predictions.Stats()})
 	}

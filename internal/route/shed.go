@@ -58,7 +58,10 @@ func (g *gate) sheds() bool { return g.overloaded && !g.paused }
 func (r *Router) shedAt(g *gate, newcomer *Waiter) {
 	q := &r.queue
 	young := func(w *Waiter) bool { return r.now-w.arrived < promptSeconds }
-	tooLate := func(w *Waiter) bool { return r.now-w.arrived > max(g.allowed-w.work, g.allowed/2)-g.allowed/8 }
+	tooLate := func(w *Waiter) bool {
+		allowed := g.allowed * g.patience(w.lane.objective)
+		return r.now-w.arrived > max(allowed-w.work, allowed/2)-allowed/8
+	}
 	mayGo := func(w *Waiter) bool {
 		late := w.arrived <= g.since || g.prompt >= promptPerLate*(g.late+1) && (tooLate(w) || w.arrived <= g.resumedAt)
 		return !w.wasHeld && w.arrived > g.keptUntil && (young(w) || late)
@@ -67,7 +70,12 @@ func (r *Router) shedAt(g *gate, newcomer *Waiter) {
 	stalled := r.now-g.sentAt > max(promptSeconds, stallTurns*2*g.allowed/g.recent)
 	for limit := g.queueLimit(); ; {
 		l := q.worstLane(newcomer, func(l *lane) bool {
-			return g.covers(l.pool) && l.priority != resumedPriority && slices.ContainsFunc(l.waiters, mayGo)
+			if !g.covers(l.pool) || l.priority == resumedPriority {
+				return false
+			}
+			// Requests that may wait longer than the gate allows have a longer queue.
+			patience := g.patience(l.objective)
+			return (patience == 1 || patience > 1 && float64(q.ahead(g, l)) > patience*float64(limit)) && slices.ContainsFunc(l.waiters, mayGo)
 		})
 		if l == nil {
 			return
@@ -118,7 +126,7 @@ func (q *queue) ahead(g *gate, last *lane) (n int) {
 func (r *Router) rejectsAtOnce(key laneKey, t *target) bool {
 	return slices.ContainsFunc(key.pool.gates, func(g *gate) bool {
 		// It would miss the objective, make others miss it, and has no claim by priority or tenant.
-		rejects := g.sheds() && key == g.lastShed && t.prefillSeconds() > max(r.config.Objective.TTFT.Seconds(), 2*g.work)
+		rejects := g.sheds() && key == g.lastShed && t.prefillSeconds() > max(key.objective.TTFT.Seconds(), g.objective.TTFT.Seconds(), 2*g.work) && (key.objective.StrictTTFT || !g.objective.StrictTTFT)
 		if rejects {
 			g.prompt++
 		}
@@ -149,5 +157,5 @@ func (r *Router) turnAway(p *pool, req *Request, work float64) {
 func (t *target) saturated() bool {
 	r := t.worker.router
 	return t.tight && len(t.prefilling) > 1 && t.prefilling[0].stream &&
-		r.now-t.prefilling[0].sentAt > queueShare*r.config.Objective.TTFT.Seconds()
+		r.now-t.prefilling[0].sentAt > queueShare*t.worker.objective().TTFT.Seconds()
 }

@@ -49,7 +49,7 @@ func (c *batchCost) addMaxTokens(maxTokens int) {
 func (res *Reservation) learnBatchCost(outcome Outcome) {
 	r, t := res.Worker.router, res.target
 	steps := float64(outcome.OutputTokens - 1)
-	if r.config.Objective.ITL <= 0 || !outcome.Served || res.light || steps < 1 || res.half == DecodeHalf && !res.decodingIsTimed() {
+	if t.worker.objective().ITL <= 0 || !outcome.Served || res.light || steps < 1 || res.half == DecodeHalf && !res.decodingIsTimed() {
 		return
 	}
 	learned, pace := res.speed, t.prefillPace.Factor
@@ -58,7 +58,7 @@ func (res *Reservation) learnBatchCost(outcome Outcome) {
 		seconds = r.now - res.sentAt - (learned.Prefill(res.credit, float64(res.PromptTokens))+learned.Seconds[speed.PerRequest])*pace
 	}
 	// One stall must not close the fleet.
-	step := min(seconds/steps, 4*r.longestStep(t, normalITLShare))
+	step := min(seconds/steps, 4*t.longestStep(normalITLShare))
 	c, weight := &res.space.batchCost, min(steps, pricedSteps)
 	c.seconds += weight*(step-t.shortestStep())/pace - c.seconds/batchCostMemory
 	c.steps += weight*float64(res.Occupancy+t.inFlight)/2 - c.steps/batchCostMemory
@@ -68,13 +68,13 @@ func (t *target) shortestStep() float64 {
 	return t.speed.Seconds[speed.PerStep] * t.decodePace.Factor
 }
 
-func (r *Router) longestStep(t *target, share float64) float64 {
-	return share * max(r.config.Objective.ITL.Seconds(), slowSteps*t.shortestStep())
+func (t *target) longestStep(share float64) float64 {
+	return share * max(t.worker.objective().ITL.Seconds(), slowSteps*t.shortestStep())
 }
 
 // setSlots works out how many requests the target may have at once.
 func (t *target) setSlots() {
-	r, s := t.worker.router, t.space
+	s := t.space
 	room := math.Inf(1)
 	if t.engineSlots > 0 {
 		room = t.engineSlots
@@ -83,7 +83,7 @@ func (t *target) setSlots() {
 	if s.traffic.finished >= batchCostMemory { // The first to finish are the shortest.
 		output = s.traffic.outputTokens
 	}
-	o := &r.config.Objective
+	o := t.worker.objective()
 	paced := o.StrictITL || o.StrictTTFT && o.TTFT > 0 || t.tight
 	if paced && t.role() != gauge.Prefill && o.ITL > 0 && t.speed.Samples > 0 && output >= 2 {
 		prior := batchCostPrior * min(output, pricedSteps)
@@ -93,7 +93,7 @@ func (t *target) setSlots() {
 		if t.tight {
 			share, least = overloadITLShare, 2
 		}
-		room = min(room, max((r.longestStep(t, share)-t.shortestStep())/(each+1e-9), least))
+		room = min(room, max((t.longestStep(share)-t.shortestStep())/(each+1e-9), least))
 	}
 	t.slots = max(t.worker.config.Slots, 0)
 	if room < math.MaxInt32 && (t.slots == 0 || int(room) < t.slots) {

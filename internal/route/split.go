@@ -112,7 +112,7 @@ func (c *choice) replyCost(t *target) float64 {
 	steps := c.replySteps(t.space)
 	added := t.speed.Seconds[speed.PerStepContext] * float64(t.prompt.Tokens) * t.decodePace.Factor
 	_, usual, _ := c.cost(t)
-	return usual + c.delayPrice(t)*steps*(othersShare*added*t.replies()+t.prefillShare*c.router.config.SplitObjective.ITL.Seconds())
+	return usual + c.delayPrice(t)*steps*(othersShare*added*t.replies()+t.prefillShare*c.aim().ITL.Seconds())
 }
 
 // decoderCost is replyCost for a prompt that another worker computes.
@@ -125,8 +125,8 @@ func (c *choice) decoderCost(t *target) float64 {
 // delayPrice returns what a second lost by one reply on the target costs, in seconds before a first token.
 // It is the ratio of the time that the objective allows for a first token to the time that a reply can spare.
 func (c *choice) delayPrice(t *target) float64 {
-	o := &c.router.config.SplitObjective
-	step := t.shortestStep() + t.speed.Seconds[speed.PerStepContext]*(t.context+t.foreignHeld)*t.decodePace.Factor
+	o := c.aim()
+	step := t.step(0)
 	// An engine too slow for the objective is held to what it can do, as its slots are.
 	itl := max(o.ITL.Seconds(), 2*t.shortestStep())
 	return o.TTFT.Seconds() / (max(itl-step, leastSlack*itl) * t.space.traffic.pricedSteps())
@@ -134,7 +134,7 @@ func (c *choice) delayPrice(t *target) float64 {
 
 // lateCost returns the price of the chance that a first token, expected after so many seconds, misses the objective.
 func (c *choice) lateCost(seconds float64) float64 {
-	ttft := c.router.config.SplitObjective.TTFT.Seconds()
+	ttft := c.aim().TTFT.Seconds()
 	return latePrice * ttft / (1 + math.Exp((1-seconds/ttft)/lateSpread))
 }
 

@@ -110,6 +110,11 @@ func (t *target) boundPredictions() {
 	}
 }
 
+// cacheTokens returns how much the target keeps on all its tiers. The size of a lower one is known only by what it holds.
+func (t *target) cacheTokens() float64 {
+	return max(t.capacity, float64(max(t.space.index.Blocks(t.indexed())*t.space.key.BlockSize, t.worker.config.RecallTokens)))
+}
+
 // requests returns how many requests the engine has, from any sender.
 func (t *target) requests() int { return t.inFlight + t.foreign }
 

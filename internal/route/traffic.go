@@ -60,7 +60,8 @@ type share struct {
 
 // arrive notes that the surveyed request has come.
 func (c *choice) arrive() {
-	if c.req.Pin == "" && !c.req.Light {
+	c.noteObjective()
+	if c.req.Pin == "" && !c.req.Light && !c.router.yields(c.req) {
 		f := &c.holder.space.traffic
 		f.blocked *= 1 - 1.0/meanMemory
 		if c.blocked {

@@ -23,6 +23,6 @@ func (s *Server) startScaler(cfg *Config) (err error) {
 		cfg.Scale.Pods = s.Pods
 	}
 	cfg.Scale.Cordon = cfg.Scale.Cordon || cfg.Kube.DeletionCost
-	s.scaler, err = live.Start(cfg.Scale, s.Fleet, cfg.Route.Objective, s.Bus, cfg.Log)
+	s.scaler, err = live.Start(cfg.Scale, s.Fleet, s.Bus, cfg.Log)
 	return err
 }

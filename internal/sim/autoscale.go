@@ -8,7 +8,6 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/observe/scale"
-	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim/model"
 	"github.com/stoker-llm/stoker/internal/sim/report"
 )
@@ -136,7 +135,7 @@ func numbers(n int) (all []int) {
 
 // stokerRule follows the first router's advice, as the routers on a bus all do.
 func stokerRule(s *simulation) rule {
-	scaler := scale.New(s.routers[0].Router, route.Objective{TTFT: s.Objective.TTFT, ITL: s.Objective.ITL})
+	scaler := scale.New(s.routers[0].Router)
 	return func(s *simulation, deployments []*deployment) {
 		of := func(g scale.Group) *deployment {
 			return deployments[slices.IndexFunc(deployments, func(d *deployment) bool { return d.role == g.Role })]

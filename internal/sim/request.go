@@ -119,8 +119,12 @@ func (s *simulation) describe(r *request) *route.Request {
 	if ids := s.trace[r.number].IDs; s.Adapters > 0 {
 		name = s.models[1+ids[0]%uint64(s.Adapters)]
 	}
+	class, priority := "", 0
+	if s.Classify != nil {
+		class, priority = s.Classify(&s.trace[r.number])
+	}
 	return &route.Request{
-		Model: name, Stream: !s.NoStream,
+		Model: name, Class: class, Priority: priority, Stream: !s.NoStream,
 		Prompts: []route.Prompt{{Space: s.space, Tokens: r.sample.PromptTokens + r.delivered, Counted: true, Hashes: r.hashes, Exact: len(r.hashes)}},
 	}
 }

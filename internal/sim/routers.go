@@ -73,6 +73,7 @@ func (s *simulation) startRouters() error {
 		if err != nil {
 			return err
 		}
+		own.SetRules(s.Rules)
 		r := &router{Router: own, tick: model.Never, board: health.Board{Interval: monitor.DefaultInterval, FrozenTimeout: s.idleTimeout()}}
 		if s.Routers > 1 && !s.NoSharing {
 			r.replica = replica.New(own, i+1, func() { s.news.push(s.now, r) })

@@ -80,8 +80,12 @@ type Config struct {
 	Objective               report.Objective
 	// Shed has the routers keep to the Objective and refuse overload, as live ones do. The others are as in route.Objective.
 	Shed, StrictTTFT, StrictITL bool
-	// MaxHold is as in route.Config.
-	MaxHold time.Duration
+	// MaxHold and MaxQueue are as in route.Config.
+	MaxHold  time.Duration
+	MaxQueue int
+	// Rules are the routers', and Classify, unless it is nil, gives the class and the priority of each request of the trace.
+	Rules    route.Rules
+	Classify func(*workload.Request) (class string, priority int)
 	// Adapters is how many the workers all have. Prompts that begin alike use the same one.
 	Adapters int
 	// History is as for misses.New. With 0 the run has no miss account.
@@ -191,7 +195,7 @@ func (c Config) Check() error {
 }
 
 func (c Config) newRouter() (*route.Router, error) {
-	config := route.Config{Policy: c.Policy, Seed: c.Seed, PredictedTTL: c.PredictedTTL, MaxIndexBlocks: maxBlocks, MaxHold: c.MaxHold}
+	config := route.Config{Policy: c.Policy, Seed: c.Seed, PredictedTTL: c.PredictedTTL, MaxIndexBlocks: maxBlocks, MaxHold: c.MaxHold, MaxQueue: c.MaxQueue}
 	config.Disaggregate, config.SplitTokens, config.SplitObjective = c.Disaggregate, c.SplitTokens, route.Objective{TTFT: c.Objective.TTFT, ITL: c.Objective.ITL}
 	if c.Shed {
 		config.Objective = route.Objective{TTFT: c.Objective.TTFT, ITL: c.Objective.ITL, StrictTTFT: c.StrictTTFT, StrictITL: c.StrictITL}

@@ -77,7 +77,7 @@ func (g *group) needed(m *model, crew *route.Crew, size int) (int, string) {
 	}
 	l := load{usual: share * o.rate, backlog: share * float64(m.waiting) / max(o.startup, leastWindow), surge: share * o.surge()}
 	if g.need.workers == 0 || !l.near(g.load) || g.sample.added-g.sampled > len(g.sample.jobs)/20 {
-		g.need, g.load, g.sampled = newReplay(&g.crew, m.objective, g.sample.jobs).size(l, cmp.Or(g.need.workers, size)), l, g.sample.added
+		g.need, g.load, g.sampled = newReplay(&g.crew, g.sample.jobs).size(l, cmp.Or(g.need.workers, size)), l, g.sample.added
 	}
 	return g.need.workers, g.need.explain(o, m.waiting)
 }

@@ -15,8 +15,6 @@ const (
 	replayedRanks = 32
 	// A replay sends so many jobs, of which the first quarter only fill the fleet.
 	replayedJobs = 2400
-	// usableCache is the share of a fleet's caches that keeps histories. The rest goes to copies, replies and uneven filling.
-	usableCache = 0.7
 	// A job that comes near the objective on an idle rank, or misses it, may take ownTimes its time there.
 	ownTimes = 2
 	// These stand for the routing policy. A second of prefill counts for prefillPrice of waiting, and a longer step for stepPrice of them.
@@ -27,16 +25,15 @@ const (
 // decodes all its replies together whenever it has none. A conversation's history is on any one rank.
 type replay struct {
 	*route.Crew
-	ttft, itl float64
-	jobs      []route.Job // In order of arrival.
+	jobs []route.Job // In order of arrival.
 	// times has each job's arrival on a clock that ticks once for each job, on average over its neighbours.
 	// It keeps how they bunch, and leaves out how their rate has changed.
 	times []float64
 }
 
-func newReplay(crew *route.Crew, objective route.Objective, sample []route.Job) *replay {
+func newReplay(crew *route.Crew, sample []route.Job) *replay {
 	const neighbours = 32
-	r := &replay{Crew: crew, ttft: objective.TTFT.Seconds(), itl: objective.ITL.Seconds(), jobs: slices.Clone(sample), times: make([]float64, len(sample))}
+	r := &replay{Crew: crew, jobs: slices.Clone(sample), times: make([]float64, len(sample))}
 	slices.SortStableFunc(r.jobs, func(a, b route.Job) int { return cmp.Compare(a.Arrived, b.Arrived) })
 	clock := 0.0
 	for i := range r.jobs {
@@ -72,12 +69,12 @@ func (r *replay) alone(job *route.Job) float64 {
 
 // hopeless reports whether a job misses the objective in a fleet of any size.
 func (r *replay) hopeless(job *route.Job) bool {
-	return r.alone(job) > r.ttft || job.Half != route.PrefillHalf && job.Output > 1 && r.step(float64(job.Prompt)) > r.itl
+	return r.alone(job) > job.Objective.TTFT.Seconds() || job.Half != route.PrefillHalf && job.Output > 1 && r.step(float64(job.Prompt)) > job.Objective.ITL.Seconds()
 }
 
 // evicts reports whether so many ranks would have lost a job's history before it came.
 func (r *replay) evicts(job *route.Job, ranks int) bool {
-	return job.History > 0 && job.Distance > usableCache*float64(ranks)*r.CacheTokens
+	return job.History > 0 && job.Distance > route.UsableCache*float64(ranks)*r.CacheTokens
 }
 
 // kept returns the most of a job's prompt that one of so many ranks would hold.
@@ -156,12 +153,12 @@ func (k *rank) start(r *replay, now float64, job *route.Job, prefill float64) bo
 	k.freeAt += prefill
 	own := float64(job.Prompt) - job.Common
 	full := len(k.replies) > 0 && (k.held+own > r.RunningTokens || r.Slots > 0 && len(k.replies) >= r.Slots)
-	onTime := !full && r.Speed.Seconds[speed.PerRequest]+k.freeAt+r.step(k.context)-now <= max(r.ttft, ownTimes*r.alone(job))
+	onTime := !full && r.Speed.Seconds[speed.PerRequest]+k.freeAt+r.step(k.context)-now <= max(job.Objective.TTFT.Seconds(), ownTimes*r.alone(job))
 	if steps := float64(job.Output - 1); job.Half != route.PrefillHalf && steps > 0 {
 		choices := float64(job.Choices)
 		added := reply{endStep: k.steps + steps, context: float64(job.Prompt) * choices, held: own + choices*steps/2, due: math.Inf(1)}
 		if onTime {
-			added.due = k.freeAt + steps*max(r.itl, ownTimes*r.step(added.context))
+			added.due = k.freeAt + steps*max(job.Objective.ITL.Seconds(), ownTimes*r.step(added.context))
 		}
 		i, _ := slices.BinarySearchFunc(k.replies, added, func(a, b reply) int { return cmp.Compare(b.endStep, a.endStep) })
 		k.replies, k.context, k.held = slices.Insert(k.replies, i, added), k.context+added.context, k.held+added.held

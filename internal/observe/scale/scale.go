@@ -6,7 +6,6 @@
 package scale
 
 import (
-	"cmp"
 	"maps"
 	"time"
 
@@ -23,17 +22,15 @@ const (
 
 // A Scaler sizes the groups of one router. Only one goroutine at a time may use it.
 type Scaler struct {
-	router    *route.Router
-	objective route.Objective
-	epoch     time.Time
-	models    map[string]*model
+	router *route.Router
+	epoch  time.Time
+	models map[string]*model
 }
 
 // A model is a base model's traffic, and its groups by role. Times are in seconds since the Scaler's epoch.
 type model struct {
-	objective route.Objective
-	arrivals  arrivals
-	waiting   int
+	arrivals arrivals
+	waiting  int
 	// own and foreign are the mean requests that engines have from the routers, and from other senders. Others is the rate of those that generate nothing.
 	own, foreign, others    float64
 	since, seenAt, activeAt float64
@@ -42,11 +39,9 @@ type model struct {
 	groups [gauge.Roles]group
 }
 
-// New returns a Scaler that knows nothing yet. Where the objective is 0, it takes the default.
-func New(router *route.Router, objective route.Objective) *Scaler {
-	objective.TTFT = cmp.Or(max(objective.TTFT, 0), route.DefaultObjective.TTFT)
-	objective.ITL = cmp.Or(max(objective.ITL, 0), route.DefaultObjective.ITL)
-	return &Scaler{router: router, objective: objective, models: map[string]*model{}}
+// New returns a Scaler that knows nothing yet.
+func New(router *route.Router) *Scaler {
+	return &Scaler{router: router, models: map[string]*model{}}
 }
 
 // Advise returns an Advice for each group that has a worker, in order of model and role. Call it every Interval.
@@ -58,7 +53,7 @@ func (s *Scaler) Advise(at time.Time, supply func(Group) Supply) (all []Advice) 
 	for _, demand := range s.router.Demand(at) {
 		m := s.models[demand.Model]
 		if m == nil {
-			m = &model{objective: s.objective, since: now, seenAt: now, activeAt: now}
+			m = &model{since: now, seenAt: now, activeAt: now}
 			s.models[demand.Model] = m
 		}
 		var supplies [gauge.Roles]Supply
@@ -105,7 +100,7 @@ func (m *model) note(now float64, demand *route.Demand) {
 		arrived *= 1 + min(m.foreign/m.own, mostForeign)
 	}
 	m.arrivals.add(now, arrived)
-	if demand.Arrivals+demand.Others+demand.Waiting+running > 0 || m.bypassed() {
+	if demand.Arrivals+demand.Others+demand.Yielding+demand.Waiting+running > 0 || m.bypassed() {
 		m.activeAt = now
 	}
 }

@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -53,6 +54,9 @@ const (
 	flagDialects // The last prompt is none: its hashes are the dialects of the others.
 	flagWhole
 )
+
+// The mark of a request's class rides above its flags.
+const classShift = 8
 
 // The half of a split request rides above its rank. A router that knows no halves finds no such rank, and goes by the engine's load.
 const halfShift = 24
@@ -118,6 +122,7 @@ func (n *note) append(dst []byte) []byte {
 func appendRequest(dst []byte, req *route.Request) []byte {
 	prompts := req.Prompts[:min(len(req.Prompts), maxPrompts)]
 	flags := bit(req.Stream, flagStream) | bit(req.Light, flagLight) | bit(req.Pin != "", flagPinned) | bit(req.Whole, flagWhole)
+	flags |= int(cmp.Or(req.ClassMark, route.ClassMark(req.Class))) << classShift
 	if shareSpace(prompts) {
 		prompts, flags = withDialects(prompts[:min(len(prompts), maxPrompts-1)]), flags|flagDialects
 	}
@@ -280,6 +285,7 @@ func (r *reader) request(worker string) route.Request {
 	req := route.Request{Model: r.text(), Tenant: r.text()}
 	flags := r.count(maxCount)
 	req.Stream, req.Light, req.Whole = flags&flagStream != 0, flags&flagLight != 0, flags&flagWhole != 0
+	req.ClassMark = uint32(flags >> classShift)
 	if flags&flagPinned != 0 {
 		req.Pin = worker
 	}

@@ -17,7 +17,6 @@ import (
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/fleet/kube"
 	"github.com/stoker-llm/stoker/internal/observe/scale"
-	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
@@ -73,10 +72,10 @@ type Service struct {
 }
 
 // Start advises until Close. The bus may be nil.
-func Start(config Config, f *fleet.Fleet, objective route.Objective, b *bus.Bus, log *slog.Logger) (*Service, error) {
+func Start(config Config, f *fleet.Fleet, b *bus.Bus, log *slog.Logger) (*Service, error) {
 	config.Interval = cmp.Or(config.Interval, scale.Interval)
 	if config.Advise == nil {
-		config.Advise = scale.New(f.Router, objective).Advise
+		config.Advise = scale.New(f.Router).Advise
 	}
 	if config.Pods == nil {
 		config.Pods = (*kube.Watcher)(nil)

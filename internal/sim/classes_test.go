@@ -1,0 +1,118 @@
+package sim
+
+import (
+	"cmp"
+	"flag"
+	"path/filepath"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
+)
+
+var floodTraces = flag.String("flood-traces", "", "also flood larger fleets, and those that serve the public traces in this folder")
+
+// Requests of the second class are known by this id.
+const otherID = 1 << 63
+
+// withOthers adds requests of a second class, which share nothing, at a rate.
+func withOthers(own workload.Trace, rate float64, prompt, output int) workload.Trace {
+	all := slices.Clone(own)
+	for i := range int(rate * own.Duration().Seconds()) {
+		r := lone(time.Duration(float64(i)/rate*float64(time.Second)), uint64(i), prompt, output)
+		r.IDs = append(r.IDs, otherID)
+		all = append(all, r)
+	}
+	slices.SortStableFunc(all, func(a, b workload.Request) int { return cmp.Compare(a.Arrival, b.Arrival) })
+	return all
+}
+
+func isOther(r *workload.Request) bool { return r.IDs[len(r.IDs)-1] == otherID }
+
+// twoClasses runs a trace whose second class has these terms and this priority, and sums up each class.
+// It also returns how many of the second were served a second, until the last request came.
+func twoClasses(t *testing.T, config Config, requests workload.Trace, own, other route.Terms, priority int) (ours, others report.Run, beside float64) {
+	t.Helper()
+	config.Shed, config.Rules = true, route.Rules{Classes: map[string]route.Terms{"own": own, "other": other}}
+	config.Classify = func(r *workload.Request) (string, int) {
+		if isOther(r) {
+			return "other", priority
+		}
+		return "own", 0
+	}
+	s, err := newSimulation(config, requests)
+	if err != nil {
+		t.Fatal(err)
+	}
+	for !s.done() && s.advance() {
+	}
+	if !s.done() {
+		t.Fatalf("%d requests never ended", len(requests)-s.ended)
+	}
+	samples := map[bool][]report.Sample{}
+	for i, sample := range s.samples {
+		samples[isOther(&requests[i])] = append(samples[isOther(&requests[i])], sample)
+		if isOther(&requests[i]) && !sample.Failed && sample.Arrival+sample.E2E < requests.Duration() {
+			beside += 1 / requests.Duration().Seconds()
+		}
+	}
+	return report.Summarize("", samples[false], config.Objective), report.Summarize("", samples[true], config.Objective), beside
+}
+
+func TestAFloodThatWaitsLeavesOthersAlone(t *testing.T) {
+	t.Parallel()
+	type flood struct {
+		name           string
+		workers        int
+		own            workload.Trace
+		rate           float64
+		prompt, output int
+		change         func(*Config)
+	}
+	chat := generate(t, "chat", 360, 6)
+	floods := []flood{
+		{"chat, bound by prefill", 2, chat, 15, 4000, 20, nil},
+		{"chat, bound by the batch", 2, chat, 25, 200, 1000, nil},
+		{"chat, bound by memory", 2, chat, 10, 2000, 600, func(c *Config) { c.CacheTokens = []int{200_000} }},
+		{"chat on two routers", 2, chat, 15, 2000, 200, func(c *Config) { c.Routers, c.RouterLag = 2, time.Millisecond }},
+	}
+	if *floodTraces != "" {
+		floods = append(floods,
+			flood{"chat at 25 ms", 8, generate(t, "chat", 2000, 16), 30, 2000, 300, func(c *Config) { c.Objective.ITL, c.StrictITL = 25*time.Millisecond, true }},
+			flood{"chat near capacity", 2, generate(t, "chat", 1500, 11), 15, 2000, 200, nil},
+			flood{"chat, not streamed", 2, chat, 15, 2000, 200, func(c *Config) { c.NoStream = true }},
+			flood{"chat by round-robin", 2, chat, 15, 2000, 200, func(c *Config) { c.Policy = "round-robin" }},
+			flood{"chat, split", 4, chat, 30, 2000, 200, func(c *Config) { c.PrefillWorkers, c.Disaggregate = 2, route.SplitAuto }},
+			flood{"rag", 8, generate(t, "rag", 1000, 10), 30, 8000, 200, nil},
+			flood{"agents", 8, generate(t, "agents", 1200, 4), 13, 16000, 200, nil})
+		for _, file := range []string{"mooncake-conversation.jsonl", "coding-agents.jsonl"} {
+			own, err := workload.Open(filepath.Join(*floodTraces, file))
+			if err != nil {
+				t.Fatal(err)
+			}
+			batch := func(c *Config) { c.BlockSize = 512 }
+			floods = append(floods, flood{file, 8, own, 8, 12000, 200, batch}, flood{file + ", short", 8, own, 20, 2000, 200, batch})
+		}
+	}
+	for _, f := range floods {
+		config := fleet("predictive", f.workers)
+		config.MaxQueue = 1 << 20
+		if f.change != nil {
+			f.change(&config)
+		}
+		waits := route.Terms{TTFT: new(time.Duration(0))}
+		alone, _, _ := twoClasses(t, config, f.own, route.Terms{}, waits, -50)
+		requests := withOthers(f.own, f.rate, f.prompt, f.output)
+		own, batch, served := twoClasses(t, config, requests, route.Terms{}, waits, -50)
+		t.Logf("%s: goodput %.3f alone and %.3f in the flood, hit rate %.2f and %.2f; the batch had %.2f/s of %.0f, after a median of %.0f s", f.name, alone.Goodput, own.Goodput, alone.HitRate, own.HitRate, served, f.rate, batch.TTFT.P50/1000)
+		if own.Goodput < alone.Goodput-0.03 || own.Errors+batch.Errors > alone.Errors {
+			t.Errorf("%s: goodput fell from %.3f to %.3f, and %d and %d failed", f.name, alone.Goodput, own.Goodput, own.Errors, batch.Errors)
+		}
+		if *floodTraces == "" && batch.TTFT.P50 < 10_000 {
+			t.Errorf("%s: the batch waited only %.0f ms, so it is no flood", f.name, batch.TTFT.P50)
+		}
+	}
+}
