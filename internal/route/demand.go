@@ -13,6 +13,8 @@ import (
 // A space keeps maxJobs between two calls of Demand, and knows about refusalSlots refused prompts when they come again.
 const maxJobs, refusalSlots = 2048, 1 << 11
 
+const maxUnfinished = 32
+
 // A Demand is what has been asked of a base model's workers, through any router that shares its requests.
 type Demand struct {
 	Model string
@@ -41,6 +43,8 @@ type Crew struct {
 	// Running counts the requests that they have now. Jobs have been served since the last call.
 	Running int
 	Jobs    []Job
+	// Unfinished has up to maxUnfinished of the running requests, with a guess at their Output.
+	Unfinished []Job
 }
 
 // A Job is a request that a worker has served, or its half of one. Lengths are in tokens.
@@ -122,14 +126,18 @@ func (res *Reservation) noteReuse(c *choice) {
 	}
 }
 
+func (res *Reservation) job(output int) Job {
+	return Job{
+		Worker: res.Worker.id, Half: res.half, Arrived: res.sentAt - res.queued,
+		Prompt: res.PromptTokens, Output: output, Choices: res.choices, Objective: res.aim, reuse: res.reuse,
+	}
+}
+
 // noteJob is called when a request has been served.
 func (res *Reservation) noteJob(outcome Outcome) {
 	if d, role := &res.space.demand, res.target.role(); res.Worker.router.sized && !res.yields && d.kept < maxJobs {
 		d.kept++
-		d.jobs[role] = append(d.jobs[role], Job{
-			Worker: res.Worker.id, Half: res.half, Arrived: res.sentAt - res.queued,
-			Prompt: res.PromptTokens, Output: outcome.OutputTokens, Choices: res.choices, Objective: res.aim, reuse: res.reuse,
-		})
+		d.jobs[role] = append(d.jobs[role], res.job(outcome.OutputTokens))
 	}
 }
 
@@ -186,6 +194,11 @@ func (d *Demand) add(w *Worker) {
 	crew.Ranks, crew.Slots = max(crew.Ranks, len(w.ranks)), max(crew.Slots, w.config.Slots)
 	for _, t := range w.ranks {
 		d.Foreign += t.foreign
+		for _, res := range t.open[:min(len(t.open), maxUnfinished-len(crew.Unfinished))] {
+			if !res.light && !res.yields {
+				crew.Unfinished = append(crew.Unfinished, res.job(max(res.tokensPerChoice(Outcome{}), int(w.space.traffic.outputTokens))))
+			}
+		}
 		crew.RunningTokens = max(crew.RunningTokens, t.capacity)
 		crew.CacheTokens = max(crew.CacheTokens, t.cacheTokens())
 	}

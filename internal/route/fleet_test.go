@@ -201,7 +201,7 @@ func (f *fleet) checkIdle() {
 			}
 		}
 	}
-	if f.queue.length != 0 || len(f.queue.lanes)+len(f.queue.byKey)+len(f.timers) != 0 {
+	if f.queue.length+f.queue.spareLength != 0 || len(f.queue.lanes)+len(f.queue.spareLanes)+len(f.queue.byKey)+len(f.timers) != 0 {
 		f.Errorf("%d requests wait in %d lanes, with %d timers", f.queue.length, len(f.queue.lanes), len(f.timers))
 	}
 }

@@ -35,7 +35,7 @@ type Waiter struct {
 	err error
 }
 
-// A lane holds the waiters of one tenant at one priority for one pool.
+// A lane holds the waiters of one tenant and class at one priority for one pool.
 type lane struct {
 	laneKey
 	waiters []*Waiter // By due.
@@ -49,9 +49,9 @@ type lane struct {
 }
 
 type laneKey struct {
-	pool     *pool
-	tenant   string
-	priority int
+	pool          *pool
+	tenant, class string
+	priority      int
 	// objective is its requests', and yields says that it is among the spareLanes.
 	objective Objective
 	yields    bool
@@ -59,7 +59,7 @@ type laneKey struct {
 
 // laneFor returns the key of the lane for a request.
 func (r *Router) laneFor(p *pool, req *Request) laneKey {
-	key := laneKey{p, req.Tenant, req.Priority, r.apply(r.config.Objective, p, req), r.yields(req)}
+	key := laneKey{p, req.Tenant, req.Class, req.Priority, r.apply(r.config.Objective, p, req), r.yields(req)}
 	if req.Resumed {
 		key.priority = resumedPriority
 	}

@@ -111,8 +111,52 @@ func TestAFloodThatWaitsLeavesOthersAlone(t *testing.T) {
 		if own.Goodput < alone.Goodput-0.03 || own.Errors+batch.Errors > alone.Errors {
 			t.Errorf("%s: goodput fell from %.3f to %.3f, and %d and %d failed", f.name, alone.Goodput, own.Goodput, own.Errors, batch.Errors)
 		}
-		if *floodTraces == "" && batch.TTFT.P50 < 10_000 {
-			t.Errorf("%s: the batch waited only %.0f ms, so it is no flood", f.name, batch.TTFT.P50)
+		if batch.TTFT.P50 < 10_000 || served < f.rate/20 {
+			t.Errorf("%s: the batch must be a flood, and must not starve", f.name)
 		}
+	}
+}
+
+// Two workers can serve 15 of these requests a second, and are sent 3 of one class and 21 of another.
+// At one priority they share the overload, but the smaller loses far less than its 4 in 10.
+func TestEachClassIsRefusedByItsOwnObjective(t *testing.T) {
+	t.Parallel()
+	var own workload.Trace
+	for i := range 120 {
+		own = append(own, lone(time.Duration(i)*time.Second/3, uint64(1e6+i), 2000, 100))
+	}
+	requests, quick := withOthers(own, 21, 2000, 100), route.Terms{TTFT: new(time.Second)}
+	within := func(d time.Duration) report.Run {
+		ours, others, _ := twoClasses(t, fleet("predictive", 2), requests, quick, route.Terms{TTFT: &d}, 0)
+		if ours.Errors > len(own)/8 || ours.TTFT.P90 > 1000 {
+			t.Errorf("beside a class with %v, the smaller one lost %d requests, and its p90 is %.0f ms", d, ours.Errors, ours.TTFT.P90)
+		}
+		return others
+	}
+	alike, longer, never := within(time.Second), within(10*time.Second), within(0)
+	if alike.Errors < 200 || alike.TTFT.P50 > 1000 {
+		t.Errorf("with 1s, %d were refused, and the median is %.0f ms", alike.Errors, alike.TTFT.P50)
+	}
+	if longer.Errors == 0 || longer.Errors >= alike.Errors || longer.TTFT.P50 < 2000 || longer.TTFT.P99 > 10_000 {
+		t.Errorf("with 10s, %d were refused, and TTFT is %+v", longer.Errors, longer.TTFT)
+	}
+	if never.Errors > 0 {
+		t.Errorf("%d were refused in a class that waits", never.Errors)
+	}
+}
+
+func TestAModelsObjectiveIsAsItsFlagsWouldBe(t *testing.T) {
+	t.Parallel()
+	requests := generate(t, "no-reuse", 600, 20)
+	flags, rules := fleet("predictive", 2), fleet("predictive", 2)
+	flags.Shed, flags.StrictTTFT, flags.StrictITL, flags.Objective = true, true, true, report.Objective{TTFT: 3 * time.Second, ITL: 50 * time.Millisecond}
+	rules.Shed, rules.Rules.Models = true, map[string]route.Terms{modelName: {TTFT: &flags.Objective.TTFT, ITL: &flags.Objective.ITL}}
+	want, got := mustRun(t, flags, requests), mustRun(t, rules, requests)
+	if want.Refused == 0 || got.Refused != want.Refused || got.TTFT != want.TTFT || got.ITL != want.ITL {
+		t.Errorf("by rules %d were refused, with TTFT %+v; by flags %d, with %+v", got.Refused, got.TTFT, want.Refused, want.TTFT)
+	}
+	rules.Rules.Models = map[string]route.Terms{"another": rules.Rules.Models[modelName]}
+	if other := mustRun(t, rules, requests); other.TTFT == want.TTFT {
+		t.Error("another model's objective was applied")
 	}
 }

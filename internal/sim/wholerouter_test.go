@@ -90,6 +90,15 @@ func drawScenario(t *testing.T, seed int) scenario {
 		// The fault befalls the first worker. An engine that cannot serve alone needs another of its role.
 		c.AtOnce = c.PrefillWorkers > 0 && oneIn(2) && (!s.oneFault || c.PrefillWorkers > 1)
 	}
+	if oneIn(3) {
+		c.Rules.Classes = map[string]route.Terms{"waits": {TTFT: new(time.Duration(0))}, "quick": {TTFT: new(time.Second), ITL: new(time.Second)}}
+		c.Classify = func(r *workload.Request) (string, int) {
+			if s.oneFault { // A strict objective would have requests refused.
+				return []string{"", "waits"}[r.InputTokens%2], r.OutputTokens%3 - 1
+			}
+			return []string{"", "waits", "quick"}[r.InputTokens%3], r.OutputTokens%3 - 1
+		}
+	}
 	s.config = c
 	return s
 }

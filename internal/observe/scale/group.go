@@ -3,6 +3,7 @@ package scale
 import (
 	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/stoker-llm/stoker/internal/route"
 )
@@ -33,7 +34,7 @@ func (g *group) note(elapsed float64, crew *route.Crew) {
 	g.sample.add(crew.Jobs)
 	if len(crew.Workers) > 0 {
 		g.crew = *crew
-		g.crew.Jobs = nil
+		g.crew.Jobs, g.crew.Unfinished = nil, nil
 	}
 }
 
@@ -45,7 +46,7 @@ func (g *group) advise(now float64, m *model, crew *route.Crew, supply Supply) A
 		g.damper = newDamper(now, size)
 	}
 	g.outlook.update(now, startup, m.arrivals)
-	needed, why := g.needed(m, crew, size)
+	needed, why := g.needed(m, crew)
 	g.damper.add(now, needed)
 	g.leaving = g.worths.leaving(g.damper.size(noticeSeconds), g.leaving)
 	advice := Advice{Workers: workers, Wanted: g.damper.size(0), Why: why, Leaving: g.leaving}
@@ -58,10 +59,14 @@ func (g *group) advise(now float64, m *model, crew *route.Crew, supply Supply) A
 	return advice
 }
 
-// needed returns the workers that the group needs now, and why. It has so many, with those that are starting.
-func (g *group) needed(m *model, crew *route.Crew, size int) (int, string) {
-	o := &g.outlook
-	switch learned := len(g.sample.jobs) >= firstJobs && g.crew.Speed.Samples > 0; {
+// needed returns the workers that the group needs now, and why.
+func (g *group) needed(m *model, crew *route.Crew) (int, string) {
+	o, size := &g.outlook, g.damper.size(0) // The count of workers would follow a rollout's surge, and every failure.
+	jobs := g.sample.jobs
+	if len(jobs) < firstJobs { // In a fleet that is swamped from the start, replies may take minutes to end.
+		jobs = slices.Concat(jobs, crew.Unfinished)
+	}
+	switch learned := len(jobs) >= firstJobs && g.crew.Speed.Samples > 0; {
 	case m.bypassed():
 		return size, "The engines' requests do not come through this router, so the fleet keeps its size."
 	case m.others > max(o.rate, 1.0/mostWindow):
@@ -72,12 +77,12 @@ func (g *group) needed(m *model, crew *route.Crew, size int) (int, string) {
 		return min(max(crew.Running+m.waiting, 1), size), "Too few requests have been served to tell what they need."
 	}
 	share := 1.0
-	if m.ended > 0 {
+	if m.ended > 0 && g.jobs > 0 {
 		share = g.jobs / m.ended
 	}
 	l := load{usual: share * o.rate, backlog: share * float64(m.waiting) / max(o.startup, leastWindow), surge: share * o.surge()}
 	if g.need.workers == 0 || !l.near(g.load) || g.sample.added-g.sampled > len(g.sample.jobs)/20 {
-		g.need, g.load, g.sampled = newReplay(&g.crew, g.sample.jobs).size(l, cmp.Or(g.need.workers, size)), l, g.sample.added
+		g.need, g.load, g.sampled = newReplay(&g.crew, jobs).size(l, cmp.Or(g.need.workers, size)), l, g.sample.added
 	}
 	return g.need.workers, g.need.explain(o, m.waiting)
 }

@@ -137,3 +137,10 @@ func TestDialectsTravelOnlyWhenASpaceHasSeveral(t *testing.T) {
 		t.Errorf("got %+v", got)
 	}
 }
+
+func TestAClassCrossesTheWireAsItsMark(t *testing.T) {
+	r := reader{rest: appendRequest(nil, &route.Request{Model: "a", Class: "batch", Stream: true})}
+	if got := r.request(""); r.err != nil || !got.Stream || got.Light || got.ClassMark != route.ClassMark("batch") || got.ClassMark == 0 {
+		t.Errorf("got %+v, %v", got, r.err)
+	}
+}

@@ -1,0 +1,72 @@
+package sim
+
+import (
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/sim/report"
+	"github.com/stoker-llm/stoker/internal/sim/workload"
+)
+
+func byWorkers(a, b report.Size) int { return a.Workers - b.Workers }
+
+func largest(run report.Run) int { return slices.MaxFunc(run.Sizes, byWorkers).Workers }
+
+// slowFleet has engines a tenth as fast as usual, so that an hour takes few requests.
+func slowFleet(workers int) Config {
+	config := fleet("predictive", workers)
+	config.Speeds, config.Objective, config.Startup = []float64{0.1}, report.Objective{TTFT: 20 * time.Second, ITL: time.Second}, time.Minute
+	return config
+}
+
+func TestEachRuleFollowsADay(t *testing.T) {
+	t.Parallel()
+	requests := generate(t, "no-reuse", 2500, 0.7).Bent(workload.Shapes["daily"])
+	config := slowFleet(6)
+	fixed := mustRun(t, config, requests)
+	config.Workers, config.MaxWorkers = 2, 12
+	for _, config.Autoscale = range AutoscaleRules() {
+		run := mustRun(t, config, requests)
+		t.Logf("%s: goodput %.3f in %.1f hours, against %.3f in %.1f", run.Name(), run.Goodput, run.WorkerHours, fixed.Goodput, fixed.WorkerHours)
+		onlyGrew := slices.IsSortedFunc(run.Sizes[1:], byWorkers)
+		if most := largest(run); run.Errors > 0 || most < 3 || most > 12 || onlyGrew {
+			t.Errorf("%s: %d errors, with sizes %v", run.Name(), run.Errors, run.Sizes)
+		}
+		if config.Autoscale == "stoker" && (run.Goodput < fixed.Goodput-0.05 || run.WorkerHours > 0.85*fixed.WorkerHours) {
+			t.Error("it should be nearly as good as the fixed fleet, and cheaper")
+		}
+	}
+}
+
+func TestScalingCountsRefusedRequestsOnEveryRouter(t *testing.T) {
+	t.Parallel()
+	config := slowFleet(1)
+	config.Autoscale, config.Routers, config.Shed, config.StrictTTFT, config.Clients.Retries = "stoker", 2, true, true, 2
+	config.Startup = 5 * time.Minute
+	run := mustRun(t, config, generate(t, "no-reuse", 400, 1.5))
+	// One worker serves about 0.3 requests a second, and no other is ready before the end.
+	if most := largest(run); run.Refused < 100 || most < 5 || most > 10 {
+		t.Errorf("%d were refused, with sizes %v", run.Refused, run.Sizes)
+	}
+}
+
+func TestEachRoleIsScaledByItself(t *testing.T) {
+	t.Parallel()
+	config := slowFleet(2)
+	config.Autoscale, config.PrefillWorkers, config.Disaggregate = "stoker", 1, route.SplitAlways
+	s, err := newSimulation(config, generate(t, "no-reuse", 600, 1))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for !s.done() && s.advance() {
+	}
+	roles := map[string]int{}
+	for _, w := range s.workers {
+		roles[w.pairing.Role.String()]++
+	}
+	if run := s.summary(); roles["prefill"] < 3 || roles["decode"] > 2 || run.Errors > 0 {
+		t.Errorf("prompts are the work, but the roles are %v, with %d errors", roles, run.Errors)
+	}
+}
