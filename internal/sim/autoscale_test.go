@@ -40,15 +40,18 @@ func TestEachRuleFollowsADay(t *testing.T) {
 	}
 }
 
-func TestScalingCountsRefusedRequestsOnEveryRouter(t *testing.T) {
+// One worker serves about 0.3 of these requests a second. It is sent five times as many, and refused ones come back twice.
+func TestASwampedFleetGrowsBeforeAnyReplyEnds(t *testing.T) {
 	t.Parallel()
-	config := slowFleet(1)
-	config.Autoscale, config.Routers, config.Shed, config.StrictTTFT, config.Clients.Retries = "stoker", 2, true, true, 2
-	config.Startup = 5 * time.Minute
-	run := mustRun(t, config, generate(t, "no-reuse", 400, 1.5))
-	// One worker serves about 0.3 requests a second, and no other is ready before the end.
-	if most := largest(run); run.Refused < 100 || most < 5 || most > 10 {
-		t.Errorf("%d were refused, with sizes %v", run.Refused, run.Sizes)
+	requests := generate(t, "no-reuse", 1200, 1.5)
+	for routers := 1; routers <= 2; routers++ {
+		config := slowFleet(1)
+		config.Autoscale, config.Routers, config.Shed, config.StrictTTFT, config.Clients.Retries = "stoker", routers, true, true, 2
+		config.Startup = 5 * time.Minute
+		run := mustRun(t, config, requests)
+		if most := largest(run); run.Refused < 100 || run.Sizes[1].Seconds > 120 || most < 5 || most > 10 {
+			t.Errorf("with %d routers, %d were refused, and the sizes were %v", routers, run.Refused, run.Sizes)
+		}
 	}
 }
 

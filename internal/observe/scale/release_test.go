@@ -43,7 +43,7 @@ func mostWantedAfterAWake(t *testing.T, woken bool) (most int) {
 			event{free, func(now time.Time) { res.FirstToken(now) }},
 			event{free.Add(decode), func(now time.Time) { res.Release(now, route.Outcome{Served: true, OutputTokens: 8}) }})
 	}
-	scaler := scale.New(router, route.Objective{})
+	scaler := scale.New(router)
 	for i := range 36 {
 		events = append(events, event{start.Add(time.Duration(i) * scale.Interval), func(now time.Time) {
 			most = max(most, scaler.Advise(now, func(scale.Group) scale.Supply { return scale.Supply{Woken: woken && i < 2} })[0].Wanted)

@@ -34,6 +34,7 @@ type model struct {
 	// own and foreign are the mean requests that engines have from the routers, and from other senders. Others is the rate of those that generate nothing.
 	own, foreign, others    float64
 	since, seenAt, activeAt float64
+	clearAt                 float64 // When last no request waited.
 	// ended is a count of the requests served, which decays in meanSeconds.
 	ended  float64
 	groups [gauge.Roles]group
@@ -53,7 +54,7 @@ func (s *Scaler) Advise(at time.Time, supply func(Group) Supply) (all []Advice) 
 	for _, demand := range s.router.Demand(at) {
 		m := s.models[demand.Model]
 		if m == nil {
-			m = &model{since: now, seenAt: now, activeAt: now}
+			m = &model{since: now, seenAt: now, activeAt: now, clearAt: now}
 			s.models[demand.Model] = m
 		}
 		var supplies [gauge.Roles]Supply
@@ -91,6 +92,9 @@ func (m *model) note(now float64, demand *route.Demand) {
 				m.ended++
 			}
 		}
+	}
+	if m.waiting == 0 {
+		m.clearAt = now
 	}
 	m.own += (float64(running) - m.own) * (1 - kept)
 	m.foreign += (float64(demand.Foreign) - m.foreign) * (1 - kept)

@@ -23,7 +23,7 @@ func stopped(t *testing.T) *Service {
 	log := slog.New(slog.DiscardHandler)
 	f := fleet.New(fleet.Config{Wake: catalog.Wake{Timeout: time.Minute}}, router, log)
 	t.Cleanup(f.Close)
-	s, err := Start(Config{Cordon: true}, f, route.Objective{}, nil, log)
+	s, err := Start(Config{Cordon: true}, f, nil, log)
 	if err != nil {
 		t.Fatal(err)
 	}
