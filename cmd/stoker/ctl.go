@@ -15,6 +15,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/bus"
+	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/store/control"
 )
 
@@ -39,7 +40,9 @@ type ctlCommand struct {
 	Status  ctlStatus  `cmd:"" help:"Show a router's workers, miss account and findings, or a store's pools and peers."`
 	Explain ctlExplain `cmd:"" help:"Show where a router would send a request, and why."`
 	Scale   ctlScale   `cmd:"" help:"Show how many workers a router wants for each model, and why."`
+	Add     ctlAdd     `cmd:"" help:"Add a worker to a router, until that restarts."`
 	Drain   ctlDrain   `cmd:"" help:"Give a worker no new requests, and wait until it has left the router."`
+	Undrain ctlUndrain `cmd:"" help:"Undo a drain, even after the worker has left."`
 	Reset   ctlReset   `cmd:"" help:"Empty a store's pools, or take blocks out of one."`
 }
 
@@ -128,15 +131,20 @@ func (c *ctlDrain) Run(ctx context.Context, ctl *ctlCommand) error {
 	if worker.InFlight > 0 {
 		fmt.Fprintf(os.Stderr, "waiting for %d requests to end\n", worker.InFlight)
 	}
-	for draining := worker.State != "removed"; draining; {
+	for worker.State == health.Draining {
 		time.Sleep(drainPoll)
 		var fleet workerList
 		if err := ctl.askRouter(ctx, http.MethodGet, "/workers", nil, &fleet); err != nil {
 			return err
 		}
-		draining = slices.ContainsFunc(fleet.Workers, func(w admin.Worker) bool { return w.ID == c.ID && w.State == worker.State })
+		worker.State, worker.InFlight = "removed", 0
+		if i := slices.IndexFunc(fleet.Workers, func(w admin.Worker) bool { return w.ID == c.ID }); i >= 0 {
+			worker = fleet.Workers[i]
+		}
 	}
-	worker.State, worker.InFlight = "removed", 0
+	if worker.State != "removed" {
+		return fmt.Errorf("worker %q was brought back while it drained, and is now %s", c.ID, printable(string(worker.State)))
+	}
 	return ctl.print(worker, [][]any{{"WORKER", "STATE"}, {worker.ID, worker.State}})
 }
 

@@ -56,6 +56,48 @@ groups:
         annotations:
           summary: "One request in ten waits over {{ $value | humanizeDuration }} for its first token"
 
+  # An adapter counts as its base model. The class is "none" for requests that have none.
+  - name: stoker-models
+    rules:
+      # A model that --wake-timeout has let go to zero is not down.
+      - alert: StokerModelDown
+        expr: |
+          max by (job, model) (stoker_model_ready_workers) == 0
+            unless max by (job, model) (stoker_workers_wanted) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The model {{ $labels.model }} has no ready worker; `stoker ctl status` says why"
+
+      - alert: StokerModelRequestsFail
+        expr: |
+          sum by (job, model) (rate(stoker_model_requests_total{model!="", code=~"5.."}[5m]))
+            / sum by (job, model) (rate(stoker_model_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} fail, even after retries"
+
+      # A key's limit refuses a request before its model is read, so it does not count here.
+      - alert: StokerModelOverloaded
+        expr: |
+          sum by (job, model, class) (rate(stoker_model_requests_total{model!="", code="429"}[5m]))
+            / sum by (job, model, class) (rate(stoker_model_requests_total[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} in class {{ $labels.class }} are refused for load"
+
+      # Each is held to its own slo-ttft, and a class that waits to none.
+      - alert: StokerModelSlowFirstToken
+        expr: |
+          histogram_quantile(0.9, sum by (job, model, class, le) (rate(stoker_model_time_to_first_token_seconds_bucket[5m])))
+            > (max by (job, model, class) (stoker_model_ttft_objective_seconds) > 0)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "One request in ten for {{ $labels.model }} in class {{ $labels.class }} waits over {{ $value | humanizeDuration }} for its first token"
+
   - name: stoker-cache
     rules:
       - alert: StokerCacheFault

@@ -141,3 +141,60 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad, flag: --tls-cert}
             exp_annotations: {summary: "bad cannot reload the file of --tls-cert, and uses its last good content"}
+
+  - name: models and classes
+    interval: 1m
+    input_series:
+      - {series: 'stoker_model_ready_workers{job="s", instance="a", model="dead"}', values: 2x5 0x30}
+      - {series: 'stoker_workers_wanted{job="s", instance="a", model="dead"}', values: 2x35}
+      - {series: 'stoker_model_ready_workers{job="s", instance="a", model="asleep"}', values: 0x35}
+      - {series: 'stoker_workers_wanted{job="s", instance="a", model="asleep"}', values: 0x35}
+      - {series: 'stoker_model_ready_workers{job="s", instance="a", model="big"}', values: 0x35}
+      - {series: 'stoker_model_ready_workers{job="s", instance="b", model="big"}', values: 8x35}
+      - {series: 'stoker_model_requests_total{job="s", model="big", class="none", code="200"}', values: 0+10000x35}
+      - {series: 'stoker_model_requests_total{job="s", model="big", class="none", code="502"}', values: 0+1x35}
+      - {series: 'stoker_model_requests_total{job="s", model="big", class="none", code="429"}', values: 0+1x35}
+      - {series: 'stoker_model_requests_total{job="s", model="big", class="low", code="200"}', values: 0+3x35}
+      - {series: 'stoker_model_requests_total{job="s", model="big", class="low", code="429"}', values: 0+1x35}
+      - {series: 'stoker_model_requests_total{job="s", model="small", class="none", code="200"}', values: 0+5x35}
+      - {series: 'stoker_model_requests_total{job="s", model="small", class="none", code="503"}', values: 0+5x35}
+      - {series: 'stoker_model_requests_total{job="s", class="none", code="429"}', values: 0+5x35}
+      - {series: 'stoker_model_requests_total{job="s", class="none", code="503"}', values: 0+5x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="big", class="none", le="1"}', values: 0+10x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="big", class="none", le="11"}', values: 0+10x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="big", class="none", le="+Inf"}', values: 0+10x35}
+      - {series: 'stoker_model_ttft_objective_seconds{job="s", model="big", class="none"}', values: 2x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="big", class="batch", le="1"}', values: 0x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="big", class="batch", le="11"}', values: 0+10x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="big", class="batch", le="+Inf"}', values: 0+10x35}
+      - {series: 'stoker_model_ttft_objective_seconds{job="s", model="big", class="batch"}', values: 0x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="coder", class="none", le="1"}', values: 0x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="coder", class="none", le="11"}', values: 0+10x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="coder", class="none", le="+Inf"}', values: 0+10x35}
+      - {series: 'stoker_model_ttft_objective_seconds{job="s", model="coder", class="none"}', values: 20x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="small", class="none", le="1"}', values: 0x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="small", class="none", le="11"}', values: 0+10x35}
+      - {series: 'stoker_model_time_to_first_token_seconds_bucket{job="s", model="small", class="none", le="+Inf"}', values: 0+10x35}
+      - {series: 'stoker_model_ttft_objective_seconds{job="s", model="small", class="none"}', values: 2x35}
+    alert_rule_test:
+      - {eval_time: 7m, alertname: StokerModelDown}
+      - eval_time: 30m
+        alertname: StokerModelDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: s, model: dead}
+            exp_annotations: {summary: "The model dead has no ready worker; `stoker ctl status` says why"}
+      - eval_time: 30m
+        alertname: StokerModelRequestsFail
+        exp_alerts:
+          - exp_labels: {severity: critical, job: s, model: small}
+            exp_annotations: {summary: "50% of the requests for small fail, even after retries"}
+      - eval_time: 30m
+        alertname: StokerModelOverloaded
+        exp_alerts:
+          - exp_labels: {severity: warning, job: s, model: big, class: low}
+            exp_annotations: {summary: "25% of the requests for big in class low are refused for load"}
+      - eval_time: 30m
+        alertname: StokerModelSlowFirstToken
+        exp_alerts:
+          - exp_labels: {severity: warning, job: s, model: small, class: none}
+            exp_annotations: {summary: "One request in ten for small in class none waits over 10s for its first token"}

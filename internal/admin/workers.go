@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -11,9 +12,13 @@ import (
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/util/httpjson"
+	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
 const maxSpecBody = 64 << 10
+
+// undrainTimeout is how long a worker's source may take to bring it back, and undrainPoll how often that is checked.
+const undrainTimeout, undrainPoll = 5 * time.Second, 10 * time.Millisecond
 
 // A Worker is one entry of GET /workers.
 type Worker struct {
@@ -50,6 +55,7 @@ func (a admin) workerRoutes() []resource {
 		{"GET /workers", httpjson.Handler(a.listWorkers)},
 		{"POST /workers", httpjson.Handler(a.addWorker)},
 		{"DELETE /workers/{id...}", httpjson.Handler(a.removeWorker)},
+		{"POST /undrain/{id...}", httpjson.Handler(a.undrainWorker)},
 	}
 }
 
@@ -130,7 +136,7 @@ func (a admin) removeWorker(r *http.Request) (int, any) {
 		}
 		w.DrainWithin(grace)
 	}
-	gone := w.Drain()
+	gone := w.TakeOut()
 	worker := describe(w)
 	if worker.InFlight > 0 {
 		return http.StatusAccepted, worker
@@ -142,4 +148,21 @@ func (a admin) removeWorker(r *http.Request) (int, any) {
 	case <-time.After(time.Second): // Discovery or an agent has brought it back.
 		return http.StatusAccepted, describe(w)
 	}
+}
+
+func (a admin) undrainWorker(r *http.Request) (int, any) {
+	id := r.PathValue("id")
+	if err := a.Fleet.Undrain(id); errors.Is(err, fleet.ErrNotDrained) {
+		return http.StatusNotFound, err
+	} else if err != nil {
+		return http.StatusConflict, err
+	}
+	ctx, cancel := context.WithTimeout(r.Context(), undrainTimeout)
+	defer cancel()
+	for waiting := true; waiting; waiting = pause.For(ctx, undrainPoll) {
+		if w := a.Fleet.Worker(id); w != nil && w.Status().State != health.Draining {
+			return http.StatusOK, describe(w)
+		}
+	}
+	return http.StatusServiceUnavailable, fmt.Errorf("worker %q has been asked for, but is not back yet; the router's log may say why", id)
 }

@@ -19,6 +19,7 @@ type Call struct {
 	Leg
 	begun   bool
 	account account
+	pace    Pace
 }
 
 // Begin starts a call, which must be ended with End. Route names its kind, such as "POST /v1/completions".

@@ -42,6 +42,7 @@ type Report struct {
 	OutputTokens               int
 	// Retries counts the times that it was sent again, and Migrations those that its stream was continued.
 	Retries, Migrations int
+	Pace                Pace
 }
 
 // Amend gives the Report counts that came after Finish, at the end of a reply too large to hold.
@@ -51,7 +52,7 @@ func (c *Call) report(now time.Time, status int) *Report {
 	r := &Report{
 		ID: c.ID, Route: c.route, Origin: c.Origin, Status: status, Served: c.served,
 		Arrived: c.Arrived, Placed: c.placed, FirstToken: c.firstToken, Ended: now,
-		Request: c.request, PromptTokens: -1, CachedTokens: -1, Retries: c.retries, Migrations: c.migrations,
+		Request: c.request, PromptTokens: -1, CachedTokens: -1, Retries: c.retries, Migrations: c.migrations, Pace: c.pace,
 	}
 	a := c.attempt
 	if a == nil {

@@ -73,6 +73,7 @@ type Fleet struct {
 	mu        sync.Mutex // Also guards the changing fields of every Worker.
 	workers   map[string]*Worker
 	departed  []departure // The oldest first.
+	takenOut  []takenOut  // Likewise.
 	board     health.Board
 	published time.Time // When the catalog was last made.
 	size      int       // Of the last catalog.

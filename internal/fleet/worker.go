@@ -60,6 +60,7 @@ type Worker struct {
 	outage         outage
 	sortedModels   []string
 	redialling     bool
+	keeper         Keeper
 	stopStandIn    context.CancelFunc // Ends the checks that StandIn began, if it did.
 }
 

@@ -125,6 +125,9 @@ func (r *relay) observe(now time.Time, data []byte, events bool) (s sifted, e *a
 	if !events || r.out.torn || r.reader.chunks != tokens || r.prefilled() != prefilled || r.endpoint.is(unknown) {
 		r.movedAt = now
 	}
+	if events && r.reader.chunks != tokens {
+		r.attempt.TokensCame(now)
+	}
 	if r.prefilled() {
 		r.attempt.FirstToken(now)
 	}

@@ -167,7 +167,7 @@ func TestPanelsAndAlertsFindDataInPrometheus(t *testing.T) {
 	if !json.Valid([]byte(dashboard)) {
 		t.Fatal("the Grafana dashboard is not valid JSON")
 	}
-	variables := strings.NewReplacer("$job", ".+", "$instance", ".+", "$__rate_interval", "1m")
+	variables := strings.NewReplacer("$job", ".+", "$instance", ".+", "$model", ".*", "$class", ".*", "$__rate_interval", "1m")
 	var queries []string
 	for _, expr := range gjson.Get(dashboard, "panels.#.targets.#.expr|@flatten").Array() {
 		queries = append(queries, variables.Replace(expr.Str))
@@ -177,7 +177,7 @@ func TestPanelsAndAlertsFindDataInPrometheus(t *testing.T) {
 	}
 	text := strings.Join(queries, "\n") + repositoryFiles(t, "deploy/prometheus/alerts.yml")
 	for _, selector := range regexp.MustCompile(`stoker_\w+(\{[^}]*\})?`).FindAllString(text, -1) {
-		queries = append(queries, strings.Replace(selector, `"5.."`, `"[45].."`, 1)) // Nothing here fails.
+		queries = append(queries, strings.NewReplacer(`"5.."`, `"[45].."`, `"429"`, `"400"`).Replace(selector)) // Nothing here fails or is refused for load.
 	}
 
 	defer func() {

@@ -97,12 +97,14 @@ func Start(cfg Config) (_ *Server, err error) {
 	}
 
 	requests := metrics.New(registry, s.Fleet.Catalog.Serves)
+	models := metrics.NewModels(s.Fleet.Catalog, router)
+	registry.MustRegister(models)
 	s.Doctor = diagnose.Start(s.Fleet, registry, cfg.Log)
 	recent := activity.Watch(activity.Config{Policy: cfg.Route.Policy, Stats: router.Stats, Tokens: s.Doctor.Total})
 	s.closers = append(s.closers, recent.Close, s.Doctor.Close)
 	s.dispatcher = realtime.Start(dispatch.Config{
 		Router: router, Replica: shared, Peers: peers, Catalog: s.Fleet.Catalog, Lives: s.Fleet.Lives, Limits: cfg.Recovery, Meter: requests, Log: cfg.Log,
-		Observers: []func(*dispatch.Report){requests.Observe, recent.Observe, catalog.Audit, s.Doctor.Observe, recordTo(cfg.Recorder)},
+		Observers: []func(*dispatch.Report){requests.Observe, models.Observe, recent.Observe, catalog.Audit, s.Doctor.Observe, recordTo(cfg.Recorder)},
 	})
 	s.Doctor.WatchLacks(s.dispatcher.Lacks)
 	if s.link != nil {

@@ -64,6 +64,13 @@ var router = api{
 			refusal(400, "The grace is malformed."), refusal(404, "No worker has the id."),
 		},
 	}, {
+		pattern: "POST /undrain/{id...}", id: "undrainWorker", summary: "Undo a drain, even after the worker has left",
+		parameters: []*openapi3.Parameter{path("id", "The worker's id.")},
+		replies: []reply{
+			{200, "It is in the fleet, and not draining.", admin.Worker{}}, refusal(404, "No worker has the id, or was drained under it."),
+			refusal(409, "Its file, DNS name, pod or agent no longer offers it."), refusal(503, "Its source has not brought it back yet."),
+		},
+	}, {
 		pattern: "POST /explain", id: "explain", summary: "Show where a request would go, and change nothing",
 		parameters: []*openapi3.Parameter{
 			query("api", "The API that the body is for. The default is a guess from its fields.").

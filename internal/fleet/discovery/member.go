@@ -1,6 +1,9 @@
 package discovery
 
 import (
+	"fmt"
+	"slices"
+
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/fleet/health"
@@ -95,8 +98,26 @@ func (w *Watcher) add(m *member, inPod bool) {
 	}
 	var err error
 	m.worker, err = add(m.spec)
-	if err != nil && !m.refused {
+	if err == nil {
+		m.worker.SetKeeper(w.undrain)
+	} else if !m.refused {
 		m.refused = true
 		w.log.Warn("cannot add a listed worker; still trying", "worker", m.spec.ID, "error", err)
 	}
+}
+
+// undrain is the fleet.Keeper of the members. It treats one as if it had been listed anew.
+func (w *Watcher) undrain(id string) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	lists := func(list List) bool {
+		return slices.ContainsFunc(list.Workers, func(listed Worker) bool { return listed.Spec.ID == id })
+	}
+	m := w.members[id]
+	if m == nil || !slices.ContainsFunc(w.lists, lists) {
+		return fmt.Errorf("worker %q came from a file, a DNS name or a pod that no longer lists it, and returns when that does", id)
+	}
+	m.leaving = true
+	w.reconcile()
+	return nil
 }

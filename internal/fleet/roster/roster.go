@@ -331,6 +331,18 @@ func (r *Roster) join(m *member, d *wire.Description) error {
 	return nil
 }
 
+// Rejoin has a worker join again as soon as its agent has described it, which ends a drain.
+func (r *Roster) Rejoin(id string) error {
+	m := r.owners[id]
+	if m == nil || m.orphaned {
+		return fmt.Errorf("the agent of worker %q has withdrawn it or is silent; it returns when the agent does", id)
+	}
+	m.revision = 0
+	r.want(&m.describe)
+	r.dispatch()
+	return nil
+}
+
 // swollen reports whether a worker's index holds far more than its engine can, as after many agents have added to it.
 func swollen(worker *route.Worker, about *wire.Registration) bool {
 	s := worker.Status()

@@ -34,7 +34,9 @@ type Service struct {
 func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
 	h := host{bus: b, fleet: f, inbox: b.Subject("reply", strconv.FormatUint(rand.Uint64(), 36)) + "."}
 	h.courier = newCourier(b, h.inbox+"hint.")
-	s := &Service{roster: New(h, log)}
+	s := new(Service)
+	h.keeper = s.undrain
+	s.roster = New(h, log)
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
 	s.roster.Tick(time.Now(), true)
@@ -118,6 +120,12 @@ func (s *Service) awaits(after time.Time) string {
 	return ""
 }
 
+func (s *Service) undrain(id string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.roster.Rejoin(id)
+}
+
 // Stats returns the roster's figures.
 func (s *Service) Stats() Stats {
 	s.mu.Lock()
@@ -130,6 +138,7 @@ type host struct {
 	fleet   *fleet.Fleet
 	inbox   string
 	courier *courier
+	keeper  fleet.Keeper
 }
 
 func (h host) Ask(to wire.Instance, id uint64, query wire.Query) error {
@@ -145,6 +154,7 @@ func (h host) Join(from wire.Instance, r *wire.Registration) (Worker, error) {
 	if err != nil {
 		return nil, err
 	}
+	w.SetKeeper(h.keeper)
 	w.SetHintPath(h.courier.pathTo(from))
 	return w, nil
 }
