@@ -15,7 +15,7 @@ import (
 // A flag that switches a guard on is a pointer, so that an unset shell
 // variable is an error and not an open door.
 type accessFlags struct {
-	APIKey           []string `name:"api-key" sep:"none" placeholder:"KEY[,OPTION...]" help:"Admit only clients with this key (repeatable). Options: name=NAME, rpm=N and tpm=N (requests and tokens a minute), pin, priority."`
+	APIKey           []string `name:"api-key" sep:"none" placeholder:"KEY[,OPTION...]" help:"Admit only clients with this key (repeatable). Options: name=NAME, rpm=N and tpm=N (requests and tokens a minute), class=NAME, and the rights classes[=A+B], pin, priority and tenants."`
 	APIKeyFile       *string  `name:"api-key-file" placeholder:"FILE" help:"File with one KEY[,OPTION...] a line, which is watched for changes."`
 	SaltPerKey       bool     `help:"Give each API key its own cache salt, so that none can time another's prompts."`
 	TenantSecretFile string   `placeholder:"FILE" help:"File with a secret, the same on every router, that keys the salts and tenant ids made from clients' keys."`

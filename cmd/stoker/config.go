@@ -1,20 +1,17 @@
 package main
 
 import (
-	"errors"
 	"fmt"
-	"io"
 	"os"
 	"regexp"
 	"slices"
-	"strings"
-	"unicode"
 
 	"github.com/alecthomas/kong"
 	"go.yaml.in/yaml/v4"
 
 	"github.com/stoker-llm/stoker/internal/util/spelling"
 	"github.com/stoker-llm/stoker/internal/util/textfile"
+	"github.com/stoker-llm/stoker/internal/util/yamlfile"
 )
 
 const (
@@ -61,7 +58,7 @@ func (o origins) locate(err error) error {
 
 // A configFile is a file of flags, as one command reads it.
 type configFile struct {
-	path    string
+	yamlfile.File
 	running *kong.Node
 	// settings holds the entries for the running command, outer sections first.
 	settings []setting
@@ -74,8 +71,8 @@ type setting struct {
 
 // applyConfig sets the flags that text has and that neither the command line nor a variable does.
 func applyConfig(command *kong.Context, path, text string) (origins, error) {
-	f := configFile{path: path, running: command.Selected()}
-	top, err := f.parse(text)
+	f := configFile{File: yamlfile.File{Path: path}, running: command.Selected()}
+	top, err := f.Parse(text)
 	if err == nil && top != nil {
 		err = f.collect(top, command.Model.Node)
 	}
@@ -102,56 +99,10 @@ func given(command *kong.Context, flag *kong.Flag) bool {
 		slices.ContainsFunc(flag.Envs, func(name string) bool { _, ok := os.LookupEnv(name); return ok })
 }
 
-func (f *configFile) errorAt(line int, format string, args ...any) error {
-	return fmt.Errorf("%s:%d: %w", f.path, line, fmt.Errorf(format, args...))
-}
-
-// parse returns the file's one document, or nil if it has none.
-func (f *configFile) parse(text string) (top *yaml.Node, _ error) {
-	// The YAML library gives no line for a character that it refuses.
-	if at := strings.IndexFunc(text, func(r rune) bool { return unicode.IsControl(r) && !strings.ContainsRune("\t\r\n", r) }); at >= 0 {
-		return nil, f.errorAt(1+strings.Count(text[:at], "\n"), "this is not text; save the file as UTF-8")
-	}
-	for decoder := yaml.NewDecoder(strings.NewReader(text)); ; {
-		var document yaml.Node
-		switch err := decoder.Decode(&document); {
-		case errors.Is(err, io.EOF):
-			return top, nil
-		case err != nil:
-			return nil, f.syntaxError(text, err)
-		case len(document.Content) == 0 || isEmpty(document.Content[0]):
-		case top != nil:
-			return nil, f.errorAt(document.Line, "a second YAML document starts here; remove the ---")
-		default:
-			top = document.Content[0]
-		}
-	}
-}
-
-func (f *configFile) syntaxError(text string, err error) error {
-	bad, ok := errors.AsType[*yaml.LoadError](err)
-	if !ok {
-		return fmt.Errorf("%s is not YAML", f.path)
-	}
-	line, problem := bad.Mark.Line, bad.Message
-	switch {
-	case strings.Contains(problem, "anchor"): // The message would quote it, and it may be a secret that starts with *.
-		problem = "bad anchor or alias; put quotes around a value that starts with * or &"
-	case strings.Contains(problem, "cannot start any token"):
-		problem += "; indent with spaces, and put quotes around a value that starts with a sign"
-	case strings.HasPrefix(bad.ContextMsg, "while scanning"): // The parser gives up later than the mistake.
-		line = bad.ContextMark.Line
-	}
-	if before, _, found := strings.Cut(text, "\u00a0"); found { // As a copy from a web page has.
-		problem += fmt.Sprintf("; line %d has a no-break space, which YAML does not take for a space", 1+strings.Count(before, "\n"))
-	}
-	return f.errorAt(max(line, 1), "bad YAML: %s", problem)
-}
-
 // collect checks the keys of a command's section, or of the top level, and keeps what is for the running command.
 func (f *configFile) collect(section *yaml.Node, command *kong.Node) error {
 	if section.Kind != yaml.MappingNode {
-		return f.errorAt(section.Line, "want lines of the form NAME: VALUE, with a space after the colon")
+		return f.ErrorAt(section.Line, "want lines of the form NAME: VALUE, with a space after the colon")
 	}
 	// Outer sections hold any flag of the running command, so that a file for one command needs no sections.
 	owner, applies := command, false
@@ -167,16 +118,16 @@ func (f *configFile) collect(section *yaml.Node, command *kong.Node) error {
 	var inner []func() error
 	lines := map[string]int{}
 	for pair := range slices.Chunk(section.Content, 2) {
-		key, value := dealias(pair[0]), dealias(pair[1])
+		key, value := yamlfile.Dealias(pair[0]), yamlfile.Dealias(pair[1])
 		flag, child := flagNamed(flags, key.Value), childNamed(command, key.Value)
 		switch {
 		case flag == nil && child == nil:
 			return f.unknownKey(key, command, flags)
 		case lines[key.Value] != 0:
-			return f.errorAt(key.Line, "%s is already set on line %d", key.Value, lines[key.Value])
+			return f.ErrorAt(key.Line, "%s is already set on line %d", key.Value, lines[key.Value])
 		// "store" is both a command and a flag of ctl.
-		case child != nil && (flag == nil || value.Kind == yaml.MappingNode || isEmpty(value)):
-			if !isEmpty(value) {
+		case child != nil && (flag == nil || value.Kind == yaml.MappingNode || yamlfile.IsEmpty(value)):
+			if !yamlfile.IsEmpty(value) {
 				inner = append(inner, func() error { return f.collect(value, child) })
 			}
 		case applies:
@@ -203,26 +154,15 @@ func (f *configFile) unknownKey(key *yaml.Node, command *kong.Node, flags []*kon
 	}
 	nearest, alike := spelling.Nearest(key.Value, names)
 	if slices.Contains(notInFiles, key.Value) {
-		return f.errorAt(key.Line, "--%s cannot be set in a file", key.Value)
+		return f.ErrorAt(key.Line, "--%s cannot be set in a file", key.Value)
 	}
 	if other := commandWith(command, key.Value); other != nil {
-		return f.errorAt(key.Line, "unknown key %q for %s; the nearest known one is %s. If it is for %s, put it in a section of that name", key.Value, f.running.Path(), nearest, other.Name)
+		return f.ErrorAt(key.Line, "unknown key %q for %s; the nearest known one is %s. If it is for %s, put it in a section of that name", key.Value, f.running.Path(), nearest, other.Name)
 	}
 	if alike {
-		return f.errorAt(key.Line, "unknown key %.64q; did you mean %s?", key.Value, nearest)
+		return f.ErrorAt(key.Line, "unknown key %.64q; did you mean %s?", key.Value, nearest)
 	}
-	return f.errorAt(key.Line, "unknown key; the nearest known one is %s", nearest)
-}
-
-func dealias(node *yaml.Node) *yaml.Node {
-	if node.Kind == yaml.AliasNode {
-		return node.Alias
-	}
-	return node
-}
-
-func isEmpty(node *yaml.Node) bool {
-	return node.Kind == yaml.ScalarNode && node.ShortTag() == "!!null"
+	return f.ErrorAt(key.Line, "unknown key; the nearest known one is %s", nearest)
 }
 
 // fileFlags returns the flags that a file may give a command, its parents' too.

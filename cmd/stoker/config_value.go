@@ -12,6 +12,8 @@ import (
 	"github.com/alecthomas/kong"
 	"go.yaml.in/yaml/v4"
 
+	"github.com/stoker-llm/stoker/internal/util/yamlfile"
+
 	"github.com/stoker-llm/stoker/internal/fleet/discovery"
 )
 
@@ -25,10 +27,10 @@ func (f *configFile) decode(s setting) (reflect.Value, error) {
 	for i, item := range items {
 		// YAML would make two keys of [KEY,pin], and the second is easy to guess.
 		if i > 0 && s.flag.Tag.Sep == -1 && item.Style == 0 && item.Line == items[i-1].Line && item.Column == items[i-1].Column+len([]rune(items[i-1].Value))+1 {
-			return target, f.errorAt(item.Line, "%s: a comma inside [ ] ends a value; put quotes around each", s.flag.Name)
+			return target, f.ErrorAt(item.Line, "%s: a comma inside [ ] ends a value; put quotes around each", s.flag.Name)
 		}
-		if err := decodeItem(s.flag, dealias(item), target); err != nil {
-			return target, f.errorAt(item.Line, "%s: %w", s.flag.Name, err)
+		if err := decodeItem(s.flag, yamlfile.Dealias(item), target); err != nil {
+			return target, f.ErrorAt(item.Line, "%s: %w", s.flag.Name, err)
 		}
 	}
 	return target, nil
@@ -49,7 +51,7 @@ func decodeItem(flag *kong.Flag, item *yaml.Node, target reflect.Value) error {
 		return errors.New("want a value as on the command line, not keys and values")
 	case item.Style&yaml.TaggedStyle != 0 && item.Tag != "!!str":
 		return errors.New("put quotes around a value that starts with an exclamation mark")
-	case isEmpty(item): // Skipping it would let a template's unset variable switch the API keys off.
+	case yamlfile.IsEmpty(item): // Skipping it would let a template's unset variable switch the API keys off.
 		return errors.New("the value is missing; put quotes around one that starts with # or &")
 	case len(text) > maxValueBytes:
 		return fmt.Errorf("the value is longer than %d bytes", maxValueBytes)

@@ -32,6 +32,7 @@ type serveCommand struct {
 	Record             string   `placeholder:"FILE" help:"Write traffic as a trace of lengths and keyed hashes, with no text."`
 
 	WorkersFile string        `placeholder:"FILE" help:"File with one worker SPEC a line, which is watched for changes."`
+	Rules       string        `placeholder:"FILE" help:"YAML file of objectives for models, classes of requests, and aliases, which is watched for changes."`
 	WakeTimeout time.Duration `placeholder:"DURATION" help:"Let an idle model have no workers. A request then asks the autoscaler for one, and is held for up to this long."`
 
 	Kube kubeFlags `embed:""`
@@ -97,7 +98,7 @@ func (c *serveCommand) config(ctx context.Context, log *slog.Logger) (server.Con
 	config.Fleet.EventThreads, config.Fleet.PromptCacheBytes = c.EventThreads, int(c.PromptCache)
 	config.Proxy.StreamIdleTimeout, config.Proxy.HoldToolCalls, config.Proxy.UsageSample = c.StreamIdleTimeout, c.HoldToolCalls, c.UsageSample
 	config.Recovery = dispatch.Limits{MaxRetries: c.MaxRetries, RetryBudget: c.RetryBudget, MaxMigrations: c.MaxMigrations}
-	config.WakeTimeout = c.WakeTimeout
+	config.WakeTimeout, config.RulesFile = c.WakeTimeout, c.Rules
 	config.Bus = c.Bus
 	config.Bus.Listen = c.BusListen
 	if err := config.Bus.Check(); err != nil {

@@ -24,7 +24,7 @@ const (
 	maxFileBytes = 16 << 20
 )
 
-// Files keeps keys, tokens and certificates in step with the files that hold
+// Files keeps keys, tokens, certificates and rules in step with the files that hold
 // them, and is the prometheus.Collector of how that goes. The zero value is ready.
 type Files struct {
 	mu      sync.Mutex
@@ -38,7 +38,8 @@ type source struct {
 	// take adopts the texts, or changes nothing and returns an error.
 	take   func(texts []string) error
 	change textfile.Change[reading]
-	stale  bool
+	// problem says why the files as they are now cannot be used.
+	problem error
 }
 
 type reading struct {
@@ -110,7 +111,7 @@ func (f *Files) refresh(log *slog.Logger) {
 			err = s.take(now.texts[:len(s.paths)])
 		}
 		f.mu.Lock()
-		s.stale = err != nil
+		s.problem = err
 		f.mu.Unlock()
 		if err != nil {
 			log.Warn("cannot use a changed file, so its last good content stays", "flag", s.flag, "error", err)
@@ -120,8 +121,20 @@ func (f *Files) refresh(log *slog.Logger) {
 	}
 }
 
+// Problem returns why a flag's file cannot be used as it is now, or nil.
+func (f *Files) Problem(flag string) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, s := range f.sources {
+		if s.flag == flag {
+			return s.problem
+		}
+	}
+	return nil
+}
+
 var staleDesc = prometheus.NewDesc("stoker_access_file_stale",
-	"1 while the file of keys, tokens or certificates that a flag names cannot be used, and its last good content stays.", []string{"flag"}, nil)
+	"1 while the file of keys, tokens, certificates or rules that a flag names cannot be used, and its last good content stays.", []string{"flag"}, nil)
 
 // Describe is part of prometheus.Collector.
 func (f *Files) Describe(out chan<- *prometheus.Desc) { out <- staleDesc }
@@ -132,7 +145,7 @@ func (f *Files) Collect(out chan<- prometheus.Metric) {
 	defer f.mu.Unlock()
 	for _, s := range f.sources {
 		value := 0.0
-		if s.stale {
+		if s.problem != nil {
 			value = 1
 		}
 		out <- prometheus.MustNewConstMetric(staleDesc, prometheus.GaugeValue, value, s.flag)

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -23,16 +24,36 @@ type Key struct {
 	name   string
 	// requestsPerMinute and tokensPerMinute are 0 where there is no limit.
 	requestsPerMinute, tokensPerMinute int64
-	// MayPin and MayPrioritize say which steering headers the client may send.
-	MayPin, MayPrioritize bool
+	// MayPin, MayPrioritize and MayNameTenants say which steering headers the client may send.
+	MayPin, MayPrioritize, MayNameTenants bool
+	// Class is that of its requests, or empty.
+	Class string
+	// choices are the further classes that the client may ask for, joined by +, or anyClass.
+	choices string
+}
+
+const (
+	anyClass = "*"
+	// ClassNames says what IsClassName takes.
+	ClassNames = "1 to 64 letters, digits and ._-"
+	keyForm    = "KEY[,name=NAME][,rpm=N][,tpm=N][,class=NAME][,classes[=A+B]][,pin][,priority][,tenants]"
+)
+
+// IsClassName reports whether a class may be called so.
+func IsClassName(name string) bool { return className.MatchString(name) }
+
+// MayChoose reports whether the client may ask for a class.
+func (k *Key) MayChoose(class string) bool {
+	return class == k.Class || k.choices == anyClass || slices.Contains(strings.Split(k.choices, "+"), class)
 }
 
 var (
 	keyName   = regexp.MustCompile(`^[\pL\pM\pN._@:/+-]{1,64}$`)
-	keyOption = regexp.MustCompile(`^((name|rpm|tpm)=.*|pin|priority)$`)
+	className = regexp.MustCompile(`^[\pL\pM\pN._-]{1,64}$`)
+	keyOption = regexp.MustCompile(`^((name|rpm|tpm|class|classes)=.*|pin|priority|classes|tenants)$`)
 )
 
-// ParseKey reads "SECRET[,name=NAME][,rpm=N][,tpm=N][,pin][,priority]".
+// ParseKey reads a secret and its options, as keyForm shows them.
 func ParseKey(text string) (Key, error) {
 	parts := strings.Split(text, ",")
 	secret := strings.TrimSpace(parts[0])
@@ -59,6 +80,20 @@ func (k *Key) set(part string) (err error) {
 		k.MayPin = true
 	case option == "priority" && !valued:
 		k.MayPrioritize = true
+	case option == "tenants" && !valued:
+		k.MayNameTenants = true
+	case option == "class" && k.Class == "":
+		k.Class = value
+		if !IsClassName(value) {
+			err = errors.New("class= takes " + ClassNames)
+		}
+	case option == "classes" && k.choices == "" && !valued:
+		k.choices = anyClass
+	case option == "classes" && k.choices == "":
+		k.choices = value
+		if slices.ContainsFunc(strings.Split(value, "+"), func(name string) bool { return !IsClassName(name) }) {
+			err = errors.New("classes= takes names of " + ClassNames + " with + between them")
+		}
 	case option == "name" && k.name == "":
 		k.name = value
 		if !keyName.MatchString(value) {
@@ -69,7 +104,7 @@ func (k *Key) set(part string) (err error) {
 	case option == "tpm" && k.tokensPerMinute == 0:
 		k.tokensPerMinute, err = parseRate(option, value)
 	default:
-		err = errors.New("an API key has the form KEY[,name=NAME][,rpm=N][,tpm=N][,pin][,priority]; give the flag or a line once for each key")
+		err = errors.New("an API key has the form " + keyForm + "; give the flag or a line once for each key")
 	}
 	return err
 }

@@ -24,6 +24,7 @@ type keySet struct {
 	// clients is indexed by the first half of a key's digest.
 	clients map[[sha256.Size / 2]byte]*Client
 	usage   map[string]*usage // By label.
+	classes map[string]string // For each class= option, the label of the first key that has it.
 }
 
 // A Client is the holder of a valid key.
@@ -63,7 +64,7 @@ func (r *Keyring) Follow(files *Files, path string) error {
 // has spent of its limits, and a label that stays keeps its counts.
 func (r *Keyring) replace(keys []Key) {
 	old := r.valid.Load()
-	next := &keySet{clients: map[[sha256.Size / 2]byte]*Client{}, usage: map[string]*usage{}}
+	next := &keySet{clients: map[[sha256.Size / 2]byte]*Client{}, usage: map[string]*usage{}, classes: map[string]string{}}
 	for _, key := range slices.Concat(r.fixed, keys) {
 		c := &Client{Key: key, Tenant: key.name, Label: key.name, saltKey: r.derive(key, "salt"), allowance: new(allowance)}
 		index := [sha256.Size / 2]byte(key.digest[:])
@@ -88,10 +89,16 @@ func (r *Keyring) replace(keys []Key) {
 				c.usage = new(usage)
 			}
 		}
+		if key.Class != "" && next.classes[key.Class] == "" {
+			next.classes[key.Class] = c.Label
+		}
 		next.clients[index], next.usage[c.Label] = c, c.usage
 	}
 	r.valid.Store(next)
 }
+
+// Classes returns the classes that keys are in, each with the label of one such key. The caller must not change it.
+func (r *Keyring) Classes() map[string]string { return r.valid.Load().classes }
 
 func (r *Keyring) derive(key Key, purpose string) digest {
 	return sha256.Sum256(slices.Concat(r.secret[:], key.digest[:], []byte(purpose)))

@@ -78,13 +78,19 @@ func parseSecret(path, text string) (secret string, err error) {
 // followList passes the text of a file of secrets to take, unless it is what a
 // writer leaves that has failed or not finished. A key cut short would be easy to guess.
 func (f *Files) followList(flag, path string, take func(text string) error) error {
+	return f.Whole(flag, path, "to admit nobody", take)
+}
+
+// Whole passes take a file's text, now and whenever it changes, unless it is empty or looks
+// half-written. Purpose says why someone might want it empty. If take fails, it must change nothing.
+func (f *Files) Whole(flag, path, purpose string, take func(text string) error) error {
 	wasEnded := false
 	return f.follow(flag, func(texts []string) error {
 		text := strings.TrimRight(texts[0], " \t")
 		ended := strings.HasSuffix(text, "\n") || strings.HasSuffix(text, "\r")
 		switch {
 		case strings.TrimSpace(text) == "":
-			return fmt.Errorf("%s is empty; to admit nobody, leave a # comment in it", path)
+			return fmt.Errorf("%s is empty; %s, leave a # comment in it", path, purpose)
 		case wasEnded && !ended:
 			return fmt.Errorf("%s looks half-written, as it no longer ends with a line break; add one if it is whole", path)
 		}

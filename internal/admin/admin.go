@@ -12,6 +12,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/admin/openapi"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/rules"
 	"github.com/stoker-llm/stoker/internal/observe/activity"
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 	"github.com/stoker-llm/stoker/internal/observe/scale/live"
@@ -22,6 +23,7 @@ import (
 // Config holds what the admin routes show and change.
 type Config struct {
 	Fleet    *fleet.Fleet
+	Rules    *rules.Book
 	Recorder *workload.Recorder
 	Activity *activity.Log
 	Doctor   *diagnose.Doctor

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/fleet/catalog"
+	"github.com/stoker-llm/stoker/internal/fleet/rules"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/util/httpjson"
@@ -14,6 +15,8 @@ import (
 
 // An Explanation is the reply of POST /explain.
 type Explanation struct {
+	// Model is set if the request names an alias, and is the model that would serve it.
+	Model        string `json:"model,omitempty"`
 	PromptTokens int    `json:"prompt_tokens"`
 	Chosen       string `json:"chosen"`
 	ChosenRank   uint32 `json:"chosen_rank"`
@@ -56,12 +59,19 @@ func (a admin) explain(r *http.Request) (int, any) {
 		return http.StatusBadRequest, err
 	}
 	parsed.Trial = true
+	var aliasName, model string
+	if alias := a.Rules.Alias(parsed.Model); alias != nil {
+		aliasName, model = alias.Name, a.Rules.Choose(r.Context(), alias, rules.Query{Request: parsed, Header: r.Header})
+		if parsed, _, err = parsed.Renamed(nil, model); err != nil {
+			return http.StatusBadRequest, err
+		}
+	}
 	var peeked route.Explanation
 	req, err := a.Fleet.Catalog.Describe(r.Context(), parsed)
 	if err == nil {
 		peeked, err = a.Fleet.Router.Peek(time.Now(), req)
 	}
-	switch {
+	switch err = catalog.BehindAlias(err, aliasName, model); {
 	case errors.Is(err, route.ErrUnknownModel):
 		return http.StatusNotFound, fmt.Errorf("no worker serves the model %.200q", parsed.Model)
 	case errors.Is(err, route.ErrTooLong), errors.Is(err, catalog.ErrNoModel):
@@ -70,7 +80,7 @@ func (a admin) explain(r *http.Request) (int, any) {
 		return http.StatusServiceUnavailable, err
 	}
 	reply := Explanation{
-		PromptTokens: peeked.PromptTokens, Chosen: peeked.Chosen, ChosenRank: peeked.ChosenRank,
+		Model: model, PromptTokens: peeked.PromptTokens, Chosen: peeked.Chosen, ChosenRank: peeked.ChosenRank,
 		PrefillWorker: peeked.Prefiller, PrefillRank: peeked.PrefillerRank, TransferTokens: peeked.TransferTokens,
 	}
 	for _, c := range peeked.Workers {

@@ -3,6 +3,7 @@ package prompt
 import (
 	"encoding/json/jsontext"
 	"slices"
+	"unsafe"
 
 	"github.com/zeebo/xxh3"
 
@@ -61,6 +62,31 @@ func (r *Request) AppendWith(dst []byte, fields ...Field) []byte {
 		}
 	}
 	return append(dst, '}')
+}
+
+// Renamed returns the request for another model, and its body, which it appends to an empty dst. No byte changes
+// but those of the name, and none at all if the body has no place for one.
+func (r *Request) Renamed(dst []byte, model string) (*Request, []byte, error) {
+	name := Quote(model)
+	if r.form != nil {
+		dst = r.AppendWith(dst, Field{"model", name})
+		renamed, f := *r, *r.form
+		f.text = unsafe.String(unsafe.SliceData(dst), len(dst))
+		f.modelEnd += len(dst) - len(r.form.text)
+		renamed.Model, renamed.form = model, &f
+		return &renamed, dst, nil
+	}
+	dst, rest := slices.Grow(dst, len(r.text)+len(name)), r.text
+	if old := r.body.Get("model").Raw(); old != "" {
+		start := int(uintptr(unsafe.Pointer(unsafe.StringData(old))) - uintptr(unsafe.Pointer(unsafe.StringData(r.text))))
+		dst, rest = append(append(dst, r.text[:start]...), name...), r.text[start+len(old):]
+	}
+	dst = append(dst, rest...)
+	renamed, err := Parse(r.route, dst)
+	if err == nil {
+		renamed.Model, renamed.Trial = model, r.Trial
+	}
+	return renamed, dst, err
 }
 
 // MayAskForUsage reports whether asking for usage would only add a last chunk to the stream.

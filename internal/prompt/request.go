@@ -57,6 +57,8 @@ type Request struct {
 	// opaque says that the prompt can have no hashes, and media that it has more than text.
 	opaque, media bool
 
+	// text is the whole body, and body its top value.
+	text string
 	body jsonscan.Value
 	// prompt is the text or ids to tokenize, if the request is no chat. Of a
 	// batch it is the first, and batch is the whole.
@@ -84,7 +86,7 @@ func parse(api API, body string) (*Request, error) {
 		return nil, errors.New("the request is not a JSON object")
 	}
 	text := func(name string) string { return strings.Clone(root.Get(name).Text()) }
-	r := &Request{API: api, route: api, Model: text("model"), Choices: 1, body: root}
+	r := &Request{API: api, route: api, Model: text("model"), Choices: 1, text: body, body: root}
 	r.Salt = text("cache_salt")
 	if adapter := root.Get("lora_path"); adapter.Kind() == jsonscan.Array {
 		r.Adapter = strings.Clone(adapter.First().Text())

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"errors"
 	"net/http"
 	"slices"
@@ -10,6 +11,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 	"github.com/stoker-llm/stoker/internal/fleet/health"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/proxy/migrate"
@@ -83,10 +85,11 @@ func (x *exchange) finish() {
 func (x *exchange) accept() (f *failure) {
 	p, header := x.proxy, x.r.Header
 	x.caller, f = p.admit(header, x.call.Arrived)
-	if key := x.caller.key; key != nil {
-		x.call.Origin.Key, x.call.Origin.Tenant = key.Label, key.Tenant
+	class, priority, misclassed := x.classify()
+	if x.caller.key != nil || f == nil { // A stranger's word is not taken for anything.
+		x.call.Origin = x.caller.origin(class)
 	}
-	if f != nil {
+	if f = cmp.Or(f, misclassed); f != nil {
 		return f
 	}
 	if slices.Contains(header["Via"], p.via) {
@@ -102,21 +105,27 @@ func (x *exchange) accept() (f *failure) {
 	if response != "" {
 		x.call.Describe(&route.Request{Light: true})
 	} else if x.endpoint == &otherRoute {
-		x.describeOther()
+		if f := x.describeOther(); f != nil {
+			return f
+		}
 	} else if response, f = x.describe(); f != nil {
 		return f
 	}
 	req := x.call.Request()
 	req.Clerical = x.r.PathValue("response") != "" || !x.endpoint.usesCache() || x.endpoint.is(unknown)
-	req.Tenant, req.Responses = x.caller.tenant(header, p.TenantSecret), x.endpoint.api == prompt.Responses
+	req.Tenant, req.Responses = x.caller.tenant, x.endpoint.api == prompt.Responses
+	req.Class, req.Priority = class, priority
 	if f := steer(req, header, x.caller); f != nil || response == "" {
 		return f
 	}
 	x.stored = true
-	x.held, f = p.holders.pin(x.r.Context(), req, response, x.caller.owner(), func(w *fleet.Worker) []byte {
-		return appendLine(p.appendRequestHeader(nil, header, &x.trace, w.Authorization(), -1, hasRole(w)), requestIDHeader, x.trace.engineID())
-	})
+	x.held, f = p.holders.pin(x.r.Context(), req, response, x.caller.owner(), x.searchHeader)
 	return f
+}
+
+// searchHeader returns the header lines with which to ask a worker for a stored response.
+func (x *exchange) searchHeader(w *fleet.Worker) []byte {
+	return appendLine(x.proxy.appendRequestHeader(nil, x.r.Header, &x.trace, w.Authorization(), -1, hasRole(w)), requestIDHeader, x.trace.engineID())
 }
 
 // describe works out what routing needs to know of the body. It returns the stored response that the body continues, if any.
@@ -126,9 +135,12 @@ func (x *exchange) describe() (response string, f *failure) {
 	if f != nil {
 		return "", f
 	}
+	if parsed, f = x.unalias(parsed); f != nil {
+		return "", f
+	}
 	if p.SaltPerKey && x.caller.key != nil && x.endpoint.usesCache() && !body.verbatim {
 		defer body.buffer.free()
-		body.buffer = edited(parsed, parsed.Salted(x.caller.key.Salt))
+		body.buffer = edited(parsed, parsed.Salted(x.caller.salt))
 	}
 	if err := p.Fleet.Catalog.AwaitWorker(x.r.Context(), parsed); err != nil && x.r.Context().Err() != nil {
 		return "", interrupted(x.r.Context())
@@ -137,7 +149,7 @@ func (x *exchange) describe() (response string, f *failure) {
 	}
 	req, err := p.Fleet.Catalog.Describe(x.r.Context(), parsed)
 	if err != nil {
-		return "", routingFailure(err, &route.Request{Model: parsed.Model})
+		return "", routingFailure(catalog.BehindAlias(err, x.call.Origin.Alias, parsed.Model), &route.Request{Model: parsed.Model})
 	}
 	x.call.Describe(req)
 	// It cannot wait for a failure: by then the body may be gone, and copies may be on other engines.

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/stoker-llm/stoker/internal/engine"
+	"github.com/stoker-llm/stoker/internal/fleet/rules"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
@@ -20,7 +21,7 @@ const (
 	// overridePrefix begins the headers that SGLang may take in place of a body's fields, its bootstrap fields among them.
 	overridePrefix = "X-Override-"
 
-	maxPriority = 100
+	maxPriority = rules.MaxPriority
 )
 
 // steer reads the headers with which a client steers its request.
@@ -72,7 +73,7 @@ func hopByHop(name string, header http.Header) bool {
 // keepsBack reports whether a client's header is not for an engine that has this authorization. Guarded says that it has a role.
 func (p *Proxy) keepsBack(name, authorization string, guarded bool) bool {
 	switch name {
-	case workerHeader, priorityHeader, TenantHeader, engine.RankHeader, "Expect",
+	case workerHeader, priorityHeader, classHeader, TenantHeader, engine.RankHeader, "Expect",
 		"Accept-Encoding": // The router reads replies, so they must not be compressed.
 		return true
 	case "Authorization", "X-Api-Key":

@@ -1,9 +1,11 @@
 package proxy
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/access"
@@ -24,19 +26,53 @@ type Access struct {
 type caller struct {
 	key     *access.Client // Nil when the router uses no keys.
 	limited bool
+	// tenant is the party whose share of the queue the request uses. It is short, holds no secret and is the same on every router.
+	tenant string
+	// named is the client's own name for that party, if it gave one and may.
+	named string
 }
 
 // admit checks a request's key and its rate limits. It runs before the body is read.
 func (a *Access) admit(header http.Header, now time.Time) (caller, *failure) {
 	key, f := a.authenticate(header)
-	if key == nil {
+	if f != nil {
 		return caller{}, f
+	}
+	c := a.identify(key, header)
+	if key == nil {
+		return c, nil
 	}
 	if over := key.Admit(now); over != nil {
 		f = fail(http.StatusTooManyRequests, "rate_limit_exceeded", "this API key is over its limit of %s", over.Limit)
 		f.retryAfter = max(over.RetryAfter, time.Second)
 	}
-	return caller{key: key, limited: f != nil}, f
+	c.limited = f != nil
+	return c, f
+}
+
+// identify finds a request's tenant. Without the right, a client with a checked key cannot claim further shares by naming tenants.
+func (a *Access) identify(key *access.Client, header http.Header) caller {
+	c := caller{key: key}
+	if key == nil || key.MayNameTenants {
+		c.named = header.Get(TenantHeader)
+	}
+	switch {
+	case key == nil:
+		c.tenant = a.tenantID(cmp.Or(c.named, access.Credential(header)))
+	case c.named != "": // No key can name another's tenant.
+		c.tenant = a.tenantID(key.Tenant + "\n" + c.named)
+	default:
+		c.tenant = key.Tenant
+	}
+	return c
+}
+
+func (a *Access) tenantID(name string) string {
+	if name == "" {
+		return ""
+	}
+	digest := sha256.Sum256([]byte(a.TenantSecret + name))
+	return hex.EncodeToString(digest[:6])
 }
 
 // authenticate returns the holder of the request's key, or nil when the router uses none.
@@ -75,22 +111,28 @@ func (c caller) account(r *dispatch.Report, counts bool) {
 func (c caller) mayPin() bool        { return c.key == nil || c.key.MayPin }
 func (c caller) mayPrioritize() bool { return c.key == nil || c.key.MayPrioritize }
 
-// tenant names the party whose share of the queue a request uses. The name is
-// short, holds no secret and is the same on every router. A client with a
-// checked key cannot claim further shares by naming tenants.
-func (c caller) tenant(header http.Header, secret string) string {
+func (c caller) mayChoose(class string) bool { return c.key == nil || c.key.MayChoose(class) }
+
+// maxTenantBytes is as much of a client's name for a tenant as is logged and shown.
+const maxTenantBytes = 64
+
+func (c caller) origin(class string) dispatch.Origin {
+	o := dispatch.Origin{Tenant: c.tenant, Class: class}
 	if c.key != nil {
-		return c.key.Tenant
+		o.Key = c.key.Label
 	}
-	name := header.Get(TenantHeader)
-	if name == "" {
-		name = access.Credential(header)
+	if c.named != "" {
+		o.Tenant = strings.Clone(strings.ToValidUTF8(c.named[:min(len(c.named), maxTenantBytes)], ""))
 	}
-	if name == "" {
-		return ""
+	return o
+}
+
+// salt returns the cache salt for a keyed request that names the salt own, or none. Each tenant that the key names has its own.
+func (c caller) salt(own string) string {
+	if c.named != "" {
+		own = c.tenant + own
 	}
-	digest := sha256.Sum256([]byte(secret + name))
-	return hex.EncodeToString(digest[:6])
+	return c.key.Salt(own)
 }
 
 // owner names the party that alone may reach the responses which this request stores, or is "" if any may.
@@ -98,5 +140,5 @@ func (c caller) owner() string {
 	if c.key == nil {
 		return ""
 	}
-	return c.key.Tenant
+	return c.tenant
 }

@@ -7,7 +7,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
-	"encoding/json"
 	"log/slog"
 	"net/http"
 	"slices"
@@ -17,12 +16,13 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/dispatch/realtime"
 	"github.com/stoker-llm/stoker/internal/fleet"
-	"github.com/stoker-llm/stoker/internal/route"
+	"github.com/stoker-llm/stoker/internal/fleet/rules"
 )
 
 // Parts are what a Proxy works with.
 type Parts struct {
 	Fleet      *fleet.Fleet
+	Rules      *rules.Book
 	Dispatcher *realtime.Dispatcher
 	Log        *slog.Logger
 }
@@ -94,27 +94,6 @@ func New(cfg Config, parts Parts) *Proxy {
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) { p.mux.ServeHTTP(w, r) }
-
-func (p *Proxy) models(w http.ResponseWriter, r *http.Request) {
-	if _, f := p.authenticate(r.Header); f != nil {
-		f.write(w, openAI)
-		return
-	}
-	w.Header().Set("Content-Type", "application/json")
-	name, list := r.PathValue("model"), []json.RawMessage{}
-	for _, model := range p.Fleet.Catalog.Models() {
-		if model.ID == name {
-			_, _ = w.Write(model.JSON)
-			return
-		}
-		list = append(list, model.JSON)
-	}
-	if name != "" {
-		routingFailure(p.Fleet.Catalog.Missing(time.Now(), name), &route.Request{Model: name}).write(w, openAI)
-		return
-	}
-	_, _ = w.Write(marshal(object{"object": "list", "data": list}))
-}
 
 func (p *Proxy) unknownRoute(w http.ResponseWriter, r *http.Request) {
 	if wantsWebSocket(r) {

@@ -46,20 +46,31 @@ func (x *exchange) refer() *failure {
 	if limit := x.proxy.MaxReferred; x.proxy.referred.Add(1) > int64(limit) {
 		f = fail(http.StatusServiceUnavailable, "router_full", "the picker is at its limit of %d requests (--max-connections)", limit)
 		f.retryAfter = time.Second
-	} else if f = x.accept(); f == nil {
+	} else if f = x.accept(); f == nil && asksForModels(x.r) && x.proxy.Rules.HasAliases() { // No engine knows them.
+		return x.answerModels()
+	} else if f == nil {
 		attempt, to, f = x.place()
 	}
 	if f == nil {
 		return x.follow(attempt, to)
 	}
-	if f.code == "no_worker" && x.r.Method == http.MethodGet && x.r.URL.Path == "/v1/models" && x.gateway.Subset() == nil && x.proxy.Fleet.Ready() {
-		x.out.status = http.StatusOK // The models are at zero, and clients must still find them to wake them.
-		x.gateway.WriteHeader(http.StatusOK)
-		x.proxy.models(x.gateway, x.r)
-		return nil
+	if f.code == "no_worker" && asksForModels(x.r) && x.gateway.Subset() == nil && x.proxy.Fleet.Ready() {
+		return x.answerModels() // The models are at zero, and clients must still find them to wake them.
 	}
 	if reason := droppedReasons[f.code]; reason != "" {
 		x.gateway.Header().Set(droppedHeader, reason)
+	}
+	return f
+}
+
+// answerModels lists the models in an engine's place.
+func (x *exchange) answerModels() *failure {
+	body, f := x.proxy.listModels(x.r)
+	if f == nil {
+		x.out.status = http.StatusOK
+		x.gateway.Header().Set("Content-Type", "application/json")
+		x.gateway.WriteHeader(http.StatusOK)
+		_, _ = x.gateway.Write(body)
 	}
 	return f
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/engine/upstream"
 	"github.com/stoker-llm/stoker/internal/fleet"
+	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
 )
@@ -21,19 +22,27 @@ import (
 const lookUpWidth = 32
 
 // describeOther gives a request of an unknown route to the model that it names, or else to any that the gateway allows.
-func (x *exchange) describeOther() {
-	req, catalog := &route.Request{Light: true}, x.proxy.Fleet.Catalog
+func (x *exchange) describeOther() (f *failure) {
+	req, models := &route.Request{Light: true}, x.proxy.Fleet.Catalog
 	x.call.Describe(req)
-	if parsed, err := prompt.Parse(prompt.Other, x.body.buffer.data); err == nil && catalog.Serves(parsed.Model) {
-		req.Model = parsed.Model
-		return
-	}
-	for _, model := range catalog.Models() {
-		if eligible, _ := x.eligible(model.ID); len(eligible) > 0 {
-			req.Model = model.ID
-			return
+	if parsed, err := prompt.Parse(prompt.Other, x.body.buffer.data); err == nil {
+		if parsed, f = x.unalias(parsed); f != nil {
+			return f
+		}
+		if models.Serves(parsed.Model) {
+			req.Model = parsed.Model
+			return nil
+		} else if alias := x.call.Origin.Alias; alias != "" {
+			return routingFailure(catalog.BehindAlias(route.ErrUnknownModel, alias, parsed.Model), req)
 		}
 	}
+	for _, model := range models.Models() {
+		if eligible, _ := x.eligible(model.ID); len(eligible) > 0 {
+			req.Model = model.ID
+			break
+		}
+	}
+	return nil
 }
 
 // place finds the one worker that is to serve the whole request, and its address.

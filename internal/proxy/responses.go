@@ -3,13 +3,16 @@ package proxy
 import (
 	"context"
 	"hash/maphash"
+	"io"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/tidwall/gjson"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/stoker-llm/stoker/internal/engine/upstream"
@@ -22,7 +25,8 @@ const (
 	// The table remembers between one and two times this many responses.
 	holdersPerGeneration = 1 << 17
 	// A search asks the workers for a response that the table lacks.
-	maxSearchCalls = 32 // At once, over all searches.
+	maxSearchCalls = 32        // At once, over all searches.
+	maxSearchBytes = 256 << 10 // Of the response, to learn its model.
 	searchTimeout  = 3 * time.Second
 )
 
@@ -78,22 +82,16 @@ func (h *holders) get(response string) (holder, bool) {
 // pin sends a request that names a stored response to the worker that has it, and reports whether it did.
 // Header returns the header lines with which to ask a worker for the response.
 func (h *holders) pin(ctx context.Context, req *route.Request, response, owner string, header func(*fleet.Worker) []byte) (bool, *failure) {
-	at, ok := h.get(response)
-	if at.owner != "" && at.owner != owner {
+	if at, _ := h.get(response); at.owner != "" && at.owner != owner {
 		return false, responseNotFound(response)
 	}
-	if !ok || h.fleet.Worker(at.worker) == nil {
-		maker := at.owner
-		at, ok = h.search(ctx, response, header)
-		at.owner = maker
-	}
+	at, ok := h.find(ctx, response, header)
 	if !ok {
 		if req.Model != "" {
 			return false, nil // An engine gives the answer, and may share a store with the others.
 		}
 		return false, responseNotFound(response)
 	}
-	h.put(response, at)
 	if req.Model == "" {
 		req.Model = at.model
 	}
@@ -102,6 +100,20 @@ func (h *holders) pin(ctx context.Context, req *route.Request, response, owner s
 	}
 	req.Pin, req.PinRank = at.worker, at.rank
 	return true, nil
+}
+
+// find looks in the table, and then asks the workers.
+func (h *holders) find(ctx context.Context, response string, header func(*fleet.Worker) []byte) (holder, bool) {
+	at, ok := h.get(response)
+	if !ok || h.fleet.Worker(at.worker) == nil {
+		maker := at.owner
+		at, ok = h.search(ctx, response, header)
+		at.owner = maker
+	}
+	if ok {
+		h.put(response, at)
+	}
+	return at, ok
 }
 
 func responseNotFound(response string) *failure {
@@ -138,7 +150,9 @@ func (h *holders) search(ctx context.Context, response string, headerFor func(*f
 			}
 			defer reply.Close()
 			if reply.Status == http.StatusOK {
-				found.Store(&holder{worker: worker.ID, model: status.Models[0]})
+				start, _ := io.ReadAll(io.LimitReader(reply, maxSearchBytes)) // Without its model, the worker's first will do.
+				named := slices.Index(status.Models, gjson.GetBytes(start, "model").Str)
+				found.Store(&holder{worker: worker.ID, model: status.Models[max(named, 0)]})
 				cancel()
 			}
 		})

@@ -33,6 +33,8 @@ type Config struct {
 	Scale  live.Config
 	// WakeTimeout is the longest that a request is held for a model that has no worker.
 	WakeTimeout time.Duration
+	// RulesFile, if set, is followed with Files.
+	RulesFile string
 	// EngineKey is the API key of the engines that agents register and of those in pods, or empty.
 	EngineKey string
 	Security

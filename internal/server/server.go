@@ -20,6 +20,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/fleet/discovery"
 	"github.com/stoker-llm/stoker/internal/fleet/kube"
 	"github.com/stoker-llm/stoker/internal/fleet/roster"
+	"github.com/stoker-llm/stoker/internal/fleet/rules"
 	"github.com/stoker-llm/stoker/internal/observe/activity"
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
 	"github.com/stoker-llm/stoker/internal/observe/metrics"
@@ -95,6 +96,12 @@ func Start(cfg Config) (_ *Server, err error) {
 			return nil, err
 		}
 	}
+	book := rules.NewBook(router, s.Fleet.Catalog)
+	if cfg.RulesFile != "" {
+		if err := book.Follow(cfg.Files, cfg.RulesFile); err != nil {
+			return nil, err
+		}
+	}
 
 	requests := metrics.New(registry, s.Fleet.Catalog.Serves)
 	models := metrics.NewModels(s.Fleet.Catalog, router)
@@ -107,13 +114,14 @@ func Start(cfg Config) (_ *Server, err error) {
 		Observers: []func(*dispatch.Report){requests.Observe, models.Observe, recent.Observe, catalog.Audit, s.Doctor.Observe, recordTo(cfg.Recorder)},
 	})
 	s.Doctor.WatchLacks(s.dispatcher.Lacks)
+	s.Doctor.WatchRules(func() []rules.Problem { return book.Problems(cfg.Proxy.Keyring) })
 	if s.link != nil {
 		if err := s.link.Listen(s.Bus, func(message []byte) error { return s.dispatcher.Hear(time.Now(), message) }); err != nil {
 			return nil, err
 		}
 	}
 	cfg.Proxy.MaxReferred = cfg.MaxConnections
-	s.proxy = proxy.New(cfg.Proxy, proxy.Parts{Fleet: s.Fleet, Dispatcher: s.dispatcher, Log: cfg.Log})
+	s.proxy = proxy.New(cfg.Proxy, proxy.Parts{Fleet: s.Fleet, Rules: book, Dispatcher: s.dispatcher, Log: cfg.Log})
 	if err := s.listenFront(&cfg, s.proxy, registry); err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)
 	}
@@ -128,7 +136,7 @@ func Start(cfg Config) (_ *Server, err error) {
 		return nil, err
 	}
 	registry.MustRegister(s.scaler)
-	routes := admin.New(admin.Config{Fleet: s.Fleet, Scaler: s.scaler, Recorder: cfg.Recorder, Activity: recent, Doctor: s.Doctor, Metrics: registry, MaxBody: cfg.Proxy.MaxBody})
+	routes := admin.New(admin.Config{Fleet: s.Fleet, Rules: book, Scaler: s.scaler, Recorder: cfg.Recorder, Activity: recent, Doctor: s.Doctor, Metrics: registry, MaxBody: cfg.Proxy.MaxBody})
 	if err := s.listenAdmin(&cfg, routes); err != nil {
 		return nil, fmt.Errorf("--admin: %w", err)
 	}

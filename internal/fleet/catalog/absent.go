@@ -1,6 +1,7 @@
 package catalog
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -26,6 +27,14 @@ func (e *AbsentError) Error() string {
 }
 
 func (e *AbsentError) Unwrap() error { return route.ErrNoWorker }
+
+// BehindAlias words an error of Describe for a client that used an alias, which exists even while its model does not.
+func BehindAlias(err error, alias, model string) error {
+	if alias != "" && errors.Is(err, route.ErrUnknownModel) {
+		return &AbsentError{model, fmt.Sprintf("the alias %q stands for it (--rules)", alias)}
+	}
+	return err
+}
 
 // absences holds when each model that no worker serves lost its last.
 type absences struct {

@@ -149,6 +149,11 @@ func (k *waking) find(s *snapshot, name string) (family string, found bool) {
 	return "", false
 }
 
+// Wakes reports whether a request for the name would be held until it has a worker.
+func (c *Catalog) Wakes(name string) bool {
+	return c.config.Wake.Timeout > 0 && !c.waking.rulesOut(c.current.Load(), name)
+}
+
 // Calls returns when each family last had a request, if that was lately. For one whose requests are held, that is now.
 func (c *Catalog) Calls(now time.Time) map[string]time.Time {
 	k := &c.waking

@@ -141,6 +141,7 @@ func (d *Doctor) detect() map[faultKey]Finding {
 	}
 	d.nameLacks(faults, all.workers)
 	d.namePodProblems(faults)
+	d.nameRuleProblems(faults)
 	if s := d.fleets; s.other != "" {
 		faults[faultKey{kind: OtherFleet}] = otherFleet(s.ours, s.other)
 	}

@@ -21,6 +21,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/fleet/kube"
+	"github.com/stoker-llm/stoker/internal/fleet/rules"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/route"
 )
@@ -49,7 +50,8 @@ type Doctor struct {
 	lacks   []dispatch.Lack
 	fleets  fleetNames
 	// podProblems is nil unless pods are followed.
-	podProblems func() []kube.Problem
+	podProblems  func() []kube.Problem
+	ruleProblems []rules.Problem
 
 	tracked map[faultKey]*trackedFault // Only the polling goroutine uses it.
 }
@@ -156,7 +158,9 @@ func (d *Doctor) publish(faults map[faultKey]Finding) {
 		}
 	}
 	for _, f := range raised {
-		d.log.Warn(f.Problem, append(f.subject(), "cure", f.Cure, "flag", f.Flag)...)
+		if f.Kind != rules.FileRefused { // Its reader has logged that.
+			d.log.Warn(f.Problem, append(f.subject(), "cure", f.Cure, "flag", f.Flag)...)
+		}
 	}
 	for _, f := range cleared {
 		if f.Kind == Overloaded {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/engine"
 	"github.com/stoker-llm/stoker/internal/fleet/kube"
+	"github.com/stoker-llm/stoker/internal/fleet/rules"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -24,7 +25,7 @@ type Finding struct {
 	Flag string `json:"flag,omitempty"`
 }
 
-// The kinds of Finding, beside those of package kube.
+// The kinds of Finding, beside those of packages kube and rules.
 const (
 	Overloaded        = "overloaded"
 	OtherFleet        = "other_fleet"
@@ -58,6 +59,7 @@ const (
 // kinds lists them, gravest first.
 var kinds = []string{
 	Overloaded, kube.Forbidden, kube.Unreachable, kube.NoPool, kube.NoPods, kube.PodUnusable,
+	rules.AliasAbsent, rules.FileRefused, rules.ClassMissing, rules.RuleUnused,
 	OtherFleet, NoPair, HandoverFails, RoleRefused, PrefixCacheOff, PromptsDiffer, PageBroken, RouteMissing, RankIgnored,
 	EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
 	TokenizerDiffers, TemplateDiffers, NoTokenizer, TemplateFails, TokensUnconfirmed, BlockSizeChanged, IndexFull, CannotShare, CacheTooSmall, Mispredicted, NoCachedCounts,
