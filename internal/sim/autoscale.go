@@ -1,7 +1,6 @@
 package sim
 
 import (
-	"cmp"
 	"math"
 	"slices"
 	"time"
@@ -45,8 +44,7 @@ type deployment struct {
 	workers []*worker // The oldest first.
 	// leaving names those to remove before any other that has started.
 	leaving []string
-	// asked has what the metric has lately asked for.
-	asked []report.Size
+	polls   []poll // The latest last.
 }
 
 // ready returns the workers that have started.
@@ -83,23 +81,58 @@ func (s *simulation) autoscale() {
 	tick()
 }
 
-// follow does what Kubernetes' autoscaler would with a metric that asks for so many workers. It shrinks only to the most that was asked within a window.
-func (s *simulation) follow(deployments []*deployment, d *deployment, wanted float64, window time.Duration) {
+// A behavior is how Kubernetes' autoscaler is set to move in each direction.
+type behavior struct{ up, down pace }
+
+// A pace limits one direction. A size must have been asked for throughout the window.
+// In a period the size changes by pods, or by a share of itself if that is more.
+type pace struct {
+	window, period time.Duration
+	pods           int
+	share          float64
+}
+
+// chartBehavior is Kubernetes' default, with the window that the Helm chart sets.
+var chartBehavior = behavior{up: pace{period: hpaPeriod, pods: 4, share: 1}, down: pace{window: 30 * time.Second, period: hpaPeriod, share: 1}}
+
+// A poll is one reading of the metric: what it asked for, and the size just before.
+type poll struct {
+	at          time.Duration
+	asked, size int
+}
+
+// limit returns how far the size may go now in a direction, which is 1 or -1. The last poll is the present one.
+func (p pace) limit(polls []poll, direction int) int {
+	last := polls[len(polls)-1]
+	change, from := direction*(last.asked-last.size), last.size
+	for _, old := range slices.Backward(polls) {
+		if last.at-old.at < p.window {
+			change = min(change, direction*(old.asked-last.size))
+		}
+		if last.at-old.at < p.period && direction*old.size < direction*from {
+			from = old.size
+		}
+	}
+	allowed := max(p.pods, int(math.Ceil(p.share*float64(from)))) - direction*(last.size-from)
+	return direction * max(min(change, allowed), 0)
+}
+
+// follow does what Kubernetes' autoscaler would with a metric that asks for so many workers.
+func (s *simulation) follow(deployments []*deployment, d *deployment, wanted float64, b behavior) {
 	if s.now%hpaPeriod != 0 {
 		return
 	}
 	size := len(d.workers)
-	if len(d.asked) == 0 {
-		d.asked = []report.Size{{Workers: size}}
+	if len(d.polls) == 0 {
+		d.polls = []poll{{s.now, size, size}}
 	}
 	asked := int(math.Ceil(wanted))
 	if math.Abs(wanted/float64(size)-1) <= hpaTolerance+1e-9 {
 		asked = size
 	}
-	d.asked = slices.DeleteFunc(d.asked, func(old report.Size) bool { return old.Seconds <= (s.now - window).Seconds() })
-	d.asked = append(d.asked, report.Size{Seconds: s.now.Seconds(), Workers: asked})
-	most := slices.MaxFunc(d.asked, func(a, b report.Size) int { return cmp.Compare(a.Workers, b.Workers) }).Workers
-	s.resize(deployments, d, max(asked, min(most, size)))
+	longest := max(b.up.window, b.up.period, b.down.window, b.down.period)
+	d.polls = append(slices.DeleteFunc(d.polls, func(old poll) bool { return s.now-old.at >= longest }), poll{s.now, asked, size})
+	s.resize(deployments, d, size+b.up.limit(d.polls, 1)+b.down.limit(d.polls, -1))
 }
 
 // resize starts or removes workers as a Deployment does. It keeps at least one, and the fleet within MaxWorkers.
@@ -146,7 +179,7 @@ func stokerRule(s *simulation) rule {
 		}) {
 			d := of(advice.Group)
 			d.leaving, leaving = advice.Leaving, append(leaving, advice.Leaving...)
-			s.follow(deployments, d, float64(advice.Wanted), 0)
+			s.follow(deployments, d, float64(advice.Wanted), chartBehavior)
 		}
 		for _, r := range s.routers {
 			r.Cordon(leaving)

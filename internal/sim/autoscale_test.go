@@ -73,3 +73,31 @@ func TestEachRoleIsScaledByItself(t *testing.T) {
 		t.Errorf("prompts are the work, but the roles are %v, with %d errors", roles, run.Errors)
 	}
 }
+
+func TestAnAutoscalerKeepsToItsBehavior(t *testing.T) {
+	for name, c := range map[string]struct {
+		behavior    behavior
+		size, asked int
+		want        []int // At 0, 15, 30, 60, 180 and 300 s.
+	}{
+		"the chart's, up":   {chartBehavior, 2, 30, []int{6, 12, 24, 30, 30, 30}},
+		"the chart's, down": {chartBehavior, 9, 2, []int{9, 9, 2, 2, 2, 2}},
+		"tokens, up":        {tokensBehavior, 2, 30, []int{3, 3, 3, 3, 4, 4}},
+		"tokens, down":      {tokensBehavior, 9, 2, []int{9, 9, 9, 9, 9, 8}},
+		"latency, up":       {latencyBehavior, 2, 30, []int{2, 2, 6, 6, 24, 30}},
+		"latency, down":     {latencyBehavior, 9, 2, []int{9, 9, 9, 9, 8, 7}},
+	} {
+		var got []int
+		polls, size := []poll{{0, c.size, c.size}}, c.size
+		for at := time.Duration(0); at <= 5*time.Minute; at += hpaPeriod {
+			polls = append(polls, poll{at, c.asked, size})
+			size += c.behavior.up.limit(polls, 1) + c.behavior.down.limit(polls, -1)
+			if slices.Contains([]float64{0, 15, 30, 60, 180, 300}, at.Seconds()) {
+				got = append(got, size)
+			}
+		}
+		if !slices.Equal(got, c.want) {
+			t.Errorf("%s: got %v, want %v", name, got, c.want)
+		}
+	}
+}

@@ -11,21 +11,31 @@ import (
 
 // The peers' rules for scaling, as their documents give them. They see the true state of the fleet, with no delay for scraping.
 
-// hpaWindow is how long Kubernetes' autoscaler holds a size by default before it shrinks.
-const hpaWindow = 5 * time.Minute
+// These are from the ScaledObjects in llm-d's guides.
+var (
+	tokensBehavior  = behavior{up: pace{period: 3 * time.Minute, pods: 1}, down: pace{window: 5 * time.Minute, period: 5 * time.Minute, pods: 1}}
+	latencyBehavior = behavior{up: pace{window: 30 * time.Second, period: time.Minute, pods: 4, share: 1}, down: pace{window: 3 * time.Minute, period: 2 * time.Minute, pods: 1}}
+)
 
 // backlog returns the prompt tokens that are yet to be computed, for the requests that have no first token.
-func (s *simulation) backlog() (tokens float64) {
-	sum := 0
+// Those in a router's queue are taken to be cached as well as those that have a worker.
+func (s *simulation) backlog() float64 {
+	var queued, placed, uncached, prefilling int
 	for _, r := range s.open {
-		switch {
-		case r.attempt == nil:
-			sum += r.sample.PromptTokens
-		case r.sample.TTFT == 0:
-			sum += r.sample.PromptTokens - r.attempt.Reservation.Computes().ExpectedTokens()
+		if r.attempt == nil {
+			queued += r.sample.PromptTokens
+			continue
+		}
+		own := r.sample.PromptTokens - r.attempt.Reservation.Computes().ExpectedTokens()
+		placed, uncached = placed+r.sample.PromptTokens, uncached+own
+		if r.sample.TTFT == 0 {
+			prefilling += own
 		}
 	}
-	return float64(sum)
+	if placed == 0 {
+		return float64(queued)
+	}
+	return float64(prefilling) + float64(queued)*float64(uncached)/float64(placed)
 }
 
 // memoryUsed returns what the deployment's running requests take of its caches, in caches.
@@ -52,15 +62,15 @@ func tokensRule(s *simulation) rule {
 			if d.role != gauge.Prefill {
 				wanted = max(wanted, d.memoryUsed()/0.8)
 			}
-			s.follow(deployments, d, wanted, hpaWindow)
+			s.follow(deployments, d, wanted, tokensBehavior)
 		}
 	}
 }
 
 // latencyRule is llm-d's other. Its signal is the p90 latency of the last minute over the objective, at most 2, and averaged for 45 s.
-// Above 0.55 the ready workers grow in proportion, and those that are starting count towards that. Below 0.4, one leaves in 120 s.
+// Above 0.55 the ready workers grow in proportion, and those that are starting count towards that. Below 0.4 they shrink in proportion.
 func latencyRule(*simulation) rule {
-	signals, changed := map[*deployment][]float64{}, map[*deployment]time.Duration{}
+	signals := map[*deployment][]float64{}
 	return func(s *simulation, deployments []*deployment) {
 		if s.now%hpaPeriod != 0 {
 			return
@@ -75,18 +85,16 @@ func latencyRule(*simulation) rule {
 			}
 			recent := append(signals[d], min(signal, 2))
 			signals[d] = recent[max(len(recent)-3, 0):]
-			mean, size := 0.0, len(d.workers)
+			mean, wanted := 0.0, float64(len(d.workers))
 			for _, signal := range signals[d] {
 				mean += signal / float64(len(signals[d]))
 			}
 			if mean > 0.55 {
-				s.follow(deployments, d, max(float64(len(d.ready()))*mean/0.55, float64(size)), 0)
-			} else if mean < 0.4 && s.now-changed[d] >= 2*time.Minute {
-				s.resize(deployments, d, size-1)
+				wanted = math.Ceil(float64(len(d.ready())) * mean / 0.55)
+			} else if mean < 0.4 {
+				wanted = math.Ceil(wanted * mean / 0.4)
 			}
-			if len(d.workers) != size {
-				changed[d] = s.now
-			}
+			s.follow(deployments, d, wanted, latencyBehavior)
 		}
 	}
 }
