@@ -69,7 +69,7 @@ func (g *group) needed(m *model, crew *route.Crew) (int, string) {
 	switch learned := len(jobs) >= firstJobs && g.crew.Speed.Samples > 0; {
 	case m.bypassed():
 		return size, "The engines' requests do not come through this router, so the fleet keeps its size."
-	case m.others > max(o.rate, 1.0/mostWindow):
+	case m.others > max(o.rate, 1.0/mostWindow), m.embeds && !m.generates: // What it gave up in a lull it would never get back.
 		return size, "Most requests generate no text, and those are not timed, so the fleet keeps its size."
 	case !learned && o.rate == 0 && crew.Running+m.waiting == 0:
 		return 1, "There are no requests."

@@ -35,6 +35,8 @@ type model struct {
 	own, foreign, others    float64
 	since, seenAt, activeAt float64
 	clearAt                 float64 // When last no request waited.
+	// generates says that some request has been for text, and embeds that some has not.
+	generates, embeds bool
 	// ended is a count of the requests served, which decays in meanSeconds.
 	ended  float64
 	groups [gauge.Roles]group
@@ -99,6 +101,7 @@ func (m *model) note(now float64, demand *route.Demand) {
 	m.own += (float64(running) - m.own) * (1 - kept)
 	m.foreign += (float64(demand.Foreign) - m.foreign) * (1 - kept)
 	m.others = m.others*kept + float64(demand.Others)/meanSeconds
+	m.generates, m.embeds = m.generates || demand.Arrivals+demand.Yielding > 0, m.embeds || demand.Others > 0
 	arrived := float64(demand.Arrivals)
 	if m.foreign > max(foreignShare*m.own, 0.5) { // Routers with no bus each see a part of the traffic.
 		arrived *= 1 + min(m.foreign/m.own, mostForeign)

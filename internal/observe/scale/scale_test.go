@@ -145,3 +145,14 @@ func TestARouterWithNoBusCountsTheOthersRequests(t *testing.T) {
 		t.Error(all[len(all)-1].Why)
 	}
 }
+
+func TestAnEmbeddingModelKeepsItsSizeThroughALull(t *testing.T) {
+	crews := []route.Crew{testCrew("a", "b", "c", "d")}
+	for arrivals, want := range []int{4, 1} { // A model that also generates can grow again.
+		m := &model{}
+		watch(m, 2, route.Demand{Others: 50, Arrivals: arrivals, Crews: crews}, Supply{})
+		if all := watch(m, 60, route.Demand{Crews: crews}, Supply{}); all[len(all)-1].Wanted != want {
+			t.Errorf("got %+v, want %d", all[len(all)-1], want)
+		}
+	}
+}
