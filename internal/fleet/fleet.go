@@ -96,7 +96,7 @@ func New(cfg Config, router *route.Router, log *slog.Logger) *Fleet {
 	f.sources.Store(new([]Source))
 	f.Catalog = catalog.New(catalog.Config{
 		Codecs: cfg.Codecs, TemplateDefaults: cfg.TemplateDefaults, PromptCacheBytes: cfg.PromptCacheBytes, Changed: f.republish, Log: log,
-		LookUp: f.lookUp, Awaits: f.awaits, Wake: cfg.Wake,
+		LookUp: f.lookUp, Awaits: f.awaits, Blind: f.blind, Wake: cfg.Wake,
 	})
 	f.ctx, f.stop = context.WithCancel(context.Background())
 	f.tasks.Go(f.runLookUps)

@@ -11,6 +11,8 @@ type Source struct {
 	Settled time.Time
 	// Awaits names something for which it began to wait after a time, or returns "". No lock is held.
 	Awaits func(after time.Time) string
+	// Blind reports whether it has yet to reach the place where it finds workers. No lock is held.
+	Blind func() bool
 }
 
 // AddSource has a source asked from now on.
@@ -27,6 +29,10 @@ func (f *Fleet) awaits(after time.Time) string {
 		}
 	}
 	return ""
+}
+
+func (f *Fleet) blind() bool {
+	return slices.ContainsFunc(*f.sources.Load(), func(s Source) bool { return s.Blind() })
 }
 
 func (f *Fleet) settled(now time.Time) bool {

@@ -16,6 +16,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
+	"github.com/stoker-llm/stoker/internal/util/testenv"
 )
 
 // With the interval quick, a model is idle after 0.3 s. With leisurely, a cordon lasts 6 s. With frozen, only news changes the advice.
@@ -327,4 +328,28 @@ func TestAWakeUpOutlastsItsClientWhileThePodStarts(t *testing.T) {
 	pod.Created = time.Now().Add(-time.Hour)
 	s.setPods(pod)
 	r.awaitKEDA("", 0)
+}
+
+func TestARouterThatCouldNotSeeAWokenWorkerIsNotReady(t *testing.T) {
+	t.Parallel()
+	c, address := startCluster(t), "127.0.0.1:"+testenv.Port(t)
+	c.refuse(http.StatusForbidden, "list pods")
+	unlisted, alone := start(t, nil, wakes, c.following(kube.Config{})), start(t, nil, wakes, joins("nats://"+address))
+	unlisted.awaitPodFinding(kube.Forbidden, "pods")
+	healthOf := func(r *rig) reply { return r.do(http.MethodGet, r.URL+"/health", nil) }
+	unlisted.wantStatus("with no list of pods, /health", healthOf(unlisted), 503, "")
+	alone.wantStatus("with no bus, /health", healthOf(alone), 503, "")
+
+	c.refuse(0, "list pods")
+	host := start(t, nil, func(c *server.Config) { c.Bus.Listen = address })
+	for _, r := range []*rig{unlisted, alone} {
+		r.await("the router to be ready", func() bool { return healthOf(r).status == 200 })
+	}
+	c.refuse(http.StatusServiceUnavailable, "list pods", "watch pods")
+	host.Close()
+	unlisted.awaitPodFinding(kube.Unreachable, "last list")
+	alone.await("the bus to be missed", func() bool { return !alone.Bus.Connected() })
+	for _, r := range []*rig{unlisted, alone} {
+		r.wantStatus("in a later outage, /health", healthOf(r), 200, "")
+	}
 }

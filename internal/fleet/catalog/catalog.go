@@ -37,8 +37,10 @@ type Config struct {
 	LookUp func(ctx context.Context, known func() bool)
 	// Awaits names something that may bring more workers, and has been awaited only since a time, or returns "".
 	Awaits func(after time.Time) string
-	Wake   Wake
-	Log    *slog.Logger
+	// Blind reports whether a woken worker might go unseen. It is needed only with a Wake.Timeout.
+	Blind func() bool
+	Wake  Wake
+	Log   *slog.Logger
 }
 
 // A Worker is what the catalog needs to know of one. It must not change once published.

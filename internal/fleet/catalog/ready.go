@@ -9,9 +9,10 @@ import (
 )
 
 // Unready returns nil if some request could be served, and otherwise a route.ErrNoWorker.
-// With a Wake.Timeout any could, once it has woken a worker.
+// With a Wake.Timeout any could, once it has woken a worker. But a router that would
+// never see that worker must not replace a good one in an upgrade, and tell the autoscaler that one is enough.
 func (c *Catalog) Unready() error {
-	if c.config.Wake.Timeout > 0 {
+	if c.config.Wake.Timeout > 0 && !c.config.Blind() {
 		return nil
 	}
 	return c.current.Load().unready

@@ -31,6 +31,8 @@ type List struct {
 	Workers []Worker
 	// Incomplete says that more is about to be found, so that none of the source's workers drains yet.
 	Incomplete bool
+	// Blind says that the source has never been read.
+	Blind bool
 	// Failing counts the parts of the source for which their last good list stands in.
 	Failing int
 	// Awaited names the latest thing that is expected to become a worker, or is empty.
@@ -80,7 +82,7 @@ func Start(sources []Source, workers *fleet.Fleet, log *slog.Logger) *Watcher {
 		})
 		<-first
 	}
-	workers.AddSource(fleet.Source{Awaits: w.awaits})
+	workers.AddSource(fleet.Source{Awaits: w.awaits, Blind: w.blind})
 	w.tasks.Go(func() {
 		for pause.For(ctx, retryInterval) {
 			w.mu.Lock()
@@ -116,6 +118,15 @@ func (w *Watcher) take(source int, list List) {
 	w.lists[source] = list
 	w.reconcile()
 	w.taken[source].Store(&list) // A worker is awaited until it is in the fleet.
+}
+
+func (w *Watcher) blind() bool {
+	for i := range w.taken {
+		if w.taken[i].Load().Blind {
+			return true
+		}
+	}
+	return false
 }
 
 func (w *Watcher) awaits(after time.Time) string {

@@ -169,7 +169,7 @@ func (s *survey) leftToAgent(r *record) bool {
 
 // list returns the workers that the router should watch itself.
 func (s *survey) list() discovery.List {
-	list := discovery.List{Failing: s.failing}
+	list := discovery.List{Failing: s.failing, Blind: s.pool == nil}
 	serving := map[string]bool{} // By workload.
 	for _, r := range s.engines {
 		serving[r.workload] = serving[r.workload] || len(r.workers) > 0
@@ -187,7 +187,7 @@ func (s *survey) list() discovery.List {
 			}
 		}
 	}
-	if s.pool == nil {
+	if list.Blind {
 		list.Awaited, list.AwaitedSince = "a pod that Kubernetes has not listed", s.opened
 	}
 	for _, r := range s.engines { // A workload that has workers has shown what it serves.

@@ -7,6 +7,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/nats-io/nats.go"
@@ -40,7 +41,9 @@ func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
 	var ctx context.Context
 	ctx, s.stop = context.WithCancel(context.Background())
 	s.roster.Tick(time.Now(), true)
-	f.AddSource(fleet.Source{Settled: time.Now().Add(rollCall), Awaits: s.awaits})
+	var joined atomic.Bool
+	b.OnConnect(func() { joined.Store(true) })
+	f.AddSource(fleet.Source{Settled: time.Now().Add(rollCall), Awaits: s.awaits, Blind: func() bool { return !joined.Load() }})
 
 	err := s.subscribe(b, h.inbox+"*", func(m bus.Message) error {
 		id, err := strconv.ParseUint(strings.TrimPrefix(m.Subject, h.inbox), 10, 64)
