@@ -97,7 +97,7 @@ spec:
   targetPorts: [{number: 8000}]
   endpointPickerRef: {name: qwen-epp, port: {number: 9002}, failureMode: FailOpen}`)
 		dir, _ := k.follow("Beside llm-d")
-		k.converse(dir, chatter{client: http.DefaultClient, url: k.gatewayOf("qwen")})
+		k.converse(dir, chatter{client: http.DefaultClient, url: k.gatewayOf("qwen", false)})
 	})
 }
 

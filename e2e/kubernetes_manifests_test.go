@@ -50,6 +50,11 @@ func TestKubernetesManifests(t *testing.T) {
 		c.Apply(manifests, "--namespace", name)
 		checkPods(t, c, name)
 	}
+	scaling := filepath.Join(t.TempDir(), "scaling.yaml")
+	if err := os.WriteFile(scaling, []byte(guideBlock(t, "Scaling")), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	c.Apply(render("default", append(example("routers"), "--values", scaling)))
 	checkRelease(t, c)
 	checkRights(t, c)
 	checkPolicies(t, c)

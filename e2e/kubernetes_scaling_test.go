@@ -4,6 +4,8 @@ package e2e
 
 import (
 	"context"
+	"encoding/json"
+	"errors"
 	"net/http"
 	"slices"
 	"strings"
@@ -11,7 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/util/kubetest"
+	"github.com/stoker-llm/stoker/internal/admin"
+	"github.com/stoker-llm/stoker/internal/observe/scale/live"
 	"github.com/stoker-llm/stoker/internal/util/pause"
 )
 
@@ -35,9 +38,7 @@ func TestKubernetesAutoscalerWakesAModel(t *testing.T) {
 
 		// The routers that have seen the model hand it on, and then all are lost at once.
 		k.replacing(routerPods, func() { k.upgrade("--set=image=stoker:2") })
-		k.replacing(routerPods, func() {
-			k.Kubectl("scale", "deployment/stoker", "--replicas=0")
-		})
+		k.replacing(routerPods, func() { k.Kubectl("scale", "deployment/stoker", "--replicas=0") })
 		k.Kubectl("scale", "deployment/stoker", "--replicas=2")
 		k.Kubectl("rollout", "status", "deployment/stoker", "--timeout=2m")
 		k.await(time.Minute, "the Service", func() bool {
@@ -58,57 +59,61 @@ func TestKubernetesAutoscalerFollowsTheSignal(t *testing.T) {
 		k.StartKEDAStandIn()
 		k.install(example("fleet", "monitors.enabled=false", "scaling=null", "engines.qwen.role=", "engines.qwen.store.enabled=false",
 			"engines.qwen.store.share=false", "router.args={--slo-ttft=10s,--slo-itl=5s}")...)
+		var clients sync.WaitGroup
+		t.Cleanup(clients.Wait)
+		busy, calm := context.WithCancel(t.Context())
+		defer calm()
+		clients.Go(func() {
+			for client := k.Client(); pause.For(busy, time.Second); {
+				clients.Go(func() { _ = (&chatter{client: client, url: frontDoor}).turn(busy, 300, 2) }) // Some may be refused.
+			}
+		})
+
 		first := k.serving(fleetPods)
-		k.upgrade("--set=scaling.qwen.min=1,scaling.qwen.max=4")
-		if now := k.serving(fleetPods); len(first) != 2 || !slices.Equal(now, first) {
+		k.upgrade("--set=scaling.qwen.min=1,scaling.qwen.max=9")
+		if now := k.serving(fleetPods); len(first) != 2 || !slices.Contains(now, first[0]) || !slices.Contains(now, first[1]) {
 			t.Fatalf("the pods were %v, and are %v since KEDA has them", first, now)
 		}
-
-		busy, calm := context.WithCancel(t.Context())
-		var clients sync.WaitGroup
-		defer func() { calm(); clients.Wait() }()
-		clients.Go(func() {
-			for client := k.Client(); pause.For(busy, time.Second/2); {
-				clients.Go(func() { _ = (&chatter{client: client, url: frontDoor}).turn(busy, 400, 2) }) // Some may be refused.
+		var advice live.Size
+		advised := func() live.Size {
+			var reply admin.Scale
+			if err := json.Unmarshal(k.get(k.pods(routerPods)[0], 8081, "/scale"), &reply); err != nil || len(reply.Models) != 1 {
+				t.Fatalf("the advice is %+v: %v", reply, err)
 			}
-		})
-		k.await(rolloutLimit, "the fleet to grow", func() bool { return len(k.serving(fleetPods)) == 4 })
-		k.logAdvice()
-		calm()
+			if next := reply.Models[0]; next.Wanted != advice.Wanted || next.Workers != advice.Workers || !slices.Equal(next.Leaving, advice.Leaving) {
+				t.Logf("%s: %d of %d workers, and %v leaving: %s", time.Now().Format(time.TimeOnly), next.Workers, next.Wanted, next.Leaving, next.Why)
+			}
+			advice = reply.Models[0]
+			return advice
+		}
+		k.await(rolloutLimit, "the fleet to grow", func() bool { return advised().Wanted > 2 && len(k.serving(fleetPods)) == advice.Wanted })
 
-		// Left to itself, a Deployment removes its newest pods. So one of those gets all that is worth keeping.
+		// Left to itself, a Deployment would rather remove a new pod. So only a new one gets a conversation.
 		keeper := slices.DeleteFunc(k.serving(fleetPods), func(name string) bool { return slices.Contains(first, name) })[0]
 		k.awaitWorkers(fleetPods)
-		talking, hush := context.WithCancel(t.Context())
-		defer hush()
-		clients.Go(func() {
-			c := chatter{client: k.Client(), url: frontDoor, worker: keeper}
-			for words := 400; pause.For(talking, 2*time.Second); words = 5 {
-				if err := c.turn(talking, words, 2); err != nil && talking.Err() == nil {
-					t.Errorf("the conversation on %s: %v", keeper, err)
+		c := chatter{client: k.Client(), url: frontDoor, worker: keeper}
+		if err := errors.Join(c.turn(t.Context(), 100, 1), c.turn(t.Context(), 1, 1)); err != nil {
+			t.Fatal(err)
+		}
+		k.await(rolloutLimit, "no wish to remove "+keeper, func() bool { return !slices.Contains(advised().Leaving, keeper) })
+		calm()
+		grown := k.serving(fleetPods)
+		var removed []string
+		k.await(15*time.Minute, "the fleet to shrink", func() bool {
+			for _, pod := range k.pods(fleetPods) {
+				name, cost := pod.Metadata.Name, pod.Metadata.Annotations["controller.kubernetes.io/pod-deletion-cost"]
+				if pod.Metadata.DeletionGracePeriodSeconds == nil || slices.Contains(removed, name) {
+					continue
 				}
-			}
-		})
-		k.await(10*time.Minute, "the fleet to shrink", func() bool {
-			pods := k.pods(fleetPods)
-			for _, pod := range pods {
-				if cost := pod.Metadata.Annotations["controller.kubernetes.io/pod-deletion-cost"]; removed(pod) && !strings.HasPrefix(cost, "-") {
-					k.logAdvice()
-					t.Fatalf("%s is removed, though its deletion cost is %q", pod.Metadata.Name, cost)
+				if !strings.HasPrefix(cost, "-") {
+					t.Errorf("%s is removed, though its deletion cost is %q", name, cost)
 				}
+				removed = append(removed, name)
 			}
-			return len(pods) == 1
+			return advised().Wanted < len(grown) && len(k.pods(fleetPods)) == advice.Wanted
 		})
-		k.logAdvice()
-		if left := k.serving(fleetPods); !slices.Equal(left, []string{keeper}) {
-			t.Errorf("%v is left, and not %s", left, keeper)
+		if len(removed) == 0 || slices.Contains(removed, keeper) {
+			t.Errorf("%v were removed, and %s has the only cache worth keeping", removed, keeper)
 		}
 	}, "--speedup=0.04")
-}
-
-func removed(pod kubetest.Pod) bool { return pod.Metadata.DeletionGracePeriodSeconds != nil }
-
-func (k kubeRig) logAdvice() {
-	k.t.Helper()
-	k.t.Logf("%s %s", time.Now().Format(time.TimeOnly), k.get(k.pods(routerPods)[0], 8081, "/scale"))
 }

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 
@@ -65,9 +66,44 @@ func TestKubernetesPickersRoll(t *testing.T) {
 		k.runOwnEngines("{app: vllm}")
 		k.install(example("picker")...)
 		pool := k.Kubectl("get", "httproute", "stoker", "--output=jsonpath={.spec.rules[0].backendRefs[0].name}")
-		k.rollOwnEngines(k.gatewayOf(pool), func() *http.Client { return &http.Client{Transport: &http.Transport{}} })
+		k.rollOwnEngines(k.gatewayOf(pool, false), plainClient)
 	})
 }
+
+func TestKubernetesPickersOfAFleetOutliveTheBus(t *testing.T) {
+	onNode(t, func(k kubeRig) {
+		addSecret(k.Cluster)
+		k.Define("inferencepools")
+		k.install(example("fleet", "scaling=null", "monitors.enabled=false", "engines.qwen.role=", "picker.enabled=true", "picker.plaintext=true")...)
+		k.awaitWorkers(fleetPods)
+		stop := k.runAgents(k.gatewayOf("stoker", true), plainClient)
+		k.replacing("app.kubernetes.io/name=stoker-bus", func() { k.upgrade("--set=bus.image=nats:2") })
+		stop()
+		k.awaitWorkers(fleetPods)
+	})
+}
+
+func TestKubernetesRolesScaleApart(t *testing.T) {
+	onNode(t, func(k kubeRig) {
+		addSecret(k.Cluster)
+		k.Define("podmonitors")
+		k.StartKEDAStandIn()
+		k.install(slices.Concat(chartVariants["split"], []string{"--set=engines.qwen.dataClaim="})...)
+		k.await(rolloutLimit, "each role's HPA to read its signal", func() bool {
+			return k.Kubectl("get", "hpa", `--output=jsonpath={.items[*].status.conditions[?(@.type=="ScalingActive")].reason}`) == "ValidMetricFound ValidMetricFound"
+		})
+		k.await(rolloutLimit, "the decoders' least size", func() bool { return len(k.serving(fleetPods)) == 2 })
+		roles := map[string]int{}
+		for _, worker := range k.awaitWorkers("stoker/release=stoker") {
+			roles[worker.Role]++
+		}
+		if roles["prefill"] != 1 || roles["decode"] != 2 {
+			t.Errorf("the workers' roles are %v", roles)
+		}
+	})
+}
+
+func plainClient() *http.Client { return &http.Client{Transport: &http.Transport{}} }
 
 // rollOwnEngines replaces the routers and the user's engines at once, under traffic.
 func (k kubeRig) rollOwnEngines(url string, client func() *http.Client) {
@@ -82,7 +118,7 @@ func (k kubeRig) rollOwnEngines(url string, client func() *http.Client) {
 }
 
 // gatewayOf does the part of a gateway's controller: it starts Envoy with the pool's picker, and returns its URL.
-func (k kubeRig) gatewayOf(pool string) string {
+func (k kubeRig) gatewayOf(pool string, plaintext bool) string {
 	var ref struct {
 		Name string
 		Port struct{ Number int }
@@ -94,7 +130,7 @@ func (k kubeRig) gatewayOf(pool string) string {
 	if err != nil {
 		k.t.Fatal(err)
 	}
-	envoy, err := envoytest.Start(testenv.Installed(k.t, "py"), map[string]envoytest.Gateway{"gateway": {Pickers: []string{picker}}})
+	envoy, err := envoytest.Start(testenv.Installed(k.t, "py"), map[string]envoytest.Gateway{"gateway": {Pickers: []string{picker}, Plaintext: plaintext}})
 	if err != nil {
 		k.t.Fatal(err)
 	}

@@ -45,6 +45,8 @@ for part; do
 	scripts/e2e-deps.sh $needs
 	if [ "$part" = prompts ]; then
 		run -run "$tests" ./internal/prompt
+	elif [ "$part" = kubernetes ]; then
+		run -v -run "$tests" -parallel 4 ./e2e # These mostly wait.
 	else
 		run -v -run "$tests" ./e2e
 	fi

@@ -8,7 +8,7 @@ imagePullSecrets: []
 
 # A Secret that you make, by default named as the release. The chart never writes it.
 #   admin-token, bus-token, tenant-secret   always
-#   api-keys                                with router.apiKeys; the only one that reloads
+#   api-keys                                with router.apiKeys
 #   peer-secret                             with a store's `share`
 #   hf-token, engine-api-key                if the model is gated, or your engines ask for a key
 secretName: ""
