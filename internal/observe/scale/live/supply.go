@@ -125,6 +125,13 @@ func (s *Service) surveySupply(now time.Time, workers []catalog.Worker, groupOf 
 		}
 		s.expect(now, g, "pod "+pod.Name, pod.Stuck, since, len(pod.Workers))
 	}
+	// An agent's worker joins a moment before the list of pods shows it. Until then, its pod seems to be starting.
+	for i := range workers {
+		w := &workers[i]
+		if g := groupOf[w.Config.ID]; g != nil && w.Ready && len(pods) > 0 && s.supply.podOf[w.Config.ID] == nil && now.Sub(w.Added) < s.config.Interval {
+			g.starting, g.early = max(g.starting-1, 0), max(g.early-1, 0)
+		}
+	}
 }
 
 // surveyServedPods learns from the pods that have had a ready worker. It returns the group of each workload.
