@@ -40,7 +40,7 @@ func TestPicker(t *testing.T) {
 	}
 	checkIndex(t, r, "events")
 	var account misses.Summary
-	r.await(t, "the miss account to have every turn", func() bool {
+	testenv.Await(t, "the miss account to have every turn", func() bool {
 		return call(http.MethodGet, r.admin+"/misses", &account) == nil && account.PromptTokens == counted.PromptTokens
 	})
 	if account.Hit != counted.Hit {

@@ -51,7 +51,8 @@ def message(body):
             answer += event.delta.text
         elif event.type in ("message_start", "message_delta"):
             usage = event.message.usage if event.type == "message_start" else event.usage
-            fresh, cached = usage.input_tokens or fresh, usage.cache_read_input_tokens or cached
+            computed = (usage.input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
+            fresh, cached = computed or fresh, usage.cache_read_input_tokens or cached
     return raw, first or time.monotonic(), answer, fresh + cached, cached
 
 

@@ -128,7 +128,7 @@ func TestAClientThatLeavesIsNotTheEnginesFault(t *testing.T) {
 func TestAnEngineThatDiesIsFoundOutAtOnce(t *testing.T) {
 	t.Parallel()
 	_, dying, midReply := startFeeder(t)
-	dead, before := startStub(t, "", http.NotFound)
+	dead, before := startStub(t, http.NotFound)
 	_, sound := startRecorder(t)
 	r := start(t, []string{midReply, before, sound}, unpolled)
 	rest, _ := r.begin(chat("Hi"), subset(midReply)...)
@@ -185,7 +185,7 @@ func TestRepliesPassWholeHoweverTheyAreCut(t *testing.T) {
 	r.await("the usage", func() bool { return strings.Contains(r.log.String(), "prompt_tokens=77") })
 
 	large := strings.Replace(answer, "Hi", strings.Repeat("x", 5<<20), 1)
-	_, id = startStub(t, "", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, large) })
+	_, id = startStub(t, func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, large) })
 	r = start(t, []string{id})
 	if got := r.ok(chatPath, chat("Hi")); got.body != large {
 		t.Errorf("got %d of %d bytes", len(got.body), len(large))
@@ -206,7 +206,7 @@ func TestAStalledReplyIsEnded(t *testing.T) {
 
 	// A reply that has not begun is waited for, until its engine stops answering too.
 	arrived := make(chan struct{})
-	frozen, id := startStub(t, "", func(_ http.ResponseWriter, r *http.Request) {
+	frozen, id := startStub(t, func(_ http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body)
 		if r.Header.Get(envoytest.Destination) != "" {
 			close(arrived)

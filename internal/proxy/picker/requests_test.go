@@ -105,7 +105,7 @@ func TestEnginesGetTheClientsOwnBytes(t *testing.T) {
 
 func TestTrailersPassBothWays(t *testing.T) {
 	t.Parallel()
-	_, id := startStub(t, "", func(w http.ResponseWriter, r *http.Request) {
+	_, id := startStub(t, func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body)
 		w.Header().Set("Trailer", "X-Sum")
 		_, _ = io.WriteString(w, answer)

@@ -10,7 +10,6 @@ import (
 	"io"
 	"log/slog"
 	"math/rand/v2"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"strconv"
@@ -235,21 +234,16 @@ func startMocks(t *testing.T, config mock.Config, addresses ...string) (engines 
 }
 
 // startStub starts a plain OpenAI server of the built-in model, which hands every POST to handle.
-func startStub(t *testing.T, address string, handle http.HandlerFunc) (stub *httptest.Server, id string) {
+func startStub(t *testing.T, handle http.HandlerFunc) (stub *httptest.Server, id string) {
 	mux := http.NewServeMux()
 	mux.HandleFunc("GET /v1/models", func(w http.ResponseWriter, _ *http.Request) {
 		fmt.Fprintf(w, `{"object":"list","data":[{"id":%q,"object":"model"}]}`, builtin.Model)
 	})
 	mux.HandleFunc("POST /", handle)
 	mux.HandleFunc("GET /", http.NotFound)
-	socket, err := net.Listen("tcp", cmp.Or(address, "127.0.0.1:0"))
-	if err != nil {
-		t.Fatal(err)
-	}
-	stub = &httptest.Server{Listener: socket, Config: &http.Server{Handler: mux}}
-	stub.Start()
+	stub = httptest.NewServer(mux)
 	t.Cleanup(func() { stub.CloseClientConnections(); stub.Close() })
-	return stub, socket.Addr().String()
+	return stub, stub.Listener.Addr().String()
 }
 
 const (
@@ -267,7 +261,7 @@ type sighting struct {
 // startRecorder starts a stub that answers at once, and tells what it was sent.
 func startRecorder(t *testing.T) (seen chan sighting, id string) {
 	seen = make(chan sighting, 64)
-	_, id = startStub(t, "", func(w http.ResponseWriter, r *http.Request) {
+	_, id = startStub(t, func(w http.ResponseWriter, r *http.Request) {
 		body, _ := io.ReadAll(r.Body)
 		seen <- sighting{r, string(body)}
 		_, _ = io.WriteString(w, answer)
@@ -278,7 +272,7 @@ func startRecorder(t *testing.T) (seen chan sighting, id string) {
 // startFeeder starts a stub that streams one token, and then whatever it is fed until the channel closes.
 func startFeeder(t *testing.T) (feed chan string, stub *httptest.Server, id string) {
 	feed = make(chan string)
-	stub, id = startStub(t, "", func(w http.ResponseWriter, r *http.Request) {
+	stub, id = startStub(t, func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body)
 		w.Header().Set("Content-Type", "text/event-stream")
 		for text, more := tokenEvent, true; more; {
