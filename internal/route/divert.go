@@ -46,5 +46,6 @@ func (res *Reservation) Divert(now time.Time, req *Request, worker string) *Rese
 	most := res.ElsewhereTokens
 	next.ConfirmedTokens, next.HeldTokens, next.FetchedTokens = min(next.ConfirmedTokens, most), min(next.HeldTokens, most), 0
 	next.PredictedTokens, next.ElsewhereTokens = min(next.PredictedTokens, most), max(res.HeldTokens, most)
+	next.Barred = Barred{}
 	return next
 }

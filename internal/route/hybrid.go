@@ -95,7 +95,7 @@ func (c *choice) resume(prompt *surveyed) {
 		if t.blind() {
 			held = max(held, expected)
 		}
-		c.longest.note(t, prompt.upTo(held))
+		c.notePrefix(t, prompt.upTo(held))
 	}
 }
 

@@ -29,8 +29,9 @@ type Reservation struct {
 	FetchedTokens int
 	FetchedFrom   string
 	// ElsewhereTokens is the longest such prefix on another rank, or the
-	// predicted one on a rank whose events are of no use.
+	// predicted one on a rank whose events are of no use. A worker that is out of service counts only if its store serves.
 	ElsewhereTokens int
+	Barred          Barred
 	// StatelessTokens is the longest prefix whose blocks any rank of a hybrid model holds. Beyond
 	// the figures above it saves nothing, because the engine has no state there to resume from.
 	StatelessTokens int
@@ -89,6 +90,7 @@ func (r *Router) reserve(c *choice, t *target, half Half) *Reservation {
 		ConfirmedTokens: prompt.upTo(int(t.device)),
 		HeldTokens:      prompt.upTo(int(t.device + t.host + t.disk)),
 		ElsewhereTokens: min(c.longest.besides(t), prompt.Tokens),
+		Barred:          c.barred(t),
 		StatelessTokens: c.stateless,
 		Blind:           t.blind(), AnyRank: anyRank,
 		Alone: c.req.Pin != "" || len(c.req.Only) == 1 || len(c.pool.workers) == 1,

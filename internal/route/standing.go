@@ -16,6 +16,8 @@ type Standing struct {
 	Standby bool
 	// Silent has every request avoid the worker, as if Request.Avoid named it.
 	Silent bool
+	// Out says why a worker is not Routable. It is the zero value for one that is.
+	Out Bar
 }
 
 // SetRoutable says whether the worker may be given new requests.

@@ -18,8 +18,9 @@ type choice struct {
 
 	outlook
 	cast
-	waited  float64 // Seconds that the request has been in the router.
-	longest prefixes
+	waited float64 // Seconds that the request has been in the router.
+	// longest is of the prefixes that can be used, and lost of those on workers that are out of service.
+	longest, lost prefixes
 	// promised is the fetch that has been asked for while the request waited, if any.
 	promised promise
 	// stateless is the most tokens whose blocks a hybrid target holds, whether or not it can resume after them.
@@ -96,7 +97,7 @@ func (r *Router) surveyAfter(req *Request, promised promise) (*choice, error) {
 			}
 		}
 	}
-	c.longest, c.stateless, c.waited, c.decoder = prefixes{}, 0, 0, nil
+	c.longest, c.lost, c.stateless, c.waited, c.decoder = prefixes{}, prefixes{}, 0, 0, nil
 	for _, prompt := range p.prompts {
 		c.match(prompt)
 	}
@@ -166,8 +167,8 @@ func (c *choice) match(prompt *surveyed) {
 		// The index also has blocks that are on their way in or out.
 		if t := r.target(m.Source); t != nil && t.indexID == m.Worker && t.prompt == prompt {
 			t.device, t.host, t.disk = int32(m.Device), int32(m.Host), int32(m.Disk)
-			if dense || !t.worker.retention.hybrid {
-				c.longest.note(t, prompt.upTo(m.Device+m.Host+m.Disk))
+			if dense || !t.worker.retention.hybrid || !t.worker.standing.Routable && !t.worker.standing.Standby { // The rest are for resume.
+				c.notePrefix(t, prompt.upTo(m.Device+m.Host+m.Disk))
 			}
 		}
 	}
@@ -180,7 +181,7 @@ func (c *choice) match(prompt *surveyed) {
 		if t := r.target(p.Source); t != nil && t.prompt == prompt {
 			t.predicted = int32(p.Blocks)
 			if tokens := prompt.upTo(p.Blocks); tokens > c.longest.next && t.blind() && !t.worker.retention.hybrid {
-				c.longest.note(t, tokens)
+				c.notePrefix(t, tokens)
 			}
 		}
 	}

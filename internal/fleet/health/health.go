@@ -209,6 +209,12 @@ func (w *Worker) decide(now time.Time) {
 		Standby:  w.state == Ejected || w.state == Down && connects && spare,
 		Silent:   w.reported.Silent && !w.heardWithin(now, excusesSilence),
 	}
+	switch w.state {
+	case Ejected:
+		standing.Out = route.BarEjected
+	case Draining:
+		standing.Out = route.BarDraining
+	}
 	if standing.Silent && !w.standing.Silent {
 		w.log.Warn("worker gives no sign of life; new requests avoid it")
 	}
