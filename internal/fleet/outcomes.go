@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"errors"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
@@ -25,7 +26,8 @@ func (w *Worker) Missed(now time.Time, rank uint32) {
 
 // Failed notes that another worker has served a request which this one missed.
 func (w *Worker) Failed(missedAt time.Time, cause error) {
-	w.health.Failed(missedAt, cause)
+	_, problem := monitor.Classify(cause)
+	w.health.Failed(missedAt, errors.New(problem))
 	pause.Wake(w.changed)
 }
 

@@ -1,9 +1,13 @@
 package monitor
 
 import (
+	"cmp"
+	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"net"
+	"net/http"
 	"syscall"
 	"time"
 
@@ -69,16 +73,35 @@ func (c *Checks) End(fault gauge.Fault, problem string) {
 	c.Fault, c.Problem = fault, problem
 }
 
-// Classify returns the fault that a failed check or connection stands for, and its text.
+// Classify returns the fault that a failed check or connection stands for, and says it in plain words.
 func Classify(err error) (fault gauge.Fault, problem string) {
 	network, isNetwork := errors.AsType[net.Error](err)
 	switch {
 	case err == nil:
 		return gauge.NoFault, ""
 	case errors.Is(err, syscall.ECONNREFUSED):
-		return gauge.Closed, err.Error()
+		return gauge.Closed, "nothing listens on its port (connection refused)"
 	case isNetwork && network.Timeout():
-		return gauge.Unresponsive, err.Error()
+		return gauge.Unresponsive, cmp.Or(plainly(err), "no answer came in time")
 	}
-	return gauge.Unhealthy, err.Error()
+	return gauge.Unhealthy, cmp.Or(plainly(err), err.Error())
+}
+
+// plainly words an error of the network, and returns "" for any other.
+func plainly(err error) string {
+	if e, ok := errors.AsType[*net.DNSError](err); ok {
+		return fmt.Sprintf("its host name cannot be looked up (%s)", e.Err)
+	}
+	if e, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return fmt.Sprintf("its certificate is not trusted (%v)", e.Err)
+	}
+	switch {
+	case errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.ENETUNREACH):
+		return "there is no route to its machine"
+	case errors.Is(err, syscall.ECONNRESET), errors.Is(err, syscall.EPIPE), errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
+		return "it closed the connection before it had answered in full"
+	case errors.Is(err, http.ErrSchemeMismatch):
+		return "its URL has https, but it speaks plain HTTP"
+	}
+	return ""
 }
