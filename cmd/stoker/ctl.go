@@ -39,6 +39,7 @@ type ctlCommand struct {
 
 	Status  ctlStatus  `cmd:"" help:"Show a router's workers, miss account and findings, or a store's pools and peers."`
 	Explain ctlExplain `cmd:"" help:"Show where a router would send a request, and why."`
+	Request ctlRequest `cmd:"" help:"Show what became of a request, or how far it has come."`
 	Scale   ctlScale   `cmd:"" help:"Show how many workers a router wants for each model, and why."`
 	Add     ctlAdd     `cmd:"" help:"Add a worker to a router, until that restarts."`
 	Drain   ctlDrain   `cmd:"" help:"Give a worker no new requests, and wait until it has left the router."`

@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/observe/diagnose"
@@ -76,7 +77,7 @@ func printRouter(ctx context.Context, ctl *ctlCommand) error {
 			return err
 		}
 	}
-	return ctl.print(s, s.workerRows(), s.missRows(), s.findingRows())
+	return ctl.print(s, s.workerRows(), s.asleepRows(), s.missRows(), s.findingRows())
 }
 
 func (s *routerStatus) workerRows() [][]any {
@@ -97,6 +98,9 @@ func (s *routerStatus) workerRows() [][]any {
 			hit = percent(a.Share(a.Hit))
 		}
 		note := cmp.Or(w.Problem, strings.Join(findings[w.ID], ", "), strings.Join(w.Warnings, "; "))
+		if counts := setbacks(&w); counts != "" {
+			note = strings.TrimSpace(note + " (" + counts + ")")
+		}
 		rows = append(rows, []any{w.ID, w.State, strings.Join(w.Models, ","), w.InFlight, w.IndexedBlocks, w.Index, hit, note})
 	}
 	if slices.ContainsFunc(s.Workers, func(w admin.Worker) bool { return w.Role != "" }) {
@@ -106,6 +110,24 @@ func (s *routerStatus) workerRows() [][]any {
 		}
 	}
 	return rows
+}
+
+// setbacks lists the worker's counts of trouble that are not 0.
+func setbacks(w *admin.Worker) string {
+	var parts []string
+	for i, n := range []int{w.Errors, w.Retries, w.Migrations, w.Ejections} {
+		if n > 0 {
+			parts = append(parts, english.Plural(n, []string{"error", "retry", "migration", "ejection"}[i], ""))
+		}
+	}
+	return strings.Join(parts, ", ")
+}
+
+func (s *routerStatus) asleepRows() [][]any {
+	if len(s.Asleep) == 0 {
+		return nil
+	}
+	return [][]any{{"Asleep until a request comes: " + strings.Join(s.Asleep, ", ")}}
 }
 
 func (s *routerStatus) missRows() [][]any {

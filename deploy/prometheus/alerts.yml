@@ -101,7 +101,7 @@ groups:
   - name: stoker-cache
     rules:
       - alert: StokerCacheFault
-        expr: max by (job, kind) (stoker_findings{kind!="overloaded"}) > 0
+        expr: max by (job, kind) (stoker_findings{kind!~"overloaded|model_down|requests_refused|worker_.*"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

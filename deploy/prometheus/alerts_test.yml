@@ -90,6 +90,7 @@ tests:
       - {series: 'stoker_findings{job="s", kind="events_off"}', values: 1x250}
       - {series: 'stoker_findings{job="s", kind="silent_rank"}', values: 0x250}
       - {series: 'stoker_findings{job="s", kind="overloaded"}', values: 1x250}
+      - {series: 'stoker_findings{job="s", kind="worker_down"}', values: 1x250}
       - {series: 'stoker_index_changes_total{job="s", model="bad", index="events", kind="dropped"}', values: 0+5x250}
       - {series: 'stoker_index_changes_total{job="s", model="fine", index="events", kind="dropped"}', values: 7x250}
       - {series: 'stoker_index_changes_total{job="s", model="fine", index="predicted", kind="dropped"}', values: 0+5x250}

@@ -11,6 +11,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/stoker-llm/stoker/internal/admin/openapi"
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet"
 	"github.com/stoker-llm/stoker/internal/fleet/rules"
 	"github.com/stoker-llm/stoker/internal/observe/activity"
@@ -26,8 +27,10 @@ type Config struct {
 	Rules    *rules.Book
 	Recorder *workload.Recorder
 	Activity *activity.Log
-	Doctor   *diagnose.Doctor
-	Scaler   *live.Service
+	// Running returns the requests with an id that may not have ended.
+	Running func(id string) []*dispatch.Call
+	Doctor  *diagnose.Doctor
+	Scaler  *live.Service
 	// Metrics is served, with the fleet's own added.
 	Metrics *prometheus.Registry
 	// MaxBody bounds the body of /explain, in bytes.

@@ -1,9 +1,13 @@
 package admin
 
 import (
+	"errors"
 	"fmt"
 	"net/http"
+	"net/url"
+	"strings"
 
+	"github.com/stoker-llm/stoker/internal/observe/activity"
 	"github.com/stoker-llm/stoker/internal/util/httpjson"
 )
 
@@ -30,4 +34,17 @@ func (a admin) activity(r *http.Request) (int, any) {
 	return http.StatusOK, summary
 }
 
-func (a admin) decisions(*http.Request) (int, any) { return http.StatusOK, a.Activity.Decisions() }
+func (a admin) decisions(r *http.Request) (int, any) {
+	query, err := url.ParseQuery(r.URL.RawQuery)
+	switch id := query.Get("id"); {
+	case err != nil: // The id would be dropped, and the reply would be of other requests.
+		return http.StatusBadRequest, errors.New("the query is malformed; write an id's semicolons as %3B")
+	case !query.Has("id"):
+		return http.StatusOK, a.Activity.Decisions()
+	case id == "" || len(id) > activity.MaxID:
+		return http.StatusBadRequest, fmt.Errorf("a request's id has from 1 to %d bytes, not %d", activity.MaxID, len(id))
+	default:
+		id = strings.ReplaceAll(id, " ", "+") // An id may have a plus, and never a space.
+		return http.StatusOK, a.Activity.Find(id, a.Running(id))
+	}
+}

@@ -44,6 +44,9 @@ type Worker struct {
 	Cordoned        bool        `json:"cordoned,omitempty"`
 	Recovering      bool        `json:"recovering,omitempty"`
 	Ejections       int         `json:"ejections,omitempty"`
+	Errors          int         `json:"errors,omitempty"`
+	Retries         int         `json:"retries,omitempty"`
+	Migrations      int         `json:"migrations,omitempty"`
 	Problem         string      `json:"problem,omitempty"`
 	Warnings        []string    `json:"warnings,omitempty"`
 	SilentRanks     []uint32    `json:"silent_ranks,omitempty"`
@@ -59,7 +62,7 @@ func (a admin) workerRoutes() []resource {
 	}
 }
 
-func describe(w *fleet.Worker) Worker {
+func (a admin) describe(w *fleet.Worker) Worker {
 	s := w.Status()
 	worker := Worker{
 		ID: w.ID, URL: w.URL(), Models: append([]string{}, s.Models...), State: s.State, InFlight: s.InFlight,
@@ -70,6 +73,8 @@ func describe(w *fleet.Worker) Worker {
 		ServesPeers: s.Store.Serves, FetchSpeed: s.Store.Link.Speed, Cordoned: s.Cordoned,
 		Role: s.Info.Pairing.Role.String(), TransferSpeed: s.TransferTokensPerSecond,
 	}
+	setbacks := a.Doctor.Setbacks(w.ID)
+	worker.Errors, worker.Retries, worker.Migrations = setbacks.Errors, setbacks.Retries, setbacks.Migrations
 	if s.Info.Kind != "" {
 		worker.BlockSize = s.BlockSize
 	}
@@ -83,7 +88,7 @@ func describe(w *fleet.Worker) Worker {
 func (a admin) listWorkers(*http.Request) (int, any) {
 	workers := []Worker{}
 	for _, w := range a.Fleet.Workers() {
-		workers = append(workers, describe(w))
+		workers = append(workers, a.describe(w))
 	}
 	return http.StatusOK, map[string][]Worker{"workers": workers}
 }
@@ -109,7 +114,7 @@ func (a admin) addWorker(r *http.Request) (int, any) {
 			status = http.StatusCreated
 		}
 		if w.Amend(spec) {
-			return status, describe(w)
+			return status, a.describe(w)
 		}
 	}
 	w, err := a.Fleet.Add(spec)
@@ -119,7 +124,7 @@ func (a admin) addWorker(r *http.Request) (int, any) {
 	case err != nil:
 		return http.StatusServiceUnavailable, err
 	}
-	return http.StatusCreated, describe(w)
+	return http.StatusCreated, a.describe(w)
 }
 
 // removeWorker answers 200 when the worker has gone, and 202 while it drains.
@@ -137,7 +142,7 @@ func (a admin) removeWorker(r *http.Request) (int, any) {
 		w.DrainWithin(grace)
 	}
 	gone := w.TakeOut()
-	worker := describe(w)
+	worker := a.describe(w)
 	if worker.InFlight > 0 {
 		return http.StatusAccepted, worker
 	}
@@ -146,7 +151,7 @@ func (a admin) removeWorker(r *http.Request) (int, any) {
 		worker.State = "removed"
 		return http.StatusOK, worker
 	case <-time.After(time.Second): // Discovery or an agent has brought it back.
-		return http.StatusAccepted, describe(w)
+		return http.StatusAccepted, a.describe(w)
 	}
 }
 
@@ -161,7 +166,7 @@ func (a admin) undrainWorker(r *http.Request) (int, any) {
 	defer cancel()
 	for waiting := true; waiting; waiting = pause.For(ctx, undrainPoll) {
 		if w := a.Fleet.Worker(id); w != nil && w.Status().State != health.Draining {
-			return http.StatusOK, describe(w)
+			return http.StatusOK, a.describe(w)
 		}
 	}
 	return http.StatusServiceUnavailable, fmt.Errorf("worker %q has been asked for, but is not back yet; the router's log may say why", id)

@@ -57,6 +57,7 @@ func (a *Attempt) FirstToken(now time.Time) {
 		l.firstToken = now
 		c.dispatcher.config.Meter.FirstToken(now.Sub(c.Arrived))
 	}
+	a.leg.call.Enter(Streaming)
 }
 
 // Progress says that the engine has sent something, and how far the reply has come. It takes no lock.
@@ -69,6 +70,7 @@ func (a *Attempt) Progress(now time.Time, usage Usage) {
 			}
 		}
 		a.usage = usage
+		a.leg.call.trail.output.Store(int64(usage.Output + a.Carried))
 		if !a.diverted {
 			a.Reservation.Progress(usage.Output)
 		}
@@ -112,10 +114,12 @@ func (a *Attempt) Finish(now time.Time, served bool) {
 		return
 	}
 	a.release(now, served)
+	l := a.leg
 	if !served {
+		l.call.endTry(now, Unserved)
 		return
 	}
-	l := a.leg
+	l.call.endTry(now, Served)
 	l.served = true
 	l.answered(now, a.WorkerID(), true)
 	for _, s := range l.suspects {

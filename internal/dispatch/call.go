@@ -13,6 +13,8 @@ type Call struct {
 	Arrived     time.Time
 	// Origin is for the caller to fill in.
 	Origin Origin
+	// Model and Refusal are as in the Report, and for the caller to fill in too.
+	Model, Refusal string
 
 	dispatcher *Dispatcher
 	route      string
@@ -20,12 +22,15 @@ type Call struct {
 	begun   bool
 	account account
 	pace    Pace
+	trail   trail
 }
 
 // Begin starts a call, which must be ended with End. Route names its kind, such as "POST /v1/completions".
 func (d *Dispatcher) Begin(now time.Time, id, route string) *Call {
 	c := &Call{ID: id, Arrived: now, dispatcher: d, route: route}
 	c.call = c
+	c.trail.shown.Tries = c.trail.first[:0]
+	c.describe(&c.trail.shown, Reading)
 	return c
 }
 

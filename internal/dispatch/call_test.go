@@ -3,6 +3,7 @@ package dispatch
 import (
 	"errors"
 	"sync"
+	"reflect"
 	"testing"
 	"time"
 
@@ -23,12 +24,19 @@ func TestTheReportCountsTheWholeReplyOnce(t *testing.T) {
 	second, _ := call.Reserve(at(5), nil)
 	second.FirstToken(at(6))
 	second.Progress(at(7), Usage{Prompt: 110, Cached: 108, Output: 5})
+	if seen := call.Glance(at(7)); seen.Stage != Streaming || seen.OutputTokens != 15 || seen.Worker != second.WorkerID() || seen.Tries[1].Result != Running {
+		t.Errorf("while it runs it is %+v", seen)
+	}
 	second.Finish(at(7), true)
 	want := Report{
 		ID: "id", Route: "route", Status: 200, Served: true, Arrived: r.now, Placed: at(1), FirstToken: at(2), Ended: at(8),
 		Request: req, Reservation: second.Reservation, Worker: second.WorkerID(), PromptTokens: 100, CachedTokens: 100, OutputTokens: 15, Migrations: 1,
+		Model: req.Model, Attempts: 2, Tries: []Try{
+			{Worker: first.WorkerID(), Began: time.Second, Ended: 4 * time.Second, Result: Failed, Fault: Broken, Migrated: true},
+			{Worker: second.WorkerID(), Began: 5 * time.Second, Ended: 7 * time.Second, Result: Served},
+		},
 	}
-	if got := call.End(at(8), 200); *got != want || r.reports != 1 || r.counts["first token"] != 1 || first.Worker.(*fakeWorker).heard != 1 {
+	if got := call.End(at(8), 200); !reflect.DeepEqual(*got, want) || r.reports != 1 || r.counts["first token"] != 1 || first.Worker.(*fakeWorker).heard != 1 {
 		t.Errorf("got %+v\nwant %+v\nand counted %v", got, want, r.counts)
 	}
 }

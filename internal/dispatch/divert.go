@@ -7,6 +7,7 @@ import "time"
 // Narrow gives up the attempt, which has not been sent, so that Reserve finds another among only these workers.
 func (l *Leg) Narrow(now time.Time, only []string) {
 	l.release(now)
+	l.call.dropTry()
 	req := *l.request
 	req.Only, req.Resumed = only, true // It has waited once.
 	l.attempt = nil
@@ -18,6 +19,7 @@ func (l *Leg) Narrow(now time.Time, only []string) {
 func (l *Leg) Divert(now time.Time, worker string) *Attempt {
 	from := l.attempt
 	from.ended, l.attempt = true, nil
+	l.call.endTry(now, Diverted)
 	l.leave(now, nil, noStrike)
 	reservation := from.Reservation.Divert(now, l.request, worker)
 	if reservation == nil {

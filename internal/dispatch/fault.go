@@ -47,6 +47,8 @@ const (
 type Failure struct {
 	Fault Fault
 	Cause error
+	// Status is the one that the engine's answer had or stood for, or 0 if it gave none.
+	Status int
 	// Prefiller says that it was the prefill half that failed. The decoder is then held to no account.
 	Prefiller bool
 	// Begun says that the client has some of a stream, and TextBytes is the length of its output at the furthest that any attempt has got.
@@ -120,6 +122,10 @@ func (a *Attempt) Fail(now time.Time, f Failure) (hope bool) {
 	}
 	a.failed = f.Fault != Abandoned && f.Fault != Hopeless
 	a.release(now, false)
+	l.call.editTry(func(t *Try) {
+		t.Ended, t.Result, t.Fault, t.Status, t.PrefillerFailed = now.Sub(l.call.Arrived), Failed, f.Fault, f.Status, f.Prefiller
+	})
+	l.call.Enter(Recovering)
 	l.failed, l.failure, l.culprit = a, f, culprit.Worker
 	l.leave(now, culprit, l.strikeFor(now, f))
 	if f.Fault == Lacking || f.Fault == Refused {

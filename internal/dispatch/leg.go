@@ -79,6 +79,7 @@ func (l *Leg) place(now time.Time, wake func()) (reservation *route.Reservation,
 		l.ticket = t
 		reservation, t.waiter, err = l.call.dispatcher.submit(now, t.request, t.answer)
 		if t.waiter != nil {
+			l.call.Enter(Queued)
 			return nil, ErrQueued
 		}
 	} else if reservation, err = l.ticket.take(); errors.Is(err, ErrQueued) {
@@ -134,6 +135,7 @@ func (l *Leg) begin(now time.Time, reservation *route.Reservation) *Attempt {
 	if l.placed.IsZero() {
 		l.placed = now
 	}
+	l.call.addTry(now)
 	return l.attempt
 }
 

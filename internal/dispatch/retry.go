@@ -174,10 +174,12 @@ func (l *Leg) move(now time.Time, offer *route.Reservation) (taken, more bool) {
 	case l.failure.Fault == Reworded:
 	case l.migrating:
 		l.migrations++
+		l.call.editTry(func(t *Try) { t.Migrated = true })
 		meter.Migrated(true)
 		l.call.Log().Info("continuing a stream on another worker", "worker", from, "error", l.failure.Cause)
 	default:
 		l.retries++
+		l.call.editTry(func(t *Try) { t.Retried = true })
 		meter.Retried(rules[l.failure.Fault].reason)
 		l.failureLog().Info("trying another worker", "worker", from, "error", l.failure.Cause)
 	}

@@ -53,8 +53,21 @@ func (p *Proxy) Interrupt() {
 	}
 }
 
+// Running returns the requests with this id that have not ended, or have only just.
+func (p *Proxy) Running(id string) (calls []*dispatch.Call) {
+	d := &p.draining
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for call := range d.running {
+		if call.ID == id {
+			calls = append(calls, call)
+		}
+	}
+	return calls
+}
+
 // enter runs first for every request, and returns it with a context that Interrupt
-// can end. Unless it fails, leave runs last.
+// can end. Leave runs last.
 func (d *draining) enter(call *dispatch.Call, w http.ResponseWriter, r *http.Request) (*http.Request, *failure) {
 	if d.unready.Load() {
 		w.Header().Set("Connection", "close")

@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/fleet/catalog"
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
@@ -26,6 +27,8 @@ type failure struct {
 	code       string
 	message    string
 	retryAfter time.Duration
+	// cause, unless it is empty, is what the Report has in place of a code that stands for several.
+	cause string
 	// final tells the official clients not to try again.
 	final bool
 	// engineEvent, if set, is the engine's own error event, which ends a stream in place of ours.
@@ -50,6 +53,7 @@ func routingFailure(err error, req *route.Request) *failure {
 	if full, ok := errors.AsType[*route.QueueFullError](err); ok {
 		f := fail(http.StatusTooManyRequests, "queue_full", "every worker is busy and the router's queue is full (--max-queue)")
 		if full.Overloaded {
+			f.cause = dispatch.RefusedOverloaded
 			f.message = "the fleet is overloaded, and the request would not be served in time (--slo-ttft)"
 		}
 		f.retryAfter = max(full.RetryAfter, time.Second)

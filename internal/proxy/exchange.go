@@ -50,11 +50,11 @@ func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
 	x.trace.begin(p.Tracer, e, w, r, arrived)
 	x.call = p.Dispatcher.Begin(arrived, x.trace.id, e.pattern)
 	x.call.TraceID = x.trace.traceID()
+	defer p.draining.leave(x.call) // Only after finish, so that the request can be found at every moment.
 	defer x.finish()
 	var f *failure
 	x.r, f = p.draining.enter(x.call, w, r)
 	if f == nil {
-		defer p.draining.leave(x.call)
 		if x.gateway != nil {
 			f = x.refer()
 		} else if f = x.accept(); f == nil {
@@ -63,6 +63,7 @@ func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
 	}
 	if f != nil {
 		x.call.Release(time.Now())
+		x.call.Refusal = cmp.Or(f.cause, f.code)
 		x.out.refuse(f, x.body.sequence())
 	}
 	if x.out.truncated && x.gateway == nil {
@@ -142,11 +143,14 @@ func (x *exchange) describe() (response string, f *failure) {
 		defer body.buffer.free()
 		body.buffer = edited(parsed, parsed.Salted(x.caller.salt))
 	}
+	x.call.Model = parsed.Model
+	x.call.Enter(dispatch.Waking)
 	if err := p.Fleet.Catalog.AwaitWorker(x.r.Context(), parsed); err != nil && x.r.Context().Err() != nil {
 		return "", interrupted(x.r.Context())
 	} else if err != nil {
 		return "", routingFailure(err, nil)
 	}
+	x.call.Enter(dispatch.Tokenizing)
 	req, err := p.Fleet.Catalog.Describe(x.r.Context(), parsed)
 	if err != nil {
 		return "", routingFailure(catalog.BehindAlias(err, x.call.Origin.Alias, parsed.Model), &route.Request{Model: parsed.Model})
@@ -205,7 +209,7 @@ func (x *exchange) forward() *failure {
 			told = setback{r, e, fault, f}
 		}
 		begun := x.out.sent == someEvents
-		again := attempt.Fail(time.Now(), dispatch.Failure{Fault: fault, Cause: e.cause, Prefiller: e.prefiller, Begun: begun, TextBytes: x.body.textBytes()})
+		again := attempt.Fail(time.Now(), dispatch.Failure{Fault: fault, Cause: e.cause, Status: e.status, Prefiller: e.prefiller, Begun: begun, TextBytes: x.body.textBytes()})
 		switch {
 		case !again || x.body.buffer == nil, x.endpoint.is(unknown) && fault != dispatch.Lacking && fault != dispatch.Unreachable:
 			again = false

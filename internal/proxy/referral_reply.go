@@ -255,7 +255,8 @@ func (w *follower) fail(fault dispatch.Fault, cause error) {
 		fault = dispatch.Drained
 	}
 	w.done = true
-	w.attempt.Fail(time.Now(), dispatch.Failure{Fault: fault, Cause: cause, TextBytes: w.reader.chunks})
+	status, _ := errors.AsType[statusError](cause)
+	w.attempt.Fail(time.Now(), dispatch.Failure{Fault: fault, Cause: cause, Status: int(status), TextBytes: w.reader.chunks})
 	if w.response != "" && !w.background {
 		w.proxy.holders.forget(w.response)
 	}

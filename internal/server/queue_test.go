@@ -63,6 +63,7 @@ func TestAnOverloadIsLoggedAndIsAFindingWhileItLasts(t *testing.T) {
 	if got := refusal.Load(); got.status != http.StatusTooManyRequests || got.header.Get("Retry-After") == "" {
 		t.Errorf("refusal: %d %v %s", got.status, got.header, got.body)
 	}
+	wantText(t, r.lookUp(refusal.Load().header.Get("X-Request-Id"), "refused").Get("problem").Str, "overloaded")
 	r.await("the end", func() bool { return !overloaded() })
 	wantText(t, r.log.String(), "have been overloaded since", "the overload has ended")
 }

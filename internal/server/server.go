@@ -107,7 +107,7 @@ func Start(cfg Config) (_ *Server, err error) {
 	models := metrics.NewModels(s.Fleet.Catalog, router)
 	registry.MustRegister(models)
 	s.Doctor = diagnose.Start(s.Fleet, registry, cfg.Log)
-	recent := activity.Watch(activity.Config{Policy: cfg.Route.Policy, Stats: router.Stats, Tokens: s.Doctor.Total})
+	recent := activity.Watch(activity.Config{Policy: cfg.Route.Policy, Stats: router.Stats, Tokens: s.Doctor.Total, Expects: s.Fleet.Catalog.Expects})
 	s.closers = append(s.closers, recent.Close, s.Doctor.Close)
 	s.dispatcher = realtime.Start(dispatch.Config{
 		Router: router, Replica: shared, Peers: peers, Catalog: s.Fleet.Catalog, Lives: s.Fleet.Lives, Limits: cfg.Recovery, Meter: requests, Log: cfg.Log,
@@ -136,7 +136,7 @@ func Start(cfg Config) (_ *Server, err error) {
 		return nil, err
 	}
 	registry.MustRegister(s.scaler)
-	routes := admin.New(admin.Config{Fleet: s.Fleet, Rules: book, Scaler: s.scaler, Recorder: cfg.Recorder, Activity: recent, Doctor: s.Doctor, Metrics: registry, MaxBody: cfg.Proxy.MaxBody})
+	routes := admin.New(admin.Config{Fleet: s.Fleet, Rules: book, Scaler: s.scaler, Recorder: cfg.Recorder, Activity: recent, Running: s.proxy.Running, Doctor: s.Doctor, Metrics: registry, MaxBody: cfg.Proxy.MaxBody})
 	if err := s.listenAdmin(&cfg, routes); err != nil {
 		return nil, fmt.Errorf("--admin: %w", err)
 	}

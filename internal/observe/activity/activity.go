@@ -1,5 +1,5 @@
 // Package activity remembers recent traffic for the dashboard: a day of counts
-// and times, and the latest routing decisions. Its memory is fixed, and it keeps
+// and times, and what became of the latest requests. Its memory is bounded, and it keeps
 // nothing of a prompt but its length.
 package activity
 
@@ -25,6 +25,8 @@ type Config struct {
 	// Stats and Tokens return the router's counts and its miss account, both since the start.
 	Stats  func() route.Stats
 	Tokens func() misses.Account
+	// Expects reports whether a model has a worker, or had one lately.
+	Expects func(now time.Time, model string) bool
 }
 
 // A Log is safe for concurrent use.
@@ -33,10 +35,10 @@ type Log struct {
 	started    time.Time
 	stop, done chan struct{}
 
-	// Requests take only this lock, and a reader holds it no longer than they do.
-	mu               sync.Mutex
-	current          period
-	latest, troubled ring[decision]
+	all, troubled journal
+
+	mu      sync.Mutex
+	current period
 
 	historyMu sync.Mutex
 	histories []*history
@@ -49,7 +51,7 @@ func Watch(config Config) *Log {
 	}
 	l := &Log{
 		config: config, started: time.Now(), stop: make(chan struct{}), done: make(chan struct{}),
-		latest: newRing[decision](keptDecisions), troubled: newRing[decision](keptDecisions), histories: newHistories(),
+		all: journal{keep: Kept}, troubled: journal{keep: mostShown}, histories: newHistories(),
 	}
 	go l.run()
 	return l
@@ -63,20 +65,26 @@ func (l *Log) Close() {
 	}
 }
 
-// Observe takes a finished request. It does not allocate.
+// Observe takes a finished request. It allocates only for each page of them.
 func (l *Log) Observe(r *dispatch.Report) {
-	d := newDecision(r)
+	var d decision
+	d.take(r)
+	buffer := buffers.Get().(*[maxRecord]byte)
+	defer buffers.Put(buffer)
+	hash, record := hashID(d.id), d.encode(buffer[:0])
+	l.all.add(hash, record)
+	if d.troubled() {
+		l.troubled.add(hash, record)
+	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.current.outcomes[d.outcome]++
+	l.current.outcomes[d.outcome()]++
 	if d.ttft > 0 {
-		l.current.ttft.add(d.ttft)
-	}
-	l.latest.push(d)
-	if d.troubled() {
-		l.troubled.push(d)
+		l.current.ttft.add(r.FirstToken.Sub(r.Arrived))
 	}
 }
+
+var buffers = sync.Pool{New: func() any { return new([maxRecord]byte) }}
 
 // run ends a period at every step, and adds it to the histories.
 func (l *Log) run() {

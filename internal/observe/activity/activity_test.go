@@ -21,7 +21,8 @@ type router struct{ queued, waited, hits atomic.Int64 }
 
 func (r *router) watch(tb testing.TB) *Log {
 	l := Watch(Config{
-		Stats: func() route.Stats { return route.Stats{Queued: int(r.queued.Load()), Waited: uint64(r.waited.Load())} },
+		Expects: func(_ time.Time, model string) bool { return model == "m" },
+		Stats:   func() route.Stats { return route.Stats{Queued: int(r.queued.Load()), Waited: uint64(r.waited.Load())} },
 		Tokens: func() misses.Account {
 			n := r.hits.Load()
 			return misses.Account{PromptTokens: 3 * n, Hit: n, Evicted: 2 * n}
@@ -34,13 +35,19 @@ func (r *router) watch(tb testing.TB) *Log {
 func report(status int, ttft time.Duration) *dispatch.Report {
 	now := time.Now()
 	r := &dispatch.Report{
-		Status: status, Arrived: now.Add(-ttft), Ended: now, CachedTokens: -1, Worker: "w",
+		Status: status, Arrived: now.Add(-ttft), Ended: now, CachedTokens: -1, Worker: "w", Model: "m",
+		Attempts: 1, Tries: []dispatch.Try{{Worker: "w", Result: dispatch.Served}},
 		Request: &route.Request{Model: "m"}, Reservation: &route.Reservation{Candidates: 2, Occupancy: 1, PromptTokens: 1000},
 	}
 	if ttft > 0 {
 		r.FirstToken = now
 	}
 	return r
+}
+
+func decide(r *dispatch.Report) (d decision) {
+	d.take(r)
+	return d
 }
 
 func summary(t *testing.T, l *Log, window string) Summary {
@@ -139,7 +146,7 @@ func TestTroubleOutlastsLaterSuccesses(t *testing.T) {
 		l.Observe(r)
 	}
 	got := l.Decisions()
-	if len(got.Latest) != keptDecisions {
+	if len(got.Latest) != mostShown {
 		t.Fatalf("%d decisions were kept", len(got.Latest))
 	}
 	for i, d := range got.Latest {
@@ -156,6 +163,7 @@ func TestWhy(t *testing.T) {
 	fetching := func(cached int) func(*decision) {
 		return func(d *decision) {
 			d.held, d.elsewhere, d.expected, d.fetched, d.fetchedFrom, d.cached = 100, 800, 800, 700, "b", cached
+			d.counted = true
 		}
 	}
 	for want, edit := range map[string]func(*decision){
@@ -173,21 +181,36 @@ func TestWhy(t *testing.T) {
 		"The only worker":                                                           func(d *decision) { d.candidates = 1 },
 		"It generates no text":                                                      func(d *decision) { d.light = true },
 		"An earlier attempt failed":                                                 func(d *decision) { d.migrations = 1 },
-		"Finding a worker took 1.5 s":                                               func(d *decision) { d.wait = 1500 * time.Millisecond },
+		"Finding a worker took 1.5 s":                                               func(d *decision) { d.wait = 1_500_000 },
+		"b held more of the prompt (80% against 10%), but it was draining.": func(d *decision) {
+			d.held, d.candidates, d.barred = 100, 1, route.Barred{Worker: "b", Tokens: 800, By: route.BarDraining}
+		},
 	} {
-		d := newDecision(report(200, 0))
+		d := decide(report(200, 0))
 		if edit(&d); !strings.Contains(d.why("predictive"), want) {
 			t.Errorf("got %q, want %q", d.why("predictive"), want)
 		}
 	}
 	// A baseline must not be said to have weighed the cache.
-	if d := newDecision(report(200, 0)); !strings.HasPrefix(d.why("random"), "Chosen by the random policy.") {
+	if d := decide(report(200, 0)); !strings.HasPrefix(d.why("random"), "Chosen by the random policy.") {
 		t.Errorf("under another policy: %q", d.why("random"))
 	}
-	for status, want := range map[int]string{400: "not valid", 401: "API key", 404: "no worker has", 429: "Refused", 499: "client left", 503: "No worker could"} {
-		d := newDecision(&dispatch.Report{Status: status, Request: &route.Request{Model: "a client's text"}})
-		if !strings.Contains(d.why("predictive"), want) || d.model != "" {
-			t.Errorf("status %d gave %q, with the model %q", status, d.why("predictive"), d.model)
+}
+
+func TestEachRefusalHasItsOwnSentence(t *testing.T) {
+	l := new(router).watch(t)
+	for _, c := range []struct {
+		status     int
+		code, want string
+	}{
+		{400, "invalid_json", "not valid"}, {401, "invalid_api_key", "API key"}, {404, "model_not_found", "no worker has"},
+		{429, "queue_full", "queue was full"}, {429, "overloaded", "overloaded"}, {429, "rate_limit_exceeded", "rate limit"}, {429, "router_full", "memory"},
+		{499, "client_closed_request", "client left"}, {503, "no_worker", "No worker of its model"}, {418, "a_new_code", "418 and the code a_new_code"},
+	} {
+		l.Observe(&dispatch.Report{ID: c.code, Status: c.status, Refusal: c.code, Model: "a client's text"})
+		listed, found := l.Decisions().Latest[0], l.Find(c.code, nil).Latest[0]
+		if !strings.Contains(listed.Why, c.want) || listed.Model != "" || found.Problem != listed.Why || found.Error != c.code || found.Model != "a client's text" {
+			t.Errorf("%s is listed as %+v, and found as %+v", c.code, listed, found)
 		}
 	}
 }
@@ -196,12 +219,5 @@ func TestObserveDoesNotAllocate(t *testing.T) {
 	l, r := new(router).watch(t), report(502, time.Second)
 	if n := testing.AllocsPerRun(1000, func() { l.Observe(r) }); n != 0 {
 		t.Errorf("%v allocations a request", n)
-	}
-}
-
-func BenchmarkObserve(b *testing.B) {
-	l, r := new(router).watch(b), report(200, time.Second)
-	for b.Loop() {
-		l.Observe(r)
 	}
 }

@@ -1,24 +1,36 @@
 package activity
 
 import (
+	"cmp"
 	"fmt"
-	"net/http"
 	"time"
 
+	"github.com/stoker-llm/stoker/internal/dispatch"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
 // notableWait is more than reading and tokenizing a usual request take.
 const notableWait = 100 * time.Millisecond
 
+var bars = [...]string{
+	route.BarDown:       "it was down",
+	route.BarEjected:    "it had been ejected",
+	route.BarDraining:   "it was draining",
+	route.BarSilent:     "it had stopped answering",
+	route.BarAvoided:    "it had failed this request or one like it",
+	route.BarRecovering: "it was getting only part of its share after a fault",
+	route.BarCordoned:   "it was cordoned",
+	route.BarUnsuited:   "its context was too short, or the request was not allowed there",
+}
+
 // why puts the facts behind a decision into a sentence or two.
 func (d *decision) why(policy string) string {
-	if d.candidates == 0 {
-		return d.whyUnplaced()
+	if !d.placed || d.stage == dispatch.Queued {
+		return cmp.Or(stages[d.stage].text, d.problem(), "No worker of the fleet took it.")
 	}
 	text := d.whyPlaced(policy)
-	if d.prefiller != "" {
-		text = "Split, with the prompt on " + d.prefiller + ". " + text
+	if prefiller := d.last().Prefiller; prefiller != "" {
+		text = "Split, with the prompt on " + prefiller + ". " + text
 	}
 	if d.fetched > 0 {
 		text += " " + d.fetching()
@@ -26,8 +38,8 @@ func (d *decision) why(policy string) string {
 	if d.retries+d.migrations > 0 {
 		text = "An earlier attempt failed. " + text
 	}
-	if d.wait >= notableWait {
-		text += fmt.Sprintf(" Finding a worker took %.1f s.", d.wait.Seconds())
+	if wait := time.Duration(d.wait) * time.Microsecond; wait >= notableWait {
+		text += fmt.Sprintf(" Finding a worker took %.1f s.", wait.Seconds())
 	}
 	return text
 }
@@ -36,7 +48,7 @@ func (d *decision) why(policy string) string {
 func (d *decision) fetching() string {
 	text := fmt.Sprintf("Its store was asked to fetch %s of the prompt from %s", d.share(d.fetched), d.fetchedFrom)
 	switch {
-	case d.cached < 0:
+	case !d.counted:
 		return text + "."
 	case d.cached <= d.own():
 		return text + ", but the engine computed that."
@@ -46,27 +58,13 @@ func (d *decision) fetching() string {
 	return text + "."
 }
 
-func (d *decision) whyUnplaced() string {
-	switch {
-	case d.outcome == refused:
-		return "Refused at a limit on load, memory or its key's rate."
-	case d.outcome == failed:
-		return "No worker could take it."
-	case d.status == http.StatusUnauthorized || d.status == http.StatusForbidden:
-		return "Its API key was missing, wrong or short of a right."
-	case d.status == http.StatusNotFound:
-		return "It named a model or response that no worker has."
-	case d.status == 499:
-		return "The client left before a worker was chosen."
-	}
-	return "The request was not valid, so no worker was chosen."
-}
-
 func (p *placement) whyPlaced(policy string) string {
 	here := p.own()
 	switch {
 	case p.pinned:
 		return "Pinned here, by a header or a stored response."
+	case p.barred.Tokens > here:
+		return fmt.Sprintf("%s held more of the prompt (%s against %s), but %s.", p.barred.Worker, p.share(p.barred.Tokens), p.share(here), bars[p.barred.By])
 	case p.candidates == 1:
 		return "The only worker that could take it."
 	case policy != route.Policies()[0]:

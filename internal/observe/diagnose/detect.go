@@ -40,6 +40,7 @@ type workerRecord struct {
 	noReuse, noCounts, mispredicts indicator
 	unfetched                      indicator
 	slowLink                       bool
+	conduct
 }
 
 // A modelRecord is what is remembered of a base model.
@@ -78,15 +79,17 @@ type workerView struct {
 type fleetView struct {
 	workers, models map[string]bool          // Ready or not.
 	ready           map[string][]*workerView // By base model.
+	// known has all workers by base model, whatever their state.
+	known map[string][]*workerView
 }
 
 func (d *Doctor) viewFleet() fleetView {
-	all := fleetView{map[string]bool{}, map[string]bool{}, map[string][]*workerView{}}
+	all := fleetView{map[string]bool{}, map[string]bool{}, map[string][]*workerView{}, map[string][]*workerView{}}
 	for _, w := range d.fleet.Workers() {
 		c := &workerView{w.Status(), w}
 		all.workers[w.ID] = true
 		for _, model := range c.BaseModels() {
-			all.models[model] = true
+			all.models[model], all.known[model] = true, append(all.known[model], c)
 			if c.State == health.Ready {
 				all.ready[model] = append(all.ready[model], c)
 			}
@@ -116,6 +119,7 @@ func (d *Doctor) measureCaches(models map[string][]*workerView) {
 func (d *Doctor) detect() map[faultKey]Finding {
 	all, spaces := d.viewFleet(), d.fleet.Router.Stats().Spaces
 	overloads := d.fleet.Router.Overloads(time.Now())
+	lost := d.lostModels(all)
 	d.measureCaches(all.ready)
 	d.ledger.KeepWorkers(func(id string) bool { return all.workers[id] })
 
@@ -139,6 +143,8 @@ func (d *Doctor) detect() map[faultKey]Finding {
 	for _, o := range overloads {
 		faults[faultKey{kind: Overloaded, model: o.Model, worker: o.Workers[0]}] = overloaded(o)
 	}
+	d.nameOutages(faults, all, lost)
+	d.nameRefusals(faults, all)
 	d.nameLacks(faults, all.workers)
 	d.namePodProblems(faults)
 	d.nameRuleProblems(faults)

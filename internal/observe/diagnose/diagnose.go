@@ -1,7 +1,7 @@
-// Package diagnose names the silent faults that lower a fleet's hit rate, and its overloads. It
+// Package diagnose names the silent faults that lower a fleet's hit rate, and what keeps it from serving. It
 // also keeps the router's miss account.
 //
-// Finished requests leave indicators (traffic.go, drift.go). Once a poll, those and
+// Finished requests leave indicators (traffic.go, drift.go, outages.go, refusals.go). Once a poll, those and
 // the workers' states are turned into findings (detect.go), whose wording is in
 // findings.go.
 package diagnose
@@ -47,6 +47,7 @@ type Doctor struct {
 	polls   int
 	workers map[string]*workerRecord
 	models  map[string]*modelRecord
+	demand  map[string]*demand // By the model that requests named, and under "" for all.
 	lacks   []dispatch.Lack
 	fleets  fleetNames
 	// podProblems is nil unless pods are followed.
@@ -69,7 +70,7 @@ type trackedFault struct {
 func Start(f *fleet.Fleet, metrics prometheus.Registerer, log *slog.Logger) *Doctor {
 	d := &Doctor{
 		fleet: f, ledger: misses.New(misses.Live), log: log,
-		workers: map[string]*workerRecord{}, models: map[string]*modelRecord{}, tracked: map[faultKey]*trackedFault{},
+		workers: map[string]*workerRecord{}, models: map[string]*modelRecord{}, demand: map[string]*demand{}, tracked: map[faultKey]*trackedFault{},
 	}
 	d.ctx, d.stop = context.WithCancel(context.Background())
 	d.findings.Store(&[]Finding{})

@@ -28,6 +28,11 @@ type Finding struct {
 // The kinds of Finding, beside those of packages kube and rules.
 const (
 	Overloaded        = "overloaded"
+	ModelDown         = "model_down"
+	RequestsRefused   = "requests_refused"
+	WorkerDown        = "worker_down"
+	WorkerSilent      = "worker_silent"
+	WorkerFailing     = "worker_failing"
 	OtherFleet        = "other_fleet"
 	NoPair            = "no_pair"
 	HandoverFails     = "handover_fails"
@@ -58,8 +63,9 @@ const (
 
 // kinds lists them, gravest first.
 var kinds = []string{
-	Overloaded, kube.Forbidden, kube.Unreachable, kube.NoPool, kube.NoPods, kube.PodUnusable,
+	ModelDown, Overloaded, RequestsRefused, kube.Forbidden, kube.Unreachable, kube.NoPool, kube.NoPods, kube.PodUnusable,
 	rules.AliasAbsent, rules.FileRefused, rules.ClassMissing, rules.RuleUnused,
+	WorkerDown, WorkerSilent, WorkerFailing,
 	OtherFleet, NoPair, HandoverFails, RoleRefused, PrefixCacheOff, PromptsDiffer, PageBroken, RouteMissing, RankIgnored,
 	EventsOff, EventsUnreachable, EventsUndecodable, SilentRank, EventsLost, EventsUnmatched,
 	TokenizerDiffers, TemplateDiffers, NoTokenizer, TemplateFails, TokensUnconfirmed, BlockSizeChanged, IndexFull, CannotShare, CacheTooSmall, Mispredicted, NoCachedCounts,
@@ -71,11 +77,13 @@ func eventsFlag(kind engine.Kind, further string) string {
 	return strings.Replace(kind.Traits().EventsFlag, "%s", settings, 1)
 }
 
+const overloadCure = "Add workers or send less. To let requests wait however long it takes, give --slo-ttft 0."
+
 func overloaded(o route.Overload) Finding {
 	return Finding{
 		Kind: Overloaded, Model: o.Model, Workers: o.Workers,
 		Problem: fmt.Sprintf("The workers have been overloaded since %s, and this router has refused %d requests with 429.", o.Since.UTC().Format("15:04:05 MST"), o.Refused),
-		Cure:    "Add workers or send less. To let requests wait however long it takes, give --slo-ttft 0.",
+		Cure:    overloadCure,
 	}
 }
 

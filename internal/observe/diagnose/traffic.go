@@ -77,6 +77,7 @@ func one(b bool) float64 {
 // Observe takes a finished request. One that was sent more than once counts as
 // its last attempt, one that was split as its prefiller's, and one that was not served in no account.
 func (d *Doctor) Observe(report *dispatch.Report) {
+	d.observeTrouble(report)
 	if !report.Served || report.Reservation == nil || report.Request.Light {
 		return
 	}

@@ -376,3 +376,18 @@ func TestTheFairnessHeaderNamesATenant(t *testing.T) {
 		mu.Unlock()
 	}
 }
+
+func TestARequestIsFoundByItsIDWhileTheGatewayCarriesIt(t *testing.T) {
+	t.Parallel()
+	_, ids := startMocks(t, mock.Config{Speedup: 1}, "")
+	r := start(t, ids)
+	_, hangUp := r.begin(with(chat("Hi"), "max_tokens", 100_000), "X-Request-Id", "carried")
+	found := func(want string) func() bool {
+		return func() bool {
+			return r.do(http.MethodGet, r.AdminURL+"/decisions?id=carried", nil).get("decisions.0.[status,stage,attempts.0.worker]").Raw == want
+		}
+	}
+	r.await("the stream", found(`[0,"streaming","`+ids[0]+`"]`))
+	hangUp()
+	r.await("its end", found(`[499,"`+ids[0]+`"]`))
+}

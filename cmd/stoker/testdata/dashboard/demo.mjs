@@ -26,14 +26,14 @@ test('traffic goes on after the comparison', async () => {
 });
 
 test('the figures agree with the JSON', async () => {
-  await page.getByRole('button', { name: 'Pause' }).click();
-  await state(page, 'paused');
-  // A paused page fetches once when its window changes.
-  const latest = new Map();
-  page.on('request', (request) => latest.set(request.url(), request));
+  // The page is given one moment's replies, however often it asks.
+  const replies = await Promise.all(['activity?window=1h', 'workers', 'misses', 'decisions'].map(async (path) => {
+    const json = await (await fetch(demo.url + path)).json();
+    await page.route((url) => url.href === demo.url + path, (route) => route.fulfill({ json }));
+    return json;
+  }));
   await chooseWindow('1 hour');
-  const [{ total, queued }, { workers }, misses, { decisions }] = await Promise.all(
-    ['activity?window=1h', 'workers', 'misses', 'decisions'].map(async (path) => (await latest.get(demo.url + path).response()).json()));
+  const [{ total, queued }, { workers }, misses, { decisions }] = replies;
 
   assert.equal(await servedCount(), total.served);
   assert.equal(total.failed + total.client_errors, 0);
@@ -63,6 +63,20 @@ test('the figures agree with the JSON', async () => {
     near(cells[4], (100 * account.hit) / account.prompt_tokens, 0.05);
   }
   assert.deepEqual(await texts(page, '#decisions td:nth-child(3)'), decisions.slice(0, 8).map(({ why }) => why));
+});
+
+test('a paused page keeps its figures when the window changes', async () => {
+  await page.getByRole('button', { name: 'Pause' }).click();
+  await state(page, 'paused');
+  await page.unrouteAll();
+  const held = await text(page, '#panels');
+  await chooseWindow('24 hours');
+  await shows(page, '#held', /cover the 1 hour up to .* Resume to see 24 hours/);
+  assert.equal(await text(page, '#panels'), held);
+  await Promise.all([page.waitForRequest('**/activity?window=24h'), page.getByRole('button', { name: 'Resume' }).click()]);
+  await state(page, 'live');
+  assert.ok(await page.locator('#held').isHidden());
+  await chooseWindow('1 hour');
 });
 
 test('the window and the history survive a reload', async () => {

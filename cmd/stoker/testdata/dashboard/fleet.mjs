@@ -31,7 +31,8 @@ test('it asks for the token, and keeps it over a reload', async () => {
   await state(page, 'locked');
   assert.ok(await page.locator('#panels').isHidden());
   await enterToken('wröng ✗');
-  await shows(page, '#token-problem', 'missing or wrong');
+  await shows(page, '#token-problem', 'Paste the token alone');
+  assert.doesNotMatch(await text(page, '#unlock'), /Authorization|Bearer/);
   await checkEveryForm(page, 'locked');
   await enterToken(token);
   await state(page, 'live');
@@ -63,7 +64,14 @@ test('names from engines and users stay text', async () => {
   }
   assert.equal(await page.locator('main :is(img, script)').count(), 0);
   assert.doesNotMatch((await page.content()) + (await (await admin('decisions')).text()), /confidential|no such model/);
+  // A request that is looked up shows even a name that only its client gave.
+  for (const [row, name] of [[0, '<b>no such model</b>'], [1, hostileID]]) {
+    await page.locator('#decisions tbody button').nth(row).click();
+    await shows(page, '#found bdi', name);
+    assert.equal(await page.locator('#found :is(img, script, dd b)').count(), 0);
+  }
   await checkEveryForm(page, 'faulty');
+  await page.getByRole('button', { name: 'Close' }).click();
 });
 
 test('a finding gives its cure, and its flag can be copied', async () => {
@@ -134,7 +142,7 @@ test('among 1,000 workers the troubled come first, and any can be found', async 
   await page.waitForResponse('**/workers');
   assert.equal(await page.evaluate(() => document.activeElement.textContent), 'Down 1');
   await page.getByRole('button', { name: 'All 1,000' }).click();
-  await page.getByRole('searchbox').fill('GPU-512');
+  await page.getByRole('searchbox', { name: 'Filter workers' }).fill('GPU-512');
   assert.deepEqual(await names(), ['gpu-512']);
   await page.unroute('**/workers');
 });
@@ -142,10 +150,15 @@ test('among 1,000 workers the troubled come first, and any can be found', async 
 test('it raises no error and calls no other origin', () => assert.deepEqual(page.complaints, []));
 
 test('it says when the router has gone, and recovers by itself', async () => {
-  await page.getByRole('searchbox').clear();
+  await page.getByRole('searchbox', { name: 'Filter workers' }).clear();
   await router.stop();
   await state(page, 'lost');
-  assert.match(await text(page, '#outage'), /The figures below are from \d\d:\d\d:\d\d/);
+  assert.match(await text(page, '#outage'), /Check that stoker serve is running.*The figures below are from \d\d:\d\d:\d\d/);
+  assert.doesNotMatch(await text(page, 'header'), /ready/);
+  await page.locator('#decisions .heading').evaluate((heading) => heading.scrollIntoView());
+  const [scrolled, top] = await page.locator('#outage').evaluate((notice) => [scrollY, notice.getBoundingClientRect().top]);
+  assert.ok(scrolled > 300 && top >= 0, `after scrolling by ${scrolled} the notice is at ${top}`);
+  await page.evaluate(() => scrollTo(0, 0));
   await checkEveryForm(page, 'lost');
   await serve('--listen', '127.0.0.1:0', '--admin', new URL(router.admin).host);
   await state(page, 'live');
@@ -165,6 +178,8 @@ test('roles are shown, and both halves of a split request', async () => {
   await shows(page, '#decisions tr:nth-child(2)', 'transferred');
   assert.deepEqual(await texts(page, '#decisions tr:first-child .half'), ['Prefill <i>gpu-0</i>', 'Decode gpu-1']);
   await checkEveryForm(page, 'split');
-  await page.getByRole('searchbox').fill('decode');
+  await page.getByRole('searchbox', { name: 'Filter workers' }).fill('decode');
   assert.deepEqual(await texts(page, '#workers td:first-child b'), ['gpu-1']);
 });
+
+await import('./trouble.mjs');

@@ -19,7 +19,7 @@ after(async () => {
 
 export const freePorts = ['--listen', '127.0.0.1:0', '--admin', '127.0.0.1:0'];
 
-/** Runs the binary until its output matches, and returns the named groups and a way to stop it. */
+/** Runs the binary until its output matches, and returns the named groups and ways to stop and to signal it. */
 export function stoker(args, ready) {
   const child = spawn(BINARY, args);
   children.push(child);
@@ -29,7 +29,7 @@ export function stoker(args, ready) {
     for (const stream of [child.stdout, child.stderr]) {
       stream.on('data', (data) => {
         const match = ready.exec((output += data));
-        if (match) resolve({ ...match.groups, stop });
+        if (match) resolve({ ...match.groups, stop, signal: (name) => child.kill(name) });
       });
     }
     const fail = () => reject(new Error(`stoker ${args[0]} did not come up:\n${output}`));

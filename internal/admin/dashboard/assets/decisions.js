@@ -2,7 +2,8 @@
 
 import { choose, html, name, onButton } from './dom.js';
 import { clock, milliseconds, plural, whole } from './format.js';
-import { badge, bar } from './marks.js';
+import { bar, outcomeBadge } from './marks.js';
+import { findRequest } from './search.js';
 import { Table } from './table.js';
 
 const root = document.getElementById('decisions');
@@ -30,21 +31,14 @@ function cached({ prompt_tokens: prompt, predicted_tokens: predicted, cached_tok
   ];
 }
 
-function outcome({ outcome, status }) {
-  if (outcome === 'served') return badge('good', 'Served');
-  if (outcome === 'failed') return badge('bad', `Failed, ${status}`);
-  if (outcome === 'refused') return badge('warning', 'Refused');
-  return badge('busy', status === 499 ? 'Client left' : `Status ${status}`);
-}
-
 const table = new Table(root, 8, (decision) => [
-  html('time', { title: `Request ${decision.id}` }, clock(decision.at_ms)),
+  html('button', { type: 'button', class: 'link', value: decision.id, title: `Show request ${decision.id}` }, clock(decision.at_ms)),
   halves(decision),
-  decision.why,
+  [name(decision.why), decision.problem && decision.problem !== decision.why && html('small', {}, name(decision.problem))],
   cached(decision),
   milliseconds(decision.ttft_ms),
   [
-    outcome(decision),
+    outcomeBadge(decision),
     decision.retries > 0 && html('small', {}, `Sent ${decision.retries + 1} times`),
     decision.migrations > 0 && html('small', {}, plural(decision.migrations, 'migration')),
   ],
@@ -58,6 +52,8 @@ onButton(choices, (button) => {
   table.rewind();
   draw();
 });
+
+onButton(root.querySelector('tbody'), (button) => findRequest(button.value));
 
 export function showDecisions({ decisions }) {
   lists = decisions;

@@ -12,7 +12,7 @@ const threeDigits = numbers({ maximumSignificantDigits: 3 });
 
 export const milliseconds = orDash((ms) => (ms < 999.5 ? `${threeDigits(ms)} ms` : `${threeDigits(ms / 1000)} s`));
 
-export const plural = (n, noun) => `${whole(n)} ${noun}${n === 1 ? '' : 's'}`;
+export const plural = (n, noun, nouns = `${noun}s`) => `${whole(n)} ${n === 1 ? noun : nouns}`;
 
 /** Writes a length of time in its largest unit that gives 2 or more. */
 export function span(seconds) {

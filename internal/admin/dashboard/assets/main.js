@@ -8,11 +8,12 @@ import { choose, onButton, render } from './dom.js';
 import { clock, plural, span, whole } from './format.js';
 import { showLargerCache } from './larger.js';
 import { showModels } from './models.js';
+import { showFound } from './search.js';
 import { showVitals } from './vitals.js';
 import { showWorkers } from './workers.js';
 
 const refreshMS = 2000;
-const panels = [showAbout, showDiagnosis, showVitals, showAccount, showLargerCache, showModels, showWorkers, showDecisions];
+const panels = [showAbout, showFound, showDiagnosis, showVitals, showAccount, showLargerCache, showModels, showWorkers, showDecisions];
 const labels = { live: 'Live', paused: 'Paused', lost: 'Disconnected', locked: 'Token needed' };
 const byID = (id) => document.getElementById(id);
 
@@ -20,9 +21,10 @@ let paused = false;
 let timer;
 let fetching;
 let shownAt; // When the figures on the page were fetched.
+let shownWindow;
 
 function showAbout({ activity, workers }) {
-  const ready = workers.filter((worker) => worker.state === 'ready').length;
+  const ready = workers.filter((worker) => worker.state === 'ready' && !worker.silent).length;
   render(byID('about'), `${whole(ready)} of ${plural(workers.length, 'worker')} ready · ${activity.policy} policy · up ${span(activity.uptime_seconds)}`);
 }
 
@@ -30,6 +32,8 @@ function setState(state) {
   document.body.dataset.state = state;
   render(byID('connection'), labels[state]);
   byID('outage').hidden = state !== 'lost';
+  byID('held').hidden = true;
+  if (state === 'lost' || state === 'locked') render(byID('about'), state === 'lost' && 'The state of the workers is unknown');
   byID('unlock').hidden = state !== 'locked';
   byID('panels').hidden = state === 'locked' || !shownAt;
 }
@@ -64,14 +68,23 @@ async function refresh() {
     render(byID('outage'), error.message, shownAt && ` The figures below are from ${clock(shownAt)}.`, !paused && ' Trying again.');
     return;
   }
-  shownAt = Date.now();
+  [shownAt, shownWindow] = [Date.now(), chosenWindow()];
   setState(paused ? 'paused' : 'live');
   choose(byID('windows'), chosenWindow());
   for (const show of panels) show(state);
 }
 
+/** Fetches the chosen window. A paused page keeps its figures, and says that they are of another. */
+function changeWindow() {
+  if (!paused || !shownAt) return refresh();
+  const label = (value) => byID('windows').querySelector(`[value="${value}"]`).textContent;
+  choose(byID('windows'), chosenWindow());
+  byID('held').hidden = chosenWindow() === shownWindow;
+  render(byID('held'), `These figures are held, and cover the ${label(shownWindow)} up to ${clock(shownAt)}. Resume to see ${label(chosenWindow())}.`);
+}
+
 onButton(byID('windows'), (button) => location.replace(`#${button.value}`));
-addEventListener('hashchange', refresh);
+addEventListener('hashchange', changeWindow);
 
 byID('pause').addEventListener('click', () => {
   paused = !paused;

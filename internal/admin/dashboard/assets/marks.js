@@ -21,3 +21,12 @@ export function bar(...parts) {
 
 /** A word with a sign, whose shape and colour both give the tone: good, busy, warning or bad. */
 export const badge = (tone, text) => html('span', { class: `badge ${tone}` }, text);
+
+/** The badge for how a request ended, or how far it has come. */
+export function outcomeBadge({ outcome, status, stage }) {
+  if (outcome === 'running') return badge('busy', `Running: ${stage}`);
+  if (outcome === 'served') return badge('good', 'Served');
+  if (outcome === 'failed') return badge('bad', `Failed, ${status}`);
+  if (outcome === 'refused') return badge('warning', 'Refused');
+  return badge('busy', status === 499 ? 'Client left' : `Status ${status}`);
+}

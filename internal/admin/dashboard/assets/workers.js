@@ -10,6 +10,8 @@ const root = document.getElementById('workers');
 const [states, search, order] = ['.segments', 'input', 'select'].map((selector) => root.querySelector(selector));
 const tones = { ready: 'good', starting: 'busy', draining: 'busy' };
 const roles = { prefill: 'Prefill', decode: 'Decode', both: 'Prefill and decode' };
+// A row's state says these already.
+const ownConditions = ['model_down', 'worker_down', 'worker_silent', 'worker_failing'];
 const collator = new Intl.Collator('en', { numeric: true });
 
 let workers = [];
@@ -17,7 +19,7 @@ let busiest = 0;
 let chosenState = '';
 
 const capital = (word) => word[0].toUpperCase() + word.slice(1);
-const trouble = (worker) => (worker.state === 'ready' ? Number(Boolean(worker.faults || worker.silent || worker.recovering)) : worker.state in tones ? 2 : 3);
+const trouble = (worker) => (worker.state === 'ready' ? Number(Boolean(worker.faults.length || worker.silent || worker.recovering)) : worker.state in tones ? 2 : 3);
 
 const orders = {
   trouble: (a, b) => trouble(b) - trouble(a),
@@ -37,12 +39,23 @@ function identity({ id, models, engine, ranks, role, transfer_tokens_per_second:
   ];
 }
 
-function state({ state, problem, faults, silent, recovering, cordoned }) {
-  const remark = problem || (silent && 'A health check is overdue') || (recovering && 'Back, and taking load gradually') || (cordoned && 'Cordoned: it should leave soon');
+/** Returns the tone and the word for a worker's state. A ready worker that does not serve well is not called just that. */
+function condition({ state, problem, silent, faults }) {
+  if (state !== 'ready') return [tones[state] ?? 'bad', capital(state)];
+  if (silent || problem) return ['warning', 'Not answering'];
+  return faults.includes('worker_failing') ? ['warning', 'Failing requests'] : ['good', 'Ready'];
+}
+
+function state(worker) {
+  const { problem, faults, silent, recovering, cordoned, errors, retries, migrations, ejections } = worker;
+  const remark = problem || (silent && 'A health check is overdue, so it may be frozen') || (recovering && 'Back, and taking load gradually') || (cordoned && 'Cordoned: it should leave soon');
+  const others = faults.filter((kind) => !ownConditions.includes(kind)).length;
+  const counts = [[errors, 'error'], [retries, 'retry', 'retries'], [migrations, 'migration'], [ejections, 'ejection']].filter(([n]) => n > 0);
   return [
-    badge(tones[state] ?? 'bad', capital(state)),
-    faults > 0 && [' ', badge('warning', plural(faults, 'fault'))],
-    remark && html('small', {}, name(remark)),
+    badge(...condition(worker)),
+    others > 0 && [' ', badge('warning', plural(others, 'fault'))],
+    remark && html('small', { class: 'reason' }, name(capital(remark))),
+    counts.length > 0 && html('small', { class: 'setbacks' }, counts.map((count) => [html('span', {}, plural(...count)), ' '])),
   ];
 }
 
@@ -104,8 +117,8 @@ onButton(states, (button) => {
 export function showWorkers({ workers: listed, misses, findings }) {
   const accounts = new Map(misses.workers.map((account) => [account.id, account]));
   const faults = new Map();
-  for (const id of findings.flatMap((finding) => finding.workers ?? [])) faults.set(id, (faults.get(id) ?? 0) + 1);
-  workers = listed.map((worker) => ({ ...worker, account: accounts.get(worker.id), faults: faults.get(worker.id) ?? 0 }));
+  for (const { kind, workers } of findings) for (const id of workers ?? []) faults.set(id, [...(faults.get(id) ?? []), kind]);
+  workers = listed.map((worker) => ({ ...worker, account: accounts.get(worker.id), faults: faults.get(worker.id) ?? [] }));
   busiest = Math.max(0, ...workers.map((worker) => worker.in_flight));
   draw();
 }
