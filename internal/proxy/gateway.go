@@ -55,4 +55,8 @@ type Head struct {
 }
 
 // Refer does for a request what ServeHTTP does, except that the gateway carries it and its reply.
-func (p *Proxy) Refer(g Gateway, r *http.Request) { p.referrals.ServeHTTP(g, r) }
+func (p *Proxy) Refer(g Gateway, r *http.Request) {
+	// Engines decode a path before they match it, so /v1/chat%2Fcompletions must not pass for a route that is neither salted nor charged.
+	r.URL.RawPath = ""
+	p.referrals.ServeHTTP(g, r)
+}
