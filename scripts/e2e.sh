@@ -16,6 +16,7 @@ sharing    ^TestSharing                                vllm weights nats
 connector  ^TestConnector                              vllm-mla vllm-async vllm-new nixl models
 split      ^TestSplit                                  vllm vllm-new nixl sglang mooncake weights
 picker     ^TestPicker                                 vllm
+profile    ^TestProfile                                vllm
 nats       ^TestCluster                                nats
 pods       ^TestPods                                   kubernetes
 kubernetes ^TestKubernetes                             kubernetes nats

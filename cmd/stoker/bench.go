@@ -40,9 +40,13 @@ func (c *benchCommand) Run(ctx context.Context) error {
 	if err := c.Output.Check(c.Source.Trace); err != nil {
 		return err
 	}
-	requests, err := c.Source.Load()
+	source, err := c.Source.Load(c.Model)
 	if err != nil {
 		return err
+	}
+	requests := source.Requests
+	if source.ClosedLoop {
+		source.Notes = append(source.Notes, "The trace's delays count from the end of a reply, but bench waits for none: it counted them from the turn before, so turns came too soon.")
 	}
 
 	bar := progressbar.NewOptions(len(requests),
@@ -66,14 +70,14 @@ func (c *benchCommand) Run(ctx context.Context) error {
 
 	run := report.Summarize(c.Label, result.Samples, c.Output.Objective)
 	run.Simulated = c.Simulated || c.EngineSpeedup != 1 || result.Model == builtin.Model
-	if err := c.Output.Write(os.Stdout, &report.Report{
+	out := &report.Report{
 		Title: fmt.Sprintf("%s at speed-up %v, against %s", c.Source.Name(), c.Source.Speedup, result.Model),
-		Runs:  []report.Run{run}, Notes: result.Notes(),
-	}); err != nil {
-		return err
+		Runs:  []report.Run{run}, Notes: append(result.Notes(), source.Notes...),
 	}
+	var failure error
 	if run.Errors == run.Requests {
-		return fmt.Errorf("no request succeeded: %s", cmp.Or(append(result.Causes(), "stopped early")...))
+		cause := cmp.Or(append(result.Causes(), "stopped early")...)
+		out.Lead, failure = []string{"Every request failed: " + cause}, fmt.Errorf("no request succeeded: %s", cause)
 	}
-	return nil
+	return cmp.Or(c.Output.Write(os.Stdout, out), failure)
 }

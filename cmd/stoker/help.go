@@ -103,7 +103,7 @@ type flagGroup struct{ title, pattern string }
 var (
 	busGroup      = flagGroup{"Bus", "bus|bus-.*|name|store"}
 	accessGroup   = flagGroup{"Access", ".*(key|tls|secret).*|.*-ca|(admin|agent)-.*"}
-	workloadGroup = flagGroup{"Workload", "trace|workload|requests|rate|scale|speedup|seed"}
+	workloadGroup = flagGroup{"Workload", "trace.*|workload|requests|rate|scale|speedup|seed"}
 	resultsGroup  = flagGroup{"Results", "slo-.*|json|report|label|simulated|find|goodput"}
 )
 

@@ -14,7 +14,6 @@ import (
 	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
-	"github.com/stoker-llm/stoker/internal/sim/model"
 )
 
 type mockCommand struct {
@@ -28,7 +27,7 @@ type mockCommand struct {
 	CacheTokens   tokenCount    `default:"1Mi" help:"Size of each rank's KV cache, such as 500k."`
 	MaxContext    int           `placeholder:"TOKENS" help:"Longest prompt plus output (262144, or the cache if that is smaller)."`
 	Ranks         int           `default:"1" help:"Data-parallel ranks in each engine."`
-	Profile       model.Profile `default:"reference" help:"Timing: reference or dynamo-mocker."`
+	Profile       string        `default:"reference" placeholder:"NAME_OR_FILE" help:"Timing: reference, dynamo-mocker, or a file from a router's GET /profile. The model, workers and sizes in a file replace the defaults of other flags."`
 	Speedup       float64       `default:"1" help:"Run this many times faster than the profile; 0 means no delay at all."`
 	Coalesce      time.Duration `default:"5ms" help:"Least time between two writes in the middle of a stream. More saves CPU."`
 	Events        bool          `default:"true" negatable:"" help:"Publish KV events over ZMQ."`
@@ -42,9 +41,16 @@ type mockCommand struct {
 
 	Host  hostFlags      `embed:""`
 	Split mockSplitFlags `embed:""`
+
+	given chosenFlags
 }
 
 func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
+	fleet, err := openHardware(c.Profile)
+	if err != nil {
+		return err
+	}
+	c.adopt(&fleet)
 	host, portText, err := net.SplitHostPort(c.Listen)
 	port, portErr := strconv.ParseUint(portText, 10, 16)
 	switch {
@@ -60,7 +66,7 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 	}
 	config := mock.Config{
 		Model: c.Model, Tokenizer: cmp.Or(c.Tokenizer, builtin.Model), Adapters: c.Adapter, APIKey: c.APIKey,
-		Profile: c.Profile, BlockSize: c.BlockSize, CacheTokens: int(c.CacheTokens), MaxContext: c.MaxContext, Ranks: c.Ranks,
+		Profile: fleet.typical, BlockSize: c.BlockSize, CacheTokens: int(c.CacheTokens), MaxContext: c.MaxContext, Ranks: c.Ranks,
 		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
 		Speedup: c.Speedup, NoDelay: c.Speedup == 0, Coalesce: c.Coalesce,
 		NoEvents: !c.Events, NoReplay: !c.Replay, EventLag: c.EventLag, NoPrefixCache: !c.PrefixCaching, SilentRanks: c.SilentRank,
@@ -83,10 +89,13 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 		defer os.RemoveAll(sockets)
 	}
 	var engines []*mock.Server
+	ranks := 0
 	for i := range c.Count {
 		config.Listen = net.JoinHostPort(host, strconv.Itoa(nthPort(int(port), i)))
-		config.Events, config.Replay = c.endpoints(c.EventsPort, i), c.endpoints(c.ReplayPort, i)
 		config.StoreSocket, config.Role = filepath.Join(sockets, strconv.Itoa(i)+".sock"), c.Split.role(i)
+		c.fit(&config, &fleet, i)
+		config.Events, config.Replay = endpoints(c.EventsPort, ranks, config.Ranks), endpoints(c.ReplayPort, ranks, config.Ranks)
+		ranks += config.Ranks
 		engine, err := mock.Start(config)
 		if err != nil {
 			return err
@@ -109,9 +118,9 @@ func (c *mockCommand) Run(ctx context.Context, log *slog.Logger) error {
 }
 
 // endpoints returns the ZMQ endpoints of one engine's ranks.
-func (c *mockCommand) endpoints(first, engine int) (endpoints []string) {
-	for rank := range min(c.Ranks, 1<<16) {
-		endpoints = append(endpoints, fmt.Sprintf("tcp://*:%d", nthPort(first, engine*c.Ranks+rank)))
+func endpoints(first, earlierRanks, ranks int) (endpoints []string) {
+	for rank := range min(ranks, 1<<16) {
+		endpoints = append(endpoints, fmt.Sprintf("tcp://*:%d", nthPort(first, earlierRanks+rank)))
 	}
 	return endpoints
 }

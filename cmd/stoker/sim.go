@@ -17,7 +17,6 @@ import (
 	"github.com/stoker-llm/stoker/internal/observe/misses"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim"
-	"github.com/stoker-llm/stoker/internal/sim/model"
 	"github.com/stoker-llm/stoker/internal/sim/report"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
@@ -33,7 +32,7 @@ type simCommand struct {
 	CacheTokens  []tokenCount  `default:"1Mi" help:"Size of each worker's KV cache, such as 500k. A list is dealt to the workers in turn."`
 	WorkerSpeed  []float64     `default:"1" help:"How many times faster than the profile each worker is. A list is dealt to the workers in turn."`
 	BlockSize    int           `default:"64" help:"Tokens in a KV block."`
-	Profile      model.Profile `default:"reference" help:"Engine timing: reference or dynamo-mocker."`
+	Profile      string        `default:"reference" placeholder:"NAME_OR_FILE" help:"Engine timing: reference, dynamo-mocker, or a file from a router's GET /profile. The workers and sizes in a file, or else in a recording, replace the defaults of other flags."`
 	Events       bool          `default:"true" negatable:"" help:"Engines publish KV events."`
 	EventLag     time.Duration `default:"5ms" help:"Time for an event to reach the router."`
 	Stream       bool          `default:"true" negatable:"" help:"Replies are streamed, so the router sees each first token."`
@@ -53,6 +52,7 @@ type simCommand struct {
 	Goodput      float64       `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
 
 	chosen chosenObjective
+	given  chosenFlags
 }
 
 // A tokenCount is a number of tokens, which may have a unit: 500k, 1Mi.
@@ -71,13 +71,24 @@ func (c *simCommand) Run(ctx context.Context) error {
 	if err := c.Output.Check(c.Load.Trace); err != nil {
 		return err
 	}
-	configs, err := c.configs()
+	fleet, err := openHardware(c.Profile)
 	if err != nil {
 		return err
 	}
-	requests, err := c.Load.Load()
+	if err := c.Output.Spare("the profile", c.Profile); err != nil {
+		return err
+	}
+	source, err := c.Load.Load(fleet.file.Model)
 	if err != nil {
 		return err
+	}
+	requests, notes := source.Requests, slices.Concat(source.Notes, c.adopt(&fleet, &source))
+	configs, err := c.configs(&fleet)
+	if err != nil {
+		return err
+	}
+	if len(fleet.file.Workers) > 0 || source.BlockSize > 0 {
+		notes = append(notes, fmt.Sprintf("The fleet of %d has blocks of %d tokens, and %s tokens of cache in all.", c.Workers, c.BlockSize, humanize.Comma(int64(configs[0].FleetTokens()))))
 	}
 	result := &report.Report{Runs: make([]report.Run, len(configs))}
 	sizings := make([]sim.Sizing, len(configs))
@@ -103,8 +114,13 @@ func (c *simCommand) Run(ctx context.Context) error {
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	result.Title = fmt.Sprintf("%s at speed-up %g, %d workers, profile %s", c.Load.Name(), c.Load.Speedup, c.Workers, c.Profile)
+	name := c.Load.Name()
+	if source.Model != "" {
+		name += " (" + source.Model + ")"
+	}
+	result.Title = fmt.Sprintf("%s at speed-up %g, %d workers, profile %s", name, c.Load.Speedup, c.Workers, fleet.typical)
 	if c.Find != "" {
+		result.Title = fmt.Sprintf("%s, profile %s, each policy at its answer to --find %s", name, fleet.typical, c.Find)
 		c.addSizings(result, sizings)
 	}
 	if c.ClosedLoop || c.Roll || len(c.Autoscale) > 0 {
@@ -120,11 +136,50 @@ func (c *simCommand) Run(ctx context.Context) error {
 				run.Name(), humanize.Comma(int64(run.WouldRefuse))))
 		}
 	}
-	return c.Output.Write(os.Stdout, result)
+	result.Notes = append(result.Notes, notes...)
+	failure := addFailures(result, configs[0], requests)
+	return cmp.Or(c.Output.Write(os.Stdout, result), failure)
+}
+
+// addFailures says why requests failed, unless the table and the other notes do. It returns an error if none succeeded in any run.
+func addFailures(result *report.Report, config sim.Config, requests workload.Trace) error {
+	var tooLong, cause string
+	failed := 0
+	for _, run := range result.Runs {
+		if run.TooLong > 0 && tooLong == "" {
+			longest := slices.MaxFunc(requests, func(a, b workload.Request) int {
+				return a.InputTokens + a.OutputTokens - b.InputTokens - b.OutputTokens
+			})
+			tooLong = fmt.Sprintf("%s of the requests are too long for the workers, which take at most %s tokens of prompt and reply. The longest has %s. Raise --cache-tokens, or a profile's max_context",
+				humanize.Comma(int64(run.TooLong)), humanize.Comma(int64(config.MaxContext())), humanize.Comma(int64(longest.InputTokens+longest.OutputTokens)))
+		}
+		if run.Errors < run.Requests {
+			continue
+		}
+		switch failed++; {
+		case run.TooLong > 0:
+			cause = tooLong
+		case run.Refused > 0:
+			cause = "the router refused them as an overload"
+		default:
+			cause = "the router gave up on their workers, which were too slow to answer within its timeouts"
+		}
+		if len(result.Runs) > 1 && run.TooLong < run.Requests {
+			result.Lead = append(result.Lead, fmt.Sprintf("Every request failed under %s: %s.", run.Name(), cause))
+		}
+	}
+	if failed == len(result.Runs) {
+		result.Lead, result.Search = []string{"Every request failed: " + cause + "."}, nil
+		return errors.New("no request succeeded: " + cause)
+	}
+	if tooLong != "" {
+		result.Notes = append(result.Notes, tooLong+".")
+	}
+	return nil
 }
 
 // configs returns the simulation's settings for each policy.
-func (c *simCommand) configs() ([]sim.Config, error) {
+func (c *simCommand) configs(fleet *hardware) ([]sim.Config, error) {
 	if slices.Equal(c.Policy, []string{"all"}) {
 		c.Policy = route.Policies()
 	}
@@ -138,7 +193,7 @@ func (c *simCommand) configs() ([]sim.Config, error) {
 		return nil, err
 	}
 	config := sim.Config{
-		Workers: c.Workers, Speeds: c.WorkerSpeed, BlockSize: c.BlockSize, Profile: c.Profile,
+		Workers: c.Workers, Speeds: c.WorkerSpeed, BlockSize: c.BlockSize, Profile: fleet.typical, Engines: fleet.ranks,
 		EventLag: c.EventLag, PredictedTTL: c.PredictedTTL, NoEvents: !c.Events, NoStream: !c.Stream,
 		HostTokens: int(c.Host.HostTokens), Eviction: c.Host.Eviction, HostSpeed: float64(c.Host.HostSpeed),
 		DiskTokens: int(c.Host.DiskTokens), DiskSpeed: float64(c.Host.DiskSpeed), LinkSpeed: c.Host.sharedSpeed(),
@@ -210,7 +265,7 @@ func (c *simCommand) addThroughput(result *report.Report, sizings []sim.Sizing, 
 
 // addSizings puts the answer for each policy into the report.
 func (c *simCommand) addSizings(result *report.Report, sizings []sim.Sizing) {
-	result.Title = fmt.Sprintf("%s, profile %s, each policy at its answer to --find %s", c.Load.Name(), c.Profile, c.Find)
+	result.Search = &report.Search{Goal: c.Goodput, Workers: c.Find == "workers"}
 	goal := fmt.Sprintf("%.4g%% of requests inside the objective", 100*c.Goodput)
 	for i := range sizings {
 		s := &sizings[i]
@@ -232,7 +287,8 @@ func (c *simCommand) addSizings(result *report.Report, sizings []sim.Sizing) {
 		default:
 			answer = fmt.Sprintf("keeps %s up to %s with %s", goal, load, fleet)
 		}
-		result.Notes = append(result.Notes, s.Policy+" "+answer+".")
+		result.Lead = append(result.Lead, s.Policy+" "+answer+".")
+		result.Search.Outcomes = append(result.Search.Outcomes, report.Outcome{Found: s.Found, AtLimit: s.AtLimit, Tried: s.Tried})
 		if c.Find == "rate" {
 			result.Sweep = append(result.Sweep, s.Tried...)
 		}

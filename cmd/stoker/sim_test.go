@@ -16,6 +16,12 @@ import (
 // simulate runs stoker sim on a small workload and returns its standard output.
 func simulate(t *testing.T, flags ...string) (string, error) {
 	t.Helper()
+	return output(t, append([]string{"sim", "--workload=chat", "--requests=60", "--workers=2", "--cache-tokens=64k,1Mi"}, flags...)...)
+}
+
+// output runs a command in this process and returns its standard output.
+func output(t *testing.T, args ...string) (string, error) {
+	t.Helper()
 	out, err := os.Create(filepath.Join(t.TempDir(), "stdout"))
 	if err != nil {
 		t.Fatal(err)
@@ -23,7 +29,7 @@ func simulate(t *testing.T, flags ...string) (string, error) {
 	defer out.Close()
 	defer func(stdout *os.File) { os.Stdout = stdout }(os.Stdout)
 	os.Stdout = out
-	runErr := run(append([]string{"sim", "--workload=chat", "--requests=60", "--workers=2", "--cache-tokens=64k,1Mi"}, flags...))
+	runErr := run(args)
 	text, err := os.ReadFile(out.Name())
 	if err != nil {
 		t.Fatal(err)

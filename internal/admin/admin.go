@@ -48,6 +48,7 @@ type resource struct {
 func (a admin) resources() []resource {
 	own := []resource{
 		{"POST /explain", httpjson.Handler(a.explain)},
+		{"GET /profile", httpjson.Handler(a.profile)},
 		{"GET /metrics", promhttp.HandlerFor(a.Metrics, promhttp.HandlerOpts{})},
 		{"GET /openapi.json", openapi.Router},
 	}

@@ -39,10 +39,7 @@ func (w *Worker) Status() WorkerStatus {
 		return status
 	}
 	status.Unpaired = w.unpaired()
-	if w.space.transfers.tokens > 0 && w.config.Pairing.Role.Decodes() && !w.config.Pairing.AtOnce {
-		status.TransferTokensPerSecond = 1 / w.ranks[0].perTransferredToken()
-	}
-	const typicalPrompt = 4096
+	status.TransferTokensPerSecond = w.transferSpeed()
 	for _, t := range w.ranks {
 		status.Foreign += t.foreign
 		status.IndexedBlocks += w.space.index.Blocks(t.indexed())

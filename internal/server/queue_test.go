@@ -74,7 +74,7 @@ func TestRecordingKeepsSharingAndNoText(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	_, urls := startMocks(t, 1, mock.Config{})
+	engines, urls := startMocks(t, 1, mock.Config{})
 	r := start(t, urls, func(c *server.Config) { c.Recorder = recorder })
 	first := r.ok(chatPath, chat("xylophone"+words(1, 3000)))
 	r.post(chatPath, with(chat("refused"), "model", "absent"))
@@ -83,9 +83,13 @@ func TestRecordingKeepsSharingAndNoText(t *testing.T) {
 	if err := recorder.Close(); err != nil {
 		t.Fatal(err)
 	}
-	requests, err := workload.Open(path)
+	source, err := (&workload.Flags{Trace: path, Speedup: 1}).Load("")
 	if err != nil {
 		t.Fatal(err)
+	}
+	requests := source.Requests
+	if source.Model != "stoker-mock" || source.Ranks != 1 || source.BlockSize != engines[0].Config().BlockSize || source.CacheTokens != engines[0].Config().CacheTokens {
+		t.Errorf("the recording names %q and %+v", source.Model, source.Fleet)
 	}
 	if got := requests[0]; got.InputTokens != int(first.get("usage.prompt_tokens").Int()) || got.OutputTokens != 4 {
 		t.Errorf("recorded %d in and %d out for %s", got.InputTokens, got.OutputTokens, first.body)

@@ -111,7 +111,7 @@ func Start(cfg Config) (_ *Server, err error) {
 	s.closers = append(s.closers, recent.Close, s.Doctor.Close)
 	s.dispatcher = realtime.Start(dispatch.Config{
 		Router: router, Replica: shared, Peers: peers, Catalog: s.Fleet.Catalog, Lives: s.Fleet.Lives, Limits: cfg.Recovery, Meter: requests, Log: cfg.Log,
-		Observers: []func(*dispatch.Report){requests.Observe, models.Observe, recent.Observe, catalog.Audit, s.Doctor.Observe, recordTo(cfg.Recorder)},
+		Observers: []func(*dispatch.Report){requests.Observe, models.Observe, recent.Observe, catalog.Audit, s.Doctor.Observe, recordTo(cfg.Recorder, router)},
 	})
 	s.Doctor.WatchLacks(s.dispatcher.Lacks)
 	s.Doctor.WatchRules(func() []rules.Problem { return book.Problems(cfg.Proxy.Keyring) })
@@ -169,12 +169,22 @@ func (s *Server) joinBus(cfg *Config, router *route.Router) (err error) {
 }
 
 // recordTo returns the observer that writes served generations to a trace. A nil recorder writes none.
-func recordTo(recorder *workload.Recorder) func(*dispatch.Report) {
+func recordTo(recorder *workload.Recorder, router *route.Router) func(*dispatch.Report) {
 	return func(r *dispatch.Report) {
-		if r.Served && !r.Request.Light && len(r.Request.Prompts) > 0 {
-			p := r.Request.Prompts[0]
-			recorder.Record(r.Arrived, p.Tokens, r.OutputTokens, p.Hashes, p.Space.BlockSize)
+		if recorder == nil || !r.Served || r.Request.Light || len(r.Request.Prompts) == 0 {
+			return
 		}
+		p := r.Request.Prompts[0]
+		s := workload.Served{
+			Arrival: r.Arrived, Model: p.Space.Model, Hashes: p.Hashes,
+			InputTokens: p.Tokens, OutputTokens: r.OutputTokens, CachedTokens: r.CachedTokens,
+		}
+		s.BlockSize = p.Space.BlockSize
+		s.Ranks, s.CacheTokens = router.Caches(p.Space)
+		if res := r.Reservation; res != nil && r.Migrations == 0 {
+			s.CachedTokens = max(s.CachedTokens, res.HeldTokens, res.ElsewhereTokens)
+		}
+		recorder.Record(s)
 	}
 }
 

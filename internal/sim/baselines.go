@@ -140,7 +140,7 @@ func dynamoRule(s *simulation) rule {
 				queued = s.backlog() / float64(size) / context
 			}
 			if d.role != gauge.Prefill {
-				memory = (d.memoryUsed() + s.backlog()/float64(dealt(s.CacheTokens, 0, model.DefaultCacheTokens))) / float64(size)
+				memory = (d.memoryUsed() + s.backlog()/float64(s.engine(0).CacheTokens)) / float64(size)
 			}
 			if queued >= 1 || memory > 1 {
 				s.resize(deployments, d, size+1)

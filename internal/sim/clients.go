@@ -79,7 +79,7 @@ func (s *simulation) arrive() {
 func (s *simulation) sendNextTurn(n int) {
 	previous := s.previous[n]
 	slip := s.samples[previous].Arrival - s.trace[previous].Arrival
-	s.at(s.trace[n].Arrival+slip, func() { s.submit(n) })
+	s.at(max(s.trace[n].Arrival+slip, s.samples[previous].Arrival+s.samples[previous].E2E+s.trace[n].Think), func() { s.submit(n) })
 }
 
 // await has the client of a request hang up if it takes too long.

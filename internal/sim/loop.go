@@ -32,6 +32,7 @@ type simulation struct {
 	network  model.Network
 	// expiredLeases counts those that the router could have ended, and unpaired the handovers that it gave up.
 	expiredLeases, unpaired int
+	tooLong                 int // Requests that no worker had room for.
 
 	now, tick, poll time.Duration
 	requests        line[*attempt]
@@ -141,7 +142,7 @@ func (s *simulation) missed() (n int) {
 func (s *simulation) summary() report.Run {
 	run := report.Summarize(s.Policy, s.samples, s.Objective)
 	run.Simulated, run.Replaced, run.Refused, run.Unpaired = true, s.replaced, s.refused, s.unpaired
-	run.Autoscale, run.Sizes = s.Autoscale, s.sizes
+	run.Autoscale, run.Sizes, run.Workers, run.TooLong = s.Autoscale, s.sizes, s.Workers, s.tooLong
 	if s.ledger != nil {
 		run.Misses = new(s.ledger.Summary())
 	}

@@ -32,7 +32,7 @@ const bytesPerToken = 4
 type request struct {
 	number int // In the trace.
 	sample *report.Sample
-	hashes []kv.LocalHash
+	hashes []kv.LocalHash // They may go on into the reply.
 	router *router
 	call   *dispatch.Call
 	wake   func()
@@ -41,9 +41,9 @@ type request struct {
 	// delivered counts the tokens that the client has had from attempts that failed.
 	delivered int
 	// spoilt is the latest attempt whose prompt was computed and then not taken over, or nil.
-	spoilt     *attempt
-	over       bool
-	retryAfter time.Duration // Unless it is 0, the request was refused.
+	spoilt        *attempt
+	over, tooLong bool
+	retryAfter    time.Duration // Unless it is 0, the request was refused.
 }
 
 // An attempt is a request's stay on one engine.
@@ -70,7 +70,7 @@ func (a *attempt) movable() bool {
 
 func (s *simulation) send(a *attempt) {
 	a.connected, a.view.attempts = true, append(a.view.attempts, a)
-	s.requests.push(s.now+hop, a)
+	s.requests.push(s.now+hop+max(s.Profile.Latency()-2*hop, 0), a) // A learned latency has both hops in it.
 }
 
 func (a *attempt) disconnect() {
@@ -105,7 +105,7 @@ const (
 func (s *simulation) submit(n int) {
 	line := &s.trace[n]
 	s.samples[n] = report.Sample{Arrival: s.now, PromptTokens: line.InputTokens, OutputTokens: line.OutputTokens}
-	r := &request{number: n, sample: &s.samples[n], hashes: line.AppendHashes(nil, s.BlockSize), router: s.anyRouter()}
+	r := &request{number: n, sample: &s.samples[n], hashes: line.AppendAllHashes(nil, s.BlockSize), router: s.anyRouter()}
 	r.call, r.wake = r.router.dispatcher.Begin(s.clock(), strconv.Itoa(n), "sim"), func() { s.woken = append(s.woken, r) }
 	r.call.Describe(s.describe(r))
 	s.open[n] = r
@@ -123,9 +123,10 @@ func (s *simulation) describe(r *request) *route.Request {
 	if s.Classify != nil {
 		class, priority = s.Classify(&s.trace[r.number])
 	}
+	hashes := r.hashes[:r.sample.PromptTokens/s.BlockSize]
 	return &route.Request{
 		Model: name, Class: class, Priority: priority, Stream: !s.NoStream,
-		Prompts: []route.Prompt{{Space: s.space, Tokens: r.sample.PromptTokens + r.delivered, Counted: true, Hashes: r.hashes, Exact: len(r.hashes)}},
+		Prompts: []route.Prompt{{Space: s.space, Tokens: r.sample.PromptTokens + r.delivered, Counted: true, Hashes: hashes, Exact: len(hashes)}},
 	}
 }
 
@@ -153,6 +154,9 @@ func (s *simulation) place(r *request) {
 	case full:
 		r.retryAfter = refusal.RetryAfter
 		s.end(r, statusOverloaded)
+	case errors.Is(err, route.ErrTooLong):
+		r.tooLong = true
+		s.end(r, statusNoWorker)
 	default:
 		s.end(r, statusNoWorker)
 	}
@@ -203,6 +207,7 @@ func (s *simulation) relay(r reply) {
 		s.end(r.request, statusServed)
 	case badRequest:
 		a.Rejected(now)
+		r.request.tooLong = true
 		s.end(r.request, statusBadRequest)
 	case failed:
 		s.fail(a, r.failure)
@@ -270,6 +275,9 @@ func (s *simulation) end(r *request, status int) {
 		s.observe(ended)
 	}
 	r.over, r.sample.Failed, r.sample.E2E = true, !ended.Served, s.now-r.sample.Arrival
+	if r.tooLong {
+		s.tooLong++
+	}
 	if s.ledger != nil && ended.Served && a != nil {
 		a = cmp.Or(r.spoilt, a)
 		served := misses.NewRequest(modelName, a.Reservation)

@@ -50,6 +50,8 @@ type Config struct {
 	Speeds      []float64
 	BlockSize   int
 	Profile     model.Profile
+	// Engines, if there are any, are dealt to the workers in place of Profile, which is then a typical one's. CacheTokens wins over their own.
+	Engines []Engine
 	// HostTokens, Eviction and HostSpeed describe each worker's host tier, as in model.Config.
 	HostTokens int
 	Eviction   pool.Eviction
@@ -216,7 +218,7 @@ func (c Config) transferSpeed() float64 { return cmp.Or(c.TransferSpeed, model.D
 // FleetTokens returns the size of all the caches together.
 func (c Config) FleetTokens() (tokens int) {
 	for i := range c.Workers {
-		tokens += dealt(c.CacheTokens, i, model.DefaultCacheTokens) + max(c.HostTokens, c.DiskTokens)
+		tokens += c.engine(i).CacheTokens + max(c.HostTokens, c.DiskTokens)
 	}
 	return tokens
 }

@@ -34,7 +34,8 @@ func (s *simulation) enlist(w *worker) {
 		v := &view{simulation: s, worker: w, upkeepAt: model.Never}
 		var err error
 		v.route, err = r.Add(route.WorkerConfig{
-			ID: w.id, Models: models, Space: s.space, CapacityTokens: capacity, MaxContext: capacity, Events: s.publishes(w), Pairing: w.pairing, Owner: v,
+			ID: w.id, Models: models, Space: s.space, CapacityTokens: capacity, MaxContext: w.maxContext, Slots: w.settings.Slots,
+			Events: s.publishes(w), Pairing: w.pairing, Owner: v,
 			Prefetch: func(p gauge.Prefetch) { s.hints.push(s.now+hop, hint{w, p}) },
 		})
 		if err != nil {

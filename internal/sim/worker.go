@@ -15,12 +15,13 @@ import (
 
 // A worker is an engine and the routers' views of it.
 type worker struct {
-	id       string
-	settings model.Config
-	pairing  gauge.Pairing
-	engine   *model.Engine // Nil while it is dead, and once it has left.
-	store    *model.Store  // Nil unless its host tier is on the network.
-	views    []*view       // One for each router, once its engine has started.
+	id         string
+	settings   model.Config
+	pairing    gauge.Pairing
+	maxContext int
+	engine     *model.Engine // Nil while it is dead, and once it has left.
+	store      *model.Store  // Nil unless its host tier is on the network.
+	views      []*view       // One for each router, once its engine has started.
 	// joinedAt and leftAt bound the time for which it is paid for.
 	joinedAt, leftAt   time.Duration
 	onLeave            func()
@@ -57,10 +58,10 @@ var (
 
 // newWorker adds one that no router knows of yet. It gets the cache and the speed that are dealt to this place in the fleet.
 func (s *simulation) newWorker(place int) (w *worker, err error) {
-	number := len(s.workers)
-	w = &worker{id: strconv.Itoa(number), pairing: s.pairing(place), joinedAt: s.now, leftAt: model.Never, next: model.Never, frozenAt: model.Never}
+	number, engine := len(s.workers), s.engine(place)
+	w = &worker{id: strconv.Itoa(number), pairing: s.pairing(place), maxContext: engine.MaxContext, joinedAt: s.now, leftAt: model.Never, next: model.Never, frozenAt: model.Never}
 	w.settings = model.Config{
-		Profile: s.Profile, BlockSize: s.BlockSize, CacheTokens: dealt(s.CacheTokens, place, model.DefaultCacheTokens), Speed: dealt(s.Speeds, place, 1),
+		Profile: engine.Profile, BlockSize: s.BlockSize, CacheTokens: engine.CacheTokens, Slots: engine.Slots, Speed: dealt(s.Speeds, place, 1),
 		HostTokens: s.HostTokens, Eviction: s.Eviction, HostSpeed: s.HostSpeed, Seed: uint64(number),
 	}
 	if s.HostTokens > 0 {

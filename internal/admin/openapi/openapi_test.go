@@ -204,7 +204,7 @@ func TestTheRoutersRepliesFitItsFile(t *testing.T) {
 	c := newChecker(t, router, running.AdminURL)
 	c.checkGuard(router)
 	// Empty lists must be lists.
-	lists := []string{"GET /workers", "GET /misses", "GET /diagnosis", "GET /scale", "GET /activity", "GET /activity?window=24h", "GET /decisions", "GET /metrics", "GET /openapi.json"}
+	lists := []string{"GET /workers", "GET /misses", "GET /diagnosis", "GET /scale", "GET /profile", "GET /activity", "GET /activity?window=24h", "GET /decisions", "GET /metrics", "GET /openapi.json"}
 	for _, request := range lists {
 		c.want(200, request)
 	}
@@ -233,6 +233,8 @@ func TestTheRoutersRepliesFitItsFile(t *testing.T) {
 	c.await("GET /misses", `"id"`)
 	c.await("GET /diagnosis", `"cure"`)
 	c.await("GET /scale/keda", `"wanted":2`)
+	c.await("GET /profile", `"prefill_pace"`)
+	c.want(404, "GET /profile?model=absent")
 	c.want(404, "GET /scale/keda?model=absent")
 	c.want(400, "GET /scale/keda?role=absent")
 	for _, request := range lists {

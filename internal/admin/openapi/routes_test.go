@@ -6,6 +6,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/observe/activity"
 	"github.com/stoker-llm/stoker/internal/observe/misses"
+	"github.com/stoker-llm/stoker/internal/observe/profile"
 	"github.com/stoker-llm/stoker/internal/store/control"
 )
 
@@ -101,6 +102,13 @@ var router = api{
 			refusal(404, "No worker has been seen with this model and role."), refusal(503, "The router has seen no worker yet."),
 		},
 	}, {
+		pattern: "GET /profile", id: "getProfile", summary: "Read the speeds and sizes that the router has learned, for sim --profile and mock --profile",
+		parameters: []*openapi3.Parameter{query("model", "Any name of the model. It may be left out if there is only one.")},
+		replies: []reply{
+			{200, "The profile. If no model is named and there is none to give, it has only a problem.", profile.Profile{}},
+			refusal(404, "No ready worker serves the model."), refusal(503, "The router has learned no speeds for the model yet."),
+		},
+	}, {
 		pattern: "GET /activity", id: "getActivity", summary: "Read recent traffic as a time series",
 		parameters: []*openapi3.Parameter{query("window", "How far back to go. The default is 5m.").WithSchema(openapi3.NewStringSchema().WithEnum("5m", "1h", "24h"))},
 		replies:    []reply{{200, "The series.", activity.Summary{}}, refusal(400, "There is no such window.")},
@@ -177,6 +185,21 @@ var descriptions = map[string]string{
 	"Worker.role":                       "prefill, decode or both. A worker with none is never part of a pair.",
 	"Worker.transfer_tokens_per_second": "How fast its model's decoders have taken prompts from prefillers.",
 	"NewWorker.spec":                    "A URL with optional overrides, as --worker takes it.",
+
+	"Profile.problem":      "Why there is no profile.",
+	"Profile.model":        "The base model.",
+	"Profile.no_events":    "No worker publishes its cache's changes.",
+	"Profile.split_flow":   "vllm or sglang, if workers have roles.",
+	"Profile.notes":        "What is unsure or left out, for people to read.",
+	"Timing":               "The milliseconds that a typical worker takes.",
+	"Timing.request":       "From sending a request to its first token, prefill aside.",
+	"Timing.prefill_token": "For each prompt token computed.",
+	"Timing.prefill_pair":  "For each pair of a computed token and one before it.",
+	"Timing.step":          "For each decoding step.",
+	"Timing.step_token":    "For each token that a decoding step attends to.",
+	"Member":               "A ready worker. Its sizes are those of each rank, and absent if unknown.",
+	"Member.prefill_pace":  "How many times longer than a typical worker it takes for a prompt.",
+	"Member.decode_pace":   "How many times longer than a typical worker it takes for a decoding step.",
 
 	"Size.model":           "The base model. It is empty while the router knows none, and then stands for any.",
 	"Size.role":            "prefill, decode or both, or empty.",

@@ -71,6 +71,9 @@ func NewModel() Model {
 // ownSamples is how many a term needs before another model's figure is no better. The first come from a cold engine.
 const ownSamples = 4
 
+// Knows reports whether the model has had enough samples of a term to go by.
+func (m *Model) Knows(term int) bool { return m.taught[term] == ownSamples }
+
 // Borrow takes from a model of like workers the terms of which that one has seen more, unless it has seen enough itself.
 func (m *Model) Borrow(from *Model) {
 	if m.Samples == 0 && from.Samples > 0 {

@@ -306,6 +306,9 @@ func (s *Server) run(j *job, whole func() any, d dialect) error {
 			return j.fail(r, d, err)
 		}
 	}
+	if latency := s.config.Profile.Latency(); latency > 0 && !s.config.NoDelay {
+		time.Sleep(r.wall(latency))
+	}
 	s.recall(j, r)
 	r.submit(j.sequences)
 	sent, unfinished := make([]int, len(j.sequences)), len(j.sequences)

@@ -66,6 +66,8 @@ type Config struct {
 	Profile model.Profile
 	// BlockSize and CacheTokens, which is for each rank, default as in model.
 	BlockSize, CacheTokens int
+	// Slots is as in model.
+	Slots int
 	// HostTokens, Eviction and HostSpeed describe each rank's host tier, as in model.
 	HostTokens int
 	Eviction   pool.Eviction
@@ -282,7 +284,7 @@ func (c *Config) stateWindow() int {
 func (s *Server) startRank(ctx context.Context, i int) error {
 	c := &s.config
 	settings := model.Config{
-		Profile: c.Profile, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens,
+		Profile: c.Profile, BlockSize: c.BlockSize, CacheTokens: c.CacheTokens, Slots: c.Slots,
 		HostTokens: c.HostTokens, Eviction: c.Eviction, HostSpeed: c.HostSpeed, StateWindow: c.stateWindow(), States: c.States,
 		Source: kv.Source{Rank: uint32(i)}, Seed: cmp.Or(c.Seed, rand.Uint64()),
 	}

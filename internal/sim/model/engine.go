@@ -39,9 +39,9 @@ const (
 )
 
 const (
-	stepTokens = 8192    // the most tokens that one step computes
-	maxRunning = 256     // the most requests in one batch
-	maxBlocks  = 1 << 25 // of each tier: about 2.5 GB of tables
+	stepTokens   = 8192 // the most tokens that one step computes
+	defaultSlots = 256
+	maxBlocks    = 1 << 25 // of each tier: about 2.5 GB of tables
 )
 
 // ErrTooLong means that a request would not fit in the cache even if it ran alone.
@@ -52,6 +52,8 @@ type Config struct {
 	Profile     Profile
 	BlockSize   int
 	CacheTokens int
+	// Slots is the most requests in one batch.
+	Slots int
 	// Speed divides the time of every step: 2 is an engine twice as fast.
 	Speed float64
 	// HostTokens is the size of the host tier, which is absent by default. Eviction
@@ -173,6 +175,7 @@ type Engine struct {
 func New(config Config) (*Engine, error) {
 	config.BlockSize = cmp.Or(config.BlockSize, DefaultBlockSize)
 	config.CacheTokens = cmp.Or(config.CacheTokens, DefaultCacheTokens)
+	config.Slots = cmp.Or(config.Slots, defaultSlots)
 	config.Speed = cmp.Or(config.Speed, 1)
 	config.HostSpeed = cmp.Or(config.HostSpeed, DefaultHostSpeed)
 	config.DiskSpeed = cmp.Or(config.DiskSpeed, DefaultDiskSpeed)

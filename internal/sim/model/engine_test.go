@@ -142,14 +142,14 @@ func TestRunningRequestsGoFirst(t *testing.T) {
 
 func TestBatchIsLimited(t *testing.T) {
 	tr := record(t, Config{})
-	for i := range maxRunning + 10 {
+	for i := range defaultSlots + 10 {
 		if err := tr.Add(0, request(i, 10, 50, 64)); err != nil {
 			t.Fatal(err)
 		}
 	}
 	tr.step()
-	if s := tr.Stats(); s.Running != maxRunning || s.Waiting != 10 {
-		t.Errorf("got %+v, want %d running and 10 waiting", s, maxRunning)
+	if s := tr.Stats(); s.Running != defaultSlots || s.Waiting != 10 {
+		t.Errorf("got %+v, want %d running and 10 waiting", s, defaultSlots)
 	}
 }
 
@@ -217,7 +217,7 @@ func randomRun(t *testing.T, seed uint64, passByPass bool) (seen []string) {
 	random := rand.New(rand.NewPCG(seed, 0))
 	const block = 8
 	e := newEngine(t, Config{
-		Profile: Profile(seed % 2), BlockSize: block, CacheTokens: 60 * block,
+		Profile: []Profile{Reference, DynamoMocker}[seed%2], BlockSize: block, CacheTokens: 60 * block,
 		HostTokens: int(seed%3) * 45 * block, Eviction: pool.Eviction(seed / 2 % 2),
 	})
 	type copyOf struct {

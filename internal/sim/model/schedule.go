@@ -17,7 +17,7 @@ func (e *Engine) schedule(now time.Duration) {
 		e.plan(e.running[i], &b)
 	}
 	squeezed := e.totals.Preemptions > preemptions
-	for skipped := 0; !squeezed && skipped < len(e.waiting) && len(e.running) < maxRunning && b.room() > 0; {
+	for skipped := 0; !squeezed && skipped < len(e.waiting) && len(e.running) < e.config.Slots && b.room() > 0; {
 		r := e.waiting[skipped]
 		if e.match(r); e.store != nil && !r.Received && e.store.awaits(r, len(e.ids)) {
 			skipped++

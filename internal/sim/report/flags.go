@@ -25,8 +25,8 @@ func (f *Flags) Check(tracePath string) error {
 	if f.Report == "" {
 		return nil
 	}
-	if sameFile(f.Report, tracePath) {
-		return fmt.Errorf("--report: %s is the trace; give the page another name", f.Report)
+	if err := f.Spare("the trace", tracePath); err != nil {
+		return err
 	}
 	_, before := os.Lstat(f.Report)
 	file, err := os.OpenFile(f.Report, os.O_WRONLY|os.O_CREATE, 0o666)
@@ -39,10 +39,14 @@ func (f *Flags) Check(tracePath string) error {
 	return file.Close()
 }
 
-func sameFile(a, b string) bool {
-	first, errA := os.Stat(a)
-	second, errB := os.Stat(b)
-	return errA == nil && errB == nil && os.SameFile(first, second)
+// Spare returns an error if the page would replace the input at this path.
+func (f *Flags) Spare(input, path string) error {
+	page, errPage := os.Stat(f.Report)
+	file, errFile := os.Stat(path)
+	if errPage == nil && errFile == nil && os.SameFile(page, file) {
+		return fmt.Errorf("--report: %s is %s; give the page another name", f.Report, input)
+	}
+	return nil
 }
 
 // Write presents the report in every way that the flags ask for.

@@ -3,6 +3,7 @@ package report
 import (
 	"cmp"
 	_ "embed"
+	"fmt"
 	"html/template"
 	"io"
 	"slices"
@@ -18,36 +19,109 @@ var pageSource string
 var pageTemplate = sync.OnceValue(func() *template.Template { return template.Must(template.New("page").Parse(pageSource)) })
 
 const (
-	styles     = 9  // colours that page.html has
-	maxWindows = 48 // that a run's time is cut into
+	colours, dashes = 9, 4 // that page.html has
+	maxWindows      = 48   // that a run's time is cut into
 )
+
+// style returns the classes of the nth run's line. Neighbours differ in their dashes too, and 36 lines all differ.
+func style(n int) string { return fmt.Sprintf("s%d d%d r%d", n%colours, n%dashes, n) }
+
+// mainColumns are those that a narrow screen shows at first.
+var mainColumns = []string{"workers", "requests/s", "hit rate", "TTFT mean", "goodput", "worker-hours"}
 
 // WriteHTML writes a page with the table and plots. It has no scripts and loads
 // nothing from anywhere.
 func (r *Report) WriteHTML(w io.Writer) error {
+	type cell struct {
+		Text string
+		Main bool
+	}
 	type row struct {
-		Style int
-		Name  string
-		Cells []string
+		Style, Name string
+		Best        bool
+		Cells       []cell
 	}
 	var rows []row
-	for i, run := range r.Runs {
-		cells := run.cells()
-		rows = append(rows, row{i % styles, cells[0], cells[1:]})
+	table, winners := r.table(), r.winners()
+	failures := slices.ContainsFunc(r.Runs, func(run Run) bool { return run.Errors > 0 })
+	for i, texts := range table {
+		row := row{Style: style(max(i-1, 0)), Name: texts[0], Best: slices.Contains(winners, i-1)}
+		for column := 1; column < len(texts); column++ {
+			name := table[0][column]
+			row.Cells = append(row.Cells, cell{texts[column], slices.Contains(mainColumns, name) || name == "errors" && failures})
+		}
+		rows = append(rows, row)
+	}
+	var first []plot
+	plots := []plot{r.ttftPlot()}
+	if r.Search != nil {
+		first = append(first, r.searchPlot())
+	} else {
+		plots = append(plots, r.goodputPlot())
+	}
+	if r.scales() {
+		first = append(first, r.sizesPlot())
 	}
 	missColumns, missRows := r.missTable()
-	return pageTemplate().Execute(w, map[string]any{
-		"Title": r.Title, "Simulated": r.simulated(), "Notes": r.footnotes(), "Columns": columns, "Rows": rows,
+	page := map[string]any{
+		"Title": r.Title, "Simulated": r.simulated(), "Notes": r.footnotes(), "Head": rows[0], "Rows": rows[1:],
 		"MissColumns": missColumns, "Misses": missRows, "Parts": misses.Account{}.Parts(),
-		"Plots": slices.Concat([]plot{r.ttftPlot(), r.goodputPlot()}, r.timePlots()),
-	})
+		"First": first, "Plots": append(plots, r.timePlots()...),
+	}
+	if lead := r.lead(); len(lead) > 0 {
+		page["Answer"], page["Answers"] = lead[0], lead[1:]
+	}
+	if len(r.Runs) > 0 && !slices.ContainsFunc(r.Runs, func(run Run) bool { return run.Errors < run.Requests }) {
+		page["Plots"], page["Misses"] = nil, nil // They would be empty.
+	}
+	return pageTemplate().Execute(w, page)
 }
 
 func (r *Report) eachRun(points func(*Run) []point) (all []series) {
 	for i := range r.Runs {
-		all = append(all, series{r.Runs[i].Name(), i % styles, points(&r.Runs[i])})
+		all = append(all, series{name: r.Runs[i].Name(), style: style(i), points: points(&r.Runs[i])})
 	}
 	return all
+}
+
+// sizesPlot shows each fleet's size up to the last arrival.
+func (r *Report) sizesPlot() plot {
+	all := r.eachRun(func(run *Run) (points []point) {
+		var end float64
+		for _, s := range run.samples {
+			end = max(end, s.Arrival.Seconds())
+		}
+		for i, size := range run.Sizes {
+			until := end
+			if i+1 < len(run.Sizes) {
+				until = min(end, run.Sizes[i+1].Seconds)
+			}
+			if size.Seconds <= end {
+				points = append(points, point{size.Seconds, float64(size.Workers)}, point{until, float64(size.Workers)})
+			}
+		}
+		return points
+	})
+	for i := range all {
+		all[i].steps = true
+	}
+	p := plot{Title: "Workers over time", Caption: "Those that are starting count, and those that drain do not.", Wide: true}
+	return p.drawOverTime(func(_, high float64) axis { return countAxis(high) }, all)
+}
+
+// drawOverTime takes series whose x is in seconds.
+func (p plot) drawOverTime(y func(low, high float64) axis, all []series) plot {
+	low, high := extent(all)
+	p.XLabel = "seconds from the start"
+	if high.x > 600 {
+		p.XLabel, high.x = "minutes from the start", high.x/60
+		for _, s := range all {
+			for i := range s.points {
+				s.points[i].x /= 60
+			}
+		}
+	}
+	return p.draw(linearAxis(high.x, short), y(low.y, high.y), all)
 }
 
 func (r *Report) ttftPlot() plot {
@@ -127,17 +201,7 @@ func (r *Report) timePlots() []plot {
 			}
 			return points
 		})
-		low, high := extent(all)
-		p.XLabel = "seconds from the start"
-		if high.x > 600 {
-			p.XLabel, high.x = "minutes from the start", high.x/60
-			for _, s := range all {
-				for i := range s.points {
-					s.points[i].x /= 60
-				}
-			}
-		}
-		return p.draw(linearAxis(high.x, short), y(low.y, high.y), all)
+		return p.drawOverTime(y, all)
 	}
 	served := func(w window) bool { return w.Requests > w.Errors }
 	return []plot{
@@ -155,24 +219,8 @@ func (r *Report) timePlots() []plot {
 }
 
 func (r *Report) goodputPlot() plot {
-	p := plot{Title: "Goodput against load", XLabel: "requests a second"}
-	var all []series
-	if len(r.Sweep) == 0 {
-		p.Caption = "The share inside the objective, in quiet and busy stretches."
-		all = r.eachRun((*Run).goodputByWindow)
-	} else {
-		p.Caption = "The share inside the objective. Each dot is a whole run."
-		for _, run := range slices.Concat(r.Runs, r.Sweep) {
-			i := slices.IndexFunc(all, func(s series) bool { return s.name == run.Policy })
-			if i < 0 {
-				i, all = len(all), append(all, series{name: run.Policy, style: len(all) % styles})
-			}
-			all[i].points = append(all[i].points, point{run.Rate, run.Goodput})
-		}
-		for _, s := range all {
-			slices.SortStableFunc(s.points, func(a, b point) int { return cmp.Compare(a.x, b.x) })
-		}
-	}
+	p := plot{Title: "Goodput against load", XLabel: "requests a second", Caption: "The share inside the objective, in quiet and busy stretches."}
+	all := r.eachRun((*Run).goodputByWindow)
 	_, high := extent(all)
 	return p.draw(linearAxis(high.x, short), shareAxis, all)
 }

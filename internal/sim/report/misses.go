@@ -12,7 +12,7 @@ import (
 // A missRow is one miss account, ready to show.
 type missRow struct {
 	Name   string
-	Style  int
+	Style  string
 	Cells  []string
 	Shares []float64 // Of the five parts, in percent.
 	// Workers divides a run's row.
@@ -38,7 +38,7 @@ func (r *Report) missTable() (head []string, rows []missRow) {
 			continue
 		}
 		row := newMissRow(run.Name(), run.Misses.Account, fetches)
-		row.Style, head = i%styles, []string{"miss account", "prompt tokens"}
+		row.Style, head = style(i), []string{"miss account", "prompt tokens"}
 		for _, part := range run.Misses.Columns(fetches) {
 			head = append(head, part.Label())
 		}

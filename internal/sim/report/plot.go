@@ -7,10 +7,10 @@ import (
 	"strings"
 )
 
-// The plotting area, inside the view box of page.html.
+// Places are in percent of the plotting area, so that a plot fits any screen and its text keeps its size.
 const (
-	plotLeft, plotRight = 58.0, 540.0
-	plotTop, plotBottom = 12.0, 256.0
+	plotLeft, plotRight = 0.0, 100.0
+	plotTop, plotBottom = 0.0, 100.0
 )
 
 type point struct{ x, y float64 }
@@ -20,8 +20,11 @@ type plot struct {
 	Title, Caption, XLabel string
 	XTicks, YTicks         []tick
 	Lines                  []line
-	// Rule is a vertical line, if its label is set.
-	Rule tick
+	// Rule is a vertical line and Level a horizontal one, if their labels are set.
+	Rule, Level tick
+	Rings       []dot
+	// Wide gives it a row of its own.
+	Wide bool
 }
 
 type tick struct {
@@ -31,7 +34,7 @@ type tick struct {
 
 type line struct {
 	Name  string
-	Style int
+	Style string
 	Path  string
 	Dots  []dot
 }
@@ -44,8 +47,9 @@ type dot struct {
 // A series is the points of one run or policy, in order of x.
 type series struct {
 	name   string
-	style  int
+	style  string
 	points []point
+	steps  bool // Its points are only corners.
 }
 
 // An axis maps values to the range 0 to 1.
@@ -78,6 +82,21 @@ func linearAxis(high float64, format func(float64) string) axis {
 	return a
 }
 
+// countAxis is a linearAxis whose ticks are whole.
+func countAxis(high float64) axis { return linearAxis(max(high, 4), short) }
+
+// doublingAxis is logarithmic, over whole powers of two, with at most seven ticks.
+func doublingAxis(low, high float64) axis {
+	first := math.Floor(math.Log2(low))
+	step := math.Ceil((math.Ceil(math.Log2(high)) - first) / 6)
+	a := axis{low: math.Exp2(first), log: true, format: short}
+	for power := first; a.high < high; power += step {
+		a.high = math.Exp2(power)
+		a.ticks = append(a.ticks, a.high)
+	}
+	return a
+}
+
 // millisAxis is logarithmic, over whole powers of ten.
 func millisAxis(low, high float64) axis {
 	first := math.Floor(math.Log10(max(min(low, high), 0.1)))
@@ -100,7 +119,7 @@ func (a axis) place(value, from, to float64) float64 {
 	if a.log {
 		at = math.Log(value/a.low) / math.Log(a.high/a.low)
 	}
-	return math.Round(10*(from+at*(to-from))) / 10
+	return math.Round(100*(from+at*(to-from))) / 100
 }
 
 // short writes a number with three significant digits and no exponent.
@@ -134,7 +153,7 @@ func (p plot) draw(x, y axis, all []series) plot {
 		for _, at := range s.points {
 			d := dot{x.place(at.x, plotLeft, plotRight), y.place(at.y, plotBottom, plotTop), x.format(at.x) + ": " + y.format(at.y)}
 			fmt.Fprintf(&path, "%v,%v ", d.X, d.Y)
-			if len(s.points) <= 16 {
+			if len(s.points) <= 16 && !s.steps || p.Wide && p.Level.Label != "" {
 				l.Dots = append(l.Dots, d)
 			}
 		}

@@ -18,11 +18,14 @@ import (
 type Report struct {
 	// Title names the workload and the set-up in one line.
 	Title string `json:"-"`
+	// Lead has the sentences that come before the table. In the JSON they are the first notes.
+	Lead []string `json:"-"`
+	// Search is set if the runs are the answers to a question of size.
+	Search *Search `json:"-"`
 	// Notes are sentences that follow the table.
 	Notes []string `json:"notes,omitempty"`
 	Runs  []Run    `json:"runs"`
-	// Sweep may hold runs of the same policies at other loads. They make the
-	// plot of goodput against load, which otherwise compares parts of each run.
+	// Sweep may hold runs of the same policies at other loads.
 	Sweep []Run `json:"sweep,omitempty"`
 	// Extra holds further top-level fields for the JSON.
 	Extra map[string]any `json:",embed"`
@@ -30,7 +33,9 @@ type Report struct {
 
 // WriteJSON writes {"runs":[…]}, indented.
 func (r *Report) WriteJSON(w io.Writer) error {
-	text, err := json.Marshal(r, json.Deterministic(true), jsontext.WithIndent("  "), jsontext.AllowInvalidUTF8(true))
+	all := *r
+	all.Notes = slices.Concat(r.Lead, r.Notes)
+	text, err := json.Marshal(&all, json.Deterministic(true), jsontext.WithIndent("  "), jsontext.AllowInvalidUTF8(true))
 	if err != nil {
 		return err
 	}
@@ -40,11 +45,17 @@ func (r *Report) WriteJSON(w io.Writer) error {
 
 // WriteTable writes the title, a row for each run and the notes, as plain text.
 func (r *Report) WriteTable(w io.Writer) error {
-	rows := [][]string{columns}
-	for _, run := range r.Runs {
-		rows = append(rows, run.cells())
+	rows, winners := r.table(), r.winners()
+	for _, i := range winners {
+		rows[1+i][0] += " *"
 	}
 	var b strings.Builder
+	if lead := r.lead(); len(lead) > 0 {
+		for _, sentence := range lead {
+			fmt.Fprintln(&b, printable(sentence))
+		}
+		b.WriteByte('\n')
+	}
 	if r.Title != "" {
 		fmt.Fprintf(&b, "%s\n\n", printable(r.Title))
 	}
@@ -55,6 +66,9 @@ func (r *Report) WriteTable(w io.Writer) error {
 			rows = append(rows, append([]string{a.Name}, a.Cells...))
 		}
 		writeRows(&b, rows)
+	}
+	if len(winners) > 0 {
+		b.WriteString("* marks the best answer.\n")
 	}
 	for _, note := range r.footnotes() {
 		fmt.Fprintln(&b, printable(note))
@@ -82,6 +96,32 @@ func writeRows(b *strings.Builder, rows [][]string) {
 }
 
 var columns = []string{"policy", "requests", "errors", "hit rate", "TTFT mean", "p50", "p90", "p99", "E2E mean", "p99", "goodput"}
+
+// table returns the columns' names, and then a row for each run.
+func (r *Report) table() [][]string {
+	rows := [][]string{slices.Clone(columns)}
+	for i := range r.Runs {
+		rows = append(rows, r.Runs[i].cells())
+	}
+	add := func(at int, name string, cell func(i int) string) {
+		rows[0] = slices.Insert(rows[0], at, name)
+		for i := range r.Runs {
+			rows[1+i] = slices.Insert(rows[1+i], at, cell(i))
+		}
+	}
+	if r.scales() {
+		add(len(columns), "worker-hours", func(i int) string { return strconv.FormatFloat(r.Runs[i].WorkerHours, 'f', 2, 64) })
+	}
+	if r.Search != nil {
+		add(1, r.Search.unit(), r.answer)
+	}
+	return rows
+}
+
+// scales reports whether some run's fleet was sized as it went.
+func (r *Report) scales() bool {
+	return slices.ContainsFunc(r.Runs, func(run Run) bool { return len(run.Sizes) > 0 })
+}
 
 func (run *Run) cells() []string {
 	cells := []string{printable(run.Name()), humanize.Comma(int64(run.Requests)), humanize.Comma(int64(run.Errors)), percent(run.HitRate)}

@@ -98,8 +98,15 @@ func TestPageOfOddRuns(t *testing.T) {
 		"no time":     summary(Sample{}),
 		"all at once": summary(Sample{TTFT: ms, E2E: time.Hour, OutputTokens: 2}, Sample{TTFT: ms, E2E: ms}),
 	} {
-		html := page(t, Report{Runs: runs}) + page(t, Report{Runs: runs, Sweep: runs})
-		if strings.Count(html, "<svg") != 12 || strings.Contains(html, "NaN") || strings.Contains(html, "Inf") {
+		search, plots := &Search{Goal: 0.9}, 12
+		for range runs {
+			search.Outcomes = append(search.Outcomes, Outcome{Found: true, Tried: runs})
+		}
+		if name == "no requests" || name == "all failed" {
+			plots = 1 // Only the search has anything to show.
+		}
+		html := page(t, Report{Runs: runs}) + page(t, Report{Runs: runs, Search: search})
+		if strings.Count(html, "<figure") != plots || strings.Contains(html, "NaN") || strings.Contains(html, "Inf") {
 			t.Errorf("%s: got\n%s", name, html)
 		}
 	}
@@ -118,9 +125,26 @@ func TestPlottedFigures(t *testing.T) {
 			t.Fatalf("at %v: %v in flight, hit rate %v", w.middle, w.inFlight, w.HitRate)
 		}
 	}
-	r := Report{Runs: []Run{{Policy: "p", Rate: 10, Goodput: 0.5}}, Sweep: []Run{{Policy: "p", Rate: 20}, {Policy: "p", Goodput: 1}}}
-	if got := r.goodputPlot().Lines; len(got) != 1 || got[0].Path != "58,12 299,134 540,256 " {
-		t.Errorf("the sweep is drawn as %+v", got)
+	tried := []Run{{Policy: "p", Rate: 10, Goodput: 0.5}, {Rate: 20}, {Goodput: 1}}
+	r := Report{Runs: tried[:1], Search: &Search{Goal: 0.4, Outcomes: []Outcome{{Found: true, Tried: tried}}}}
+	if got := r.searchPlot(); len(got.Lines) != 1 || got.Lines[0].Path != "0,0 50,50 100,100 " || got.Level.At != 60 || got.Rings[0] != (dot{50, 50, "p: 10 requests/s"}) {
+		t.Errorf("the search is drawn as %+v", got)
+	}
+	run.Sizes = []Size{{0, 2}, {50, 4}, {200, 1}}
+	if got := (&Report{Runs: []Run{run}}).sizesPlot().Lines[0].Path; got != "0,50 50,50 50,0 100,0 " {
+		t.Errorf("the sizes are drawn as %s", got)
+	}
+}
+
+func TestTheBestAnswerLeadsAndIsMarked(t *testing.T) {
+	runs := []Run{{Policy: "a", Workers: 9, Rate: 3}, {Policy: "b", Workers: 4, Rate: 1}, {Policy: "c", Workers: 1, Rate: 7}, {Policy: "d", Workers: 4, Rate: 2}}
+	for workers, want := range map[bool]string{true: "Fewest workers for 90% goodput: 4, with b, d.\n", false: "Highest rate for 90% goodput: 3 requests/s, with a.\n"} {
+		r := Report{Runs: runs, Search: &Search{Goal: 0.9, Workers: workers, Outcomes: []Outcome{{Found: true}, {Found: true}, {}, {Found: true}}}}
+		var got strings.Builder
+		if err := r.WriteTable(&got); err != nil || !strings.HasPrefix(got.String(), want) || strings.Contains(got.String(), "\nb *") != workers ||
+			strings.Contains(got.String(), "\na *") == workers || strings.Count(page(t, r), "<em>best") != 1+strings.Count(want, "b, d") {
+			t.Errorf("got\n%s", &got)
+		}
 	}
 }
 

@@ -83,6 +83,9 @@ type Run struct {
 	Sizes     []Size `json:"sizes,omitzero"`
 	// Replaced counts the workers that a simulated roll had replaced by the end.
 	Replaced int `json:"-"`
+	// Workers is a simulated fleet's size at the start, and TooLong counts those of Errors that were longer than any worker takes.
+	Workers int `json:"-"`
+	TooLong int `json:"-"`
 	// Simulated is for the caller to set when the engines were not real ones.
 	Simulated bool `json:"simulated"`
 	// Misses is for the caller to set when it has the router's miss account.

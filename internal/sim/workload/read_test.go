@@ -36,9 +36,9 @@ func mustRead(t *testing.T, text string) Trace {
 
 func TestUntidyFilesReadAsCleanOnes(t *testing.T) {
 	want := Trace{
-		{0, 600, 5, []uint64{0, 1}, 512},
-		{0, 1024, 7, []uint64{0, 2}, 512},
-		{2500 * time.Millisecond, 10, 1, []uint64{3}, 512},
+		{InputTokens: 600, OutputTokens: 5, IDs: []uint64{0, 1}, TokensPerID: 512},
+		{InputTokens: 1024, OutputTokens: 7, IDs: []uint64{0, 2}, TokensPerID: 512},
+		{Arrival: 2500 * time.Millisecond, InputTokens: 10, OutputTokens: 1, IDs: []uint64{3}, TokensPerID: 512},
 	}
 	reversed := strings.Split(clean, "\n")
 	slices.Reverse(reversed)
@@ -110,10 +110,20 @@ func FuzzRead(f *testing.F) {
 	f.Add(clean)
 	f.Add(gzipped(clean))
 	f.Add(`{"timestamp":"1e3","input_length":9,"output_length":0,"tokens_per_id":4,"hash_ids":["a",-2]}`)
+	for _, name := range []string{"azure-2024.csv", "azure-multimodal.csv", "burstgpt.csv", "bailian.jsonl", "aiperf.jsonl"} {
+		f.Add(sample(f, name))
+	}
+	f.Add(`{"timestamp":0,"input_length":4,"output_length":9,"tokens_per_id":4,"hash_ids":[1],"block_size":4,"recording":"A"}
+{"timestamp":1,"input_length":13,"output_length":1,"tokens_per_id":4,"hash_ids":[1,2,3],"block_size":4,"cached_tokens":8,"recording":"A"}`)
 	f.Fuzz(func(t *testing.T, text string) {
-		trace, err := Read(strings.NewReader(text))
+		s, err := read(strings.NewReader(text), choice{model: AllModels, first: 2})
 		if err == nil {
-			checkTrace(t, trace)
+			checkTrace(t, s.Requests)
+			for _, r := range s.Requests {
+				if r.Reply != nil && len(r.Reply)*r.TokensPerID < r.InputTokens {
+					t.Errorf("the ids with the reply do not cover the prompt: %+v", r)
+				}
+			}
 		} else if strings.Contains(err.Error(), "\n") {
 			t.Errorf("the error has several lines: %q", err)
 		}

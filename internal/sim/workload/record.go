@@ -6,6 +6,7 @@ import (
 	"crypto/cipher"
 	"crypto/rand"
 	"encoding/binary"
+	"encoding/json/jsontext"
 	"fmt"
 	"io"
 	"os"
@@ -25,12 +26,12 @@ const (
 )
 
 // A Recorder writes live requests as a trace that Read can replay. A line has
-// times, lengths and ids, and no text. The ids are keyed by a random secret that
+// times, lengths, ids and the fleet's sizes, and no text. The ids are keyed by a random secret that
 // is never stored, so nobody can test a guess at a prompt against them.
 //
 // A Recorder is safe for concurrent use. A nil one records nothing.
 type Recorder struct {
-	queue            chan record
+	queue            chan Served
 	mu               sync.RWMutex // held for writing to close queue
 	closed           bool
 	done             chan struct{}
@@ -38,11 +39,16 @@ type Recorder struct {
 	written, dropped atomic.Uint64
 }
 
-type record struct {
-	arrival       time.Time
-	input, output int
-	hashes        []kv.LocalHash
-	blockSize     int
+// A Served is one finished request.
+type Served struct {
+	Arrival time.Time
+	// Model is the base model, whose workers and caches its adapters share.
+	Model string
+	Fleet
+	// CachedTokens is the longest prefix of the prompt that any worker held.
+	InputTokens, OutputTokens, CachedTokens int
+	// Hashes may cover more or less than InputTokens; what they leave out shares nothing.
+	Hashes []kv.LocalHash
 }
 
 // OpenRecorder records to the end of a file, which it creates if need be.
@@ -55,7 +61,7 @@ func OpenRecorder(path string) (*Recorder, error) {
 }
 
 func newRecorder(w io.WriteCloser) *Recorder {
-	r := &Recorder{queue: make(chan record, recorderQueue), done: make(chan struct{})}
+	r := &Recorder{queue: make(chan Served, recorderQueue), done: make(chan struct{})}
 	go func() {
 		defer close(r.done)
 		r.err = cmp.Or(r.write(w), w.Close())
@@ -64,18 +70,19 @@ func newRecorder(w io.WriteCloser) *Recorder {
 }
 
 // Record queues one finished request, and never blocks: when 1,024 are already
-// waiting for the disk it drops the request and counts it. It keeps hashes, which
-// must not change afterwards. They may cover more or less than inputTokens; what
-// they leave out shares nothing. A request with no input is ignored.
-func (r *Recorder) Record(arrival time.Time, inputTokens, outputTokens int, hashes []kv.LocalHash, blockSize int) {
-	if r == nil || inputTokens < 1 {
+// waiting for the disk it drops the request and counts it. It keeps the hashes, which
+// must not change afterwards. A request with no input is ignored.
+func (r *Recorder) Record(s Served) {
+	if r == nil || s.InputTokens < 1 {
 		return
 	}
+	s.InputTokens, s.OutputTokens = min(s.InputTokens, maxTokens), min(max(s.OutputTokens, 0), maxTokens)
+	s.CachedTokens = min(max(s.CachedTokens, 0), s.InputTokens)
 	r.mu.RLock()
 	defer r.mu.RUnlock()
 	if !r.closed {
 		select {
-		case r.queue <- record{arrival, min(inputTokens, maxTokens), min(max(outputTokens, 0), maxTokens), hashes, blockSize}:
+		case r.queue <- s:
 			return
 		default:
 		}
@@ -113,7 +120,7 @@ func (r *Recorder) write(w io.Writer) (err error) {
 	key := make([]byte, 16)
 	_, _ = rand.Read(key)           // It never fails.
 	secret, _ := aes.NewCipher(key) // Nor does this, with a 16-byte key.
-	encoder := lineEncoder{secret: secret}
+	encoder := lineEncoder{secret: secret, recording: rand.Text()[:8]}
 	var lines []byte
 	var count uint64
 	for rec := range r.queue {
@@ -137,19 +144,21 @@ func (r *Recorder) write(w io.Writer) (err error) {
 type lineEncoder struct {
 	secret cipher.Block
 	unique uint64
+	// recording tells this key's lines from others in one file.
+	recording string
 }
 
-func (e *lineEncoder) append(dst []byte, rec record) []byte {
+func (e *lineEncoder) append(dst []byte, rec Served) []byte {
 	group, tokensPerID := 1, mooncakeTokensPerID
-	if rec.blockSize < 1 || len(rec.hashes) == 0 {
-		rec.hashes = nil
+	if rec.BlockSize < 1 || len(rec.Hashes) == 0 {
+		rec.Hashes = nil
 	} else {
-		group = idsFor(minRecordedTokensPerID, rec.blockSize)
-		tokensPerID = group * rec.blockSize
+		group = idsFor(minRecordedTokensPerID, rec.BlockSize)
+		tokensPerID = group * rec.BlockSize
 	}
-	micros := rec.arrival.UnixMicro()
+	micros := rec.Arrival.UnixMicro()
 	dst = fmt.Appendf(dst, `{"timestamp":%d.%03d,"input_length":%d,"output_length":%d,"tokens_per_id":%d,"hash_ids":[`,
-		micros/1000, micros%1000, rec.input, rec.output, tokensPerID)
+		micros/1000, micros%1000, rec.InputTokens, rec.OutputTokens, tokensPerID)
 
 	// Each block is encrypted together with half of its parent's ciphertext.
 	var state [aes.BlockSize]byte
@@ -157,9 +166,9 @@ func (e *lineEncoder) append(dst []byte, rec record) []byte {
 		binary.LittleEndian.PutUint64(state[8:], word)
 		e.secret.Encrypt(state[:], state[:])
 	}
-	for i := range idsFor(rec.input, tokensPerID) {
-		if end := (i + 1) * group; end <= len(rec.hashes) {
-			for _, hash := range rec.hashes[end-group : end] {
+	for i := range idsFor(rec.InputTokens, tokensPerID) {
+		if end := (i + 1) * group; end <= len(rec.Hashes) {
+			for _, hash := range rec.Hashes[end-group : end] {
 				absorb(uint64(hash))
 			}
 		} else {
@@ -172,5 +181,7 @@ func (e *lineEncoder) append(dst []byte, rec record) []byte {
 		// 53 bits survive tools that read numbers as floats.
 		dst = strconv.AppendUint(dst, binary.LittleEndian.Uint64(state[:])>>11, 10)
 	}
-	return append(dst, "]}\n"...)
+	dst, _ = jsontext.AppendQuote(append(dst, `],"model":`...), rec.Model) // It mends what is not UTF-8.
+	return fmt.Appendf(dst, `,"block_size":%d,"ranks":%d,"cache_tokens":%d,"cached_tokens":%d,"recording":%q}`+"\n",
+		rec.BlockSize, rec.Ranks, rec.CacheTokens, rec.CachedTokens, e.recording)
 }

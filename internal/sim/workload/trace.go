@@ -20,6 +20,12 @@ type Request struct {
 	// which may be a partial run. Prompts share a prefix as far as their ids do.
 	IDs         []uint64
 	TokensPerID int
+	// Reply, unless nil, has the ids of the prompt and of its reply together, as far as a later prompt repeats them. Each is of a whole run.
+	Reply []uint64
+	// Conversation, unless 0, is the same for the requests that the trace itself says are one's turns.
+	Conversation int32
+	// Think is the least time from the end of the reply before to this turn, in a closed loop.
+	Think time.Duration
 }
 
 // A Trace is a list of requests in order of arrival.
@@ -42,6 +48,15 @@ func (r *Request) AppendHashes(dst []kv.LocalHash, blockSize int) []kv.LocalHash
 		dst = append(dst, kv.LocalHash(hash))
 	}
 	return dst
+}
+
+// AppendAllHashes is AppendHashes, but goes on into the reply as far as a later prompt repeats that.
+func (r *Request) AppendAllHashes(dst []kv.LocalHash, blockSize int) []kv.LocalHash {
+	if r.Reply == nil {
+		return r.AppendHashes(dst, blockSize)
+	}
+	all := Request{InputTokens: len(r.Reply) * r.TokensPerID, IDs: r.Reply, TokensPerID: r.TokensPerID}
+	return all.AppendHashes(dst, blockSize)
 }
 
 // combine hashes two words.
@@ -75,6 +90,7 @@ func (t Trace) Faster(speedup float64) Trace {
 	t = slices.Clone(t)
 	for i := range t {
 		t[i].Arrival = time.Duration(min(float64(t[i].Arrival)/speedup, float64(maxSpan)))
+		t[i].Think = time.Duration(min(float64(t[i].Think)/speedup, float64(maxSpan)))
 	}
 	return t
 }

@@ -114,8 +114,8 @@ func TestFlags(t *testing.T) {
 	if err := os.WriteFile(path, []byte(clean+`{"timestamp":9000,"input_length":1,"output_length":1,"hash_ids":[]}`), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	trace, err := (&Flags{Trace: path, Speedup: 2, Requests: 3}).Load()
-	if err != nil || len(trace) != 3 || trace.Duration() != 1250*time.Millisecond {
+	s, err := (&Flags{Trace: path, Speedup: 2, Requests: 3}).Load("")
+	if trace := s.Requests; err != nil || len(trace) != 3 || trace.Duration() != 1250*time.Millisecond {
 		t.Errorf("got %v, %v", trace, err)
 	}
 	for want, f := range map[string]Flags{
@@ -128,7 +128,7 @@ func TestFlags(t *testing.T) {
 		"rate is":          {Workload: "chat", Speedup: 1, Rate: math.NaN()},
 		"scale is":         {Workload: "chat", Speedup: 1, Scale: -1},
 	} {
-		if _, err := f.Load(); err == nil || !strings.Contains(err.Error(), want) {
+		if _, err := f.Load(""); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%+v: got %v, want %q", f, err, want)
 		}
 	}
@@ -143,7 +143,9 @@ func recordAll(t *testing.T, trace Trace, blockSize int) Trace {
 	}
 	start := time.Now().Truncate(time.Microsecond)
 	for _, r := range slices.Backward(trace) { // Requests end in any order.
-		recorder.Record(start.Add(r.Arrival), r.InputTokens, r.OutputTokens, r.AppendHashes(nil, blockSize), blockSize)
+		recorder.Record(Served{
+			Arrival: start.Add(r.Arrival), Fleet: Fleet{BlockSize: blockSize}, InputTokens: r.InputTokens, OutputTokens: r.OutputTokens, Hashes: r.AppendHashes(nil, blockSize),
+		})
 	}
 	if err := recorder.Close(); err != nil {
 		t.Fatal(err)
@@ -186,7 +188,7 @@ func TestRecorderNeverBlocks(t *testing.T) {
 	recorder := newRecorder(disk)
 	const requests = 5 * recorderQueue
 	for range requests {
-		recorder.Record(time.Now(), 100, 1, []kv.LocalHash{1}, 64)
+		recorder.Record(Served{Arrival: time.Now(), Fleet: Fleet{BlockSize: 64}, InputTokens: 100, Hashes: []kv.LocalHash{1}})
 	}
 	if _, dropped := recorder.Counts(); dropped == 0 {
 		t.Error("a stalled disk dropped nothing")
@@ -196,7 +198,7 @@ func TestRecorderNeverBlocks(t *testing.T) {
 	if err := recorder.Close(); !errors.Is(err, full) {
 		t.Errorf("Close() = %v", err)
 	}
-	recorder.Record(time.Now(), 100, 1, nil, 0)
+	recorder.Record(Served{InputTokens: 100})
 	if written, dropped := recorder.Counts(); written != 0 || dropped != requests+1 {
 		t.Errorf("%d written and %d dropped", written, dropped)
 	}
