@@ -66,13 +66,13 @@ func (r *Report) WriteHTML(w io.Writer) error {
 	page := map[string]any{
 		"Title": r.Title, "Simulated": r.simulated(), "Notes": r.footnotes(), "Head": rows[0], "Rows": rows[1:],
 		"MissColumns": missColumns, "Misses": missRows, "Parts": misses.Account{}.Parts(),
-		"First": first, "Plots": append(plots, r.timePlots()...),
+		"Search": r.Search != nil, "First": first, "Plots": append(plots, r.timePlots()...),
 	}
 	if lead := r.lead(); len(lead) > 0 {
 		page["Answer"], page["Answers"] = lead[0], lead[1:]
 	}
 	if len(r.Runs) > 0 && !slices.ContainsFunc(r.Runs, func(run Run) bool { return run.Errors < run.Requests }) {
-		page["Plots"], page["Misses"] = nil, nil // They would be empty.
+		page["Plots"] = nil // They would be empty.
 	}
 	return pageTemplate().Execute(w, page)
 }

@@ -34,7 +34,7 @@ func newMissRow(name string, a misses.Account, fetches bool) missRow {
 func (r *Report) missTable() (head []string, rows []missRow) {
 	fetches := slices.ContainsFunc(r.Runs, func(run Run) bool { return run.Misses != nil && run.Misses.HasFetches() })
 	for i, run := range r.Runs {
-		if run.Misses == nil {
+		if run.Misses == nil || run.Errors == run.Requests {
 			continue
 		}
 		row := newMissRow(run.Name(), run.Misses.Account, fetches)

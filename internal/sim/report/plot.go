@@ -89,10 +89,14 @@ func countAxis(high float64) axis { return linearAxis(max(high, 4), short) }
 func doublingAxis(low, high float64) axis {
 	first := math.Floor(math.Log2(low))
 	step := math.Ceil((math.Ceil(math.Log2(high)) - first) / 6)
-	a := axis{low: math.Exp2(first), log: true, format: short}
-	for power := first; a.high < high; power += step {
-		a.high = math.Exp2(power)
-		a.ticks = append(a.ticks, a.high)
+	a := axis{low: math.Exp2(first), high: math.Exp2(math.Ceil(math.Log2(high))), log: true, format: func(x float64) string {
+		if x >= 1000 {
+			return strconv.FormatFloat(x, 'f', 0, 64)
+		}
+		return short(x)
+	}}
+	for power := first; math.Exp2(power) <= a.high; power += step {
+		a.ticks = append(a.ticks, math.Exp2(power))
 	}
 	return a
 }

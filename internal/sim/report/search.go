@@ -104,14 +104,26 @@ func (r *Report) lead() []string {
 // searchPlot shows every run of the search, the goal, and where the best answer meets it.
 func (r *Report) searchPlot() plot {
 	s := r.Search
-	p := plot{Title: "Goodput against load", XLabel: "requests a second", Caption: "Each dot is a whole run, and a ring marks the best answer."}
+	const caption = "Each dot is a whole run, and a ring marks the best answer."
+	p := plot{Title: "Goodput against load", XLabel: "requests a second", Caption: caption}
 	if s.Workers {
 		p.Title, p.XLabel = "Goodput against workers", "workers"
 	}
 	all := r.eachRun(func(*Run) []point { return nil })
+	// A policy that never reaches the goal tries hundreds of workers, which would crowd the answers into a corner.
+	reach := 0
 	for i, outcome := range s.Outcomes {
-		for _, run := range outcome.Tried {
-			all[i].points = append(all[i].points, point{s.value(&run), run.Goodput})
+		if s.Workers && outcome.Found {
+			reach = max(reach, 4*r.Runs[i].Workers)
+		}
+	}
+	for i, outcome := range s.Outcomes {
+		for n, run := range outcome.Tried {
+			if reach == 0 || run.Workers <= reach || n == 0 {
+				all[i].points = append(all[i].points, point{s.value(&run), run.Goodput})
+			} else {
+				p.Caption = fmt.Sprintf("%s Further runs with over %d workers are left out.", caption, reach)
+			}
 		}
 		slices.SortStableFunc(all[i].points, func(a, b point) int { return cmp.Compare(a.x, b.x) })
 	}
