@@ -77,11 +77,12 @@ func latencyRule(*simulation) rule {
 		}
 		ttft, itl := s.latencies(time.Minute)
 		for _, d := range deployments {
-			signal := max(ttft, itl)
-			if d.role == gauge.Prefill {
+			signal := 0.0
+			if d.role != gauge.Decode {
 				signal = ttft
-			} else if d.role == gauge.Decode {
-				signal = itl
+			}
+			if d.role != gauge.Prefill {
+				signal = max(signal, itl)
 			}
 			recent := append(signals[d], min(signal, 2))
 			signals[d] = recent[max(len(recent)-3, 0):]
