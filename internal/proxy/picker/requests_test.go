@@ -82,7 +82,7 @@ func TestEnginesGetTheClientsOwnBytes(t *testing.T) {
 		body := `{ "messages": [{"role":"user","content":"\u0048i"}], "pad":"` + strings.Repeat("x", size) + `"}`
 		got := r.ok(chatPath+"?a=b", body, envoytest.Destination, other, "X-Llm-D-Prefiller-Host-Port", other, "X-Prefiller-Host-Port", other,
 			engine.RankHeader, "3", "X-Stoker-Priority", "1", "Authorization", "Bearer own", "X-Mine", "kept")
-		s := <-seen
+		s := next(t, seen)
 		if s.body != body || s.RequestURI != chatPath+"?a=b" || got.body != answer {
 			t.Errorf("sent %d bytes; the engine got %d at %s, and the client %.200q", len(body), len(s.body), s.RequestURI, got.body)
 		}
@@ -134,7 +134,7 @@ func TestOtherRoutesAndBodilessRequestsPass(t *testing.T) {
 		r.want(r.do(http.MethodGet, r.url+"/nothing", nil), http.StatusNotFound, "404 page not found")
 	}
 	for _, body := range []string{"", "--form\r\nno JSON", `{"model":"unknown"}`} {
-		if r.ok("/v1/audio/transcriptions", body); (<-seen).body != body {
+		if r.ok("/v1/unheard-of", body); next(t, seen).body != body {
 			t.Errorf("the engine did not get %q", body)
 		}
 	}
@@ -341,7 +341,7 @@ func TestKeysAreCheckedAndGoNoFurther(t *testing.T) {
 	r.want(r.do(http.MethodGet, r.url+"/v1/models", nil), http.StatusUnauthorized)
 	for range 2 {
 		r.ok(chatPath, chat("Hi"), "Authorization", "Bearer client-secret-key")
-		if s := <-seen; s.Header.Get("Authorization") != "" || !strings.Contains(s.body, `"cache_salt"`) || !strings.HasSuffix(s.body, "}") {
+		if s := next(t, seen); s.Header.Get("Authorization") != "" || !strings.Contains(s.body, `"cache_salt"`) || !strings.HasSuffix(s.body, "}") {
 			t.Errorf("the engine got %v %s", s.Header, s.body)
 		}
 	}

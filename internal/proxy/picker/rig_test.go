@@ -269,6 +269,15 @@ func startRecorder(t *testing.T) (seen chan sighting, id string) {
 	return seen, id
 }
 
+// next returns what a recorder saw of a request that has been answered.
+func next(t *testing.T, seen chan sighting) sighting {
+	t.Helper()
+	if len(seen) == 0 {
+		t.Fatal("the engine got no request")
+	}
+	return <-seen
+}
+
 // startFeeder starts a stub that streams one token, and then whatever it is fed until the channel closes.
 func startFeeder(t *testing.T) (feed chan string, stub *httptest.Server, id string) {
 	feed = make(chan string)
