@@ -62,6 +62,14 @@ func TestFaultsOfLlamaCpp(t *testing.T) {
 	signalMidStream(t, startLlamaCpp(t), startLlamaCpp(t), "SIGKILL")
 }
 
+func TestGenerateRoutesOfVLLM(t *testing.T) {
+	compareClients(t, startVLLM(t, nil, kvEvents(t, true), "--enable-scale-out"), "generate.py")
+}
+
+func TestGenerateRoutesOfSGLang(t *testing.T) {
+	compareClients(t, startSGLang(t, model, kvEvents(t, true)), "generate.py")
+}
+
 func TestPoolingRoutes(t *testing.T) {
 	compareClients(t, startVLLM(t, nil, "--runner=pooling", "--convert=embed"), "pooling.py")
 }

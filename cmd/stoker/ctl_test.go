@@ -112,6 +112,11 @@ func TestCtlOnARouter(t *testing.T) {
 		{"drain a/1 --grace=-1s", "error: "},
 		{"drain a/1 --grace 1s", "a/1 removed"},
 		{"status --json", `{"workers":[],"misses":{"prompt_tokens":0,`},
+		{"undrain b", `error: "b": no worker with this id`},
+		{"undrain a/1", "WORKER STATE a/1 "},
+		{"add " + config.Workers[0].URL + ",id=b", "WORKER STATE b "},
+		{"add " + config.Workers[0].URL + ",id=b", "error: two workers have one id"},
+		{"add ftp://x", "error: "},
 	})
 }
 

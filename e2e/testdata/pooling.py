@@ -1,4 +1,4 @@
-"""Calls the embedding, score and rerank routes at the engine and through the router.
+"""Calls the embedding, pooling, score and rerank routes at the engine and through the router.
 
 Usage: pooling.py ROUTER_URL ENGINE_URL KEY
 """
@@ -19,7 +19,14 @@ def everything(url):
     scored = client.post(
         "/score", body={"model": model, "queries": "Cats", "documents": texts}, cast_to=object
     )
+    pooled = client.post(
+        url + "/pooling", body={"model": model, "input": texts, "task": "embed"}, cast_to=object
+    )
+    cohere = client.post(url + "/v2/embed", body={"model": model, "texts": texts}, cast_to=object)
     got = {
+        "pooling": [round(x, 3) for x in pooled["data"][1]["data"][:8]],
+        "cohere": [round(x, 3) for x in cohere["embeddings"]["float"][1][:8]],
+        "billed": cohere["meta"]["billed_units"]["input_tokens"],
         "embeddings": [round(x, 3) for x in embedding[:8]],
         "rerank": [result["index"] for result in ranked["results"]],
         "score": [round(result["score"], 3) for result in scored["data"]],

@@ -79,7 +79,7 @@ var promptLogprobs = [...]string{"input_token_logprobs", "input_top_logprobs", "
 
 // mendGeneration is Echo.Mend for /generate. Every event that has such a list has it whole.
 func (e *Echo) mendGeneration(data string) string {
-	if strings.HasPrefix(data, "[") {
+	if strings.HasPrefix(data, "[{") {
 		var replies []string
 		for _, one := range gjson.Parse(data).ForEach {
 			replies = append(replies, e.mendSequence(one.Raw, int64(len(replies))))

@@ -64,3 +64,21 @@ func FuzzHalves(f *testing.F) {
 		}
 	})
 }
+
+func TestGenerationsGetThePromptsLogprobs(t *testing.T) {
+	reply := func(logprobs, more string) string {
+		return `{"text":"\"meta_info\":","meta_info":{"input_token_logprobs":` + logprobs + `}` + more + `}`
+	}
+	a, b := "[[null,1,null]]", "[[null,2,null],[-1.5,3,null]]"
+	batch := "[" + reply(a, "") + "," + reply(b, "") + "]"
+	for _, c := range [][3]string{
+		{reply(a, ""), reply("[]", ""), reply(a, "")},
+		{batch, "[" + reply("[]", "") + "," + reply("[]", "") + "]", batch},
+		{batch, reply("[]", `,"index":1`), reply(b, `,"index":1`)},
+		{batch, "[DONE]", "[DONE]"},
+	} {
+		if got := NewEcho(c[0]).Mend(c[1]); got != c[2] {
+			t.Errorf("%s became %s, want %s", c[1], got, c[2])
+		}
+	}
+}
