@@ -2,8 +2,8 @@ package dispatch
 
 import (
 	"errors"
-	"sync"
 	"reflect"
+	"sync"
 	"testing"
 	"time"
 

@@ -144,13 +144,13 @@ func (d *Doctor) detect() map[faultKey]Finding {
 		faults[faultKey{kind: Overloaded, model: o.Model, worker: o.Workers[0]}] = overloaded(o)
 	}
 	d.nameOutages(faults, all, lost)
-	d.nameRefusals(faults, all)
 	d.nameLacks(faults, all.workers)
 	d.namePodProblems(faults)
 	d.nameRuleProblems(faults)
 	if s := d.fleets; s.other != "" {
 		faults[faultKey{kind: OtherFleet}] = otherFleet(s.ours, s.other)
 	}
+	d.nameRefusals(faults, all)
 	return faults
 }
 

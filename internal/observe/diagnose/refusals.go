@@ -7,6 +7,8 @@ import (
 	"strings"
 
 	"github.com/stoker-llm/stoker/internal/dispatch"
+	"github.com/stoker-llm/stoker/internal/fleet/kube"
+	"github.com/stoker-llm/stoker/internal/fleet/rules"
 )
 
 const (
@@ -25,6 +27,13 @@ var refusalCauses = [...]struct{ code, problem, cure string }{
 	{dispatch.RefusedNoWorker, "no worker was ready for them", "Start a worker for the model, or find out from its log why it is not ready."},
 	{dispatch.RefusedRouterFull, "the router was at its own limit of memory or connections", "Raise --max-body-memory or --max-connections, or add a router."},
 	{dispatch.RefusedRateLimit, "their API keys were over their rate limits", "Have those clients send less, or raise their limits in the keys file."},
+}
+
+// explains has the code of the refusals that follow from a kind of finding.
+var explains = map[string]string{
+	Overloaded: dispatch.RefusedOverloaded,
+	ModelDown:  dispatch.RefusedNoWorker, OtherFleet: dispatch.RefusedNoWorker, rules.AliasAbsent: dispatch.RefusedNoWorker,
+	kube.Forbidden: dispatch.RefusedNoWorker, kube.NoPool: dispatch.RefusedNoWorker, kube.NoPods: dispatch.RefusedNoWorker,
 }
 
 // A demand counts requests, and their refusals by cause, for each of the latest polls.
@@ -64,7 +73,7 @@ func (d *Doctor) countDemand(r *dispatch.Report, known bool) {
 func (d *Doctor) nameRefusals(faults map[faultKey]Finding, all fleetView) {
 	explained := map[[2]string]bool{} // By model and code.
 	for key := range faults {
-		if code := map[string]string{Overloaded: dispatch.RefusedOverloaded, ModelDown: dispatch.RefusedNoWorker}[key.kind]; code != "" {
+		if code := explains[key.kind]; code != "" {
 			explained[[2]string{key.model, code}], explained[[2]string{"", code}] = true, true
 		}
 	}

@@ -8,7 +8,7 @@ const root = document.getElementById('diagnosis');
 const mostNames = 6;
 const firstFindings = 3; // More would push the charts off the screen.
 // These cost requests now, and the others only time.
-const grave = new Map([['model_down', 'Outage'], ['overloaded', 'Overload'], ['requests_refused', 'Refusing']]);
+const grave = new Map([['model_down', 'Outage'], ['alias_absent', 'Outage'], ['overloaded', 'Overload'], ['requests_refused', 'Refusing']]);
 
 let latest;
 let expanded = false;
