@@ -35,8 +35,8 @@ type monitored struct {
 const monitoredKey = "Bearer monitored-key"
 
 func startMonitored(t *testing.T) monitored {
-	_, urls := startMocks(t, 2, mock.Config{})
-	_, blind := startMocks(t, 1, mock.Config{NoEvents: true})
+	_, urls := startMocks(t, 2, mock.Config{Speedup: 2}) // So that tokens come one at a time.
+	_, blind := startMocks(t, 1, mock.Config{Speedup: 2, NoEvents: true})
 	dir := t.TempDir()
 	write := func(name, text string) string {
 		path := filepath.Join(dir, name)
@@ -177,7 +177,7 @@ func TestPanelsAndAlertsFindDataInPrometheus(t *testing.T) {
 	}
 	text := strings.Join(queries, "\n") + repositoryFiles(t, "deploy/prometheus/alerts.yml")
 	for _, selector := range regexp.MustCompile(`stoker_\w+(\{[^}]*\})?`).FindAllString(text, -1) {
-		queries = append(queries, strings.NewReplacer(`"5.."`, `"[45].."`, `"429"`, `"400"`).Replace(selector)) // Nothing here fails or is refused for load.
+		queries = append(queries, strings.NewReplacer(`"5.."`, `"[45].."`, `"429"`, `"403"`).Replace(selector)) // Nothing here fails or is refused for load.
 	}
 
 	defer func() {

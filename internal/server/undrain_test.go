@@ -62,7 +62,7 @@ func TestAnUndrainedWorkerStillFollowsItsAgent(t *testing.T) {
 	r.store(held, id(urls[0]))
 	r.drainAndUndrain(engines[0])
 	r.await("the agent's index", func() bool { return r.cached(held, id(urls[0])).Device >= 192 })
-	agent.Close()
+	agent.Drain(t.Context())
 	r.awaitState(id(urls[0]), "")
 	r.wantAdmin(http.MethodPost, "/undrain/"+id(urls[0]), 409, "has withdrawn it")
 }

@@ -103,7 +103,7 @@ func NewModels(catalog Catalog, router *route.Router) *Models {
 func (m *Models) find(model, class string) (route.Cohort, *cohort) {
 	key := route.Cohort{Model: m.catalog.Base(model), Class: class}
 	if key.Model == "" && m.bases[model] {
-		key.Model = model
+		key.Model = strings.Clone(model)
 	}
 	if class == noClass {
 		key.Class = ""
@@ -121,13 +121,9 @@ func (m *Models) find(model, class string) (route.Cohort, *cohort) {
 
 // Observe counts a request that has ended.
 func (m *Models) Observe(r *dispatch.Report) {
-	model := ""
-	if r.Request != nil {
-		model = r.Request.Model
-	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	_, c := m.find(model, r.Class)
+	_, c := m.find(r.Model, r.Class)
 	if len(c.codes) < maxCodes || c.codes[r.Status] > 0 {
 		c.codes[r.Status]++
 	} else {

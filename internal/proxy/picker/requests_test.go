@@ -391,3 +391,19 @@ func TestARequestIsFoundByItsIDWhileTheGatewayCarriesIt(t *testing.T) {
 	hangUp()
 	r.await("its end", found(`[499,"`+ids[0]+`"]`))
 }
+
+func TestEnginesOwnRoutesAndRefusalsAreAsAtTheFrontDoor(t *testing.T) {
+	t.Parallel()
+	_, ids := startMocks(t, mock.Config{Engine: mock.SGLang}, "", "")
+	r := start(t, ids)
+	history := words(1, 600)
+	first := r.ok("/generate", object{"text": history, "sampling_params": object{"max_new_tokens": 2}})
+	second := r.want(r.post("/generate", object{"text": history + " more", "stream": true, "sampling_params": object{"max_new_tokens": 2}}), http.StatusOK, "[DONE]")
+	if second.worker() != first.worker() || second.predicted() < 560 {
+		t.Errorf("went to %s and then %s, with %d tokens predicted", first.worker(), second.worker(), second.predicted())
+	}
+	const form = "--x\r\nContent-Disposition: form-data; name=file; filename=a\r\n\r\nRIFF\r\n--x--\r\n"
+	r.want(r.post("/v1/audio/transcriptions", form, "Content-Type", "multipart/form-data; boundary=x"), http.StatusOK, "seconds")
+	r.awaitEnded(http.StatusOK, 3)
+	r.want(r.post(chatPath, "\x1f\x8b", "Content-Encoding", "gzip"), http.StatusUnsupportedMediaType, "gzip")
+}
