@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"github.com/stoker-llm/stoker/internal/access"
+	"github.com/stoker-llm/stoker/internal/engine/gauge"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
 	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
@@ -180,14 +181,20 @@ func TestGenerateRoutesOnWorkersWithRoles(t *testing.T) {
 			t.Errorf("SGLang's pair gave %s, with the prefiller %q", got.body, got.prefiller())
 		}
 	}
-	r = startSplit(t, pullFlow, 1, 1)
+	log := new(postLog)
+	engines, _ := startMocks(t, 1, mock.Config{Role: gauge.Decode, OnRequest: log.note})
+	decoder := start(t, []string{engines[0].Spec()})
 	armed := object{"max_tokens": 1, "extra_args": object{"kv_transfer_params": object{"do_remote_decode": true}, "own": 1}}
-	r.ok("/inference/v1/generate", object{"token_ids": tokenIDs(1, 40), "sampling_params": armed}, "X-Stoker-Worker", r.d.id)
-	if extra := r.d.last().Get("sampling_params.extra_args").Raw; extra != `{"own":1}` {
-		t.Errorf("the engine got the extra arguments %s", extra)
+	decoder.ok("/inference/v1/generate", object{"token_ids": tokenIDs(1, 40), "sampling_params": armed})
+	if seen := log.take(); len(seen) != 1 || !strings.Contains(seen[0], `"extra_args":{"own":1}`) {
+		t.Errorf("the engine got %q", seen)
 	}
 	body, kind := audioForm()
-	r.ok("/v1/audio/transcriptions", body, "Content-Type", kind)
+	decoder.ok("/v1/audio/transcriptions", body, "Content-Type", kind)
+	body, kind = audioForm("vllm_xargs", `{"kv_transfer_params":"x"}`)
+	if got := decoder.post("/v1/audio/transcriptions", body, "Content-Type", kind); got.status != http.StatusBadRequest {
+		t.Errorf("a form with a transfer field got %d %s", got.status, got.body)
+	}
 }
 
 func TestFaultBodiesAndClients(t *testing.T) {
