@@ -22,7 +22,7 @@ func TestParseCopiesItsFields(t *testing.T) {
 		buffer := []byte(body)
 		got := *must(Parse(want.API, buffer))
 		clear(buffer)
-		got.body = (jsonscan.Value{})
+		got.body, got.text, want.route = jsonscan.Value{}, "", want.API
 		if !reflect.DeepEqual(got, want) {
 			t.Errorf("got %+v, want %+v", got, want)
 		}

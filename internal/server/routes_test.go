@@ -76,7 +76,7 @@ func TestFaultRoutesReachTheirModelAndAreCharged(t *testing.T) {
 	log := new(postLog)
 	_, urls := startMocks(t, 1, mock.Config{OnRequest: log.note})
 	_, others := startMocks(t, 1, mock.Config{Model: "other"})
-	r := start(t, append(others, urls...), keyed(t, "k,name=team"), func(c *server.Config) { c.Proxy.SaltPerKey, c.Proxy.AccessLog = true, true })
+	r := start(t, append(others, urls...), keyed(t, "k,name=team,pin"), func(c *server.Config) { c.Proxy.SaltPerKey, c.Proxy.AccessLog = true, true })
 	charged := func(kind string) int { return int(r.metric("stoker_key_tokens_total", `kind="`+kind+`"`)) }
 	texts, total := []string{words(1, 20), words(2, 30)}, 0
 	for path, c := range map[string]struct {
@@ -146,7 +146,7 @@ func TestFaultGenerateRoutesFollowTheirCache(t *testing.T) {
 		{mock.SGLang, "/generate", sglang("input_ids", func(seed int) any { return [][]int{tokenIDs(seed, 400), tokenIDs(9, 10)} }), 410, 6},
 	} {
 		_, urls := startMocks(t, 2, mock.Config{Engine: c.engine})
-		r := start(t, urls, keyed(t, "k"))
+		r := start(t, urls, keyed(t, "k,pin"))
 		for seed, url := range urls {
 			r.ok(c.path, c.body(seed), "X-Api-Key", "k", "X-Stoker-Worker", id(url))
 			r.await("the events", func() bool { return r.workers()[id(url)].IndexedBlocks >= 24 })
@@ -251,8 +251,8 @@ func TestForwardedPaths(t *testing.T) {
 	r.await("the charges", func() bool { return r.metric("stoker_key_tokens_total", `kind="prompt"`) == 21 })
 	for query, want := range map[string]int{"fail": 500, "die": 502, "events": 200} {
 		got := r.post("/api/run?"+query, "{}", "X-Api-Key", "k")
-		if seen := log.take(); got.status != want || len(seen) != 1 || query == "events" && got.body != "data: plain\n\n" {
-			t.Errorf("%s: %d %q, after %d tries", query, got.status, got.body, len(seen))
+		if got.status != want || r.metric("stoker_retries_total") > 0 || query == "events" && got.body != "data: plain\n\n" {
+			t.Errorf("%s: %d %q, after %q", query, got.status, got.body, log.take())
 		}
 	}
 	resp, err := r.open(t.Context(), http.MethodPost, r.URL+"/api/run?lines", "{}", "X-Api-Key", "k")
