@@ -39,6 +39,8 @@ func TestMetricsByModel(t *testing.T) {
 	engines[0].Close()
 	r.await("the model to be down", func() bool { return r.metric("stoker_model_ready_workers", own) == 0 })
 	r.do(http.MethodDelete, r.AdminURL+"/workers/"+id(urls[0]), nil)
+	r.post(chatPath, chat("hi"))
+	r.await("the failure, under its model", func() bool { return r.metric("stoker_model_requests_total", own, `code="503"`) == 1 })
 	if page := r.do(http.MethodGet, r.AdminURL+"/metrics", nil).body; !strings.Contains(page, "stoker_model_ready_workers{"+own+"} 0\n") {
 		t.Error("a model whose worker has left has no series")
 	}

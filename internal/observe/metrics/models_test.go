@@ -36,7 +36,7 @@ func TestSeriesAreBoundedAndGoWithTheirModelOrClass(t *testing.T) {
 	served := fleet{"a": 1}
 	m := NewModels(served, router)
 	observe := func(model, class string, status int) {
-		r := &dispatch.Report{Request: &route.Request{Model: model}, Status: status}
+		r := &dispatch.Report{Model: model, Status: status}
 		r.Class = class
 		m.Observe(r)
 	}
