@@ -27,8 +27,8 @@ func (generations) read(r *Reader, data string) {
 		return
 	}
 	u, index := ReadUsage(prompt.Generate, gjson.Parse(rest)), 0
-	if i := strings.LastIndex(rest, `"index":`); i >= 0 {
-		index = int(gjson.Parse(rest[i+len(`"index":`):]).Int())
+	if _, number, ok := strings.Cut(data, `"index":`); ok {
+		index = int(gjson.Parse(number).Int())
 	}
 	if u.Prompt < 0 || u.Output < 0 || index < 0 || index >= maxSequences {
 		return
