@@ -55,6 +55,7 @@ func TestKubernetesManifests(t *testing.T) {
 		t.Fatal(err)
 	}
 	c.Apply(render("default", append(example("routers"), "--values", scaling)))
+	checkRules(t, c)
 	checkRelease(t, c)
 	checkRights(t, c)
 	checkPolicies(t, c)
@@ -65,6 +66,17 @@ func TestKubernetesManifests(t *testing.T) {
 func addNamespace(c *kubetest.Cluster, name string) {
 	c.Kubectl("create", "namespace", name)
 	c.Kubectl("create", "serviceaccount", "default", "--namespace", name)
+}
+
+// checkRules wants the text as it was written, which Helm would not keep if it read it as YAML.
+func checkRules(t *testing.T, c *kubetest.Cluster) {
+	const text = "  aliases:\n    3.10: {no: 90, \"é<b>\": 10} # {{ .Values }}"
+	addNamespace(c, "rules")
+	c.Apply(c.Helm(append([]string{"template", "stoker", chart, "--namespace=rules", "--set-literal", "router.rules=" + text}, example("routers")...)...), "--namespace=rules")
+	checkPods(t, c, "rules")
+	if got := c.Kubectl("get", "configmap/stoker-rules", "--namespace=rules", `--output=jsonpath=[{.data.rules\.yaml}]`); !strings.Contains(got, "["+text+"\n]") {
+		t.Errorf("the rules became %q", got)
+	}
 }
 
 // checkRelease has Helm read the chart as make release packs it.

@@ -32,6 +32,8 @@ router:
   wakeTimeout: ""
   # How long a router that is told to stop has for its requests.
   shutdownSeconds: 120
+  # The text of a rules file, as from --set-file router.rules=rules.yaml. A change of it restarts no router.
+  rules: ""
   # More flags for `stoker serve`, such as --slo-ttft=3s.
   args: []
   # Each variable has a string, or what a pod takes as valueFrom.

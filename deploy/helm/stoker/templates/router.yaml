@@ -43,6 +43,9 @@ spec:
             {{- if $router.apiKeys }}
             - --api-key-file=/etc/stoker/api-keys
             {{- end }}
+            {{- if $router.rules }}
+            - --rules=/etc/stoker-rules/rules.yaml
+            {{- end }}
             - --tenant-secret-file=/etc/stoker/tenant-secret
             - --admin-open-metrics
             - --max-body-memory=1GiB
@@ -109,11 +112,18 @@ spec:
           {{- include "stoker.confined" . | nindent 10 }}
           volumeMounts:
             - {name: secrets, mountPath: /etc/stoker, readOnly: true}
+            {{- if $router.rules }}
+            - {name: rules, mountPath: /etc/stoker-rules, readOnly: true}
+            {{- end }}
             - {name: home, mountPath: /var/lib/stoker}
       volumes:
         # A whole folder, since Kubernetes does not update a subPath and the keys reload.
         - name: secrets
           secret: {secretName: {{ include "stoker.secret" . }}, defaultMode: 0440}
+        {{- if $router.rules }}
+        - name: rules
+          configMap: {name: {{ $name }}-rules}
+        {{- end }}
         - name: home
           emptyDir: {sizeLimit: 2Gi}
 ---
