@@ -41,6 +41,8 @@ type Config struct {
 	Drain
 	// Recorder, if not nil, gets every generation that was served.
 	Recorder *workload.Recorder
+	// Observer, if not nil, gets the report of every request.
+	Observer func(*dispatch.Report)
 	Log      *slog.Logger
 	// Closers run, last first, when the server has closed or has failed to start.
 	Closers []func()

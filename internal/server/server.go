@@ -109,9 +109,13 @@ func Start(cfg Config) (_ *Server, err error) {
 	s.Doctor = diagnose.Start(s.Fleet, registry, cfg.Log)
 	recent := activity.Watch(activity.Config{Policy: cfg.Route.Policy, Stats: router.Stats, Tokens: s.Doctor.Total, Expects: s.Fleet.Catalog.Expects})
 	s.closers = append(s.closers, recent.Close, s.Doctor.Close)
+	observers := []func(*dispatch.Report){requests.Observe, models.Observe, recent.Observe, catalog.Audit, s.Doctor.Observe, recordTo(cfg.Recorder, router)}
+	if cfg.Observer != nil {
+		observers = append(observers, cfg.Observer)
+	}
 	s.dispatcher = realtime.Start(dispatch.Config{
 		Router: router, Replica: shared, Peers: peers, Catalog: s.Fleet.Catalog, Lives: s.Fleet.Lives, Limits: cfg.Recovery, Meter: requests, Log: cfg.Log,
-		Observers: []func(*dispatch.Report){requests.Observe, models.Observe, recent.Observe, catalog.Audit, s.Doctor.Observe, recordTo(cfg.Recorder, router)},
+		Observers: observers,
 	})
 	s.Doctor.WatchLacks(s.dispatcher.Lacks)
 	s.Doctor.WatchRules(func() []rules.Problem { return book.Problems(cfg.Proxy.Keyring) })

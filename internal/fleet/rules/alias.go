@@ -142,7 +142,7 @@ func (b *Book) Choose(ctx context.Context, a *Alias, q Query) string {
 			suspect(c.split.ranked(opening.Hash)[0].model)
 		}
 	}
-	return b.holder(ctx, q.Request, chosen.model, others)
+	return b.holder(ctx, q.Request, opening.Hash, chosen.model, others)
 }
 
 // available reports whether a request for the model would find a worker, or wake one.

@@ -11,14 +11,14 @@ import (
 
 // holder returns the one of the other models whose caches hold more of a request than those of the chosen
 // model, or else the chosen one. Every router hears the same caches, so they agree without a word.
-func (b *Book) holder(ctx context.Context, r *prompt.Request, chosen string, others []string) string {
+func (b *Book) holder(ctx context.Context, r *prompt.Request, conversation uint64, chosen string, others []string) string {
 	var best holding
 	for _, model := range others {
 		if h := b.held(ctx, r, model); h.share(0) > best.share(0) {
 			best = h
 		}
 	}
-	if best.tokens == 0 || b.held(ctx, r, chosen).share(1) > best.share(0) || b.forks.shared(best, !r.Trial) {
+	if best.tokens == 0 || b.held(ctx, r, chosen).share(1) > best.share(0) || b.forks.shared(best, conversation, !r.Trial) {
 		return chosen
 	}
 	return best.model
@@ -60,25 +60,21 @@ func (b *Book) held(ctx context.Context, r *prompt.Request, model string) (h hol
 	return h
 }
 
-// forks tells a conversation's history from a preamble that many prompts share, and that so far only
-// one model has seen. It remembers how a prompt last went on where a held prefix ended: a history goes on
-// in one way, and a preamble in many. Without it, the first model to cache a preamble would get all its prompts.
-// Each slot has 32 bits of the prefix's hash, and 32 of the next block's.
+// forks tells a conversation's history from a preamble that many prompts share, and that so far only one model
+// has seen. It remembers which conversation last came to the end of a held prefix: one comes to the end of a history,
+// and many to that of a preamble. Without it, the first model to cache a preamble would get all its prompts.
+// Each slot has 32 bits of the prefix's hash, and 32 of the conversation's.
 type forks [4096]atomic.Uint64
 
-func (f *forks) shared(h holding, remember bool) bool {
-	hashes, blocks := h.prompt.Hashes, h.tokens/max(h.prompt.Space.BlockSize, 1)
-	if blocks >= len(hashes) {
-		return false
-	}
+func (f *forks) shared(h holding, conversation uint64, remember bool) bool {
 	var prefix uint64
-	for _, hash := range hashes[:blocks] {
+	for _, hash := range h.prompt.Hashes[:min(h.tokens/max(h.prompt.Space.BlockSize, 1), len(h.prompt.Hashes))] {
 		prefix = prefix*31 + uint64(hash)
 	}
-	slot, way := &f[prefix%uint64(len(f))], prefix>>32<<32|uint64(hashes[blocks])>>32
+	slot, visit := &f[prefix%uint64(len(f))], prefix>>32<<32|conversation>>32
 	last := slot.Load()
 	if remember {
-		slot.Store(way)
+		slot.Store(visit)
 	}
-	return last>>32 == way>>32 && last != way
+	return last>>32 == visit>>32 && last != visit
 }
