@@ -211,6 +211,7 @@ var descriptions = map[string]string{
 	"Size.leaving":         "The workers that should be removed first.",
 	"Replicas.wanted":      "The workers wanted, divided by the workers in a pod and rounded up.",
 
+	"Explanation.model":           "The model that would serve the request, if it names an alias.",
 	"Explanation.prefill_worker":  "The worker that would compute the prompt, if the request would be split. The chosen one would then decode.",
 	"Explanation.prefill_rank":    "Absent if it is 0.",
 	"Explanation.transfer_tokens": "What the decoder would take from the prefiller.",

@@ -3,6 +3,7 @@ package rules
 import (
 	"cmp"
 	"fmt"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
@@ -128,7 +129,9 @@ func (p *parser) checkName(node *yaml.Node) error {
 		return p.ErrorAt(node.Line, "a model's name has 1 to %d bytes", maxNameBytes)
 	case strings.ContainsRune(name, unicode.ReplacementChar):
 		return p.ErrorAt(node.Line, "this is not text; save the file as UTF-8")
-	case strings.ContainsFunc(name, func(r rune) bool { return !unicode.IsPrint(r) }) || name != strings.TrimSpace(name):
+	case strings.Trim(name, " ") != name:
+		return p.ErrorAt(node.Line, "the name %.64q has a space at one end", name)
+	case strings.ContainsFunc(name, func(r rune) bool { return !unicode.IsPrint(r) }):
 		return p.ErrorAt(node.Line, "the name %.64q holds an invisible character", name)
 	case strings.ContainsAny(name, "“”‘’"):
 		return p.ErrorAt(node.Line, "the name %.64q holds a curly quotation mark; use straight ones", name)
@@ -154,13 +157,17 @@ func (p *parser) class(name, settings *yaml.Node) error {
 	if !access.IsClassName(name.Value) {
 		return p.ErrorAt(name.Line, "a class's name has %s", access.ClassNames)
 	}
+	if name.Value == "none" {
+		return p.ErrorAt(name.Line, "no class can be called none, as metrics use that word for requests that have no class")
+	}
 	var terms route.Terms
 	var priority int
-	err := p.each(settings, fmt.Sprintf("the class %q", name.Value), maxEntries, func(key, value *yaml.Node) (err error) {
+	err := p.each(settings, fmt.Sprintf("the class %q", name.Value), maxEntries, func(key, value *yaml.Node) error {
 		if key.Value != "priority" {
 			return p.objective(&terms, key, value, "priority")
 		}
-		if priority, err = strconv.Atoi(value.Value); err != nil || priority < -MaxPriority || priority > MaxPriority {
+		number, err := strconv.ParseFloat(value.Value, 64)
+		if priority = int(number); err != nil || math.Abs(number) > MaxPriority || float64(priority) != number {
 			return p.ErrorAt(key.Line, "priority is %.40q; it must be a whole number from %d to %d", value.Value, -MaxPriority, MaxPriority)
 		}
 		return nil

@@ -55,12 +55,12 @@ var goodFiles = map[string]string{
 	"# None.\n":                              "",
 	"models:\naliases: {}\nclasses:\n  web:": "class web 0 - -",
 	`{"aliases":{"a":"My Model"}}`:           "alias a My Model=1",
-	"aliases:\r\n  3.10: 1e3\r\n  no: true\r\n  null: 007":            "alias 3.10 1e3=1; alias no true=1; alias null 007=1",
-	"aliases:\n  gpt-4.1: {Qwen/Qwen3-0.6B: 1.5, llama3:8b: 0.5}":     "alias gpt-4.1 Qwen/Qwen3-0.6B=0.75 llama3:8b=0.25",
-	"aliases: {chat: {chat: 90, v2: 10}, old: chat}":                  "alias chat chat=0.9 v2=0.1; alias old chat=0.9 v2=0.1",
-	"aliases: {a: {x: 1, b: 1, gone: 0}, b: {x: 1, y: 1}}":            "alias a x=0.75 y=0.25 gone=0; alias b x=0.5 y=0.5",
-	"models:\n  a: &fast {slo-itl: 20ms}\n  b: *fast\n":               "model a - 20ms; model b - 20ms",
-	"classes:\n  top:\n    priority: +100\n    slo-ttft: \"1m30s\"\n": "class top 100 1m30s -",
+	"aliases:\r\n  3.10: 1e3\r\n  no: true\r\n  null: 007":              "alias 3.10 1e3=1; alias no true=1; alias null 007=1",
+	"aliases:\n  gpt-4.1: {Qwen/Qwen3-0.6B: 1.5, llama3:8b: 0.5}":       "alias gpt-4.1 Qwen/Qwen3-0.6B=0.75 llama3:8b=0.25",
+	"aliases: {chat: {chat: 90, v2: 10}, old: chat}":                    "alias chat chat=0.9 v2=0.1; alias old chat=0.9 v2=0.1",
+	"aliases: {a: {x: 1, b: 1, gone: 0}, b: {x: 1, y: 1}}":              "alias a x=0.75 y=0.25 gone=0; alias b x=0.5 y=0.5",
+	"models:\n  a: &fast {slo-itl: 20ms}\n  b: *fast\n":                 "model a - 20ms; model b - 20ms",
+	"classes:\n  top:\n    priority: +100.0\n    slo-ttft: \"1m30s\"\n": "class top 100 1m30s -",
 }
 
 func TestRulesAreReadAsWritten(t *testing.T) {
@@ -80,6 +80,10 @@ func numbered(format string, n int) string {
 }
 
 var badFiles = map[string]string{
+	"\n```yaml\nmodels:\n```":                                   "f:2: bad YAML: take out Markdown",
+	"classes:\n  c: {priority: nan}":                            "f:2: priority is",
+	"classes:\n  none:":                                         "f:2: no class can",
+	"aliases:\n  a: ' x'":                                       "f:2: the name \" x\" has a space",
 	"alias:\n  a: b":                                            `f:1: unknown key "alias"; did you mean aliases?`,
 	"models:\n  m:\n    slo_ttft: 1s":                           `f:3: unknown key "slo_ttft"; did you mean slo-ttft?`,
 	"models:\n  m: {priority: 1}":                               `f:2: unknown key "priority"; the keys here are slo-ttft, slo-itl`,

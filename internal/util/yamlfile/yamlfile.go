@@ -25,6 +25,9 @@ func (f File) Parse(text string) (top *yaml.Node, _ error) {
 	if at := strings.IndexFunc(text, func(r rune) bool { return unicode.IsControl(r) && !strings.ContainsRune("\t\r\n", r) }); at >= 0 {
 		return nil, f.ErrorAt(1+strings.Count(text[:at], "\n"), "this is not text; save the file as UTF-8")
 	}
+	if start := strings.TrimSpace(text); strings.HasPrefix(start, "```") || strings.HasPrefix(start, "//") {
+		return nil, f.ErrorAt(1+strings.Count(text[:strings.Index(text, start)], "\n"), "bad YAML: take out Markdown's ``` lines, and start a comment with #")
+	}
 	for decoder := yaml.NewDecoder(strings.NewReader(text)); ; {
 		var document yaml.Node
 		switch err := decoder.Decode(&document); {
