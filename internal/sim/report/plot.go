@@ -143,7 +143,7 @@ func extent(all []series) (low, high point) {
 	return low, high
 }
 
-// draw lays out the axes and the series. A series of few points gets dots.
+// draw lays out the axes and the series. A search's get dots, as do a few series of few points.
 func (p plot) draw(x, y axis, all []series) plot {
 	for _, value := range x.ticks {
 		p.XTicks = append(p.XTicks, tick{x.place(value, plotLeft, plotRight), x.format(value)})
@@ -157,7 +157,7 @@ func (p plot) draw(x, y axis, all []series) plot {
 		for _, at := range s.points {
 			d := dot{x.place(at.x, plotLeft, plotRight), y.place(at.y, plotBottom, plotTop), x.format(at.x) + ": " + y.format(at.y)}
 			fmt.Fprintf(&path, "%v,%v ", d.X, d.Y)
-			if len(s.points) <= 16 && !s.steps || p.Wide && p.Level.Label != "" {
+			if len(s.points) <= 16 && len(all) <= 4 && !s.steps || len(s.points) == 1 || p.Level.Label != "" {
 				l.Dots = append(l.Dots, d)
 			}
 		}
