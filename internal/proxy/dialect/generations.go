@@ -23,7 +23,8 @@ func (generations) read(r *Reader, data string) {
 	const key = `"meta_info":`
 	e := &r.event
 	_, rest, found := strings.Cut(data, key)
-	if e.Unread, e.Alien, e.Token, e.extras = true, !found, found, found; !found {
+	e.Unread, e.Alien, e.Token, e.extras = true, !found, found, found
+	if !found {
 		return
 	}
 	u, index := ReadUsage(prompt.Generate, gjson.Parse(rest)), 0

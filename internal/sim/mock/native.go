@@ -14,7 +14,8 @@ func (s *Server) chatBatch(c *call) error {
 	if err != nil {
 		return err
 	}
-	if j.limit, err = c.count("max_completion_tokens", "max_tokens"); err != nil {
+	j.limit, err = c.count("max_completion_tokens", "max_tokens")
+	if err != nil {
 		return err
 	}
 	var prompts [][]uint32
