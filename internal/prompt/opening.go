@@ -31,11 +31,11 @@ func (r *Request) Opening() Opening {
 		writeContent(h, turns)
 	}
 	for message := range turns.Elements() {
-		switch role := message.Get("role").Text(); {
-		case role == "user":
+		switch message.Get("role").Text() {
+		case "user":
 			asked = true
 			writeContent(h, message.Get("content"))
-		case role == "system" || role == "developer":
+		case "system", "developer":
 		default: // A greeting may come before the user has spoken.
 			o.Answered = asked
 		}
