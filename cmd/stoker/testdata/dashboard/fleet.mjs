@@ -122,6 +122,7 @@ test('a failed request is listed apart', async () => {
   await shows(page, '#decisions', `Failed, ${status}`);
   assert.equal(await page.locator('#decisions tbody tr').count(), 1);
   await shows(page, '#rate .legend', 'Failed 1');
+  await shows(page, '[data-kind=model_down] h2', hostileModel.replace('\u202e', '\ufffd'));
 });
 
 test('among 1,000 workers the troubled come first, and any can be found', async () => {

@@ -72,10 +72,15 @@ async function find(id) {
 const story = 'Once upon a confidential time. '.repeat(200);
 const hangUp = new AbortController();
 
-test('trouble comes', async () => {
+test('a sound fleet is green', async () => {
   await shows(page, '#workers .segments', 'Ready 5');
   await complete(router, 'first-turn', { prompt: story }, { 'X-Stoker-Worker': 'gpu-1' });
   await until(async () => (await get(router, 'workers')).workers.some(({ id, indexed_blocks: blocks }) => id === 'gpu-1' && blocks > 0));
+  await shows(page, '#diagnosis .good', 'No faults found');
+  if (process.env.SCREENSHOTS) await checkEveryForm(page, 'calm');
+});
+
+test('trouble comes', async () => {
   for (let n = 0; seen < 18; n++) assert.equal((await complete(router, `job-${n}`, { prompt: `${n} confidential` })).status, 200);
 
   frozen.signal('SIGSTOP');

@@ -2,7 +2,7 @@
 
 const timeoutMS = 10_000;
 // The router's own advice for a wrong token is about headers.
-const wrongToken = 'That is not this router’s admin token. Paste the token alone, as it stands in --admin-token, STOKER_ADMIN_TOKEN or the --admin-token-file.';
+const wrongToken = 'That is not this router’s admin token. Paste the token alone, or ask whoever runs the router for it.';
 
 /** Thrown when the router wants a token, or another one. */
 export class TokenNeeded extends Error {}

@@ -1,6 +1,6 @@
 // The latest requests: where each went, and why.
 
-import { choose, html, name, onButton } from './dom.js';
+import { choose, html, name, onButton, sentence } from './dom.js';
 import { clock, milliseconds, plural, whole } from './format.js';
 import { bar, outcomeBadge } from './marks.js';
 import { findRequest } from './search.js';
@@ -34,7 +34,7 @@ function cached({ prompt_tokens: prompt, predicted_tokens: predicted, cached_tok
 const table = new Table(root, 8, (decision) => [
   html('button', { type: 'button', class: 'link', value: decision.id, title: `Show request ${decision.id}` }, clock(decision.at_ms)),
   halves(decision),
-  [name(decision.why), decision.problem && decision.problem !== decision.why && html('small', {}, name(decision.problem))],
+  [sentence(decision.why), decision.problem && decision.problem !== decision.why && html('small', {}, sentence(decision.problem))],
   cached(decision),
   milliseconds(decision.ttft_ms),
   [

@@ -1,6 +1,6 @@
 // The faults that the router has found, with their cures.
 
-import { html, name, onButton, render } from './dom.js';
+import { html, name, onButton, render, sentence } from './dom.js';
 import { plural, whole } from './format.js';
 import { badge } from './marks.js';
 
@@ -23,8 +23,8 @@ function subjects({ workers, model }) {
 const card = (finding) =>
   html('article', { class: grave.has(finding.kind) ? 'finding grave' : 'finding', 'data-kind': finding.kind },
     html('div', {},
-      html('h2', {}, grave.has(finding.kind) ? badge('bad', grave.get(finding.kind)) : badge('warning', 'Fault'), ' ', name(finding.problem)),
-      html('p', {}, name(finding.cure)),
+      html('h2', {}, grave.has(finding.kind) ? badge('bad', grave.get(finding.kind)) : badge('warning', 'Fault'), ' ', sentence(finding.problem)),
+      html('p', {}, sentence(finding.cure)),
       finding.flag && html('div', { class: 'flag' },
         html('code', {}, finding.flag),
         html('button', { type: 'button', 'aria-live': 'polite' }, 'Copy'))),

@@ -20,6 +20,9 @@ export const svg = (tag, attributes = {}, ...children) =>
 /** Wraps a name from a user or an engine, so that its direction marks cannot reorder the text around it. */
 export const name = (text) => html('bdi', { class: 'name' }, text);
 
+/** Takes the direction marks out of a sentence that has such names in it, as they would turn the rest around. */
+export const sentence = (text) => text.replace(/\p{Bidi_Control}/gu, '\ufffd');
+
 /**
  * Gives parent these children. It changes only what differs, so focus and selected
  * text survive a refresh. Nodes are reused, so listen for events on the parent.

@@ -1,7 +1,7 @@
 // Finds requests by their id, and follows those that still run.
 
 import { fetchRequests } from './api.js';
-import { html, name, onButton, render } from './dom.js';
+import { html, name, onButton, render, sentence } from './dom.js';
 import { clock, milliseconds, whole } from './format.js';
 import { badge, outcomeBadge } from './marks.js';
 
@@ -22,7 +22,7 @@ function attempt({ number, worker, rank, prefill_worker: prefiller, prefill_rank
     html('span', {}, badge(tones[outcome] ?? 'bad', outcome[0].toUpperCase() + outcome.slice(1))),
     html('div', {},
       html('b', {}, place(worker, rank)), prefiller && [', with the prompt on ', html('b', {}, place(prefiller, prefillRank))],
-      problem && html('p', {}, name(problem)),
+      problem && html('p', {}, sentence(problem)),
       html('small', {}, `Began after ${milliseconds(start)}, and ${outcome === 'running' ? 'has taken' : 'took'} ${milliseconds(took)}`)));
 }
 
@@ -37,10 +37,10 @@ function request(d) {
   }).filter(([, value]) => value);
   const arrived = d.at_ms - (d.duration_ms ?? 0);
   return html('article', {},
-    html('p', {}, outcomeBadge(d), ' ', html('b', {}, name(d.problem ?? '')), ' ',
+    html('p', {}, outcomeBadge(d), ' ', html('b', {}, sentence(d.problem ?? '')), ' ',
       html('span', { class: 'note' }, `Arrived ${new Date(arrived).toLocaleDateString('en', { month: 'short', day: 'numeric' })}, ${clock(arrived)}`)),
     html('dl', {}, facts.map(([label, value]) => html('div', {}, html('dt', {}, label), html('dd', {}, name(value))))),
-    d.why !== d.problem && html('p', {}, name(d.why)),
+    d.why !== d.problem && html('p', {}, sentence(d.why)),
     d.attempts && html('ol', { 'aria-label': 'Attempts' }, d.attempts.map(attempt)));
 }
 
