@@ -17,7 +17,7 @@ func TestCompletion(t *testing.T) {
 	for line, want := range map[string]string{
 		"s":                              "serve sim store",
 		"_":                              "",
-		"--log-level debug ctl re":       "reset",
+		"--log-level debug ctl re":       "request reset",
 		"ctl --json --admin status ex":   "explain",
 		"ctl reset d":                    "device disk",
 		"ctl status disk --wor":          "--worker",
