@@ -13,7 +13,7 @@ func (r *Router) Waiting() map[Cohort]int {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	counts := map[Cohort]int{}
-	for _, l := range append(slices.Clip(r.queue.lanes), &r.queue.held) {
+	for _, l := range append(slices.Concat(r.queue.lanes, r.queue.spareLanes), &r.queue.held) {
 		for _, w := range l.waiters {
 			if w.req.mirror == nil {
 				counts[Cohort{w.req.Model, w.req.Class}]++

@@ -26,6 +26,7 @@ func TestRequestsThatYieldHaveTheirOwnBound(t *testing.T) {
 	other := f.submit(ask(text(9, 1600)))
 	equal(t, "another waits", other.waiter != nil, true)
 	equal(t, "queued", f.Stats().Queued, 4)
+	equal(t, "queued in the class", f.Waiting()[Cohort{testModel, "batch"}], 3)
 	f.drain(running)
 	equal(t, "the first to be sent", f.sent[0], other)
 	equal(t, "sent", len(f.sent), 4)
