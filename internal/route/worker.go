@@ -64,7 +64,7 @@ type Worker struct {
 	standing  Standing
 	slowStart slowStart
 	cordoned  bool
-	restUntil []float64 // For each rank, when it may next take a prompt that yields.
+	leeways   []leeway // For each rank.
 	inFlight  int
 	leased    int  // As in WorkerStatus.
 	mirrored  int  // Those of inFlight that other routers sent.
@@ -199,7 +199,7 @@ func (w *Worker) configure(config WorkerConfig) {
 	for len(w.ranks) < ranks {
 		w.ranks = append(w.ranks, newTarget(w, uint32(len(w.ranks))))
 	}
-	w.restUntil = append(w.restUntil, make([]float64, max(ranks-len(w.restUntil), 0))...)
+	w.leeways = append(w.leeways, make([]leeway, max(ranks-len(w.leeways), 0))...)
 	r.slots[uint32(w.indexID)] = slot{w.indexID, w.ranks[0], w.ranks}
 	for _, t := range w.ranks {
 		t.configure()

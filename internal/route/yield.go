@@ -29,6 +29,16 @@ type yielding struct {
 	spareLength int
 }
 
+// A leeway is what a rank keeps about requests that yield.
+type leeway struct {
+	// restUntil is when it may next take one.
+	restUntil float64
+	// passedAt is when it first had room for one that waited for another's cache, since the last that it took. It is 0 if it has not.
+	passedAt float64
+}
+
+func (t *target) leeway() *leeway { return &t.worker.leeways[t.source.Rank] }
+
 // longestSpareStep returns the mean time between tokens to which they may slow the target.
 func (t *target) longestSpareStep() float64 {
 	itl := t.worker.objective().or(DefaultObjective).ITL
@@ -43,7 +53,7 @@ func (t *target) step(more float64) float64 {
 // oweRest is called as the target is sent the surveyed prompt. Replies stand still while it is computed,
 // so the target must then decode for long enough to make that up before it takes a prompt that yields.
 func (t *target) oweRest() {
-	now, restUntil := t.worker.router.now, &t.worker.restUntil[t.source.Rank]
+	now, restUntil := t.worker.router.now, &t.leeway().restUntil
 	duty := max(1-t.step(0)/t.longestSpareStep(), leastDuty)
 	*restUntil = min(max(*restUntil, now), now+mostRestSeconds) + t.prefillSeconds()/duty
 }
@@ -53,7 +63,7 @@ func (t *target) sparesTime(p *pool) bool {
 	if !t.ready(p, 0) || t.wanted > 0 {
 		return false
 	}
-	return !p.gates[0].asked.any() || len(t.prefilling) == 0 && (t.requests() == 0 || t.worker.router.now >= t.worker.restUntil[t.source.Rank])
+	return !p.gates[0].asked.any() || len(t.prefilling) == 0 && (t.requests() == 0 || t.worker.router.now >= t.leeway().restUntil)
 }
 
 // sparesRoom reports whether the target could run a request that yields, with a prompt of so many tokens.
@@ -82,10 +92,18 @@ func (p *pool) sparesCache() bool {
 func (c *choice) pickSpare() *target {
 	r := c.router
 	best := r.pick(c)
-	// Like any request, it waits for the worker that has its prefix.
+	// Like any request, it waits for the worker that has its prefix. But another that has been passed over for
+	// as long as it needs to compute that prefix may do so, or a job with one preamble would keep to one worker.
 	limit := 2 * best.turnSeconds()
 	c.roomy = slices.DeleteFunc(append(c.roomy[:0], c.targets...), func(t *target) bool {
-		return !t.sparesTime(c.pool) || !t.sparesRoom(float64(t.prompt.Tokens)) || t.prefillSeconds() > limit*t.prefillPace.Factor/best.prefillPace.Factor
+		if !t.sparesTime(c.pool) || !t.sparesRoom(float64(t.prompt.Tokens)) {
+			return true
+		}
+		excess, l := t.prefillSeconds()-limit*t.prefillPace.Factor/best.prefillPace.Factor, t.leeway()
+		if excess > 0 && l.passedAt == 0 {
+			l.passedAt = r.now
+		}
+		return excess > r.now-l.passedAt
 	})
 	if len(c.roomy) == 0 {
 		return nil
@@ -98,6 +116,7 @@ func (c *choice) pickSpare() *target {
 	if d := c.decoder; d != nil && !d.sparesRoom(float64(d.prompt.Tokens)) {
 		return nil
 	}
+	best.leeway().passedAt = 0
 	return best
 }
 

@@ -117,6 +117,24 @@ func TestAFloodThatWaitsLeavesOthersAlone(t *testing.T) {
 	}
 }
 
+func TestAJobWithOnePreambleUsesEveryWorker(t *testing.T) {
+	t.Parallel()
+	var job workload.Trace
+	for i := range 200 {
+		job = append(job, workload.Request{
+			Arrival:     5 * time.Second * time.Duration(min(i, 1)), // The first leaves the preamble on one worker.
+			InputTokens: 17*512 + 1, OutputTokens: 20, TokensPerID: 512, IDs: append(slices.Repeat([]uint64{1}, 16), uint64(i+2), otherID),
+		})
+	}
+	last := func(priority int) float64 {
+		_, run, _ := twoClasses(t, fleet("predictive", 4), job, route.Terms{}, route.Terms{TTFT: new(time.Duration(0))}, priority)
+		return run.E2E.P99
+	}
+	if usual, yielding := last(0), last(-50); yielding > 1.5*usual {
+		t.Errorf("on an idle fleet it took %.0f ms, and %.0f ms when it did not yield", yielding, usual)
+	}
+}
+
 // Two workers can serve 15 of these requests a second, and are sent 3 of one class and 21 of another.
 // At one priority they share the overload, but the smaller loses far less than its 4 in 10.
 func TestEachClassIsRefusedByItsOwnObjective(t *testing.T) {
