@@ -37,6 +37,9 @@ func (x *exchange) choose(alias *rules.Alias, parsed *prompt.Request) string {
 	if !alias.Weighted() {
 		return p.Rules.Choose(ctx, alias, q)
 	}
+	if x.salts() {
+		q.Salt = x.caller.salt(parsed.Salt)
+	}
 	worker := q.Header.Get(workerHeader)
 	if worker == "" && parsed.PreviousResponseID != "" {
 		if at, ok := p.holders.find(ctx, parsed.PreviousResponseID, x.searchHeader); ok {

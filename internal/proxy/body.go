@@ -31,8 +31,13 @@ type requestBody struct {
 	verbatim bool
 }
 
-func (b *requestBody) read(p *Proxy, r *http.Request) (f *failure) {
-	b.meter = meter{Reader: r.Body, proxy: p}
+// read takes in the body of a request whose class has this priority. A class below the usual may wait for
+// hours, so it leaves half of the memory to others.
+func (b *requestBody) read(p *Proxy, r *http.Request, priority int) (f *failure) {
+	b.meter = meter{Reader: r.Body, proxy: p, limit: p.MaxBodyMemory}
+	if priority < 0 {
+		b.meter.limit = max(p.MaxBodyMemory/2, p.MaxBody)
+	}
 	b.buffer, f = p.readBody(r, &b.meter)
 	return f
 }
@@ -74,12 +79,13 @@ type meter struct {
 	io.Reader
 	proxy *Proxy
 	bytes int64
+	limit int64 // On all bodies, with this one.
 }
 
 func (m *meter) Read(b []byte) (int, error) {
 	n, err := m.Reader.Read(b)
 	m.bytes += int64(n)
-	if m.proxy.bodyBytes.Add(int64(n)) > m.proxy.MaxBodyMemory && m.bytes <= m.proxy.MaxBody {
+	if m.proxy.bodyBytes.Add(int64(n)) > m.limit && m.bytes <= m.proxy.MaxBody {
 		return n, errBodyMemory
 	}
 	return n, err
@@ -94,8 +100,8 @@ func (p *Proxy) readBody(r *http.Request, metered *meter) (*buffer, *failure) {
 	}
 	length := r.ContentLength
 	if length >= smallBody {
-		if p.bodyBytes.Load()+length > p.MaxBodyMemory {
-			return nil, p.tooManyBodies()
+		if p.bodyBytes.Load()+length > metered.limit {
+			return nil, tooManyBodies(metered.limit)
 		}
 		defer p.awaited.Add(-1)
 		if p.awaited.Add(1) > maxTrusted {
@@ -111,15 +117,15 @@ func (p *Proxy) readBody(r *http.Request, metered *meter) (*buffer, *failure) {
 	case err == nil:
 		return nil, p.tooLarge()
 	case errors.Is(err, errBodyMemory):
-		return nil, p.tooManyBodies()
+		return nil, tooManyBodies(metered.limit)
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return nil, fail(http.StatusRequestTimeout, "request_timeout", "the request body did not arrive within %v", access.RequestTimeout)
 	}
 	return nil, fail(http.StatusBadRequest, "invalid_body", "reading the request body: %v", err)
 }
 
-func (p *Proxy) tooManyBodies() *failure {
-	f := fail(http.StatusTooManyRequests, "router_full", "the router is at its limit of %d bytes of requests held at once (--max-body-memory)", p.MaxBodyMemory)
+func tooManyBodies(limit int64) *failure {
+	f := fail(http.StatusTooManyRequests, "router_full", "the router is at its limit of %d bytes of requests held at once (--max-body-memory)", limit)
 	f.retryAfter = time.Second
 	return f
 }

@@ -99,7 +99,7 @@ func (x *exchange) accept() (f *failure) {
 	if f := checkCoding(x.r); f != nil && x.endpoint != &otherRoute {
 		return f
 	}
-	if f := x.body.read(p, x.r); f != nil {
+	if f := x.body.read(p, x.r, priority); f != nil {
 		return f
 	}
 	response := x.r.PathValue("response")
@@ -129,6 +129,11 @@ func (x *exchange) searchHeader(w *fleet.Worker) []byte {
 	return appendLine(x.proxy.appendRequestHeader(nil, x.r.Header, &x.trace, w.Authorization(), -1, hasRole(w)), requestIDHeader, x.trace.engineID())
 }
 
+// salts reports whether the router gives the request a cache salt.
+func (x *exchange) salts() bool {
+	return x.proxy.SaltPerKey && x.caller.key != nil && x.endpoint.usesCache() && !x.body.verbatim
+}
+
 // describe works out what routing needs to know of the body. It returns the stored response that the body continues, if any.
 func (x *exchange) describe() (response string, f *failure) {
 	p, body := x.proxy, &x.body
@@ -139,7 +144,7 @@ func (x *exchange) describe() (response string, f *failure) {
 	if parsed, f = x.unalias(parsed); f != nil {
 		return "", f
 	}
-	if p.SaltPerKey && x.caller.key != nil && x.endpoint.usesCache() && !body.verbatim {
+	if x.salts() {
 		defer body.buffer.free()
 		body.buffer = edited(parsed, parsed.Salted(x.caller.salt))
 	}

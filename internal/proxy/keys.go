@@ -129,8 +129,8 @@ func (c caller) origin(class string) dispatch.Origin {
 
 // salt returns the cache salt for a keyed request that names the salt own, or none. Each tenant that the key names has its own.
 func (c caller) salt(own string) string {
-	if c.named != "" {
-		own = c.tenant + own
+	if c.key.MayNameTenants { // Even if it names none, or its own salt could spell a tenant's.
+		own = c.tenant + "\n" + own
 	}
 	return c.key.Salt(own)
 }

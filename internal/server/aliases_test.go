@@ -11,6 +11,7 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/fleet/rules"
 	"github.com/stoker-llm/stoker/internal/prompt/builtin"
+	"github.com/stoker-llm/stoker/internal/server"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
@@ -235,5 +236,24 @@ func TestConversationsUnderWayOutlastAChangeOfWeights(t *testing.T) {
 		if got := c.model(i, chatPath, conversation(i, "Yes", "Why?")); got != "chat" {
 			t.Errorf("conversation %d is still on %s", i, got)
 		}
+	}
+}
+
+func TestASaltedConversationOutlastsAChangeOfWeights(t *testing.T) {
+	t.Parallel()
+	var specs []string
+	for _, model := range []string{"chat", "v2"} {
+		engines, _ := startMocks(t, 1, mock.Config{Model: model})
+		specs = append(specs, engines[0].Spec())
+	}
+	file := newRules(t, "aliases: {chat: {chat: 0, v2: 1}}")
+	r := start(t, specs, file.use, withKeys(t, "k"), func(c *server.Config) { c.Proxy.SaltPerKey = true })
+	send := func(texts ...string) reply {
+		return r.ok(chatPath, with(with(chat(texts...), "model", "chat"), "max_tokens", 1), "X-Api-Key", "k")
+	}
+	r.await("the prompt to be cached", func() bool { return send(words(1, 100)).predicted() > 0 })
+	file.change("aliases: {chat: {chat: 1, v2: 0}}", r)
+	if got := send(words(1, 100), "Yes", "Why?").get("model").Str; got != "v2" {
+		t.Errorf("it moved to %s", got)
 	}
 }

@@ -191,4 +191,32 @@ func TestAGatewaysKeyNamesTenants(t *testing.T) {
 			t.Errorf("%.20q continued the first tenant's response with %d %s", c, got.status, got.body)
 		}
 	}
+	for tenant := range tenants {
+		for _, own := range []string{tenant, tenant + "\n"} {
+			if send(responsesPath, with(asking(responsesPath, 1, false), "cache_salt", own), "X-Api-Key", "k1"); salts[salt.Load()] {
+				t.Errorf("a request with no tenant and the salt %q got a tenant's cache", own)
+			}
+		}
+	}
+}
+
+func TestALowClassLeavesMemoryForOthersBodies(t *testing.T) {
+	t.Parallel()
+	held := make(chan struct{})
+	stub := startStub(t, func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("X-Hold") != "" {
+			<-held
+		}
+		_, _ = io.WriteString(w, `{"choices":[]}`)
+	})
+	r := start(t, []string{stub.URL}, newRules(t, "classes: {batch: {priority: -50, slo-ttft: 0}}").use,
+		func(c *server.Config) { c.Proxy.MaxBody, c.Proxy.MaxBodyMemory = 5000, 10_000 })
+	body, first := `{"model":"m"}`+strings.Repeat(" ", 4000), make(chan reply)
+	go func() { first <- r.ok("/v1/embeddings", body, "X-Stoker-Class", "batch", "X-Hold", "1") }()
+	r.await("the first request", func() bool { return r.inFlight() == 1 })
+	second, other := r.post("/v1/embeddings", body, "X-Stoker-Class", "batch"), r.post("/v1/embeddings", body)
+	close(held)
+	<-first
+	r.wantStatus("a second of the batch", second, 429, "--max-body-memory")
+	r.wantStatus("another request", other, 200, "choices")
 }

@@ -89,6 +89,8 @@ func (a *Alias) succeed(now time.Time, old *Alias) {
 type Query struct {
 	Request *prompt.Request
 	Header  http.Header
+	// Salt, unless empty, is the cache salt that the engine will get in place of the request's.
+	Salt string
 	// Began is the model of the stored response that it continues, or empty.
 	Began string
 	// Bound, unless empty, are the models of the worker that must serve it.
@@ -142,7 +144,7 @@ func (b *Book) Choose(ctx context.Context, a *Alias, q Query) string {
 			suspect(c.split.ranked(opening.Hash)[0].model)
 		}
 	}
-	return b.holder(ctx, q.Request, opening.Hash, chosen.model, others)
+	return b.holder(ctx, q, opening.Hash, chosen.model, others)
 }
 
 // available reports whether a request for the model would find a worker, or wake one.

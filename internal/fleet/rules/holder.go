@@ -1,24 +1,24 @@
 package rules
 
 import (
+	"cmp"
 	"context"
 	"sync/atomic"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/route"
 )
 
 // holder returns the one of the other models whose caches hold more of a request than those of the chosen
 // model, or else the chosen one. Every router hears the same caches, so they agree without a word.
-func (b *Book) holder(ctx context.Context, r *prompt.Request, conversation uint64, chosen string, others []string) string {
+func (b *Book) holder(ctx context.Context, q Query, conversation uint64, chosen string, others []string) string {
 	var best holding
 	for _, model := range others {
-		if h := b.held(ctx, r, model); h.share(0) > best.share(0) {
+		if h := b.held(ctx, q, model); h.share(0) > best.share(0) {
 			best = h
 		}
 	}
-	if best.tokens == 0 || b.held(ctx, r, chosen).share(1) > best.share(0) || b.forks.shared(best, conversation, !r.Trial) {
+	if best.tokens == 0 || b.held(ctx, q, chosen).share(1) > best.share(0) || b.forks.shared(best, conversation, !q.Request.Trial) {
 		return chosen
 	}
 	return best.model
@@ -36,15 +36,15 @@ func (h holding) share(more int) float64 {
 	return float64(h.tokens+more*h.prompt.Space.BlockSize) / float64(max(h.prompt.Tokens, 1))
 }
 
-func (b *Book) held(ctx context.Context, r *prompt.Request, model string) (h holding) {
+func (b *Book) held(ctx context.Context, q Query, model string) (h holding) {
 	if !b.catalog.Serves(model) {
 		return h
 	}
-	renamed, _, err := r.Renamed(nil, model)
+	renamed, _, err := q.Request.Renamed(nil, model)
 	if err != nil {
 		return h
 	}
-	renamed.Trial = true
+	renamed.Trial, renamed.Salt = true, cmp.Or(q.Salt, renamed.Salt)
 	req, err := b.catalog.Describe(ctx, renamed)
 	if err != nil || len(req.Prompts) == 0 {
 		return h
