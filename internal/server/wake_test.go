@@ -140,6 +140,20 @@ func TestAModelGoesToZeroAndWakes(t *testing.T) {
 	r.awaitKEDA("", 0)
 }
 
+func TestTheSizingRuleHearsOfASleep(t *testing.T) {
+	t.Parallel()
+	s := &script{}
+	s.advise(1, 1, "")
+	r := start(t, nil, wakes, s.use)
+	scaleUp(t, "first", mock.Config{}, r)
+	s.await(t, "the rule to hear of the sleep", func() bool { return s.supply.Slept })
+	r.await("the rule to hear no more of it", func() (awake bool) {
+		r.ok(chatPath, chat("Hello"))
+		s.edit(func() { awake = !s.supply.Slept })
+		return awake
+	})
+}
+
 func TestAModelWithRequestsNeverWantsZero(t *testing.T) {
 	t.Parallel()
 	r := start(t, nil, wakes, scalesEvery(quick), func(c *server.Config) { c.Fleet.Patience = time.Hour })

@@ -27,6 +27,8 @@ type Supply struct {
 	Startup time.Duration
 	// Woken says that the first worker came in the last two intervals, in which the requests that were held for it are let go.
 	Woken bool
+	// Slept says that no workers have been wanted at some time since the last advice.
+	Slept bool
 }
 
 // An Advice is the size that a group should have.

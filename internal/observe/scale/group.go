@@ -41,6 +41,10 @@ func (g *group) note(elapsed float64, crew *route.Crew) {
 func (g *group) advise(now float64, m *model, crew *route.Crew, supply Supply) Advice {
 	workers, startup := len(crew.Workers), cmp.Or(supply.Startup, DefaultStartup).Seconds()
 	size := max(workers+supply.Starting, 1)
+	// One request must not bring back the fleet that a burst needed before a sleep. But a model that cannot be sized would never grow again.
+	if supply.Slept && m.generates {
+		g.outlook, g.damper, g.sample, g.need = outlook{}, damper{}, sample{}, need{}
+	}
 	// Workers come into view one by one, so a new router goes by the most that it sees at first.
 	if g.damper.recent == nil || now-m.since < meanSeconds && size > g.damper.size(0) {
 		g.damper = newDamper(now, size)

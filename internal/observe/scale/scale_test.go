@@ -156,3 +156,23 @@ func TestAnEmbeddingModelKeepsItsSizeThroughALull(t *testing.T) {
 		}
 	}
 }
+
+func TestASleepEndsTheMemoryOfABurst(t *testing.T) {
+	demand := func(arrivals int, served []route.Job) route.Demand {
+		crew := testCrew("a")
+		crew.Jobs = served
+		return route.Demand{Arrivals: arrivals, Crews: []route.Crew{crew}}
+	}
+	for _, slept := range []bool{false, true} {
+		m := &model{}
+		watch(m, 6, demand(1, nil), Supply{})
+		watch(m, 0.01, demand(100, jobs(50, func(j *route.Job) { j.Arrived /= 1000 })), Supply{})
+		watch(m, 2, demand(100, nil), Supply{})
+		watch(m, 6, demand(0, nil), Supply{})
+		all := slices.Concat(watch(m, 0.01, demand(1, nil), Supply{Slept: slept}),
+			watch(m, 0.01, demand(1, jobs(20, func(j *route.Job) { j.Arrived += 1000 })), Supply{}), watch(m, 3, demand(1, nil), Supply{}))
+		if i := slices.IndexFunc(all, func(a Advice) bool { return (a.Wanted == 1) != slept }); i >= 0 {
+			t.Errorf("slept is %v, and advice %d is %+v", slept, i, all[i])
+		}
+	}
+}

@@ -56,7 +56,7 @@ func (s *Service) answer(now time.Time, due bool, leader *peer) {
 		if !repeated {
 			r = s.size(now, due, key, g)
 		}
-		g.last = r
+		g.last, g.slept = r, g.slept || r.Wanted == 0
 		// The leader may not have heard of a request yet, or may be unable to. Two intervals allow for rounding between routers.
 		if repeated && r.Wanted == 0 && (!s.mayIdle() || now.Sub(m.usedAt) < s.idleLimit(m)-s.span(2)) {
 			r.Wanted, r.Why = 1, woken

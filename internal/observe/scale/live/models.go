@@ -50,6 +50,7 @@ type group struct {
 	pipeline
 	// wokenAt is when it last began to serve, if requests may have been held until then.
 	wokenAt time.Time
+	slept   bool          // Whether it has wanted no workers since its last advice.
 	advice  *scale.Advice // Of the latest interval, or nil.
 	// last is the latest answer. Inherited says that another router gave it.
 	last      row
@@ -135,14 +136,15 @@ func (s *Service) survey(now time.Time) {
 func (s *Service) advise(now time.Time) {
 	all := s.config.Advise(now, func(key scale.Group) scale.Supply {
 		g := s.group(now, key)
-		return scale.Supply{Starting: g.starting, Startup: g.startup(), Woken: now.Sub(g.wokenAt) < s.span(2)}
+		return scale.Supply{Starting: g.starting, Startup: g.startup(), Woken: now.Sub(g.wokenAt) < s.span(2), Slept: g.slept}
 	})
 	for _, g := range s.groups() {
 		g.advice = nil
 	}
 	for i := range all {
 		a := &all[i]
-		s.group(now, a.Group).advice = a
+		g := s.group(now, a.Group)
+		g.advice, g.slept = a, false
 		m := s.models[a.Model]
 		m.advisedAt = cmp.Or(m.advisedAt, now)
 		// The rule counts idleness from when it first knew the model, which is no sign of a request.
