@@ -55,6 +55,7 @@ func TestKubernetesManifests(t *testing.T) {
 		t.Fatal(err)
 	}
 	c.Apply(render("default", append(example("routers"), "--values", scaling)))
+	checkPicker(t, c)
 	checkRules(t, c)
 	checkRelease(t, c)
 	checkRights(t, c)
@@ -66,6 +67,20 @@ func TestKubernetesManifests(t *testing.T) {
 func addNamespace(c *kubetest.Cluster, name string) {
 	c.Kubectl("create", "namespace", name)
 	c.Kubectl("create", "serviceaccount", "default", "--namespace", name)
+}
+
+// checkPicker wants only the API's paths opened to a pool, and cleartext announced only where it is spoken.
+func checkPicker(t *testing.T, c *kubetest.Cluster) {
+	const path, protocol = "httproute {.spec.rules[*].matches[*].path.value}", "service {.spec.ports[1].appProtocol}"
+	for question, want := range map[string]string{
+		"routers " + path: "/", "picker " + path: "/v1", "pool " + path: "/v1",
+		"picker " + protocol: "kubernetes.io/h2c", "pool " + protocol: "http2",
+	} {
+		words := strings.Fields(question)
+		if got := strings.TrimSpace(c.Kubectl("get", words[1], "stoker", "--namespace", words[0], "--output=jsonpath="+words[2])); got != want {
+			t.Errorf("%s: got %q, want %s", question, got, want)
+		}
+	}
 }
 
 // checkRules wants the text as it was written, which Helm would not keep if it read it as YAML.

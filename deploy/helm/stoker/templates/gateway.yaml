@@ -31,6 +31,8 @@ spec:
     - backendRefs:
         {{- with $.Values.picker.enabled | ternary (include "stoker.pool" $) "" }}
         - {group: inference.networking.k8s.io, kind: InferencePool, name: {{ quote . }}}
+      # A picker passes any path on, and engines have others that control them.
+      matches: [{path: {type: PathPrefix, value: /v1}}]
         {{- else }}
         - {name: {{ $.Release.Name }}, port: 8080}
         {{- end }}

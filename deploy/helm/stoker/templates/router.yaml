@@ -136,7 +136,7 @@ spec:
   ports:
     - {name: http, port: 8080, targetPort: http}
     {{- if .Values.picker.enabled }}
-    - {name: grpc-picker, port: 9002, targetPort: picker, appProtocol: kubernetes.io/h2c}
+    - {name: grpc-picker, port: 9002, targetPort: picker, appProtocol: {{ .Values.picker.plaintext | ternary "kubernetes.io/h2c" "http2" }}}
     {{- end }}
 ---
 apiVersion: policy/v1
