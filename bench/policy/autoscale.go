@@ -20,7 +20,7 @@ const (
 	fixedPoints, peerPoints, hoursShare = 3, 2, 0.85
 )
 
-// autoscale compares the rules for scaling with a fixed fleet. Each starts at that fleet's size, and gets a shape twice over.
+// autoscale compares the rules for scaling with a fixed fleet. Each starts at that size, which is also its most, and gets a shape twice over.
 func autoscale(traces map[string]workload.Trace) (rows []measure.Row, err error) {
 	for _, source := range []string{conversation, codingAgents} {
 		for _, name := range []string{"daily", "bursty"} {
@@ -30,7 +30,7 @@ func autoscale(traces map[string]workload.Trace) (rows []measure.Row, err error)
 			if err != nil {
 				return nil, err
 			}
-			config.Workers = peak.Workers
+			config.Workers, config.MaxWorkers = peak.Workers, peak.Workers
 			more, err := compareRules(source+", "+name, config, twice(traces[source].Bent(shape)))
 			if err != nil {
 				return nil, err
