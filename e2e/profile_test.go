@@ -27,7 +27,7 @@ import (
 // TestProfileOfARealEngine compares times, so it needs a quiet machine. It has one
 // engine, since two would slow each other on a small one, as no simulated engine does.
 func TestProfileOfARealEngine(t *testing.T) {
-	engine := startVLLM(t, nil, kvEvents(t, true), "--max-model-len=1024", "--kv-cache-memory-bytes=130000000")
+	engine := startVLLM(t, nil, kvEvents(t, true), "--max-model-len=1024", "--kv-cache-memory-bytes=110000000")
 	engine.awaitHealth(t)
 	checkReplay(t, 150*time.Second, engine.url)
 }

@@ -10,7 +10,8 @@ const typicalPrompt = 4096
 // Learned is what the router knows of one routable worker's size and speed.
 type Learned struct {
 	WorkerConfig
-	// Speed is that of a typical worker of its space and role, which it takes PrefillPace and DecodePace times as long as.
+	// Speed is that of a typical worker of its space and role, of late.
+	// Its prompts have on average taken PrefillPace times as long, which is 0 if they are too few. DecodePace is its latest.
 	Speed                   speed.Model
 	PrefillPace, DecodePace float64
 	// TransferTokensPerSecond is as in WorkerStatus.
@@ -28,8 +29,8 @@ func (r *Router) Learned() (all []Learned) {
 		}
 		l := Learned{WorkerConfig: w.config, Speed: *w.ranks[0].speed, TransferTokensPerSecond: w.transferSpeed(), HasStore: w.store != nil}
 		l.Ranks = len(w.ranks)
+		l.PrefillPace = w.prefillTally.Pace(&l.Speed)
 		for _, t := range w.ranks {
-			l.PrefillPace += t.prefillPace.Factor / float64(l.Ranks)
 			l.DecodePace += t.decodePace.Factor / float64(l.Ranks)
 		}
 		all = append(all, l)

@@ -268,6 +268,7 @@ func (res *Reservation) learnFromReply(outcome Outcome) {
 		u.AddPrefill(cached, float64(res.PromptTokens))
 		res.speed.Learn(u, now-res.sentAt, &t.prefillPace)
 		t.decodePace = t.prefillPace
+		t.worker.prefillTally.Add(res.speed, u, now-res.sentAt, &t.prefillPace)
 	}
 }
 

@@ -168,4 +168,5 @@ func (t *target) learnPrefill(u speed.Usage, loads tierTokens, seconds float64) 
 		}
 	}
 	learned.Learn(u, seconds, &t.prefillPace)
+	t.worker.prefillTally.Add(learned, u, seconds, &t.prefillPace)
 }

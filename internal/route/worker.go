@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/engine/gauge"
+	"github.com/stoker-llm/stoker/internal/route/speed"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -71,8 +72,10 @@ type Worker struct {
 	listed    bool // Scratch: it is in the list being made.
 	// abandoned counts the requests whose clients gave up while they waited on the engine.
 	abandoned tally
-	mishaps   map[string]mishap // By the decoder's id.
-	met       []kv.WorkerID     // The prefillers that it has taken blocks from.
+	// prefillTally is for a profile.
+	prefillTally speed.Tally
+	mishaps      map[string]mishap // By the decoder's id.
+	met          []kv.WorkerID     // The prefillers that it has taken blocks from.
 }
 
 // Add registers a worker, which is not routable until SetRoutable says so.

@@ -70,17 +70,26 @@ func describe(workers []route.Learned) (*Profile, error) {
 	note(prefill.Samples < fewSamples, fmt.Sprintf("The speeds rest on only %d timings, so they are rough.", prefill.Samples))
 	note(decode == nil, "No reply was long enough to time, so the speed of decoding is a guess.")
 	decode = cmp.Or(decode, prefill)
-	millis := func(m *speed.Model, term int) float64 { return rounded(1000 * m.Seconds[term]) }
-	p.Timing = Timing{
-		Request: millis(prefill, speed.PerRequest), PrefillToken: millis(prefill, speed.PerToken), PrefillPair: millis(prefill, speed.PerPair),
-		Step: millis(decode, speed.PerStep), StepToken: millis(decode, speed.PerStepContext),
-	}
 	step := speed.Usage{speed.PerStep: 1, speed.PerStepContext: typicalTokens}
-	for _, w := range workers {
+	prefillMean, prefillPaces := centre(workers, func(w *route.Learned) float64 {
+		return w.PrefillPace * w.Speed.Prefill(0, typicalTokens) / prefill.Prefill(0, typicalTokens)
+	})
+	decodeMean, decodePaces := centre(workers, func(w *route.Learned) float64 {
+		if !w.Speed.Knows(speed.PerStep) {
+			return 0
+		}
+		return w.DecodePace * w.Speed.Time(step) / decode.Time(step)
+	})
+	ofPrefill := func(term int) float64 { return rounded(1000 * prefillMean * prefill.Seconds[term]) }
+	ofDecoding := func(term int) float64 { return rounded(1000 * decodeMean * decode.Seconds[term]) }
+	p.Timing = Timing{
+		Request: ofPrefill(speed.PerRequest), PrefillToken: ofPrefill(speed.PerToken), PrefillPair: ofPrefill(speed.PerPair),
+		Step: ofDecoding(speed.PerStep), StepToken: ofDecoding(speed.PerStepContext),
+	}
+	for i, w := range workers {
 		p.Workers = append(p.Workers, Member{
 			ID: w.ID, Role: w.Pairing.Role.String(), Ranks: w.Ranks, CacheTokens: w.CapacityTokens, Slots: w.Slots, MaxContext: w.MaxContext,
-			PrefillPace: rounded(w.PrefillPace * w.Speed.Prefill(0, typicalTokens) / prefill.Prefill(0, typicalTokens)),
-			DecodePace:  rounded(w.DecodePace * w.Speed.Time(step) / decode.Time(step)),
+			PrefillPace: prefillPaces[i], DecodePace: decodePaces[i],
 		})
 		p.NoEvents, p.TransferSpeed = p.NoEvents && !w.Events, max(p.TransferSpeed, int(w.TransferTokensPerSecond))
 		if w.Pairing.AtOnce {
@@ -93,6 +102,21 @@ func describe(workers []route.Learned) (*Profile, error) {
 		note(w.Hybrid != gauge.Hybrid{}, "The model is a hybrid, which reuses less of a prompt than the simulated engines do.")
 	}
 	return p, nil
+}
+
+// centre returns the mean of the workers' paces, and each one's over that. One whose pace is 0, for unknown, is taken to be typical.
+func centre(workers []route.Learned, pace func(*route.Learned) float64) (mean float64, relative []float64) {
+	var sum, known float64
+	for i := range workers {
+		if relative = append(relative, pace(&workers[i])); relative[i] > 0 {
+			sum, known = sum+relative[i], known+1
+		}
+	}
+	mean = cmp.Or(sum/max(known, 1), 1)
+	for i, x := range relative {
+		relative[i] = rounded(cmp.Or(x/mean, 1))
+	}
+	return mean, relative
 }
 
 // bestTaught returns the model with the most samples among those that know a term, or nil.

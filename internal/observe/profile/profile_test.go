@@ -54,7 +54,10 @@ func TestErrorsNameTheCause(t *testing.T) {
 }
 
 func learned(id, model string, role gauge.Role, u speed.Usage, seconds float64) route.Learned {
-	w := route.Learned{Speed: speed.NewModel(), PrefillPace: 1, DecodePace: 1}
+	w := route.Learned{Speed: speed.NewModel(), DecodePace: 1}
+	if u[speed.PerToken] > 0 {
+		w.PrefillPace = 1
+	}
 	w.ID, w.Ranks, w.Space, w.Models, w.Pairing.Role = id, 1, route.Space{Model: model, BlockSize: 16}, []string{model + "-lora"}, role
 	pace := speed.NewPace()
 	for range 50 {
