@@ -11,7 +11,7 @@ const typicalPrompt = 4096
 type Learned struct {
 	WorkerConfig
 	// Speed is that of a typical worker of its space and role, of late.
-	// Its prompts have on average taken PrefillPace times as long, which is 0 if they are too few. DecodePace is its latest.
+	// Its prompts and replies have on average taken PrefillPace and DecodePace times as long. Each is 0 if they are too few.
 	Speed                   speed.Model
 	PrefillPace, DecodePace float64
 	// TransferTokensPerSecond is as in WorkerStatus.
@@ -29,10 +29,7 @@ func (r *Router) Learned() (all []Learned) {
 		}
 		l := Learned{WorkerConfig: w.config, Speed: *w.ranks[0].speed, TransferTokensPerSecond: w.transferSpeed(), HasStore: w.store != nil}
 		l.Ranks = len(w.ranks)
-		l.PrefillPace = w.prefillTally.Pace(&l.Speed)
-		for _, t := range w.ranks {
-			l.DecodePace += t.decodePace.Factor / float64(l.Ranks)
-		}
+		l.PrefillPace, l.DecodePace = w.prefillTally.Pace(&l.Speed), w.decodeTally.Pace(&l.Speed)
 		all = append(all, l)
 	}
 	return all

@@ -252,8 +252,13 @@ func (res *Reservation) learnFromReply(outcome Outcome) {
 	case res.decodingIsTimed():
 		// Time that the engine gave to other requests' prefill is not decoding time.
 		seconds, stalled := now-res.decodeFrom, t.busySeconds()-res.busyBefore
+		u := speed.Usage{speed.PerStep: steps, speed.PerStepContext: steps * context}
 		if steps >= minDecodeSteps && stalled < seconds/2 {
-			res.speed.Learn(speed.Usage{speed.PerStep: steps, speed.PerStepContext: steps * context}, seconds-stalled, &t.decodePace)
+			res.speed.Learn(u, seconds-stalled, &t.decodePace)
+		}
+		// A simulated engine stalls its replies only while it computes tokens, so for a profile all other time counts.
+		if computing := res.speed.Time(res.sentSince()) * t.prefillPace.Factor; steps >= minDecodeSteps && res.speed.Knows(speed.PerStep) {
+			t.worker.decodeTally.Add(res.speed, u, seconds-min(computing, stalled), &t.decodePace)
 		}
 	case !res.contended && res.half == Whole:
 		cached := res.credit
@@ -261,15 +266,20 @@ func (res *Reservation) learnFromReply(outcome Outcome) {
 			cached = float64(min(outcome.CachedTokens, res.PromptTokens))
 		}
 		// The reply also sat through the prefill of every request sent after it.
-		u := speed.Usage{
-			speed.PerRequest: 1, speed.PerStep: steps, speed.PerStepContext: steps * context,
-			speed.PerToken: t.sent[speed.PerToken] - res.sentBefore[speed.PerToken], speed.PerPair: t.sent[speed.PerPair] - res.sentBefore[speed.PerPair],
-		}
+		u := res.sentSince()
+		u[speed.PerRequest], u[speed.PerStep], u[speed.PerStepContext] = 1, steps, steps*context
 		u.AddPrefill(cached, float64(res.PromptTokens))
 		res.speed.Learn(u, now-res.sentAt, &t.prefillPace)
 		t.decodePace = t.prefillPace
 		t.worker.prefillTally.Add(res.speed, u, now-res.sentAt, &t.prefillPace)
+		t.worker.decodeTally.Add(res.speed, u, now-res.sentAt, &t.decodePace)
 	}
+}
+
+// sentSince returns the prefill that the target has been sent since this request.
+func (res *Reservation) sentSince() speed.Usage {
+	sent := &res.target.sent
+	return speed.Usage{speed.PerToken: sent[speed.PerToken] - res.sentBefore[speed.PerToken], speed.PerPair: sent[speed.PerPair] - res.sentBefore[speed.PerPair]}
 }
 
 // minDecodeSteps is the shortest reply whose timing says more about the engine

@@ -83,7 +83,7 @@ func (t *target) configure() {
 	if learned := &t.worker.space.speeds[config.Pairing.Role]; t.speed != learned {
 		// These are all relative to the other workers of a space and role.
 		t.speed = learned
-		t.worker.prefillTally = speed.Tally{}
+		t.worker.prefillTally, t.worker.decodeTally = speed.Tally{}, speed.Tally{}
 		t.prefillPace, t.decodePace, t.share, t.prefillShare = speed.NewPace(), speed.NewPace(), share{}, 0
 	}
 	t.space, t.prompt, t.slots, t.capacity = t.worker.space, t.worker.prompt, max(config.Slots, 0), assumedCapacityTokens

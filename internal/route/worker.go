@@ -72,10 +72,10 @@ type Worker struct {
 	listed    bool // Scratch: it is in the list being made.
 	// abandoned counts the requests whose clients gave up while they waited on the engine.
 	abandoned tally
-	// prefillTally is for a profile.
-	prefillTally speed.Tally
-	mishaps      map[string]mishap // By the decoder's id.
-	met          []kv.WorkerID     // The prefillers that it has taken blocks from.
+	// The tallies are for a profile.
+	prefillTally, decodeTally speed.Tally
+	mishaps                   map[string]mishap // By the decoder's id.
+	met                       []kv.WorkerID     // The prefillers that it has taken blocks from.
 }
 
 // Add registers a worker, which is not routable until SetRoutable says so.
