@@ -18,6 +18,8 @@ const (
 	leastDuty, mostRestSeconds = 0.1, 10
 	// Their prompts may push out the histories of spareLoss of the other requests. So that they never starve, they can always have leastCache of the caches.
 	spareLoss, leastCache = 0.01, 1.0 / 16
+	// Unless the operator has set MaxQueue, spareQueues times its default may wait.
+	spareQueues = 4
 )
 
 // UsableCache is the share of a fleet's caches that keeps histories. The rest goes to copies, replies and uneven filling.
@@ -172,7 +174,7 @@ func (r *Router) submitSpare(c *choice, key laneKey) *Waiter {
 	w := &Waiter{router: r, req: c.req, arrived: r.now, due: r.now, work: c.holder.prefillSeconds(), wants: c.holder}
 	q.push(w, key)
 	r.serve()
-	if q.spareLength > r.maxQueue() {
+	if q.spareLength > cmp.Or(r.config.MaxQueue, spareQueues*r.maxQueue()) {
 		worst := slices.MaxFunc(q.spareLanes, func(a, b *lane) int {
 			return cmp.Or(cmp.Compare(b.priority, a.priority), cmp.Compare(len(a.waiters), len(b.waiters)))
 		})
