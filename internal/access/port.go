@@ -72,7 +72,7 @@ func Listen(config PortConfig) (*Port, error) {
 		return nil, err
 	}
 	config.headerTimeout = cmp.Or(config.headerTimeout, headerTimeout)
-	config.MaxConnections = cmp.Or(config.MaxConnections, defaultConnections())
+	config.MaxConnections = cmp.Or(config.MaxConnections, DefaultConnections())
 	p := &Port{URL: "http://" + tcp.Addr().String(), config: config}
 	p.listener = &listener{
 		Listener: leanconn.Listener{Listener: tcp}, headerTimeout: config.headerTimeout, closed: make(chan struct{}),
@@ -96,7 +96,8 @@ func Listen(config PortConfig) (*Port, error) {
 	return p, nil
 }
 
-func defaultConnections() int {
+// DefaultConnections returns the default of PortConfig.MaxConnections.
+func DefaultConnections() int {
 	var files syscall.Rlimit
 	if syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) != nil {
 		return mostConnections

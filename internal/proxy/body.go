@@ -80,6 +80,8 @@ type meter struct {
 	proxy *Proxy
 	bytes int64
 	limit int64 // On all bodies, with this one.
+	// lobbied is how much of the lobby's memory it holds.
+	lobbied int64
 }
 
 func (m *meter) Read(b []byte) (int, error) {
@@ -91,7 +93,12 @@ func (m *meter) Read(b []byte) (int, error) {
 	return n, err
 }
 
-func (m *meter) release() { m.proxy.bodyBytes.Add(-m.bytes) }
+func (m *meter) release() {
+	m.proxy.bodyBytes.Add(-m.bytes)
+	if m.lobbied > 0 {
+		m.proxy.lobby.memory.Release(m.lobbied)
+	}
+}
 
 // readBody reads a request's whole body through its meter. The caller frees it.
 func (p *Proxy) readBody(r *http.Request, metered *meter) (*buffer, *failure) {

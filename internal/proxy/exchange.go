@@ -41,6 +41,8 @@ type exchange struct {
 	stored bool
 	// background says that it is for a response that its client may cancel.
 	background bool
+	// inLobby says that it counts among the open requests that yield.
+	inLobby bool
 }
 
 func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
@@ -64,6 +66,9 @@ func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
 	if f != nil {
 		x.call.Release(time.Now())
 		x.call.Refusal = cmp.Or(f.cause, f.code)
+		if x.inLobby && f.status == http.StatusTooManyRequests { // Left idle, its connection would keep another out.
+			w.Header().Set("Connection", "close")
+		}
 		x.out.refuse(f, x.body.sequence())
 	}
 	if x.out.truncated && x.gateway == nil {
@@ -74,6 +79,9 @@ func (p *Proxy) serve(e *endpoint, w http.ResponseWriter, r *http.Request) {
 // finish runs once on every path, a panic included.
 func (x *exchange) finish() {
 	x.body.drop()
+	if x.inLobby {
+		x.proxy.lobby.open.Add(-1)
+	}
 	report := x.call.End(time.Now(), x.out.status)
 	x.caller.account(report, x.endpoint.counts())
 	if x.proxy.AccessLog {
@@ -99,7 +107,12 @@ func (x *exchange) accept() (f *failure) {
 	if f := checkCoding(x.r); f != nil && x.endpoint != &otherRoute {
 		return f
 	}
-	if f := x.body.read(p, x.r, priority); f != nil {
+	if x.yields(class, priority) {
+		f = x.readYielding(priority)
+	} else {
+		f = x.body.read(p, x.r, priority)
+	}
+	if f != nil {
 		return f
 	}
 	response := x.r.PathValue("response")
@@ -156,6 +169,12 @@ func (x *exchange) describe() (response string, f *failure) {
 		return "", routingFailure(err, nil)
 	}
 	x.call.Enter(dispatch.Tokenizing)
+	if x.inLobby {
+		if p.lobby.hashing.Acquire(x.r.Context(), 1) != nil {
+			return "", interrupted(x.r.Context())
+		}
+		defer p.lobby.hashing.Release(1)
+	}
 	req, err := p.Fleet.Catalog.Describe(x.r.Context(), parsed)
 	if err != nil {
 		return "", routingFailure(catalog.BehindAlias(err, x.call.Origin.Alias, parsed.Model), &route.Request{Model: parsed.Model})

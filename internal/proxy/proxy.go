@@ -44,6 +44,8 @@ type Config struct {
 	Fallbacks int
 	// MaxReferred bounds the requests that gateways have open. Zero means a default.
 	MaxReferred int
+	// MaxConnections is the bound on those of the front door. Zero means none.
+	MaxConnections int
 	// Forward lists further paths to send to workers. Each has passed CheckForward.
 	Forward []string
 	Access
@@ -56,6 +58,7 @@ type Proxy struct {
 	Parts
 	mux, referrals *http.ServeMux
 	holders        *holders
+	lobby          *lobby
 	// via names this router in the Via header, by which it knows a request that has come round again.
 	via       string
 	bodyBytes atomic.Int64
@@ -72,7 +75,7 @@ func New(cfg Config, parts Parts) *Proxy {
 	cfg.MaxReferred = cmp.Or(cfg.MaxReferred, defaultMaxReferred)
 	p := &Proxy{Config: cfg, Parts: parts, via: "1.1 stoker-" + rand.Text()[:12], mux: http.NewServeMux(), holders: newHolders(parts.Fleet)}
 	p.freeing.ctx, p.freeing.stop = context.WithCancel(context.Background())
-	p.referrals = http.NewServeMux()
+	p.referrals, p.lobby = http.NewServeMux(), newLobby(&cfg)
 	for _, e := range withForwarded(cfg.Forward) {
 		serve := func(w http.ResponseWriter, r *http.Request) { p.serve(&e, w, r) }
 		p.mux.HandleFunc(e.pattern, func(w http.ResponseWriter, r *http.Request) {

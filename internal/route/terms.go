@@ -10,6 +10,9 @@ import (
 // Terms change the figures of an Objective that are not nil, and make them strict.
 type Terms struct{ TTFT, ITL *time.Duration }
 
+// Waits reports whether the terms let a request wait however long it takes.
+func (t Terms) Waits() bool { return t.TTFT != nil && *t.TTFT <= 0 }
+
 // Rules give models and classes objectives of their own. Each is by name. A request has its
 // class's terms, then those of its model, then those of that model's base, and then Config.Objective.
 type Rules struct{ Models, Classes map[string]Terms }
@@ -77,8 +80,7 @@ func (r *Router) yields(req *Request) bool {
 	if req.Class == "" || req.Priority >= 0 || req.Resumed || req.Light || req.Pin != "" {
 		return false
 	}
-	ttft := r.rules.Classes[req.Class].TTFT
-	return ttft != nil && *ttft <= 0
+	return r.rules.Classes[req.Class].Waits()
 }
 
 // askedSeconds is the least time for which a request's objective binds its workers. The most is twice that.

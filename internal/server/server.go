@@ -2,6 +2,7 @@
 package server
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"slices"
@@ -11,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 
+	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/admin"
 	"github.com/stoker-llm/stoker/internal/bus"
 	"github.com/stoker-llm/stoker/internal/dispatch"
@@ -124,7 +126,7 @@ func Start(cfg Config) (_ *Server, err error) {
 			return nil, err
 		}
 	}
-	cfg.Proxy.MaxReferred = cfg.MaxConnections
+	cfg.Proxy.MaxReferred, cfg.Proxy.MaxConnections = cfg.MaxConnections, cmp.Or(cfg.MaxConnections, access.DefaultConnections())
 	s.proxy = proxy.New(cfg.Proxy, proxy.Parts{Fleet: s.Fleet, Rules: book, Dispatcher: s.dispatcher, Log: cfg.Log})
 	if err := s.listenFront(&cfg, s.proxy, registry); err != nil {
 		return nil, fmt.Errorf("--listen: %w", err)

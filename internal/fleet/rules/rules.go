@@ -67,6 +67,9 @@ func (b *Book) Priority(class string) (int, bool) {
 	return priority, ok
 }
 
+// Waits reports whether a class's requests wait however long it takes.
+func (b *Book) Waits(class string) bool { return b.current.Load().terms.Classes[class].Waits() }
+
 // Alias returns nil if the name is not an alias.
 func (b *Book) Alias(name string) *Alias { return b.current.Load().aliases[name] }
 
