@@ -133,8 +133,12 @@ func choices(s *survey, name string, value *kong.Value) []string {
 		if parser, ok := reflect.New(value.Target.Type()).Interface().(encoding.TextUnmarshaler); ok {
 			return parser.UnmarshalText([]byte(choice)) != nil
 		}
-		if name == "stoker sim --policy" || name == "stoker sim --workload" {
+		if name == "stoker sim --policy" || name == "stoker sim --workload" || name == "stoker sim --profile" {
 			return exec.Command(string(s.program), "sim", "--requests=1", "--workload=chat", "--"+value.Name+"="+choice).Run() != nil
+		}
+		if name == "stoker mock --profile" { // With a good profile, it gets as far as the bad address.
+			out, _ := exec.Command(string(s.program), "mock", "--profile="+choice, "--listen=127.0.0.1:x").CombinedOutput()
+			return !strings.Contains(string(out), "--listen")
 		}
 		return true
 	})
