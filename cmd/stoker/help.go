@@ -64,6 +64,15 @@ var examples = map[string][]example{
 	"ctl scale": {
 		{"See how many workers each model needs", "stoker ctl scale"},
 	},
+	"ctl request": {
+		{"See what became of a request", "stoker ctl request job-7"},
+	},
+	"ctl add": {
+		{"Add an engine", "stoker ctl add 10.0.0.5:8000"},
+	},
+	"ctl undrain": {
+		{"Put back an engine that was drained", "stoker ctl undrain 10.0.0.5:8000"},
+	},
 	"ctl drain": {
 		{"Take an engine out before it restarts", "stoker ctl drain 10.0.0.5:8000"},
 	},

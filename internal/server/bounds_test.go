@@ -7,8 +7,10 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stoker-llm/stoker/internal/access"
 	"github.com/stoker-llm/stoker/internal/agent"
@@ -133,7 +135,7 @@ func TestWhatHasDepartedLeavesTheMetrics(t *testing.T) {
 	t.Parallel()
 	url, set := startAdapters(t, "departing-adapter", "staying")
 	_, urls := startMocks(t, 1, mock.Config{Model: "departing-model"})
-	r := start(t, []string{url, urls[0] + ",id=departing-worker"})
+	r := start(t, []string{url, urls[0] + ",id=departing-worker"}, func(c *server.Config) { c.Scale.Interval = 2 * time.Millisecond })
 	for _, model := range []string{"departing-adapter", "departing-model", "staying"} {
 		r.ok(chatPath, with(chat(words(1, 100)), "model", model))
 		r.await("the tokens of "+model, func() bool { return r.metric("stoker_tokens_total", model) > 0 })
@@ -142,8 +144,11 @@ func TestWhatHasDepartedLeavesTheMetrics(t *testing.T) {
 	total := r.Doctor.Total()
 	set([]string{"staying"})
 	r.Fleet.Worker("departing-worker").Drain()
+	// A model's own series stay for as long as it is expected back, so that its alert can fire. Package metrics tests their going.
 	r.await("the series to go", func() bool {
-		return !strings.Contains(r.do(http.MethodGet, r.AdminURL+"/metrics", nil).body, "departing")
+		return !slices.ContainsFunc(strings.Split(r.do(http.MethodGet, r.AdminURL+"/metrics", nil).body, "\n"), func(line string) bool {
+			return strings.Contains(line, "departing") && (!strings.HasPrefix(line, "stoker_model_") || !strings.Contains(line, `model="departing-model"`))
+		})
 	})
 	if r.metric("stoker_tokens_total", "staying") == 0 || r.Doctor.Total().PromptTokens < total.PromptTokens {
 		t.Error("counts that should stay have gone")

@@ -251,6 +251,8 @@ func TestTheRoutersRepliesFitItsFile(t *testing.T) {
 	c.want(400, "DELETE /workers/a?grace=soon")
 	c.want(404, "DELETE /workers/absent")
 	c.call("DELETE /workers/a?grace=1s")
+	c.want(200, "POST /undrain/a")
+	c.want(404, "POST /undrain/absent")
 }
 
 func TestTheStoresRepliesFitItsFile(t *testing.T) {

@@ -22,12 +22,12 @@ func TestChecks(t *testing.T) {
 		"begin wait ok":                       {},
 		"begin wait life timeout":             {},
 		"begin error":                         {Fault: gauge.Unhealthy, Problem: "error"},
-		"begin refused":                       {Fault: gauge.Closed, Problem: "dial: connection refused"},
+		"begin refused":                       {Fault: gauge.Closed, Problem: "nothing listens on its port (connection refused)"},
 		"begin refused begin ok":              {},
 		timeout + timeout:                     {Silent: true},
-		timeout + timeout + timeout:           {Silent: true, Fault: gauge.Unresponsive, Problem: "3 health checks in a row timed out: context deadline exceeded"},
+		timeout + timeout + timeout:           {Silent: true, Fault: gauge.Unresponsive, Problem: "3 health checks in a row timed out: no answer came in time"},
 		timeout + timeout + "ok " + timeout:   {Silent: true},
-		"begin error begin life wait timeout": {Fault: gauge.Unresponsive, Problem: "context deadline exceeded"},
+		"begin error begin life wait timeout": {Fault: gauge.Unresponsive, Problem: "no answer came in time"},
 	} {
 		var c Checks
 		results := map[string]error{"timeout": context.DeadlineExceeded, "error": errors.New("error"), "refused": fmt.Errorf("dial: %w", syscall.ECONNREFUSED)}

@@ -15,6 +15,8 @@ const (
 	replayedRanks = 32
 	// A replay sends so many jobs, of which the first quarter only fill the fleet.
 	replayedJobs = 2400
+	// It takes bunchJobs to tell how arrivals bunch.
+	bunchJobs = 400
 	// A job that comes near the objective on an idle rank, or misses it, may take ownTimes its time there.
 	ownTimes = 2
 	// These stand for the routing policy. A second of prefill counts for prefillPrice of waiting, and a longer step for stepPrice of them.
@@ -35,13 +37,14 @@ func newReplay(crew *route.Crew, sample []route.Job) *replay {
 	const neighbours = 32
 	r := &replay{Crew: crew, jobs: slices.Clone(sample), times: make([]float64, len(sample))}
 	slices.SortStableFunc(r.jobs, func(a, b route.Job) int { return cmp.Compare(a.Arrived, b.Arrived) })
-	clock := 0.0
+	// A few bunches may be chance, and would ask for a worker for each of their jobs at any rate. So a small sample is mostly taken to come at random.
+	clock, trust, random := 0.0, min(float64(len(sample))/bunchJobs, 1), rand.New(rand.NewPCG(1, 0))
 	for i := range r.jobs {
 		from, to, gap := max(i-neighbours, 0), min(i+neighbours, len(r.jobs)-1), 1.0
 		if span := r.jobs[to].Arrived - r.jobs[from].Arrived; i > 0 && span > 0 {
 			gap = (r.jobs[i].Arrived - r.jobs[i-1].Arrived) * float64(to-from) / span
 		}
-		clock += gap
+		clock += trust*gap + (1-trust)*random.ExpFloat64()
 		r.times[i] = clock
 	}
 	for i := range r.times {

@@ -40,7 +40,7 @@ func TestSizes(t *testing.T) {
 		least, most int
 		why         string
 	}{
-		{"no requests", same, nil, load{}, 1, 1, "need 1 worker."},
+		{"no requests", same, nil, load{}, 1, 1, "needs 1 worker."},
 		{"work for ten", same, nil, load{usual: 20}, 11, 13, "by waiting"},
 		{"work for a thousand", same, nil, load{usual: 2000}, 1001, 1200, "by waiting"},
 		{"four ranks each", same, func(c *route.Crew) { c.Ranks = 4 }, load{usual: 20}, 3, 4, ""},
@@ -48,7 +48,7 @@ func TestSizes(t *testing.T) {
 		{"a backlog", same, nil, load{usual: 2, backlog: 18}, 11, 11, "that wait"},
 		{"a surge", same, nil, load{usual: 2, surge: 20}, 11, 13, "no room"},
 		{"decoders", func(j *route.Job) { j.Half = route.DecodeHalf }, nil, load{usual: 20}, 1, 1, ""},
-		{"an objective that no size meets", func(j *route.Job) { j.Objective = route.Objective{TTFT: 1, ITL: 1}; j.Output = 1 }, nil, load{usual: 20}, 11, 16, "100% of them"},
+		{"an objective that no size meets", func(j *route.Job) { j.Objective = route.Objective{TTFT: 1, ITL: 1}; j.Output = 1 }, nil, load{usual: 20}, 11, 16, "100% of the requests"},
 		{"histories that fit", func(j *route.Job) { j.Prompt, j.History, j.Distance = 100_000, 99_000, 5e5 }, nil, load{usual: 1}, 1, 1, ""},
 		{"histories that do not", func(j *route.Job) { j.Prompt, j.History, j.Distance = 100_000, 99_000, 4e6 }, nil, load{usual: 1}, 6, 6, "caches would lose"},
 	} {
@@ -141,7 +141,7 @@ func TestTrafficThatCannotBeSizedKeepsTheSize(t *testing.T) {
 func TestARouterWithNoBusCountsTheOthersRequests(t *testing.T) {
 	crew := testCrew("a")
 	crew.Running, crew.Jobs = 10, jobs(50, func(*route.Job) {})
-	if all := watch(&model{}, 2, route.Demand{Arrivals: 50, Foreign: 10, Crews: []route.Crew{crew}}, Supply{}); !strings.HasPrefix(all[len(all)-1].Why, "20 requests/s") {
+	if all := watch(&model{}, 2, route.Demand{Arrivals: 50, Foreign: 10, Crews: []route.Crew{crew}}, Supply{}); !strings.HasPrefix(all[len(all)-1].Why, "The load of 20 requests/s") {
 		t.Error(all[len(all)-1].Why)
 	}
 }
@@ -174,5 +174,14 @@ func TestASleepEndsTheMemoryOfABurst(t *testing.T) {
 		if i := slices.IndexFunc(all, func(a Advice) bool { return (a.Wanted == 1) != slept }); i >= 0 {
 			t.Errorf("slept is %v, and advice %d is %+v", slept, i, all[i])
 		}
+	}
+}
+
+func TestOneBunchIsNotTakenForAHabit(t *testing.T) {
+	crew, l := testCrew(), load{usual: 0.2, surge: 0.24}
+	inBunches := func(j *route.Job) { j.Arrived = 1000 * math.Floor(j.Arrived/30) }
+	once, always := newReplay(&crew, jobs(36, inBunches)).size(l, 1), newReplay(&crew, jobs(600, inBunches)).size(l, 1)
+	if once.workers > 2 || always.workers < 6 {
+		t.Errorf("one bunch asks for %d workers, and twenty for %d", once.workers, always.workers)
 	}
 }

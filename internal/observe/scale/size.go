@@ -96,10 +96,10 @@ func (r *replay) size(l load, guess int) need {
 
 // explain gives the reason for a need in whole sentences.
 func (n need) explain(o *outlook, waiting int) string {
-	why := fmt.Sprintf("%s need %s.", perSecond(o.rate), count(n.workers, "worker"))
+	why := fmt.Sprintf("The load of %s needs %s.", perSecond(o.rate), count(n.workers, "worker"))
 	switch n.short {
 	case tooLate:
-		why += fmt.Sprintf(" With fewer, over %.1f%% of them would miss the objective by waiting.", 100*usualLoss)
+		why += fmt.Sprintf(" With fewer, over %.1f%% of the requests would miss the objective by waiting.", 100*usualLoss)
 	case tooLittleCache:
 		why += " With fewer, the caches would lose conversations between their turns."
 	case tooLongQueue:
@@ -109,7 +109,7 @@ func (n need) explain(o *outlook, waiting int) string {
 	case enough:
 	}
 	if n.hopeless >= 0.01 {
-		why += fmt.Sprintf(" No number of workers would bring %.0f%% of them inside the objective.", 100*n.hopeless)
+		why += fmt.Sprintf(" No number of workers would bring %.0f%% of the requests inside the objective.", 100*n.hopeless)
 	}
 	return why
 }
@@ -118,7 +118,7 @@ func perSecond(rate float64) string {
 	if rate >= 10 {
 		return fmt.Sprintf("%.0f requests/s", rate)
 	}
-	return fmt.Sprintf("%.2g requests/s", rate)
+	return fmt.Sprintf("%.2f requests/s", rate)
 }
 
 func count(n int, noun string) string {
