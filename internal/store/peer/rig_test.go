@@ -261,6 +261,19 @@ func (m *machine) awaitUp(others ...*machine) {
 	}
 }
 
+// awaitEnginesOf waits until the machine has heard of others' engines. A link may come up before its engine has connected.
+func (m *machine) awaitEnginesOf(others ...*machine) {
+	m.t.Helper()
+	for _, other := range others {
+		testenv.Await(m.t, "news of a peer's engine", func() bool {
+			m.mu.Lock()
+			defer m.mu.Unlock()
+			l := m.linkTo(other.store.ID())
+			return l != nil && len(l.standing.Spaces) > 0
+		})
+	}
+}
+
 // awaitProblem waits until the router has been told of a failing link.
 func (m *machine) awaitProblem(words string) {
 	m.t.Helper()
