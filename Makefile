@@ -14,17 +14,18 @@ build: ## Write the static binary bin/stoker.
 demo: build ## Compare round-robin with cache-aware routing on simulated engines.
 	bin/stoker demo
 
-# The race detector needs a C compiler; without one the tests run without it.
+# The race detector needs a C compiler; without one the tests run without it. Vetting is left to lint.
 test: build ## Run the tests. Those that need test-deps are skipped without it.
-	go test $(if $(filter 1,$(shell go env CGO_ENABLED)),-race) -timeout 20m ./...
+	go test $(if $(filter 1,$(shell go env CGO_ENABLED)),-race) -vet=off -timeout 20m ./...
 	$(if $(wildcard .cache/py/bin/pytest)$(STOKER_TEST_STRICT),.cache/py/bin/python -m pytest --quiet python,@echo "skipped the connector's tests: run make test-deps")
 
 test-deps: ## Install the Python packages, tokenizer files, browser and Prometheus that tests use.
 	scripts/test-deps.sh
 
+# Without cgo they reuse what build has compiled.
 lint: $(LINT) test-deps ## Run the linters and type checkers.
-	$(LINT) run
-	go vet -tags e2e ./...
+	CGO_ENABLED=0 $(LINT) run
+	CGO_ENABLED=0 go vet -tags e2e ./...
 	.cache/py/bin/ruff check
 	.cache/py/bin/ruff format --check
 	git ls-files '*.py' ':!*/testdata/*' | xargs -r .cache/py/bin/python -m mypy
