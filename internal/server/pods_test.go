@@ -290,12 +290,17 @@ func TestPodsThatCannotBeUsedAreNamedOnce(t *testing.T) {
 	routers := map[string]*rig{} // They wait side by side.
 	for name, test := range tests {
 		c := startCluster(t)
+		if name != "routers" { // A refusal must come before the router's first call.
+			test.arrange(c, nil)
+		}
 		routers[name] = startCold(t, nil, c.following(test.settings), func(c *server.Config) {
 			if name == "silent agent" {
 				c.Bus.Listen = "127.0.0.1:0"
 			}
 		})
-		test.arrange(c, routers[name])
+		if name == "routers" {
+			test.arrange(c, routers[name])
+		}
 	}
 	for name, test := range tests {
 		routers[name].awaitPodFinding(test.kind, test.text)
