@@ -4,7 +4,6 @@ package main
 
 import (
 	"bytes"
-	"context"
 	"flag"
 	"fmt"
 	"io"
@@ -18,9 +17,7 @@ import (
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/bench/internal/routers"
-	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/proxy/picker/envoytest"
-	"github.com/stoker-llm/stoker/internal/sim/mock"
 	"github.com/stoker-llm/stoker/internal/sim/model"
 )
 
@@ -47,22 +44,15 @@ func main() {
 }
 
 func run(runs int) error {
-	dir, err := filepath.Abs(".cache/tokenizers/qwen3")
-	if err != nil {
-		return err
-	}
-	codec, err := prompt.Load(context.Background(), dir)
-	if err != nil {
-		return err
-	}
-	corpus, err := routers.LoadCorpus(codec.Tokenizer())
+	corpus, config, err := routers.LoadQwen()
 	if err != nil {
 		return err
 	}
 	if err := os.MkdirAll(filepath.Join("bench", "out"), 0o755); err != nil {
 		return err
 	}
-	config := mock.Config{Model: routers.Model, Codec: codec, Tokenizer: dir, BlockSize: 64, CacheTokens: 16 << 20, Coalesce: time.Microsecond, Speedup: speedup, Profile: model.DynamoMocker}
+	config.Model, config.CacheTokens = routers.Model, 16<<20
+	config.Coalesce, config.Speedup, config.Profile = time.Microsecond, speedup, model.DynamoMocker
 	pickers, gateways := []*picker{{name: routers.Stoker}, {name: llmd}, {name: stubbed}}, map[string]envoytest.Gateway{}
 	for _, p := range pickers {
 		defer p.close()
@@ -77,21 +67,9 @@ func run(runs int) error {
 	}
 	defer envoy.Close()
 
-	histories := make([][][]byte, slices.Max(loads))
-	for i := range histories {
-		for turn := range 39 {
-			histories[i] = append(histories[i], corpus.Message([]string{"user", "assistant"}[turn%2], 2550))
-		}
-	}
-	nextTurns := func(conversations, outputTokens int) (bodies [][]byte) {
-		for i := range conversations {
-			histories[i] = append(histories[i], corpus.Message("assistant", 100), corpus.Message("user", 100))
-			bodies = append(bodies, routers.Chat(outputTokens, histories[i]...))
-		}
-		return bodies
-	}
+	nextTurns := corpus.Conversations(slices.Max(loads))
 	var warming errgroup.Group
-	first := nextTurns(len(histories), 1)
+	first := nextTurns(slices.Max(loads), 1)
 	for _, p := range pickers {
 		p.url = envoy.URLs[p.name]
 		warming.Go(func() error { return p.warm(first) })

@@ -3,17 +3,14 @@
 package main
 
 import (
-	"context"
 	"flag"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/bench/internal/routers"
-	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
@@ -36,19 +33,12 @@ func main() {
 }
 
 func run(only string) error {
-	dir, err := filepath.Abs(".cache/tokenizers/qwen3")
+	corpus, config, err := routers.LoadQwen()
 	if err != nil {
 		return err
 	}
-	codec, err := prompt.Load(context.Background(), dir)
-	if err != nil {
-		return err
-	}
-	b := bench{api: chatAPI, config: mock.Config{Codec: codec, Tokenizer: dir, BlockSize: 64, CacheTokens: 1 << 20, NoDelay: true}}
-	b.Corpus, err = routers.LoadCorpus(codec.Tokenizer())
-	if err != nil {
-		return err
-	}
+	config.CacheTokens, config.NoDelay = 1<<20, true
+	b := bench{Corpus: corpus, api: chatAPI, config: config}
 	if only == "models" || only == "" && routers.OtherBinary == "" {
 		fmt.Fprintln(os.Stderr, "measuring: models")
 		rows, err := b.byModel()
@@ -133,19 +123,9 @@ func (b bench) newPrompt() ([]measure.Row, error) {
 
 // nextTurns returns work that adds 200 tokens to each of 200 conversations, which began with 39 long messages.
 func (b bench) nextTurns() func() [][]byte {
-	histories := make([][][]byte, 200)
-	for i := range histories {
-		for turn := range 39 {
-			histories[i] = append(histories[i], b.Message([]string{"user", "assistant"}[turn%2], 2550))
-		}
-	}
-	return func() (bodies [][]byte) {
-		for i := range histories {
-			histories[i] = append(histories[i], b.Message("assistant", 100), b.Message("user", 100))
-			bodies = append(bodies, routers.Chat(1, histories[i]...))
-		}
-		return bodies
-	}
+	const conversations = 200
+	next := b.Conversations(conversations)
+	return func() [][]byte { return next(conversations, 1) }
 }
 
 func (b bench) nextTurn() ([]measure.Row, error) {

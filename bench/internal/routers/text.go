@@ -2,6 +2,7 @@ package routers
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
 	"fmt"
 	"io/fs"
@@ -10,7 +11,9 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/stoker-llm/stoker/internal/prompt"
 	"github.com/stoker-llm/stoker/internal/prompt/tokenizer"
+	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
 // A Corpus hands out pieces of real text, code and comments from the Go
@@ -22,8 +25,21 @@ type Corpus struct {
 	serial    int
 }
 
-// LoadCorpus reads the sources.
-func LoadCorpus(t *tokenizer.Tokenizer) (*Corpus, error) {
+// LoadQwen returns the corpus in Qwen3's tokens, and the settings of engines that have that tokenizer.
+func LoadQwen() (*Corpus, mock.Config, error) {
+	dir, err := filepath.Abs(".cache/tokenizers/qwen3")
+	if err != nil {
+		return nil, mock.Config{}, err
+	}
+	codec, err := prompt.Load(context.Background(), dir)
+	if err != nil {
+		return nil, mock.Config{}, err
+	}
+	corpus, err := loadCorpus(codec.Tokenizer())
+	return corpus, mock.Config{Codec: codec, Tokenizer: dir, BlockSize: 64}, err
+}
+
+func loadCorpus(t *tokenizer.Tokenizer) (*Corpus, error) {
 	root, err := exec.Command("go", "env", "GOROOT").Output()
 	if err != nil {
 		return nil, err
@@ -71,4 +87,22 @@ func (c *Corpus) Chats(n, inputTokens, outputTokens int) (bodies [][]byte) {
 		bodies = append(bodies, Chat(outputTokens, c.Message("user", inputTokens)))
 	}
 	return bodies
+}
+
+// Conversations begins n of them, each with 39 long messages. The function that
+// it returns adds 200 tokens to each of the first few, and gives their bodies.
+func (c *Corpus) Conversations(n int) func(first, outputTokens int) [][]byte {
+	histories := make([][][]byte, n)
+	for i := range histories {
+		for turn := range 39 {
+			histories[i] = append(histories[i], c.Message([]string{"user", "assistant"}[turn%2], 2550))
+		}
+	}
+	return func(first, outputTokens int) (bodies [][]byte) {
+		for i := range first {
+			histories[i] = append(histories[i], c.Message("assistant", 100), c.Message("user", 100))
+			bodies = append(bodies, Chat(outputTokens, histories[i]...))
+		}
+		return bodies
+	}
 }
