@@ -47,14 +47,5 @@ func TestPicker(t *testing.T) {
 		t.Errorf("the miss account is %+v, and the clients were told of %d cached tokens", account.Account, counted.Hit)
 	}
 
-	var sequels map[string]struct {
-		Stuck             bool
-		Predicted, Cached int
-	}
-	python(t, &sequels, "apis.py", r.url)
-	for api, x := range sequels {
-		if !x.Stuck || x.Cached < 192 || x.Predicted != x.Cached {
-			t.Errorf("%s: %+v", api, x)
-		}
-	}
+	checkSequels(t, r)
 }

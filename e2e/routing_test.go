@@ -101,16 +101,7 @@ func TestVLLM(t *testing.T) {
 	})
 
 	t.Run("other APIs", func(t *testing.T) {
-		var sequels map[string]struct {
-			Stuck             bool
-			Predicted, Cached int
-		}
-		python(t, &sequels, "apis.py", r.url)
-		for api, x := range sequels {
-			if !x.Stuck || x.Cached < 192 || x.Predicted != x.Cached {
-				t.Errorf("%s: %+v", api, x)
-			}
-		}
+		checkSequels(t, r)
 		if faults := regexp.MustCompile(`(?m)^stoker_(tokenizer_faults|event_batches_total.*undecodable).* [1-9].*`).FindAllString(page(t, r.admin+"/metrics"), -1); faults != nil {
 			t.Errorf("faults: %q", faults)
 		}
@@ -182,4 +173,19 @@ func TestSGLang(t *testing.T) {
 		}
 	})
 	t.Run("killed", func(t *testing.T) { signalMidStream(t, a, b, "SIGKILL") })
+}
+
+// checkSequels verifies that on each of the other APIs a second turn finds its cache, as predicted.
+func checkSequels(t *testing.T, r router) {
+	t.Helper()
+	var sequels map[string]struct {
+		Stuck             bool
+		Predicted, Cached int
+	}
+	python(t, &sequels, "apis.py", r.url)
+	for api, x := range sequels {
+		if !x.Stuck || x.Cached < 192 || x.Predicted != x.Cached {
+			t.Errorf("%s: %+v", api, x)
+		}
+	}
 }
