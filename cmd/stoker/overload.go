@@ -32,9 +32,8 @@ func (c *cli) AfterApply(command *kong.Context) error { //nolint:unparam // Kong
 	chosen := func(name string) bool {
 		return c.configured["--"+name] != "" || slices.ContainsFunc(command.Flags(), func(f *kong.Flag) bool { return f.Name == name && given(command, f) })
 	}
-	c.Sim.chosen = chosenObjective{ttft: chosen("slo-ttft"), itl: chosen("slo-itl")}
+	c.Serve.Overload.chosen = chosenObjective{ttft: chosen("slo-ttft"), itl: chosen("slo-itl")}
 	c.Sim.given, c.Mock.given = chosen, chosen
-	c.Serve.Overload.chosen = c.Sim.chosen
 	return nil
 }
 

@@ -51,8 +51,7 @@ type simCommand struct {
 	Find         string        `enum:",rate,workers" default:"" placeholder:"rate|workers" help:"Search for the highest arrival rate, or the fewest workers, that reaches --goodput. With --prefill-workers, it finds the workers of each role."`
 	Goodput      float64       `default:"0.9" help:"Share of requests that --find must keep inside the objective."`
 
-	chosen chosenObjective
-	given  chosenFlags
+	given chosenFlags
 }
 
 // A tokenCount is a number of tokens, which may have a unit: 500k, 1Mi.
@@ -200,7 +199,7 @@ func (c *simCommand) configs(fleet *hardware) ([]sim.Config, error) {
 		Routers: c.Routers, RouterLag: c.RouterLag, NoSharing: !c.Sharing,
 		ClosedLoop: c.ClosedLoop, Startup: c.Startup, Roll: c.Roll,
 		Seed: c.Load.Seed, Objective: c.Output.Objective, History: misses.Live,
-		Shed: c.Shed, MaxHold: c.MaxHold, StrictTTFT: c.chosen.ttft, StrictITL: c.chosen.itl,
+		Shed: c.Shed, MaxHold: c.MaxHold, StrictTTFT: c.given("slo-ttft"), StrictITL: c.given("slo-itl"),
 	}
 	if err := c.Split.apply(&config, float64(c.Host.LinkSpeed)); err != nil {
 		return nil, err

@@ -29,11 +29,6 @@ func (r *Router) PromisedTTFT(c Cohort) (_ time.Duration, exists bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	class, exists := r.rules.Classes[c.Class]
-	ttft := r.config.Objective.TTFT
-	for _, terms := range [...]Terms{r.rules.Models[c.Model], class} {
-		if terms.TTFT != nil {
-			ttft = *terms.TTFT
-		}
-	}
+	ttft := r.config.Objective.with(r.rules.Models[c.Model]).with(class).TTFT
 	return max(ttft, 0), exists || c.Class == ""
 }

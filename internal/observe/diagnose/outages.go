@@ -112,7 +112,7 @@ func (d *Doctor) nameOutages(faults map[faultKey]Finding, all fleetView, lost ma
 	for _, model := range slices.Sorted(maps.Keys(all.known)) {
 		var out []*workerView
 		for _, c := range all.known[model] {
-			if (c.State == health.Down || c.State == health.Ejected) && !c.Cordoned {
+			if c.isOut() {
 				out = append(out, c)
 			}
 		}
@@ -138,7 +138,7 @@ func (d *Doctor) checkConduct(c *workerView) (_ Finding, faulty bool) {
 	switch {
 	case c.State != health.Ready:
 		p.fails, p.outAt = indicator{}, time.Now()
-		return workerDown(c), (c.State == health.Down || c.State == health.Ejected) && !c.Cordoned
+		return workerDown(c), c.isOut()
 	case c.Silent || c.Problem != "":
 		return workerSilent(id, c.Problem), true
 	case p.fails.shows(failing):
@@ -191,4 +191,9 @@ func workerFailing(worker string, share float64) Finding {
 		Problem: fmt.Sprintf("%s has failed %s of its recent requests.", worker, percent(share)),
 		Cure:    "Look up one of them under Failed or retried on the dashboard, search the engine's log for its id, and restart or drain the worker.",
 	}
+}
+
+// isOut reports whether the worker has failed. One that is cordoned is about to leave anyway.
+func (c *workerView) isOut() bool {
+	return (c.State == health.Down || c.State == health.Ejected) && !c.Cordoned
 }
