@@ -36,11 +36,12 @@ func TestReferenceIsCurrent(t *testing.T) {
 	}
 }
 
-func row(cells ...string) string {
-	for i, cell := range cells {
-		cells[i] = strings.ReplaceAll(cell, "|", `\|`)
+// item is one line of a list. The note, if any, goes in parentheses after the name.
+func item(name, note, meaning string) string {
+	if note != "" {
+		name += " (" + note + ")"
 	}
-	return "| " + strings.Join(cells, " | ") + " |\n"
+	return "- " + name + ": " + meaning + "\n"
 }
 
 // code sets each word as code, with commas between them.
@@ -51,28 +52,27 @@ func code(words ...string) string {
 	return "`" + strings.Join(words, "`, `") + "`"
 }
 
-// flagsPage gives a flag that is the same in several commands one row, under a heading that names them.
+// flagsPage lists a flag that is the same in several commands once, under a heading that names them.
 func flagsPage(t *testing.T) string {
 	nodes := slices.DeleteFunc(commands(t), func(node *kong.Node) bool { return node.Hidden })
 	users := map[string][]string{}
 	for _, node := range nodes {
-		for _, line := range flagRows(node) {
+		for _, line := range flagItems(node) {
 			users[line] = append(users[line], node.Path())
 		}
 	}
 
-	page := "# Flags\n\nThese are Stoker's commands and their flags. The page is generated from the program by `" + regenerate + "`.\n\n" +
-		"Unless its row says otherwise, a flag can also be set by a variable: `STOKER_` and its name in capitals, as `STOKER_MAX_BODY` for `--max-body`.\n"
-	const head = "\n| Flag | Default | Meaning |\n|---|---|---|\n"
+	page := "# Flags\n\nThis page is generated. Defaults are in parentheses. " +
+		"A command also takes the [shared flags](#shared-flags) whose heading names it.\n\n" +
+		"Unless its entry says otherwise, a flag can also be set by a variable, as `STOKER_MAX_BODY` sets `--max-body`.\n"
 	var groups []string
 	shared := map[string]string{}
 	for _, node := range nodes {
 		var own string
-		var links []string
 		for _, argument := range node.Positional {
-			own += row(code(argument.Summary()), code(argument.Default), argument.Help)
+			own += item(code(argument.Summary()), argument.Default, argument.Help)
 		}
-		for _, line := range flagRows(node) {
+		for _, line := range flagItems(node) {
 			if len(users[line]) == 1 {
 				own += line
 				continue
@@ -84,32 +84,24 @@ func flagsPage(t *testing.T) string {
 			if users[line][0] == node.Path() {
 				shared[group] += line
 			}
-			link := fmt.Sprintf("[%s](#%s)", group, strings.NewReplacer(",", "", "(", "", ")", "", " ", "-").Replace(group))
-			if !slices.Contains(links, link) {
-				links = append(links, link)
-			}
 		}
 		if node.Parent == nil {
 			page += "\n## Every command\n"
 		} else {
-			page += fmt.Sprintf("\n%s %s\n\n%s", strings.Repeat("#", node.Depth()+2), node.Path(), node.Help)
-			if len(links) > 0 {
-				page += " Shared flags: " + strings.Join(links, "; ") + "."
-			}
-			page += "\n"
+			page += fmt.Sprintf("\n%s %s\n\n%s\n", strings.Repeat("#", node.Depth()+2), node.Path(), node.Help)
 		}
 		if own != "" {
-			page += head + own
+			page += "\n" + own
 		}
 	}
 	page += "\n## Shared flags\n"
 	for _, group := range groups {
-		page += "\n### " + group + "\n" + head + shared[group]
+		page += "\n### " + group + "\n\n" + shared[group]
 	}
 	return page
 }
 
-func flagRows(node *kong.Node) (rows []string) {
+func flagItems(node *kong.Node) (items []string) {
 	for _, flag := range node.Flags {
 		if flag.Hidden || flag.Name == "help" {
 			continue
@@ -119,7 +111,9 @@ func flagRows(node *kong.Node) (rows []string) {
 			usage += " " + flag.PlaceHolder
 		}
 		forms := []string{usage}
-		if negated := negation(flag); negated != "" {
+		if negated := negation(flag); negated == "no-"+flag.Name {
+			forms[0] = "--[no-]" + flag.Name
+		} else if negated != "" {
 			forms = append(forms, "--"+negated)
 		}
 		usual := "STOKER_" + strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
@@ -128,25 +122,40 @@ func flagRows(node *kong.Node) (rows []string) {
 		} else if !slices.Contains(names, usual) {
 			help += " Its variable is " + code(names...) + "."
 		}
-		fallback := code(flag.Default)
+		fallback := flag.Default
 		if flag.Required {
-			fallback = "Required"
+			fallback = "required"
 		}
-		rows = append(rows, row(code(forms...), fallback, help))
+		items = append(items, item(code(forms...), fallback, help))
 	}
-	return rows
+	return items
 }
 
-// metricsPage gives a metric that several processes export one row.
+// metricItem leaves out the prefix that a section's names share, and a type that the name implies.
+func metricItem(m metric, prefix string) string {
+	name, kind, implied := strings.TrimPrefix(m.name, prefix), m.kind, "gauge"
+	if strings.HasSuffix(name, "_total") {
+		implied = "counter"
+	}
+	if kind == implied {
+		kind = ""
+	}
+	if len(m.labels) > 0 {
+		name += "{" + strings.Join(m.labels, ",") + "}"
+	}
+	return item(code(name), kind, m.help)
+}
+
+// metricsPage lists a metric that several processes export once.
 func metricsPage(t *testing.T) string {
 	running := deploy(t)
-	var rows []string
+	var metrics []metric
 	exporters, exported := map[string][]string{}, map[string]bool{}
 	for _, name := range []string{"router", "agent", "store"} {
 		for _, m := range running.metrics(running.processes()[name]) {
-			line := row(code(m.name), m.kind, code(m.labels...), m.help)
+			line := metricItem(m, "")
 			if exporters[line] == nil {
-				rows = append(rows, line)
+				metrics = append(metrics, m)
 			}
 			exporters[line], exported[m.name] = append(exporters[line], name), true
 		}
@@ -160,19 +169,41 @@ func metricsPage(t *testing.T) string {
 	}
 
 	var sections []string
-	tables := map[string]string{}
-	for _, line := range rows {
-		section := strings.Join(exporters[line], " and ")
-		if tables[section] == "" {
+	lists := map[string][]metric{}
+	for _, m := range metrics {
+		section := strings.Join(exporters[metricItem(m, "")], " and ")
+		if lists[section] == nil {
 			sections = append(sections, section)
 		}
-		tables[section] += line
+		lists[section] = append(lists[section], m)
 	}
 	slices.SortStableFunc(sections, func(a, b string) int { return strings.Count(a, " ") - strings.Count(b, " ") })
 	page := "# Metrics\n\nRouters and stores serve these Prometheus metrics at `/metrics` on their admin ports, and agents on their `--listen` address. " +
-		"A metric is absent while its feature is off or its labels have no value. The page is generated from running processes by `" + regenerate + "`.\n"
+		"This page is generated.\n\n" +
+		"Labels are in braces. Unless marked, a name that ends in `_total` is a counter, and any other is a gauge. " +
+		"A metric is absent while its feature is off or its labels have no value.\n"
 	for _, section := range sections {
-		page += "\n## " + strings.ToUpper(section[:1]) + section[1:] + "\n\n| Metric | Type | Labels | Meaning |\n|---|---|---|---|\n" + tables[section]
+		page += "\n## " + strings.ToUpper(section[:1]) + section[1:] + "\n\n"
+		// The prefix stays in a short list, where it costs less than the sentence that explains it.
+		prefix := ""
+		if list := lists[section]; len(list) > 10 {
+			prefix = sharedPrefix(list)
+			page += "Every name begins with " + code(prefix) + ".\n\n"
+		}
+		for _, m := range lists[section] {
+			page += metricItem(m, prefix)
+		}
 	}
 	return page
+}
+
+// sharedPrefix returns the whole words with which every name begins.
+func sharedPrefix(metrics []metric) string {
+	prefix := metrics[0].name
+	for _, m := range metrics {
+		for !strings.HasPrefix(m.name, prefix) {
+			prefix = prefix[:len(prefix)-1]
+		}
+	}
+	return prefix[:strings.LastIndex(prefix, "_")+1]
 }
