@@ -24,7 +24,7 @@ type Peers interface {
 	Turn() int
 }
 
-// The layout is in docs/internals/bus-format.md.
+// The layout is in internal/route/replica/doc.go.
 type newsKind byte
 
 const (

@@ -1,11 +1,3 @@
-// Package prompt predicts the tokens and block hashes that an engine will make
-// of a request.
-//
-// Parse indexes the body. The readers (read_*.go) turn each API's request into
-// one form, a chat, as vLLM's adapters do. A Codec renders and tokenizes that
-// (template.go, codec.go), skipping what a Cache has seen (blocks.go). A Hasher
-// chooses between a Codec, the engine's own answer (remote.go) and the
-// request's bytes.
 package prompt
 
 import (

@@ -1,5 +1,3 @@
-// Package wire defines the messages between agents and routers, as
-// docs/internals/bus-format.md lays them out. The bus adds the version.
 package wire
 
 import (

@@ -1,8 +1,3 @@
-// Package replica makes the routers of one fleet act as one. Each tells the
-// others of its requests, and they queue, count and predict them as their own.
-//
-// A Replica does no I/O and reads no clock, so the simulator drives the same
-// code as a Link does on the bus. Messages may be lost, repeated or reordered.
 package replica
 
 import (

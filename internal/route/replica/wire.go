@@ -12,7 +12,7 @@ import (
 	"github.com/stoker-llm/stoker/kv"
 )
 
-// The layout is in docs/internals/bus-format.md. Its version is the bus's.
+// The layout is in doc.go. Its version is the bus's.
 
 const (
 	// A request is cut short to maxPrompts prompts of maxBlocks hashes in all, and

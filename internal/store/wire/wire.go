@@ -1,5 +1,3 @@
-// Package wire holds the frames of the store's socket, which
-// docs/internals/store-protocol.md describes.
 package wire
 
 import (

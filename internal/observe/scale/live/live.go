@@ -1,8 +1,3 @@
-// Package live runs the sizing rule of package scale in a router. It adds what that rule cannot
-// know: which workers are starting (supply.go), what to say of a model that has none (answer.go,
-// strangers.go), what the other routers say (peers.go), and when to give up on shrinking (cordon.go).
-//
-// Its waits are counted in intervals, so that a short interval makes all of them short.
 package live
 
 import (

@@ -21,7 +21,7 @@ const (
 	never = age(365 * 24 * time.Hour / time.Millisecond)
 )
 
-// A message is what one router tells the others. docs/internals/bus-format.md describes it.
+// A message is what one router tells the others. doc.go says when it is sent.
 type message struct {
 	Sender  uint64 `json:"sender,string"`
 	Started int64  `json:"started,string"`
