@@ -142,6 +142,29 @@ func TestLongStringsEqualTheStandardLibrary(t *testing.T) {
 	}
 }
 
+// Runs of backslashes start and end at every offset of a vector, and across two.
+func TestDenseEscapesEqualTheStandardLibrary(t *testing.T) {
+	atoms := []string{`\\`, `\\`, `\\\\\\`, `\n`, `\t`, `\r`, `\"`, `\/`, "n", "u", "b", "f", "r", "é", `\b`, `\f`, `\u0041`}
+	random := rand.New(rand.NewPCG(3, 4))
+	for range 4000 {
+		var text strings.Builder
+		for kinds, size := 1+random.IntN(len(atoms)), random.IntN(200); text.Len() < size; {
+			text.WriteString(atoms[random.IntN(kinds)])
+		}
+		encoded := strings.Repeat("x", random.IntN(33)) + text.String()
+		var want string
+		if err := json.Unmarshal([]byte(`"`+encoded+`"`), &want); err != nil {
+			t.Fatal(err)
+		}
+		// Nothing is written outside the room that the encoded text would take.
+		buffer := []byte("<" + strings.Repeat(">", len(encoded)+40))
+		got := AppendDecoded(buffer[:1:1+len(encoded)], encoded)
+		if string(got) != "<"+want || string(buffer[1+len(encoded):]) != strings.Repeat(">", 40) {
+			t.Fatalf("%s decodes to %q, in %q", encoded, got, buffer)
+		}
+	}
+}
+
 func TestSkipWordsStopsAtTheFirstSpecialByte(t *testing.T) {
 	for c := range 256 {
 		for at := 1; at < 20; at++ {
@@ -199,4 +222,23 @@ func BenchmarkParse(b *testing.B) {
 			}
 		}
 	})
+}
+
+func BenchmarkDecode(b *testing.B) {
+	for name, atoms := range map[string][]string{
+		"code":    {`\n\t`, `\n\t\t`, `\"`, "if err != nil {", "return ", "x := y[i]", "}"},
+		"prose":   {strings.Repeat("Some words. ", 30), `\n\n`},
+		"escaped": {`\u0431\u044b\u043b`, `\u043e\u043d`, `\u0438`, " "},
+	} {
+		random, text := rand.New(rand.NewPCG(5, 6)), new(strings.Builder)
+		for text.Len() < 1<<20 {
+			text.WriteString(atoms[random.IntN(len(atoms))])
+		}
+		b.Run(name, func(b *testing.B) {
+			b.SetBytes(int64(text.Len()))
+			for decoded := []byte(nil); b.Loop(); {
+				decoded = AppendDecoded(decoded[:0], text.String())
+			}
+		})
+	}
 }

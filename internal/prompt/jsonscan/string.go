@@ -128,7 +128,12 @@ func AppendDecoded(dst []byte, s string) []byte {
 	n := len(dst)
 	dst = slices.Grow(dst, len(s))[:n+len(s)]
 	data := unsafe.Slice(unsafe.StringData(s), len(s))
-	for i, run := 0, 0; i < len(s); {
+	for i, run, ordinary := 0, 0, true; i < len(s); {
+		if ordinary { // Right after a \u escape, another is likely.
+			written, read := decodeOrdinary(dst[n:], s[i:])
+			i, n = i+read, n+written
+		}
+		ordinary = true
 		if i+8 <= len(s) && run < wordsBeforeVectors {
 			w := binary.LittleEndian.Uint64(data[i:])
 			binary.LittleEndian.PutUint64(dst[n:], w)
@@ -149,7 +154,7 @@ func AppendDecoded(dst []byte, s string) []byte {
 			i, n = i+2, n+1
 		} else {
 			r, size := FirstRune(s[i:])
-			i, n = i+size, n+utf8.EncodeRune(dst[n:], r)
+			i, n, ordinary = i+size, n+utf8.EncodeRune(dst[n:], r), false
 		}
 	}
 	return dst[:n]

@@ -81,12 +81,20 @@ func (v Value) Int() (int, bool) {
 
 // Get returns an object's last member of that name.
 func (v Value) Get(name string) (last Value) {
-	for key, member := range v.Members() {
-		if key == name {
-			last = member
+	if v.node.kind != Object {
+		return last
+	}
+	d, found := v.doc, uint32(0)
+	for i := v.index + 1; i+1 < v.node.next; i = d.nodes[i+1].next {
+		key := &d.nodes[i]
+		if text := d.text[key.start+1 : key.end-1]; key.escapes == NoEscapes && text == name || key.escapes != NoEscapes && Decode(text) == name {
+			found = i + 1
 		}
 	}
-	return last
+	if found == 0 {
+		return last
+	}
+	return d.node(found)
 }
 
 func (d *document) node(i uint32) Value { return Value{d, d.nodes[i], i} }
