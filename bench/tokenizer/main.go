@@ -102,7 +102,7 @@ func measureFamily(family string, corpora []corpus, withPeer bool) (rows []measu
 	for i, c := range corpora {
 		row := measure.Alone(family+", "+c.name, "MB/s", ours[i])
 		if withPeer {
-			row = measure.Rate(row.Name, row.Unit, ours[i], peer[i], 1)
+			row = measure.Rate(row.Name, row.Unit, ours[i], peer[i], 1.2)
 		}
 		rows = append(rows, row)
 	}

@@ -17,12 +17,12 @@ func (t *Tokenizer) gatherTables() {
 	block = block[-uintptr(unsafe.Pointer(&block[0]))%hugePageBytes:]
 	adviseHugePages(block[:size])
 	t.words.index.buckets = moveTable(&block, t.words.index.buckets)
-	t.words.slots = moveTable(&block, t.words.slots)
+	t.cache = moveTable(&block, t.cache)
 	m.index.buckets = moveTable(&block, m.index.buckets)
 	m.chars = &moveTable(&block, unsafe.Slice(m.chars, 1))[0]
 	m.lowRanks = (*[1 << 16]uint32)(moveTable(&block, m.lowRanks[:]))
 	m.pairs = moveTable(&block, m.pairs)
-	t.cache = moveTable(&block, t.cache)
+	t.words.slots = moveTable(&block, t.words.slots) // It is read least, and the block ends on small pages.
 }
 
 func tableBytes[T any](table []T) int {

@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"encoding/binary"
 	"math/bits"
 	"slices"
 	"unicode/utf8"
@@ -21,6 +22,29 @@ type blockMasks struct {
 	quote   uint64
 	slash   uint64
 	visible uint64 // letters, digits and punctuation
+}
+
+// classify sorts the bytes of a block, eight at a time.
+func classify(masks *blockMasks, block *[blockBytes]byte) {
+	const ones, highs = 0x0101010101010101, 0x8080808080808080
+	// between sets the high bit of each byte from first to last. No byte of x has that bit.
+	between := func(x, first, last uint64) uint64 { return (x + (0x80-first)*ones) &^ (x + (0x7f-last)*ones) }
+	*masks = blockMasks{}
+	for i := 0; i < blockBytes; i += 8 {
+		gather := func(x uint64) uint64 { return x & highs * 0x0002040810204081 >> 56 << i }
+		word := binary.LittleEndian.Uint64(block[i:])
+		x := word &^ highs
+		masks.high |= gather(word)
+		masks.letter |= gather(between(x|0x20*ones, 'a', 'z'))
+		masks.upper |= gather(between(x, 'A', 'Z'))
+		masks.slash |= gather(between(x, '/', '/'))
+		masks.digit |= gather(between(x, '0', '9'))
+		masks.control |= gather(between(x, '\t', '\r'))
+		masks.space |= gather(between(x, ' ', ' '))
+		masks.newline |= gather(between(x, '\n', '\n') | between(x, '\r', '\r'))
+		masks.visible |= gather(between(x, '!', '~'))
+		masks.quote |= gather(between(x, '\'', '\''))
+	}
 }
 
 // A blockStyle is one of the patterns that differ little in ASCII.
@@ -44,35 +68,39 @@ const (
 // split finds all the words in a block of ASCII at once, without a branch for
 // each byte. The rest goes word by word.
 func (p blockStyle) split(ends []int, text []byte, at int) []int {
-	for limit := len(ends) + batchWords/2; len(ends) < limit && at < len(text); at = ends[len(ends)-1] {
-		var starts uint64
-		if canClassify && at+blockBytes <= len(text) && text[at]|text[at+1] < utf8.RuneSelf {
-			starts = p.blockStarts(text[at:])
-		}
-		if starts == 0 {
-			switch p.kin {
-			case llamaKin:
-				ends = append(ends, llamaStyle{p.letters, int(p.digits)}.end(text, at))
-			case deepSeekKin:
-				ends = appendDeepSeekEnds(ends, text, at)
-			case kimiKin:
-				ends = append(ends, kimiEnd(text, at))
-			default:
-				ends = append(ends, casedStyle{p.kin == gptOSSKin, int(p.digits)}.end(text, at))
+	for limit := len(ends) + batchWords/2; len(ends) < limit && at < len(text); {
+		if at+blockBytes <= len(text) && text[at]|text[at+1] < utf8.RuneSelf {
+			if starts := p.blockStarts(text[at:]); starts != 0 {
+				ends = appendBits(ends, starts, at)
+				at += bits.Len64(starts) - 1
+				continue
 			}
-			continue
 		}
-		n := len(ends)
-		ends = slices.Grow(ends, blockBytes)[:n+bits.OnesCount64(starts)]
-		for out := ends[n : n+blockBytes]; starts != 0; out = out[4:] {
-			four := (*[4]int)(out)
-			four[0], starts = at+bits.TrailingZeros64(starts), starts&(starts-1)
-			four[1], starts = at+bits.TrailingZeros64(starts), starts&(starts-1)
-			four[2], starts = at+bits.TrailingZeros64(starts), starts&(starts-1)
-			four[3], starts = at+bits.TrailingZeros64(starts), starts&(starts-1)
+		switch p.kin {
+		case llamaKin:
+			ends = append(ends, llamaStyle{p.letters, int(p.digits)}.end(text, at))
+		case deepSeekKin:
+			ends = appendDeepSeekEnds(ends, text, at)
+		case kimiKin:
+			ends = append(ends, kimiEnd(text, at))
+		default:
+			ends = append(ends, casedStyle{p.kin == gptOSSKin, int(p.digits)}.end(text, at))
 		}
+		at = ends[len(ends)-1]
 	}
 	return ends
+}
+
+// appendBits appends base plus the index of each bit that is set.
+func appendBits(dst []int, set uint64, base int) []int {
+	if hasVectors {
+		dst = slices.Grow(dst, blockBytes)
+		return dst[:len(dst)+vectorListBits((*[blockBytes]int)(dst[len(dst):cap(dst)]), set, base)]
+	}
+	for ; set != 0; set &= set - 1 {
+		dst = append(dst, base+bits.TrailingZeros64(set))
+	}
+	return dst
 }
 
 // blockStarts takes text that starts with a word, and returns a bit for each
@@ -80,7 +108,11 @@ func (p blockStyle) split(ends []int, text []byte, at int) []int {
 // and adding the first bit of a run to a mask carries to the byte after that run.
 func (p blockStyle) blockStarts(text []byte) uint64 {
 	var m blockMasks
-	classify(&m, (*[blockBytes]byte)(text))
+	if hasVectors {
+		vectorClassify(&m, (*[blockBytes]byte)(text))
+	} else {
+		classify(&m, (*[blockBytes]byte)(text))
+	}
 	white := m.space | m.control
 	blank := white &^ m.newline
 	sign := ^(m.letter | m.digit | white)
@@ -107,8 +139,9 @@ func (p blockStyle) blockStarts(text []byte) uint64 {
 	if p.digits == 1 {
 		starts |= m.digit
 	} else {
-		threeBefore := m.digit << 1 & (m.digit << 2) & m.digit
-		for group := m.digit &^ (m.digit << 1); group != 0; group = group << 3 & threeBefore {
+		threeBefore, first := m.digit<<1&(m.digit<<2)&m.digit, m.digit&^(m.digit<<1)
+		starts |= first
+		for group := first << 3 & threeBefore; group != 0; group = group << 3 & threeBefore {
 			starts |= group
 		}
 	}

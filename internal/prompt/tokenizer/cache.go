@@ -2,31 +2,34 @@ package tokenizer
 
 import (
 	"encoding/binary"
-	"slices"
 	"sync/atomic"
 )
 
 const (
 	// cacheSlots caps the word cache at 2 MiB.
 	cacheSlots     = 1 << 15
-	maxCachedBytes = 31
-	maxCachedIDs   = 9
-	cacheCountBits = 4
+	keyBytes       = 32
+	maxCachedBytes = keyBytes - 1
+	cacheCountBits = 3
+	maxCachedIDs   = 1<<cacheCountBits - 1
 )
 
-// A wordCache remembers the ids of recently merged words. Each word has one
-// slot, and pushes out whatever was there.
+// A wordCache remembers the ids of recent words, so that most words cost one
+// cache line. Each word has one slot, and pushes out whatever was there.
+// Its length is a power of two.
 type wordCache []cacheSlot
 
 // A cacheSlot fills one cache line. Nobody waits for it: a reader that meets a
 // writer misses, and a writer that meets another gives up.
 type cacheSlot struct {
+	key [4]atomic.Uint64
+	ids [maxCachedIDs]atomic.Uint32
 	// state is a version above the count of ids. The count is zero while the
 	// slot is being written, and the version changes with each write.
-	state atomic.Uint64
-	key   [4]atomic.Uint64
-	ids   [maxCachedIDs / 3]atomic.Uint64
+	state atomic.Uint32
 }
+
+func (c wordCache) slot(hash uint32) *cacheSlot { return &c[int(hash)&(len(c)-1)] }
 
 // worthCaching reports whether a word fits a slot and may come again. A run of Han characters is a clause, and seldom does.
 func worthCaching(word []byte) bool {
@@ -34,71 +37,128 @@ func worthCaching(word []byte) bool {
 }
 
 // A cacheKey is a word padded with zeros, with its length in the last byte.
+// Longer words are cut short, and have a length that no slot holds.
 type cacheKey [4]uint64
 
-var cacheMasks = func() (masks [maxCachedBytes + 1]cacheKey) {
+// keyMasks turns 32 bytes of text into the key of the word in its first n.
+var keyMasks = func() (masks [keyBytes + 1]struct{ word, length cacheKey }) {
 	for n := range masks {
-		masks[n] = cacheKey{lowBytes(n), lowBytes(n - 8), lowBytes(n - 16), lowBytes(n - 24)}
+		masks[n].word = cacheKey{lowBytes(n), lowBytes(n - 8), lowBytes(n - 16), lowBytes(min(n, maxCachedBytes) - 24)}
+		masks[n].length[3] = uint64(n) << 56
 	}
 	return masks
 }()
 
+func lowBytes(n int) uint64 { return 1<<(8*max(n, 0)) - 1 }
+
 // set makes the key of the first n bytes of text.
 func (k *cacheKey) set(text []byte, n int) {
-	if len(text) < 32 {
-		var padded [32]byte
+	if len(text) < keyBytes {
+		var padded [keyBytes]byte
 		copy(padded[:], text)
 		text = padded[:]
 	}
-	word, mask := (*[32]byte)(text), &cacheMasks[n]
-	k[0] = binary.LittleEndian.Uint64(word[0:]) & mask[0]
-	k[1] = binary.LittleEndian.Uint64(word[8:]) & mask[1]
-	k[2] = binary.LittleEndian.Uint64(word[16:]) & mask[2]
-	k[3] = binary.LittleEndian.Uint64(word[24:])&mask[3] | uint64(n)<<56
+	word, mask := (*[keyBytes]byte)(text), &keyMasks[min(uint(n), keyBytes)]
+	k[0] = binary.LittleEndian.Uint64(word[0:]) & mask.word[0]
+	k[1] = binary.LittleEndian.Uint64(word[8:]) & mask.word[1]
+	k[2] = binary.LittleEndian.Uint64(word[16:]) & mask.word[2]
+	k[3] = binary.LittleEndian.Uint64(word[24:])&mask.word[3] | mask.length[3]
 }
 
-func (k *cacheKey) hash() uint64 { return (k[0]*mix1+k[2])*mix2 + (k[1]*mix2+k[3])*mix1 }
+// keySalt is arbitrary, but no half of it is UTF-8, so that no text cancels one.
+var keySalt = cacheKey{0xf9e3779bfb97f4a7, 0xfbf58476fd1ce4e5, 0xf94d049bfb133111, 0xfd6e8febf8659fd9}
 
-func (k *cacheKey) tag() uint8 { return uint8(k.hash() >> 56) }
+// hash sums the products of the halves of each part, which vectors do quickly.
+func (k *cacheKey) hash() uint32 {
+	product := func(x uint64) uint64 { return x >> 32 * uint64(uint32(x)) }
+	sum := product(k[0]^keySalt[0]) + product(k[1]^keySalt[1]) + product(k[2]^keySalt[2]) + product(k[3]^keySalt[3])
+	return uint32(sum * mix1 >> 40)
+}
 
-func (c wordCache) slot(k *cacheKey) *cacheSlot { return &c[reduce(k.hash(), len(c))] }
-
-// appendIDs appends the ids of a word if the slot holds it.
-func (s *cacheSlot) appendIDs(dst []uint32, k *cacheKey) []uint32 {
+// read copies the ids of a word to out and counts them. It returns 0 if the slot does not hold that word.
+func (s *cacheSlot) read(k *cacheKey, out []uint32) int {
 	state := s.state.Load()
 	if (s.key[0].Load()^k[0])|(s.key[1].Load()^k[1])|(s.key[2].Load()^k[2])|(s.key[3].Load()^k[3]) != 0 {
-		return dst
+		return 0
 	}
-	dst = slices.Grow(dst, maxCachedIDs)
-	ids := (*[maxCachedIDs]uint32)(dst[len(dst) : len(dst)+maxCachedIDs])
-	for i := range s.ids {
-		three := s.ids[i].Load()
-		ids[3*i], ids[3*i+1], ids[3*i+2] = uint32(three&idMask), uint32(three>>idBits&idMask), uint32(three>>(2*idBits))
+	count := int(state & maxCachedIDs)
+	for i := range count {
+		out[i] = s.ids[i].Load()
 	}
 	if s.state.Load() != state {
-		return dst
+		return 0
 	}
-	return dst[:len(dst)+int(state%(1<<cacheCountBits))]
+	return count
 }
 
+// store takes at least one id.
 func (s *cacheSlot) store(k *cacheKey, ids []uint32) {
-	if len(ids) == 0 || len(ids) > maxCachedIDs {
+	if len(ids) > maxCachedIDs {
 		return
 	}
 	state := s.state.Load()
-	writing := (state>>cacheCountBits + 1) << cacheCountBits
-	if state != 0 && state%(1<<cacheCountBits) == 0 || !s.state.CompareAndSwap(state, writing) {
+	writing := max(state|maxCachedIDs+1, 1<<cacheCountBits) // Zero is only for a slot that was never written.
+	if state != 0 && state&maxCachedIDs == 0 || !s.state.CompareAndSwap(state, writing) {
 		return
 	}
-	var packed [len(s.ids)]uint64
-	for i, id := range ids {
-		packed[i/3] |= uint64(id) << (i % 3 * idBits)
+	if hasVectors {
+		vectorFillSlot(s, k, ids, writing|uint32(len(ids)))
+		return
 	}
 	for i := range s.key {
 		s.key[i].Store(k[i])
 	}
-	for i := range (len(ids) + 2) / 3 {
-		s.ids[i].Store(packed[i])
+	for i, id := range ids {
+		s.ids[i].Store(id)
 	}
-	s.state.Store(writing | uint64(len(ids)))
+	s.state.Store(writing | uint32(len(ids)))
+}
+
+// A probe looks up a batch of words in the cache. It has no branch on what it
+// finds, and fetches all the slots before it reads any, so the waits for memory overlap.
+type probe struct {
+	keys   [batchWords]cacheKey
+	hashes [batchWords]uint32
+	missed [batchWords]miss
+}
+
+// A miss is a word that was not in the cache, and the index of the place that was left for it among the batch's ids.
+type miss struct{ at, word uint16 }
+
+// run looks up 1 to batchWords words, and writes n ids to out: those of each
+// word in turn, or else one that means nothing. It may overwrite the next
+// maxCachedIDs+1 too, and out must have room for that.
+func (p *probe) run(c wordCache, text []byte, bounds []int, out []uint32) (n int, missed []miss) {
+	words, done := len(bounds)-1, 0
+	if hasVectors {
+		done = words
+		for done > 0 && bounds[done-1]+keyBytes > len(text) {
+			done--
+		}
+		vectorSetKeys(p, c, text, bounds[:done+1])
+	}
+	for i := done; i < words; i++ {
+		p.keys[i].set(text[bounds[i]:], bounds[i+1]-bounds[i])
+		p.hashes[i] = p.keys[i].hash()
+	}
+	var misses int
+	if hasVectors {
+		n, misses = vectorReadSlots(p, c, words, out)
+	} else {
+		n, misses = p.readSlots(c, words, out)
+	}
+	return n, p.missed[:misses]
+}
+
+func (p *probe) readSlots(c wordCache, words int, out []uint32) (n, misses int) {
+	for _, hash := range p.hashes[:words] {
+		c.slot(hash).state.Load()
+	}
+	for i, hash := range p.hashes[:words] {
+		count := c.slot(hash).read(&p.keys[i], out[n:])
+		p.missed[misses] = miss{uint16(n), uint16(i)}
+		misses += 1 - nonzero(uint64(count))
+		n += max(count, 1)
+	}
+	return n, misses
 }

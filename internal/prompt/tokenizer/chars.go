@@ -1,6 +1,7 @@
 package tokenizer
 
 import (
+	"encoding/binary"
 	"slices"
 	"unicode/utf8"
 )
@@ -19,14 +20,27 @@ type charTable struct {
 // A guard has a bit for each neighbouring byte, modulo 64, that may take some of a character's bytes.
 type guard struct{ before, after uint64 }
 
-// find returns the token that the character at word[i] can start as.
-func (t *charTable) find(word []byte, i int) (uint32, bool) {
-	c := t.chars[uint16(threeByteRune(word[i:]))]
-	g := &t.guards[c>>idBits]
-	if c == 0 || i > 0 && g.before>>(word[i-1]%64)&1 != 0 {
-		return 0, false
+// fill writes to dst the tokens that the characters from word[i] on can start
+// as. It stops at the first that cannot, and returns how many it took.
+func (t *charTable) fill(dst []uint32, word []byte, i int) (n int) {
+	var before uint64 // the bit of the byte before
+	if i > 0 {
+		before = 1 << (word[i-1] % 64)
 	}
-	return c & idMask, i+3 == len(word) || g.after>>(word[i+3]%64)&1 == 0 && utf8.RuneStart(word[i+3])
+	for ; i+3 < len(word); i, n = i+3, n+1 {
+		x := binary.BigEndian.Uint32(word[i:])
+		c := t.chars[uint16(x>>12&0xf000|x>>10&0xfc0|x>>8&0x3f)]
+		g := &t.guards[c>>idBits]
+		if x&0xf0c0c000 != 0xe0808000 || c == 0 || !utf8.RuneStart(byte(x)) || g.before&before|g.after>>(x%64)&1 != 0 {
+			return n
+		}
+		dst[n], before = c&idMask, 1<<(x>>8%64)
+	}
+	if c := t.chars[uint16(threeByteRune(word[i:]))]; c != 0 && t.guards[c>>idBits].before&before == 0 {
+		dst[n] = c & idMask
+		n++
+	}
+	return n
 }
 
 // A crossMerge is a rule that joins part of a character to a neighbour's byte.

@@ -11,7 +11,9 @@ const (
 
 // An encoder holds the state and buffers of one call.
 type encoder struct {
-	batch mergeBatch // It comes first, to start on a cache line.
+	// These two come first, to start on cache lines.
+	probe probe
+	batch mergeBatch
 	*Tokenizer
 	merger
 	out        []uint32
@@ -19,15 +21,14 @@ type encoder struct {
 	prefixed   []byte
 	pieces     [maxSplitters - 1][]int // the output of each splitter but the last
 	bounds     []int                   // the waiting words: word i is text[bounds[i]:bounds[i+1]]
-	probe      probe
-	keys       [batchWords]cacheKey // of the words that the probe missed
-	slots      [batchWords]*cacheSlot
+	hashes     [batchWords]uint64      // in the word table, of the words that the probe missed
+	homes      [batchWords]uint32      // their slots there
 
 	batched [mergeBatchWords]struct { // where to cache each word of the batch
 		key  cacheKey
 		slot *cacheSlot
 	}
-	recent [256]uint8 // the last word of the batch with each tag, so that a repeated word is merged once
+	recent [1024]uint8 // the last word of the batch with each hash, so that a repeated word is merged once
 	gaps   []gap
 	tail   []uint32
 }
@@ -38,7 +39,7 @@ func newEncoder(t *Tokenizer) *encoder {
 	return e
 }
 
-// A gap is a place in the output that waits for a word of the batch.
+// A gap is one place in the output that waits for the ids of a word of the batch.
 type gap struct{ at, word int }
 
 // encode appends the ids of text, which is the start of the prompt if first is set.
@@ -124,68 +125,64 @@ func (e *encoder) split(text []byte, stage, at, end int) {
 func (e *encoder) flush(text []byte) {
 	bounds := e.bounds
 	for len(bounds) > 1 {
-		n := min(len(bounds)-1, batchWords)
-		missed := e.probe.run(e.words, text, bounds[:n+1])
-		for j, i := range missed {
-			e.slots[j] = nil
-			if start, end := bounds[i], bounds[int(i)+1]; worthCaching(text[start:end]) {
-				e.keys[j].set(text[start:], end-start)
-				e.slots[j] = e.cache.slot(&e.keys[j])
-				prefetch(e.slots[j])
+		words := min(len(bounds)-1, batchWords)
+		start, most := len(e.out), min(bounds[words]-bounds[0], words*maxCachedIDs)
+		e.out = slices.Grow(e.out, most+maxCachedIDs+1)
+		n, missed := e.probe.run(e.cache, text, bounds[:words+1], e.out[start:cap(e.out)])
+		e.out = e.out[:start+n]
+		for j, m := range missed {
+			e.hashes[j] = e.probe.keys[m.word].short().hash()
+		}
+		locateIn(e.words.slots, &e.words.index, e.hashes[:len(missed)], e.homes[:])
+		for j, m := range missed {
+			at := len(e.out) - n + int(m.at) // Only the ids before it have changed in number.
+			key, hash := &e.probe.keys[m.word], e.probe.hashes[m.word]
+			if s := e.words.slots[e.homes[j]]; s.holds(key.short()) {
+				e.out[at] = s.id()
+				e.cache.slot(hash).store(key, e.out[at:at+1])
+			} else {
+				e.encodeWord(at, text[bounds[m.word]:bounds[m.word+1]], key, hash)
 			}
 		}
-		done := 0
-		for j, miss := range missed {
-			i := int(miss)
-			e.out = append(e.out, e.probe.ids[done:i]...)
-			e.encodeWord(text[bounds[i]:bounds[i+1]], &e.keys[j], e.slots[j])
-			done = i + 1
-		}
-		e.out = append(e.out, e.probe.ids[done:n]...)
-		bounds = bounds[n:]
+		bounds = bounds[words:]
 	}
 	e.bounds = append(e.bounds[:0], bounds[0])
 }
 
-// encodeWord encodes a word that the probe missed. If it is not for the cache, slot is nil and key is not set.
-func (e *encoder) encodeWord(word []byte, key *cacheKey, slot *cacheSlot) {
-	start := len(e.out)
-	if slot != nil {
-		e.out = slot.appendIDs(e.out, key)
-		if len(e.out) > start {
-			return
-		}
-		if i := int(e.recent[key.tag()]); i < e.batch.count && e.batched[i].slot == slot && e.batched[i].key == *key {
-			e.leaveGap(i)
+// encodeWord replaces e.out[at], now or later, with the ids of a word that is in neither the cache nor the word table.
+func (e *encoder) encodeWord(at int, word []byte, key *cacheKey, hash uint32) {
+	var slot *cacheSlot
+	recent := &e.recent[hash%uint32(len(e.recent))]
+	if worthCaching(word) {
+		slot = e.cache.slot(hash)
+		if i := int(*recent); i < e.batch.count && e.batched[i].slot == slot && e.batched[i].key == *key {
+			e.leaveGap(at, i)
 			return
 		}
 	}
-	if e.wholeWords || len(word) > maxCachedBytes {
+	if e.words.mayBeOther(hash) {
 		if id, ok := e.vocab.find(word); ok {
-			e.out = append(e.out, id)
-			if slot != nil {
-				slot.store(key, e.out[start:])
+			if e.out[at] = id; slot != nil {
+				slot.store(key, e.out[at:at+1])
 			}
 			return
 		}
 	}
 	e.symbols = e.merges.appendSymbols(e.symbols[:0], word)
 	if len(e.symbols) == 0 || len(e.symbols) > maxBatchSymbols {
-		e.out = e.appendMerged(e.out, e.merges)
+		e.tail = append(e.tail[:0], e.out[at+1:]...)
+		e.out = append(e.appendMerged(e.out[:at], e.merges), e.tail...)
 		return
 	}
 	i := e.batch.count
 	e.batch.add(e.merges, e.symbols)
-	e.batched[i].slot = slot
-	if slot != nil {
-		e.batched[i].key, e.recent[key.tag()] = *key, uint8(i)
-	}
-	e.leaveGap(i)
+	e.batched[i].slot, e.batched[i].key, *recent = slot, *key, uint8(i)
+	e.leaveGap(at, i)
 }
 
-// leaveGap notes that the ids of a word in the batch belong at the end of e.out.
-func (e *encoder) leaveGap(word int) {
-	e.gaps = append(e.gaps, gap{len(e.out), word})
+// leaveGap notes that the ids of a word in the batch belong at e.out[at].
+func (e *encoder) leaveGap(at, word int) {
+	e.gaps = append(e.gaps, gap{at, word})
 	if e.batch.count == mergeBatchWords || len(e.gaps) == batchWords {
 		e.fillGaps()
 	}
@@ -201,9 +198,9 @@ func (e *encoder) fillGaps() {
 	e.tail, e.out = append(e.tail[:0], e.out[first:]...), e.out[:first]
 	done := 0
 	for _, g := range e.gaps {
-		e.out, done = append(e.out, e.tail[done:g.at-first]...), g.at-first
+		e.out, done = append(e.out, e.tail[done:g.at-first]...), g.at-first+1
 		start := len(e.out)
-		e.out = e.batch.words[g.word].appendIDs(e.out)
+		e.out = e.batch.appendIDs(e.out, g.word)
 		if word := &e.batched[g.word]; word.slot != nil {
 			word.slot.store(&word.key, e.out[start:])
 			word.slot = nil

@@ -1,6 +1,9 @@
 package tokenizer
 
-import "math/bits"
+import (
+	"math/bits"
+	"slices"
+)
 
 const (
 	mergeBatchWords = 128
@@ -15,11 +18,11 @@ const (
 // its time waiting for memory. In a batch those waits overlap, the more so as
 // each loop of a round is short and has no branch on what it loads.
 type mergeBatch struct {
-	words [mergeBatchWords]batchWord
-	count int
+	words  [mergeBatchWords]batchWord // The assembly needs them first.
+	tokens [mergeBatchWords]uint64    // the places of each word that hold a token
+	count  int
 	// A query is a pairKey, with the word and the place of the pair where the rank would be.
 	queries [mergeBatchWords * maxBatchSymbols]uint64
-	hashes  [mergeBatchWords * maxBatchSymbols]uint64
 	slots   [mergeBatchWords * maxBatchSymbols]uint32 // of each query in the table of pairs
 	queued  int
 }
@@ -28,10 +31,9 @@ type mergeBatch struct {
 type batchWord struct {
 	// ranks holds the rank of merging each token with the next, above its place.
 	// Where there is no merge it holds noMerge or more, so a finished word leaves it ready for the next.
-	ranks  [maxBatchSymbols]uint32
-	tokens uint64 // the places that hold a token
-	ids    [maxBatchSymbols]uint32
-	_      [56]byte // Words start on cache lines.
+	ranks [maxBatchSymbols]uint32
+	ids   [maxBatchSymbols]uint32
+	_     [cacheLineBytes]byte // With a size that is a power of two, words would compete for few sets of the cache.
 }
 
 // A mergeStep is the next merge of a word.
@@ -54,7 +56,7 @@ func query(left, right, word uint32, place int) uint64 {
 func (b *mergeBatch) add(rules *merges, symbols []uint32) {
 	word, n, left := uint32(b.count), b.queued, symbols[0]
 	w := &b.words[word]
-	w.tokens, w.ids[0] = 1<<len(symbols)-1, left
+	b.tokens[word], w.ids[0] = 1<<len(symbols)-1, left
 	for i, right := range symbols[1:] {
 		if left|right < 256 {
 			w.ranks[i] = rules.lowRanks[uint16(left<<8|right)]<<placeBits | uint32(i)
@@ -75,19 +77,24 @@ func (b *mergeBatch) run(rules *merges) {
 		steps[i].word = uint32(i)
 	}
 	for len(steps) > 0 {
-		b.answer(rules)
-		steps = steps[:nextSteps(&b.words, steps)]
-		b.join(rules, steps)
+		if hasVectors {
+			vectorAnswer(b, rules)
+			steps = steps[:vectorNextSteps(b, steps)]
+			vectorJoin(b, rules, steps)
+		} else {
+			b.answer(rules)
+			steps = steps[:b.nextSteps(steps)]
+			b.join(rules, steps)
+		}
 	}
 }
 
 // answer looks up the queued pairs.
 func (b *mergeBatch) answer(rules *merges) {
-	queries, hashes, slots, pairs := b.queries[:b.queued], b.hashes[:b.queued], b.slots[:b.queued], rules.pairs
+	queries, slots, pairs := b.queries[:b.queued], b.slots[:b.queued], rules.pairs
 	for i, q := range queries {
-		hashes[i] = pairHash(q)
+		slots[i] = uint32(rules.index.slot(pairHash(q)))
 	}
-	locateIn(pairs, &rules.index, hashes, slots)
 	for i, q := range queries {
 		place := uint32(q % maxBatchSymbols)
 		b.words[q>>placeBits%mergeBatchWords].ranks[place] = rankIn(pairs[slots[i]], q&^noRank)<<placeBits | place
@@ -100,10 +107,11 @@ func (b *mergeBatch) join(rules *merges, steps []mergeStep) {
 	n := 0
 	for _, s := range steps {
 		w, place, id := &b.words[s.word%mergeBatchWords], int(s.best&last), rules.made(s.best>>placeBits)
-		before, after := w.tokens&(1<<place-1), w.tokens&(^uint64(1)<<place)
+		tokens := &b.tokens[s.word%mergeBatchWords]
+		before, after := *tokens&(1<<place-1), *tokens&(^uint64(1)<<place)
 		gone := bits.TrailingZeros64(after) & last
 		after &= after - 1
-		w.tokens &^= 1 << gone
+		*tokens &^= 1 << gone
 		w.ids[place], w.ranks[place], w.ranks[gone] = id, noMerge, noMerge
 		prev := (bits.Len64(before|1) - 1) & last
 		b.queries[uint8(n)] = query(w.ids[prev], id, s.word, prev)
@@ -114,11 +122,11 @@ func (b *mergeBatch) join(rules *merges, steps []mergeStep) {
 	b.queued = n
 }
 
-// portableNextSteps sets each step to its word's least rank. It moves those that have a merge to the front, and counts them.
-func portableNextSteps(words *[mergeBatchWords]batchWord, steps []mergeStep) (n int) {
+// nextSteps sets each step to its word's least rank. It moves those that have a merge to the front, and counts them.
+func (b *mergeBatch) nextSteps(steps []mergeStep) (n int) {
 	for _, s := range steps {
-		w, best := &words[s.word], uint32(noMerge)
-		for i := 0; w.tokens>>i != 0; i += 8 {
+		w, best := &b.words[s.word], uint32(noMerge)
+		for i := 0; b.tokens[s.word]>>i != 0; i += 8 {
 			r := (*[8]uint32)(w.ranks[i:])
 			best = min(best, min(r[0], r[1], r[2], r[3]), min(r[4], r[5], r[6], r[7]))
 		}
@@ -131,9 +139,14 @@ func portableNextSteps(words *[mergeBatchWords]batchWord, steps []mergeStep) (n 
 // nonzero returns 0 for 0 and otherwise 1, without a branch.
 func nonzero(x uint64) int { return int((x | -x) >> 63) }
 
-func (w *batchWord) appendIDs(dst []uint32) []uint32 {
-	for left := w.tokens; left != 0; left &= left - 1 {
-		dst = append(dst, w.ids[bits.TrailingZeros64(left)%maxBatchSymbols])
+func (b *mergeBatch) appendIDs(dst []uint32, word int) []uint32 {
+	ids := &b.words[word].ids
+	if hasVectors {
+		dst = slices.Grow(dst, maxBatchSymbols)
+		return dst[:len(dst)+vectorListIDs((*[maxBatchSymbols]uint32)(dst[len(dst):cap(dst)]), ids, b.tokens[word])]
+	}
+	for left := b.tokens[word]; left != 0; left &= left - 1 {
+		dst = append(dst, ids[bits.TrailingZeros64(left)%maxBatchSymbols])
 	}
 	return dst
 }

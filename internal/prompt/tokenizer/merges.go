@@ -143,9 +143,11 @@ func (m *merges) appendSymbols(dst []uint32, word []byte) []uint32 {
 	for i := 0; i < len(word); {
 		id, size := m.ids[word[i]], 1
 		if word[i] >= 0xc0 {
-			if char, ok := m.chars.find(word, i); ok {
-				id, size = char, 3
-			} else if !m.byteLevel {
+			if chars := m.chars.fill(dst[n:], word, i); chars > 0 {
+				n, i = n+chars, i+3*chars
+				continue
+			}
+			if !m.byteLevel {
 				id, size = m.firstSymbol(word[i:])
 			}
 		}

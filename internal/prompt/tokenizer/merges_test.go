@@ -121,23 +121,6 @@ func TestPerfectHashGivesEachHashItsOwnSlot(t *testing.T) {
 	}
 }
 
-func TestNextStepsEqualPortable(t *testing.T) {
-	rng, b := rand.New(rand.NewPCG(11, 12)), new(mergeBatch)
-	b.init()
-	got := make([]mergeStep, mergeBatchWords)
-	for i := range got {
-		place := rng.IntN(maxBatchSymbols)
-		got[i].word, b.words[i].tokens = uint32(i), 1<<place|1
-		for range rng.IntN(4) {
-			b.words[i].ranks[rng.IntN(place+1)] = rng.Uint32()
-		}
-	}
-	want := slices.Clone(got)
-	if got, want = got[:nextSteps(&b.words, got)], want[:portableNextSteps(&b.words, want)]; !slices.Equal(got, want) {
-		t.Errorf("got %v, want %v", got, want)
-	}
-}
-
 func TestHanNeedsNoTable(t *testing.T) {
 	loadUnicode()
 	for r := range rune(flatRunes) {

@@ -101,7 +101,7 @@ func skipStable(text []byte, i int) int {
 			continue
 		}
 		if startsWithHan(text[i:]) {
-			i += 3
+			i = skipCommonHan(text, i+3)
 			continue
 		}
 		r, size := threeByteRune(text[i:]), 3

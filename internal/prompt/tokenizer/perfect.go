@@ -41,7 +41,13 @@ func (p *perfectHash) slot(hash uint64) int {
 
 // locateIn sets the slot of each hash, and where it can starts to load those slots of table.
 func locateIn[T any](table []T, p *perfectHash, hashes []uint64, slots []uint32) {
-	locate(p, hashes, slots[:len(hashes)], unsafe.Pointer(&table[0]), int(unsafe.Sizeof(table[0])))
+	if hasVectors {
+		vectorLocate(p, hashes, slots[:len(hashes)], unsafe.Pointer(&table[0]), int(unsafe.Sizeof(table[0])))
+		return
+	}
+	for i, hash := range hashes {
+		slots[i] = uint32(p.slot(hash))
+	}
 }
 
 func scatter(hash uint64, seed uint16, slots int) int {

@@ -86,7 +86,7 @@ func TestShortcutsChangeNoID(t *testing.T) {
 			batch.count, m.symbols = 0, symbols
 			batch.add(&plain, symbols)
 			batch.run(&plain)
-			checkIDs(t, tok, string(word), batch.words[0].appendIDs(nil), m.appendMerged(nil, &plain))
+			checkIDs(t, tok, string(word), batch.appendIDs(nil, 0), m.appendMerged(nil, &plain))
 		}
 	})
 }
@@ -106,7 +106,7 @@ func TestCallersShareOneCacheSlot(t *testing.T) {
 	tok := small{}.load(t)
 	tok.cache = make(wordCache, 1)
 	var wg sync.WaitGroup
-	for _, word := range []string{" thea", " heheheh", " aaaaaaaaaaaaaaaaaaaaaaat", " xyz"} {
+	for _, word := range []string{" thea", " heheheh", " aaaaaaaaaaaaaaaaaaaaaaat", " xyz", " xyzxyz", " zyxzyx"} {
 		text := []byte(strings.Repeat(word, 50))
 		want := tok.Append(nil, text)
 		wg.Go(func() {

@@ -4,7 +4,7 @@
 //
 // Text passes through four steps: added tokens are taken out (added.go), the
 // rest is normalized (normalize.go) and split into words (split.go), and each
-// word is looked up (words.go, cache.go) or else merged pair by pair
+// word is looked up (cache.go, then words.go) or else merged pair by pair
 // (merge_batch.go, and merge.go for long words).
 package tokenizer
 
@@ -22,8 +22,6 @@ type Tokenizer struct {
 	merges *merges
 	words  *wordTable
 	cache  wordCache
-	// wholeWords is ignore_merges: a word in the vocabulary is that token, whatever merging would give.
-	wholeWords bool
 	// rawAdded is matched before normalizing, and normalizedAdded after.
 	rawAdded, normalizedAdded *addedSet
 	before, after             []uint32
@@ -50,7 +48,7 @@ func Load(files fs.FS) (*Tokenizer, error) {
 }
 
 func build(spec *spec) (*Tokenizer, error) {
-	t := &Tokenizer{vocab: spec.vocab, wholeWords: spec.model.IgnoreMerges, cache: make(wordCache, cacheSlots)}
+	t := &Tokenizer{vocab: spec.vocab, cache: make(wordCache, cacheSlots)}
 	t.encoders = &sync.Pool{New: func() any { return newEncoder(t) }}
 	var err error
 	t.pipeline, err = newPipeline(spec)
@@ -87,7 +85,7 @@ func build(spec *spec) (*Tokenizer, error) {
 	if spec.model.IgnoreMerges {
 		whole = spelled
 	}
-	t.words, err = newWordTable(t.vocab, whole)
+	t.words, err = newWordTable(t.vocab, whole, reachable)
 	if err != nil {
 		return nil, err
 	}

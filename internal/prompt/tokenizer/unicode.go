@@ -76,6 +76,9 @@ func classAt(text []byte, i int) (class, int) {
 	if text[i] < utf8.RuneSelf {
 		return classes[text[i]], i + 1
 	}
+	if r := threeByteRune(text[i:]); r != 0 {
+		return classes[uint16(r)], i + 3
+	}
 	r, size := utf8.DecodeRune(text[i:])
 	switch {
 	case size == 1:
@@ -113,6 +116,16 @@ func startsWithHan(text []byte) bool {
 	return x-0xe4b880 <= 0xe9bea5-0xe4b880 && x&0xc0c0 == 0x8080
 }
 
+// skipCommonHan returns the end of the run of characters at text[i] that startsWithHan takes.
+func skipCommonHan(text []byte, i int) int {
+	for ; i < len(text)-3; i += 3 {
+		if !startsWithHan(text[i : i+4 : i+4]) {
+			break
+		}
+	}
+	return i
+}
+
 // skip returns the end of the run of characters in set that starts at text[i].
 func skip(text []byte, i int, set class) int {
 	for i < len(text) {
@@ -122,7 +135,7 @@ func skip(text []byte, i int, set class) int {
 			}
 			i++
 		} else if set&uncased != 0 && startsWithHan(text[i:]) {
-			i += 3
+			i = skipCommonHan(text, i+3)
 		} else if r := threeByteRune(text[i:]); r != 0 {
 			if classes[uint16(r)]&set == 0 {
 				break

@@ -8,42 +8,63 @@ import (
 	"golang.org/x/sys/cpu"
 )
 
-var canClassify = cpu.X86.HasAVX2
+// hasVectors says that the functions below may be called. Each does the work
+// of a portable one, and checks no bounds. Every processor with BMI2 has LZCNT.
+var hasVectors = cpu.X86.HasAVX2 && cpu.X86.HasBMI1 && cpu.X86.HasBMI2 && cpu.X86.HasPOPCNT
 
-// classify sorts the bytes of a block with vector instructions. It needs canClassify.
-//
-//go:noescape
-func classify(masks *blockMasks, block *[blockBytes]byte)
-
-// setKeys is the function of that name in vector_other.go. It checks nothing:
-// there must be 1 to batchWords words, each with 16 bytes of text from its start.
-//
-//go:noescape
-func setKeys(p *probe, text []byte, bounds []int)
-
-// locate sets the slot of each hash, and prefetches it from a table with slots of slotBytes.
-//
-//go:noescape
-func locate(p *perfectHash, hashes []uint64, slots []uint32, table unsafe.Pointer, slotBytes int)
-
-// compare is the function of that name in vector_other.go. There must be 1 to batchWords words.
-//
-//go:noescape
-func compare(p *probe, table *wordTable, n int) (misses int)
-
-func nextSteps(words *[mergeBatchWords]batchWord, steps []mergeStep) int {
-	if !cpu.X86.HasAVX2 {
-		return portableNextSteps(words, steps)
+// bitIndexes lists the bits that are set in each byte.
+var bitIndexes = func() (lists [256][8]uint8) {
+	for set := range lists {
+		list := lists[set][:0]
+		for i := range uint8(8) {
+			if set>>i&1 != 0 {
+				list = append(list, i)
+			}
+		}
 	}
-	return vectorNextSteps(words, steps)
-}
+	return lists
+}()
 
-// vectorNextSteps is portableNextSteps with AVX2. There must be at least one step.
+//go:noescape
+func vectorClassify(masks *blockMasks, block *[blockBytes]byte)
+
+// vectorListBits is for appendBits. It may write to all of out.
 //
 //go:noescape
-func vectorNextSteps(words *[mergeBatchWords]batchWord, steps []mergeStep) (n int)
+func vectorListBits(out *[blockBytes]int, set uint64, base int) (n int)
 
-// prefetch starts to load a slot into the processor's cache, and does not wait.
+// vectorSetKeys sets the keys and hashes of a probe, and prefetches their slots. Each word must have keyBytes of text from its start.
 //
 //go:noescape
-func prefetch(slot *cacheSlot)
+func vectorSetKeys(p *probe, c wordCache, text []byte, bounds []int)
+
+// vectorReadSlots needs at least one word.
+//
+//go:noescape
+func vectorReadSlots(p *probe, c wordCache, words int, out []uint32) (n, misses int)
+
+// vectorFillSlot writes the state last. It needs no atomic stores, since the processor keeps stores in order.
+//
+//go:noescape
+func vectorFillSlot(s *cacheSlot, k *cacheKey, ids []uint32, state uint32)
+
+// vectorLocate sets the slot of each hash, and prefetches it from a table with slots of slotBytes.
+//
+//go:noescape
+func vectorLocate(p *perfectHash, hashes []uint64, slots []uint32, table unsafe.Pointer, slotBytes int)
+
+//go:noescape
+func vectorAnswer(b *mergeBatch, rules *merges)
+
+// vectorNextSteps needs at least one step.
+//
+//go:noescape
+func vectorNextSteps(b *mergeBatch, steps []mergeStep) (n int)
+
+//go:noescape
+func vectorJoin(b *mergeBatch, rules *merges, steps []mergeStep)
+
+// vectorListIDs is for appendIDs. It may write to all of out.
+//
+//go:noescape
+func vectorListIDs(out, ids *[maxBatchSymbols]uint32, places uint64) (n int)

@@ -1,9 +1,6 @@
 package tokenizer
 
-import (
-	"encoding/binary"
-	"math/bits"
-)
+import "math/bits"
 
 const (
 	// idBits bounds token ids, so that tables can pack them.
@@ -12,90 +9,70 @@ const (
 	// maxWordBytes is the longest word that fits a wordSlot.
 	maxWordBytes = 13
 	wordIDShift  = 64 - idBits
+	filterBits   = 1 << 14
 )
 
 // A wordTable holds the short words that encode as one token. It never changes.
 type wordTable struct {
 	index perfectHash
 	slots []wordSlot
+	// others has a bit for the cacheKey's hash of each word that the vocabulary must be asked for.
+	others [filterBits / 64]uint64
 }
 
 // A wordSlot holds, from the low end of lo to the high end of hi, 13 bytes of
 // the word padded with zeros, 4 bits of length and the id. Zero is empty.
 type wordSlot struct{ lo, hi uint64 }
 
-// wordMasks turns 16 bytes of text into the key of the word in its first n.
-// The last entry stands for all longer words, and matches no slot.
-var wordMasks = func() (masks [maxWordBytes + 2]struct{ lo, hi, length, _ uint64 }) {
-	for n := range masks {
-		masks[n].lo, masks[n].hi, masks[n].length = lowBytes(n), lowBytes(min(n, maxWordBytes)-8), lengthBits(n)
-	}
-	return masks
-}()
+// short returns the word as a wordSlot with no id. All that are too long give the same, which matches no slot.
+func (k *cacheKey) short() wordSlot {
+	const textBits = 8 * (maxWordBytes - 8)
+	n := k[3] >> 56
+	fits := uint64(int64(n-maxWordBytes-1) >> 63)
+	return wordSlot{k[0] & fits, k[1]&fits | min(n, maxWordBytes+1)<<textBits}
+}
 
-func lowBytes(n int) uint64 { return 1<<(8*max(n, 0)) - 1 }
+func (s wordSlot) hash() uint64 {
+	high, low := bits.Mul64(s.lo^mix1, s.hi^mix2)
+	return high ^ low
+}
 
-func lengthBits(n int) uint64 { return uint64(n) << (8 * (maxWordBytes - 8)) }
+// holds reports whether s holds a word, which has no id.
+func (s wordSlot) holds(word wordSlot) bool { return (s.lo^word.lo)|(s.hi^word.hi)<<idBits == 0 }
+
+func (s wordSlot) id() uint32 { return uint32(s.hi >> wordIDShift) }
 
 // newWordTable takes the tokens that whole marks. Should two have the same hash, one is left to the slower paths.
-func newWordTable(v *vocab, whole []bool) (*wordTable, error) {
+// Those that merging would get wrong, or that are too long for the cache, are also noted in others.
+func newWordTable(v *vocab, whole, reachable []bool) (*wordTable, error) {
+	t := new(wordTable)
 	words, hashes := make([]wordSlot, 0, len(whole)), make([]uint64, 0, len(whole))
 	for id, ok := range whole {
-		if word := v.token(uint32(id)); ok && len(word) <= maxWordBytes {
-			var key cacheKey
-			key.set(word, len(word))
-			lo, hi := key[0], key[1]|lengthBits(len(word))
-			words, hashes = append(words, wordSlot{lo, hi | uint64(id)<<wordIDShift}), append(hashes, wordHash(lo, hi))
+		if !ok {
+			continue
+		}
+		word := v.token(uint32(id))
+		var key cacheKey
+		key.set(word, len(word))
+		if len(word) <= maxWordBytes {
+			s := key.short()
+			words, hashes = append(words, wordSlot{s.lo, s.hi | uint64(id)<<wordIDShift}), append(hashes, s.hash())
+		}
+		if !reachable[id] || len(word) > maxCachedBytes {
+			t.others[key.hash()%filterBits/64] |= 1 << (key.hash() % 64)
 		}
 	}
-	index, ok := newPerfectHash(hashes)
-	if !ok {
+	var ok bool
+	if t.index, ok = newPerfectHash(hashes); !ok {
 		return nil, errCollisions
 	}
-	t := &wordTable{index, make([]wordSlot, index.slots)}
+	t.slots = make([]wordSlot, t.index.slots)
 	for i, word := range words {
-		t.slots[index.slot(hashes[i])] = word
+		t.slots[t.index.slot(hashes[i])] = word
 	}
 	return t, nil
 }
 
-func wordHash(lo, hi uint64) uint64 {
-	high, low := bits.Mul64(lo^mix1, hi^mix2)
-	return high ^ low
-}
-
-// A probe looks up a batch of words in the word table.
-type probe struct {
-	ids    [batchWords]uint32 // of the words that were there
-	keys   [batchWords]wordSlot
-	hashes [batchWords]uint64
-	homes  [batchWords]uint32
-	missed [batchWords]uint16
-}
-
-// run returns the indexes of the words that were not there.
-func (p *probe) run(t *wordTable, text []byte, bounds []int) (missed []uint16) {
-	n := len(bounds) - 1
-	safe := n
-	for safe > 0 && bounds[safe-1]+16 > len(text) {
-		safe--
-	}
-	if safe > 0 {
-		setKeys(p, text, bounds[:safe+1])
-	}
-	for i := safe; i < n; i++ { // These are too near the end to read 16 bytes.
-		var padded [16]byte
-		copy(padded[:], text[bounds[i]:])
-		p.setKey(i, &padded, bounds[i+1]-bounds[i])
-	}
-	locateIn(t.slots, &t.index, p.hashes[:n], p.homes[:])
-	return p.missed[:compare(p, t, n)]
-}
-
-// setKey sets the key and the hash of word i, which is the first n bytes of text.
-func (p *probe) setKey(i int, text *[16]byte, n int) {
-	mask := &wordMasks[min(uint(n), maxWordBytes+1)]
-	lo := binary.LittleEndian.Uint64(text[:]) & mask.lo
-	hi := binary.LittleEndian.Uint64(text[8:])&mask.hi | mask.length
-	p.keys[i], p.hashes[i] = wordSlot{lo, hi}, wordHash(lo, hi)
+func (t *wordTable) mayBeOther(hash uint32) bool {
+	return t.others[hash%filterBits/64]>>(hash%64)&1 != 0
 }
