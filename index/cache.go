@@ -24,6 +24,7 @@ type cache struct {
 	dir     directory
 	orphans orphans
 	dirty   []*run
+	spare   spares[run]
 	// The blocks that events last stored and removed. The next is usually beside them.
 	storing, removing block
 
@@ -66,11 +67,10 @@ func (c *cache) apply(events []kv.Event) []kv.Event {
 			c.applyStates(e)
 		case e.Tier > kv.State:
 			c.tally.invalid++
+		case e.Kind == kv.Removed && e.Tier == kv.Device:
+			done = c.evict(events)
 		case e.Kind == kv.Removed:
-			if done = c.removeTail(events); done == 0 {
-				c.remove(e.Blocks, e.Tier)
-				done = 1
-			}
+			c.remove(e.Blocks, e.Tier)
 		case e.Kind == kv.Stored && len(e.Hashes) == 0:
 			c.copyToTier(e)
 		case e.Kind == kv.Stored && len(e.Hashes) == len(e.Blocks):
@@ -109,14 +109,12 @@ func (c *cache) seek(why purpose, hash kv.EngineHash, mask copies) bool {
 	if why == toRemove {
 		cursor = &c.removing
 	}
-	for _, step := range [...]int32{-1, 1, 0} {
-		if b := (block{cursor.run, cursor.offset + step}); b.is(hash) && b.copies()&mask != 0 {
-			*cursor = b
-			return true
-		}
+	b := cursor.beside(hash, mask)
+	if b.run == nil {
+		b = c.dir.find(hash, why, func(b block) bool { return b.copies()&mask != 0 })
 	}
-	*cursor = c.dir.find(hash, why, func(b block) bool { return b.copies()&mask != 0 })
-	return cursor.run != nil
+	*cursor = b
+	return b.run != nil
 }
 
 // setCopies changes the copies of a block or hole.
@@ -158,7 +156,11 @@ func (c *cache) cut(r *run, n int) {
 		r.cut(n)
 		c.removing = block{r, int32(n)}
 		c.touch(r)
-		if n > 0 || r.parent == nil {
+		if n > 0 {
+			c.dir.moveEnd(r, toRemove)
+			return
+		}
+		if r.parent == nil {
 			return
 		}
 		i, _ := slices.BinarySearch(r.parent.forks, r.fork())
@@ -169,7 +171,9 @@ func (c *cache) cut(r *run, n int) {
 	}
 }
 
+// touch notes that r has changed.
 func (c *cache) touch(r *run) {
+	r.sum, r.summed = 0, 0
 	if !r.dirty {
 		r.dirty = true
 		c.dirty = append(c.dirty, r)
@@ -182,9 +186,39 @@ func (c *cache) settle() {
 		return
 	}
 	// Parents go first, so that a query never sees depths worked out from stale ones.
-	slices.SortFunc(c.dirty, func(a, b *run) int { return cmp.Compare(a.start, b.start) })
+	if len(c.dirty) > 1 {
+		slices.SortFunc(c.dirty, func(a, b *run) int { return cmp.Compare(a.start, b.start) })
+	}
+	c.index.tree.writer.Lock()
+	c.publishDirty()
+	c.index.tree.writer.Unlock()
+
+	for i, r := range c.dirty {
+		c.dirty[i] = nil
+		c.dir.settle(r)
+		if len(r.blocks) > 0 {
+			r.shrink()
+			r.dirty = false
+			c.countBytes(r)
+			continue
+		}
+		c.tally.runBytes -= int(r.size)
+		recycle(r.blocks, nil)
+		*r = run{} // A cursor may still point here, and goes by the hashes that it finds.
+		c.spare.put(r)
+	}
+	c.dirty = c.dirty[:0]
+}
+
+func (c *cache) countBytes(r *run) {
+	size := r.bytes()
+	c.tally.runBytes += int(size - r.size)
+	r.size = size
+}
+
+// publishDirty is the part of settle that needs the tree's writer lock.
+func (c *cache) publishDirty() {
 	t := &c.index.tree
-	t.writer.Lock()
 	for _, r := range c.dirty {
 		if r.states != nil {
 			t.publishStates(c.source, r)
@@ -195,30 +229,17 @@ func (c *cache) settle() {
 			t.release(r.node, c.source, r.id)
 		}
 	}
-	t.writer.Unlock()
-
-	for _, r := range c.dirty {
-		c.dir.settle(r)
-		c.tally.runBytes -= int(r.size)
-		if len(r.blocks) == 0 {
-			replace(&r.blocks, nil)
-			*r = run{} // A cursor may still point here.
-			continue
-		}
-		r.shrink()
-		r.size, r.dirty = r.bytes(), false
-		c.tally.runBytes += int(r.size)
-	}
-	clear(c.dirty)
-	c.dirty = c.dirty[:0]
 }
 
 // publish writes the depths of r to the tree, and those of the descendants that
 // the change cuts off or revives. The caller holds the tree's writer lock.
 func (c *cache) publish(r *run) {
 	old := r.depth
-	r.depth = r.measure()
-	c.index.tree.hold(r.node, c.holder(r, r.end()))
+	r.measure()
+	c.hold(r, r.end(), nil)
+	if len(r.forks) == 0 {
+		return
+	}
 
 	low, high := r.end(), int32(0)
 	for tier, now := range r.depth {
@@ -232,6 +253,9 @@ func (c *cache) publish(r *run) {
 	}
 }
 
-func (c *cache) holder(r *run, end int32) holder {
-	return holder{worker: c.source.Worker, rank: c.source.Rank, id: r.id, end: end, depth: r.depth}
+func (c *cache) hold(r *run, end int32, grown []kv.LocalHash) {
+	var h holder
+	h.worker, h.rank, h.id, h.end = c.source.Worker, c.source.Rank, r.id, end
+	h.depth[kv.Device], h.depth[kv.Host], h.depth[kv.Disk] = r.depth[kv.Device], r.depth[kv.Host], r.depth[kv.Disk]
+	c.index.tree.hold(r.node, &h, grown)
 }

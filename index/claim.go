@@ -58,9 +58,10 @@ func (c *claim) search(l layer, at int32) (int, bool) {
 func (p *Predictions) claimPath(owner *forecast, prompt []kv.LocalHash) *claim {
 	var c *claim
 	for node, at := &p.tree.root, 0; at < len(prompt); {
-		var n int
-		node, n = p.tree.place(node, int32(at), prompt[at:])
-		at += n
+		next, n, grown := p.tree.place(node, int32(at), prompt[at:])
+		if node, at = next, at+n; grown != nil {
+			p.hold(owner, node, int32(at), grown)
+		}
 		key, parent := claimKey{owner, node}, c
 		if c = p.claims[key]; c == nil {
 			c = &claim{owner: owner, node: node, parent: parent}
@@ -68,6 +69,10 @@ func (p *Predictions) claimPath(owner *forecast, prompt []kv.LocalHash) *claim {
 		}
 	}
 	return c
+}
+
+func (p *Predictions) hold(owner *forecast, n *node, end int32, grown []kv.LocalHash) {
+	p.tree.hold(n, &holder{worker: owner.source.Worker, rank: owner.source.Rank, end: end}, grown)
 }
 
 // mark adds delta, which is 1 or -1, to the mark at a position. A claim's first
@@ -83,16 +88,16 @@ func (p *Predictions) mark(c *claim, l layer, at, delta int32) {
 			c.marks[l] = slices.Delete(c.marks[l], i, i+1)
 		}
 
-		end, source := max(c.end(passing), c.end(kept)), c.owner.source
+		end := max(c.end(passing), c.end(kept))
 		c.owner.keptBlocks += int(c.end(kept) - oldKept)
 		c.owner.blocks += int(end - oldEnd)
 		p.blocks += int(end - oldEnd)
 		p.stored += uint64(max(end-oldEnd, 0))
 		if end == c.node.start() {
-			p.tree.release(c.node, source, 0)
+			p.tree.release(c.node, c.owner.source, 0)
 			delete(p.claims, claimKey{c.owner, c.node})
 		} else if end != oldEnd {
-			p.tree.hold(c.node, holder{worker: source.Worker, rank: source.Rank, end: end})
+			p.hold(c.owner, c.node, end, nil)
 		}
 		if had == (len(c.marks[l]) > 0) {
 			return

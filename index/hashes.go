@@ -10,6 +10,9 @@ import (
 func commonPrefix[H ~uint64](a, b []H) int {
 	n, i := min(len(a), len(b)), 0
 	// Comparing strings uses the runtime's vector code, but does not say where they differ.
+	if n == 0 || a[n-1] == b[n-1] && asString(a[:n]) == asString(b[:n]) {
+		return n
+	}
 	for _, stride := range [...]int{256, 16} {
 		for i+stride <= n && asString(a[i:i+stride]) == asString(b[i:i+stride]) {
 			i += stride
@@ -64,20 +67,25 @@ func newHashes[H ~uint64](n int) []H {
 	return unsafe.Slice((*H)(unsafe.Pointer(first)), size)[:0]
 }
 
-// replace sets *s, and recycles the array that this leaves behind, if any.
+// recycle gives up the array of old, if there is one and kept is not in it.
 // Both slices come from extend or fit, or are nil.
-func replace[H ~uint64](s *[]H, with []H) {
-	if first := unsafe.SliceData(*s); first != nil && first != unsafe.SliceData(with) {
-		class, _ := sizeClass(cap(*s))
+func recycle[H ~uint64](old, kept []H) {
+	if first := unsafe.SliceData(old); first != nil && first != unsafe.SliceData(kept) {
+		class, _ := sizeClass(cap(old))
 		spare[class].Put((*uint64)(unsafe.Pointer(first)))
 	}
+}
+
+// replace sets *s, and recycles the array that this leaves behind.
+func replace[H ~uint64](s *[]H, with []H) {
+	recycle(*s, with)
 	*s = with
 }
 
 // extend is append, with less to spare.
 func extend[H ~uint64](s, more []H) []H {
 	if n := len(s) + len(more); n > cap(s) {
-		s = append(newHashes[H](n), s...)
+		s = append(newHashes[H](n+len(s)/4), s...) // What has grown once will likely grow again.
 	}
 	return append(s, more...)
 }
@@ -90,4 +98,28 @@ func fit[H ~uint64](s []H) []H {
 	return s
 }
 
-func loose[T any](s []T) bool { return cap(s) > 2*len(s)+8 }
+func loose[T any](s []T) bool { return cap(s) > 2*len(s)+32 }
+
+// spares keeps a few records that are out of use, for the same reason as spare.
+type spares[T any] struct {
+	kept  [16]*T
+	count int
+}
+
+// take returns a record as it was put, or a new one.
+func (s *spares[T]) take() *T {
+	if s.count == 0 {
+		return new(T)
+	}
+	s.count--
+	record := s.kept[s.count]
+	s.kept[s.count] = nil
+	return record
+}
+
+func (s *spares[T]) put(record *T) {
+	if s.count < len(s.kept) {
+		s.kept[s.count] = record
+		s.count++
+	}
+}

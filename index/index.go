@@ -63,11 +63,14 @@ type Index struct {
 	// clock ticks clockTicks times while maxBlocks blocks are stored.
 	clock    atomic.Uint32
 	shedding sync.Mutex
+	_        [cacheLine]byte // Queries read nothing below.
 
 	// A cache's lock is taken before mu, and before the tree's locks.
 	mu     sync.Mutex
 	caches map[kv.Source]*cache
 	total  tally
+	// shortcuts has some of the caches, for reading without the lock.
+	shortcuts [256]atomic.Pointer[cache]
 }
 
 const clockTicks = 1024
@@ -92,6 +95,10 @@ func (x *Index) Apply(events []kv.Event) {
 
 // open returns the cache of a source, which it adds if need be.
 func (x *Index) open(source kv.Source) *cache {
+	shortcut := x.shortcut(source)
+	if c := shortcut.Load(); c != nil && c.source == source {
+		return c
+	}
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	c := x.caches[source]
@@ -99,7 +106,12 @@ func (x *Index) open(source kv.Source) *cache {
 		c = &cache{source: source, index: x, dir: newDirectory()}
 		x.caches[source] = c
 	}
+	shortcut.Store(c)
 	return c
+}
+
+func (x *Index) shortcut(source kv.Source) *atomic.Pointer[cache] {
+	return &x.shortcuts[uint8(mix(uint64(source.Worker)^uint64(source.Rank)<<20))]
 }
 
 // update runs change with c locked, unless c has left the index, and publishes
@@ -116,7 +128,9 @@ func (x *Index) update(c *cache, change func()) (over bool) {
 	now, old := &c.tally, &c.counted
 	now.orphans = len(c.orphans.byHash)
 	now.bytes = now.runBytes + c.dir.bytes() + now.orphans*orphanBytes
-	c.blocks.Store(int64(now.held + now.orphans))
+	if blocks := now.held + now.orphans; blocks != old.held+old.orphans {
+		c.blocks.Store(int64(blocks))
+	}
 	if now.host != old.host || now.disk != old.disk {
 		c.host.Store(int64(now.host))
 		c.disk.Store(int64(now.disk))
@@ -126,6 +140,7 @@ func (x *Index) update(c *cache, change func()) (over bool) {
 	defer x.mu.Unlock()
 	if c.closed {
 		delete(x.caches, c.source)
+		x.shortcut(c.source).CompareAndSwap(c, nil)
 	}
 	x.total.held += now.held - old.held
 	x.total.entries += now.entries - old.entries
@@ -183,7 +198,7 @@ func (x *Index) Offloaded(source kv.Source) (host, disk int) {
 func (x *Index) Stats() Stats {
 	t := x.totals()
 	return Stats{
-		Blocks: t.held + t.orphans, Orphans: t.orphans, Bytes: t.bytes + int(x.tree.bytes.Load()),
+		Blocks: t.held + t.orphans, Orphans: t.orphans, Bytes: t.bytes + x.tree.size(),
 		Stored: t.stored, Removed: t.removed, Unknown: t.unknown, Dropped: t.dropped, Invalid: t.invalid,
 	}
 }

@@ -1,6 +1,7 @@
 package index
 
 import (
+	"math/rand/v2"
 	"runtime"
 	"slices"
 	"sync"
@@ -273,6 +274,97 @@ func TestFlappingBlockStaysInOneGroup(t *testing.T) {
 	if groups := len(x.caches[a].dir.groups); groups < 1000 || full > groups/25 {
 		t.Errorf("%d of %d groups are full", full, groups)
 	}
+}
+
+// Entering every block costs time and memory, so the usual orders of events must not lead to it.
+func TestUsualEventsEnterFewBlocks(t *testing.T) {
+	const live, length = 100, 200
+	conversation := func(id int) text { return text{}.then(1, 10).then(2+id, length) }
+	random := rand.New(rand.NewPCG(1, 1))
+	for name, events := range map[string]func(id int) []kv.Event{
+		"shuffled evictions": func(id int) []kv.Event {
+			events := slices.Concat(conversation(id-live).evict(a, 10, 10+length/2), conversation(id-live+1).evict(a, 10+length/2, 10+length))
+			random.Shuffle(len(events), func(i, j int) { events[i], events[j] = events[j], events[i] })
+			return events
+		},
+		"turns that rewrite the end of the last": func(id int) []kv.Event {
+			turn := text{}.then(1, 10).then(2+id-live, length-3).then(1e6+id, 2)
+			return []kv.Event{turn.store(a, 7+length, 9+length)}
+		},
+	} {
+		x := New(Config{})
+		x.Apply([]kv.Event{conversation(0).store(a, 0, 10)})
+		for id := range 5 * live {
+			x.Apply([]kv.Event{conversation(id).store(a, 10, 10+length)})
+			if id == 0 && name == "shuffled evictions" { // Each batch then ends one conversation, and halves the next.
+				x.Apply(conversation(0).evict(a, 10+length/2, 10+length))
+			}
+			if id >= live {
+				x.Apply(events(id))
+			}
+		}
+		entered := 0
+		for r := range x.caches[a].dir.runs {
+			entered += int(r.entered)
+		}
+		if entered > 2*length {
+			t.Errorf("%s: %d of %d blocks are entered", name, entered, x.Blocks(a))
+		}
+	}
+}
+
+func TestEdgesEqualAMap(t *testing.T) {
+	random, parent := rand.New(rand.NewPCG(1, 1)), new(node)
+	table, want := edges{}.fitted(), map[edge]*node{}
+	for step := range 60000 {
+		e := edge{parent, kv.LocalHash(random.IntN(100)), random.Int32N(10)}
+		n, filling := table.find(e), step/10000%2 == 0
+		if n != want[e] {
+			t.Fatalf("step %d: found %p, want %p", step, n, want[e])
+		}
+		if table = table.fitted(); n == nil && filling {
+			want[e] = &node{from: e, key: e.key()}
+			table.add(edgeSlot{e.key(), want[e]})
+		} else if n != nil && (!filling || step%2 == 0) {
+			table.delete(n)
+			delete(want, e)
+		}
+	}
+	if table.count != len(want) || len(table.slots) != leastEdgeSlots {
+		t.Errorf("%d edges in %d slots, want %d", table.count, len(table.slots), len(want))
+	}
+}
+
+// Holders dawdle, so that the others run out of spins and must be woken.
+func TestSpinLockExcludesAndWakes(t *testing.T) {
+	var lock spinLock
+	var threads sync.WaitGroup
+	var halves [2]int
+	dawdle := func(i int) {
+		if i%50 == 0 {
+			time.Sleep(2 * time.Millisecond)
+		}
+	}
+	for range 3 {
+		threads.Go(func() {
+			for i := range 500 {
+				lock.RLock()
+				first := halves[0]
+				if dawdle(i); first != halves[1] {
+					t.Errorf("a reader saw %d and %d", first, halves[1])
+				}
+				lock.RUnlock()
+			}
+		})
+	}
+	for i := range 500 {
+		lock.Lock()
+		halves[0]++
+		dawdle(i)
+		halves[1]++
+		lock.Unlock()
+	}
+	threads.Wait()
 }
 
 // Each thread has its own sources, and all share one tree, so every source must

@@ -24,20 +24,11 @@ func (x *Index) Match(dst []Match, prompt []kv.LocalHash) []Match {
 	x.tree.readers.RLock()
 	defer x.tree.readers.RUnlock()
 	for n, end := range x.tree.path(prompt) {
-		if n.used.Load() != now {
-			n.used.Store(now)
-		}
+		n.use(now)
 		if n.start() == 0 {
 			dst = appendHolders(dst, n.holders, end)
-			continue
-		}
-		// Only a source that has the first node can have a later one.
-		rest := dst[base:]
-		for i := range n.holders {
-			h := &n.holders[i]
-			if rest = seek(rest, h.source(), (*Match).source); len(rest) > 0 && rest[0].Source == h.source() {
-				rest[0].raise(h, end)
-			}
+		} else {
+			raiseHolders(dst[base:], n.holders, end)
 		}
 	}
 	return dst
@@ -63,21 +54,56 @@ func (x *Index) Overlap(source kv.Source, prompt []kv.LocalHash) Match {
 func appendHolders(dst []Match, holders []holder, end int32) []Match {
 	dst = slices.Grow(dst, len(holders))
 	added, n := dst[len(dst):len(dst)+len(holders)], 0
-	for i := range holders {
-		h := &holders[i]
-		if h.depth[kv.Disk] == 0 {
-			continue
-		}
-		if n > 0 && added[n-1].Worker == h.worker && added[n-1].Rank == h.rank {
+	for i := 0; i < len(holders); i++ {
+		switch h := &holders[i]; {
+		case n > 0 && added[n-1].Source == h.source():
 			added[n-1].raise(h, end)
-			continue
+		case h.depth[kv.Device] >= end:
+			whole := matchWhole(added[n:], holders[i:], end)
+			i, n = i+whole-1, n+whole
+		case h.depth[kv.Disk] > 0:
+			device, host, disk := h.depth[kv.Device], min(h.depth[kv.Host], end), min(h.depth[kv.Disk], end)
+			m := &added[n]
+			m.Worker, m.Rank, m.Device, m.Host, m.Disk = h.worker, h.rank, int(device), int(host-device), int(disk-host)
+			n++
 		}
-		device, host, disk := min(h.depth[kv.Device], end), min(h.depth[kv.Host], end), min(h.depth[kv.Disk], end)
-		m := &added[n]
-		m.Worker, m.Rank, m.Device, m.Host, m.Disk = h.worker, h.rank, int(device), int(host-device), int(disk-host)
-		n++
 	}
 	return dst[:len(dst)+n]
+}
+
+// matchWhole is the loop for a prompt that the fleet shares. It writes the matches of the leading
+// holders that are of different sources and have all up to end on the device, and counts them.
+func matchWhole(dst []Match, holders []holder, end int32) int {
+	dst = dst[:len(holders)]
+	worker, rank := ^holders[0].worker, uint32(0)
+	for i := range holders {
+		h, m := &holders[i], &dst[i]
+		if h.depth[kv.Device] < end || h.worker == worker && h.rank == rank {
+			return i
+		}
+		worker, rank = h.worker, h.rank
+		m.Worker, m.Rank, m.Device, m.Host, m.Disk = worker, rank, int(end), 0, 0
+	}
+	return len(holders)
+}
+
+// raiseHolders lengthens the matches of the sources that hold a later node. Only a source that has the first node can.
+func raiseHolders(matches []Match, holders []holder, end int32) {
+	for i, at := 0, 0; i < len(holders); i++ {
+		h := &holders[i]
+		if at+1 < len(matches) && matches[at+1].Source == h.source() {
+			at++
+		} else if at = len(matches) - len(seek(matches[at:], h.source(), (*Match).source)); at == len(matches) {
+			return
+		}
+		switch m := &matches[at]; {
+		case m.Source != h.source():
+		case h.depth[kv.Device] >= end:
+			m.Device, m.Host, m.Disk = int(end), 0, 0
+		default:
+			m.raise(h, end)
+		}
+	}
 }
 
 // raise lengthens m to what a holder has of a prompt that leaves its node at end.

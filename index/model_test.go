@@ -4,6 +4,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/stoker-llm/stoker/internal/util/digest"
 	"github.com/stoker-llm/stoker/kv"
 )
 
@@ -48,6 +49,24 @@ func (m model) apply(e kv.Event) {
 			return b.copies == [tiers]int{}
 		})
 	}
+}
+
+func (m model) applyAll(events []kv.Event) []kv.Event {
+	for _, e := range events {
+		m.apply(e)
+	}
+	return events
+}
+
+func (m model) digest(source kv.Source) (sum uint64) {
+	for hash, b := range m[source] {
+		for tier, n := range b.copies {
+			if n > 0 {
+				sum += digest.Block(hash, b.contents, kv.Tier(tier))
+			}
+		}
+	}
+	return sum
 }
 
 func (m model) match(prompt []kv.LocalHash) []Match {

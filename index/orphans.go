@@ -28,7 +28,7 @@ type orphan struct {
 // orphanBytes allows for an entry in each map.
 const orphanBytes = int(unsafe.Sizeof(orphan{})) + 64
 
-func (s *orphans) add(parent kv.EngineHash, ch chain) {
+func (s *orphans) add(parent kv.EngineHash, ch *chain) {
 	if s.byHash == nil {
 		s.byHash, s.byParent = map[kv.EngineHash]*orphan{}, map[kv.EngineHash]*orphan{}
 	}

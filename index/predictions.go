@@ -142,19 +142,33 @@ func (p *Predictions) Match(dst []Prediction, now time.Time, prompt []kv.LocalHa
 	base := len(dst)
 	for n, end := range p.tree.path(prompt) {
 		if n.start() == 0 {
-			dst = slices.Grow(dst, len(n.holders))
-			for i := range n.holders {
-				dst = append(dst, Prediction{n.holders[i].source(), int(min(n.holders[i].end, end))})
-			}
-			continue
-		}
-		rest := dst[base:]
-		for i := range n.holders {
-			rest = seek(rest, n.holders[i].source(), func(m *Prediction) kv.Source { return m.Source })
-			rest[0].Blocks = int(min(n.holders[i].end, end))
+			dst = appendPredictions(dst, n.holders, end)
+		} else {
+			raisePredictions(dst[base:], n.holders, end)
 		}
 	}
 	return dst
+}
+
+func appendPredictions(dst []Prediction, holders []holder, end int32) []Prediction {
+	dst = slices.Grow(dst, len(holders))
+	added := dst[len(dst):][:len(holders)]
+	for i := range holders {
+		h, m := &holders[i], &added[i]
+		m.Worker, m.Rank, m.Blocks = h.worker, h.rank, int(min(h.end, end))
+	}
+	return dst[:len(dst)+len(holders)]
+}
+
+// raisePredictions lengthens the predictions of the sources that hold a later node, each of which has one.
+func raisePredictions(found []Prediction, holders []holder, end int32) {
+	for i, at := 0, 0; i < len(holders); i, at = i+1, at+1 {
+		h := &holders[i]
+		if found[at].Source != h.source() {
+			at = len(found) - len(seek(found[at:], h.source(), func(m *Prediction) kv.Source { return m.Source }))
+		}
+		found[at].Blocks = int(min(h.end, end))
+	}
 }
 
 // Blocks returns how many distinct blocks were predicted for a source, as of the latest Match's time.
@@ -193,7 +207,7 @@ func (p *Predictions) Stats() Stats {
 	defer p.mu.Unlock()
 	return Stats{
 		Blocks:  p.blocks,
-		Bytes:   int(p.tree.bytes.Load()) + len(p.claims)*claimBytes + p.all.Len()*predictionBytes,
+		Bytes:   p.tree.size() + len(p.claims)*claimBytes + p.all.Len()*predictionBytes,
 		Stored:  p.stored,
 		Removed: p.stored - p.dropped - uint64(p.blocks),
 		Dropped: p.dropped,

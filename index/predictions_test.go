@@ -136,7 +136,7 @@ func TestPredictionsEqualModel(t *testing.T) {
 		for _, source := range w.sources {
 			p.RemoveRank(source)
 		}
-		if s := p.Stats(); s.Blocks != 0 || s.Bytes != 0 || len(p.tree.edges) != 0 || len(p.expiring) != 0 {
+		if s := p.Stats(); s.Blocks != 0 || s.Bytes != 0 || p.tree.edges.count != 0 || len(p.expiring) != 0 {
 			t.Fatalf("seed %d: with no source left: %+v", seed, s)
 		}
 	}

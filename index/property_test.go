@@ -84,9 +84,17 @@ func (w *world) events() []kv.Event {
 	e.Blocks = blocks[from:to]
 
 	switch dice := w.IntN(100); {
-	case dice < 45:
+	case dice < 5:
+		return w.eviction(e.Source)
+	case dice < 10: // A reply.
+		var events []kv.Event
+		for i := from; i < min(to, from+20); i++ {
+			events = append(events, kv.Event{Source: e.Source, Repeat: true, HasParent: i > 0, Parent: blocks[max(i-1, 0)], Blocks: blocks[i : i+1], Hashes: p.hashes[i : i+1]})
+		}
+		return events
+	case dice < 50:
 		e.Repeat = w.IntN(2) == 0
-		if dice >= 5 {
+		if dice >= 15 {
 			e.Hashes = p.hashes[from:to]
 		}
 		if from > 0 {
@@ -105,6 +113,57 @@ func (w *world) events() []kv.Event {
 		e.Kind, e.Blocks = kv.Cleared, nil
 	}
 	return []kv.Event{e}
+}
+
+// eviction removes the ends of several prompts, child before parent or shuffled, in events of any size.
+func (w *world) eviction(source kv.Source) (events []kv.Event) {
+	var blocks []kv.EngineHash
+	for range 1 + w.IntN(3) {
+		names := w.engineHashes(source, w.prompt())
+		slices.Reverse(names)
+		blocks = append(blocks, names[:1+w.IntN(len(names))]...)
+	}
+	if w.IntN(2) == 0 {
+		w.Shuffle(len(blocks), func(i, j int) { blocks[i], blocks[j] = blocks[j], blocks[i] })
+	}
+	for some := range slices.Chunk(blocks, 1+w.IntN(2)*w.IntN(len(blocks))) {
+		events = append(events, kv.Event{Source: source, Kind: kv.Removed, Blocks: some})
+	}
+	return events
+}
+
+// plainEvents are those of an engine with one tier, which never leaves a hole.
+// Their runs have no copies, and so take the fast paths.
+func (w *world) plainEvents(m model) (events []kv.Event) {
+	source, p := w.source(), w.prompt()
+	if w.IntN(2) == 0 {
+		blocks, from := w.engineHashes(source, p), 0
+		for from < len(blocks) && m[source][blocks[from]] != nil {
+			from++
+		}
+		for size, end := 1+w.IntN(2)*w.IntN(len(blocks)), len(blocks)-w.IntN(2)*w.IntN(len(blocks)); from < end; from += size {
+			to := min(from+size, end)
+			events = append(events, kv.Event{Source: source, HasParent: from > 0, Parent: blocks[max(from-1, 0)], Blocks: blocks[from:to], Hashes: p.hashes[from:to]})
+		}
+		return events
+	}
+	// A child's name is above its parent's.
+	var blocks []kv.EngineHash
+	spared := map[kv.EngineHash]bool{}
+	for _, hash := range slices.Backward(slices.Sorted(maps.Keys(m[source]))) {
+		if b := m[source][hash]; !spared[hash] && w.IntN(8) > 0 {
+			blocks = append(blocks, hash)
+		} else if b.hasParent {
+			spared[b.parent] = true
+		}
+	}
+	if w.IntN(2) == 0 {
+		w.Shuffle(len(blocks), func(i, j int) { blocks[i], blocks[j] = blocks[j], blocks[i] })
+	}
+	for some := range slices.Chunk(blocks, 1+w.IntN(2)*w.IntN(len(blocks)+1)) {
+		events = append(events, kv.Event{Source: source, Kind: kv.Removed, Blocks: some})
+	}
+	return events
 }
 
 func (w *world) batch() (events []kv.Event) {
@@ -126,11 +185,15 @@ func TestIndexEqualsModel(t *testing.T) {
 				x.RemoveWorker(source.Worker)
 				maps.DeleteFunc(m, func(s kv.Source, _ map[kv.EngineHash]*modelBlock) bool { return s.Worker == source.Worker })
 			default:
-				batch := w.batch()
-				x.Apply(batch)
-				for _, e := range batch {
-					m.apply(e)
+				var batch []kv.Event
+				if seed%3 == 1 && step < 80 {
+					for range 1 + w.IntN(4) {
+						batch = append(batch, m.applyAll(w.plainEvents(m))...)
+					}
+				} else {
+					batch = m.applyAll(w.batch())
 				}
+				x.Apply(batch)
 			}
 			if expectModel(t, x, m, w.sources, w.prompt().hashes); t.Failed() {
 				t.Fatalf("seed %d, step %d", seed, step)
@@ -168,6 +231,9 @@ func expectModel(t *testing.T, x *Index, m model, sources []kv.Source, prompt []
 		if h, d := fastest[kv.Host]-host, fastest[kv.Disk]-disk; h < 0 || d < 0 || h+d > x.Stats().Orphans {
 			t.Errorf("Offloaded(%v) = %d, %d, want %v but for orphans", source, host, disk, fastest[kv.Host:])
 		}
+		if got, _ := x.Digest(source); x.Stats().Orphans == 0 && got != m.digest(source) {
+			t.Errorf("Digest(%v) = %x, want %x", source, got, m.digest(source))
+		}
 		total += len(m[source])
 	}
 	if got := x.Stats().Blocks; got != total {
@@ -182,8 +248,8 @@ func expectNothingLeft(t *testing.T, x *Index, sources []kv.Source) {
 		x.RemoveRank(source)
 	}
 	s := x.Stats()
-	if s.Blocks != 0 || s.Bytes != 0 || x.total.entries != 0 || len(x.caches) != 0 || len(x.tree.edges)+len(x.tree.states) != 0 || x.tree.root.child != nil {
-		t.Errorf("with no source left: %+v, %d entries, %d caches, %d edges", s, x.total.entries, len(x.caches), len(x.tree.edges))
+	if s.Blocks != 0 || s.Bytes != 0 || x.total.entries != 0 || len(x.caches) != 0 || x.tree.edges.count+len(x.tree.states) != 0 || x.tree.root.children != 0 {
+		t.Errorf("with no source left: %+v, %d entries, %d caches, %d edges", s, x.total.entries, len(x.caches), x.tree.edges.count)
 	}
 }
 
@@ -218,6 +284,25 @@ func TestCappedIndexHasNoFalseMatch(t *testing.T) {
 	}
 }
 
+// expectCounts checks what each cache keeps count of against its runs.
+func expectCounts(t *testing.T, x *Index) {
+	t.Helper()
+	for _, c := range x.all() {
+		kept, _ := x.Digest(c.source)
+		var want tally
+		for r := range c.dir.runs {
+			r.sum, r.summed = 0, 0
+			want.entries += len(r.blocks)
+			for i := range r.blocks {
+				want.hold(block{r, int32(i)}.copies(), 1)
+			}
+		}
+		if fresh, _ := x.Digest(c.source); kept != fresh || c.tally.entries != want.entries || c.tally.held != want.held {
+			t.Fatalf("%v has %+v and digest %x, but its runs %+v and %x", c.source, c.tally, kept, want, fresh)
+		}
+	}
+}
+
 // An engine may break the rule that a hash names one block. Answers are then
 // anyone's guess, but nothing may crash or leak.
 func FuzzLawlessEvents(f *testing.F) {
@@ -238,8 +323,9 @@ func FuzzLawlessEvents(f *testing.F) {
 		}
 		x, sources := New(Config{MaxBlocks: 4 * take(32)}), []kv.Source{a, b}
 		var batch []kv.Event
+		tiers := 1 + 6*take(2) // With the device alone, runs stay without copies.
 		for len(data) > 0 {
-			e := kv.Event{Source: sources[take(2)], Tier: kv.Tier(take(7) / 2), Repeat: take(4) == 0, HasParent: take(3) > 0, Parent: kv.EngineHash(take(12))}
+			e := kv.Event{Source: sources[take(2)], Tier: kv.Tier(take(tiers) / 2), Repeat: take(4) == 0, HasParent: take(3) > 0, Parent: kv.EngineHash(take(12))}
 			e.Kind = kv.EventKind(take(21) / 10)
 			for range take(5) {
 				e.Blocks, e.Hashes = append(e.Blocks, kv.EngineHash(take(12))), append(e.Hashes, kv.LocalHash(take(2)))
@@ -251,6 +337,7 @@ func FuzzLawlessEvents(f *testing.F) {
 			if batch = append(batch, e); take(2) == 0 {
 				x.Apply(batch)
 				batch = nil
+				expectCounts(t, x)
 				x.Resume([]Resume{{Source: a, Blocks: len(prompt), Window: take(3)}}, prompt)
 				for _, m := range x.Match(nil, prompt) {
 					if n := m.Device + m.Host + m.Disk; min(m.Device, m.Host, m.Disk) < 0 || n > len(prompt) || n > x.Blocks(m.Source) {

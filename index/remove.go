@@ -2,30 +2,6 @@ package index
 
 import "github.com/stoker-llm/stoker/kv"
 
-// removeTail is the fast path for an engine that evicts a prompt from its end,
-// one block an event. It applies the leading events that do so to the run that
-// the previous removal named, and returns how many there were.
-func (c *cache) removeTail(events []kv.Event) int {
-	r := c.removing.run
-	if r == nil || r.copies != nil {
-		return 0
-	}
-	tail, source, n := r.blocks[r.pinned():], c.source, 0
-	for limit := min(len(events), len(tail)); n < limit; n++ {
-		e := &events[n]
-		if len(e.Blocks) != 1 || e.Blocks[0] != tail[len(tail)-1-n] ||
-			e.Kind != kv.Removed || e.Tier != kv.Device || e.Source != source {
-			break
-		}
-	}
-	if n > 0 {
-		c.tally.removed += uint64(n)
-		c.tally.held -= n
-		c.cut(r, len(r.blocks)-n)
-	}
-	return n
-}
-
 // remove takes one copy of each block out of a tier.
 func (c *cache) remove(blocks []kv.EngineHash, tier kv.Tier) {
 	for _, hash := range blocks {

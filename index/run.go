@@ -13,6 +13,10 @@ import (
 // as a descendant has one. Storing it again then revives the descendants.
 type run struct {
 	blocks []kv.EngineHash
+	// sum is the digest of the first summed blocks.
+	sum    uint64
+	summed int32
+	start  int32
 	// copies has an element for each block. While it is nil, each block has one
 	// copy on the device and no other.
 	copies []copies
@@ -20,7 +24,6 @@ type run struct {
 	forks  []fork    // the runs that branch off this one, sorted
 	parent *run      // nil when the run starts a prompt
 	node   *node
-	start  int32
 	// reach counts, for each tier, leading blocks that are on it or a faster
 	// one. It may be too low while the run is dirty.
 	reach    [tiers]int32
@@ -33,7 +36,7 @@ type run struct {
 	// These belong to the directory.
 	backlogged   bool
 	entered      int32 // leading blocks that are in the table
-	tail         int32 // the run's length when its last block was entered
+	joint        int32 // if not 0, the blocks up to the latest one that a prompt ended or forked at, which is entered
 	older, newer *run
 }
 
@@ -87,12 +90,29 @@ func (b block) is(hash kv.EngineHash) bool {
 	return b.run != nil && uint(b.offset) < uint(len(b.run.blocks)) && b.run.blocks[b.offset] == hash
 }
 
+// beside returns b or a neighbour in its run that has this hash and a copy within mask, or the zero block.
+func (b block) beside(hash kv.EngineHash, mask copies) block {
+	if r := b.run; r != nil {
+		for i := max(b.offset-1, 0); i < min(b.offset+2, int32(len(r.blocks))); i++ {
+			if r.blocks[i] == hash && (block{r, i}).copies()&mask != 0 {
+				return block{r, i}
+			}
+		}
+	}
+	return block{}
+}
+
 // next returns the position after b.
 func (b block) next() int32 {
 	if b.run == nil {
 		return 0
 	}
 	return b.run.start + b.offset + 1
+}
+
+// mayHaveChild is false for the last block of a run that nothing branches off.
+func (b block) mayHaveChild() bool {
+	return b.run == nil || int(b.offset) < max(len(b.run.blocks)-1, b.run.pinned())
 }
 
 func (b block) parent() block {
@@ -144,28 +164,41 @@ func (r *run) cut(n int) {
 	if r.states != nil {
 		r.states.cut(n)
 	}
-	r.entered = min(r.entered, int32(n))
+	if r.entered = min(r.entered, int32(n)); r.joint > int32(n) {
+		r.joint = 0
+	}
 	for tier := range r.reach {
 		r.reach[tier] = min(r.reach[tier], int32(n))
 	}
 }
 
-// measure brings r.reach up to date, and returns the depths that follow from it
-// and from the parent's.
-func (r *run) measure() (depth depths) {
-	for tier, mask := range upToTier {
-		n := len(r.blocks)
-		if r.copies != nil {
-			for n = int(r.reach[tier]); n < len(r.copies) && r.copies[n]&mask != 0; {
-				n++
-			}
-		}
-		r.reach[tier] = int32(n)
-		if r.parent == nil || r.parent.depth[tier] >= r.start {
-			depth[tier] = r.start + int32(n)
-		}
+// measure brings r.reach up to date, and r.depth, which follows from it and from the parent's.
+func (r *run) measure() {
+	if r.copies == nil {
+		r.measurePlain(int32(len(r.blocks)))
+		return
 	}
-	return depth
+	for tier, mask := range upToTier {
+		n := int(r.reach[tier])
+		for n < len(r.copies) && r.copies[n]&mask != 0 {
+			n++
+		}
+		r.setReach(tier, int32(n))
+	}
+}
+
+// measurePlain is measure for a run of n blocks that has no copies.
+func (r *run) measurePlain(n int32) {
+	for tier := range tiers {
+		r.setReach(tier, n)
+	}
+}
+
+func (r *run) setReach(tier int, n int32) {
+	r.reach[tier], r.depth[tier] = n, 0
+	if r.parent == nil || r.parent.depth[tier] >= r.start {
+		r.depth[tier] = r.start + n
+	}
 }
 
 // shrink gives back memory that the run no longer needs.

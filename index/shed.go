@@ -46,6 +46,7 @@ func (x *Index) shedOrphans() {
 type victim struct {
 	cache *cache
 	run   *run
+	node  *node
 	age   int32 // ticks since the run or a descendant was used
 	start int32
 }
@@ -63,7 +64,11 @@ func (x *Index) shedRuns(n int) {
 		if n <= 0 {
 			return
 		}
-		x.update(v.cache, func() { n -= v.cache.drop(v.run, n) })
+		x.update(v.cache, func() {
+			if v.run.node == v.node { // Else it has gone, and its record may serve another.
+				n -= v.cache.drop(v.run, n)
+			}
+		})
 	}
 }
 
@@ -76,7 +81,7 @@ func (c *cache) appendVictims(victims []victim, now uint32) []victim {
 		for _, f := range r.forks {
 			age = min(age, visit(c.dir.pages[f.id()].run))
 		}
-		victims = append(victims, victim{c, r, age, r.start})
+		victims = append(victims, victim{c, r, r.node, age, r.start})
 		return age
 	}
 	for r := range c.dir.runs {

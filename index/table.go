@@ -47,10 +47,9 @@ const (
 	fullLoad  = 9
 )
 
-// locate scrambles a hash, which may be as weak as a counter, into a group and a tag that is not 0.
+// locate returns a hash's group, and a tag that is not 0.
 func (t *table) locate(hash kv.EngineHash) (int, uint8) {
-	high, low := bits.Mul64(uint64(hash)^t.seed, 0x9e3779b97f4a7c15)
-	mixed := high ^ low
+	mixed := mix(uint64(hash) ^ t.seed)
 	return int(mixed >> 32 * uint64(len(t.groups)) >> 32), max(uint8(mixed), 1)
 }
 
@@ -139,7 +138,7 @@ func (t *table) reset(n int) {
 
 // enter adds the blocks of r between two offsets, for which there must be room.
 func (t *table) enter(r *run, from, to int32) {
-	t.room -= int(to - from)
+	t.room -= int(max(to-from, 0))
 	for id := r.lastPage; from < to; id = t.pages[id].previous {
 		if first := t.pages[id].offset; first < to {
 			start := max(first, from)

@@ -20,32 +20,26 @@ import (
 // compare and allocate while queries go on. It takes readers only to swap the
 // result in.
 type tree struct {
-	writer  sync.Mutex
+	writer sync.Mutex
+	spare  spares[node]
+	_      [cacheLine]byte // What only writers touch stays out of the queries' way.
+
 	readers spinLock
-	root    node // has no blocks and no holders
-	edges   map[edge]*node
+	edges   edges
+	bytes   int
 	states  map[stateKey][]stateSet // empty unless the model is hybrid
-	bytes   atomic.Int64
+	root    node                    // has no blocks and no holders
 }
 
 // A node lasts as long as it has a holder, and ends where its longest holder does.
 type node struct {
-	hashes  []kv.LocalHash
-	holders []holder // sorted by source, then id
-	// One child is kept here, since most nodes have no more. The others are in tree.edges.
-	child     *node
-	childEdge edge
-	others    int32
-	used      atomic.Uint32 // when it was last stored or matched, on Index.clock
-	from      edge
-	first     [1]holder // saves an allocation for holders
-}
-
-// An edge leads from a node to the child whose first block is hash, at position start.
-type edge struct {
-	parent *node
-	hash   kv.LocalHash
-	start  int32
+	from     edge
+	key      uint64 // of from
+	hashes   []kv.LocalHash
+	holders  []holder // sorted by source, then id
+	children int32
+	used     atomic.Uint32 // when it was last stored or matched, on Index.clock
+	first    [1]holder     // saves an allocation for holders
 }
 
 // A holder is one source's claim on the blocks of a node.
@@ -64,7 +58,8 @@ type depths [tiers]int32
 const (
 	tiers     = int(kv.Disk) + 1
 	hashBytes = int(unsafe.Sizeof(kv.LocalHash(0)))
-	nodeBytes = int(unsafe.Sizeof(node{}) + unsafe.Sizeof(edge{}))
+	nodeBytes = int(unsafe.Sizeof(node{}) + 3*unsafe.Sizeof(edgeSlot{}))
+	cacheLine = 64
 )
 
 func (h *holder) source() kv.Source { return kv.Source{Worker: h.worker, Rank: h.rank} }
@@ -79,6 +74,12 @@ func compareSources(a, b kv.Source) int {
 
 func (n *node) start() int32 { return n.from.start }
 func (n *node) end() int32   { return n.from.start + int32(len(n.hashes)) }
+
+func (n *node) use(now uint32) {
+	if n.used.Load() != now {
+		n.used.Store(now)
+	}
+}
 
 func (n *node) size() int {
 	return nodeBytes + cap(n.hashes)*hashBytes + (cap(n.holders)-1)*int(unsafe.Sizeof(holder{}))
@@ -100,14 +101,10 @@ func (n *node) search(source kv.Source, id uint32) (int, bool) {
 
 // branch returns the child of n that has this block at this position, or nil.
 func (t *tree) branch(n *node, at int32, hash kv.LocalHash) *node {
-	e := edge{n, hash, at}
-	if n.childEdge == e {
-		return n.child
-	}
-	if n.others == 0 {
+	if n.children == 0 {
 		return nil
 	}
-	return t.edges[e]
+	return t.edges.find(edge{n, hash, at})
 }
 
 // path yields each node that a prompt passes through, with the position at
@@ -126,66 +123,57 @@ func (t *tree) path(prompt []kv.LocalHash) func(yield func(*node, int32) bool) {
 	}
 }
 
-// place finds or makes room for blocks that follow position at of n. It returns
-// the node of the first block, and how many of the blocks lie in that node. The
-// caller holds writer, and must hold those blocks before it lets go.
-func (t *tree) place(n *node, at int32, hashes []kv.LocalHash) (*node, int) {
+// place finds room for blocks that follow position at of n. It returns the node of the
+// first block, and how many of the blocks lie in that node. If the node is new or must
+// grow, grown is its new contents, which the caller must pass to hold. The caller holds writer.
+func (t *tree) place(n *node, at int32, hashes []kv.LocalHash) (_ *node, count int, grown []kv.LocalHash) {
 	if at == n.end() || n.hashes[at-n.start()] != hashes[0] {
 		if child := t.branch(n, at, hashes[0]); child != nil {
 			n = child
 		} else if at < n.end() || n == &t.root {
-			return t.sprout(edge{n, hashes[0], at}, hashes), len(hashes)
+			child = t.spare.take()
+			child.from = edge{n, hashes[0], at}
+			child.key, child.holders = child.from.key(), child.first[:0]
+			return child, len(hashes), extend(nil, hashes)
+		} else {
+			return n, len(hashes), extend(n.hashes, hashes)
 		}
 	}
 	shared := commonPrefix(n.hashes[at-n.start():], hashes)
 	if shared == len(hashes) || at+int32(shared) < n.end() || t.branch(n, n.end(), hashes[shared]) != nil {
-		return n, shared
+		return n, shared, nil
 	}
-	t.setHashes(n, extend(n.hashes, hashes[shared:]))
-	return n, len(hashes)
+	return n, len(hashes), extend(n.hashes, hashes[shared:])
 }
 
-func (t *tree) sprout(from edge, hashes []kv.LocalHash) *node {
-	n := &node{from: from, hashes: extend(nil, hashes)}
-	n.holders = n.first[:0]
-	t.bytes.Add(int64(n.size()))
-
-	t.readers.Lock()
-	defer t.readers.Unlock()
-	if parent := from.parent; parent.child == nil {
-		parent.child, parent.childEdge = n, from
-	} else {
-		if t.edges == nil {
-			t.edges = map[edge]*node{}
-		}
-		t.edges[from] = n
-		parent.others++
+// hold adds a holder to n, or replaces the one with its source and id. Grown is
+// what place gave, or nil. The caller holds writer.
+func (t *tree) hold(n *node, h *holder, grown []kv.LocalHash) {
+	if len(n.holders) == 0 {
+		t.link(n, h, grown)
+		return
 	}
-	return n
-}
-
-// hold adds a holder to n, or replaces the one with its source and id. The
-// caller holds writer.
-func (t *tree) hold(n *node, h holder) {
+	old, hashes := n.hashes, grown
 	i, found := n.search(h.source(), h.id)
-	if !found {
-		size := n.size()
-		t.readers.Lock()
-		n.holders = slices.Insert(n.holders, i, h)
-		t.readers.Unlock()
-		t.bytes.Add(int64(n.size() - size))
+	switch {
+	case grown != nil:
+	case !found:
+		hashes = old
+	case n.holders[i] == *h:
 		return
+	default:
+		hashes = n.trimmed(i, h.end)
 	}
-	old := n.holders[i]
-	if old == h {
-		return
-	}
+	size := n.size()
 	t.readers.Lock()
-	n.holders[i] = h
-	t.readers.Unlock()
-	if h.end < old.end && old.end == n.end() {
-		t.trim(n)
+	if n.hashes = hashes; found {
+		n.holders[i] = *h
+	} else {
+		n.holders = slices.Insert(n.holders, i, *h)
 	}
+	t.bytes += n.size() - size
+	t.readers.Unlock()
+	recycle(old, hashes)
 }
 
 // release takes a holder off n. The caller holds writer.
@@ -195,42 +183,58 @@ func (t *tree) release(n *node, source kv.Source, id uint32) {
 		return
 	}
 	i, _ := n.search(source, id)
-	end := n.holders[i].end
+	old, hashes, size := n.hashes, n.trimmed(i, n.start()), n.size()
 	t.readers.Lock()
-	n.holders = slices.Delete(n.holders, i, i+1)
+	n.hashes, n.holders = hashes, slices.Delete(n.holders, i, i+1)
+	t.bytes += n.size() - size
 	t.readers.Unlock()
-	if end == n.end() {
-		t.trim(n)
-	}
+	recycle(old, hashes)
 }
 
-// trim cuts n back to its longest holder.
-func (t *tree) trim(n *node) {
-	var end int32
-	for i := range n.holders {
-		if end = max(end, n.holders[i].end); end == n.end() {
-			return
+// trimmed returns the contents that n needs once the holder at index i has another end.
+func (n *node) trimmed(i int, end int32) []kv.LocalHash {
+	if n.holders[i].end < n.end() {
+		return n.hashes
+	}
+	for j := range n.holders {
+		if j != i {
+			if end = max(end, n.holders[j].end); end == n.end() {
+				return n.hashes
+			}
 		}
 	}
-	t.setHashes(n, fit(n.hashes[:end-n.start()]))
+	return fit(n.hashes[:end-n.start()])
 }
 
-func (t *tree) setHashes(n *node, hashes []kv.LocalHash) {
-	t.bytes.Add(int64((cap(hashes) - cap(n.hashes)) * hashBytes))
+// link puts a new node in the tree.
+func (t *tree) link(n *node, h *holder, hashes []kv.LocalHash) {
+	n.hashes, n.first[0], n.holders = hashes, *h, n.first[:]
+	edges := t.edges.fitted()
 	t.readers.Lock()
-	defer t.readers.Unlock()
-	replace(&n.hashes, hashes)
+	t.edges = edges
+	t.edges.add(edgeSlot{n.key, n})
+	n.from.parent.children++
+	t.bytes += n.size()
+	t.readers.Unlock()
 }
 
+// prune takes a node out of the tree. Its children, if it has any left, must follow before the next place.
 func (t *tree) prune(n *node) {
-	t.bytes.Add(int64(-n.size()))
+	edges := t.edges.fitted()
 	t.readers.Lock()
-	defer t.readers.Unlock()
-	replace(&n.hashes, nil)
-	if parent := n.from.parent; parent.child == n {
-		parent.child, parent.childEdge = nil, edge{}
-	} else {
-		delete(t.edges, n.from)
-		parent.others--
-	}
+	t.edges = edges
+	t.edges.delete(n)
+	n.from.parent.children--
+	t.bytes -= n.size()
+	t.readers.Unlock()
+	recycle(n.hashes, nil)
+	n.from.parent, n.hashes, n.holders = nil, nil, nil
+	t.spare.put(n)
+}
+
+// size returns the bytes of the tree's nodes.
+func (t *tree) size() int {
+	t.readers.RLock()
+	defer t.readers.RUnlock()
+	return t.bytes
 }

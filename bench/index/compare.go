@@ -9,8 +9,12 @@ import (
 )
 
 const (
+	// These are multiples of the peer's throughput.
 	throughputTarget = 4
-	heapLimit        = 40 // bytes an entry
+	repliesTarget    = 2.5
+	shuffledTarget   = 1.5
+
+	heapLimit = 40 // bytes an entry
 )
 
 // A side is one index in a comparison, with its samples.
@@ -49,15 +53,26 @@ func compare(w namedTrace, f fleet) (_ []measure.Row, err error) {
 	name := f.describe(w)
 	// The target is the ratio at which Stoker is just at the limit.
 	heap := measure.Cost(name+": heap", "B/entry", ours.heap, theirs.heap, theirs.heap.Median()/heapLimit)
+	throughput := measure.Rate(name+": throughput", "M block-ops/CPU-s", ours.rate, theirs.rate, f.target())
 	if f.shuffled || f.replies {
-		return []measure.Row{measure.Rate(name+": throughput", "M block-ops/CPU-s", ours.rate, theirs.rate, 1), heap}, nil
+		return []measure.Row{throughput, heap}, nil
 	}
 	return []measure.Row{
-		measure.Rate(name+": throughput", "M block-ops/CPU-s", ours.rate, theirs.rate, throughputTarget),
+		throughput,
 		measure.Cost(name+": query mean", "µs", ours.mean, theirs.mean, 1),
 		measure.Cost(name+": query p99", "µs", ours.p99, theirs.p99, 1),
 		heap,
 	}, nil
+}
+
+func (f fleet) target() float64 {
+	switch {
+	case f.shuffled:
+		return shuffledTarget
+	case f.replies:
+		return repliesTarget
+	}
+	return throughputTarget
 }
 
 func (f fleet) describe(w namedTrace) string {

@@ -6,6 +6,7 @@ import (
 	"math/rand/v2"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -35,6 +36,9 @@ type figure struct {
 	name, unit string
 	value      float64
 }
+
+// floodLimit is how many times the calm figure a query's p99 may be under a flood of events.
+const floodLimit = 2
 
 // repeat runs a measurement several times, and makes a row of each of its figures.
 func repeat(prefix string, run func() ([]figure, error)) (rows []measure.Row, err error) {
@@ -223,7 +227,7 @@ func longPrompt(kiloTokens int) ([]figure, error) {
 func queriesUnderLoad() ([]measure.Row, error) {
 	const workers, conversations = 128, 4096
 	x, _ := fill(workers, conversations)
-	return repeat("128 workers", func() (figures []figure, err error) {
+	rows, err := repeat("128 workers", func() (figures []figure, err error) {
 		for _, load := range []struct {
 			name   string
 			blocks int
@@ -257,4 +261,12 @@ func queriesUnderLoad() ([]measure.Row, error) {
 		}
 		return figures, nil
 	})
+	for i, row := range rows {
+		if strings.Contains(row.Name, "query p99 under") { // Its peer is the calm figure.
+			calm := rows[0]
+			rows[i].Peer, rows[i].PeerSpread, rows[i].Ratio, rows[i].Target = calm.Ours, calm.OursSpread, calm.Ours/row.Ours, 1.0/floodLimit
+			rows[i].Name += ", v with none"
+		}
+	}
+	return rows, err
 }
