@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"runtime"
 	"slices"
 	"strconv"
@@ -36,13 +37,15 @@ type scenario struct {
 	agents, blockSize int
 	// recoveryTarget is in seconds, and 0 if there is none.
 	recoveryTarget float64
+	// extrapolates says that the router is busy enough for a profile to show its parts.
+	extrapolates bool
 }
 
-var scenarios = []scenario{{64, 16, 2}, {1000, 64, 0}}
+var scenarios = []scenario{{64, 16, 2, false}, {1000, 64, 0, true}}
 
 func main() {
 	folder := flag.String("traces", "", "folder with Mooncake's conversation trace; by default a chat workload is generated")
-	profile := flag.String("cpuprofile", "", "write the router's CPU profile to this file")
+	profile := flag.String("cpuprofile", filepath.Join("bench", "out", "fleet.pprof"), "write the router's CPU profile, while it follows the last scenario, to this file")
 	agents := flag.Int("agents", 0, "run only the scenario with this many agents: 64 or 1000")
 	child := flag.Int("play", -1, "be the second process, for the scenario with this number")
 	flag.Parse()
@@ -60,18 +63,16 @@ func run(folder, profile string, agents, child int) error {
 		}
 		return runAgents(requests, scenarios[child])
 	}
-	stopProfile, err := measure.Profile(profile)
-	if err != nil {
+	if err := errors.Join(checkParts(), os.MkdirAll(filepath.Dir(profile), 0o755)); err != nil {
 		return err
 	}
-	defer stopProfile()
 	fmt.Fprintln(os.Stderr, "The engines are simulated. The agents' code, the bus and the router are real.")
 	var rows []measure.Row
 	for i, s := range scenarios {
 		if agents != 0 && agents != s.agents {
 			continue
 		}
-		more, err := s.run(exec.Command(os.Args[0], "-traces", folder, "-play", strconv.Itoa(i)))
+		more, err := s.run(exec.Command(os.Args[0], "-traces", folder, "-play", strconv.Itoa(i)), profile)
 		if err != nil {
 			return errors.Join(fmt.Errorf("%d agents: %w", s.agents, err), measure.Report("fleet", rows))
 		}
@@ -96,7 +97,7 @@ func (l *link) read() error {
 	return err
 }
 
-func (s scenario) run(child *exec.Cmd) (rows []measure.Row, err error) {
+func (s scenario) run(child *exec.Cmd, profile string) (rows []measure.Row, err error) {
 	child.Stderr = os.Stderr
 	in, inErr := child.StdinPipe()
 	out, outErr := child.StdoutPipe()
@@ -135,7 +136,7 @@ func (s scenario) run(child *exec.Cmd) (rows []measure.Row, err error) {
 	if s.recoveryTarget > 0 {
 		recovery = measure.Cost(recovery.Name, "s", seconds, measure.Samples{s.recoveryTarget}, 1)
 	}
-	steady, err := s.follow(router, agents)
+	steady, err := s.follow(router, agents, profile)
 	return append([]measure.Row{
 		measure.Alone("index", "blocks", blocks), recovery,
 		measure.Alone("router CPU for the recovery", "s", cpu), measure.Alone("bus traffic for the recovery", "B/block", bytes),
@@ -143,9 +144,13 @@ func (s scenario) run(child *exec.Cmd) (rows []measure.Row, err error) {
 }
 
 // follow measures the router while the engines work.
-func (s scenario) follow(router *server.Server, agents *link) ([]measure.Row, error) {
+func (s scenario) follow(router *server.Server, agents *link, profile string) ([]measure.Row, error) {
 	fmt.Fprintln(agents.in)
 	time.Sleep(time.Second)
+	stopProfile, err := measure.Profile(profile)
+	if err != nil {
+		return nil, err
+	}
 	var cores, messages, stored, perStored, perChanged measure.Samples
 	for range measure.Runs {
 		a := read(router)
@@ -156,6 +161,7 @@ func (s scenario) follow(router *server.Server, agents *link) ([]measure.Row, er
 		stored, perStored = append(stored, (b.stored-a.stored)/span), append(perStored, (b.bytes-a.bytes)/(b.stored-a.stored))
 		perChanged = append(perChanged, (b.bytes-a.bytes)/(b.stored+b.removed-a.stored-a.removed))
 	}
+	stopProfile()
 	fmt.Fprintln(agents.in)
 	if err := agents.read(); err != nil {
 		return nil, err
@@ -164,13 +170,18 @@ func (s scenario) follow(router *server.Server, agents *link) ([]measure.Row, er
 		return nil, err
 	}
 	stats := router.Roster.Stats()
-	return []measure.Row{
+	rows := []measure.Row{
 		measure.Alone("blocks stored", "1/s", stored), measure.Alone("messages", "1/s", messages), measure.Alone("router CPU", "cores", cores),
 		measure.Cost("bus traffic for a block stored", "B", perStored, measure.Samples{bytesTarget}, 1),
 		measure.Alone("bus traffic for a block stored or removed", "B", perChanged),
 		measure.Alone("index memory", "B/block", measure.Samples{read(router).memory / read(router).held}),
 		measure.Alone("repairs needed", "", measure.Samples{float64(stats.Gaps + stats.Divergences)}),
-	}, nil
+	}
+	if !s.extrapolates {
+		return rows, nil
+	}
+	more, err := extrapolate(profile, s.agents, cores.Median())
+	return append(rows, more...), err
 }
 
 // awaitExact waits until every worker is ready, and the index has the agents' digests.

@@ -93,14 +93,19 @@ func (b *Bus) Subscribe(subject string, handle func(Message) error) (*nats.Subsc
 			}
 		}
 		if err := handle(message); err != nil {
-			b.counts.malformed.Add(1)
-			b.warn("dropped a malformed message from the bus", "subject", m.Subject, "error", err)
+			b.Reject(message, err)
 		}
 	})
 	if err != nil {
 		return nil, err
 	}
 	return subscription, subscription.SetPendingLimits(maxPendingMessages, maxPendingBytes)
+}
+
+// Reject counts a message as malformed, for a handler that finds out only after it has returned.
+func (b *Bus) Reject(m Message, why error) {
+	b.counts.malformed.Add(1)
+	b.warn("dropped a malformed message from the bus", "subject", m.Subject, "error", why)
 }
 
 func seal(payload []byte) []byte {

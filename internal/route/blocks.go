@@ -50,7 +50,17 @@ func (w *Worker) Apply(now time.Time, events []kv.Event) {
 
 	r := w.router
 	r.lock(now)
-	freed, stored := false, false
+	if w.noteEvents(now, events) {
+		r.serveAndUnlock()
+	} else {
+		r.mu.Unlock()
+	}
+}
+
+// noteEvents tells the ranks of events that the index has, and reports whether they show
+// that a prefill has advanced. The caller holds the router's lock.
+func (w *Worker) noteEvents(now time.Time, events []kv.Event) (freed bool) {
+	stored := false
 	for i := range events {
 		e := &events[i]
 		t := w.rank(e.Rank)
@@ -67,11 +77,7 @@ func (w *Worker) Apply(now time.Time, events []kv.Event) {
 			freed, stored = t.confirm() || freed, false
 		}
 	}
-	if freed {
-		r.serveAndUnlock()
-	} else {
-		r.mu.Unlock()
-	}
+	return freed
 }
 
 // applyAs applies the events of one source to the index as those of another. It

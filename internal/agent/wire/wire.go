@@ -58,6 +58,13 @@ func SubjectOf(report []byte) string {
 	}
 }
 
+// InstanceOf returns whose an encoded report is, or 0 if it is too short to say.
+func InstanceOf(report []byte) Instance {
+	r := reader{data: report}
+	r.byte()
+	return Instance(r.uint64())
+}
+
 // A Report is what an agent tells every router.
 type Report struct {
 	Kind     Kind

@@ -49,25 +49,25 @@ type heldBatch struct {
 func (b heldBatch) size() int { return 64 + len(b.encoded) }
 
 // live handles a published batch.
-func (r *Roster) live(k *mirror, first uint64, encoded []byte) error {
-	r.decoder.Reset()
-	if err := r.decoder.Decode(encoded); err != nil {
+func (l *Lane) live(k *mirror, first uint64, encoded []byte) error {
+	l.decoder.Reset()
+	if err := l.decoder.Decode(encoded); err != nil {
 		return err
 	}
 	if first == 0 || len(encoded) == 0 {
 		return errors.New("a batch has no events, or no id")
 	}
 	if !k.wanted && first > k.cursor+1 {
-		r.stats.Gaps++
-		r.want(&k.task)
+		l.stats.gaps++
+		l.want(&k.task)
 	}
 	switch {
 	case k.wanted:
 		k.hold(heldBatch{first, slices.Clone(encoded)})
-	case r.advance(k, first, r.decoder.Events):
-		r.stats.Blocks += uint64(r.decoder.Blocks)
+	case l.advance(k, first, l.decoder.Events):
+		l.stats.blocks += uint64(l.decoder.Blocks)
 	default:
-		r.stats.Repeated++
+		l.stats.repeated++
 	}
 	return nil
 }
@@ -84,12 +84,12 @@ func (k *mirror) hold(batch heldBatch) {
 
 // advance applies those of the events that are beyond the cursor, and reports
 // whether there were any. The first must not be beyond the next.
-func (r *Roster) advance(k *mirror, first uint64, events []kv.Event) bool {
+func (l *Lane) advance(k *mirror, first uint64, events []kv.Event) bool {
 	known := k.cursor + 1 - first
 	if known >= uint64(len(events)) {
 		return false
 	}
-	k.member.worker.Route().Apply(r.now, k.label(events[known:]))
+	k.member.worker.Route().Apply(l.now, k.label(events[known:]))
 	k.cursor += uint64(len(events)) - known
 	return true
 }
@@ -110,7 +110,7 @@ func (k *mirror) label(events []kv.Event) []kv.Event {
 }
 
 // compare checks the rank against a position that its agent reported.
-func (r *Roster) compare(k *mirror, at wire.Position) {
+func (l *Lane) compare(k *mirror, at wire.Position) {
 	k.reported = max(k.reported, at.Last)
 	k.ahead++
 	if at.Last >= k.cursor || k.wanted {
@@ -119,19 +119,19 @@ func (r *Roster) compare(k *mirror, at wire.Position) {
 	switch {
 	case k.wanted:
 	case k.ahead == maxAhead:
-		r.stats.Divergences++
+		l.stats.divergences++
 		k.invalidate()
-		r.want(&k.task)
+		l.want(&k.task)
 	case at.Last > k.cursor:
-		r.stats.Gaps++
-		r.want(&k.task)
-	case at.Last == k.cursor && r.diverged(k, at):
-		r.want(&k.task)
+		l.stats.gaps++
+		l.want(&k.task)
+	case at.Last == k.cursor && l.diverged(k, at):
+		l.want(&k.task)
 	}
 }
 
 // diverged reports whether the index differs from the agent's, which was at the cursor.
-func (r *Roster) diverged(k *mirror, at wire.Position) bool {
+func (l *Lane) diverged(k *mirror, at wire.Position) bool {
 	if k.salt != 0 { // The agent's digest covers only a part of it.
 		return false
 	}
@@ -140,7 +140,7 @@ func (r *Roster) diverged(k *mirror, at wire.Position) bool {
 		return false
 	}
 	k.based = false
-	r.stats.Divergences++
+	l.stats.divergences++
 	return true
 }
 
@@ -155,10 +155,10 @@ func (r *Roster) recovered(k *mirror, q *query, reply *wire.Reply) error {
 	case !k.based || q.first == 0 || q.first > k.cursor+1 || len(events) == 0 || q.first+uint64(len(events)) != reply.Position.Last+1:
 		return fmt.Errorf("the reply has %d events up to %d, for a query from %d", len(events), reply.Position.Last, q.first)
 	default:
-		r.advance(k, q.first, events)
+		r.own.advance(k, q.first, events)
 		r.stats.Replays++
 	}
-	if k.cursor == reply.Position.Last && r.diverged(k, reply.Position) {
+	if k.cursor == reply.Position.Last && r.own.diverged(k, reply.Position) {
 		return errors.New("the index differs from the agent's digest")
 	}
 	r.cancel(&k.task)
@@ -166,18 +166,18 @@ func (r *Roster) recovered(k *mirror, q *query, reply *wire.Reply) error {
 	slices.SortStableFunc(k.held, func(a, b heldBatch) int { return cmp.Compare(a.first, b.first) })
 	for ; len(k.held) > 0 && k.held[0].first <= k.cursor+1; k.held = k.held[1:] {
 		k.heldBytes -= k.held[0].size()
-		r.decoder.Reset()
-		_ = r.decoder.Decode(k.held[0].encoded) // It was checked when it came.
-		if !r.advance(k, k.held[0].first, r.decoder.Events) {
-			r.stats.Repeated++
+		r.own.decoder.Reset()
+		_ = r.own.decoder.Decode(k.held[0].encoded) // It was checked when it came.
+		if !r.own.advance(k, k.held[0].first, r.own.decoder.Events) {
+			r.own.stats.repeated++
 		}
 	}
 	if len(k.held) == 0 {
 		k.held = nil
 	}
 	if len(k.held) > 0 || k.reported > k.cursor {
-		r.stats.Gaps++
-		r.want(&k.task)
+		r.own.stats.gaps++
+		r.own.want(&k.task)
 	}
 	return nil
 }
@@ -201,7 +201,7 @@ func (r *Roster) disinherit(k *mirror) {
 	if k.salt != 0 {
 		r.stats.Cancelled += r.cancel(&k.task)
 		k.based = false
-		r.want(&k.task)
+		r.own.want(&k.task)
 	}
 }
 

@@ -58,15 +58,6 @@ type queries struct {
 	paused         bool
 }
 
-func (r *Roster) want(t *task) {
-	if !t.wanted {
-		t.wanted = true
-		if !t.queued {
-			t.queued, r.queries.ready = true, append(r.queries.ready, t)
-		}
-	}
-}
-
 // cancel ends a task, and returns how many queries it had open.
 func (r *Roster) cancel(t *task) uint64 {
 	n := len(t.open)
@@ -89,6 +80,7 @@ func without(list []*query, q *query) []*query {
 
 // dispatch sends the queries that there is room for.
 func (r *Roster) dispatch() {
+	r.own.queueWanted()
 	s := &r.queries
 	for len(s.ready) > 0 && len(s.active) < maxActive && !s.paused {
 		t := s.ready[0]
@@ -172,7 +164,7 @@ func (r *Roster) fail(q *query, cause error) {
 // Reply handles one part of the reply to a query. A nil message is the bus's
 // notice that nobody took the query. An error means that it was malformed.
 func (r *Roster) Reply(now time.Time, id uint64, message []byte) error {
-	r.now = now
+	r.now, r.own.now = now, now
 	defer r.dispatch()
 	q := r.queries.open[id]
 	if q == nil {

@@ -77,7 +77,7 @@ type Stats struct {
 	Snapshots, Replays, Failed, Cancelled uint64
 }
 
-// A Roster does no I/O and reads no clock. It is not safe for concurrent use.
+// A Roster does no I/O and reads no clock. Reports reach it through a Lane. Its methods are not safe for concurrent use.
 type Roster struct {
 	host Host
 	log  *slog.Logger
@@ -93,8 +93,8 @@ type Roster struct {
 	queries    queries
 	stats      Stats
 
-	report  wire.Report  // Scratch.
-	decoder wire.Decoder // Scratch.
+	lanes []*Lane
+	own   *Lane // For what replies bring, and what the roster itself calls for.
 }
 
 // A member is an instance that has been heard from. It has no worker until it
@@ -134,98 +134,13 @@ type tombstone struct {
 
 // New returns an empty roster.
 func New(host Host, log *slog.Logger) *Roster {
-	return &Roster{
+	r := &Roster{
 		host: host, log: log, queries: queries{open: map[uint64]*query{}},
 		members: map[wire.Instance]*member{}, owners: map[string]*member{}, tombstones: map[wire.Instance]tombstone{},
 		withdrawn: map[wire.Instance]*member{},
 	}
-}
-
-// Report handles an agent's report. An error means that it was malformed.
-func (r *Roster) Report(now time.Time, message []byte) error {
-	r.now = now
-	defer r.dispatch()
-	report := &r.report
-	if err := report.Decode(message); err != nil {
-		return err
-	}
-	m, withdrawn := r.members[report.Instance], r.withdrawn[report.Instance]
-	if withdrawn != nil {
-		withdrawn.heard = now
-	}
-	if report.Kind == wire.StoreReport {
-		m.takeStore(report)
-		withdrawn.takeStore(report)
-		return nil
-	}
-	if tombstone, buried := r.tombstones[report.Instance]; buried && report.Serial <= tombstone.serial {
-		r.stats.Late++
-		return nil
-	}
-	beat := report.Kind == wire.BeatReport || report.Kind == wire.HealthReport
-	switch {
-	case report.Kind == wire.LeaveReport && m == nil:
-		t, buried := r.tombstones[report.Instance]
-		if !buried {
-			t.waiting = now
-		}
-		r.bury(report.Instance, report.Serial, t.waiting)
-	case report.Kind == wire.LeaveReport && report.Serial > m.serial:
-		m.serial = report.Serial
-		r.leave(m)
-	case beat && m == nil && len(r.members) < maxInstances:
-		m = &member{instance: report.Instance, met: now}
-		m.describe.member = m
-		r.members[m.instance], r.order = m, append(r.order, m)
-		r.beat(m, report)
-	case m == nil:
-	case beat && report.Serial > m.serial:
-		r.beat(m, report)
-	case report.Kind == wire.LoadReport:
-		r.takeLoads(m, report.Loads)
-	case report.Kind == wire.EventsReport && int(report.Rank) < len(m.ranks):
-		return r.live(m.ranks[report.Rank], report.First, report.Events)
-	}
-	return nil
-}
-
-// takeHealth takes the health that a beat gives or implies, unless a later one has been heard.
-func (m *member) takeHealth(beat *wire.Report) {
-	if beat.Serial <= m.serial {
-		return
-	}
-	health := beat.Health
-	health.Restarts = max(health.Restarts, m.health.Restarts) // A plain beat has no count.
-	if m.worker != nil && (health != m.health || m.standIn) {
-		m.worker.Report(health)
-	}
-	m.health, m.standIn = health, false
-}
-
-func (r *Roster) beat(m *member, beat *wire.Report) {
-	m.takeHealth(beat)
-	m.serial, m.heard = max(m.serial, beat.Serial), r.now
-	if m.orphaned { // The router may have given the worker up meanwhile, so it joins again.
-		m.orphaned, m.revision = false, 0
-		r.log.Info("a silent agent is back", "worker", m.registration.ID, "instance", m.instance)
-	}
-	if m.worker == nil || beat.Revision > m.revision {
-		r.want(&m.describe)
-	}
-	for i, k := range m.ranks[:min(len(m.ranks), len(beat.Positions))] {
-		r.compare(k, beat.Positions[i])
-	}
-	r.takeLoads(m, beat.Loads)
-}
-
-// takeLoads passes on each reading once, as the router compares it with the requests that it had then.
-func (r *Roster) takeLoads(m *member, loads []gauge.Load) {
-	for _, load := range loads {
-		if int(load.Rank) < len(m.ranks) && load.Reading > m.ranks[load.Rank].reading {
-			m.ranks[load.Rank].reading = load.Reading
-			m.worker.Route().ReportLoad(r.now, load)
-		}
-	}
+	r.own = r.NewLane()
+	return r
 }
 
 // described takes in a member's answer about itself.
@@ -241,7 +156,7 @@ func (r *Roster) described(m *member, d *wire.Description) {
 			return // It is asked again at its next beat.
 		}
 	}
-	r.beat(m, &d.Beat)
+	r.own.beat(m, &d.Beat)
 }
 
 var errTaken = errors.New("the id belongs to an instance that may be dead, or to one in better health")
@@ -316,7 +231,7 @@ func (r *Roster) join(m *member, d *wire.Description) error {
 			k := &mirror{rank: rank, heir: heir}
 			k.task = task{member: m, mirror: k}
 			m.ranks = append(m.ranks, k)
-			r.want(&k.task)
+			r.own.want(&k.task)
 		}
 	}
 	for _, k := range m.ranks {
@@ -338,7 +253,7 @@ func (r *Roster) Rejoin(id string) error {
 		return fmt.Errorf("the agent of worker %q has withdrawn it or is silent; it returns when the agent does", id)
 	}
 	m.revision = 0
-	r.want(&m.describe)
+	r.own.want(&m.describe)
 	r.dispatch()
 	return nil
 }
@@ -461,6 +376,13 @@ func (r *Roster) Waiting(after time.Time) bool {
 func (r *Roster) Stats() Stats {
 	stats := r.stats
 	stats.Workers, stats.Tombstones = len(r.owners), len(r.tombstones)
+	for _, l := range r.lanes {
+		stats.Blocks += l.stats.blocks
+		stats.Gaps += l.stats.gaps
+		stats.Divergences += l.stats.divergences
+		stats.Repeated += l.stats.repeated
+		stats.Late += l.stats.late
+	}
 	for _, m := range r.order {
 		for _, k := range m.ranks {
 			if k.wanted {

@@ -23,6 +23,7 @@ import (
 type bench struct {
 	table
 	*roster.Roster
+	lane   *roster.Lane
 	t      testing.TB
 	now    time.Time
 	log    strings.Builder
@@ -46,6 +47,7 @@ func (b *bench) Ask(to wire.Instance, id uint64, query wire.Query) error {
 func newBench(t testing.TB) (*bench, *agent.Reporter) {
 	b := &bench{table: newTable(), t: t, now: time.Unix(1e9, 0), agents: map[wire.Instance]*agent.Reporter{}}
 	b.Roster = roster.New(b, slog.New(slog.NewTextHandler(&b.log, nil)))
+	b.lane = b.NewLane()
 	b.Tick(b.now, true)
 	a := b.newAgent(1, registration("a", 1))
 	b.hear(b.beat(a)...)
@@ -76,9 +78,17 @@ func (b *bench) store(a *agent.Reporter, n int) (reports [][]byte) {
 	return reports
 }
 
+func (b *bench) report(message []byte) error {
+	done, err := b.lane.Follow(b.now, message)
+	if !done {
+		b.lane.Finish()
+	}
+	return err
+}
+
 func (b *bench) hear(reports ...[]byte) {
 	for _, report := range reports {
-		if err := b.Report(b.now, report); err != nil {
+		if err := b.report(report); err != nil {
 			b.t.Fatal(err)
 		}
 	}
@@ -360,7 +370,7 @@ func FuzzMessages(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, message []byte) {
 		b, a := newBench(t)
-		_ = b.Report(b.now, message)
+		_ = b.report(message)
 		_, _ = a.Answer(message)
 		b.hear(b.store(a, 2)[1])
 		b.hear(b.beat(b.newAgent(2, registration("b", 1)))...)

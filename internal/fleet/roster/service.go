@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 	"math/rand/v2"
+	"runtime"
 	"strconv"
 	"strings"
 	"sync"
@@ -20,13 +21,21 @@ import (
 // rollCall is how long after a router's start the agents that are up may take to be heard. They may first have to find its bus.
 const rollCall = 2 * wire.Heartbeat
 
+const (
+	// maxLanes bounds the threads that follow reports. More would only wait for the index's lock.
+	maxLanes = 8
+	// laneQueue bounds the reports that wait for one lane. Further ones wait in their subscription.
+	laneQueue = 32
+)
+
 // A Service runs a Roster between a bus and a fleet. It is safe for concurrent use.
 type Service struct {
 	stop          context.CancelFunc
 	tasks         sync.WaitGroup
 	subscriptions []*nats.Subscription
 
-	mu     sync.Mutex
+	// mu is held for reading by the lanes while they follow, and for writing by all else.
+	mu     sync.RWMutex
 	roster *Roster
 	closed bool
 }
@@ -45,16 +54,17 @@ func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
 	b.OnConnect(func() { joined.Store(true) })
 	f.AddSource(fleet.Source{Settled: time.Now().Add(rollCall), Awaits: s.awaits, Blind: func() bool { return !joined.Load() }})
 
+	deal := s.startLanes(ctx, b)
 	err := s.subscribe(b, h.inbox+"*", func(m bus.Message) error {
 		id, err := strconv.ParseUint(strings.TrimPrefix(m.Subject, h.inbox), 10, 64)
-		if err != nil {
-			return err
+		if err == nil {
+			s.alone(func() { err = s.roster.Reply(time.Now(), id, m.Payload) })
 		}
-		return s.roster.Reply(time.Now(), id, m.Payload)
+		return err
 	})
 	for _, subject := range []string{wire.SpeedsSubject, wire.HealthSubject, wire.ReportSubject} {
 		if err == nil {
-			err = s.subscribe(b, b.Subject(subject), func(m bus.Message) error { return s.roster.Report(time.Now(), m.Payload) })
+			err = s.subscribe(b, b.Subject(subject), deal)
 		}
 	}
 	if err != nil {
@@ -78,24 +88,65 @@ func Start(b *bus.Bus, f *fleet.Fleet, log *slog.Logger) (*Service, error) {
 				return
 			case <-ticker.C:
 				connected := b.Connected()
-				s.mu.Lock()
-				s.roster.Tick(time.Now(), connected)
-				s.mu.Unlock()
+				s.alone(func() { s.roster.Tick(time.Now(), connected) })
 			}
 		}
 	})
 	return s, nil
 }
 
-func (s *Service) subscribe(b *bus.Bus, subject string, handle func(bus.Message) error) error {
-	subscription, err := b.Subscribe(subject, func(m bus.Message) error {
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		if s.closed {
-			return nil
+// startLanes returns a handler that deals reports to the lanes' threads, by their instance.
+func (s *Service) startLanes(ctx context.Context, b *bus.Bus) func(bus.Message) error {
+	queues := make([]chan bus.Message, min(runtime.GOMAXPROCS(0), maxLanes))
+	for i := range queues {
+		lane, queue := s.roster.NewLane(), make(chan bus.Message, laneQueue)
+		queues[i] = queue
+		s.tasks.Go(func() {
+			for {
+				select {
+				case <-ctx.Done():
+					return
+				case m := <-queue:
+					if err := s.follow(lane, m.Payload); err != nil {
+						b.Reject(m, err)
+					}
+				}
+			}
+		})
+	}
+	return func(m bus.Message) error {
+		select {
+		case <-ctx.Done():
+		case queues[uint64(wire.InstanceOf(m.Payload))%uint64(len(queues))] <- m:
 		}
-		return handle(m)
-	})
+		return nil
+	}
+}
+
+func (s *Service) follow(lane *Lane, report []byte) (err error) {
+	done := true
+	s.mu.RLock()
+	if !s.closed {
+		done, err = lane.Follow(time.Now(), report)
+	}
+	s.mu.RUnlock()
+	if !done {
+		s.alone(lane.Finish)
+	}
+	return err
+}
+
+// alone runs change with every lane stopped, unless the service has closed.
+func (s *Service) alone(change func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.closed {
+		change()
+	}
+}
+
+func (s *Service) subscribe(b *bus.Bus, subject string, handle func(bus.Message) error) error {
+	subscription, err := b.Subscribe(subject, handle)
 	if err == nil {
 		s.subscriptions = append(s.subscriptions, subscription)
 	}

@@ -258,7 +258,7 @@ func (e *simEngine) wakeAt(t time.Time) {
 			for _, r := range e.routers {
 				e.send(func() {
 					if r.roster != nil && !r.cutOff && !e.cutOff {
-						e.check(r.roster.Report(e.now, report))
+						r.hear(e, report)
 					}
 				})
 			}
@@ -306,13 +306,46 @@ type simRouter struct {
 	roster *roster.Roster // Nil while the router is down.
 	cutOff bool
 	totals []*roster.Roster
+	lanes  map[*simEngine]*simLane
+}
+
+type simLane struct {
+	*roster.Lane
+	unfinished bool
+}
+
+func (l *simLane) finish() {
+	if l.unfinished {
+		l.unfinished = false
+		l.Finish()
+	}
+}
+
+// hear gives a report to its engine's lane. While there are faults, anything may come between its two halves.
+func (r *simRouter) hear(e *simEngine, report []byte) {
+	if r.lanes[e] == nil {
+		r.lanes[e] = &simLane{Lane: r.roster.NewLane()}
+	}
+	lane, life := r.lanes[e], r.roster
+	lane.finish()
+	done, err := lane.Follow(r.now, report)
+	r.check(err)
+	if lane.unfinished = !done; done || !r.now.Before(r.calm) {
+		lane.finish()
+		return
+	}
+	r.soon(2*roster.TickInterval, func() {
+		if r.roster == life {
+			lane.finish()
+		}
+	})
 }
 
 func (r *simRouter) start() {
 	fresh := newTable()
 	r.table = &fresh
 	r.roster = roster.New(r, slog.New(slog.DiscardHandler))
-	r.totals = append(r.totals, r.roster)
+	r.totals, r.lanes = append(r.totals, r.roster), map[*simEngine]*simLane{}
 	r.hello()
 }
 
