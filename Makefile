@@ -6,7 +6,7 @@ BENCHMARKS := index tokenizer events router picker policy fleet eviction store t
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null)
 PLATFORMS ?= linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
 
-.PHONY: help build demo test test-deps lint linter e2e gpu-check bench release check-install check-deploy clean
+.PHONY: help build demo test test-deps lint linter fuzz e2e gpu-check bench release check-install check-deploy clean
 
 build: ## Write the static binary bin/stoker.
 	CGO_ENABLED=0 go build -ldflags '-X main.version=$(VERSION)' -o bin/stoker ./cmd/stoker
@@ -31,6 +31,9 @@ lint: $(LINT) test-deps ## Run the linters and type checkers.
 	git ls-files '*.py' ':!*/testdata/*' | xargs -r .cache/py/bin/python -m mypy
 
 linter: $(LINT)
+
+fuzz: test-deps ## Run each fuzz test for FUZZTIME (5m), JOBS at once. ONLY=store chooses by package or name.
+	scripts/fuzz.sh
 
 e2e: build test-deps ## Install real engines and test against them. ONLY=sglang runs one part.
 	scripts/e2e.sh $(ONLY)
