@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from enum import IntEnum
+from itertools import starmap
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ MAX_BLOCKS = 65536
 MAX_UNANSWERED = 16384
 PRESENT = 2**64 - 1
 HEADER = struct.Struct("<IIB")
+_NAME = struct.Struct("<16sQQ")
 
 T = TypeVar("T")
 
@@ -183,7 +185,7 @@ class Session:
             return Reserved(lease, Stop(stop), _offsets(body[9:], count))
 
         count = len(blocks)
-        run = b"".join([struct.pack("<16sQQ", *name) for name in blocks])
+        run = b"".join(starmap(_NAME.pack, blocks))
         return self._send(Type.RESERVE, struct.pack("<16sQ", parent.key, parent.sequence_hash) + run, parse)
 
     def commit(self, lease: int) -> Reply[bytes]:

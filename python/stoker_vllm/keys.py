@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest as xxh3
 from .client import NO_PARENT, Name
 
 SEED = 1337
+_PAIR = struct.Struct("<QQ")
 
 
 class Media(NamedTuple):
@@ -65,30 +66,43 @@ class Chain:
     def run(self, first: int, end: int) -> tuple[Name, list[Name]]:
         """Returns the name of the block before `first`, and the names from `first` up to `end`."""
         self._extend_keys(end)
-        for block in range(len(self._names), end):
-            data = self._packed[block]
-            if media := self._media.get(block):
-                data += struct.pack(f"<{len(media)}Q", *sorted(_image_hash(m.identifier) for m in media))
-            local = xxh3(data, (self._seed + (0 if block else self._salt_seed)) % 2**64)
-            sequence = (
-                xxh3(struct.pack("<QQ", self._names[-1].sequence_hash, local), SEED) if block else local
-            )
-            self._names.append(Name(self._keys[block], local, sequence))
+        self._extend_names(end)
         return self._names[first - 1] if first else NO_PARENT, self._names[first:end]
 
     def _extend_keys(self, count: int) -> None:
         first = len(self._keys)
         if count <= first:
             return
-        size = self._size
-        data = np.array(self._tokens[first * size : count * size], np.int64).astype("<u4").tobytes()
-        for block in range(first, count):
-            packed = data[4 * size * (block - first) : 4 * size * (block - first + 1)]
-            media = digest(self._media[block]) if block in self._media else b""
+        tokens = self._tokens[first * self._size : count * self._size]
+        # NumPy takes longer than struct to read a list.
+        words = np.frombuffer(struct.Struct(f"{len(tokens)}q").pack(*tokens), np.int64).astype("<u4")
+        blocks: list[bytes] = words.view(f"V{4 * self._size}").tolist()
+        link, keys, media, sha256 = self._digest, [], self._media, hashlib.sha256
+        for block, data in enumerate(blocks, first):
+            if block in media:
+                data += digest(media[block])
             # The chain runs on all 256 bits, so two prompts whose keys collide once do not stay joined.
-            self._digest = hashlib.sha256(self._digest + packed + media).digest()
-            self._packed.append(packed)
-            self._keys.append(self._digest[:16])
+            link = sha256(link + data).digest()
+            keys.append(link[:16])
+        self._digest = link
+        self._packed += blocks
+        self._keys += keys
+
+    def _extend_names(self, count: int) -> None:
+        names, media, seed = self._names, self._media, self._seed % 2**64
+        sequence = names[-1].sequence_hash if names else 0
+        for block in range(len(names), count):
+            data = self._packed[block]
+            if block in media:
+                images = sorted(_image_hash(item.identifier) for item in media[block])
+                data += struct.pack(f"<{len(images)}Q", *images)
+            if block:
+                local = xxh3(data, seed)
+                sequence = xxh3(_PAIR.pack(sequence, local), SEED)
+            else:
+                local = sequence = xxh3(data, (seed + self._salt_seed) % 2**64)
+            # Name's own constructor costs more than both hashes.
+            names.append(tuple.__new__(Name, (self._keys[block], local, sequence)))
 
 
 def _image_hash(identifier: str) -> int:
