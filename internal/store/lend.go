@@ -108,12 +108,7 @@ func (s *Store) Lend(space Space, keys []Key) *Loan {
 		reads[i].buffer = memory[i*size:][:size]
 	}
 	start := time.Now()
-	inParallel(reads, func(t *transfer) bool {
-		s.readers <- struct{}{}
-		defer func() { <-s.readers }()
-		t.err = s.volume.Read(t.record.Place, t.buffer)
-		return true
-	})
+	s.read(reads, func() bool { return false })
 	took := time.Since(start)
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -130,6 +130,15 @@ func (f *memFile) ReadAt(p []byte, offset int64) (n int, err error) {
 	return n, err
 }
 
+func (f *memFile) ReadvAt(buffers [][]byte, offset int64) error {
+	all := slices.Concat(buffers...)
+	_, err := f.ReadAt(all, offset)
+	for _, buffer := range buffers {
+		all = all[copy(buffer, all):]
+	}
+	return err
+}
+
 func (f *memFile) Size() (size int64, err error) {
 	err = f.do("size", 0, func() { size = int64(len(f.current)) })
 	return size, err

@@ -203,9 +203,10 @@ func (s *Store) writeBatch() (more bool) {
 	if err := s.eraseStale(); err != nil {
 		s.warn("cannot erase a record on disk", "error", err) // Its checksum will give it away.
 	}
-	inParallel(batch, func(t *transfer) bool {
-		t.err = s.volume.Write(&t.record, t.buffer)
-		return true
+	inParallel(len(batch), func(i int) bool {
+		t := &batch[i]
+		t.err, t.finished = s.volume.Write(&t.record, t.buffer), true
+		return t.err == nil
 	})
 
 	s.mu.Lock()

@@ -2,17 +2,12 @@ package store
 
 import (
 	"fmt"
-	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/stoker-llm/stoker/internal/store/disk"
 	"github.com/stoker-llm/stoker/internal/store/pool"
 	"github.com/stoker-llm/stoker/kv"
 )
-
-// parallelIO is how many reads, and how many writes, the disk is given at once.
-const parallelIO = 8
 
 // A Load brings a lookup's blocks into host memory.
 type Load struct {
@@ -46,15 +41,6 @@ func (l *Load) Wait() []int64 {
 type onboarding struct {
 	reads []transfer
 	done  chan struct{}
-}
-
-// A transfer is the copy of one block between the tiers. It holds the block.
-type transfer struct {
-	id       pool.ID
-	buffer   []byte
-	record   disk.Record
-	err      error
-	finished bool
 }
 
 // Load starts to make count blocks of a lookup readable, from first on.
@@ -122,15 +108,7 @@ func (s *Store) onboard(load *Load) bool {
 	}
 	s.mu.Unlock()
 	start := time.Now()
-	inParallel(o.reads, func(t *transfer) bool {
-		s.readers <- struct{}{}
-		defer func() { <-s.readers }()
-		if load.cancelled.Load() {
-			return false
-		}
-		t.err = s.volume.Read(t.record.Place, t.buffer)
-		return true
-	})
+	s.read(o.reads, load.cancelled.Load)
 	took := time.Since(start)
 	s.mu.Lock()
 
@@ -173,25 +151,4 @@ func (s *Store) planReads(wanted []pool.ID) *onboarding {
 		o.reads = append(o.reads, transfer{id: id, buffer: s.buffer(id), record: s.record(id)})
 	}
 	return o
-}
-
-// inParallel gives transfers to do, in order and several at once, until one
-// fails. It marks as finished those for which do returns true.
-func inParallel(transfers []transfer, do func(*transfer) bool) {
-	var next atomic.Int64
-	work := func() {
-		for i := next.Add(1) - 1; i < int64(len(transfers)); i = next.Add(1) - 1 {
-			t := &transfers[i]
-			t.finished = do(t)
-			if !t.finished || t.err != nil {
-				next.Store(int64(len(transfers)))
-			}
-		}
-	}
-	var workers sync.WaitGroup
-	for range min(len(transfers), parallelIO) - 1 {
-		workers.Go(work)
-	}
-	work()
-	workers.Wait()
 }

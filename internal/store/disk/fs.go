@@ -25,12 +25,17 @@ type File interface {
 	io.ReaderAt
 	io.WriterAt
 	io.Closer
+	// ReadvAt is ReadAt into one buffer after another, of which there are MaxBuffers at most.
+	ReadvAt(buffers [][]byte, offset int64) error
 	Size() (int64, error)
 	Truncate(size int64) error
 	// Allocate asks for space ahead of writes. It is a hint, and may do nothing.
 	Allocate(offset, length int64)
 	Sync() error
 }
+
+// MaxBuffers is how many buffers one system call can fill.
+const MaxBuffers = 1024
 
 // ErrLocked means that another store is using the folder.
 var ErrLocked = errors.New("another store is using it")
@@ -73,6 +78,25 @@ func (f osFolder) Open(name string, direct bool) (File, error) {
 }
 
 type osFile struct{ *os.File }
+
+func (f osFile) ReadvAt(buffers [][]byte, offset int64) error {
+	n, err := unix.Preadv(int(f.Fd()), buffers, offset)
+	if errors.Is(err, unix.EINTR) {
+		n = 0
+	} else if err != nil {
+		return &os.PathError{Op: "read", Path: f.Name(), Err: err}
+	}
+	// The call may stop short. ReadAt then reads the rest, or finds out why it cannot.
+	for _, buffer := range buffers {
+		if n < len(buffer) {
+			if _, err := f.ReadAt(buffer, offset); err != nil {
+				return err
+			}
+		}
+		n, offset = n-len(buffer), offset+int64(len(buffer))
+	}
+	return nil
+}
 
 func (f osFile) Size() (int64, error) {
 	info, err := f.Stat()

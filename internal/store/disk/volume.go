@@ -7,11 +7,13 @@
 package disk
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -110,14 +112,27 @@ func (v *Volume) grow(end int64) {
 	}
 }
 
-// Read fills a buffer like that of Write. After an error its contents mean nothing.
-func (v *Volume) Read(p Place, buffer []byte) error {
-	_, err := v.data.ReadAt(buffer, int64(p.Page)*PageSize)
-	if errors.Is(err, io.EOF) || err == nil && xxh3.Hash(buffer[:p.Size]) != p.Sum {
+// A Block is a stored block, and a buffer for it like that of Write.
+type Block struct {
+	Place
+	Buffer []byte
+}
+
+// Read fills the buffers of blocks that lie side by side, in any order, with one request to the disk.
+// It sorts them by page. After an error none of their contents mean anything.
+func (v *Volume) Read(blocks ...Block) error {
+	slices.SortFunc(blocks, func(a, b Block) int { return cmp.Compare(a.Page, b.Page) })
+	buffers := make([][]byte, len(blocks))
+	for i, b := range blocks {
+		buffers[i] = b.Buffer
+	}
+	err := v.data.ReadvAt(buffers, int64(blocks[0].Page)*PageSize)
+	damaged := func(b Block) bool { return xxh3.Hash(b.Buffer[:b.Size]) != b.Sum }
+	if errors.Is(err, io.EOF) || err == nil && slices.ContainsFunc(blocks, damaged) {
 		err = ErrCorrupt
 	}
 	if err != nil {
-		return fmt.Errorf("page %d of %s: %w", p.Page, DataName, err)
+		return fmt.Errorf("page %d of %s: %w", blocks[0].Page, DataName, err)
 	}
 	return nil
 }
