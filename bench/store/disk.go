@@ -29,6 +29,8 @@ const (
 	depth = 8
 )
 
+var errChanged = errors.New("a block came back changed")
+
 // A side writes data to new files in blocks of a size, syncs them, and reads them
 // back, all without the page cache.
 type side func(dir string, data []byte, blockBytes int) (write, read time.Duration, err error)
@@ -41,9 +43,14 @@ func measureDisk(dir string) (rows []measure.Row, err error) {
 	defer func() { err = errors.Join(err, unix.Munmap(data)) }()
 	_, _ = rand.NewChaCha8([32]byte{}).Read(data) // It never fails.
 	for _, blockBytes := range []int{256 << 10, 2 << 20, 8 << 20} {
-		var writes, reads [3]measure.Samples
+		// Small blocks gain the most from being read together.
+		sides, scatter := []side{throughStore, throughFio, throughFiles}, blockBytes < 1<<20
+		if scatter {
+			sides = append(sides, throughStoreScattered)
+		}
+		var writes, reads [4]measure.Samples
 		for range measure.Runs {
-			for i, run := range []side{throughStore, throughFio, throughFiles} {
+			for i, run := range sides {
 				write, read, err := run(dir, data, blockBytes)
 				if err = errors.Join(err, os.RemoveAll(dir), os.Mkdir(dir, 0o700)); err != nil {
 					return nil, err
@@ -54,9 +61,12 @@ func measureDisk(dir string) (rows []measure.Row, err error) {
 		size := humanize.IBytes(uint64(blockBytes))
 		rows = append(rows,
 			measure.Rate("disk write, "+size+", beside fio", "MB/s", writes[0], writes[1], 0.8),
-			measure.Rate("disk read, "+size+", beside fio", "MB/s", reads[0], reads[1], 0.8),
+			measure.Rate("disk read, "+size+", beside fio", "MB/s", reads[0], reads[1], 0.9),
 			measure.Rate("disk write, "+size+", beside one file a block", "MB/s", writes[0], writes[2], 0),
 			measure.Rate("disk read, "+size+", beside one file a block", "MB/s", reads[0], reads[2], 0))
+		if scatter {
+			rows = append(rows, measure.Rate("disk read, "+size+", no two blocks adjacent, beside fio", "MB/s", reads[3], reads[1], 0.9))
+		}
 	}
 	return rows, nil
 }
@@ -98,10 +108,60 @@ func throughStore(dir string, data []byte, blockBytes int) (write, read time.Dur
 
 	for i, offset := range offsets {
 		if !bytes.Equal(session.Bytes(offset), data[i*blockBytes:][:blockBytes]) {
-			return 0, 0, errors.New("a block came back changed")
+			return 0, 0, errChanged
 		}
 	}
 	return write, read, err
+}
+
+// throughStoreScattered times the loads of two prompts that grew a block at a time, by turns,
+// so that the store can join none of their reads. It does not time their writes.
+func throughStoreScattered(dir string, data []byte, blockBytes int) (_, read time.Duration, err error) {
+	ctx := context.Background()
+	folder, err := disk.LockFolder(dir)
+	if err != nil {
+		return 0, 0, err
+	}
+	s, session, err := open(folder, runBytes, 2*runBytes, blockBytes)
+	if err != nil {
+		return 0, 0, err
+	}
+	defer func() { err = errors.Join(err, s.Close()) }()
+	count := len(data) / blockBytes
+	var runs [2]store.Run
+	var keys [2][]store.Key
+	for n := range runs {
+		runs[n], keys[n] = prompt(n, count/2)
+	}
+	for i := range count {
+		run := &runs[i%2]
+		lease, offsets, err := reserve(session, store.Run{Parent: run.Parent, Blocks: run.Blocks[:1]})
+		if err != nil {
+			return 0, 0, err
+		}
+		copy(session.Bytes(offsets[0]), data[i*blockBytes:])
+		if err := session.Commit(lease); err != nil {
+			return 0, 0, err
+		}
+		run.Parent, run.Blocks = run.Blocks[0].Key, run.Blocks[1:]
+	}
+	if err := errors.Join(s.Flush(ctx), s.Reset(ctx, kv.Host)); err != nil {
+		return 0, 0, err
+	}
+	for n := range keys {
+		start := time.Now()
+		offsets, err := load(session, keys[n])
+		if err != nil {
+			return 0, 0, err
+		}
+		read += time.Since(start)
+		for i, offset := range offsets {
+			if !bytes.Equal(session.Bytes(offset), data[(2*i+n)*blockBytes:][:blockBytes]) {
+				return 0, 0, errChanged
+			}
+		}
+	}
+	return 0, read, nil
 }
 
 // load fails unless every block comes.

@@ -51,6 +51,7 @@ func measureHost(dir string) ([]measure.Row, error) {
 		rows = append(rows,
 			measure.Rate(name+": save, beside memcpy", "GB/s", s.Save, s.Copy, 0.8),
 			measure.Rate(name+": load, beside memcpy", "GB/s", s.Load, s.Copy, 0.8),
+			measure.Rate(name+": save, beside one 256 MiB memcpy", "GB/s", s.Save, s.Bulk, 0),
 			measure.Rate(name+": load, beside one 256 MiB memcpy", "GB/s", s.Load, s.Bulk, 0))
 	}
 	return rows, nil
