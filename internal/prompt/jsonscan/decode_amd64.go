@@ -5,7 +5,7 @@ package jsonscan
 import "golang.org/x/sys/cpu"
 
 // keptBytes lists the bits that are set in each byte: it is the shuffle that keeps those of eight bytes.
-var keptBytes = func() (lists [256][16]uint8) {
+var keptBytes = func() (lists [256][16]uint8) { //nolint:unused // The assembly reads it.
 	for set := range lists {
 		list := lists[set][:0]
 		for i := range uint8(8) {

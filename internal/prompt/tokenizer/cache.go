@@ -51,45 +51,26 @@ var keyMasks = func() (masks [keyBytes + 1]struct{ word, length cacheKey }) {
 
 func lowBytes(n int) uint64 { return 1<<(8*max(n, 0)) - 1 }
 
-// set makes the key of the first n bytes of text.
-func (k *cacheKey) set(text []byte, n int) {
+// set makes the key of the first n bytes of text, and returns its hash.
+// That sums the products of the halves of each part, which vectors do quickly.
+func (k *cacheKey) set(text []byte, n int) (hash uint32) {
 	if len(text) < keyBytes {
 		var padded [keyBytes]byte
 		copy(padded[:], text)
 		text = padded[:]
 	}
 	word, mask := (*[keyBytes]byte)(text), &keyMasks[min(uint(n), keyBytes)]
-	k[0] = binary.LittleEndian.Uint64(word[0:]) & mask.word[0]
-	k[1] = binary.LittleEndian.Uint64(word[8:]) & mask.word[1]
-	k[2] = binary.LittleEndian.Uint64(word[16:]) & mask.word[2]
-	k[3] = binary.LittleEndian.Uint64(word[24:])&mask.word[3] | mask.length[3]
+	a := binary.LittleEndian.Uint64(word[0:]) & mask.word[0]
+	b := binary.LittleEndian.Uint64(word[8:]) & mask.word[1]
+	c := binary.LittleEndian.Uint64(word[16:]) & mask.word[2]
+	d := binary.LittleEndian.Uint64(word[24:])&mask.word[3] | mask.length[3]
+	k[0], k[1], k[2], k[3] = a, b, c, d
+	product := func(x uint64) uint64 { return x >> 32 * uint64(uint32(x)) }
+	return uint32((product(a^keySalt[0]) + product(b^keySalt[1]) + product(c^keySalt[2]) + product(d^keySalt[3])) * mix1 >> 40)
 }
 
 // keySalt is arbitrary, but no half of it is UTF-8, so that no text cancels one.
 var keySalt = cacheKey{0xf9e3779bfb97f4a7, 0xfbf58476fd1ce4e5, 0xf94d049bfb133111, 0xfd6e8febf8659fd9}
-
-// hash sums the products of the halves of each part, which vectors do quickly.
-func (k *cacheKey) hash() uint32 {
-	product := func(x uint64) uint64 { return x >> 32 * uint64(uint32(x)) }
-	sum := product(k[0]^keySalt[0]) + product(k[1]^keySalt[1]) + product(k[2]^keySalt[2]) + product(k[3]^keySalt[3])
-	return uint32(sum * mix1 >> 40)
-}
-
-// read copies the ids of a word to out and counts them. It returns 0 if the slot does not hold that word.
-func (s *cacheSlot) read(k *cacheKey, out []uint32) int {
-	state := s.state.Load()
-	if (s.key[0].Load()^k[0])|(s.key[1].Load()^k[1])|(s.key[2].Load()^k[2])|(s.key[3].Load()^k[3]) != 0 {
-		return 0
-	}
-	count := int(state & maxCachedIDs)
-	for i := range count {
-		out[i] = s.ids[i].Load()
-	}
-	if s.state.Load() != state {
-		return 0
-	}
-	return count
-}
 
 // store takes at least one id.
 func (s *cacheSlot) store(k *cacheKey, ids []uint32) {
@@ -114,8 +95,8 @@ func (s *cacheSlot) store(k *cacheKey, ids []uint32) {
 	s.state.Store(writing | uint32(len(ids)))
 }
 
-// A probe looks up a batch of words in the cache. It has no branch on what it
-// finds, and fetches all the slots before it reads any, so the waits for memory overlap.
+// A probe looks up a batch of words in the cache. It fetches all the
+// slots before it reads any, so that the waits for memory overlap.
 type probe struct {
 	keys   [batchWords]cacheKey
 	hashes [batchWords]uint32
@@ -138,8 +119,7 @@ func (p *probe) run(c wordCache, text []byte, bounds []int, out []uint32) (n int
 		vectorSetKeys(p, c, text, bounds[:done+1])
 	}
 	for i := done; i < words; i++ {
-		p.keys[i].set(text[bounds[i]:], bounds[i+1]-bounds[i])
-		p.hashes[i] = p.keys[i].hash()
+		p.hashes[i] = p.keys[i].set(text[bounds[i]:], bounds[i+1]-bounds[i])
 	}
 	var misses int
 	if hasVectors {
@@ -150,15 +130,27 @@ func (p *probe) run(c wordCache, text []byte, bounds []int, out []uint32) (n int
 	return n, p.missed[:misses]
 }
 
+// readSlots fills out and p.missed, and counts both.
 func (p *probe) readSlots(c wordCache, words int, out []uint32) (n, misses int) {
 	for _, hash := range p.hashes[:words] {
 		c.slot(hash).state.Load()
 	}
 	for i, hash := range p.hashes[:words] {
-		count := c.slot(hash).read(&p.keys[i], out[n:])
+		s, k := c.slot(hash), &p.keys[i]
+		state := s.state.Load()
+		count := int(state & maxCachedIDs)
+		out[n] = s.ids[0].Load()
+		if (s.key[0].Load()^k[0])|(s.key[1].Load()^k[1])|(s.key[2].Load()^k[2])|(s.key[3].Load()^k[3]) == 0 && count > 0 {
+			for j := 1; j < count; j++ {
+				out[n+j] = s.ids[j].Load()
+			}
+			if s.state.Load() == state {
+				n += count
+				continue
+			}
+		}
 		p.missed[misses] = miss{uint16(n), uint16(i)}
-		misses += 1 - nonzero(uint64(count))
-		n += max(count, 1)
+		n, misses = n+1, misses+1
 	}
 	return n, misses
 }

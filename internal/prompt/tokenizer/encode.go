@@ -4,7 +4,7 @@ import "slices"
 
 const (
 	// batchWords is about how many words are split before any is looked up.
-	batchWords = 512
+	batchWords = 1024
 	// maxPooledBytes is the longest text whose buffers are kept for the next call.
 	maxPooledBytes = 1 << 20
 )

@@ -2,6 +2,7 @@ package tokenizer
 
 import (
 	"bytes"
+	"slices"
 	"unicode/utf8"
 )
 
@@ -238,14 +239,15 @@ func splitUnjoined(rules []rule, v *vocab) splitter {
 		cuts[int(left[len(left)-1])<<8|int(right[0])] = 0
 	}
 	return func(ends []int, text []byte, at int) []int {
-		var found [batchWords]int
+		ends = slices.Grow(ends, batchWords)
+		found := ends[len(ends) : len(ends)+batchWords]
 		n, pair, i := 0, uint16(text[at]), at+1
 		for ; i < len(text) && n < len(found); i++ {
 			pair = pair<<8 | uint16(text[i])
 			found[n] = i
 			n += int(cuts[pair])
 		}
-		if ends = append(ends, found[:n]...); i == len(text) {
+		if ends = ends[:len(ends)+n]; i == len(text) {
 			ends = append(ends, i)
 		}
 		return ends

@@ -13,7 +13,7 @@ import (
 var hasVectors = cpu.X86.HasAVX2 && cpu.X86.HasBMI1 && cpu.X86.HasBMI2 && cpu.X86.HasPOPCNT
 
 // bitIndexes lists the bits that are set in each byte.
-var bitIndexes = func() (lists [256][8]uint8) {
+var bitIndexes = func() (lists [256][8]uint8) { //nolint:unused // The assembly reads it.
 	for set := range lists {
 		list := lists[set][:0]
 		for i := range uint8(8) {

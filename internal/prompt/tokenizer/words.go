@@ -53,13 +53,13 @@ func newWordTable(v *vocab, whole, reachable []bool) (*wordTable, error) {
 		}
 		word := v.token(uint32(id))
 		var key cacheKey
-		key.set(word, len(word))
+		hash := key.set(word, len(word))
 		if len(word) <= maxWordBytes {
 			s := key.short()
 			words, hashes = append(words, wordSlot{s.lo, s.hi | uint64(id)<<wordIDShift}), append(hashes, s.hash())
 		}
 		if !reachable[id] || len(word) > maxCachedBytes {
-			t.others[key.hash()%filterBits/64] |= 1 << (key.hash() % 64)
+			t.others[hash%filterBits/64] |= 1 << (hash % 64)
 		}
 	}
 	var ok bool
