@@ -82,9 +82,7 @@ func (c *cache) evictUnordered(first []kv.EngineHash, events []kv.Event) (done i
 	defer removalSets.Put(set)
 	set.blocks = append(set.blocks[:0], first...)
 	for ; done < len(events) && len(set.blocks) < maxRemovalSet && c.evicts(&events[done]); done++ {
-		for _, hash := range events[done].Blocks {
-			set.blocks = append(set.blocks, hash)
-		}
+		set.blocks = append(set.blocks, events[done].Blocks...)
 	}
 	set.index(c.dir.seed)
 
@@ -116,7 +114,7 @@ func (c *cache) truncateBy(set *removalSet, r *run) {
 }
 
 // maxRemovalSet is the size from which a set takes no further event.
-const maxRemovalSet = 1 << 20
+const maxRemovalSet = 1 << 17
 
 // A removalSet holds blocks to remove, in which one may come several times.
 type removalSet struct {
