@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"os"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -22,17 +23,15 @@ const (
 	dialTimeout = 5 * time.Second
 	// maxHeadBytes bounds the head of an engine's reply. A larger one fails the attempt.
 	maxHeadBytes = 1 << 20
-	// maxCopiedBody is the largest body that is joined to the head for one plain write.
-	maxCopiedBody = 1 << 10
 )
 
 type conn struct {
 	net.Conn
 	place     *place
-	socket    syscall.RawConn
+	socket    net.Conn // Beneath any TLS.
+	raw       syscall.RawConn
 	limit     io.LimitedReader // Bounds the head of a reply.
 	reader    *bufio.Reader
-	head      []byte
 	heard     bool        // The engine has sent something since the last request.
 	active    atomic.Bool // It has carried a request, or some of a reply, since AbortSilent last looked.
 	idleSince time.Time
@@ -52,8 +51,9 @@ func (p *Pool) dial(ctx context.Context) (*conn, error) {
 	if err != nil {
 		return nil, dialError(err)
 	}
-	c := &conn{Conn: leanconn.Wrap(tcp), place: to}
-	c.socket, err = tcp.(*net.TCPConn).SyscallConn()
+	socket := leanconn.Wrap(tcp)
+	c := &conn{Conn: socket, socket: socket, place: to}
+	c.raw, err = tcp.(*net.TCPConn).SyscallConn()
 	if err == nil && to.tls != nil {
 		secure := tls.Client(c.Conn, to.tls)
 		c.Conn, err = secure, secure.HandshakeContext(ctx)
@@ -97,28 +97,24 @@ func (c *conn) explain(err error) error {
 	return err
 }
 
-// quiet reports whether the engine has neither closed an idle connection nor sent on it.
-func (c *conn) quiet() (quiet bool) {
-	err := c.socket.Control(func(fd uintptr) {
-		_, _, err := syscall.Recvfrom(int(fd), make([]byte, 1), syscall.MSG_PEEK)
-		quiet = errors.Is(err, syscall.EAGAIN)
-	})
-	return quiet && err == nil
-}
+var messages = sync.Pool{New: func() any { return new([]byte) }}
 
-func (c *conn) send(req *Request) error {
-	c.head = c.head[:0]
+func (c *conn) send(req *Request) (err error) {
+	pooled := messages.Get().(*[]byte)
+	defer messages.Put(pooled)
+	m := (*pooled)[:0]
 	for _, part := range []string{req.Method, " ", c.place.prefix, req.Target, " HTTP/1.1\r\nHost: ", c.place.host, "\r\nContent-Length: "} {
-		c.head = append(c.head, part...)
+		m = append(m, part...)
 	}
-	c.head = append(strconv.AppendInt(c.head, int64(len(req.Body)), 10), "\r\n"...)
-	c.head = append(append(c.head, req.Header...), "\r\n"...)
-	if len(req.Body) <= maxCopiedBody {
-		c.head = append(c.head, req.Body...)
-		_, err := c.Write(c.head)
-		return err
+	m = append(strconv.AppendInt(m, int64(len(req.Body)), 10), "\r\n"...)
+	m = append(append(m, req.Header...), "\r\n"...)
+	if len(m)+len(req.Body) <= leanconn.MaxLean { // The copy costs less than a call that is announced.
+		m = append(m, req.Body...)
+		_, err = c.Write(m)
+	} else {
+		_, err = (&net.Buffers{m, req.Body}).WriteTo(c.Conn)
 	}
-	_, err := (&net.Buffers{c.head, req.Body}).WriteTo(c.Conn)
+	*pooled = m
 	return err
 }
 

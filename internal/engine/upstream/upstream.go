@@ -2,8 +2,8 @@
 //
 // It does all I/O on the caller's goroutine. net/http's Transport runs two more
 // goroutines for each connection and hands every request across them, which
-// costs CPU on each request and memory on each open stream. The reply is still
-// parsed by net/http.
+// costs CPU on each request and memory on each open stream. The head of a reply is
+// still parsed by net/http.
 package upstream
 
 import (
@@ -19,6 +19,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/stoker-llm/stoker/internal/util/leanconn"
 )
 
 const (
@@ -107,6 +109,7 @@ type Reply struct {
 	Unframed bool
 
 	body     io.Reader
+	chunks   chunked
 	conn     *conn
 	pool     *Pool
 	detach   func() bool
@@ -158,15 +161,22 @@ func (p *Pool) exchange(ctx context.Context, c *conn, req *Request) (*Reply, err
 		p.finish(c, false)
 		return nil, c.explain(errors.Join(writeErr, err))
 	}
-	return &Reply{
+	r := &Reply{
 		Status: resp.StatusCode, Header: resp.Header, Length: resp.ContentLength, Unframed: resp.ContentLength < 0 && resp.TransferEncoding == nil,
 		body: resp.Body, conn: c, pool: p, detach: detach, reusable: writeErr == nil && !resp.Close,
-	}, nil
+	}
+	if resp.TransferEncoding != nil && resp.Body != http.NoBody {
+		r.chunks.source, r.body = c.reader, &r.chunks
+	}
+	return r, nil
 }
 
 // Read reads the body, and returns as soon as any of it has arrived.
 func (r *Reply) Read(b []byte) (int, error) {
 	n, err := r.body.Read(b)
+	if n == 0 && errors.Is(err, leanconn.ErrNotReady) {
+		return 0, err
+	}
 	r.drained = err == io.EOF
 	r.conn.active.Store(true)
 	if err == nil {
@@ -174,6 +184,9 @@ func (r *Reply) Read(b []byte) (int, error) {
 	}
 	return n, r.conn.explain(unquoted(err))
 }
+
+// Socket returns the connection beneath any TLS, for leanconn.Follow.
+func (r *Reply) Socket() net.Conn { return r.conn.socket }
 
 // SetMovable changes what the request said.
 func (r *Reply) SetMovable(movable bool) { r.conn.movable.Store(movable) }
@@ -250,7 +263,7 @@ func (p *Pool) closeIdle(age time.Duration) {
 func (p *Pool) takeIdle() *conn {
 	for {
 		c := p.pop()
-		if c == nil || c.place == p.place.Load() && c.quiet() {
+		if c == nil || c.place == p.place.Load() && leanconn.Quiet(c.raw) {
 			return c
 		}
 		c.Close()
