@@ -113,6 +113,15 @@ func (p *Port) Close() {
 
 type connKey struct{}
 
+// Connection returns the one that carries the request with this context, and its socket, which
+// differs from it under TLS. Both are nil unless a Port took the request.
+func Connection(ctx context.Context) (plain, socket net.Conn) {
+	if c, ok := ctx.Value(connKey{}).(*conn); ok {
+		return c.Conn, c.socket
+	}
+	return nil, nil
+}
+
 // Serve answers requests until the server is shut down or closed.
 func (p *Port) Serve(handler http.Handler) {
 	if p.guard != nil {

@@ -1,7 +1,9 @@
 package proxy
 
 import (
+	"net"
 	"net/http"
+	"strconv"
 	"time"
 )
 
@@ -10,6 +12,8 @@ type downstream struct {
 	w           http.ResponseWriter
 	endpoint    *endpoint
 	idleTimeout time.Duration
+	// bare, unless nil, takes chunks in the place of w, which spares two buffers and a formatted number for each.
+	bare net.Conn
 
 	movedAt   time.Time // When the deadline was last extended.
 	sent      progress
@@ -48,7 +52,32 @@ func (d *downstream) writeLast(data []byte) {
 	_, _ = d.w.Write(data)
 }
 
-func (d *downstream) flush() error { return http.NewResponseController(d.w).Flush() }
+// write may keep the data until flush.
+func (d *downstream) write(data []byte) error {
+	if len(data) == 0 {
+		return nil
+	} else if d.bare == nil {
+		_, err := d.w.Write(data)
+		return err
+	}
+	const longestFraming = 20
+	b := newBuffer(len(data) + longestFraming)
+	defer b.free()
+	b.data = append(strconv.AppendInt(b.data, int64(len(data)), 16), "\r\n"...)
+	b.data = append(append(b.data, data...), "\r\n"...)
+	_, err := d.bare.Write(b.data)
+	if err != nil {
+		d.bare.Close() // Or net/http, which has not seen the failure, would end the reply as if it were whole.
+	}
+	return err
+}
+
+func (d *downstream) flush() error {
+	if d.bare != nil {
+		return nil
+	}
+	return http.NewResponseController(d.w).Flush()
+}
 
 // keepDeadline is extendDeadline for every chunk. Moving a deadline costs a timer, so it has time to spare and moves seldom.
 func (d *downstream) keepDeadline(now time.Time) {

@@ -9,65 +9,123 @@ import (
 
 	"github.com/stoker-llm/stoker/internal/proxy/dialect"
 	"github.com/stoker-llm/stoker/internal/proxy/migrate"
+	"github.com/stoker-llm/stoker/internal/util/leanconn"
 )
+
+// A stream is a body that is relayed as it comes. Each read goes through take, and then through give.
+type stream struct {
+	*relay
+	h      *hold
+	events bool
+	// readErr is from the last read, and readMoved when the deadline for reads was last put off.
+	readErr   error
+	readMoved time.Time
+	batch     batch
+	// unflushed says that the client is owed something that has been written.
+	unflushed bool
+	// over says that the stream has ended, with failure unless that is nil.
+	over    bool
+	failure *attemptError
+}
+
+// A batch is what one read has made ready for the client.
+type batch struct {
+	sifted
+	// size is how much of the held data it stands for. Moved says that it puts off the idle limit.
+	size    int
+	moved   bool
+	at      time.Time
+	failure *attemptError
+}
 
 // stream relays the rest of a body as it comes, starting with what is held.
 // Of an event stream it sends only whole events, so that an error event or
 // another engine's events can follow whatever the client already has.
 func (r *relay) stream(h *hold, events bool) *attemptError {
-	out, idle := r.out, r.proxy.StreamIdleTimeout
-	control := http.NewResponseController(out.w)
-	out.sent = max(out.sent, eventsHead)
+	r.out.sent = max(r.out.sent, eventsHead)
 	if !events {
-		out.sent = someBytes
+		r.out.sent = someBytes
 		r.body.drop()
 	}
-	var readMoved time.Time
-	var readErr error
 	// The head goes out with the first chunk when they come together.
-	flush := !h.Ready()
-	for {
-		n, moved := len(h.data), false
-		if events {
-			var e *attemptError
-			if n, e = r.sendable(h, errors.Is(readErr, io.EOF)); e != nil {
-				return e
-			}
+	s := &stream{relay: r, h: h, events: events, unflushed: !h.Ready()}
+	s.take(nil)
+	for reads := 1; s.give(); reads++ {
+		if taken := reads%followAfter == 0 && s.follow(); !taken {
+			s.take(r.await(h))
 		}
-		if n > 0 {
-			now := time.Now()
-			s, e := r.observe(now, h.data[:n], events)
-			if moved = r.movedAt.Equal(now); e != nil {
-				s.events = s.events[:s.due]
-			}
-			if r.deliver(now, s) != nil || e != nil && control.Flush() != nil {
-				return r.hungUp()
-			}
-			if e != nil {
-				return e
-			}
-			h.data = h.data[:copy(h.data, h.data[n:])]
-			if !out.torn {
-				h.shrink()
-			}
-			flush = true
+	}
+	return s.failure
+}
+
+// take makes a batch of what is held after a read. It does no I/O.
+func (s *stream) take(readErr error) {
+	switch {
+	case readErr == nil:
+	case errors.Is(readErr, leanconn.ErrNotReady): // A buffer may keep that until after Follow.
+		readErr = nil
+	case errors.Is(readErr, io.EOF) && s.events && s.h.Unframed:
+		readErr = io.ErrUnexpectedEOF // Unless the last event has come.
+	}
+	b := &s.batch
+	s.readErr, *b = readErr, batch{size: len(s.h.data)}
+	if s.events {
+		b.size, s.failure = s.sendable(s.h, errors.Is(readErr, io.EOF))
+		s.over = s.failure != nil
+	}
+	if b.size > 0 {
+		b.at = time.Now()
+		b.sifted, b.failure = s.observe(b.at, s.h.data[:b.size], s.events)
+		if b.moved = s.movedAt.Equal(b.at); b.failure != nil {
+			b.events = b.events[:b.due]
 		}
-		if readErr != nil {
-			return r.endStream(readErr, events)
+	}
+}
+
+// give sends the batch, and reports whether the stream goes on.
+func (s *stream) give() bool {
+	b, h := &s.batch, s.h
+	if s.over {
+		return false
+	}
+	if b.size > 0 {
+		if s.reader.ended && b.failure == nil {
+			s.finish()
 		}
-		if flush && control.Flush() != nil {
-			return r.hungUp()
+		if s.deliver(b.at, b.sifted) != nil || b.failure != nil && s.out.flush() != nil {
+			return s.end(s.hungUp())
 		}
-		flush = false
-		// Time spent on a slow client does not count against the engine. Moving a deadline costs a timer, so it has an eighth to spare.
-		if moved && idle > 0 && time.Since(readMoved) > idle/8 {
-			readMoved = time.Now()
-			h.SetDeadline(readMoved.Add(idle + idle/8))
+		if b.failure != nil {
+			return s.end(b.failure)
 		}
-		readErr = r.await(h)
-		if errors.Is(readErr, io.EOF) && events && h.Unframed {
-			readErr = io.ErrUnexpectedEOF // Unless the last event has come.
+		h.data = h.data[:copy(h.data, h.data[b.size:])]
+		if !s.out.torn {
+			h.shrink()
 		}
+		s.unflushed = true
+	}
+	if s.readErr != nil {
+		return s.end(s.endStream(s.readErr, s.events))
+	}
+	if s.unflushed && s.out.flush() != nil {
+		return s.end(s.hungUp())
+	}
+	s.unflushed = false
+	s.putOffIdle()
+	return true
+}
+
+func (s *stream) end(failure *attemptError) (goesOn bool) {
+	s.over, s.failure = true, failure
+	return false
+}
+
+// putOffIdle is called once the client has taken a batch, since time spent on a slow client does not count
+// against the engine. Moving a deadline costs a timer, so it has an eighth to spare.
+func (s *stream) putOffIdle() {
+	if idle := s.proxy.StreamIdleTimeout; s.batch.moved && idle > 0 && time.Since(s.readMoved) > idle/8 {
+		s.readMoved = time.Now()
+		s.h.SetDeadline(s.readMoved.Add(idle + idle/8))
 	}
 }
 
@@ -132,9 +190,6 @@ func (r *relay) observe(now time.Time, data []byte, events bool) (s sifted, e *a
 		r.attempt.FirstToken(now)
 	}
 	r.progress(now)
-	if r.reader.ended && e == nil {
-		r.finish()
-	}
 	return s, e
 }
 

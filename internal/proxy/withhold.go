@@ -35,6 +35,12 @@ type withheld struct {
 
 func (w *withheld) any() bool { return w.buffer != nil }
 
+// fits makes room for more bytes, and reports whether there was any.
+func (w *withheld) fits(more int) bool {
+	size := len(w.data) + more
+	return size <= maxWithheld && w.grow(size)
+}
+
 // withholds reports whether an event, and all that are withheld before it, must wait for a later one.
 func (r *relay) withholds(e *dialect.Event, failure *attemptError) bool {
 	transcript, w := r.body.transcript, &r.withheld
@@ -76,7 +82,7 @@ func (r *relay) deliver(now time.Time, s sifted) error {
 	if !w.any() {
 		w.counted, w.since, w.aliveAt = counted{buffer: newBuffer(0), proxy: r.proxy}, now, now
 	}
-	if size := len(w.data) + len(rest); size <= maxWithheld && w.grow(size) {
+	if w.fits(len(rest)) {
 		w.data = append(w.data, rest...)
 		return nil
 	}
@@ -89,24 +95,39 @@ func (r *relay) write(now time.Time, release bool, events []byte) error {
 	r.out.keepDeadline(now)
 	if w := &r.withheld; release && w.any() {
 		defer w.drop()
-		if _, err := r.out.w.Write(w.data); err != nil {
+		if err := r.out.write(w.data); err != nil {
 			return err
 		}
 	}
-	_, err := r.out.w.Write(events)
-	return err
+	return r.out.write(events)
+}
+
+// holdLimit returns how long the withheld events may wait, and whether they are tool calls.
+func (r *relay) holdLimit() (limit time.Duration, calling bool) {
+	switch {
+	case r.withheld.calls && r.body.transcript != nil && r.body.transcript.Calling():
+		return r.proxy.HoldToolCalls, true
+	case r.inTurn.waiting() && !r.inTurn.hidden: // That wait has its own bound.
+		return math.MaxInt64, false
+	}
+	return longestLull, false
+}
+
+// nextTending returns when tend is next needed, or the zero time if nothing is withheld.
+func (r *relay) nextTending() time.Time {
+	w := &r.withheld
+	if !w.any() {
+		return time.Time{}
+	}
+	limit, _ := r.holdLimit()
+	return w.since.Add(min(limit, w.aliveAt.Sub(w.since)+keepAliveInterval))
 }
 
 // tend sends the withheld events once they have waited too long, and until then keeps
 // the connection alive. It returns when it is next needed, or the zero time.
 func (r *relay) tend(h *hold, now time.Time) (next time.Time) {
-	w, limit := &r.withheld, longestLull
-	calling := w.calls && r.body.transcript != nil && r.body.transcript.Calling()
-	if calling {
-		limit = r.proxy.HoldToolCalls
-	} else if r.inTurn.waiting() && !r.inTurn.hidden { // That wait has its own bound.
-		limit = math.MaxInt64
-	}
+	w := &r.withheld
+	limit, calling := r.holdLimit()
 	var err error
 	switch {
 	case now.Sub(w.since) >= limit && calling && r.shouldHandOver(): // It is the stream's last chance to move.
@@ -119,7 +140,7 @@ func (r *relay) tend(h *hold, now time.Time) (next time.Time) {
 	case now.Sub(w.aliveAt) >= keepAliveInterval:
 		w.aliveAt, err = now, r.write(now, false, []byte(dialect.KeepAlive))
 	default:
-		return now.Add(min(limit-now.Sub(w.since), keepAliveInterval-now.Sub(w.aliveAt)))
+		return r.nextTending()
 	}
 	if err != nil || r.out.flush() != nil || !w.any() { // After a failed write the request's context ends.
 		return time.Time{}
