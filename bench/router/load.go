@@ -26,7 +26,7 @@ var (
 )
 
 func (a api) open(r *routers.Router, body []byte) (*http.Response, error) {
-	return client.Post(r.URL+a.path, "application/json", bytes.NewReader(body))
+	return client.Post(r.NextURL()+a.path, "application/json", bytes.NewReader(body))
 }
 
 // send makes one request, and checks that its stream is whole.
@@ -43,18 +43,20 @@ func (a api) send(r *routers.Router, body []byte) error {
 	return nil
 }
 
-// cost returns the router's CPU time for each request, in microseconds. It
-// counts the whole process: events, collection and polling too.
-func (a api) cost(r *routers.Router, inFlight int, bodies [][]byte) (float64, error) {
-	before := r.CPU()
+// load sends the requests, and returns how long each took.
+func (a api) load(r *routers.Router, inFlight int, bodies [][]byte) ([]time.Duration, error) {
 	var group errgroup.Group
 	group.SetLimit(inFlight)
-	for _, body := range bodies {
-		group.Go(func() error { return a.send(r, body) })
+	times := make([]time.Duration, len(bodies))
+	for i, body := range bodies {
+		group.Go(func() error {
+			start := time.Now()
+			err := a.send(r, body)
+			times[i] = time.Since(start)
+			return err
+		})
 	}
-	err := group.Wait()
-	time.Sleep(50 * time.Millisecond) // For the last events.
-	return float64((r.CPU() - before).Microseconds()) / float64(len(bodies)), err
+	return times, group.Wait()
 }
 
 // Another build may cost at most closeShare more. Telling so small a difference takes closeRuns.
@@ -63,9 +65,34 @@ const closeShare, closeRuns = 0.05, 40
 // costs holds samples by router.
 type costs map[string]measure.Samples
 
-// alternate gives each router in turn the same new work: once to warm up, and then for each run.
-func (a api) alternate(all []*routers.Router, inFlight int, work func() [][]byte) (costs, error) {
-	result := costs{}
+// rivals returns the peers, unless another build takes their place.
+func rivals(peers []string) []string {
+	if routers.OtherBinary != "" {
+		return []string{routers.OtherBuild}
+	}
+	return slices.Clip(peers)
+}
+
+// startAll starts Stoker and the others.
+func startAll(others []string, start func(name string) (*routers.Router, error)) (all []*routers.Router, closeAll func(), err error) {
+	closeAll = func() {
+		for _, r := range all {
+			r.Close()
+		}
+	}
+	for _, name := range append([]string{routers.Stoker}, others...) {
+		r, err := start(name)
+		if err != nil {
+			closeAll()
+			return nil, nil, err
+		}
+		all = append(all, r)
+	}
+	return all, closeAll, nil
+}
+
+// inTurn gives each router in turn the same new work: once to warm up, which does not count, and then for each run.
+func inTurn(all []*routers.Router, work func() [][]byte, do func(r *routers.Router, bodies [][]byte, counts bool) error) error {
 	runs := measure.Runs
 	if routers.OtherBinary != "" {
 		runs = closeRuns
@@ -74,25 +101,72 @@ func (a api) alternate(all []*routers.Router, inFlight int, work func() [][]byte
 		bodies := work()
 		slices.Reverse(all) // So that none is always first.
 		for _, r := range all {
-			sample, err := a.cost(r, inFlight, bodies)
-			if err != nil {
-				return nil, err
-			}
-			if run > 0 {
-				result[r.Name] = append(result[r.Name], sample)
+			if err := do(r, bodies, run > 0); err != nil {
+				return err
 			}
 		}
 	}
-	return result, nil
+	return nil
 }
 
-// rows compares Stoker with each named peer.
-func (c costs) rows(work string, target float64, peers ...string) (rows []measure.Row) {
-	if routers.OtherBinary != "" {
-		peers, target = []string{routers.OtherBuild}, 1/(1+closeShare)
+// alternate returns each router's CPU time for a request, and the p99 of a request's wall time, in
+// microseconds. It counts the whole process: events, collection and polling too.
+func (a api) alternate(all []*routers.Router, inFlight int, work func() [][]byte) (cpu, latency costs, err error) {
+	cpu, latency = costs{}, costs{}
+	return cpu, latency, inTurn(all, work, func(r *routers.Router, bodies [][]byte, counts bool) error {
+		used := func() time.Duration { return 0 }
+		if r.Process != nil {
+			used = r.CPU
+		}
+		before := used()
+		times, err := a.load(r, inFlight, bodies)
+		time.Sleep(50 * time.Millisecond) // For the last events.
+		if counts {
+			cpu[r.Name] = append(cpu[r.Name], float64((used()-before).Microseconds())/float64(len(bodies)))
+			latency[r.Name] = append(latency[r.Name], float64(p99(times).Microseconds()))
+		}
+		return err
+	})
+}
+
+// A goal is the most CPU time that Stoker may take, as a share of a peer's. With 0 there is none.
+type goal struct {
+	peer  string
+	share float64
+	// everyRun has the worst run judged, in place of the medians.
+	everyRun bool
+}
+
+func peersOf(goals []goal) (peers []string) {
+	for _, g := range goals {
+		peers = append(peers, g.peer)
 	}
-	for _, peer := range peers {
-		rows = append(rows, measure.Cost(work+", against "+peer, "CPU µs", c[routers.Stoker], c[peer], target))
+	return peers
+}
+
+// rows compares Stoker's CPU time with each peer's.
+func (c costs) rows(work string, goals ...goal) (rows []measure.Row) {
+	if routers.OtherBinary != "" {
+		goals = []goal{{peer: routers.OtherBuild, share: 1 + closeShare}}
+	}
+	for _, g := range goals {
+		ours, theirs := c[routers.Stoker], c[g.peer]
+		row, target := measure.Cost(work+", against "+g.peer, "CPU µs", ours, theirs, 0), 0.0
+		if g.share > 0 {
+			target = 1 / g.share
+		}
+		if g.everyRun {
+			worst := 0
+			for i := range ours {
+				if ours[i]/theirs[i] > ours[worst]/theirs[worst] {
+					worst = i
+				}
+			}
+			rows = append(rows, row)
+			row = measure.Cost(row.Name+", in the worst run", row.Unit, ours[worst:][:1], theirs[worst:][:1], 0)
+		}
+		row.Target = target
+		rows = append(rows, row)
 	}
 	return rows
 }

@@ -6,7 +6,6 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"slices"
 	"time"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
@@ -14,9 +13,7 @@ import (
 	"github.com/stoker-llm/stoker/internal/sim/mock"
 )
 
-const engines = 4
-
-var proxies = []string{routers.SMG, routers.VLLMRouter, routers.SGLangRouter}
+const engines, openStreams = 4, 32
 
 type bench struct {
 	*routers.Corpus
@@ -26,7 +23,7 @@ type bench struct {
 
 func main() {
 	flag.String("traces", "", "not used by this part")
-	only := flag.String("only", "", "run one case: short, new, turn, chunk, streams (with -against), memory, growth or models")
+	only := flag.String("only", "", "run one case: short, new, turn, stream, streams (with -against), memory, growth or models")
 	flag.StringVar(&routers.OtherBinary, "against", "", "another build of stoker, whose CPU time to compare with in place of the peers'")
 	flag.Parse()
 	routers.Main(func() error { return run(*only) })
@@ -53,7 +50,7 @@ func run(only string) error {
 	for _, c := range []struct {
 		name string
 		run  func() ([]measure.Row, error)
-	}{{"short", b.short}, {"new", b.newPrompt}, {"turn", b.nextTurn}, {"chunk", b.chunk}, {"streams", b.streams}, {"memory", b.memory}, {"growth", b.growth}} {
+	}{{"short", b.short}, {"new", b.newPrompt}, {"turn", b.nextTurn}, {"stream", b.stream}, {"streams", b.streams}, {"memory", b.memory}, {"growth", b.growth}} {
 		if only == c.name || only == "" && (routers.OtherBinary == "" || c.name != "memory" && c.name != "growth") {
 			fmt.Fprintln(os.Stderr, "measuring:", c.name)
 			more, err := c.run()
@@ -69,36 +66,34 @@ func run(only string) error {
 	return measure.Report("router", rows)
 }
 
-// compare starts Stoker and the peers, and alternates between them.
-func (b bench) compare(peers []string, inFlight int, work ...func() [][]byte) (results []costs, err error) {
-	if routers.OtherBinary != "" {
-		peers = []string{routers.OtherBuild}
+// compare starts Stoker and the others, and alternates between them.
+func (b bench) compare(others []string, inFlight int, work func() [][]byte) (cpu, latency costs, err error) {
+	all, closeAll, err := startAll(others, func(name string) (*routers.Router, error) { return routers.Start(name, engines, b.config) })
+	if err != nil {
+		return nil, nil, err
 	}
-	var all []*routers.Router
-	for _, name := range append([]string{routers.Stoker}, peers...) {
-		r, err := routers.Start(name, engines, b.config)
-		if err != nil {
-			return nil, err
-		}
-		defer r.Close()
-		all = append(all, r)
-	}
-	for _, w := range work {
-		result, err := b.api.alternate(all, inFlight, w)
-		if err != nil {
-			return nil, err
-		}
-		results = append(results, result)
-	}
-	return results, nil
+	defer closeAll()
+	return b.api.alternate(all, inFlight, work)
 }
 
-func (b bench) short() ([]measure.Row, error) {
-	results, err := b.compare(proxies, 8, func() [][]byte { return b.Chats(2000, 40, 1) })
+// judge compares the CPU time of some work, eight requests at a time.
+func (b bench) judge(name string, work func() [][]byte, goals ...goal) ([]measure.Row, error) {
+	cpu, _, err := b.compare(rivals(peersOf(goals)), 8, work)
 	if err != nil {
 		return nil, err
 	}
-	return results[0].rows("a short request", 2, proxies...), nil
+	return cpu.rows(name, goals...), nil
+}
+
+func (b bench) short() ([]measure.Row, error) {
+	const work = "a short request"
+	goals := []goal{{peer: routers.SMG, share: 0.4, everyRun: true}, {peer: routers.VLLMRouter, share: 0.5}, {peer: routers.SGLangRouter, share: 0.5}}
+	peers := rivals(peersOf(goals))
+	cpu, latency, err := b.compare(append(peers, routers.Direct), 8, func() [][]byte { return b.Chats(2000, 40, 1) })
+	if err != nil {
+		return nil, err
+	}
+	return append(cpu.rows(work, goals...), latency.addedRows(work, peers)...), nil
 }
 
 const (
@@ -111,14 +106,7 @@ const (
 func (b bench) newPrompts() [][]byte { return b.Chats(200, 8000, 1) }
 
 func (b bench) newPrompt() ([]measure.Row, error) {
-	results, err := b.compare([]string{routers.Dynamo, routers.SMG}, 8, b.newPrompts)
-	if err != nil {
-		return nil, err
-	}
-	if routers.OtherBinary != "" {
-		return results[0].rows(newPromptWork, 0), nil
-	}
-	return append(results[0].rows(newPromptWork, 3, routers.Dynamo), results[0].rows(newPromptWork, 1, routers.SMG)...), nil
+	return b.judge(newPromptWork, b.newPrompts, goal{peer: routers.Dynamo, share: 1.0 / 3}, goal{peer: routers.SMG, share: 0.75})
 }
 
 // nextTurns returns work that adds 200 tokens to each of 200 conversations, which began with 39 long messages.
@@ -130,27 +118,21 @@ func (b bench) nextTurns() func() [][]byte {
 
 func (b bench) nextTurn() ([]measure.Row, error) {
 	b.config.CacheTokens = allConversations
-	results, err := b.compare([]string{routers.Dynamo}, 8, b.nextTurns())
-	if err != nil {
-		return nil, err
-	}
-	return results[0].rows(nextTurnWork, 3, routers.Dynamo), nil
+	return b.judge(nextTurnWork, b.nextTurns(), goal{peer: routers.Dynamo, share: 1.0 / 3})
 }
 
-// chunk is the cost of a 256-token reply less that of a one-token reply, over 255.
-// Tokens come about 7 ms apart, each in a write of its own.
-func (b bench) chunk() ([]measure.Row, error) {
+// stream is the cost of a whole reply of 256 tokens, which come about 7 ms apart, each in a write of its own.
+func (b bench) stream() ([]measure.Row, error) {
 	b.config.NoDelay, b.config.Coalesce = false, time.Microsecond
-	results, err := b.compare(proxies, 32, func() [][]byte { return b.Chats(128, 40, 1) }, func() [][]byte { return b.Chats(32, 40, 256) })
+	goals := []goal{{peer: routers.SMG, share: 0.55}, {peer: routers.BareRelay, share: 1.25}, {peer: routers.VLLMRouter, share: 1}, {peer: routers.SGLangRouter, share: 1}}
+	peers := rivals(peersOf(goals))
+	cpu, _, err := b.compare(peers, openStreams, func() [][]byte { return b.Chats(openStreams, 40, 256) })
 	if err != nil {
 		return nil, err
 	}
-	each := costs{}
-	for name, samples := range results[1] {
-		each[name] = slices.Clone(samples)
-		for i := range samples {
-			each[name][i] = (samples[i] - results[0][name].Median()) / 255
-		}
+	delays, err := b.chunkDelays(peers)
+	if err != nil {
+		return nil, err
 	}
-	return each.rows("a streamed chunk", 1, proxies...), nil
+	return append(cpu.rows("a 256-token stream", goals...), delays.addedRows("a chunk", peers)...), nil
 }

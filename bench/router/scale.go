@@ -5,7 +5,6 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
-	"slices"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -17,13 +16,20 @@ import (
 	"github.com/stoker-llm/stoker/bench/internal/routers"
 )
 
+// stubRoutes returns the routes by which a router finds an engine.
+func stubRoutes() *http.ServeMux {
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /health", func(http.ResponseWriter, *http.Request) {})
+	mux.HandleFunc("GET /v1/models", func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprintf(w, `{"object":"list","data":[{"id":%q,"object":"model"}]}`, routers.Model)
+	})
+	return mux
+}
+
 // startStub starts an engine that does no work. It answers at once, except that
 // it holds a reply of more than one token open after the first.
 func startStub() *httptest.Server {
-	mux := http.NewServeMux()
-	mux.HandleFunc("GET /v1/models", func(w http.ResponseWriter, _ *http.Request) {
-		fmt.Fprintf(w, `{"data":[{"id":%q}]}`, routers.Model)
-	})
+	mux := stubRoutes()
 	mux.HandleFunc("POST /v1/chat/completions", func(w http.ResponseWriter, r *http.Request) {
 		head, _ := io.ReadAll(io.LimitReader(r.Body, 100))
 		_, _ = io.Copy(io.Discard, r.Body)
@@ -111,7 +117,7 @@ func (b bench) growth() (rows []measure.Row, err error) {
 	defer r.Close()
 	for _, tokens := range []int{10_000, 100_000, 1_000_000} {
 		const total = 2_000_000
-		result, err := chatAPI.alternate([]*routers.Router{r}, 1, func() [][]byte { return b.Chats(total/tokens, tokens, 1) })
+		result, _, err := chatAPI.alternate([]*routers.Router{r}, 1, func() [][]byte { return b.Chats(total/tokens, tokens, 1) })
 		if err != nil {
 			return nil, err
 		}
@@ -144,7 +150,7 @@ func (b bench) shortLatency(r *routers.Router, others [][]byte) (time.Duration, 
 	var group errgroup.Group
 	group.Go(func() error {
 		defer done.Store(true)
-		_, err := chatAPI.cost(r, 1, others)
+		_, err := chatAPI.load(r, 1, others)
 		return err
 	})
 	var times []time.Duration
@@ -156,6 +162,5 @@ func (b bench) shortLatency(r *routers.Router, others [][]byte) (time.Duration, 
 		times = append(times, time.Since(start))
 		time.Sleep(time.Millisecond)
 	}
-	slices.Sort(times)
-	return times[len(times)*99/100], group.Wait()
+	return p99(times), group.Wait()
 }

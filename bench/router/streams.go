@@ -27,8 +27,8 @@ func (b bench) streams() (rows []measure.Row, err error) {
 		{"a chat with a 256-token tool call", tools + `,"messages"`, chatAPI},
 	} {
 		b.api = c.api
-		results, err := b.compare(nil, 32, func() (bodies [][]byte) {
-			for range 32 {
+		cpu, _, err := b.compare(rivals(nil), openStreams, func() (bodies [][]byte) {
+			for range openStreams {
 				bodies = append(bodies, fmt.Appendf(nil, `{"model":%q,"stream":true,%s:[%s]}`, routers.Model, c.fields, b.Message("user", 40)))
 			}
 			return bodies
@@ -36,7 +36,7 @@ func (b bench) streams() (rows []measure.Row, err error) {
 		if err != nil {
 			return nil, err
 		}
-		rows = append(rows, results[0].rows(c.name, 0)...)
+		rows = append(rows, cpu.rows(c.name)...)
 	}
 	return rows, nil
 }

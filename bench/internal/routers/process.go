@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -22,7 +23,9 @@ import (
 func Main(run func() error) {
 	const inside = "BENCH_IN_NAMESPACE"
 	err := errors.New("this benchmark needs unshare and ip")
-	if os.Getenv(inside) != "" {
+	if addresses := strings.Fields(os.Getenv(bareVariable)); len(addresses) > 1 {
+		err = relayBare(addresses[0], addresses[1:])
+	} else if os.Getenv(inside) != "" {
 		err = run()
 	} else if unshare, lookErr := exec.LookPath("unshare"); lookErr == nil {
 		args := []string{"unshare", "--net", "--map-root-user", "sh", "-c", `ip link set lo up && exec "$@"`, "sh"}

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/stoker-llm/stoker/internal/sim/mock"
@@ -24,6 +25,10 @@ const (
 	VLLMRouter   = "vllm-router"
 	VLLMRouterKV = "vllm-router-kv_aware"
 	SGLangRouter = "sglang-router"
+	// BareRelay copies bytes between TCP connections, and knows nothing of HTTP.
+	BareRelay = "a bare TCP relay"
+	// Direct is no router at all: the client takes the engines in turn.
+	Direct = "direct"
 	// OtherBuild is the Stoker at OtherBinary.
 	OtherBuild = "other-build"
 )
@@ -31,43 +36,55 @@ const (
 // OtherBinary is the path of another build of Stoker, to compare with.
 var OtherBinary string
 
-// A Router is a running router with engines of its own.
+// A Router is a running router with engines of its own. Direct has no Process.
 type Router struct {
 	*Process
 	Name, URL string
 	Admin     string // the URL of Stoker's admin port
 	closers   []func()
+	direct    []string
+	turn      atomic.Uint32
+}
+
+// NextURL returns where to send a request.
+func (r *Router) NextURL() string {
+	if r.direct == nil {
+		return r.URL
+	}
+	return r.direct[int(r.turn.Add(1))%len(r.direct)]
 }
 
 // Start runs a router before n mock engines, and waits until it serves. Dynamo
 // takes only its own workers, so it gets its mocker, with no delays.
-func Start(name string, n int, config mock.Config) (_ *Router, err error) {
-	port := FreePort()
-	r := &Router{Name: name, URL: "http://127.0.0.1:" + port, Admin: "http://127.0.0.1:" + FreePort()}
-	defer func() {
-		if err != nil {
-			r.Close()
+func Start(name string, n int, config mock.Config) (*Router, error) {
+	return start(name, func(r *Router, port string) error {
+		if name == Dynamo {
+			return r.startDynamo(port, n, config)
 		}
-	}()
-	if name == Dynamo {
-		err = r.startDynamo(port, n, config)
-	} else {
-		err = r.startBeforeMocks(port, n, config)
-	}
-	if err != nil {
-		return nil, err
-	}
-	return r, r.awaitReply()
+		return r.startBeforeMocks(port, n, config)
+	})
+}
+
+// StartBefore runs a router other than Dynamo before engines of the caller's.
+func StartBefore(name string, urls []string) (*Router, error) {
+	return start(name, func(r *Router, port string) error { return r.startBefore(port, urls, nil) })
 }
 
 // StartStoker runs Stoker before an engine of the caller's.
 func StartStoker(worker string, flags ...string) (*Router, error) {
+	return start(Stoker, func(r *Router, port string) error {
+		return r.run(nil, append(r.stokerCommand(port, []string{worker}), flags...)...)
+	})
+}
+
+func start(name string, run func(r *Router, port string) error) (*Router, error) {
 	port := FreePort()
-	r := &Router{Name: Stoker, URL: "http://127.0.0.1:" + port, Admin: "http://127.0.0.1:" + FreePort()}
-	if err := r.run(nil, append(r.stokerCommand(port, []string{worker}), flags...)...); err != nil {
-		return nil, err
+	r := &Router{Name: name, URL: "http://127.0.0.1:" + port, Admin: "http://127.0.0.1:" + FreePort()}
+	err := run(r, port)
+	if err == nil && name != Direct {
+		err = r.awaitReply()
 	}
-	if err := r.awaitReply(); err != nil {
+	if err != nil {
 		r.Close()
 		return nil, err
 	}
@@ -83,7 +100,7 @@ func (r *Router) Close() {
 }
 
 func (r *Router) run(env []string, command ...string) (err error) {
-	r.Process, err = Spawn(r.Name, env, command...)
+	r.Process, err = Spawn(strings.ReplaceAll(r.Name, " ", "-"), env, command...)
 	if err == nil {
 		r.closers = append([]func(){r.Kill}, r.closers...)
 	}
@@ -118,6 +135,18 @@ func (r *Router) startBeforeMocks(port string, n int, config mock.Config) error 
 		}
 		sources = append(sources, "--kv-event-source", source(started.Events[0]), "--kv-event-replay-source", source(started.Replay[0]),
 			"--kv-event-block-size", strconv.Itoa(started.BlockSize))
+	}
+	return r.startBefore(port, urls, sources)
+}
+
+// startBefore takes the engines' URLs, and the flags that name their events to vllm-router.
+func (r *Router) startBefore(port string, urls, sources []string) error {
+	switch r.Name {
+	case Direct:
+		r.direct = urls
+		return nil
+	case BareRelay:
+		return r.run([]string{bareVariable + "=127.0.0.1:" + port + " " + strings.Join(urls, " ")}, "/proc/self/exe")
 	}
 	peer := func(name, policy string, extra ...string) []string {
 		args := []string{"--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", FreePort(), "--policy", policy, "--worker-urls"}
