@@ -21,6 +21,8 @@ type stream struct {
 	readErr   error
 	readMoved time.Time
 	batch     batch
+	// leftOver is how much was still held after the last batch.
+	leftOver int
 	// unflushed says that the client is owed something that has been written.
 	unflushed bool
 	// over says that the stream has ended, with failure unless that is nil.
@@ -70,7 +72,7 @@ func (s *stream) take(readErr error) {
 	b := &s.batch
 	s.readErr, *b = readErr, batch{size: len(s.h.data)}
 	if s.events {
-		b.size, s.failure = s.sendable(s.h, errors.Is(readErr, io.EOF))
+		b.size, s.failure = s.sendable(s.h, s.leftOver, errors.Is(readErr, io.EOF))
 		s.over = s.failure != nil
 	}
 	if b.size > 0 {
@@ -110,7 +112,7 @@ func (s *stream) give() bool {
 	if s.unflushed && s.out.flush() != nil {
 		return s.end(s.hungUp())
 	}
-	s.unflushed = false
+	s.unflushed, s.leftOver = false, len(h.data)
 	s.putOffIdle()
 	return true
 }
@@ -130,9 +132,13 @@ func (s *stream) putOffIdle() {
 }
 
 // sendable returns how much of an event stream's data may go to the client now.
-func (r *relay) sendable(h *hold, atEnd bool) (int, *attemptError) {
-	data := h.data
-	n := dialect.WholeEvents(data)
+// The first bytes, up to searched, are known to hold no whole event.
+func (r *relay) sendable(h *hold, searched int, atEnd bool) (int, *attemptError) {
+	data, from := h.data, max(searched-len("\n\r"), 0)
+	n := dialect.WholeEvents(data[from:])
+	if n > 0 {
+		n += from
+	}
 	rest := data[n:]
 	switch {
 	case atEnd && (len(rest) == 0 || !r.owesEnd() || string(bytes.TrimSpace(rest)) == "data: [DONE]"):

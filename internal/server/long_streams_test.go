@@ -134,6 +134,13 @@ func TestALongStreamIsRelayedWhole(t *testing.T) {
 				l.pass(numbered(i, 0))
 			}
 		}
+		event := strings.ReplaceAll(token, "\n", "\r\n")
+		for cut := len(event) - 4; cut < len(event); cut++ {
+			l.send <- event[:cut]
+			time.Sleep(5 * time.Millisecond) // So that the rest comes in another read.
+			l.send <- event[cut:]
+			l.expect(event)
+		}
 		l.pass("data: [DONE]\n\n")
 		l.expectEnd("")
 		l.awaitMetric("stoker_requests_total", 1, `code="200"`)
