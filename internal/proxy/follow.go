@@ -43,7 +43,7 @@ func (s *stream) follow() (taken bool) {
 		}
 	})
 	if err != nil {
-		s.end(s.hungUp())
+		s.hungUp()
 	} else if waited && !taken {
 		s.putOffIdle()
 	}

@@ -95,7 +95,7 @@ func (s *stream) give() bool {
 			s.finish()
 		}
 		if s.deliver(b.at, b.sifted) != nil || b.failure != nil && s.out.flush() != nil {
-			return s.end(s.hungUp())
+			return s.hungUp()
 		}
 		if b.failure != nil {
 			return s.end(b.failure)
@@ -110,7 +110,7 @@ func (s *stream) give() bool {
 		return s.end(s.endStream(s.readErr, s.events))
 	}
 	if s.unflushed && s.out.flush() != nil {
-		return s.end(s.hungUp())
+		return s.hungUp()
 	}
 	s.unflushed, s.leftOver = false, len(h.data)
 	s.putOffIdle()
@@ -120,6 +120,14 @@ func (s *stream) give() bool {
 func (s *stream) end(failure *attemptError) (goesOn bool) {
 	s.over, s.failure = true, failure
 	return false
+}
+
+// hungUp ends the stream of a client that has left. Clients often do so at the last event.
+func (s *stream) hungUp() (goesOn bool) {
+	if !s.reader.ended {
+		s.out.status = statusHungUp
+	}
+	return s.end(nil)
 }
 
 // putOffIdle is called once the client has taken a batch, since time spent on a slow client does not count
@@ -205,14 +213,6 @@ func (r *relay) prefilled() bool {
 		return r.reader.generating
 	}
 	return r.reader.generating || r.reader.opened && r.worker.Kind().Traits().RoleAfterPrefill
-}
-
-// hungUp notes that the client has left. Clients often do so at the last event.
-func (r *relay) hungUp() *attemptError {
-	if !r.reader.ended {
-		r.out.status = statusHungUp
-	}
-	return nil
 }
 
 func (r *relay) endStream(err error, events bool) *attemptError {

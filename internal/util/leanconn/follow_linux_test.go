@@ -189,7 +189,9 @@ func TestAFullSocketHoldsUpNoOtherStream(t *testing.T) {
 			}
 		}
 		other.engine.Close()
-		<-ended
+		if err := <-ended; !errors.Is(err, io.EOF) {
+			t.Errorf("the other stream ended with %v", err)
+		}
 	}
 }
 
