@@ -78,7 +78,8 @@ func (s *stream) take(readErr error) {
 	if b.size > 0 {
 		b.at = time.Now()
 		b.sifted, b.failure = s.observe(b.at, s.h.data[:b.size], s.events)
-		if b.moved = s.movedAt.Equal(b.at); b.failure != nil {
+		b.moved = s.movedAt.Equal(b.at)
+		if b.failure != nil {
 			b.events = b.events[:b.due]
 		}
 	}

@@ -59,7 +59,8 @@ func startLockstep(t *testing.T, secure bool, protocol, request string, edits ..
 	own := &tls.Config{Certificates: ca.Trust(ca.Issue(t, "127.0.0.1")).Certificates}
 	for range 2 {
 		stub := httptest.NewUnstartedServer(routes)
-		if stub.TLS = own; secure {
+		if secure {
+			stub.TLS = own
 			stub.StartTLS()
 		} else {
 			stub.Start()

@@ -57,7 +57,8 @@ func (c *conn) flush() (waited bool, err error) {
 	c.writing.Lock()
 	defer c.writing.Unlock()
 	backlog := c.backlog
-	if c.writing.follower, c.backlog = nil, nil; backlog == nil {
+	c.writing.follower, c.backlog = nil, nil
+	if backlog == nil {
 		return false, nil
 	}
 	if _, err = c.write(backlog); err != nil {
@@ -88,7 +89,8 @@ func (f *follower) recall() {
 }
 
 func (f *follower) mayRead() bool {
-	if f.reads++; f.reads > maxReads && !f.drained {
+	f.reads++
+	if f.reads > maxReads && !f.drained {
 		f.recall()
 	}
 	return !f.drained && !f.over.Load()
@@ -104,7 +106,8 @@ func (f *follower) serve() {
 		}
 		f.mu.Unlock()
 	}()
-	if f.reads, f.drained = 0, false; !f.over.Load() && !f.step() {
+	f.reads, f.drained = 0, false
+	if !f.over.Load() && !f.step() {
 		f.recall()
 	}
 }
