@@ -56,7 +56,7 @@ func startStamper(offset time.Duration) *httptest.Server {
 			return
 		}
 		w.Header().Set("Content-Type", "text/event-stream")
-		for range gjson.GetBytes(body, "max_tokens").Int() {
+		for range gjson.GetBytes(body, "[max_tokens,max_completion_tokens].0").Int() { // A router may rename it.
 			w.(http.Flusher).Flush()
 			time.Sleep(stampInterval - (time.Since(epoch)+offset)%stampInterval)
 			fmt.Fprintf(w, chunk, time.Since(epoch))
@@ -64,6 +64,32 @@ func startStamper(offset time.Duration) *httptest.Server {
 		fmt.Fprint(w, chatAPI.end+"\n\n")
 	})
 	return httptest.NewServer(mux)
+}
+
+// requestDelays returns the p99 of a request's wall time, in microseconds. Requests go one at a time:
+// more would saturate the client and the engines, whose queues would then hide the router's part.
+func (b bench) requestDelays(peers []string) (costs, error) {
+	const longestRun = 2 * time.Second // Some peers leave each reply waiting for a delayed acknowledgement.
+	all, closeAll, err := startAll(append(peers, routers.Direct), b.start)
+	if err != nil {
+		return nil, err
+	}
+	defer closeAll()
+	result := costs{}
+	return result, inTurn(all, func() [][]byte { return b.Chats(1000, 40, 1) }, func(r *routers.Router, bodies [][]byte, counts bool) error {
+		var delays []time.Duration
+		for began := time.Now(); len(delays) < len(bodies) && time.Since(began) < longestRun; {
+			start := time.Now()
+			if err := b.api.send(r, bodies[len(delays)]); err != nil {
+				return err
+			}
+			delays = append(delays, time.Since(start))
+		}
+		if counts {
+			result[r.Name] = append(result[r.Name], float64(p99(delays).Microseconds()))
+		}
+		return nil
+	})
 }
 
 // chunkDelays returns the p99 of the time from an engine's write of a token to the client's read, in microseconds.

@@ -43,20 +43,18 @@ func (a api) send(r *routers.Router, body []byte) error {
 	return nil
 }
 
-// load sends the requests, and returns how long each took.
-func (a api) load(r *routers.Router, inFlight int, bodies [][]byte) ([]time.Duration, error) {
+// cost returns the router's CPU time for each request, in microseconds. It
+// counts the whole process: events, collection and polling too.
+func (a api) cost(r *routers.Router, inFlight int, bodies [][]byte) (float64, error) {
+	before := r.CPU()
 	var group errgroup.Group
 	group.SetLimit(inFlight)
-	times := make([]time.Duration, len(bodies))
-	for i, body := range bodies {
-		group.Go(func() error {
-			start := time.Now()
-			err := a.send(r, body)
-			times[i] = time.Since(start)
-			return err
-		})
+	for _, body := range bodies {
+		group.Go(func() error { return a.send(r, body) })
 	}
-	return times, group.Wait()
+	err := group.Wait()
+	time.Sleep(50 * time.Millisecond) // For the last events.
+	return float64((r.CPU() - before).Microseconds()) / float64(len(bodies)), err
 }
 
 // Another build may cost at most closeShare more. Telling so small a difference takes closeRuns.
@@ -64,14 +62,6 @@ const closeShare, closeRuns = 0.05, 40
 
 // costs holds samples by router.
 type costs map[string]measure.Samples
-
-// rivals returns the peers, unless another build takes their place.
-func rivals(peers []string) []string {
-	if routers.OtherBinary != "" {
-		return []string{routers.OtherBuild}
-	}
-	return slices.Clip(peers)
-}
 
 // startAll starts Stoker and the others.
 func startAll(others []string, start func(name string) (*routers.Router, error)) (all []*routers.Router, closeAll func(), err error) {
@@ -109,21 +99,13 @@ func inTurn(all []*routers.Router, work func() [][]byte, do func(r *routers.Rout
 	return nil
 }
 
-// alternate returns each router's CPU time for a request, and the p99 of a request's wall time, in
-// microseconds. It counts the whole process: events, collection and polling too.
-func (a api) alternate(all []*routers.Router, inFlight int, work func() [][]byte) (cpu, latency costs, err error) {
-	cpu, latency = costs{}, costs{}
-	return cpu, latency, inTurn(all, work, func(r *routers.Router, bodies [][]byte, counts bool) error {
-		used := func() time.Duration { return 0 }
-		if r.Process != nil {
-			used = r.CPU
-		}
-		before := used()
-		times, err := a.load(r, inFlight, bodies)
-		time.Sleep(50 * time.Millisecond) // For the last events.
+// alternate returns each router's costs.
+func (a api) alternate(all []*routers.Router, inFlight int, work func() [][]byte) (costs, error) {
+	result := costs{}
+	return result, inTurn(all, work, func(r *routers.Router, bodies [][]byte, counts bool) error {
+		sample, err := a.cost(r, inFlight, bodies)
 		if counts {
-			cpu[r.Name] = append(cpu[r.Name], float64((used()-before).Microseconds())/float64(len(bodies)))
-			latency[r.Name] = append(latency[r.Name], float64(p99(times).Microseconds()))
+			result[r.Name] = append(result[r.Name], sample)
 		}
 		return err
 	})
@@ -137,7 +119,11 @@ type goal struct {
 	everyRun bool
 }
 
-func peersOf(goals []goal) (peers []string) {
+// rivals returns the goals' peers, unless another build takes their place.
+func rivals(goals []goal) (peers []string) {
+	if routers.OtherBinary != "" {
+		return []string{routers.OtherBuild}
+	}
 	for _, g := range goals {
 		peers = append(peers, g.peer)
 	}
@@ -145,7 +131,7 @@ func peersOf(goals []goal) (peers []string) {
 }
 
 // rows compares Stoker's CPU time with each peer's.
-func (c costs) rows(work string, goals ...goal) (rows []measure.Row) {
+func (c costs) rows(work string, goals []goal) (rows []measure.Row) {
 	if routers.OtherBinary != "" {
 		goals = []goal{{peer: routers.OtherBuild, share: 1 + closeShare}}
 	}

@@ -66,34 +66,33 @@ func run(only string) error {
 	return measure.Report("router", rows)
 }
 
-// compare starts Stoker and the others, and alternates between them.
-func (b bench) compare(others []string, inFlight int, work func() [][]byte) (cpu, latency costs, err error) {
-	all, closeAll, err := startAll(others, func(name string) (*routers.Router, error) { return routers.Start(name, engines, b.config) })
-	if err != nil {
-		return nil, nil, err
-	}
-	defer closeAll()
-	return b.api.alternate(all, inFlight, work)
+func (b bench) start(name string) (*routers.Router, error) {
+	return routers.Start(name, engines, b.config)
 }
 
-// judge compares the CPU time of some work, eight requests at a time.
-func (b bench) judge(name string, work func() [][]byte, goals ...goal) ([]measure.Row, error) {
-	cpu, _, err := b.compare(rivals(peersOf(goals)), 8, work)
+// compare starts Stoker and the goals' peers, and alternates between them.
+func (b bench) compare(name string, inFlight int, work func() [][]byte, goals ...goal) ([]measure.Row, error) {
+	all, closeAll, err := startAll(rivals(goals), b.start)
 	if err != nil {
 		return nil, err
 	}
-	return cpu.rows(name, goals...), nil
+	defer closeAll()
+	cpu, err := b.api.alternate(all, inFlight, work)
+	if err != nil {
+		return nil, err
+	}
+	return cpu.rows(name, goals), nil
 }
 
 func (b bench) short() ([]measure.Row, error) {
-	const work = "a short request"
+	const name = "a short request"
 	goals := []goal{{peer: routers.SMG, share: 0.4, everyRun: true}, {peer: routers.VLLMRouter, share: 0.5}, {peer: routers.SGLangRouter, share: 0.5}}
-	peers := rivals(peersOf(goals))
-	cpu, latency, err := b.compare(append(peers, routers.Direct), 8, func() [][]byte { return b.Chats(2000, 40, 1) })
+	rows, err := b.compare(name, 8, func() [][]byte { return b.Chats(2000, 40, 1) }, goals...)
 	if err != nil {
 		return nil, err
 	}
-	return append(cpu.rows(work, goals...), latency.addedRows(work, peers)...), nil
+	delays, err := b.requestDelays(rivals(goals))
+	return append(rows, delays.addedRows(name, rivals(goals))...), err
 }
 
 const (
@@ -106,7 +105,7 @@ const (
 func (b bench) newPrompts() [][]byte { return b.Chats(200, 8000, 1) }
 
 func (b bench) newPrompt() ([]measure.Row, error) {
-	return b.judge(newPromptWork, b.newPrompts, goal{peer: routers.Dynamo, share: 1.0 / 3}, goal{peer: routers.SMG, share: 0.75})
+	return b.compare(newPromptWork, 8, b.newPrompts, goal{peer: routers.Dynamo, share: 1.0 / 3}, goal{peer: routers.SMG, share: 0.75})
 }
 
 // nextTurns returns work that adds 200 tokens to each of 200 conversations, which began with 39 long messages.
@@ -118,21 +117,17 @@ func (b bench) nextTurns() func() [][]byte {
 
 func (b bench) nextTurn() ([]measure.Row, error) {
 	b.config.CacheTokens = allConversations
-	return b.judge(nextTurnWork, b.nextTurns(), goal{peer: routers.Dynamo, share: 1.0 / 3})
+	return b.compare(nextTurnWork, 8, b.nextTurns(), goal{peer: routers.Dynamo, share: 1.0 / 3})
 }
 
 // stream is the cost of a whole reply of 256 tokens, which come about 7 ms apart, each in a write of its own.
 func (b bench) stream() ([]measure.Row, error) {
 	b.config.NoDelay, b.config.Coalesce = false, time.Microsecond
 	goals := []goal{{peer: routers.SMG, share: 0.55}, {peer: routers.BareRelay, share: 1.25}, {peer: routers.VLLMRouter, share: 1}, {peer: routers.SGLangRouter, share: 1}}
-	peers := rivals(peersOf(goals))
-	cpu, _, err := b.compare(peers, openStreams, func() [][]byte { return b.Chats(openStreams, 40, 256) })
+	rows, err := b.compare("a 256-token stream", openStreams, func() [][]byte { return b.Chats(openStreams, 40, 256) }, goals...)
 	if err != nil {
 		return nil, err
 	}
-	delays, err := b.chunkDelays(peers)
-	if err != nil {
-		return nil, err
-	}
-	return append(cpu.rows("a 256-token stream", goals...), delays.addedRows("a chunk", peers)...), nil
+	delays, err := b.chunkDelays(rivals(goals))
+	return append(rows, delays.addedRows("a chunk", rivals(goals))...), err
 }

@@ -56,7 +56,7 @@ func (b bench) byModel() (rows []measure.Row, err error) {
 		name string
 		work func() [][]byte
 	}{{newPromptWork, b.newPrompts}, {nextTurnWork, b.nextTurns()}} {
-		result, _, err := chatAPI.alternate(all, 8, c.work)
+		result, err := chatAPI.alternate(all, 8, c.work)
 		if err != nil {
 			return nil, err
 		}

@@ -117,7 +117,7 @@ func (b bench) growth() (rows []measure.Row, err error) {
 	defer r.Close()
 	for _, tokens := range []int{10_000, 100_000, 1_000_000} {
 		const total = 2_000_000
-		result, _, err := chatAPI.alternate([]*routers.Router{r}, 1, func() [][]byte { return b.Chats(total/tokens, tokens, 1) })
+		result, err := chatAPI.alternate([]*routers.Router{r}, 1, func() [][]byte { return b.Chats(total/tokens, tokens, 1) })
 		if err != nil {
 			return nil, err
 		}
@@ -150,7 +150,7 @@ func (b bench) shortLatency(r *routers.Router, others [][]byte) (time.Duration, 
 	var group errgroup.Group
 	group.Go(func() error {
 		defer done.Store(true)
-		_, err := chatAPI.load(r, 1, others)
+		_, err := chatAPI.cost(r, 1, others)
 		return err
 	})
 	var times []time.Duration

@@ -27,7 +27,7 @@ func (b bench) streams() (rows []measure.Row, err error) {
 		{"a chat with a 256-token tool call", tools + `,"messages"`, chatAPI},
 	} {
 		b.api = c.api
-		cpu, _, err := b.compare(rivals(nil), openStreams, func() (bodies [][]byte) {
+		more, err := b.compare(c.name, openStreams, func() (bodies [][]byte) {
 			for range openStreams {
 				bodies = append(bodies, fmt.Appendf(nil, `{"model":%q,"stream":true,%s:[%s]}`, routers.Model, c.fields, b.Message("user", 40)))
 			}
@@ -36,7 +36,7 @@ func (b bench) streams() (rows []measure.Row, err error) {
 		if err != nil {
 			return nil, err
 		}
-		rows = append(rows, cpu.rows(c.name)...)
+		rows = append(rows, more...)
 	}
 	return rows, nil
 }
