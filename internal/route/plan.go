@@ -65,7 +65,7 @@ func (r *Router) serve() {
 		if p.looksAhead {
 			p.plannedAt = r.now
 			p.spare = slices.ContainsFunc(p.targets, func(t *target) bool {
-				return t.planned == 0 && len(t.prefilling) == 0 && t.ready(p, 0)
+				return t.planned == 0 && len(t.prefilling) == 0 && t.ready(0)
 			})
 		}
 	}
@@ -82,7 +82,7 @@ func (r *Router) serve() {
 // beginPass decides how far the pass looks for the pool.
 func (p *pool) beginPass(now float64) {
 	p.inPass, p.looksAhead = true, false
-	ready := func(t *target) bool { return t.ready(p, 0) }
+	ready := func(t *target) bool { return t.ready(0) }
 	switch {
 	case len(p.targets) == 0 || p.changed && p.restricted > 0:
 		p.budget = math.MaxInt // All that have lost their workers must be told.
@@ -107,7 +107,7 @@ func (l *lane) findNext() bool {
 		return false
 	}
 	for ; l.next < len(l.waiters); l.next++ {
-		if w := l.waiters[l.next]; l.pool.budget > 0 || w.wants.planned == 0 && w.wants.ready(l.pool, w.work) {
+		if w := l.waiters[l.next]; l.pool.budget > 0 || w.wants.planned == 0 && w.wants.ready(w.work) {
 			return true
 		}
 	}
@@ -191,4 +191,30 @@ func (h *laneHeap) Pop() any {
 	l := (*h)[last]
 	*h = (*h)[:last]
 	return l
+}
+
+// sends reports whether the surveyed request should go to t now.
+func (c *choice) sends(t *target) bool {
+	return t.planned == 0 && t.ready(t.prefillSeconds()) && (c.decoder == nil || !c.decoder.full())
+}
+
+// ready reports whether it is time to send the target a prefill of so many seconds.
+// Sent early, it could not be overtaken by shorter ones, and it might lengthen
+// the step that gives another its first token. Sent late, it costs the engine a
+// step with no prefill in it, which matters more the busier it is.
+func (t *target) ready(seconds float64) bool {
+	if t.full() {
+		return false
+	}
+	if len(t.prefilling) == 0 || t.overdue {
+		return !t.saturated()
+	}
+	elapsed, latency := t.worker.router.now-t.headSince, t.latency()
+	slack := latency * (1 + t.worker.router.weights.Lead*float64(t.inFlight))
+	// Those that the engine has yet to start would share their step with this prompt, and wait for it.
+	unstarted := len(t.prefilling)
+	if elapsed > latency {
+		unstarted--
+	}
+	return t.work*t.prefillPace.Factor-elapsed <= slack && float64(unstarted)*seconds <= 2*slack
 }

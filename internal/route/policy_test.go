@@ -335,8 +335,9 @@ func TestFloorNeverExceedsCost(t *testing.T) {
 		c, _ := f.survey(ask(text(random.IntN(3), 1600), text(10+random.IntN(60), 3200)))
 		for _, target := range c.targets {
 			prompt, reply, _ := c.cost(target)
-			if cost := prompt + reply; c.floor(target) > cost*(1+1e-9) {
-				t.Fatalf("step %d: the floor is %v and the cost %v", i, c.floor(target), cost)
+			floor := c.floorLike(target)
+			if cost := prompt + reply; floor.of(target) > cost*(1+1e-9) {
+				t.Fatalf("step %d: the floor is %v and the cost %v", i, floor.of(target), cost)
 			}
 		}
 	}

@@ -8,9 +8,6 @@ import (
 )
 
 const (
-	// shortJobBias trades mean waiting time against the worst: a request lets
-	// shorter ones pass for this many times the difference in their prefill.
-	shortJobBias = 5
 	// tickSeconds is the longest that a waiting request goes without a fresh look.
 	tickSeconds = 0.02
 	// resumedPriority is above any that a client can ask for.
@@ -121,7 +118,7 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 		return r.send(c, t), nil, nil
 	}
 	w := &Waiter{router: r, req: req, arrived: r.now, work: t.prefillSeconds(), wants: t, restriction: req.restriction()}
-	w.due = r.now + shortJobBias*w.work
+	w.due = r.now + r.weights.ShortFirst*w.work*t.longShare()
 	q.push(w, key)
 	if held {
 		q.hold(w)

@@ -35,6 +35,8 @@ type Config struct {
 	// Policy is one of Policies.
 	Policy string
 	Seed   uint64
+	// Weights, unless nil, stand in for DefaultWeights, to show what each earns.
+	Weights *Weights
 	// PredictedTTL is how long after its prefill a routing decision stands in
 	// for the engine's events. Zero switches prediction off.
 	PredictedTTL time.Duration
@@ -56,8 +58,9 @@ type Config struct {
 
 // A Router places the requests of every model. It is safe for concurrent use.
 type Router struct {
-	config Config
-	policy policy
+	config  Config
+	policy  policy
+	weights Weights
 
 	mu      sync.Mutex
 	rules   Rules
@@ -111,6 +114,7 @@ func New(config Config) (*Router, error) {
 	return &Router{
 		config:   config,
 		policy:   policies[i],
+		weights:  *cmp.Or(config.Weights, &DefaultWeights),
 		random:   *rand.NewPCG(config.Seed, 0x53746f6b6572),
 		workers:  map[string]*Worker{},
 		trust:    map[string]trust{},

@@ -39,7 +39,7 @@ type batchCost struct {
 
 func (c *batchCost) addMaxTokens(maxTokens int) {
 	if maxTokens <= 0 {
-		maxTokens = pricedSteps
+		maxTokens = typicalOutput
 	}
 	c.requests++
 	c.meanMaxTokens += (float64(maxTokens) - c.meanMaxTokens) / float64(min(c.requests, meanMemory))
@@ -59,7 +59,7 @@ func (res *Reservation) learnBatchCost(outcome Outcome) {
 	}
 	// One stall must not close the fleet.
 	step := min(seconds/steps, 4*t.longestStep(normalITLShare))
-	c, weight := &res.space.batchCost, min(steps, pricedSteps)
+	c, weight := &res.space.batchCost, min(steps, typicalOutput)
 	c.seconds += weight*(step-t.shortestStep())/pace - c.seconds/batchCostMemory
 	c.steps += weight*float64(res.Occupancy+t.inFlight)/2 - c.steps/batchCostMemory
 }
@@ -86,7 +86,7 @@ func (t *target) setSlots() {
 	o := t.worker.objective()
 	paced := o.StrictITL || o.StrictTTFT && o.TTFT > 0 || t.tight
 	if paced && t.role() != gauge.Prefill && o.ITL > 0 && t.speed.Samples > 0 && output >= 2 {
-		prior := batchCostPrior * min(output, pricedSteps)
+		prior := batchCostPrior * min(output, typicalOutput)
 		modelled := s.traffic.work/output + t.speed.Seconds[speed.PerStepContext]*t.context/float64(max(t.inFlight, 1))
 		each := (max(c.seconds, 0) + prior*modelled) / (c.steps + prior) * t.prefillPace.Factor
 		share, least := float64(normalITLShare), float64(minNormalSlots)

@@ -58,7 +58,7 @@ func newSpace(key Space, config Config) *space {
 		predictions: index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
 		states:      index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
 		running:     index.NewPredictions(index.Config{MaxBlocks: config.MaxPredictedBlocks}),
-		traffic:     traffic{outputTokens: 256, seconds: 4, price: 1 + basePrice},
+		traffic:     traffic{outputTokens: typicalOutput, seconds: 4, capacity: assumedCapacityTokens},
 	}
 	for role := range s.speeds {
 		s.speeds[role] = speed.NewModel()

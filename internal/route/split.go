@@ -118,7 +118,7 @@ func (c *choice) replyCost(t *target) float64 {
 // decoderCost is replyCost for a prompt that another worker computes.
 func (c *choice) decoderCost(t *target) float64 {
 	cached := float64(t.cached())
-	evicted := copyShare * t.space.traffic.evictionPrice * t.churn * t.speed.Prefill(cached, float64(t.prompt.Tokens))
+	evicted := copyShare * t.evictionPrice() * t.speed.Prefill(cached, float64(t.prompt.Tokens))
 	return c.replyCost(t) + t.slotWait(c.router.now) + t.memoryWait(cached) + t.firstTokenAfter(0) + evicted
 }
 
@@ -129,7 +129,7 @@ func (c *choice) delayPrice(t *target) float64 {
 	step := t.step(0)
 	// An engine too slow for the objective is held to what it can do, as its slots are.
 	itl := max(o.ITL.Seconds(), 2*t.shortestStep())
-	return o.TTFT.Seconds() / (max(itl-step, leastSlack*itl) * t.space.traffic.pricedSteps())
+	return o.TTFT.Seconds() / (max(itl-step, leastSlack*itl) * c.typicalSteps(t.space))
 }
 
 // lateCost returns the price of the chance that a first token, expected after so many seconds, misses the objective.

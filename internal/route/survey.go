@@ -167,8 +167,10 @@ func (c *choice) match(prompt *surveyed) {
 		// The index also has blocks that are on their way in or out.
 		if t := r.target(m.Source); t != nil && t.indexID == m.Worker && t.prompt == prompt {
 			t.device, t.host, t.disk = int32(m.Device), int32(m.Host), int32(m.Disk)
-			if dense || !t.worker.retention.hybrid || !t.worker.standing.Routable && !t.worker.standing.Standby { // The rest are for resume.
-				c.notePrefix(t, prompt.upTo(m.Device+m.Host+m.Disk))
+			// Most hold only what all share, and the rest of the hybrids are for resume.
+			if tokens := prompt.upTo(m.Device + m.Host + m.Disk); tokens > c.longest.next &&
+				(dense || !t.worker.retention.hybrid || !t.worker.standing.Routable && !t.worker.standing.Standby) {
+				c.notePrefix(t, tokens)
 			}
 		}
 	}

@@ -17,28 +17,29 @@ const (
 )
 
 // A target is one rank of a worker: one cache and one batch. A decision reads
-// every target, so the fields that it needs come first, in few cache lines.
+// every target, so the fields up to prefillPace.Factor, which rule most of them out, fill the first two cache lines.
 // Past 888 bytes, targets would lie 1 KiB apart and compete for the same lines of the processor's cache.
 type target struct {
-	space   *space
 	prompt  *surveyed
-	indexID kv.WorkerID // See bufferBit. It changes with both the worker's feed and the router's lock held.
+	indexID kv.WorkerID  // See bufferBit. It changes with both the worker's feed and the router's lock held.
+	speed   *speed.Model // That of its space and role.
 	overlap
-	planned float64 // Scratch: seconds of prefill that the queue means to send.
-
-	inFlight, slots int
-	capacity        float64 // In tokens.
-	held            float64 // Prompt tokens that requests in flight pin, shared ones counted once.
-	context         float64 // The same, with shared ones counted each time.
 	share
+	context  float64 // Prompt tokens of the requests in flight.
+	inFlight int
+
+	prefillPace, decodePace speed.Pace
+	prefills
+
+	space    *space
+	planned  float64 // Scratch: seconds of prefill that the queue means to send.
+	slots    int
+	capacity float64 // In tokens.
+	held     float64 // Prompt tokens that requests in flight pin, shared ones counted once.
 
 	// What the engine reports beyond this router's requests.
 	foreign, foreignWaiting int
 	foreignHeld             float64
-
-	speed                   *speed.Model // That of its space and role.
-	decodePace, prefillPace speed.Pace
-	prefills
 
 	changedAt      float64 // When inFlight last changed.
 	contextSeconds float64 // The integral of context up to then.

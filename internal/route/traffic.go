@@ -16,22 +16,22 @@ const (
 	// decayStep is the least decay worth a pass over the fleet.
 	decayStep = 0.02
 	forkBits  = 12
+	// maxChurn, in means, keeps the first prompts of an empty fleet from counting many times over.
+	maxChurn = 2
+	// typicalOutput stands for a reply's length until some have ended.
+	typicalOutput = 256
 )
 
 // traffic sums up the recent requests of a space.
 type traffic struct {
 	promptTokens float64 // The mean length of a prompt.
 	outputTokens float64 // The mean length of a reply.
+	capacity     float64 // The mean size of the cache that a request goes to.
 	seconds      float64 // The mean time from sending a request to its end.
 	work         float64 // The mean seconds of prefill.
 	blocked      float64 // The share of arrivals that found every target prefilling.
-	price        float64 // What a second of prefill costs on any target, itself included.
-	// reused is the mean tokens that a request finds on its own target beyond
-	// what others hold, and computed the mean tokens that it does not find.
-	reused, computed float64
-	evictionPrice    float64 // What a second of prefill costs in evictions, at a churn of 1.
-	churn            float64 // The sum of the targets' churn.
-	perMeanChurn     float64 // One over their mean churn.
+	churn        float64 // The sum of the targets' churn.
+	meanChurn    float64
 
 	admitted, finished   int
 	decayedAt, churnOwed float64
@@ -67,7 +67,6 @@ func (c *choice) arrive() {
 		if c.blocked {
 			f.blocked += 1.0 / meanMemory
 		}
-		f.price = 1 + basePrice + blockedPrice*f.blocked
 		f.useFork(c.fork, len(c.pool.targets))
 	}
 }
@@ -82,6 +81,7 @@ func (s *space) admit(c *choice, t *target) {
 		g.sent.add(t.prefillSeconds() + g.overhead)
 	}
 	f.promptTokens += (tokens - f.promptTokens) / float64(min(f.admitted, meanMemory))
+	f.capacity += (t.capacity - f.capacity) / float64(min(f.admitted, meanMemory))
 	f.work += (t.speed.Prefill(t.credit, tokens) - f.work) / float64(min(f.admitted, meanMemory))
 
 	memory := returnMemory * f.seconds
@@ -105,16 +105,12 @@ func (s *space) admit(c *choice, t *target) {
 		}
 	}
 	t.prefillShare += t.prefillSeconds() / memory
-	extra := max(0, t.credit-c.meanCredit)
-	if extra > 0 {
+	if extra := t.credit - c.meanCredit; extra > 0 {
 		t.returns += extra / tokens / memory
 	}
-	f.reused += (extra - f.reused) / meanMemory
-	f.computed += (tokens - t.credit - f.computed) / meanMemory
-	f.evictionPrice = min(f.reused/(f.computed+1), maxEvictionPrice)
 	churn := min((tokens-t.credit)/t.capacity, 1)
 	t.churn, f.churn, f.churnOwed = t.churn+churn, f.churn+churn, f.churnOwed+churn/targets
-	f.perMeanChurn = targets / (f.churn + 1e-12)
+	f.meanChurn = f.churn / targets
 }
 
 // paces yields one pace of each routable target that has this model.
@@ -130,8 +126,16 @@ func (s *space) paces(m *speed.Model, of func(*target) *speed.Pace) iter.Seq[*sp
 	}
 }
 
-// pricedSteps returns how many steps of a typical reply are priced.
-func (f *traffic) pricedSteps() float64 { return min(f.outputTokens, pricedSteps) }
+// evictionPrice returns what a second of prefill on the target costs in the blocks that it pushes out.
+// The surveyed prompt counts on both sides, so that a few tokens on an empty fleet tell no workers apart.
+func (t *target) evictionPrice() float64 {
+	f := &t.space.traffic
+	own := f.ownChurn(t.prompt)
+	return t.worker.router.weights.Eviction * min((t.churn+own)/(f.meanChurn+own), maxChurn)
+}
+
+// ownChurn returns the share of a typical cache that a prompt would take.
+func (f *traffic) ownChurn(p *surveyed) float64 { return float64(p.Tokens+1) / f.capacity }
 
 // finish notes a request that was served.
 func (f *traffic) finish(outputTokens int, seconds float64) {

@@ -42,7 +42,9 @@ const (
 
 // A Config describes a fleet and its router.
 type Config struct {
-	Policy  string
+	Policy string
+	// Weights are as in route.Config.
+	Weights *route.Weights
 	Workers int
 	// CacheTokens and Speeds are dealt to the workers in turn. Either may be
 	// empty, for the engine's default.
@@ -50,6 +52,8 @@ type Config struct {
 	Speeds      []float64
 	BlockSize   int
 	Profile     model.Profile
+	// Hybrid gives the model linear layers, so that a prompt can be resumed only where their state was kept.
+	Hybrid bool
 	// Engines, if there are any, are dealt to the workers in place of Profile, which is then a typical one's. CacheTokens wins over their own.
 	Engines []Engine
 	// HostTokens, Eviction and HostSpeed describe each worker's host tier, as in model.Config.
@@ -197,7 +201,7 @@ func (c Config) Check() error {
 }
 
 func (c Config) newRouter() (*route.Router, error) {
-	config := route.Config{Policy: c.Policy, Seed: c.Seed, PredictedTTL: c.PredictedTTL, MaxIndexBlocks: maxBlocks, MaxHold: c.MaxHold, MaxQueue: c.MaxQueue}
+	config := route.Config{Policy: c.Policy, Weights: c.Weights, Seed: c.Seed, PredictedTTL: c.PredictedTTL, MaxIndexBlocks: maxBlocks, MaxHold: c.MaxHold, MaxQueue: c.MaxQueue}
 	config.Disaggregate, config.SplitTokens, config.SplitObjective = c.Disaggregate, c.SplitTokens, route.Objective{TTFT: c.Objective.TTFT, ITL: c.Objective.ITL}
 	if c.Shed {
 		config.Objective = route.Objective{TTFT: c.Objective.TTFT, ITL: c.Objective.ITL, StrictTTFT: c.StrictTTFT, StrictITL: c.StrictITL}

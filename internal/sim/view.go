@@ -35,7 +35,7 @@ func (s *simulation) enlist(w *worker) {
 		var err error
 		v.route, err = r.Add(route.WorkerConfig{
 			ID: w.id, Models: models, Space: s.space, CapacityTokens: capacity, MaxContext: w.maxContext, Slots: w.settings.Slots,
-			Events: s.publishes(w), Pairing: w.pairing, Owner: v,
+			Events: s.publishes(w), Hybrid: w.hybrid, Pairing: w.pairing, Owner: v,
 			Prefetch: func(p gauge.Prefetch) { s.hints.push(s.now+hop, hint{w, p}) },
 		})
 		if err != nil {

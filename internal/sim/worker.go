@@ -18,6 +18,7 @@ type worker struct {
 	id         string
 	settings   model.Config
 	pairing    gauge.Pairing
+	hybrid     gauge.Hybrid
 	maxContext int
 	engine     *model.Engine // Nil while it is dead, and once it has left.
 	store      *model.Store  // Nil unless its host tier is on the network.
@@ -63,6 +64,9 @@ func (s *simulation) newWorker(place int) (w *worker, err error) {
 	w.settings = model.Config{
 		Profile: engine.Profile, BlockSize: s.BlockSize, CacheTokens: engine.CacheTokens, Slots: engine.Slots, Speed: dealt(s.Speeds, place, 1),
 		HostTokens: s.HostTokens, Eviction: s.Eviction, HostSpeed: s.HostSpeed, Seed: uint64(number),
+	}
+	if s.Hybrid {
+		w.settings.StateWindow, w.hybrid = 1, gauge.Hybrid{Layers: gauge.Linear, Grain: s.BlockSize, Reported: true}
 	}
 	if s.HostTokens > 0 {
 		w.settings.Network, w.settings.StoreID, w.settings.DiskTokens, w.settings.DiskSpeed = &s.network, w.id, s.DiskTokens, s.DiskSpeed
