@@ -82,5 +82,8 @@ func headline(traces map[string]workload.Trace) (rows []measure.Row, err error) 
 			against(name+": mean latency", meanE2E, ours, theirs, 1.05),
 			measure.Rate(name+": hit rate v one pooled LRU", "simulated share", measure.Samples{ours.HitRate}, measure.Samples{pooled}, 0.93))
 	}
-	return rows, nil
+	name, config := conversation+" x2, speeds 1, 1 and 0.4", defaults()
+	unequalSpeeds(&config)
+	ours, theirs, err := compare(name, config, traces[conversation].Faster(2), peers)
+	return append(rows, against(name+": mean TTFT", meanTTFT, ours, theirs, 0.85), against(name+": mean latency", meanE2E, ours, theirs, 1.05)), err
 }

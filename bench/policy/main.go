@@ -7,23 +7,19 @@ import (
 	"flag"
 	"fmt"
 	"os"
-	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
 
-// The public traces, by the names that cases use.
-const conversation, codingAgents = "conversation", "coding-agents"
-
-var traceFiles = map[string]string{conversation: "mooncake-conversation.jsonl", codingAgents: "coding-agents.jsonl"}
-
 func main() {
-	dir := flag.String("traces", "", "folder with mooncake-conversation.jsonl and coding-agents.jsonl; without it, only generated workloads run")
-	only := flag.String("only", "", "run one part: decision, replay, headline, holding, sharing, autoscale, split or sweep")
+	dir := flag.String("traces", "", "folder with mooncake-conversation.jsonl, coding-agents.jsonl and perhaps azure-code.csv; without it, only generated workloads run")
+	only := flag.String("only", "", "run one part: "+partNames())
+	profile := flag.String("profile", "", "write a CPU profile to this file")
 	flag.Parse()
-	if err := run(*dir, *only); err != nil {
+	if err := run(*dir, *only, *profile); err != nil {
 		fmt.Fprintln(os.Stderr, "policy:", err)
 		os.Exit(1)
 	}
@@ -35,24 +31,39 @@ type part struct {
 	run         func(traces map[string]workload.Trace) ([]measure.Row, error)
 }
 
-func run(dir, only string) error {
-	parts := []part{{"decision", false, decision}, {"replay", true, replay}, {"headline", true, headline}, {"holding", true, holding}, {"sharing", true, sharing}, {"autoscale", true, autoscale}, {"split", false, split}, {"sweep", false, sweep}}
-	if only != "" {
-		if parts = slices.DeleteFunc(parts, func(p part) bool { return p.name != only }); len(parts) == 0 {
-			return fmt.Errorf("-only %q is not decision, replay, headline, holding, sharing, autoscale, split or sweep", only)
-		}
+var parts = []part{
+	{"decision", false, decision}, {"replay", true, replay}, {"workers", true, workersNeeded}, {"headline", true, headline}, {"saturation", false, saturation},
+	{"ablation", false, ablation}, {"holding", true, holding}, {"sharing", true, sharing}, {"autoscale", true, autoscale}, {"split", false, split}, {"sweep", false, sweep},
+}
+
+func partNames() string {
+	var names []string
+	for _, p := range parts {
+		names = append(names, p.name)
 	}
-	traces := map[string]workload.Trace{}
-	if dir != "" {
-		for name, file := range traceFiles {
-			var err error
-			if traces[name], err = workload.Open(filepath.Join(dir, file)); err != nil {
-				return err
-			}
+	return strings.Join(names, ", ")
+}
+
+func run(dir, only, profile string) error {
+	stop, err := measure.Profile(profile)
+	if err != nil {
+		return err
+	}
+	defer stop()
+	chosen := parts
+	if only != "" {
+		i := slices.IndexFunc(parts, func(p part) bool { return p.name == only })
+		if i < 0 {
+			return fmt.Errorf("-only %q is not one of %s", only, partNames())
 		}
+		chosen = parts[i : i+1]
+	}
+	traces, err := openTraces(dir)
+	if err != nil {
+		return err
 	}
 	var rows []measure.Row
-	for _, p := range parts {
+	for _, p := range chosen {
 		if p.needsTraces && dir == "" {
 			fmt.Fprintf(os.Stderr, "policy: skipping %s, which needs -traces\n", p.name)
 			continue
