@@ -131,9 +131,9 @@ func flagItems(node *kong.Node) (items []string) {
 	return items
 }
 
-// metricItem leaves out the prefix that a section's names share, and a type that the name implies.
-func metricItem(m metric, prefix string) string {
-	name, kind, implied := strings.TrimPrefix(m.name, prefix), m.kind, "gauge"
+// metricItem leaves out a type that the name implies.
+func metricItem(m metric) string {
+	name, kind, implied := m.name, m.kind, "gauge"
 	if strings.HasSuffix(name, "_total") {
 		implied = "counter"
 	}
@@ -153,7 +153,7 @@ func metricsPage(t *testing.T) string {
 	exporters, exported := map[string][]string{}, map[string]bool{}
 	for _, name := range []string{"router", "agent", "store"} {
 		for _, m := range running.metrics(running.processes()[name]) {
-			line := metricItem(m, "")
+			line := metricItem(m)
 			if exporters[line] == nil {
 				metrics = append(metrics, m)
 			}
@@ -171,7 +171,7 @@ func metricsPage(t *testing.T) string {
 	var sections []string
 	lists := map[string][]metric{}
 	for _, m := range metrics {
-		section := strings.Join(exporters[metricItem(m, "")], " and ")
+		section := strings.Join(exporters[metricItem(m)], " and ")
 		if lists[section] == nil {
 			sections = append(sections, section)
 		}
@@ -184,26 +184,9 @@ func metricsPage(t *testing.T) string {
 		"A metric is absent while its feature is off or its labels have no value.\n"
 	for _, section := range sections {
 		page += "\n## " + strings.ToUpper(section[:1]) + section[1:] + "\n\n"
-		// The prefix stays in a short list, where it costs less than the sentence that explains it.
-		prefix := ""
-		if list := lists[section]; len(list) > 10 {
-			prefix = sharedPrefix(list)
-			page += "Every name begins with " + code(prefix) + ".\n\n"
-		}
 		for _, m := range lists[section] {
-			page += metricItem(m, prefix)
+			page += metricItem(m)
 		}
 	}
 	return page
-}
-
-// sharedPrefix returns the whole words with which every name begins.
-func sharedPrefix(metrics []metric) string {
-	prefix := metrics[0].name
-	for _, m := range metrics {
-		for !strings.HasPrefix(m.name, prefix) {
-			prefix = prefix[:len(prefix)-1]
-		}
-	}
-	return prefix[:strings.LastIndex(prefix, "_")+1]
 }
