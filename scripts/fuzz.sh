@@ -7,7 +7,8 @@ source "$(dirname "$0")/lib.sh"
 fuzz() {
 	local log=.cache/fuzz/$1/$2.log verdict=pass executions
 	mkdir -p "${log%/*}"
-	go test "./$1" -run '^$' -fuzz "^$2\$" -fuzztime "${FUZZTIME:-5m}" -parallel 1 >"$log" 2>&1 || verdict="FAIL: see $log"
+	# By default Go may spend a minute shrinking each new input, and fuzz nothing meanwhile.
+	go test "./$1" -run '^$' -fuzz "^$2\$" -fuzztime "${FUZZTIME:-5m}" -fuzzminimizetime 20x -parallel 1 >"$log" 2>&1 || verdict="FAIL: see $log"
 	executions=$(sed -n 's/^fuzz: .* execs: \([0-9]*\).*/\1/p' "$log" | tail -n 1)
 	# Go passes a test that was skipped, or that a build constraint left out.
 	[[ $verdict != pass || ${executions:-0} -gt 0 ]] || verdict="FAIL: nothing was fuzzed, see $log"
