@@ -67,7 +67,8 @@ func (c *chunked) readLine(line []byte) error {
 	case c.next == trailerLine && len(line) == 0:
 		return io.EOF
 	case c.next == trailerLine:
-		if c.trailerBytes += len(line); c.trailerBytes > maxHeadBytes {
+		c.trailerBytes += len(line)
+		if c.trailerBytes > maxHeadBytes {
 			return errMalformed
 		}
 	case !crlf, c.next == dataEnd && len(line) > 0:
@@ -80,7 +81,8 @@ func (c *chunked) readLine(line []byte) error {
 		if err != nil {
 			return errMalformed
 		}
-		if c.left, c.next = size, dataEnd; size == 0 {
+		c.left, c.next = size, dataEnd
+		if size == 0 {
 			c.next = trailerLine
 		}
 	}

@@ -20,7 +20,8 @@ type halting struct {
 }
 
 func (h *halting) Read(b []byte) (int, error) {
-	if h.ready = !h.ready; h.ready {
+	h.ready = !h.ready
+	if h.ready {
 		return 0, leanconn.ErrNotReady
 	} else if h.text == "" {
 		return 0, io.EOF
