@@ -8,15 +8,7 @@ import (
 
 // spare holds arrays of hashes that are out of use, by size class. A full cache
 // frees as much as it stores, so reusing them leaves the collector little to do.
-var spare [4 * 32]struct {
-	mu    sync.Mutex
-	small spares[uint64]
-	large sync.Pool
-}
-
-// Arrays of up to maxSmall hashes come and go too often for a sync.Pool, which
-// is slow to find that it is empty. Their classes keep under 1 MB in all.
-const maxSmall = 1024
+var spare [4 * 32]sync.Pool
 
 // sizeClass rounds n up to one of four sizes for each power of two.
 func sizeClass(n int) (class, size int) {
@@ -28,10 +20,10 @@ func sizeClass(n int) (class, size int) {
 // newHashes returns an empty slice with room for n hashes, which is at least 1.
 func newHashes[H ~uint64](n int) []H {
 	class, size := sizeClass(n)
-	first := takeSpare(class, size)
-	if first == nil {
+	first, ok := spare[class].Get().(*uint64)
+	if !ok {
 		class, larger := sizeClass(size + 1)
-		if first = takeSpare(class, larger); first == nil {
+		if first, ok = spare[class].Get().(*uint64); !ok {
 			return make([]H, 0, size)
 		}
 		size = larger
@@ -39,35 +31,12 @@ func newHashes[H ~uint64](n int) []H {
 	return unsafe.Slice((*H)(unsafe.Pointer(first)), size)[:0]
 }
 
-func takeSpare(class, size int) (first *uint64) {
-	s := &spare[class]
-	if size > maxSmall {
-		first, _ = s.large.Get().(*uint64)
-		return first
-	}
-	s.mu.Lock()
-	first = s.small.pop()
-	s.mu.Unlock()
-	return first
-}
-
-func putSpare(first *uint64, size int) {
-	class, _ := sizeClass(size)
-	s := &spare[class]
-	if size > maxSmall {
-		s.large.Put(first)
-		return
-	}
-	s.mu.Lock()
-	s.small.put(first)
-	s.mu.Unlock()
-}
-
 // recycle gives up the array of old, if there is one and kept is not in it.
 // Both slices come from extend or fit, or are nil.
 func recycle[H ~uint64](old, kept []H) {
 	if first := unsafe.SliceData(old); first != nil && first != unsafe.SliceData(kept) {
-		putSpare((*uint64)(unsafe.Pointer(first)), cap(old))
+		class, _ := sizeClass(cap(old))
+		spare[class].Put((*uint64)(unsafe.Pointer(first)))
 	}
 }
 
@@ -106,15 +75,9 @@ func (s *spares[T]) take() *T {
 	if s.count == 0 {
 		return new(T)
 	}
-	return s.pop()
-}
-
-// pop is take, but returns nil when none is kept.
-func (s *spares[T]) pop() (record *T) {
-	if s.count > 0 {
-		s.count--
-		record, s.kept[s.count] = s.kept[s.count], nil
-	}
+	s.count--
+	record := s.kept[s.count]
+	s.kept[s.count] = nil
 	return record
 }
 
