@@ -35,7 +35,7 @@ type Weights struct {
 
 // DefaultWeights are every router's.
 var DefaultWeights = Weights{
-	Blocking: 10, Eviction: 0.5, Returns: 0.5, Stall: 0.06, Context: 0.2, Batch: 0.1, Steps: 256,
+	Blocking: 10, Eviction: 0.5, Returns: 0.5, Stall: 0.06, Context: 0.15, Batch: 0.1, Steps: 256,
 	HotUses: 7, Sharers: 14, EagerCopies: 4, ForkRebate: 0.5,
 	StepTokens: 8192, ShortFirst: 5, Lead: 1.0 / 16,
 }
