@@ -13,6 +13,7 @@ import (
 const followAfter = 8
 
 // follow has leanconn's shared goroutine take and give batches for as long as they are routine.
+// So once the first token has come, nothing that take calls may wait, or take the router's lock.
 // It reports whether the stream has come back with something for give, or else needs a read.
 func (s *stream) follow() (taken bool) {
 	client, socket := access.Connection(s.r.Context())
@@ -23,7 +24,7 @@ func (s *stream) follow() (taken bool) {
 		s.out.bare = client
 		defer func() { s.out.bare = nil }()
 	}
-	until := s.nextTending()
+	until, moved := s.nextTending(), false
 	s.h.SetMovable(s.movable())
 	waited, err := leanconn.Follow(s.h.Socket(), socket, until, func() bool {
 		for {
@@ -36,6 +37,7 @@ func (s *stream) follow() (taken bool) {
 				taken = true
 				return false
 			}
+			moved = moved || s.batch.moved
 			s.h.SetMovable(s.movable())
 			if next := s.nextTending(); !next.IsZero() && (until.IsZero() || next.Before(until)) {
 				return false
@@ -44,7 +46,7 @@ func (s *stream) follow() (taken bool) {
 	})
 	if err != nil {
 		s.hungUp()
-	} else if waited && !taken {
+	} else if waited && moved { // The batch that filled the socket may not be the last.
 		s.putOffIdle()
 	}
 	return taken || s.over

@@ -35,11 +35,12 @@ type pair struct {
 	arrived atomic.Bool
 }
 
-// A flow is an engine's way of splitting a request. Its methods are called in this order, on the relay's goroutine.
+// A flow is an engine's way of splitting a request. Its methods are called in this order, and one at a time.
 type flow interface {
 	// begin sends the prefiller its half, and returns the fields that make the request the decoder's.
 	begin(request *prompt.Request, prefill *leg) ([]prompt.Field, *attemptError)
 	// mend corrects the decoder's reply, or one event's data, by what only the prefiller knows.
+	// It must not wait after the first token, when it may run on a goroutine that other streams share.
 	mend(data string) (string, *attemptError)
 	// end leaves nothing behind on either engine. Given the relay's failure or nil, it says whose that was.
 	end(e *attemptError) *attemptError

@@ -114,7 +114,9 @@ func (s *stream) give() bool {
 		return s.hungUp()
 	}
 	s.unflushed, s.leftOver = false, len(h.data)
-	s.putOffIdle()
+	if b.moved {
+		s.putOffIdle()
+	}
 	return true
 }
 
@@ -131,10 +133,10 @@ func (s *stream) hungUp() (goesOn bool) {
 	return s.end(nil)
 }
 
-// putOffIdle is called once the client has taken a batch, since time spent on a slow client does not count
-// against the engine. Moving a deadline costs a timer, so it has an eighth to spare.
+// putOffIdle is called once the client has taken a batch that moved, since time spent on a slow client does not
+// count against the engine. Moving a deadline costs a timer, so it has an eighth to spare.
 func (s *stream) putOffIdle() {
-	if idle := s.proxy.StreamIdleTimeout; s.batch.moved && idle > 0 && time.Since(s.readMoved) > idle/8 {
+	if idle := s.proxy.StreamIdleTimeout; idle > 0 && time.Since(s.readMoved) > idle/8 {
 		s.readMoved = time.Now()
 		s.h.SetDeadline(s.readMoved.Add(idle + idle/8))
 	}

@@ -169,6 +169,31 @@ func TestALongStreamOutlastsAClientThatStopsReading(t *testing.T) {
 	}
 }
 
+// Each event ends early in a TLS record. The rest of that record has no token, and is the last thing read before the wait.
+func TestAWaitForTheClientDoesNotCountAgainstTheEngine(t *testing.T) {
+	t.Parallel()
+	const idle, events = time.Second, 600 // They are more than the client's socket holds.
+	l := startLockstep(t, true, "HTTP/1.1", streamed, func(c *server.Config) { c.Proxy.StreamIdleTimeout = idle })
+	event := numbered(0, 14_000)
+	go func() {
+		whole := strings.Repeat(event, events) + "data: [DONE]\n\n"
+		for size := len(event) - 100; whole != ""; size = min(len(event), len(whole)) {
+			select {
+			case l.send <- whole[:size]:
+				whole = whole[size:]
+				time.Sleep(100 * time.Microsecond)
+			case <-l.left:
+				return
+			}
+		}
+	}()
+	time.Sleep(idle + 700*time.Millisecond) // A client has a second more than an engine.
+	for range events {
+		l.expect(event)
+	}
+	l.expectEnd("[DONE]")
+}
+
 func TestALongStreamEndsAsAShortOneDoes(t *testing.T) {
 	t.Parallel()
 	for name, test := range map[string]func(l *lockstep){
