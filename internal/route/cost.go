@@ -41,12 +41,11 @@ func (t *target) longShare() float64 {
 }
 
 // decoding returns the cost of the time that the surveyed request's reply and those on t add to each other's steps.
-// The others are charged for a typical prompt and not for this one. Otherwise short prompts
-// would gather on one worker until its batch was full, and long ones would wait for the rest.
+// It does not go by this prompt's length, or short prompts would gather on
+// one worker until its batch was full, and long ones would wait for the rest.
 func (c *choice) decoding(t *target) float64 {
-	w := &c.router.weights
-	tokens := w.Context*(t.context+t.foreignHeld) + w.Batch*t.space.traffic.promptTokens*float64(t.requests())
-	return tokens * t.speed.Seconds[speed.PerStepContext] * c.output
+	w, seconds := &c.router.weights, &t.speed.Seconds
+	return c.output * (w.Context*seconds[speed.PerStepContext]*(t.context+t.foreignHeld) + w.Batch*seconds[speed.PerStep]*float64(t.requests()))
 }
 
 // wait returns the seconds before t could start on the surveyed request, and how much longer than a typical worker it seems to take.

@@ -63,12 +63,12 @@ type floor struct {
 // floorLike returns the floor of the targets that have t's prompt, speed model, credit and blocks.
 func (c *choice) floorLike(t *target) floor {
 	w, f, work := &c.router.weights, &t.space.traffic, c.charged(t)
-	own, step := f.ownChurn(t.prompt), t.speed.Seconds[speed.PerStepContext]*c.output
+	own, seconds := f.ownChurn(t.prompt), &t.speed.Seconds
 	perChurn := work * w.Eviction / (f.meanChurn + own)
 	return floor{
 		fixed: work*w.Blocking*f.blocked + perChurn*own, perPace: work,
 		perChurn: perChurn, mostChurn: maxChurn*(f.meanChurn+own) - own,
-		perContext: w.Context * step, perRequest: w.Batch * f.promptTokens * step,
+		perContext: c.output * w.Context * seconds[speed.PerStepContext], perRequest: c.output * w.Batch * seconds[speed.PerStep],
 	}
 }
 

@@ -12,8 +12,8 @@ type Weights struct {
 	Returns float64
 	// Stall is the price of a second for which a long prompt stalls one reply.
 	Stall float64
-	// Context prices the time that a worker's running requests add to each step of this reply, and
-	// Batch the time that a typical request adds to each of theirs. Only the first Steps of a reply count, or all if that is 0.
+	// Context prices the time that a worker's running prompts add to each step of this reply. Batch is
+	// the share of a step that each running request costs besides, however short it is. Only the first Steps of a reply count, or all if that is 0.
 	Context, Batch, Steps float64
 
 	// A prefix is hot once more than HotUses recent requests have forked from it, since fewer may be
@@ -35,7 +35,7 @@ type Weights struct {
 
 // DefaultWeights are every router's.
 var DefaultWeights = Weights{
-	Blocking: 10, Eviction: 0.5, Returns: 0.5, Stall: 0.06, Context: 0.15, Batch: 0.1, Steps: 256,
+	Blocking: 10, Eviction: 0.5, Returns: 0.5, Stall: 0.06, Context: 0.15, Batch: 0.003, Steps: 256,
 	HotUses: 7, Sharers: 14, EagerCopies: 4, ForkRebate: 0.5,
 	StepTokens: 8192, ShortFirst: 5, Lead: 1.0 / 16,
 }
