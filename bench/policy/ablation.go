@@ -14,6 +14,7 @@ import (
 	"github.com/stoker-llm/stoker/bench/internal/measure"
 	"github.com/stoker-llm/stoker/internal/route"
 	"github.com/stoker-llm/stoker/internal/sim"
+	"github.com/stoker-llm/stoker/internal/sim/model"
 	"github.com/stoker-llm/stoker/internal/sim/report"
 	"github.com/stoker-llm/stoker/internal/sim/workload"
 )
@@ -44,20 +45,24 @@ func secondHalf(t workload.Trace) workload.Trace {
 	return t
 }
 
-func longReplies(t workload.Trace) workload.Trace {
-	t = slices.Clone(t)
-	for i := range t {
-		t[i].OutputTokens *= 12
+// lengths multiplies those of every prompt, by at most 1, and of every reply.
+func lengths(prompts, replies float64) func(workload.Trace) workload.Trace {
+	return func(t workload.Trace) workload.Trace {
+		t = slices.Clone(t)
+		for i := range t {
+			r := &t[i]
+			r.InputTokens, r.OutputTokens = int(math.Ceil(prompts*float64(r.InputTokens))), int(math.Ceil(replies*float64(r.OutputTokens)))
+		}
+		return t
 	}
-	return t
 }
 
-func tinyPrompts(t workload.Trace) workload.Trace {
-	t = slices.Clone(t)
-	for i := range t {
-		t[i].InputTokens, t[i].OutputTokens = t[i].InputTokens/100+1, 3*t[i].OutputTokens
-	}
-	return t
+// slowDecoders has every second worker take twice as long over a step, as a GPU with slower memory would.
+func slowDecoders(c *sim.Config) {
+	timing := model.Timing{Request: 6, PrefillToken: 0.05, PrefillPair: 1e-6, Step: 6, StepToken: 4e-5}
+	c.Engines = []sim.Engine{{Profile: model.Learned("fast", timing)}}
+	timing.Step, timing.StepToken = 2*timing.Step, 2*timing.StepToken
+	c.Engines = append(c.Engines, sim.Engine{Profile: model.Learned("slow", timing)})
 }
 
 func unequalSpeeds(c *sim.Config) { c.Speeds = []float64{1, 1, 0.4} }
@@ -71,11 +76,13 @@ var trials = []trial{
 	{name: "coding agents", source: codingAgents, speedup: 1},
 	{name: "coding agents, unequal caches", source: codingAgents, speedup: 1, fleet: unequalCaches},
 	{name: "short prompts", source: shortPrompts, speedup: 1},
+	{name: "short prompts and replies", source: shortPrompts, speedup: 1.1, reshape: lengths(1, 0.1)},
+	{name: "chat, slow decoders", source: "chat", speedup: 1, fleet: slowDecoders},
 	{name: "agents", source: "agents", speedup: 1.4},
 	{name: "agents, unequal caches", source: "agents", speedup: 1, fleet: unequalCaches},
-	{name: "agents, long replies", source: "agents", speedup: 0.4, reshape: longReplies},
+	{name: "agents, long replies", source: "agents", speedup: 0.4, reshape: lengths(1, 12)},
 	{name: "chat, a hybrid model", source: "chat", speedup: 1, fleet: hybridModel},
-	{name: "tiny prompts", source: "no-reuse", speedup: 4, reshape: tinyPrompts},
+	{name: "tiny prompts", source: "no-reuse", speedup: 4, reshape: lengths(0.01, 3)},
 	{name: "hot-prefix, 64 workers", source: "hot-prefix", speedup: 1, fleet: largeFleet},
 	{name: "no-reuse", source: "no-reuse", speedup: 1.4},
 	{name: "conversation, second half", source: conversation, speedup: 2.5, reshape: secondHalf, heldOut: true},
@@ -131,8 +138,8 @@ func gain(figure func(report.Run) float64, with, without []report.Run) (mean, su
 	return math.Exp(sum / n), math.Exp(sum/n - 2*standardError)
 }
 
-// ablation switches off each of the policy's weights in turn. It gives the case in which
-// that is surest to do harm, and then the mean TTFT of the traffic that was kept out of the tuning.
+// ablation switches off each of the policy's weights in turn. It gives the case in which that is surest
+// to do harm, the one in which it does the most good, and the traffic that was kept out of the tuning.
 func ablation(traces map[string]workload.Trace) (rows []measure.Row, err error) {
 	trials := slices.DeleteFunc(slices.Clone(trials), func(t trial) bool { return traceFiles[t.source] != "" && traces[t.source] == nil })
 	with := make([][]report.Run, len(trials))
@@ -146,6 +153,7 @@ func ablation(traces map[string]workload.Trace) (rows []measure.Row, err error) 
 		weights := route.DefaultWeights
 		reflect.ValueOf(&weights).Elem().FieldByIndex(term.Index).SetZero()
 		var best measure.Row
+		worst := measure.Row{Ours: math.Inf(1)}
 		var heldOut []measure.Row
 		for i, t := range trials {
 			without, err := t.runs(traces, "predictive", &weights)
@@ -157,15 +165,20 @@ func ablation(traces map[string]workload.Trace) (rows []measure.Row, err error) 
 				name := fmt.Sprintf("without %s, %s: %s", term.Name, t.name, f.name)
 				if t.heldOut {
 					heldOut = append(heldOut, measure.Alone(name+", held out", "simulated ratio", measure.Samples{mean}))
-				} else if sure > best.Ours {
+					continue
+				}
+				if sure > best.Ours {
 					best = measure.Rate(name+", at least", "simulated ratio", measure.Samples{sure}, measure.Samples{1}, leastGain)
+				}
+				if mean < worst.Ours {
+					worst = measure.Alone(name+", the lowest", "simulated ratio", measure.Samples{mean})
 				}
 			}
 		}
 		if len(traces) == 0 {
 			best.Target = 0 // Some terms earn their place only on the traces.
 		}
-		rows = append(append(rows, best), heldOut...)
+		rows = append(append(rows, best, worst), heldOut...)
 	}
 	return rows, nil
 }

@@ -15,7 +15,7 @@ import (
 // with no reuse, at the rate at which the predictive policy's goodput falls to 0.89.
 func saturation(traces map[string]workload.Trace) (rows []measure.Row, err error) {
 	const goodput, limit = 0.89, 1.1
-	add := func(name, source string, seed uint64) error {
+	add := func(name, source string, seed uint64, meanLimit float64) error {
 		requests, err := load(traces, source, seed)
 		if err != nil {
 			return err
@@ -28,16 +28,16 @@ func saturation(traces map[string]workload.Trace) (rows []measure.Row, err error
 		}
 		ours, theirs, err := compare(name, config, requests.Faster(speedup), slices.Concat(peers, plain))
 		name = fmt.Sprintf("%s x%.3g, goodput %.2f", name, speedup, ours.Goodput)
-		rows = append(rows, against(name+": p99 TTFT", p99TTFT, ours, theirs, limit), against(name+": mean TTFT", meanTTFT, ours, theirs, 1))
+		rows = append(rows, against(name+": p99 TTFT", p99TTFT, ours, theirs, limit), against(name+": mean TTFT", meanTTFT, ours, theirs, meanLimit))
 		return err
 	}
 	for seed := range uint64(3) {
-		if err := add(fmt.Sprint("short prompts, seed ", seed+1), shortPrompts, seed+1); err != nil {
+		if err := add(fmt.Sprint("short prompts, seed ", seed+1), shortPrompts, seed+1, 1); err != nil {
 			return nil, err
 		}
 	}
 	if traces[azureCode] != nil {
-		err = add("Azure code, held out,", azureCode, 0)
+		err = add("Azure code", azureCode, 0, 0.8) // Its replies are short, so the queue should gain much.
 	}
 	return rows, err
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"runtime"
+	"slices"
 
 	"golang.org/x/sync/errgroup"
 
@@ -59,8 +60,15 @@ func workersNeeded(traces map[string]workload.Trace) (rows []measure.Row, err er
 			if err := group.Wait(); err != nil {
 				return nil, err
 			}
+			if slices.Max(sizes[0][:]) > mostWorkers {
+				return nil, fmt.Errorf("%s: %d are too few", name, mostWorkers)
+			}
 			for i := 1; i < len(policies); i++ {
-				rows = append(rows, measure.Cost(name+" v "+policies[i], "simulated workers", sizes[0][:], sizes[i][:], 1))
+				row := measure.Cost(name+" v "+policies[i], "simulated workers", sizes[0][:], sizes[i][:], 1)
+				if row.Peer > mostWorkers {
+					row.Name += ", which needs at least so many"
+				}
+				rows = append(rows, row)
 			}
 		}
 	}

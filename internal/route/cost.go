@@ -26,18 +26,15 @@ func (c *choice) cost(t *target) (prompt, reply, wait float64) {
 	work := c.charged(t)
 	own := work * slowness
 	// Others lose the work that the target could have done for them, so a slow one's time is worth less.
-	price := w.Blocking*f.blocked + t.evictionPrice() + w.Stall*float64(t.requests())*t.longShare()
+	price := w.Blocking*f.blocked + t.evictionPrice()
+	stall := w.Stall * float64(t.requests()) * t.longPart(work)
 	returning := w.Returns * t.returns * (wait + own/2)
-	return wait + (1-c.rebate)*t.delay + own*(1+returning) + work*price, c.decoding(t), wait
+	return wait + (1-c.rebate)*t.delay + own*(1+returning) + work*price + stall, c.decoding(t), wait
 }
 
-// longShare returns the part of the surveyed prompt's prefill on the target that does not fit in one step.
-func (t *target) longShare() float64 {
-	tokens, step := float64(t.prompt.Tokens)-t.credit, t.worker.router.weights.StepTokens
-	if tokens <= step {
-		return 0
-	}
-	return 1 - step/tokens
+// longPart returns how much of a prefill is past the time by which prompts are sent early anyway.
+func (t *target) longPart(seconds float64) float64 {
+	return max(seconds-t.worker.router.weights.Short*t.space.traffic.lead, 0)
 }
 
 // decoding returns the cost of the time that the surveyed request's reply and those on t add to each other's steps.
@@ -45,7 +42,9 @@ func (t *target) longShare() float64 {
 // one worker until its batch was full, and long ones would wait for the rest.
 func (c *choice) decoding(t *target) float64 {
 	w, seconds := &c.router.weights, &t.speed.Seconds
-	return c.output * (w.Context*seconds[speed.PerStepContext]*(t.context+t.foreignHeld) + w.Batch*seconds[speed.PerStep]*float64(t.requests()))
+	// A target that is slow at everything already gets less by its prefill. One that is slower still at decoding must get less again.
+	pace := max(t.decodePace.Factor/t.prefillPace.Factor, 1)
+	return pace * c.output * (w.Context*seconds[speed.PerStepContext]*(t.context+t.foreignHeld) + w.Batch*seconds[speed.PerStep]*float64(t.requests()))
 }
 
 // wait returns the seconds before t could start on the surveyed request, and how much longer than a typical worker it seems to take.

@@ -210,11 +210,16 @@ func (t *target) ready(seconds float64) bool {
 		return !t.saturated()
 	}
 	elapsed, latency := t.worker.router.now-t.headSince, t.latency()
-	slack := latency * (1 + t.worker.router.weights.Lead*float64(t.inFlight))
+	lead := t.lead()
 	// Those that the engine has yet to start would share their step with this prompt, and wait for it.
 	unstarted := len(t.prefilling)
 	if elapsed > latency {
 		unstarted--
 	}
-	return t.work*t.prefillPace.Factor-elapsed <= slack && float64(unstarted)*seconds <= 2*slack
+	return t.work*t.prefillPace.Factor-elapsed <= lead && float64(unstarted)*seconds <= 2*lead
+}
+
+// lead returns how many seconds before its prompts are done the target is sent another.
+func (t *target) lead() float64 {
+	return t.latency() * (1 + t.worker.router.weights.Lead*float64(t.inFlight))
 }

@@ -118,7 +118,7 @@ func (r *Router) Submit(now time.Time, req *Request, ready func(*Reservation, er
 		return r.send(c, t), nil, nil
 	}
 	w := &Waiter{router: r, req: req, arrived: r.now, work: t.prefillSeconds(), wants: t, restriction: req.restriction()}
-	w.due = r.now + r.weights.ShortFirst*w.work*t.longShare()
+	w.due = r.now + r.weights.ShortFirst*t.longPart(w.work)
 	q.push(w, key)
 	if held {
 		q.hold(w)

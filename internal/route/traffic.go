@@ -29,6 +29,7 @@ type traffic struct {
 	capacity     float64 // The mean size of the cache that a request goes to.
 	seconds      float64 // The mean time from sending a request to its end.
 	work         float64 // The mean seconds of prefill.
+	lead         float64 // The mean of the chosen targets' leads.
 	blocked      float64 // The share of arrivals that found every target prefilling.
 	churn        float64 // The sum of the targets' churn.
 	meanChurn    float64
@@ -82,6 +83,7 @@ func (s *space) admit(c *choice, t *target) {
 	}
 	f.promptTokens += (tokens - f.promptTokens) / float64(min(f.admitted, meanMemory))
 	f.capacity += (t.capacity - f.capacity) / float64(min(f.admitted, meanMemory))
+	f.lead += (t.lead() - f.lead) / float64(min(f.admitted, meanMemory))
 	f.work += (t.speed.Prefill(t.credit, tokens) - f.work) / float64(min(f.admitted, meanMemory))
 
 	memory := returnMemory * f.seconds

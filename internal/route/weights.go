@@ -24,18 +24,18 @@ type Weights struct {
 	// computes a prefix again for want of its state, and then keeps that state.
 	ForkRebate float64
 
-	// A prompt is long by its uncached tokens past StepTokens, which an engine computes in one step.
-	// One that fits in a step gains nothing by being passed or kept away from replies.
-	StepTokens float64
-	// ShortFirst is how many times its long part a request lets shorter ones pass it in the queue for.
-	ShortFirst float64
 	// Lead is how much earlier a worker is sent its next prompt for each request that it runs, in latencies.
 	Lead float64
+	// A prefill counts as long only past Short typical leads. Beside large batches, passing
+	// a shorter one or keeping it away from replies gains little, and lengthens the tail.
+	Short float64
+	// ShortFirst is how many times its long part a request lets shorter ones pass it in the queue for.
+	ShortFirst float64
 }
 
 // DefaultWeights are every router's.
 var DefaultWeights = Weights{
-	Blocking: 10, Eviction: 0.5, Returns: 0.5, Stall: 0.06, Context: 0.15, Batch: 0.003, Steps: 256,
+	Blocking: 10, Eviction: 0.5, Returns: 0.5, Stall: 0.1, Context: 0.12, Batch: 0.006, Steps: 256,
 	HotUses: 7, Sharers: 14, EagerCopies: 4, ForkRebate: 0.5,
-	StepTokens: 8192, ShortFirst: 5, Lead: 1.0 / 16,
+	Lead: 1.0 / 16, Short: 1.5, ShortFirst: 5,
 }

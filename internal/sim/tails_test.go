@@ -38,3 +38,14 @@ func TestShortPromptsKeepTheirTailNearSaturation(t *testing.T) {
 	}
 	keepsUp(t, fleet("predictive", 4), requests, func(r report.Run) float64 { return r.TTFT.P99 }, 1.1)
 }
+
+func TestShortPromptsPassLongerOnesBesideSmallBatches(t *testing.T) {
+	requests, err := workload.Generate("no-reuse", workload.Params{Requests: 3000, Rate: 58, Scale: 0.25, Seed: 7})
+	if err != nil {
+		t.Fatal(err)
+	}
+	for i := range requests {
+		requests[i].OutputTokens = requests[i].OutputTokens/4 + 1
+	}
+	keepsUp(t, fleet("predictive", 4), requests, func(r report.Run) float64 { return r.TTFT.Mean }, 0.8)
+}
