@@ -40,7 +40,7 @@ func TestShortPromptsKeepTheirTailNearSaturation(t *testing.T) {
 }
 
 func TestShortPromptsPassLongerOnesBesideSmallBatches(t *testing.T) {
-	requests, err := workload.Generate("no-reuse", workload.Params{Requests: 3000, Rate: 58, Scale: 0.25, Seed: 7})
+	requests, err := workload.Generate("no-reuse", workload.Params{Requests: 3000, Rate: 62, Scale: 0.25, Seed: 7})
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -78,7 +78,9 @@ func (l *Lane) follow() error {
 // the Roster's own methods it must run alone.
 func (l *Lane) Finish() {
 	r := l.roster
-	r.now = l.now
+	if l.now.After(r.now) { // The lane may have waited for its turn.
+		r.now = l.now
+	}
 	if l.deferred {
 		_ = l.follow() // The roster may have changed meanwhile. Only events fail, and they are never deferred.
 	}

@@ -330,7 +330,8 @@ func (r *simRouter) hear(e *simEngine, report []byte) {
 	lane.finish()
 	done, err := lane.Follow(r.now, report)
 	r.check(err)
-	if lane.unfinished = !done; done || !r.now.Before(r.calm) {
+	lane.unfinished = !done
+	if done || !r.now.Before(r.calm) {
 		lane.finish()
 		return
 	}

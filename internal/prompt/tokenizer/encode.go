@@ -162,7 +162,8 @@ func (e *encoder) encodeWord(at int, word []byte, key *cacheKey, hash uint32) {
 	}
 	if e.words.mayBeOther(hash) {
 		if id, ok := e.vocab.find(word); ok {
-			if e.out[at] = id; slot != nil {
+			e.out[at] = id
+			if slot != nil {
 				slot.store(key, e.out[at:at+1])
 			}
 			return

@@ -62,10 +62,11 @@ func newWordTable(v *vocab, whole, reachable []bool) (*wordTable, error) {
 			t.others[hash%filterBits/64] |= 1 << (hash % 64)
 		}
 	}
-	var ok bool
-	if t.index, ok = newPerfectHash(hashes); !ok {
+	index, ok := newPerfectHash(hashes)
+	if !ok {
 		return nil, errCollisions
 	}
+	t.index = index
 	t.slots = make([]wordSlot, t.index.slots)
 	for i, word := range words {
 		t.slots[t.index.slot(hashes[i])] = word
