@@ -76,7 +76,7 @@ var trials = []trial{
 	{name: "coding agents", source: codingAgents, speedup: 1},
 	{name: "coding agents, unequal caches", source: codingAgents, speedup: 1, fleet: unequalCaches},
 	{name: "short prompts", source: shortPrompts, speedup: 1},
-	{name: "short prompts and replies", source: shortPrompts, speedup: 1.1, reshape: lengths(1, 0.1)},
+	{name: "short prompts and replies", source: shortPrompts, speedup: 1.2, reshape: lengths(1, 0.1)},
 	{name: "chat, slow decoders", source: "chat", speedup: 1, fleet: slowDecoders},
 	{name: "agents", source: "agents", speedup: 1.4},
 	{name: "agents, unequal caches", source: "agents", speedup: 1, fleet: unequalCaches},

@@ -53,7 +53,7 @@ func (r *Router) blocked(w *Waiter) bool {
 	c.router, c.req, c.pool = r, w.req, w.lane.pool
 	c.targets = c.allowed()
 	c.narrow()
-	if len(c.targets) == 0 || slices.ContainsFunc(c.targets, func(t *target) bool { return t.planned == 0 && t.ready(0) }) {
+	if len(c.targets) == 0 || slices.ContainsFunc(c.targets, func(t *target) bool { return t.planned == 0 && t.ready(c.pool, 0) }) {
 		return false
 	}
 	q.blocked[w.restriction] = true

@@ -65,7 +65,7 @@ func (r *Router) serve() {
 		if p.looksAhead {
 			p.plannedAt = r.now
 			p.spare = slices.ContainsFunc(p.targets, func(t *target) bool {
-				return t.planned == 0 && len(t.prefilling) == 0 && t.ready(0)
+				return t.planned == 0 && len(t.prefilling) == 0 && t.ready(p, 0)
 			})
 		}
 	}
@@ -82,7 +82,7 @@ func (r *Router) serve() {
 // beginPass decides how far the pass looks for the pool.
 func (p *pool) beginPass(now float64) {
 	p.inPass, p.looksAhead = true, false
-	ready := func(t *target) bool { return t.ready(0) }
+	ready := func(t *target) bool { return t.ready(p, 0) }
 	switch {
 	case len(p.targets) == 0 || p.changed && p.restricted > 0:
 		p.budget = math.MaxInt // All that have lost their workers must be told.
@@ -107,7 +107,7 @@ func (l *lane) findNext() bool {
 		return false
 	}
 	for ; l.next < len(l.waiters); l.next++ {
-		if w := l.waiters[l.next]; l.pool.budget > 0 || w.wants.planned == 0 && w.wants.ready(w.work) {
+		if w := l.waiters[l.next]; l.pool.budget > 0 || w.wants.planned == 0 && w.wants.ready(l.pool, w.work) {
 			return true
 		}
 	}
@@ -195,14 +195,14 @@ func (h *laneHeap) Pop() any {
 
 // sends reports whether the surveyed request should go to t now.
 func (c *choice) sends(t *target) bool {
-	return t.planned == 0 && t.ready(t.prefillSeconds()) && (c.decoder == nil || !c.decoder.full())
+	return t.planned == 0 && t.ready(c.pool, t.prefillSeconds()) && (c.decoder == nil || !c.decoder.full())
 }
 
 // ready reports whether it is time to send the target a prefill of so many seconds.
 // Sent early, it could not be overtaken by shorter ones, and it might lengthen
 // the step that gives another its first token. Sent late, it costs the engine a
-// step with no prefill in it, which matters more the busier it is.
-func (t *target) ready(seconds float64) bool {
+// step with no prefill in it, which matters more the busier it is and the more requests wait.
+func (t *target) ready(p *pool, seconds float64) bool {
 	if t.full() {
 		return false
 	}
@@ -210,7 +210,8 @@ func (t *target) ready(seconds float64) bool {
 		return !t.saturated()
 	}
 	elapsed, latency := t.worker.router.now-t.headSince, t.latency()
-	lead := t.lead()
+	backlog := float64(p.waiting) / float64(p.waiting+len(p.targets)+1)
+	lead := max(t.lead(), latency*t.worker.router.weights.Backlog*backlog)
 	// Those that the engine has yet to start would share their step with this prompt, and wait for it.
 	unstarted := len(t.prefilling)
 	if elapsed > latency {
@@ -219,7 +220,7 @@ func (t *target) ready(seconds float64) bool {
 	return t.work*t.prefillPace.Factor-elapsed <= lead && float64(unstarted)*seconds <= 2*lead
 }
 
-// lead returns how many seconds before its prompts are done the target is sent another.
+// lead returns how many seconds before its prompts are done the target is sent another, while none waits.
 func (t *target) lead() float64 {
 	return t.latency() * (1 + t.worker.router.weights.Lead*float64(t.inFlight))
 }

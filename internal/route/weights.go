@@ -24,8 +24,9 @@ type Weights struct {
 	// computes a prefix again for want of its state, and then keeps that state.
 	ForkRebate float64
 
-	// Lead is how much earlier a worker is sent its next prompt for each request that it runs, in latencies.
-	Lead float64
+	// Lead is how much earlier a worker is sent its next prompt for each request that it runs, and
+	// Backlog how early that is at least when very many wait. Both are in latencies, which are about a step.
+	Lead, Backlog float64
 	// A prefill counts as long only past Short typical leads. Beside large batches, passing
 	// a shorter one or keeping it away from replies gains little, and lengthens the tail.
 	Short float64
@@ -37,5 +38,5 @@ type Weights struct {
 var DefaultWeights = Weights{
 	Blocking: 10, Eviction: 0.5, Returns: 0.5, Stall: 0.1, Context: 0.12, Batch: 0.006, Steps: 256,
 	HotUses: 7, Sharers: 14, EagerCopies: 4, ForkRebate: 0.5,
-	Lead: 1.0 / 16, Short: 1.5, ShortFirst: 5,
+	Lead: 1.0 / 16, Backlog: 8, Short: 1.5, ShortFirst: 5,
 }

@@ -62,7 +62,7 @@ func (t *target) oweRest() {
 
 // sparesTime reports whether the target could start on a prompt that yields.
 func (t *target) sparesTime(p *pool) bool {
-	if !t.ready(0) || t.wanted > 0 {
+	if !t.ready(p, 0) || t.wanted > 0 {
 		return false
 	}
 	return !p.gates[0].asked.any() || len(t.prefilling) == 0 && (t.requests() == 0 || t.worker.router.now >= t.leeway().restUntil)
