@@ -25,6 +25,8 @@ type Demand struct {
 	Yielding int
 	// Waiting counts the requests in the queue now, and Foreign those that engines have from other senders.
 	Waiting, Foreign int
+	// Overloaded says that requests are being refused, which may empty the queue.
+	Overloaded bool
 	// Crews has an entry for each role that a worker has, routable or not.
 	Crews []Crew
 }
@@ -162,6 +164,7 @@ func (r *Router) Demand(now time.Time) []Demand {
 	for _, p := range r.poolList {
 		d := of(p.workers[0])
 		d.Waiting, d.Yielding = d.Waiting+p.waiting, d.Yielding+p.yielding
+		d.Overloaded = d.Overloaded || p.overloaded()
 	}
 	for _, w := range r.queue.held.waiters {
 		if p := r.pools[w.req.Model]; p != nil {

@@ -77,7 +77,7 @@ func (g *group) needed(m *model, crew *route.Crew) (int, string) {
 		return size, "Most requests generate no text, and those are not timed, so the fleet keeps its size."
 	case !learned && o.rate == 0 && crew.Running+m.waiting == 0:
 		return 1, "There are no requests."
-	case !learned && m.waiting > 0 && m.seenAt-m.clearAt >= meanSeconds:
+	case !learned && m.seenAt-m.clearAt >= meanSeconds:
 		return max(size, 2*len(crew.Workers)), "Requests have waited for a minute, and the workers are too busy to be timed, so the fleet doubles."
 	case !learned:
 		return min(max(crew.Running+m.waiting, 1), size), "Too few requests have been served to tell what they need."

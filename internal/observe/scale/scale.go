@@ -34,7 +34,7 @@ type model struct {
 	// own and foreign are the mean requests that engines have from the routers, and from other senders. Others is the rate of those that generate nothing.
 	own, foreign, others    float64
 	since, seenAt, activeAt float64
-	clearAt                 float64 // When last no request waited.
+	clearAt                 float64 // When last no request waited or was being refused.
 	// generates says that some request has been for text, and embeds that some has not.
 	generates, embeds bool
 	// ended is a count of the requests served, which decays in meanSeconds.
@@ -95,7 +95,7 @@ func (m *model) note(now float64, demand *route.Demand) {
 			}
 		}
 	}
-	if m.waiting == 0 {
+	if m.waiting == 0 && !demand.Overloaded {
 		m.clearAt = now
 	}
 	m.own += (float64(running) - m.own) * (1 - kept)
