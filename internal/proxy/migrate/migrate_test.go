@@ -221,9 +221,10 @@ func FuzzStream(f *testing.F) {
 			}
 			events, _ = stitched(s, sequel, strings.Split(second, "\n")...)
 		}
+		sent := strings.ReplaceAll(second, "\x00", "|") // As event does.
 		for line := range strings.SplitSeq(string(events), "\n\n") {
 			data := strings.TrimPrefix(line, "data: ")
-			if data != "" && data != "[DONE]" && !gjson.Valid(data) && !strings.Contains(second, data) && !strings.HasPrefix(data, `{"choices":[],`) {
+			if data != "" && data != "[DONE]" && !gjson.Valid(data) && !strings.Contains(sent, data) && !strings.HasPrefix(data, `{"choices":[],`) {
 				t.Fatalf("the client got %q", data)
 			}
 		}
