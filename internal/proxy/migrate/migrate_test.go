@@ -221,10 +221,14 @@ func FuzzStream(f *testing.F) {
 			}
 			events, _ = stitched(s, sequel, strings.Split(second, "\n")...)
 		}
-		sent := strings.ReplaceAll(second, "\x00", "|") // As event does.
+		// Members are copied from the engines' events as they are, so only sound events promise sound ones.
+		for piece := range strings.SplitSeq(first+"\n"+second, "\n") {
+			if piece != "" && piece != "=" && piece != "[DONE]" && !gjson.Valid(event("a", piece)) {
+				return
+			}
+		}
 		for line := range strings.SplitSeq(string(events), "\n\n") {
-			data := strings.TrimPrefix(line, "data: ")
-			if data != "" && data != "[DONE]" && !gjson.Valid(data) && !strings.Contains(sent, data) && !strings.HasPrefix(data, `{"choices":[],`) {
+			if data := strings.TrimPrefix(line, "data: "); data != "" && data != "[DONE]" && !gjson.Valid(data) {
 				t.Fatalf("the client got %q", data)
 			}
 		}
