@@ -34,6 +34,7 @@ const (
 type Bus struct {
 	conn     *nats.Conn
 	embedded *server.Server
+	url      string // The embedded server's, which forgets its address when it stops.
 	prefix   string
 	log      *slog.Logger
 	counts   counters
@@ -65,7 +66,7 @@ func Open(cfg Config, name string, log *slog.Logger) (*Bus, error) {
 		if err != nil {
 			return nil, fmt.Errorf("--bus-listen: %w", err)
 		}
-		options = append(options, join...)
+		options, b.url = append(options, join...), "nats://"+b.embedded.Addr().String()
 		log.Info("bus listening", "url", b.URL())
 		if address := b.embedded.Addr().(*net.TCPAddr); !address.IP.IsLoopback() && cfg.CA == "" && !strings.Contains(cfg.Listen, "@") {
 			log.Warn("whoever reaches the bus can register a worker and be sent requests; write --bus-listen as USER:PASSWORD@HOST:PORT, or give --bus-ca")
@@ -143,12 +144,7 @@ func (b *Bus) Connected() bool { return b.conn.IsConnected() }
 func (b *Bus) Conn() *nats.Conn { return b.conn }
 
 // URL returns the embedded server's URL without credentials, or "" if there is none.
-func (b *Bus) URL() string {
-	if b.embedded == nil {
-		return ""
-	}
-	return "nats://" + b.embedded.Addr().String()
-}
+func (b *Bus) URL() string { return b.url }
 
 // Close sends what has been published, leaves the bus and stops an embedded
 // server. A subscription's handler may still be running when it returns.

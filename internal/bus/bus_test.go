@@ -87,6 +87,14 @@ func TestWaitsForAServerAndOutlivesIt(t *testing.T) {
 	}
 }
 
+func TestAClosedBusKeepsItsURL(t *testing.T) {
+	b, _ := open(t, bus.Config{Listen: "127.0.0.1:0"})
+	url := b.URL()
+	if b.Close(); b.URL() != url || url == "" {
+		t.Errorf("%q became %q", url, b.URL())
+	}
+}
+
 func TestFleetsAreKeptApart(t *testing.T) {
 	a, _ := open(t, bus.Config{Listen: "127.0.0.1:0", Fleet: "a"})
 	serveEcho(t, a)
