@@ -5,6 +5,7 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"os"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -49,7 +50,11 @@ func (b bench) memory() ([]measure.Row, error) {
 	if err := syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit); err != nil {
 		return nil, err
 	}
-	streams := int(min(10_000, limit.Cur/2-50)) // Each takes two sockets.
+	open, err := os.ReadDir("/proc/self/fd") // Earlier cases leave idle connections.
+	if err != nil {
+		return nil, err
+	}
+	streams := int(min(10_000, (limit.Cur-uint64(len(open)))/2-500)) // Each takes two sockets.
 	stub := startStub()
 	defer stub.Close()
 	var idle, each measure.Samples
