@@ -1,4 +1,4 @@
-// Chart draws docs/images/performance.svg from the results in bench/out: a bar for
+// Chart draws bench/out/performance.svg from the results in bench/out: a bar for
 // each row that compares Stoker with a peer.
 package main
 
@@ -73,5 +73,5 @@ func run() error {
 <text x="10" y="20" font-size="14">How many times faster Stoker is than the peer.</text>
 %s%s</svg>
 `, y, &axis, &bars)
-	return os.WriteFile(filepath.Join("docs", "images", "performance.svg"), []byte(svg), 0o644)
+	return os.WriteFile(filepath.Join("bench", "out", "performance.svg"), []byte(svg), 0o644)
 }
