@@ -91,7 +91,7 @@ var trials = []trial{
 
 // run simulates the trial. The seed also moves the rate by up to 2%, since it changes little else in a trace's run.
 func (t trial) run(traces map[string]workload.Trace, policy string, weights *route.Weights, seed int) (report.Run, error) {
-	requests, err := load(traces, t.source, uint64(seed+1))
+	requests, err := load(traces, t.source, workload.Params{Seed: uint64(seed + 1)})
 	if err != nil {
 		return report.Run{}, err
 	}

@@ -35,11 +35,9 @@ var holdingCases = []struct {
 // holding compares the predictive policy with itself when it holds no conversation, in a closed loop.
 func holding(traces map[string]workload.Trace) (rows []measure.Row, err error) {
 	for _, c := range holdingCases {
-		requests := traces[c.source]
-		if requests == nil {
-			if requests, err = workload.Generate(c.source, workload.Params{Requests: 5000, Seed: 1}); err != nil {
-				return nil, err
-			}
+		var requests workload.Trace
+		if requests, err = load(traces, c.source, workload.Params{Requests: 5000, Seed: 1}); err != nil {
+			return nil, err
 		}
 		name, config := fmt.Sprintf("%s x%g, %d %s workers of %dKi", c.source, c.speedup, c.workers, c.profile, c.cache>>10), defaults()
 		config.Workers, config.CacheTokens, config.Profile, config.BlockSize, config.ClosedLoop = c.workers, []int{c.cache}, c.profile, 512, true

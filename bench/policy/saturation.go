@@ -16,7 +16,7 @@ import (
 func saturation(traces map[string]workload.Trace) (rows []measure.Row, err error) {
 	const goodput, limit = 0.89, 1.1
 	add := func(name, source string, seed uint64, meanLimit float64) error {
-		requests, err := load(traces, source, seed)
+		requests, err := load(traces, source, workload.Params{Seed: seed})
 		if err != nil {
 			return err
 		}

@@ -46,11 +46,9 @@ var sharingCases = []struct {
 // sharing compares fleets whose host tiers fetch from each other with the same fleets when they do not.
 func sharing(traces map[string]workload.Trace) (rows []measure.Row, err error) {
 	for _, c := range sharingCases {
-		requests := traces[c.source]
-		if requests == nil {
-			if requests, err = workload.Generate(c.source, workload.Params{Requests: 3000, Seed: 1}); err != nil {
-				return nil, err
-			}
+		var requests workload.Trace
+		if requests, err = load(traces, c.source, workload.Params{Requests: 3000, Seed: 1}); err != nil {
+			return nil, err
 		}
 		requests = requests.Faster(c.speedup)
 		// run returns the means over the seeds.

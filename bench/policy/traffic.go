@@ -34,16 +34,16 @@ func openTraces(dir string) (map[string]workload.Trace, error) {
 	return traces, nil
 }
 
-// load returns a trace, or generates a workload from the seed.
-func load(traces map[string]workload.Trace, source string, seed uint64) (workload.Trace, error) {
+// load returns a trace, or generates a workload. The short prompts take only the seed of params.
+func load(traces map[string]workload.Trace, source string, params workload.Params) (workload.Trace, error) {
 	if trace := traces[source]; trace != nil {
 		return trace, nil
 	}
 	if source != shortPrompts {
-		return workload.Generate(source, workload.Params{Seed: seed})
+		return workload.Generate(source, params)
 	}
 	// About 1,200 tokens in and 200 out, with no reuse, at a rate whose peak nearly saturates eight reference workers.
-	trace, err := workload.Generate("no-reuse", workload.Params{Requests: 12_000, Rate: 80, Scale: 0.25, Seed: seed})
+	trace, err := workload.Generate("no-reuse", workload.Params{Requests: 12_000, Rate: 80, Scale: 0.25, Seed: params.Seed})
 	for i := range trace {
 		trace[i].OutputTokens = trace[i].OutputTokens * 16 / 5
 	}

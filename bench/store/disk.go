@@ -71,14 +71,19 @@ func measureDisk(dir string) (rows []measure.Row, err error) {
 	return rows, nil
 }
 
+// openForRun opens a store whose host tier holds one run, and whose disk holds two.
+func openForRun(dir string, blockBytes int) (*store.Store, *store.Session, error) {
+	folder, err := disk.LockFolder(dir)
+	if err != nil {
+		return nil, nil, err
+	}
+	return open(folder, runBytes, 2*runBytes, blockBytes)
+}
+
 // throughStore times the offload of one long prompt, and its load after a reset of the host tier.
 func throughStore(dir string, data []byte, blockBytes int) (write, read time.Duration, err error) {
 	ctx := context.Background()
-	folder, err := disk.LockFolder(dir)
-	if err != nil {
-		return 0, 0, err
-	}
-	s, session, err := open(folder, runBytes, 2*runBytes, blockBytes)
+	s, session, err := openForRun(dir, blockBytes)
 	if err != nil {
 		return 0, 0, err
 	}
@@ -118,11 +123,7 @@ func throughStore(dir string, data []byte, blockBytes int) (write, read time.Dur
 // so that the store can join none of their reads. It does not time their writes.
 func throughStoreScattered(dir string, data []byte, blockBytes int) (_, read time.Duration, err error) {
 	ctx := context.Background()
-	folder, err := disk.LockFolder(dir)
-	if err != nil {
-		return 0, 0, err
-	}
-	s, session, err := open(folder, runBytes, 2*runBytes, blockBytes)
+	s, session, err := openForRun(dir, blockBytes)
 	if err != nil {
 		return 0, 0, err
 	}
